@@ -1,0 +1,135 @@
+//! The invariant CRC, for a program that sees UDP payloads and not IP headers.
+//!
+//! The CRC covers the IPv4 identification field, which a UDP socket neither sets nor reports.
+//! A sender knows what the kernel will put there. A receiver solves for it: the CRC is linear,
+//! so a mismatch can be traced back to the 32 bits that hold the identification and the fragment
+//! word, and the latter must come out unchanged. A random corruption passes that test once in
+//! 2^16. IPv6 has no such field and is checked in full.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crate::grh::DONT_FRAGMENT;
+use crate::{Gid, ICRC_LEN, Malformed};
+
+const BTH_LEN: usize = 12;
+const POLYNOMIAL: u32 = 0xEDB8_8320;
+/// The polynomial 1, in the CRC's reflected bit order.
+const ONE: u32 = 1 << 31;
+
+/// The two ends of a UDP flow, which the CRC covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow {
+    /// The sender.
+    pub source: SocketAddr,
+    /// The receiver.
+    pub dest: SocketAddr,
+}
+
+impl Flow {
+    /// Fills in the last four bytes of `packet`, for an IPv4 header with identification `id`.
+    ///
+    /// # Panics
+    /// If `packet` has no room for a base transport header and the CRC.
+    pub fn seal(&self, id: u16, packet: &mut [u8]) {
+        let (covered, crc) = packet.split_at_mut(packet.len() - ICRC_LEN);
+        crc.copy_from_slice(&self.icrc(id, covered).to_le_bytes());
+    }
+
+    fn icrc(&self, id: u16, covered: &[u8]) -> u32 {
+        // Fields that routers may change count as all ones, and so do eight leading bytes.
+        let mut masked = [0xFF; 8 + 40 + 8 + BTH_LEN];
+        let udp_length = (8 + covered.len() + ICRC_LEN) as u16;
+        let ip = &mut masked[8..];
+        let ip_length = match (self.source.ip(), self.dest.ip()) {
+            (IpAddr::V4(source), IpAddr::V4(dest)) => {
+                ip[0] = 0x45;
+                ip[2..4].copy_from_slice(&udp_length.wrapping_add(20).to_be_bytes());
+                ip[4..6].copy_from_slice(&id.to_be_bytes());
+                ip[6..8].copy_from_slice(&[DONT_FRAGMENT, 0]);
+                ip[9] = 17;
+                ip[12..16].copy_from_slice(&source.octets());
+                ip[16..20].copy_from_slice(&dest.octets());
+                20
+            }
+            (source, dest) => {
+                ip[0] = 0x6F;
+                ip[4..6].copy_from_slice(&udp_length.to_be_bytes());
+                ip[6] = 17;
+                ip[8..24].copy_from_slice(&Gid::from(source).0);
+                ip[24..40].copy_from_slice(&Gid::from(dest).0);
+                40
+            }
+        };
+        let udp = &mut ip[ip_length..];
+        udp[..2].copy_from_slice(&self.source.port().to_be_bytes());
+        udp[2..4].copy_from_slice(&self.dest.port().to_be_bytes());
+        udp[4..6].copy_from_slice(&udp_length.to_be_bytes());
+        udp[8..8 + BTH_LEN].copy_from_slice(&covered[..BTH_LEN]);
+        udp[8 + 4] = 0xFF;
+
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(&masked[..8 + ip_length + 8 + BTH_LEN]);
+        hasher.update(&covered[BTH_LEN..]);
+        hasher.finalize()
+    }
+}
+
+/// Checks received packets. It remembers what makes the next check cheap.
+#[derive(Clone, Debug, Default)]
+pub struct Verifier {
+    /// A packet length, and the factor that undoes the CRC's run over a packet of that length.
+    rewind: Option<(usize, u32)>,
+}
+
+impl Verifier {
+    /// Returns the packet without its CRC. `likely_id` is tried first and only affects speed.
+    pub fn verify<'a>(
+        &mut self,
+        flow: &Flow,
+        likely_id: u16,
+        packet: &'a [u8],
+    ) -> Result<&'a [u8], Malformed> {
+        let (covered, crc) = packet
+            .split_last_chunk::<ICRC_LEN>()
+            .filter(|(covered, _)| covered.len() >= BTH_LEN)
+            .ok_or(Malformed::Truncated)?;
+        let difference = flow.icrc(likely_id, covered) ^ u32::from_le_bytes(*crc);
+        if difference == 0 {
+            return Ok(covered);
+        }
+        // The identification starts 16 bytes before the end of the IP header.
+        let distance = 16 + 8 + covered.len();
+        if flow.source.is_ipv4() && multiply(difference, self.factor(distance)) >> 16 == 0 {
+            return Ok(covered);
+        }
+        Err(Malformed::Icrc)
+    }
+
+    /// x to the power of minus eight times `bytes`.
+    fn factor(&mut self, bytes: usize) -> u32 {
+        if let Some((_, factor)) = self.rewind.filter(|&(length, _)| length == bytes) {
+            return factor;
+        }
+        let mut power = (ONE ^ POLYNOMIAL) << 1 | 1;
+        let (mut factor, mut exponent) = (ONE, bytes * 8);
+        while exponent != 0 {
+            if exponent & 1 != 0 {
+                factor = multiply(factor, power);
+            }
+            power = multiply(power, power);
+            exponent >>= 1;
+        }
+        self.rewind = Some((bytes, factor));
+        factor
+    }
+}
+
+/// The product of two polynomials, modulo the CRC's.
+fn multiply(a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    for bit in (0..32).rev() {
+        product ^= b & (a >> bit & 1).wrapping_neg();
+        b = b >> 1 ^ POLYNOMIAL & (b & 1).wrapping_neg();
+    }
+    product
+}

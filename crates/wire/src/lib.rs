@@ -1,0 +1,34 @@
+//! RoCEv2 as bytes: headers, the invariant CRC, and the numbers that they carry.
+//!
+//! This crate does no I/O, reads no clock and keeps no connection state.
+
+#![forbid(unsafe_code)]
+
+mod decode;
+mod encode;
+mod grh;
+mod header;
+mod icrc;
+mod numbers;
+mod segment;
+
+pub use decode::Malformed;
+pub use grh::Grh;
+pub use header::{Aeth, AtomicOp, Body, Header, Nak, Position, Reth, Service, Syndrome, Trailer};
+pub use icrc::{Flow, Verifier};
+pub use numbers::{Gid, Lkey, Mtu, Psn, Qpn, Rkey};
+pub use segment::Segment;
+
+/// The UDP port that RoCEv2 packets are sent to.
+pub const UDP_PORT: u16 = 4791;
+
+/// The default partition key, with full membership.
+pub const DEFAULT_PKEY: u16 = 0xFFFF;
+
+/// The length of the invariant CRC that ends every packet.
+pub const ICRC_LEN: usize = 4;
+
+/// How many zero bytes follow a payload, to end it on a four-byte boundary.
+pub const fn padding(payload: usize) -> usize {
+    payload.wrapping_neg() % 4
+}

@@ -1,0 +1,52 @@
+//! Any bytes at all give a packet or a reason.
+
+use anyverbs_wire::{Flow, Header, Malformed, Verifier, padding};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+#[test]
+fn each_kind_of_bad_packet_names_its_fault() {
+    let packet =
+        |opcode: u8, flags: u8, rest: &[u8]| [&[opcode, flags][..], &[0; 10], rest].concat();
+    for (bytes, reason) in [
+        (vec![4; 11], Malformed::Truncated),
+        (packet(0x0A, 0, &[0; 15]), Malformed::Truncated),
+        (packet(0x04, 0x30, &[0; 2]), Malformed::Truncated),
+        (packet(0x15, 0, &[0; 32]), Malformed::Opcode(0x15)),
+        (packet(0x2C, 0, &[0; 16]), Malformed::Opcode(0x2C)),
+        (packet(0x60, 0, &[0; 16]), Malformed::Opcode(0x60)),
+        (packet(0x04, 1, &[]), Malformed::Version(1)),
+        (packet(0x11, 0, &[0x40, 0, 0, 0]), Malformed::Syndrome(0x40)),
+        (packet(0x11, 0, &[0; 8]), Malformed::Payload),
+    ] {
+        assert_eq!(Header::decode(&bytes), Err(reason));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(20_000))]
+
+    #[test]
+    fn what_decodes_survives_a_round_trip(mut bytes in vec(any::<u8>(), 0..56)) {
+        if let Some(flags) = bytes.get_mut(1) {
+            *flags &= 0xF0;
+        }
+        if let Ok((header, payload)) = Header::decode(&bytes) {
+            let mut headers = [0; Header::MAX_LEN];
+            let pad = padding(payload.len());
+            let length = header.encode(pad, &mut headers);
+            let again = [&headers[..length], payload, &[0; 3][..pad]].concat();
+            prop_assert_eq!(Header::decode(&again), Ok((header, payload)));
+        }
+    }
+
+    #[test]
+    fn any_ip_identification_is_recovered(id: u16, guess: u16, mut bytes in vec(any::<u8>(), 16..80)) {
+        let flow = Flow {
+            source: "10.0.0.1:50000".parse().unwrap(),
+            dest: "10.0.0.2:4791".parse().unwrap(),
+        };
+        flow.seal(id, &mut bytes);
+        prop_assert!(Verifier::default().verify(&flow, guess, &bytes).is_ok());
+    }
+}
