@@ -92,6 +92,7 @@ impl fmt::Display for Qpn {
 
 /// The key under which a program names its own registered memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(transparent)]
 pub struct Lkey(pub u32);
 
 /// The key under which a peer names registered memory.

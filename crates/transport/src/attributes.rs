@@ -1,0 +1,155 @@
+//! What a queue pair is, and what can be set on it.
+
+use anyverbs_wire::{Gid, Mtu, Psn, Qpn};
+
+use crate::Access;
+
+/// The type of a queue pair. The values are those of `ibv_qp_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Reliable connection.
+    Rc = 2,
+    /// Unreliable connection.
+    Uc = 3,
+    /// Unreliable datagram.
+    Ud = 4,
+    /// The requesting end of an extended reliable connection.
+    XrcSend = 9,
+    /// Its responding end.
+    XrcReceive = 10,
+}
+
+impl Kind {
+    /// Whether requests are acknowledged and sent again.
+    #[inline]
+    pub fn is_reliable(self) -> bool {
+        !matches!(self, Self::Uc | Self::Ud)
+    }
+}
+
+/// The state of a queue pair. The values are those of `ibv_qp_state`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::FromRepr)]
+#[repr(u32)]
+pub enum State {
+    /// New, or emptied.
+    #[default]
+    Reset,
+    /// Receives may be posted.
+    Init,
+    /// Ready to receive.
+    Rtr,
+    /// Ready to send.
+    Rts,
+    /// Send queue drain: requests that have not started wait.
+    Sqd,
+    /// Send queue error: an unreliable QP flushes its sends, and still receives.
+    Sqe,
+    /// All work is flushed.
+    Error,
+}
+
+impl State {
+    /// Whether packets are taken in.
+    #[inline]
+    pub fn receives(self) -> bool {
+        matches!(self, Self::Rtr | Self::Rts | Self::Sqd | Self::Sqe)
+    }
+}
+
+/// The way to a peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Route {
+    /// Our address.
+    pub source: Gid,
+    /// The peer's, or a multicast group's.
+    pub dest: Gid,
+    /// The IPv6 flow label.
+    pub flow_label: u32,
+    /// The IPv6 traffic class or IPv4 type of service.
+    pub traffic_class: u8,
+    /// The hop limit or time to live.
+    pub hop_limit: u8,
+    /// The position of `source` in the GID table.
+    pub source_index: u8,
+    /// Whether the peer is on this host.
+    pub local: bool,
+}
+
+/// Declares each attribute once: its value, its place in [`Changes`] and its bit in [`Field`].
+macro_rules! attributes {
+    ($($(#[doc = $doc:literal])* $name:ident: $type:ty = $flag:ident $bit:literal,)*) => {
+        /// The values in force on a queue pair.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub struct Attributes {
+            $($(#[doc = $doc])* pub $name: $type,)*
+        }
+
+        /// One call of `modify`: the attributes to set, and the state to move to.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub struct Changes {
+            /// The state to move to; without one, the QP stays.
+            pub state: Option<State>,
+            /// The state that the caller believes the QP to be in.
+            pub assumed_state: Option<State>,
+            $($(#[doc = $doc])* pub $name: Option<$type>,)*
+        }
+
+        bitflags::bitflags! {
+            /// A set of attributes. Names and values are those of `ibv_qp_attr_mask`.
+            #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+            pub struct Field: u32 {
+                /// The state that the caller believes the QP to be in.
+                const CUR_STATE = 1 << 1;
+                $($(#[doc = $doc])* const $flag = 1 << $bit;)*
+            }
+        }
+
+        impl Changes {
+            pub(crate) fn fields(&self) -> Field {
+                let mut fields = Field::empty();
+                fields.set(Field::CUR_STATE, self.assumed_state.is_some());
+                $(fields.set(Field::$flag, self.$name.is_some());)*
+                fields
+            }
+
+            pub(crate) fn apply(&self, to: &mut Attributes) {
+                $(to.$name = self.$name.unwrap_or(to.$name);)*
+            }
+        }
+    };
+}
+
+attributes! {
+    /// Whether the end of a drain raises an event.
+    notify_drained: bool = EN_SQD_ASYNC_NOTIFY 2,
+    /// What peers may do through this QP.
+    access: Access = ACCESS_FLAGS 3,
+    /// The position in the partition table, which has one entry.
+    pkey_index: u16 = PKEY_INDEX 4,
+    /// The port, which is 1.
+    port: u8 = PORT 5,
+    /// The key that datagrams for this QP must carry.
+    qkey: u32 = QKEY 6,
+    /// The way to the peer.
+    route: Route = AV 7,
+    /// The payload of a full packet.
+    mtu: Mtu = PATH_MTU 8,
+    /// The ACK timeout: 4.096 µs times two to this power, or none for 0.
+    timeout: u8 = TIMEOUT 9,
+    /// How often a request is sent again without progress.
+    retries: u8 = RETRY_CNT 10,
+    /// How often a request is sent again to a peer with no receive; 7 is for ever.
+    rnr_retries: u8 = RNR_RETRY 11,
+    /// The first PSN expected from the peer.
+    receive_psn: Psn = RQ_PSN 12,
+    /// How many READs and atomics of ours may be outstanding.
+    reads_out: u8 = MAX_QP_RD_ATOMIC 13,
+    /// The code of the time that a peer is told to wait when no receive is posted.
+    rnr_timer: u8 = MIN_RNR_TIMER 15,
+    /// The first PSN sent.
+    send_psn: Psn = SQ_PSN 16,
+    /// How many of the peer's READs and atomics may be outstanding.
+    reads_in: u8 = MAX_DEST_RD_ATOMIC 17,
+    /// The peer's QP.
+    dest: Qpn = DEST_QPN 20,
+}

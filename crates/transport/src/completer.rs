@@ -1,0 +1,230 @@
+//! The completer: turns the peer's answers, or its silence, into completions and retries.
+
+use anyverbs_wire::{Aeth, Body, Nak, Psn, Syndrome};
+
+use crate::timer::Wait;
+use crate::{Discard, Event, Failure, Host, Operation, Packet, Qp, State};
+
+/// The RNR retry count that never runs out.
+const FOR_EVER: u8 = 7;
+
+impl Qp {
+    #[inline(always)]
+    pub(crate) fn on_response(
+        &mut self,
+        packet: &Packet<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), Discard> {
+        let (psn, requester) = (packet.header.psn, &self.requester);
+        if psn.since(requester.unacked) >= requester.limit.since(requester.unacked) {
+            return Err(Discard::StaleResponse);
+        }
+        // An ACK covers its own PSN. Every other response covers those before its own.
+        let acked =
+            matches!(packet.header.body, Body::Ack(Aeth { syndrome: Syndrome::Ack(_), .. }));
+        let in_order = self.acknowledge(psn + u32::from(acked), host);
+        if !self.state.receives() {
+            return Ok(());
+        }
+        let syndrome = match packet.header.body {
+            Body::Ack(aeth) => Some(aeth.syndrome),
+            _ => None,
+        };
+        match syndrome {
+            Some(Syndrome::Nak(Nak::InvalidRequest)) => {
+                self.fail_at(psn, Failure::RefusedAsInvalid, host)
+            }
+            Some(Syndrome::Nak(Nak::RemoteAccess)) => {
+                self.fail_at(psn, Failure::RefusedAccess, host)
+            }
+            Some(Syndrome::Nak(Nak::RemoteOperation)) => {
+                self.fail_at(psn, Failure::PeerFailed, host)
+            }
+            Some(Syndrome::Nak(Nak::Sequence)) => self.on_gap(host),
+            _ if !in_order => {
+                self.on_gap(host);
+                return Err(Discard::OutOfSequence);
+            }
+            Some(Syndrome::Ack(_)) => {}
+            Some(Syndrome::NotReady(code)) => self.on_not_ready(code, host),
+            None => {
+                if let Err(failure) = self.on_data(packet, host) {
+                    self.fail_oldest(failure, host);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes all before `end` as executed. Returns false if that passes a request whose own
+    /// response has not come, and so was lost.
+    #[inline(always)]
+    fn acknowledge(&mut self, end: Psn, host: &mut impl Host) -> bool {
+        while let Some(oldest) = self.sends.entries.front() {
+            let reach = end.since(self.requester.unacked);
+            if reach == 0 {
+                break;
+            }
+            if oldest.operation.awaits_response() {
+                return false;
+            }
+            let left = oldest.packets - self.requester.unacked.since(oldest.first);
+            self.advance(left.min(reach), host);
+        }
+        true
+    }
+
+    /// Stores the response to the oldest request.
+    fn on_data(&mut self, packet: &Packet<'_>, host: &mut impl Host) -> Result<(), Failure> {
+        let wqe = self.sends.entries.front().ok_or(Failure::BadResponse)?;
+        let (mtu, length) = (self.attributes.mtu, packet.payload.len() as u32);
+        let buffer = self.sends.buffer(wqe);
+        match (wqe.operation, packet.header.body) {
+            (Operation::Read(_), Body::ReadResponse(..)) => {
+                let offset = packet.header.psn.since(wqe.first) * mtu.bytes();
+                let left = wqe.length - offset;
+                if length > left || !packet.fits(mtu, length == left) {
+                    return Err(Failure::BadResponse);
+                }
+                buffer.scatter(host, offset as usize, packet.payload)
+            }
+            (Operation::Atomic(..), Body::AtomicAck(_, original)) => {
+                buffer.scatter(host, 0, &original.to_ne_bytes())
+            }
+            (Operation::AtomicWrite(_) | Operation::Flush { .. }, Body::ReadResponse(..))
+                if length == 0 =>
+            {
+                Ok(())
+            }
+            _ => return Err(Failure::BadResponse),
+        }
+        .map_err(Failure::LocalMemory)?;
+
+        // An answer to a try before the last rewind frees no resource that is counted now.
+        let requester = &mut self.requester;
+        if packet.header.body.position().last && packet.header.psn.precedes(requester.next) {
+            requester.reads = requester.reads.saturating_sub(1);
+        }
+        self.advance(mtu.packets(length), host);
+        Ok(())
+    }
+
+    /// Records that the oldest `packets` PSNs are answered.
+    #[inline(always)]
+    fn advance(&mut self, packets: u32, host: &mut impl Host) {
+        let requester = &mut self.requester;
+        requester.unacked += packets;
+        let overtaken = requester.next.precedes(requester.unacked);
+        if requester.timer.timeouts > 0 {
+            requester.timer.learn(!overtaken);
+        }
+        if overtaken {
+            (requester.next, requester.cursor) = (requester.unacked, 0);
+        }
+        if requester.next == requester.unacked {
+            requester.reads = 0;
+        }
+        (requester.retries, requester.rnr_retries, requester.timer.timeouts) = (0, 0, 0);
+        (requester.recovering, requester.proven) = (false, true);
+        requester.window.on_progress(packets);
+        let idle = requester.unacked == requester.limit;
+        requester.timer.start(if idle { Wait::Nothing } else { Wait::Answer });
+        self.retire(host);
+    }
+
+    /// Completes, in order, the requests that have ended.
+    #[inline(always)]
+    pub(crate) fn retire(&mut self, host: &mut impl Host) {
+        while let Some(oldest) = self.sends.entries.front() {
+            let requester = &mut self.requester;
+            if requester.started == 0 && self.state != State::Rts {
+                break;
+            }
+            if let Some(failure) = oldest.failure {
+                return self.fail_oldest(failure, host);
+            }
+            if requester.started == 0 || requester.unacked.since(oldest.first) < oldest.packets {
+                break;
+            }
+            requester.started -= 1;
+            requester.cursor = requester.cursor.saturating_sub(1);
+            self.sends.complete(None, self.signal_all, host);
+        }
+        if self.draining && self.requester.started == 0 {
+            self.draining = false;
+            if self.attributes.notify_drained {
+                host.event(Event::Drained);
+            }
+        }
+    }
+
+    /// A request or a response was lost.
+    #[cold]
+    fn on_gap(&mut self, host: &mut impl Host) {
+        let requester = &mut self.requester;
+        if !requester.recovering {
+            requester.window.on_loss(requester.limit.since(requester.unacked));
+            self.retry(host);
+        }
+    }
+
+    pub(crate) fn on_timeout(&mut self, host: &mut impl Host) {
+        let requester = &mut self.requester;
+        requester.window.on_timeout(requester.limit.since(requester.unacked));
+        requester.timer.timeouts += 1;
+        self.retry(host);
+    }
+
+    fn retry(&mut self, host: &mut impl Host) {
+        if self.requester.retries >= self.attributes.retries {
+            return self.fail_oldest(Failure::NoAnswer, host);
+        }
+        self.requester.retries += 1;
+        self.rewind(Wait::Answer);
+    }
+
+    #[cold]
+    fn on_not_ready(&mut self, code: u8, host: &mut impl Host) {
+        let requester = &mut self.requester;
+        if matches!(requester.timer.wait, Wait::Receiver(_)) {
+            return;
+        }
+        if self.attributes.rnr_retries != FOR_EVER {
+            if requester.rnr_retries >= self.attributes.rnr_retries {
+                return self.fail_oldest(Failure::PeerNotReady, host);
+            }
+            requester.rnr_retries += 1;
+        }
+        // The peer is alive, so the losses of a long wait for a receive must not add up.
+        (requester.retries, requester.timer.timeouts) = (0, 0);
+        self.rewind(Wait::Receiver(code));
+    }
+
+    fn rewind(&mut self, wait: Wait) {
+        let requester = &mut self.requester;
+        (requester.next, requester.cursor, requester.reads) = (requester.unacked, 0, 0);
+        requester.recovering = true;
+        requester.resends += 1;
+        requester.timer.start(wait);
+    }
+
+    /// Fails the request that holds `psn`. Those before it have lost their responses for good.
+    #[cold]
+    fn fail_at(&mut self, psn: Psn, failure: Failure, host: &mut impl Host) {
+        while self.sends.entries.front().is_some_and(|wqe| psn.since(wqe.first) >= wqe.packets) {
+            self.sends.complete(Some(Failure::Flushed), true, host);
+        }
+        self.fail_oldest(failure, host);
+    }
+
+    #[cold]
+    pub(crate) fn fail_oldest(&mut self, failure: Failure, host: &mut impl Host) {
+        self.sends.complete(Some(failure), true, host);
+        if self.kind.is_reliable() {
+            self.stop(host);
+        } else {
+            self.state = State::Sqe;
+            self.flush_sends(host);
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! What a queue pair needs from the device around it.
+
+use anyverbs_wire::{AtomicOp, Rkey};
+
+use crate::{Bind, Completion, Failure, Receive};
+
+bitflags::bitflags! {
+    /// Rights on memory. The values are those of `ibv_access_flags`; reading locally needs none.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u32 {
+        /// Receives, READs and atomics of this process may store here.
+        const LOCAL_WRITE = 1;
+        /// A peer may WRITE here.
+        const REMOTE_WRITE = 1 << 1;
+        /// A peer may READ from here.
+        const REMOTE_READ = 1 << 2;
+        /// A peer may run atomics here.
+        const REMOTE_ATOMIC = 1 << 3;
+        /// Memory windows may be bound here.
+        const BIND = 1 << 4;
+        /// Addresses count from the start of the range.
+        const ZERO_BASED = 1 << 5;
+        /// The pages need not exist until they are used.
+        const ON_DEMAND = 1 << 6;
+        /// A peer may flush its writes to global visibility.
+        const FLUSH_GLOBAL = 1 << 8;
+        /// A peer may flush its writes to persistence.
+        const FLUSH_PERSISTENT = 1 << 9;
+    }
+}
+
+impl Access {
+    /// The rights that a peer exercises.
+    pub const REMOTE: Self = Self::REMOTE_WRITE
+        .union(Self::REMOTE_READ)
+        .union(Self::REMOTE_ATOMIC)
+        .union(Self::FLUSH_GLOBAL)
+        .union(Self::FLUSH_PERSISTENT);
+}
+
+/// A protection domain: keys work only on queues of their own domain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Domain(pub u32);
+
+/// A range of memory as a request names it, not yet checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The domain of the queue that asks.
+    pub domain: Domain,
+    /// A remote key if `access` is a remote right, and else a local one.
+    pub key: u32,
+    /// The first byte, as the key addresses it.
+    pub address: u64,
+    /// The number of bytes. With none, only the key and the rights are checked.
+    pub length: u32,
+    /// The right needed.
+    pub access: Access,
+}
+
+/// Why memory may not be touched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    /// No region or window has the key.
+    #[error("the key names no registered memory")]
+    Key,
+    /// The key is of another protection domain, or bound to another QP.
+    #[error("the key belongs to another protection domain or QP")]
+    Domain,
+    /// The range leaves the region.
+    #[error("the range is not within the registered memory")]
+    Range,
+    /// The region lacks the right.
+    #[error("the memory was registered without the access right")]
+    Rights,
+    /// The program has unmapped or protected the memory since it registered it.
+    #[error("the registered memory is no longer mapped, or is protected")]
+    Unmapped,
+    /// An atomic's memory is not aligned to eight bytes.
+    #[error("the memory is not aligned to 8 bytes")]
+    Alignment,
+    /// The window is not in a state, or of a type, that allows this.
+    #[error("the memory window's type or state does not allow it")]
+    Window,
+}
+
+/// What happens to a queue pair apart from its completions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The first packet arrived while the QP was in RTR.
+    Established,
+    /// In SQD, the last request that had started has completed.
+    Drained,
+    /// The responder refused a request, and no receive completion says so.
+    Refused(Failure),
+    /// The QP has entered the error state and flushed its queues.
+    Stopped,
+}
+
+/// The device, as one queue pair sees it.
+pub trait Host {
+    /// Checks a place without touching it.
+    fn check(&self, place: Place) -> Result<(), Denial>;
+    /// Checks a place and copies it out.
+    fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial>;
+    /// Checks a place and stores into it. The last bytes become visible last.
+    fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial>;
+    /// Checks a place of eight bytes, updates it in one step and returns its old value.
+    fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial>;
+    /// Binds a memory window.
+    fn bind(&mut self, domain: Domain, bind: &Bind) -> Result<(), Denial>;
+    /// Makes a window's key invalid.
+    fn invalidate(&mut self, domain: Domain, key: Rkey) -> Result<(), Denial>;
+    /// The domain of the XRC shared receive queue with this number, if this QP may use it.
+    fn shared_domain(&self, srq: u32) -> Option<Domain>;
+    /// Takes a receive from the QP's shared queue, or from the XRC one named, if there is one.
+    fn take_shared(&mut self, srq: Option<u32>, into: &mut Receive) -> bool;
+    /// Delivers a completion.
+    fn complete(&mut self, completion: Completion);
+    /// Reports an event.
+    fn event(&mut self, event: Event);
+}

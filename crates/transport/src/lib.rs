@@ -1,0 +1,38 @@
+//! The InfiniBand transport: one queue pair as a state machine.
+//!
+//! Requests, packets and the time go in; frames, completions and deadlines come out. The crate
+//! does no I/O and reads no clock. It reaches memory and completion queues through a [`Host`],
+//! and the wire through a [`Link`].
+//!
+//! A [`Qp`] plays three parts. The *requester* turns posted work into packets, the *completer*
+//! turns their answers into completions, and the *responder* serves the peer's requests.
+
+#![forbid(unsafe_code)]
+
+mod attributes;
+mod completer;
+mod completion;
+mod host;
+pub mod limits;
+mod link;
+mod qp;
+mod receive_queue;
+mod replies;
+mod requester;
+mod responder;
+mod scatter;
+mod send_queue;
+mod timer;
+mod transitions;
+mod unreliable;
+mod window;
+mod work;
+
+pub use attributes::{Attributes, Changes, Field, Kind, Route, State};
+pub use completion::{Completion, Failure, Sender, Status, Work};
+pub use host::{Access, Denial, Domain, Event, Host, Place};
+pub use link::{Blocked, Carriage, Discard, Fill, Frame, Link, Packet, Unsent};
+pub use qp::{Capacity, Qp};
+pub use receive_queue::{Receive, ReceiveQueue};
+pub use transitions::ModifyError;
+pub use work::{Bind, Data, Destination, Operation, PostError, Remote, Request, SendFlags, Sge};

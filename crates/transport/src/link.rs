@@ -1,0 +1,122 @@
+//! What a queue pair needs from the wire, and what it gets from it.
+
+use anyverbs_wire::{Grh, Header, Mtu, Qpn, Reth};
+
+use crate::{Denial, Route};
+
+/// What a link declares about the way to one peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Carriage {
+    /// The most payload that a frame may have. One packet is always allowed.
+    pub frame: u32,
+    /// On a way that drops what it cannot hold, the bytes that one QP may have in flight.
+    /// `None` where it pushes back instead.
+    pub window: Option<u32>,
+}
+
+/// Consecutive packets of one message, under one header. It takes a PSN for each.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame<'a> {
+    /// The header, with the first packet's PSN.
+    pub header: Header,
+    /// Where it goes.
+    pub route: &'a Route,
+    /// The length of the payload.
+    pub length: usize,
+    /// The size of its packets.
+    pub mtu: Mtu,
+}
+
+/// Copies a frame's payload, from an offset on, into the link's own buffer.
+pub trait Fill: FnMut(usize, &mut [u8]) -> Result<(), Denial> {}
+
+impl<F: FnMut(usize, &mut [u8]) -> Result<(), Denial>> Fill for F {}
+
+/// Why a frame was not sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unsent {
+    /// The link has no room now.
+    Blocked,
+    /// Its payload could not be read.
+    Denied(Denial),
+}
+
+/// The queue pair has more to send when the link has room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Blocked;
+
+/// A way out for frames.
+pub trait Link {
+    /// What the way along `route` is like.
+    fn carriage(&self, route: &Route) -> Carriage;
+
+    /// Sends one frame.
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent>;
+
+    /// Offers a WRITE that has nothing outstanding before it, on a connection known to work.
+    /// A link that holds the responder's permission may store it itself and return true. The
+    /// WRITE is then complete, and takes no PSN.
+    fn place(&mut self, _route: &Route, _dest: Qpn, _target: Reth, _fill: impl Fill) -> bool {
+        false
+    }
+}
+
+/// A packet or frame that has arrived. All of it is untrusted.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet<'a> {
+    /// Its header.
+    pub header: Header,
+    /// Its payload.
+    pub payload: &'a [u8],
+    /// The size of the packets in it, if it is a frame of several; else at least the payload's.
+    pub unit: u32,
+    /// The IP header that it came under. Datagrams need one.
+    pub grh: Option<&'a Grh>,
+}
+
+impl Packet<'_> {
+    /// Whether its packets have the sizes that `mtu` demands: full ones, but for a message's last.
+    #[inline]
+    pub(crate) fn fits(&self, mtu: Mtu, last: bool) -> bool {
+        let (length, mtu) = (self.payload.len() as u32, mtu.bytes());
+        if length <= self.unit {
+            length == mtu || (last && length < mtu)
+        } else {
+            self.unit == mtu && (last || length.is_multiple_of(mtu))
+        }
+    }
+}
+
+/// Why a packet was dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub enum Discard {
+    /// It is not a RoCEv2 packet.
+    Malformed,
+    /// Its invariant CRC is wrong.
+    BadIcrc,
+    /// No QP has its destination number.
+    UnknownQp,
+    /// It is not from the QP's peer.
+    WrongSource,
+    /// It is of another service than the QP.
+    WrongService,
+    /// The QP is not in a state to receive.
+    WrongState,
+    /// It is of another partition.
+    WrongPkey,
+    /// A datagram's Q_Key is not the QP's.
+    WrongQkey,
+    /// Packets before it are missing.
+    OutOfSequence,
+    /// It repeats a request that has been executed.
+    Duplicate,
+    /// It answers nothing that is outstanding.
+    StaleResponse,
+    /// No receive was posted.
+    NoReceive,
+    /// Its key, range, length or operation is not allowed.
+    Refused,
+    /// The process or host that it was for cannot be reached, or takes nothing in.
+    Undeliverable,
+}

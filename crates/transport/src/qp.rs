@@ -1,0 +1,336 @@
+//! The queue pair: its state, and the calls that drive it.
+
+use std::time::Duration;
+
+use anyverbs_wire::{Mtu, Qpn, Service};
+
+use crate::replies::Replies;
+use crate::requester::Requester;
+use crate::responder::Responder;
+use crate::send_queue::SendQueue;
+use crate::timer::Wait;
+use crate::{
+    Attributes, Blocked, Changes, Completion, Discard, Domain, Event, Failure, Host, Kind, Link,
+    ModifyError, Packet, PostError, ReceiveQueue, Request, Sge, State, Work, limits, transitions,
+};
+
+/// The sizes of a queue pair's queues. Its layout is that of `ibv_qp_cap`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Capacity {
+    /// Requests in the send queue.
+    pub sends: u32,
+    /// Receives in the receive queue.
+    pub receives: u32,
+    /// Scatter-gather entries in a request.
+    pub send_sges: u32,
+    /// Scatter-gather entries in a receive.
+    pub receive_sges: u32,
+    /// Bytes of inline data in a request.
+    pub inline: u32,
+}
+
+/// One end of a connection, or a datagram endpoint.
+#[derive(Debug)]
+pub struct Qp {
+    pub(crate) number: Qpn,
+    pub(crate) kind: Kind,
+    pub(crate) domain: Domain,
+    pub(crate) signal_all: bool,
+    pub(crate) state: State,
+    pub(crate) attributes: Attributes,
+    pub(crate) sends: SendQueue,
+    /// Absent when receives come from a shared queue.
+    pub(crate) receives: Option<ReceiveQueue>,
+    pub(crate) requester: Requester,
+    pub(crate) responder: Responder,
+    pub(crate) replies: Replies,
+    /// In SQD, with requests that have started and not completed.
+    pub(crate) draining: bool,
+    /// The port's MTU, which bounds a datagram.
+    port_mtu: Mtu,
+}
+
+impl Qp {
+    /// A queue pair in the reset state. With `shared` it takes its receives from the host.
+    pub fn new(
+        number: Qpn,
+        kind: Kind,
+        domain: Domain,
+        capacity: &Capacity,
+        shared: bool,
+        signal_all: bool,
+        port_mtu: Mtu,
+    ) -> Self {
+        let own = !shared && matches!(kind, Kind::Rc | Kind::Uc | Kind::Ud);
+        Self {
+            number,
+            kind,
+            domain,
+            signal_all,
+            state: State::Reset,
+            attributes: Attributes { mtu: port_mtu, ..Attributes::default() },
+            sends: SendQueue::new(kind, domain, capacity),
+            receives: own
+                .then(|| ReceiveQueue::new(domain, capacity.receives, capacity.receive_sges)),
+            requester: Requester::default(),
+            responder: Responder::new(if own { capacity.receive_sges } else { limits::SGES }),
+            replies: Replies::default(),
+            draining: false,
+            port_mtu,
+        }
+    }
+
+    /// Its number.
+    #[inline]
+    pub fn number(&self) -> Qpn {
+        self.number
+    }
+
+    /// Its type.
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// Its protection domain.
+    pub fn domain(&self) -> Domain {
+        self.domain
+    }
+
+    /// Its state.
+    #[inline]
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    /// The attributes as they were set.
+    #[inline]
+    pub fn attributes(&self) -> &Attributes {
+        &self.attributes
+    }
+
+    /// The attributes, with the PSNs that are next.
+    pub fn query(&self) -> Attributes {
+        let (send_psn, receive_psn) = (self.requester.limit, self.responder.expected);
+        Attributes { send_psn, receive_psn, ..self.attributes }
+    }
+
+    /// Whether it is in SQD and has not drained yet.
+    pub fn is_draining(&self) -> bool {
+        self.draining
+    }
+
+    /// Sets attributes and changes state, or refuses and changes nothing.
+    pub fn modify(&mut self, changes: &Changes, host: &mut impl Host) -> Result<(), ModifyError> {
+        let (from, to) = (self.state, transitions::check(self.kind, self.state, changes)?);
+        if to == State::Sqd && self.draining {
+            return Err(ModifyError::Draining);
+        }
+        if to == State::Sqd {
+            self.attributes.notify_drained = false;
+        }
+        changes.apply(&mut self.attributes);
+        if let Some(psn) = changes.receive_psn {
+            self.responder.expected = psn;
+        }
+        if let Some(psn) = changes.send_psn {
+            self.requester = Requester::starting_at(psn);
+        }
+        if to == State::Rtr || changes.reads_in.is_some() {
+            self.replies.allow(self.attributes.reads_in);
+        }
+        match to {
+            State::Reset => self.reset(),
+            State::Error => self.stop(host),
+            _ => {
+                self.state = to;
+                self.draining = (from, to) == (State::Rts, State::Sqd);
+                self.retire(host);
+            }
+        }
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.state = State::Reset;
+        self.attributes = Attributes { mtu: self.port_mtu, ..Attributes::default() };
+        self.sends.clear();
+        if let Some(receives) = &mut self.receives {
+            receives.drain().for_each(drop);
+        }
+        self.requester = Requester::default();
+        self.responder.reset();
+        self.replies = Replies::default();
+        self.draining = false;
+    }
+
+    /// Moves to the error state and flushes all work.
+    pub fn stop(&mut self, host: &mut impl Host) {
+        self.replies.abandon_data();
+        self.enter_error(host);
+    }
+
+    pub(crate) fn enter_error(&mut self, host: &mut impl Host) {
+        let news = self.state != State::Error;
+        self.state = State::Error;
+        self.flush_sends(host);
+        self.responder.fail_receive(Failure::Flushed, host);
+        self.flush_receives(host);
+        if news {
+            host.event(Event::Stopped);
+        }
+    }
+
+    pub(crate) fn flush_sends(&mut self, host: &mut impl Host) {
+        while !self.sends.entries.is_empty() {
+            self.sends.complete(Some(Failure::Flushed), true, host);
+        }
+        self.requester = Requester::starting_at(self.requester.limit);
+        self.draining = false;
+    }
+
+    fn flush_receives(&mut self, host: &mut impl Host) {
+        for id in self.receives.iter_mut().flat_map(ReceiveQueue::drain) {
+            host.complete(Completion::new(id, Work::Receive, Some(Failure::Flushed), 0));
+        }
+    }
+
+    #[inline(always)]
+    fn takes_sends(&self) -> Result<(), PostError> {
+        match self.state {
+            State::Reset | State::Init | State::Rtr => Err(PostError::State(self.state)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether `request` would be posted, after `before` others that would.
+    pub fn check_send(&self, request: &Request<'_>, before: u32) -> Result<(), PostError> {
+        self.takes_sends()?;
+        self.sends.check(self.kind, request)?;
+        if self.sends.room() > before { Ok(()) } else { Err(PostError::Full) }
+    }
+
+    /// Queues a request; [`transmit`](Self::transmit) sends it.
+    #[inline(always)]
+    pub fn post_send(
+        &mut self,
+        request: &Request<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), PostError> {
+        self.takes_sends()?;
+        self.sends.post(self.kind, request)?;
+        if matches!(self.state, State::Sqe | State::Error) {
+            self.flush_sends(host);
+        }
+        Ok(())
+    }
+
+    /// Queues a receive.
+    #[inline]
+    pub fn post_receive(
+        &mut self,
+        id: u64,
+        sges: &[Sge],
+        host: &mut impl Host,
+    ) -> Result<(), PostError> {
+        let receives = self.receives.as_mut().ok_or(PostError::NoReceiveQueue)?;
+        if self.state == State::Reset {
+            return Err(PostError::State(self.state));
+        }
+        receives.post(id, sges)?;
+        if self.state == State::Error {
+            self.flush_receives(host);
+        }
+        Ok(())
+    }
+
+    /// Frees send queue entries, when the completion that covers them has been polled.
+    #[inline]
+    pub fn free_sends(&mut self, count: u32) {
+        self.sends.free(count);
+    }
+
+    /// Takes in a packet. What it calls for goes out at the next [`transmit`](Self::transmit).
+    #[inline(always)]
+    pub fn receive(&mut self, packet: &Packet<'_>, host: &mut impl Host) -> Result<(), Discard> {
+        if !self.state.receives() {
+            return Err(Discard::WrongState);
+        }
+        if packet.header.pkey & 0x7FFF != 0x7FFF {
+            return Err(Discard::WrongPkey);
+        }
+        match (self.kind, packet.header.service, packet.header.body.is_response()) {
+            (Kind::Rc, Service::Rc, true) | (Kind::XrcSend, Service::Xrc { .. }, true) => {
+                self.on_response(packet, host)
+            }
+            (Kind::Rc, Service::Rc, false) | (Kind::XrcReceive, Service::Xrc { .. }, false) => {
+                self.on_request(packet, host)
+            }
+            (Kind::Uc, Service::Uc, _) => self.on_unreliable(packet, host),
+            (Kind::Ud, Service::Ud { qkey, source }, _) => {
+                self.on_datagram(packet, qkey, source, host)
+            }
+            _ => Err(Discard::WrongService),
+        }
+    }
+
+    /// Sends all that can go now. The ACK comes last, so that it never delays a request.
+    #[inline(always)]
+    pub fn transmit(&mut self, host: &mut impl Host, link: &mut impl Link) -> Result<(), Blocked> {
+        let data = self.send_responses(host, link);
+        let requests = self.send_requests(host, link);
+        data.and_then(|()| self.send_verdict(link)).and(requests)
+    }
+
+    /// Whether a plain ACK is all that there is to send.
+    #[inline]
+    pub fn owes_only_an_ack(&self) -> bool {
+        self.replies.is_plain_ack() && self.requester.cursor == self.sends.entries.len()
+    }
+
+    /// Whether [`tick`](Self::tick) has anything to do.
+    #[inline]
+    pub fn is_timed(&self) -> bool {
+        self.requester.timer.wait != Wait::Nothing
+    }
+
+    /// Runs the timer, and returns when it is next due. A timer that starts between two ticks
+    /// counts from the second. `busy` says that the link knows the peer to be alive and merely
+    /// behind, which is no reason to send again.
+    pub fn tick(
+        &mut self,
+        now: Duration,
+        lossy: bool,
+        busy: impl FnOnce() -> bool,
+        host: &mut impl Host,
+    ) -> Option<Duration> {
+        let timer = &mut self.requester.timer;
+        if timer.deadline.is_some_and(|deadline| deadline <= now) {
+            match timer.wait {
+                Wait::Answer if busy() => timer.start(Wait::Answer),
+                Wait::Answer => self.on_timeout(host),
+                _ => timer.start(Wait::Nothing),
+            }
+        }
+        let timer = &mut self.requester.timer;
+        if timer.deadline.is_none() {
+            timer.deadline = timer.length(&self.attributes, lossy).map(|length| now + length);
+        }
+        timer.deadline
+    }
+
+    /// The peer's process has ended: what is waiting for it fails now.
+    pub fn peer_gone(&mut self, host: &mut impl Host) {
+        self.replies.abandon();
+        if self.kind.is_reliable() && self.requester.started > 0 {
+            self.fail_oldest(Failure::PeerGone, host);
+        }
+    }
+
+    /// How many times a request has been sent again since this was last called.
+    #[inline]
+    pub fn take_resends(&mut self) -> u32 {
+        std::mem::take(&mut self.requester.resends)
+    }
+}

@@ -1,0 +1,118 @@
+//! The ring of posted receives, of a QP or shared.
+
+use std::collections::VecDeque;
+
+use crate::scatter::{self, Buffer, Slots};
+use crate::{Domain, PostError, Sge};
+
+/// A receive that has been taken from its queue to hold a message.
+#[derive(Debug, Default)]
+pub struct Receive {
+    pub(crate) id: u64,
+    pub(crate) length: u64,
+    domain: Domain,
+    sges: Vec<Sge>,
+}
+
+impl Receive {
+    pub(crate) fn with_room(sges: u32) -> Self {
+        Self { sges: Vec::with_capacity(sges as usize), ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn buffer(&self) -> Buffer<'_> {
+        Buffer { domain: self.domain, sges: &self.sges }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    id: u64,
+    slot: u32,
+    count: u32,
+}
+
+/// Posted receives, oldest first.
+#[derive(Debug)]
+pub struct ReceiveQueue {
+    domain: Domain,
+    depth: u32,
+    entries: VecDeque<Entry>,
+    sges: Slots<Sge>,
+    next_slot: u32,
+}
+
+impl ReceiveQueue {
+    /// A queue for `depth` receives of up to `sges` entries each.
+    pub fn new(domain: Domain, depth: u32, sges: u32) -> Self {
+        let entries = VecDeque::with_capacity(depth as usize);
+        Self { domain, depth, entries, sges: Slots::new(depth, sges), next_slot: 0 }
+    }
+
+    /// The domain of its buffers.
+    pub fn domain(&self) -> Domain {
+        self.domain
+    }
+
+    /// How many receives it can hold.
+    pub fn depth(&self) -> u32 {
+        self.depth
+    }
+
+    /// How many scatter-gather entries a receive may have.
+    pub fn sges(&self) -> u32 {
+        self.sges.stride()
+    }
+
+    /// How many receives it holds.
+    #[inline]
+    pub fn held(&self) -> u32 {
+        self.entries.len() as u32
+    }
+
+    /// Adds a receive.
+    #[inline]
+    pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<(), PostError> {
+        if sges.len() > self.sges() as usize {
+            return Err(PostError::TooManySges(self.sges()));
+        }
+        if self.held() == self.depth {
+            return Err(PostError::Full);
+        }
+        let slot = self.next_slot;
+        self.next_slot = if slot + 1 == self.depth { 0 } else { slot + 1 };
+        self.sges.put(slot, sges);
+        self.entries.push_back(Entry { id, slot, count: sges.len() as u32 });
+        Ok(())
+    }
+
+    /// Moves the oldest receive into `into`, if there is one.
+    #[inline]
+    pub fn take(&mut self, into: &mut Receive) -> bool {
+        let Some(entry) = self.entries.pop_front() else { return false };
+        let sges = self.sges.get(entry.slot, entry.count as usize);
+        (into.id, into.domain, into.length) = (entry.id, self.domain, scatter::total(sges));
+        into.sges.clear();
+        match sges {
+            [only] => into.sges.push(*only),
+            _ => into.sges.extend_from_slice(sges),
+        }
+        true
+    }
+
+    /// Changes the depth and keeps every receive in order. Fails, and changes nothing, if they
+    /// would not fit.
+    pub fn resize(&mut self, depth: u32) -> Result<(), PostError> {
+        let mut resized = Self::new(self.domain, depth, self.sges());
+        for entry in &self.entries {
+            resized.post(entry.id, self.sges.get(entry.slot, entry.count as usize))?;
+        }
+        *self = resized;
+        Ok(())
+    }
+
+    /// Empties the queue and yields the ids that it held.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = u64> {
+        self.entries.drain(..).map(|entry| entry.id)
+    }
+}

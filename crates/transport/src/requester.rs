@@ -1,0 +1,254 @@
+//! The requester: turns send queue entries into frames.
+
+use anyverbs_wire::{Body, Header, Position, Psn, Reth, Service, Trailer};
+
+use crate::send_queue::Wqe;
+use crate::timer::{Timer, Wait};
+use crate::window::Window;
+use crate::{
+    Access, Blocked, Carriage, Failure, Frame, Host, Kind, Link, Operation, Qp, Remote, SendFlags,
+    State, Unsent,
+};
+
+/// Nothing paces a READ's response, so on a lossy link a long READ is asked for in pieces of this
+/// many bytes. They never vary, so that a retry always falls within one earlier request.
+const READ_PIECE: u32 = 1 << 16;
+/// A receiver's buffer is charged about this much for a packet, however small it is.
+const SMALLEST_CHARGE: u32 = 1024;
+
+/// The sending side's progress through the send queue. `unacked <= next <= limit`.
+#[derive(Debug, Default)]
+pub(crate) struct Requester {
+    /// The oldest PSN that has not been answered.
+    pub unacked: Psn,
+    /// The PSN to send next. It moves back for a retry.
+    pub next: Psn,
+    /// The first PSN that has never been sent.
+    pub limit: Psn,
+    /// The entry that `next` lies in.
+    pub cursor: usize,
+    /// How many entries have their PSNs.
+    pub started: usize,
+    /// Requests between `unacked` and `next` that hold one of the responder's READ resources.
+    pub reads: u8,
+    /// Retries and RNR retries spent since the last progress.
+    pub retries: u8,
+    pub rnr_retries: u8,
+    /// A retry is under way, so more signs of the same loss are to be ignored.
+    pub recovering: bool,
+    /// The peer has answered at least once.
+    pub proven: bool,
+    pub resends: u32,
+    pub timer: Timer,
+    pub window: Window,
+}
+
+impl Requester {
+    pub fn starting_at(psn: Psn) -> Self {
+        Self { unacked: psn, next: psn, limit: psn, ..Self::default() }
+    }
+}
+
+/// What became of the entry at the cursor.
+enum Step {
+    Advanced,
+    Waiting,
+}
+
+impl Qp {
+    #[inline(always)]
+    pub(crate) fn send_requests(
+        &mut self,
+        host: &mut impl Host,
+        link: &mut impl Link,
+    ) -> Result<(), Blocked> {
+        while self.requester.cursor < self.sends.entries.len() {
+            if matches!(self.requester.timer.wait, Wait::Receiver(_)) {
+                break;
+            }
+            let cursor = self.requester.cursor;
+            let step =
+                if cursor == self.requester.started { self.start(host, link) } else { Ok(None) };
+            let step = match step {
+                Ok(Some(step)) => Ok(step),
+                Ok(None) => match self.send_frame(host, link) {
+                    Ok(step) => Ok(step),
+                    Err(Unsent::Blocked) => return Err(Blocked),
+                    Err(Unsent::Denied(denial)) => Err(Failure::LocalMemory(denial)),
+                },
+                Err(failure) => Err(failure),
+            };
+            if let Err(failure) = step {
+                self.sends.entries[cursor].failure = Some(failure);
+            }
+            // With nothing in flight, no answer will come to move the queue on.
+            if self.requester.unacked == self.requester.next {
+                self.retire(host);
+            }
+            if !matches!(step, Ok(Step::Advanced)) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks the entry at the cursor and gives it its PSNs. Returns `None` if it is to be sent.
+    #[inline(always)]
+    fn start(
+        &mut self,
+        host: &mut impl Host,
+        link: &mut impl Link,
+    ) -> Result<Option<Step>, Failure> {
+        let requester = &mut self.requester;
+        let wqe = &self.sends.entries[requester.cursor];
+        let fenced = wqe.flags.contains(SendFlags::FENCE) && requester.reads > 0;
+        if self.state != State::Rts || fenced {
+            return Ok(Some(Step::Waiting));
+        }
+        if let Some(failure) = wqe.failure {
+            return Err(failure);
+        }
+        let mtu = self.attributes.mtu;
+        if self.kind == Kind::Ud && wqe.length > mtu.bytes() {
+            return Err(Failure::TooLong);
+        }
+        // A message of one packet is checked as it is copied. Of others nothing may leave before.
+        if wqe.operation.fetches() || wqe.length > mtu.bytes() {
+            let access =
+                if wqe.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+            let bytes = 0..wqe.length as usize;
+            self.sends.buffer(wqe).check(host, bytes, access).map_err(Failure::LocalMemory)?;
+        }
+        let done = match wqe.operation {
+            Operation::Bind(ref bind) => host.bind(self.domain, bind).map(|()| true),
+            Operation::Invalidate(key) => host.invalidate(self.domain, key).map(|()| true),
+            Operation::Write(remote, None) if requester.cursor == 0 && requester.proven => {
+                let fill = |offset, into: &mut [u8]| self.sends.gather(wqe, host, offset, into);
+                let (route, dest) = (&self.attributes.route, self.attributes.dest);
+                Ok(self.kind == Kind::Rc
+                    && link.place(route, dest, reth(remote, 0, wqe.length), fill))
+            }
+            _ => Ok(false),
+        };
+        let done = done.map_err(Failure::Window)?;
+        let wqe = &mut self.sends.entries[requester.cursor];
+        wqe.first = requester.next;
+        wqe.packets = if done { 0 } else { mtu.packets(wqe.length) };
+        requester.started += 1;
+        requester.cursor += usize::from(done);
+        Ok(done.then_some(Step::Advanced))
+    }
+
+    /// How many PSNs of `wqe`, from its packet `sent` on, the next frame may take now.
+    #[inline(always)]
+    fn allowance(&self, wqe: &Wqe, sent: u32, carriage: Carriage) -> Option<u32> {
+        let (requester, mtu) = (&self.requester, self.attributes.mtu);
+        let left = wqe.packets - sent;
+        let in_flight = requester.next.since(requester.unacked);
+        let window = match carriage.window {
+            Some(bytes) if self.kind.is_reliable() => {
+                (bytes / mtu.bytes().max(SMALLEST_CHARGE)).clamp(1, requester.window.size())
+            }
+            // Half the number space would make new packets look like duplicates.
+            _ => Psn::HALF / 2,
+        };
+        let room = window.saturating_sub(in_flight);
+        if wqe.operation.awaits_response() {
+            let piece = mtu.packets(READ_PIECE);
+            let wanted = match (carriage.window, sent % piece) {
+                (None, _) => left,
+                (_, 0) => left.min(piece),
+                // The responder has this piece's request, and will repeat any part of it.
+                (_, answered) => left.min(piece - answered).min(window),
+            };
+            let resource = requester.reads < self.attributes.reads_out.max(1);
+            return (resource && (wanted <= room || in_flight == 0)).then_some(wanted);
+        }
+        let wanted = left.min(mtu.packets(carriage.frame));
+        // A short frame costs as much as a full one, so wait for room if the window can give it.
+        (room > 0 && (wanted <= room || window < 2 * wanted)).then_some(wanted.min(room))
+    }
+
+    #[inline(always)]
+    fn send_frame(&mut self, host: &mut impl Host, link: &mut impl Link) -> Result<Step, Unsent> {
+        let wqe = &self.sends.entries[self.requester.cursor];
+        if wqe.failure.is_some() {
+            return Ok(Step::Waiting);
+        }
+        if wqe.packets == 0 {
+            // A retry passes over a local operation, which has been done.
+            self.requester.cursor += 1;
+            return Ok(Step::Advanced);
+        }
+        let (attributes, mtu) = (&self.attributes, self.attributes.mtu);
+        let (service, route, dest) = match self.kind {
+            Kind::Rc => (Service::Rc, &attributes.route, attributes.dest),
+            Kind::Uc => (Service::Uc, &attributes.route, attributes.dest),
+            Kind::Ud => {
+                let to = self.sends.addressee(wqe);
+                let qkey = if to.qkey >> 31 != 0 { attributes.qkey } else { to.qkey };
+                (Service::Ud { qkey, source: self.number }, &to.route, to.qp)
+            }
+            _ => (Service::Xrc { srq: wqe.srq }, &attributes.route, attributes.dest),
+        };
+        let sent = self.requester.next.since(wqe.first);
+        let Some(packets) = self.allowance(wqe, sent, link.carriage(route)) else {
+            return Ok(Step::Waiting);
+        };
+        let offset = sent * mtu.bytes();
+        let span = (wqe.length - offset).min(packets * mtu.bytes());
+        let position = Position { first: sent == 0, last: sent + packets == wqe.packets };
+        let (body, consumes_receive) = body(wqe, position, offset, span);
+        let header = Header {
+            solicited: consumes_receive && wqe.flags.contains(SendFlags::SOLICITED),
+            ack_request: self.kind.is_reliable(),
+            ..Header::new(service, body, dest, self.requester.next)
+        };
+        let length = if wqe.operation.fetches() { 0 } else { span as usize };
+        link.send(Frame { header, route, length, mtu }, |at, into: &mut [u8]| {
+            self.sends.gather(wqe, host, offset as usize + at, into)
+        })?;
+
+        let requester = &mut self.requester;
+        requester.reads += u8::from(wqe.operation.awaits_response());
+        requester.cursor += usize::from(position.last);
+        requester.next += packets;
+        if requester.limit.precedes(requester.next) {
+            requester.limit = requester.next;
+        }
+        if !self.kind.is_reliable() {
+            requester.unacked = requester.next;
+        } else if requester.timer.wait == Wait::Nothing {
+            requester.timer.start(Wait::Answer);
+        }
+        Ok(Step::Advanced)
+    }
+}
+
+#[inline(always)]
+fn reth(remote: Remote, offset: u32, length: u32) -> Reth {
+    Reth { address: remote.address.wrapping_add(offset.into()), key: remote.key, length }
+}
+
+/// The body of the frame for `span` bytes from `offset` on, and whether it completes a receive.
+#[inline(always)]
+fn body(wqe: &Wqe, position: Position, offset: u32, span: u32) -> (Body, bool) {
+    let Position { first, last } = position;
+    match wqe.operation {
+        Operation::Send(trailer) => {
+            (Body::Send(position, if last { trailer } else { Trailer::None }), last)
+        }
+        Operation::Write(remote, immediate) => {
+            let target = first.then(|| reth(remote, 0, wqe.length));
+            let immediate = immediate.filter(|_| last);
+            (Body::Write { target, last, immediate }, immediate.is_some())
+        }
+        Operation::Read(remote) => (Body::Read(reth(remote, offset, span)), false),
+        Operation::Atomic(remote, op) => (Body::Atomic(remote.address, remote.key, op), false),
+        Operation::AtomicWrite(remote) => (Body::AtomicWrite(reth(remote, 0, span)), false),
+        Operation::Flush { remote, length, kind } => {
+            (Body::Flush(kind, reth(remote, 0, length)), false)
+        }
+        Operation::Bind(_) | Operation::Invalidate(_) => unreachable!("it takes no PSN"),
+    }
+}

@@ -1,0 +1,363 @@
+//! The responder: checks a request (PSN, order, permission, resources, length, key), executes
+//! it, completes its receive and notes the answer that it is owed.
+
+use anyverbs_wire::{Body, Nak, Position, Psn, Reth, Service, Syndrome, Trailer};
+
+use crate::replies::Reply;
+use crate::{
+    Access, Completion, Denial, Discard, Domain, Event, Failure, Host, Packet, Place, Qp, Receive,
+    State, Work, limits,
+};
+
+/// The message that is arriving.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Incoming {
+    #[default]
+    Nothing,
+    /// A SEND, of which this many bytes have come.
+    Send(u32),
+    /// A WRITE, of which this many bytes have come.
+    Write(Reth, u32),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Responder {
+    pub expected: Psn,
+    pub incoming: Incoming,
+    /// A NAK for `expected` has been given, so packets beyond it get silence.
+    naked: bool,
+    established: bool,
+    pub receive: Receive,
+    /// `receive` holds a posted receive that has not completed.
+    pub holding: bool,
+}
+
+impl Responder {
+    pub fn new(sges: u32) -> Self {
+        Self { receive: Receive::with_room(sges), ..Self::default() }
+    }
+
+    pub fn reset(&mut self) {
+        *self = Self { receive: std::mem::take(&mut self.receive), ..Self::default() };
+    }
+
+    /// Fails the receive that is held, if there is one, and says whether there was.
+    pub fn fail_receive(&mut self, failure: Failure, host: &mut impl Host) -> bool {
+        if self.holding {
+            host.complete(Completion::new(self.receive.id, Work::Receive, Some(failure), 0));
+        }
+        std::mem::take(&mut self.holding)
+    }
+}
+
+/// Why a request in sequence was not executed.
+pub(crate) enum Refusal {
+    NoReceive,
+    Fatal(Failure),
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Self::Fatal(failure)
+    }
+}
+
+#[inline(always)]
+fn require(condition: bool, failure: Failure) -> Result<(), Failure> {
+    if condition { Ok(()) } else { Err(failure) }
+}
+
+#[inline(always)]
+fn place(domain: Domain, reth: Reth, access: Access) -> Place {
+    Place { domain, key: reth.key.0, address: reth.address, length: reth.length, access }
+}
+
+fn atomic_failure(denial: Denial) -> Failure {
+    match denial {
+        Denial::Alignment => Failure::RequestAlignment,
+        _ => Failure::RequestAccess(denial),
+    }
+}
+
+#[inline(always)]
+fn srq(packet: &Packet<'_>) -> Option<u32> {
+    match packet.header.service {
+        Service::Xrc { srq } => Some(srq),
+        _ => None,
+    }
+}
+
+impl Qp {
+    /// Takes a request of a reliable connection.
+    #[inline(always)]
+    pub(crate) fn on_request(
+        &mut self,
+        packet: &Packet<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), Discard> {
+        let psn = packet.header.psn;
+        if psn != self.responder.expected {
+            return self.on_unexpected(packet, host);
+        }
+        match self.execute(packet, host) {
+            Ok(packets) => {
+                self.responder.expected += packets;
+                self.responder.naked = false;
+                Ok(())
+            }
+            Err(Refusal::NoReceive) => {
+                self.responder.naked = true;
+                self.replies.judge(psn, Syndrome::NotReady(self.attributes.rnr_timer));
+                Err(Discard::NoReceive)
+            }
+            Err(Refusal::Fatal(failure)) => {
+                self.refuse(psn, failure, host);
+                Err(Discard::Refused)
+            }
+        }
+    }
+
+    /// Ends the connection over the request at `psn`. Earlier requests still get their answers.
+    #[cold]
+    pub(crate) fn refuse(&mut self, psn: Psn, failure: Failure, host: &mut impl Host) {
+        self.replies.judge(psn, Syndrome::Nak(failure.nak()));
+        if !self.responder.fail_receive(failure, host) {
+            host.event(Event::Refused(failure));
+        }
+        self.enter_error(host);
+    }
+
+    #[cold]
+    fn on_unexpected(&mut self, packet: &Packet<'_>, host: &mut impl Host) -> Result<(), Discard> {
+        let (psn, expected) = (packet.header.psn, self.responder.expected);
+        if !psn.precedes(expected) {
+            if !std::mem::replace(&mut self.responder.naked, true) {
+                self.replies.judge(expected, Syndrome::Nak(Nak::Sequence));
+            }
+            return Err(Discard::OutOfSequence);
+        }
+        match packet.header.body {
+            // A READ runs again. It passes the same checks, since it need not be the same READ.
+            Body::Read(reth) => {
+                let packets = self.attributes.mtu.packets(reth.length);
+                let checked = self
+                    .domain_for(packet, host)
+                    .and_then(|domain| self.check_read(domain, reth, host));
+                match checked {
+                    _ if packets > expected.since(psn) => {}
+                    Ok(place) => self.replies.repeat(psn, Reply::Read(place)),
+                    Err(failure) => self.refuse(psn, failure, host),
+                }
+            }
+            Body::Atomic(..) => self.replies.repeat_atomic(psn),
+            Body::AtomicWrite(_) | Body::Flush(..) => self.replies.repeat(psn, Reply::Done),
+            _ => self.replies.confirm(expected.previous()),
+        }
+        Err(Discard::Duplicate)
+    }
+
+    #[inline(always)]
+    fn domain_for(&self, packet: &Packet<'_>, host: &impl Host) -> Result<Domain, Failure> {
+        srq(packet)
+            .map_or(Ok(self.domain), |srq| host.shared_domain(srq).ok_or(Failure::RequestQueue))
+    }
+
+    /// Executes the packet that is next in sequence, and returns how many PSNs it took.
+    #[inline(always)]
+    pub(crate) fn execute(
+        &mut self,
+        packet: &Packet<'_>,
+        host: &mut impl Host,
+    ) -> Result<u32, Refusal> {
+        if self.state == State::Rtr && !std::mem::replace(&mut self.responder.established, true) {
+            host.event(Event::Established);
+        }
+        let (header, mtu) = (&packet.header, self.attributes.mtu);
+        let domain = self.domain_for(packet, host)?;
+        let position = header.body.position();
+        require(
+            position.first == (self.responder.incoming == Incoming::Nothing),
+            Failure::RequestOrder,
+        )?;
+        require(packet.fits(mtu, position.last), Failure::RequestLength)?;
+        match header.body {
+            Body::Send(_, trailer) => self.execute_send(packet, position, trailer, domain, host)?,
+            Body::Write { target, last, immediate } => {
+                self.execute_write(packet, target, last, immediate, domain, host)?;
+            }
+            _ => return Ok(self.execute_answered(packet, domain, host)?),
+        }
+        let packets = mtu.packets(packet.payload.len() as u32);
+        if self.kind.is_reliable() {
+            self.replies.executed(header.psn + (packets - 1), position.last, header.ack_request);
+        }
+        Ok(packets)
+    }
+
+    /// Makes sure that a receive is held.
+    #[inline(always)]
+    pub(crate) fn hold_receive(
+        &mut self,
+        packet: &Packet<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), Refusal> {
+        let responder = &mut self.responder;
+        responder.holding = responder.holding
+            || match &mut self.receives {
+                Some(receives) => receives.take(&mut responder.receive),
+                None => host.take_shared(srq(packet), &mut responder.receive),
+            };
+        if responder.holding { Ok(()) } else { Err(Refusal::NoReceive) }
+    }
+
+    /// The successful completion of the receive that is held, which lets go of it.
+    #[inline(always)]
+    pub(crate) fn received(
+        &mut self,
+        packet: &Packet<'_>,
+        work: Work,
+        length: u32,
+        trailer: Trailer,
+    ) -> Completion {
+        self.responder.holding = false;
+        let completion = Completion::new(self.responder.receive.id, work, None, length);
+        Completion { trailer, solicited: packet.header.solicited, ..completion }
+    }
+
+    #[inline(always)]
+    fn execute_send(
+        &mut self,
+        packet: &Packet<'_>,
+        position: Position,
+        trailer: Trailer,
+        domain: Domain,
+        host: &mut impl Host,
+    ) -> Result<(), Refusal> {
+        let offset = match self.responder.incoming {
+            Incoming::Nothing => 0,
+            Incoming::Send(offset) => offset,
+            Incoming::Write(..) => return Err(Failure::RequestOrder.into()),
+        };
+        self.hold_receive(packet, host)?;
+        let (receive, end) = (&self.responder.receive, offset + packet.payload.len() as u32);
+        require(
+            u64::from(end) <= receive.length.min(limits::MESSAGE.into()),
+            Failure::ReceiveTooShort,
+        )?;
+        receive
+            .buffer()
+            .scatter(host, offset as usize, packet.payload)
+            .map_err(Failure::LocalMemory)?;
+        if !position.last {
+            self.responder.incoming = Incoming::Send(end);
+            return Ok(());
+        }
+        if let Trailer::Invalidate(key) = trailer {
+            host.invalidate(domain, key).map_err(Failure::RequestAccess)?;
+        }
+        self.responder.incoming = Incoming::Nothing;
+        host.complete(self.received(packet, Work::Receive, end, trailer));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn execute_write(
+        &mut self,
+        packet: &Packet<'_>,
+        target: Option<Reth>,
+        last: bool,
+        immediate: Option<u32>,
+        domain: Domain,
+        host: &mut impl Host,
+    ) -> Result<(), Refusal> {
+        let (reth, offset) = match (target, self.responder.incoming) {
+            (Some(reth), _) => (reth, 0),
+            (None, Incoming::Write(reth, offset)) => (reth, offset),
+            (None, _) => return Err(Failure::RequestOrder.into()),
+        };
+        require(self.attributes.access.contains(Access::REMOTE_WRITE), Failure::RequestNotEnabled)?;
+        let length = packet.payload.len() as u32;
+        let left = reth.length - offset;
+        let sized =
+            reth.length <= limits::MESSAGE && if last { length == left } else { length < left };
+        require(sized, Failure::RequestLength)?;
+        if immediate.is_some() {
+            self.hold_receive(packet, host)?;
+        }
+        // No byte is stored unless the whole range is allowed. An empty WRITE names no memory.
+        let whole = place(domain, reth, Access::REMOTE_WRITE);
+        if offset == 0 && !last {
+            host.check(whole).map_err(Failure::RequestAccess)?;
+        }
+        if length > 0 {
+            let part = Place { address: reth.address.wrapping_add(offset.into()), length, ..whole };
+            host.write(part, packet.payload).map_err(Failure::RequestAccess)?;
+        }
+        self.responder.incoming =
+            if last { Incoming::Nothing } else { Incoming::Write(reth, offset + length) };
+        if let Some(data) = immediate {
+            host.complete(self.received(
+                packet,
+                Work::ReceiveWrite,
+                reth.length,
+                Trailer::Immediate(data),
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_read(&self, domain: Domain, reth: Reth, host: &impl Host) -> Result<Place, Failure> {
+        require(self.attributes.access.contains(Access::REMOTE_READ), Failure::RequestNotEnabled)?;
+        require(reth.length <= limits::MESSAGE, Failure::RequestLength)?;
+        let place = place(domain, reth, Access::REMOTE_READ);
+        if reth.length > 0 {
+            host.check(place).map_err(Failure::RequestAccess)?;
+        }
+        Ok(place)
+    }
+
+    /// Executes a request that has a response of its own, and returns how many PSNs it took.
+    fn execute_answered(
+        &mut self,
+        packet: &Packet<'_>,
+        domain: Domain,
+        host: &mut impl Host,
+    ) -> Result<u32, Failure> {
+        require(self.replies.make_room(), Failure::RequestOverflow)?;
+        let enabled =
+            |right| require(self.attributes.access.contains(right), Failure::RequestNotEnabled);
+        let (reply, packets) = match packet.header.body {
+            Body::Read(reth) => (
+                Reply::Read(self.check_read(domain, reth, host)?),
+                self.attributes.mtu.packets(reth.length),
+            ),
+            Body::Atomic(address, key, op) => {
+                enabled(Access::REMOTE_ATOMIC)?;
+                require(address.is_multiple_of(8), Failure::RequestAlignment)?;
+                let place = place(domain, Reth { address, key, length: 8 }, Access::REMOTE_ATOMIC);
+                (Reply::Atomic(host.update(place, op).map_err(atomic_failure)?), 1)
+            }
+            Body::AtomicWrite(reth) => {
+                enabled(Access::REMOTE_WRITE)?;
+                require(reth.length == 8 && packet.payload.len() == 8, Failure::RequestLength)?;
+                require(reth.address.is_multiple_of(8), Failure::RequestAlignment)?;
+                let place = place(domain, reth, Access::REMOTE_WRITE);
+                host.write(place, packet.payload).map_err(Failure::RequestAccess)?;
+                (Reply::Done, 1)
+            }
+            // Earlier writes are in place by now, so only the checks are left to do.
+            Body::Flush(kind, reth) => {
+                let rights = Access::from_bits_truncate((kind & 3) * Access::FLUSH_GLOBAL.bits());
+                require(!rights.is_empty(), Failure::RequestNotEnabled)?;
+                enabled(rights)?;
+                let whole_region = kind >> 4 & 3 == 1;
+                let range = Reth { length: if whole_region { 0 } else { reth.length }, ..reth };
+                host.check(place(domain, range, rights)).map_err(Failure::RequestAccess)?;
+                (Reply::Done, 1)
+            }
+            _ => return Err(Failure::RequestOrder),
+        };
+        self.replies.answer(packet.header.psn, reply);
+        Ok(packets)
+    }
+}

@@ -1,0 +1,109 @@
+//! A list of scatter-gather entries as one run of bytes.
+
+use std::ops::Range;
+
+use crate::{Access, Denial, Domain, Host, Place, Sge};
+
+/// The local memory of one request or receive.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffer<'a> {
+    pub domain: Domain,
+    pub sges: &'a [Sge],
+}
+
+/// The length of a list. The sum of 32-bit lengths cannot overflow it.
+#[inline]
+pub(crate) fn total(sges: &[Sge]) -> u64 {
+    sges.iter().map(|sge| u64::from(sge.length)).sum()
+}
+
+impl Buffer<'_> {
+    /// Visits the places that hold `length` bytes from `offset` on, each with its share of them.
+    #[inline(always)]
+    fn each(
+        self,
+        mut offset: usize,
+        length: usize,
+        access: Access,
+        mut visit: impl FnMut(Place, Range<usize>) -> Result<(), Denial>,
+    ) -> Result<(), Denial> {
+        let mut done = 0;
+        for sge in self.sges {
+            let share = (sge.length as usize).saturating_sub(offset).min(length - done);
+            if share > 0 {
+                let address = sge.address.checked_add(offset as u64).ok_or(Denial::Range)?;
+                let (domain, key) = (self.domain, sge.key.0);
+                let place = Place { domain, key, address, length: share as u32, access };
+                visit(place, done..done + share)?;
+                done += share;
+            }
+            offset = offset.saturating_sub(sge.length as usize);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn check(
+        self,
+        host: &impl Host,
+        bytes: Range<usize>,
+        access: Access,
+    ) -> Result<(), Denial> {
+        self.each(bytes.start, bytes.len(), access, |place, _| host.check(place))
+    }
+
+    #[inline(always)]
+    pub fn gather(self, host: &impl Host, offset: usize, into: &mut [u8]) -> Result<(), Denial> {
+        self.each(offset, into.len(), Access::empty(), |place, share| {
+            host.read(place, &mut into[share])
+        })
+    }
+
+    /// Stores `from`, or nothing if any entry that it reaches has a bad key, range or right.
+    #[inline(always)]
+    pub fn scatter(self, host: &mut impl Host, offset: usize, from: &[u8]) -> Result<(), Denial> {
+        if self.sges.len() > 1 {
+            self.check(host, offset..offset + from.len(), Access::LOCAL_WRITE)?;
+        }
+        self.each(offset, from.len(), Access::LOCAL_WRITE, |place, share| {
+            host.write(place, &from[share])
+        })
+    }
+}
+
+/// Storage for the variable part of a ring's entries: `stride` items for each of `depth` slots.
+/// Memory is reserved at once and touched only as slots come into use.
+#[derive(Debug)]
+pub(crate) struct Slots<T> {
+    items: Vec<T>,
+    stride: usize,
+}
+
+impl<T: Copy + Default> Slots<T> {
+    pub fn new(depth: u32, stride: u32) -> Self {
+        let stride = stride as usize;
+        Self { items: Vec::with_capacity(depth as usize * stride), stride }
+    }
+
+    pub fn stride(&self) -> u32 {
+        self.stride as u32
+    }
+
+    #[inline(always)]
+    pub fn put(&mut self, slot: u32, items: &[T]) {
+        let start = slot as usize * self.stride;
+        if self.items.len() < start + self.stride {
+            self.items.resize(start + self.stride, T::default());
+        }
+        match items {
+            // The usual case, without a call to `memcpy`.
+            [only] => self.items[start] = *only,
+            _ => self.items[start..start + items.len()].copy_from_slice(items),
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, slot: u32, count: usize) -> &[T] {
+        &self.items[slot as usize * self.stride..][..count]
+    }
+}

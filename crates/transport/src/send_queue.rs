@@ -1,0 +1,202 @@
+//! The ring of posted requests.
+
+use std::collections::VecDeque;
+
+use anyverbs_wire::{Psn, Qpn};
+
+use crate::scatter::{self, Buffer, Slots};
+use crate::{
+    Capacity, Completion, Data, Denial, Destination, Domain, Failure, Host, Kind, Operation,
+    PostError, Request, Route, SendFlags, Sge, Work, limits,
+};
+
+/// A work queue entry: a request that has passed its checks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wqe {
+    pub id: u64,
+    pub operation: Operation,
+    pub flags: SendFlags,
+    pub length: u32,
+    /// The XRC shared receive queue that it is for.
+    pub srq: u32,
+    /// Its PSNs, which it gets when it starts. A local operation takes none.
+    pub first: Psn,
+    pub packets: u32,
+    /// Found on the way, and reported when all before it have completed.
+    pub failure: Option<Failure>,
+    slot: u32,
+    /// The number of scatter-gather entries, or `None` for inline data.
+    sges: Option<u8>,
+}
+
+/// Where a datagram goes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Addressee {
+    pub route: Route,
+    pub qp: Qpn,
+    pub qkey: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct SendQueue {
+    /// The requests that have not completed, oldest first.
+    pub entries: VecDeque<Wqe>,
+    domain: Domain,
+    depth: u32,
+    sges: Slots<Sge>,
+    inline: Slots<u8>,
+    addressees: Slots<Addressee>,
+    next_slot: u32,
+    /// As on an adapter, an entry stays taken until a completion that covers it is polled.
+    taken: u32,
+    /// Unsignalled requests that completed since the last completion.
+    silent: u32,
+}
+
+impl SendQueue {
+    pub fn new(kind: Kind, domain: Domain, capacity: &Capacity) -> Self {
+        let depth = capacity.sends;
+        Self {
+            entries: VecDeque::with_capacity(depth as usize),
+            domain,
+            depth,
+            sges: Slots::new(depth, capacity.send_sges),
+            inline: Slots::new(depth, capacity.inline),
+            addressees: Slots::new(depth, (kind == Kind::Ud).into()),
+            next_slot: 0,
+            taken: 0,
+            silent: 0,
+        }
+    }
+
+    /// How many more requests fit.
+    #[inline]
+    pub fn room(&self) -> u32 {
+        self.depth - self.taken
+    }
+
+    /// Checks all but the room for a request, and returns its length.
+    #[inline(always)]
+    pub fn check(&self, kind: Kind, request: &Request<'_>) -> Result<u64, PostError> {
+        let addressed = match request.destination {
+            Destination::Datagram { .. } => kind == Kind::Ud,
+            Destination::Shared(_) => kind == Kind::XrcSend,
+            Destination::Peer => kind != Kind::Ud,
+        };
+        if !addressed || !request.operation.runs_on(kind) {
+            return Err(PostError::Operation(kind));
+        }
+        let length = match request.data {
+            Data::Registered(sges) if sges.len() > self.sges.stride() as usize => {
+                return Err(PostError::TooManySges(self.sges.stride()));
+            }
+            Data::Registered(sges) => scatter::total(sges),
+            Data::Inline(_) if request.operation.fetches() => {
+                return Err(PostError::Operation(kind));
+            }
+            Data::Inline(bytes) if bytes.len() > self.inline.stride() as usize => {
+                return Err(PostError::InlineTooLong(self.inline.stride()));
+            }
+            Data::Inline(bytes) => bytes.len() as u64,
+        };
+        match request.operation {
+            Operation::Atomic(..) if length < 8 => Err(PostError::AtomicLength),
+            Operation::AtomicWrite(_) if length != 8 => Err(PostError::AtomicLength),
+            Operation::Atomic(..) => Ok(8),
+            Operation::Flush { .. } | Operation::Bind(_) | Operation::Invalidate(_) => Ok(0),
+            _ => Ok(length),
+        }
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, kind: Kind, request: &Request<'_>) -> Result<(), PostError> {
+        let length = self.check(kind, request)?;
+        if self.room() == 0 {
+            return Err(PostError::Full);
+        }
+        let slot = self.next_slot;
+        self.next_slot = if slot + 1 == self.depth { 0 } else { slot + 1 };
+        self.taken += 1;
+        let sges = match request.data {
+            Data::Registered(sges) => {
+                self.sges.put(slot, sges);
+                Some(sges.len() as u8)
+            }
+            Data::Inline(bytes) => {
+                self.inline.put(slot, bytes);
+                None
+            }
+        };
+        let mut srq = 0;
+        match request.destination {
+            Destination::Peer => {}
+            Destination::Shared(number) => srq = number,
+            Destination::Datagram { route, qp, qkey } => {
+                self.addressees.put(slot, &[Addressee { route: *route, qp, qkey }]);
+            }
+        }
+        self.entries.push_back(Wqe {
+            id: request.id,
+            operation: request.operation,
+            flags: request.flags,
+            length: length as u32,
+            srq,
+            first: Psn::default(),
+            packets: 0,
+            failure: (length > limits::MESSAGE.into()).then_some(Failure::TooLong),
+            slot,
+            sges,
+        });
+        Ok(())
+    }
+
+    /// The registered memory of an entry; inline data has none.
+    #[inline(always)]
+    pub fn buffer(&self, wqe: &Wqe) -> Buffer<'_> {
+        let sges = wqe.sges.map_or(&[][..], |count| self.sges.get(wqe.slot, count.into()));
+        Buffer { domain: self.domain, sges }
+    }
+
+    #[inline]
+    pub fn addressee(&self, wqe: &Wqe) -> &Addressee {
+        &self.addressees.get(wqe.slot, 1)[0]
+    }
+
+    /// Copies out an entry's data from `offset` on.
+    #[inline(always)]
+    pub fn gather(
+        &self,
+        wqe: &Wqe,
+        host: &impl Host,
+        offset: usize,
+        into: &mut [u8],
+    ) -> Result<(), Denial> {
+        if wqe.sges.is_some() {
+            return self.buffer(wqe).gather(host, offset, into);
+        }
+        into.copy_from_slice(&self.inline.get(wqe.slot, offset + into.len())[offset..]);
+        Ok(())
+    }
+
+    /// Ends the oldest request. A failed one gives a completion, signalled or not.
+    #[inline(always)]
+    pub fn complete(&mut self, failure: Option<Failure>, signal_all: bool, host: &mut impl Host) {
+        let Some(wqe) = self.entries.front() else { return };
+        self.silent += 1;
+        if signal_all || failure.is_some() || wqe.flags.contains(SendFlags::SIGNALED) {
+            let completion = Completion::new(wqe.id, Work::of(&wqe.operation), failure, wqe.length);
+            host.complete(Completion { frees: std::mem::take(&mut self.silent), ..completion });
+        }
+        self.entries.pop_front();
+    }
+
+    #[inline]
+    pub fn free(&mut self, count: u32) {
+        self.taken = self.taken.saturating_sub(count).max(self.entries.len() as u32);
+    }
+
+    pub fn clear(&mut self) {
+        self.entries.clear();
+        (self.taken, self.silent) = (0, 0);
+    }
+}

@@ -1,0 +1,89 @@
+//! The requester's one timer: for an acknowledgement, or for the end of an RNR delay.
+//!
+//! Starting it reads no clock. It takes its deadline at the next tick, so it never fires early,
+//! and the data path stays free of clock calls.
+
+use std::time::Duration;
+
+use crate::{Attributes, limits};
+
+/// The first resend on a lossy link comes this soon, unless the peer has proved to be slower.
+const EAGER: Duration = Duration::from_millis(1);
+const MOST_PATIENCE: u32 = 5;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Wait {
+    #[default]
+    Nothing,
+    Answer,
+    /// The peer had no receive, and named this timer code.
+    Receiver(u8),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Timer {
+    pub wait: Wait,
+    pub deadline: Option<Duration>,
+    /// Timeouts since the last progress.
+    pub timeouts: u32,
+    /// Doublings of [`EAGER`].
+    patience: u32,
+}
+
+impl Timer {
+    #[inline]
+    pub fn start(&mut self, wait: Wait) {
+        (self.wait, self.deadline) = (wait, None);
+    }
+
+    /// Learns from a timeout that has ended in progress, and whether the resend was needed.
+    pub fn learn(&mut self, needed: bool) {
+        self.patience = match needed {
+            true => self.patience.saturating_sub(1),
+            false => (self.patience + 1).min(MOST_PATIENCE),
+        };
+    }
+
+    /// How long the current wait lasts, or `None` if it has no end.
+    ///
+    /// Nothing reveals the loss of a flight's last packets but a timeout, and programs choose
+    /// long ones. So on a lossy link the first half of the retries come early. Their number, and
+    /// the time at which the request fails, stay what the attributes prescribe.
+    pub fn length(&self, attributes: &Attributes, lossy: bool) -> Option<Duration> {
+        match self.wait {
+            Wait::Nothing => None,
+            Wait::Receiver(code) => Some(rnr_delay(code)),
+            Wait::Answer if attributes.timeout == 0 => None,
+            Wait::Answer => {
+                let period =
+                    Duration::from_nanos(4096 << attributes.timeout.max(limits::MIN_TIMEOUT));
+                let early = if lossy { u32::from(attributes.retries) / 2 } else { 0 };
+                let due = |nth: u32| match nth {
+                    1.. if nth <= early => {
+                        (period * nth).min(EAGER * (1 << (self.patience + 2 * (nth - 1))))
+                    }
+                    _ => period * nth,
+                };
+                Some(due(self.timeouts + 1) - due(self.timeouts))
+            }
+        }
+    }
+}
+
+/// Codes 1, 2, 3, 4, 5 are 10, 20, 30, 40, 60 µs, doubling with every second one; 0 follows 31.
+fn rnr_delay(code: u8) -> Duration {
+    let code = if code == 0 { 32 } else { code };
+    Duration::from_micros(match code {
+        1 => 10,
+        _ => (20 + 10 * u64::from(code % 2)) << (code / 2 - 1),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rnr_codes_are_the_specified_times() {
+        let micros = [1, 2, 3, 4, 5, 12, 31, 0].map(|code| super::rnr_delay(code).as_micros());
+        assert_eq!(micros, [10, 20, 30, 40, 60, 640, 491_520, 655_360]);
+    }
+}

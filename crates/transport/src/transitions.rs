@@ -1,0 +1,100 @@
+//! Which state changes are allowed, and which attributes each takes.
+
+use std::fmt;
+
+use crate::{Changes, Field, Kind, State, limits};
+
+/// Why `modify` was refused. Nothing has changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum ModifyError {
+    #[error("a QP cannot go from {0:?} to {1:?}")]
+    Transition(State, State),
+    #[error("{0:?} to {1:?} needs {2}")]
+    Missing(State, State, Field),
+    #[error("{0:?} to {1:?} does not take {2}")]
+    Unexpected(State, State, Field),
+    #[error("the value of {0} is out of range")]
+    Value(Field),
+    #[error("the QP is in state {0:?}, not in the one given as current")]
+    Assumed(State),
+    #[error("the send queue has not drained yet")]
+    Draining,
+}
+
+impl fmt::Display for Field {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, (name, _)) in self.iter_names().enumerate() {
+            write!(f, "{}IBV_QP_{name}", if index == 0 { "" } else { " | " })?;
+        }
+        Ok(())
+    }
+}
+
+/// The attributes that a transition needs, and those that it also takes.
+fn fields(kind: Kind, from: State, to: State) -> Option<(Field, Field)> {
+    use State::*;
+
+    let none = Field::empty();
+    let when = |condition: bool, fields: Field| if condition { fields } else { none };
+    let connected = kind != Kind::Ud;
+    let requests = matches!(kind, Kind::Rc | Kind::XrcSend);
+    let responds = matches!(kind, Kind::Rc | Kind::XrcReceive);
+
+    let entry = if connected { Field::ACCESS_FLAGS } else { Field::QKEY };
+    let identity = Field::PKEY_INDEX | Field::PORT | entry;
+    let path = when(connected, Field::AV | Field::PATH_MTU | Field::DEST_QPN | Field::RQ_PSN);
+    let responder = when(responds, Field::MAX_DEST_RD_ATOMIC | Field::MIN_RNR_TIMER);
+    let requester = when(requests, Field::RETRY_CNT | Field::RNR_RETRY | Field::MAX_QP_RD_ATOMIC)
+        | when(kind.is_reliable(), Field::TIMEOUT);
+    let running = Field::CUR_STATE | entry | when(responds, Field::MIN_RNR_TIMER);
+
+    Some(match (from, to) {
+        (_, Reset | Error) => (none, none),
+        (Reset, Init) => (identity, none),
+        (Init, Init) => (none, identity),
+        (Init, Rtr) => (path | responder, entry | Field::PKEY_INDEX),
+        (Rtr, Rts) => (requester | Field::SQ_PSN, running),
+        (Rts | Sqd | Sqe, Rts) => (none, running),
+        (Rts, Sqd) => (none, Field::EN_SQD_ASYNC_NOTIFY),
+        (Sqd, Sqd) => (none, identity | requester | responder | when(connected, Field::AV)),
+        _ => return None,
+    })
+}
+
+/// Checks the whole of `changes`, and returns the state that they lead to.
+pub(crate) fn check(kind: Kind, from: State, changes: &Changes) -> Result<State, ModifyError> {
+    let to = changes.state.unwrap_or(from);
+    if changes.assumed_state.is_some_and(|assumed| assumed != from) {
+        return Err(ModifyError::Assumed(from));
+    }
+    let (needed, optional) = fields(kind, from, to).ok_or(ModifyError::Transition(from, to))?;
+    let given = changes.fields();
+    if !given.contains(needed) {
+        return Err(ModifyError::Missing(from, to, needed - given));
+    }
+    // Programs set up both ends of an XRC connection with RC's attributes, and adapters let them.
+    let tolerated = match (kind, fields(Kind::Rc, from, to)) {
+        (Kind::XrcSend | Kind::XrcReceive, Some((needed, optional))) => needed | optional,
+        _ => Field::empty(),
+    };
+    let unexpected = given - needed - optional - tolerated;
+    if !unexpected.is_empty() {
+        return Err(ModifyError::Unexpected(from, to, unexpected));
+    }
+    let above = |value: Option<u8>, limit: u8| value.is_some_and(|value| value > limit);
+    let out_of_range = [
+        (Field::PORT, changes.port.is_some_and(|port| port != 1)),
+        (Field::PKEY_INDEX, changes.pkey_index.is_some_and(|index| index != 0)),
+        (Field::TIMEOUT, above(changes.timeout, 31)),
+        (Field::MIN_RNR_TIMER, above(changes.rnr_timer, 31)),
+        (Field::RETRY_CNT, above(changes.retries, 7)),
+        (Field::RNR_RETRY, above(changes.rnr_retries, 7)),
+        (Field::MAX_QP_RD_ATOMIC, above(changes.reads_out, limits::READS)),
+        (Field::MAX_DEST_RD_ATOMIC, above(changes.reads_in, limits::READS)),
+    ];
+    match out_of_range.into_iter().find(|&(_, wrong)| wrong) {
+        Some((field, _)) => Err(ModifyError::Value(field)),
+        None => Ok(to),
+    }
+}

@@ -1,0 +1,124 @@
+//! States, attributes and the rings.
+
+use std::time::Duration;
+
+use anyverbs_transport::*;
+
+use crate::rig::*;
+
+#[test]
+fn a_refused_modify_names_the_attribute_and_changes_nothing() {
+    let mut end = End::new(Kind::Rc, 1);
+    let [init, rtr, rts] = End::steps(Kind::Rc, 2, &attributes());
+    assert_eq!(end.modify(rtr), Err(ModifyError::Transition(State::Reset, State::Rtr)));
+    end.modify(init).unwrap();
+    let before = end.qp.query();
+    let missing = end.modify(Changes { rnr_timer: None, ..rtr }).unwrap_err();
+    assert_eq!(missing.to_string(), "Init to Rtr needs IBV_QP_MIN_RNR_TIMER");
+    let extra = end.modify(Changes { qkey: Some(1), ..rtr });
+    assert_eq!(extra, Err(ModifyError::Unexpected(State::Init, State::Rtr, Field::QKEY)));
+    let value = end.modify(Changes { reads_in: Some(255), ..rtr });
+    assert_eq!(value, Err(ModifyError::Value(Field::MAX_DEST_RD_ATOMIC)));
+    assert_eq!((end.qp.state(), end.qp.query()), (State::Init, before));
+    end.modify(rtr).unwrap();
+    assert_eq!(
+        end.modify(Changes { retries: Some(8), ..rts }),
+        Err(ModifyError::Value(Field::RETRY_CNT))
+    );
+}
+
+#[test]
+fn receives_need_init_and_sends_need_rts() {
+    let mut end = End::new(Kind::Rc, 1);
+    assert_eq!(end.qp.post_receive(1, &[], &mut end.host), Err(PostError::State(State::Reset)));
+    for step in End::steps(Kind::Rc, 2, &attributes()) {
+        let refused = end.try_post(1, SEND, Data::Inline(&[]), SendFlags::empty());
+        assert_eq!(refused, Err(PostError::State(end.qp.state())));
+        end.modify(step).unwrap();
+        end.post_receive(1, &[]);
+    }
+    end.post(1, SEND, &[]);
+}
+
+#[test]
+fn send_entries_are_freed_only_by_a_signalled_completion() {
+    let mut pair = Pair::new(Kind::Rc);
+    let write = Operation::Write(remote(0), None);
+    (0..255)
+        .for_each(|id| pair.a.try_post(id, write, Data::Inline(b"x"), SendFlags::empty()).unwrap());
+    pair.a.post(255, write, &[]);
+    pair.run();
+    assert_eq!(
+        pair.a.try_post(256, write, Data::Inline(b"x"), SendFlags::empty()),
+        Err(PostError::Full)
+    );
+    pair.a.qp.free_sends(pair.a.host.completions[0].frees);
+    (0..256).for_each(|id| pair.a.post(id, write, &[]));
+}
+
+#[test]
+fn a_request_past_the_queues_limits_is_refused() {
+    let mut end = Pair::new(Kind::Uc).a;
+    let mut post = |operation, data| end.try_post(1, operation, data, SendFlags::empty());
+    let sges = [sge(0, 1); 5];
+    assert_eq!(post(SEND, Data::Registered(&sges)), Err(PostError::TooManySges(4)));
+    assert_eq!(post(SEND, Data::Inline(&[0; 65])), Err(PostError::InlineTooLong(64)));
+    assert_eq!(
+        post(Operation::Read(remote(0)), Data::Registered(&[])),
+        Err(PostError::Operation(Kind::Uc))
+    );
+    assert_eq!(end.qp.post_receive(1, &sges, &mut end.host), Err(PostError::TooManySges(4)));
+    (0..256).for_each(|id| end.post_receive(id, &[]));
+    assert_eq!(end.qp.post_receive(1, &[], &mut end.host), Err(PostError::Full));
+}
+
+#[test]
+fn a_drain_finishes_what_has_started_and_holds_the_rest() {
+    let mut pair = Pair::new(Kind::Rc);
+    let write = Operation::Write(remote(0), None);
+    pair.a.post(1, write, &[sge(0, 500_000)]);
+    pair.run_for(Duration::from_micros(1));
+    pair.a
+        .modify(Changes {
+            state: Some(State::Sqd),
+            notify_drained: Some(true),
+            ..Changes::default()
+        })
+        .unwrap();
+    pair.a.post(2, write, &[sge(0, 8)]);
+    assert!(pair.a.qp.is_draining() && pair.a.host.events.is_empty());
+    pair.run();
+    assert_eq!(
+        (pair.a.host.outcomes(), &pair.a.host.events[..]),
+        (vec![(1, None)], &[Event::Drained][..])
+    );
+    pair.a.move_to(State::Rts).unwrap();
+    pair.run();
+    assert_eq!(pair.a.host.outcomes(), [(1, None), (2, None)]);
+}
+
+#[test]
+fn a_reset_qp_forgets_its_work_and_connects_anew() {
+    let mut pair = Pair::new(Kind::Rc);
+    pair.a.post(1, SEND, &[sge(0, 8)]);
+    pair.a.post_receive(2, &[]);
+    pair.run_for(Duration::from_micros(100));
+    for (end, dest) in [(&mut pair.a, 2), (&mut pair.b, 1)] {
+        end.move_to(State::Reset).unwrap();
+        End::steps(Kind::Rc, dest, &attributes())
+            .into_iter()
+            .for_each(|step| end.modify(step).unwrap());
+    }
+    pair.a.post(3, Operation::Write(remote(0), None), &[sge(0, 8)]);
+    pair.run();
+    assert_eq!(pair.a.host.outcomes(), [(3, None)]);
+}
+
+#[test]
+fn a_resized_receive_queue_keeps_its_order_and_refuses_to_lose_entries() {
+    let mut queue = ReceiveQueue::new(Domain(0), 4, 1);
+    (0..3).for_each(|id| queue.post(id, &[sge(0, 8)]).unwrap());
+    assert_eq!(queue.resize(2), Err(PostError::Full));
+    queue.resize(8).unwrap();
+    assert_eq!((queue.depth(), queue.held()), (8, 3));
+}

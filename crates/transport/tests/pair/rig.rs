@@ -1,0 +1,360 @@
+//! Two queue pairs on a virtual clock, joined by a link that can misbehave.
+
+use std::time::Duration;
+
+use anyverbs_transport::*;
+use anyverbs_wire::{AtomicOp, Grh, Header, Lkey, Mtu, Psn, Qpn, Rkey, Trailer};
+
+pub const KEY: u32 = 0x1234;
+pub const BASE: u64 = 0x10_0000;
+pub const SIZE: usize = 1 << 20;
+pub const QKEY: u32 = 0x1111;
+const LATENCY: Duration = Duration::from_micros(5);
+
+pub fn sge(offset: usize, length: usize) -> Sge {
+    Sge { address: BASE + offset as u64, length: length as u32, key: Lkey(KEY) }
+}
+
+pub fn remote(offset: usize) -> Remote {
+    Remote { address: BASE + offset as u64, key: Rkey(KEY) }
+}
+
+pub const SEND: Operation = Operation::Send(Trailer::None);
+
+/// One region of memory, and a record of all that the QP reports.
+pub struct Model {
+    pub memory: Vec<u8>,
+    pub rights: Access,
+    pub completions: Vec<Completion>,
+    pub events: Vec<Event>,
+    pub invalidated: Vec<Rkey>,
+}
+
+impl Model {
+    fn range(&self, place: Place) -> Result<std::ops::Range<usize>, Denial> {
+        if place.key != KEY {
+            return Err(Denial::Key);
+        }
+        if !self.rights.contains(place.access) {
+            return Err(Denial::Rights);
+        }
+        let start = place.address.checked_sub(BASE).ok_or(Denial::Range)? as usize;
+        let end = start.checked_add(place.length as usize).filter(|&end| end <= SIZE);
+        Ok(start..end.ok_or(Denial::Range)?)
+    }
+
+    pub fn word(&self, offset: usize) -> u64 {
+        u64::from_ne_bytes(self.memory[offset..offset + 8].try_into().unwrap())
+    }
+
+    pub fn outcomes(&self) -> Vec<(u64, Option<Status>)> {
+        self.completions.iter().map(|c| (c.id, c.failure.map(Failure::status))).collect()
+    }
+}
+
+impl Host for Model {
+    fn check(&self, place: Place) -> Result<(), Denial> {
+        self.range(place).map(drop)
+    }
+
+    fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial> {
+        into.copy_from_slice(&self.memory[self.range(place)?]);
+        Ok(())
+    }
+
+    fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial> {
+        let range = self.range(place)?;
+        self.memory[range].copy_from_slice(from);
+        Ok(())
+    }
+
+    fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial> {
+        let old = self.word(self.range(place)?.start);
+        let new = match op {
+            AtomicOp::FetchAdd(add) => old.wrapping_add(add),
+            AtomicOp::CompareSwap { compare, swap } if compare == old => swap,
+            AtomicOp::CompareSwap { .. } => old,
+        };
+        self.write(place, &new.to_ne_bytes()).map(|()| old)
+    }
+
+    fn bind(&mut self, _: Domain, _: &Bind) -> Result<(), Denial> {
+        Err(Denial::Key)
+    }
+
+    fn invalidate(&mut self, _: Domain, key: Rkey) -> Result<(), Denial> {
+        self.invalidated.push(key);
+        Ok(())
+    }
+
+    fn shared_domain(&self, _: u32) -> Option<Domain> {
+        None
+    }
+
+    fn take_shared(&mut self, _: Option<u32>, _: &mut Receive) -> bool {
+        false
+    }
+
+    fn complete(&mut self, completion: Completion) {
+        self.completions.push(completion);
+    }
+
+    fn event(&mut self, event: Event) {
+        self.events.push(event);
+    }
+}
+
+pub struct End {
+    pub qp: Qp,
+    pub host: Model,
+    pub discards: Vec<Discard>,
+}
+
+impl End {
+    pub fn new(kind: Kind, number: u32) -> Self {
+        let capacity =
+            Capacity { sends: 256, receives: 256, send_sges: 4, receive_sges: 4, inline: 64 };
+        let mut memory = vec![0; SIZE];
+        fastrand::Rng::with_seed(number.into()).fill(&mut memory);
+        let (completions, events, invalidated) = Default::default();
+        Self {
+            qp: Qp::new(Qpn::new(number), kind, Domain(0), &capacity, false, false, Mtu::B1024),
+            host: Model { memory, rights: Access::all(), completions, events, invalidated },
+            discards: Vec::new(),
+        }
+    }
+
+    pub fn modify(&mut self, changes: Changes) -> Result<(), ModifyError> {
+        self.qp.modify(&changes, &mut self.host)
+    }
+
+    pub fn move_to(&mut self, state: State) -> Result<(), ModifyError> {
+        self.modify(Changes { state: Some(state), ..Changes::default() })
+    }
+
+    /// The three steps from reset to RTS, each with just the attributes that it needs.
+    pub fn steps(kind: Kind, dest: u32, with: &Attributes) -> [Changes; 3] {
+        let (connected, reliable) = (kind != Kind::Ud, kind == Kind::Rc);
+        let none = Changes::default();
+        [
+            Changes {
+                state: Some(State::Init),
+                port: Some(1),
+                pkey_index: Some(0),
+                access: connected.then_some(with.access),
+                qkey: (!connected).then_some(QKEY),
+                ..none
+            },
+            Changes {
+                state: Some(State::Rtr),
+                route: connected.then_some(with.route),
+                mtu: connected.then_some(with.mtu),
+                dest: connected.then_some(Qpn::new(dest)),
+                receive_psn: connected.then_some(with.receive_psn),
+                reads_in: reliable.then_some(with.reads_in),
+                rnr_timer: reliable.then_some(with.rnr_timer),
+                ..none
+            },
+            Changes {
+                state: Some(State::Rts),
+                send_psn: Some(with.send_psn),
+                timeout: reliable.then_some(with.timeout),
+                retries: reliable.then_some(with.retries),
+                rnr_retries: reliable.then_some(with.rnr_retries),
+                reads_out: reliable.then_some(with.reads_out),
+                ..none
+            },
+        ]
+    }
+
+    pub fn try_post(
+        &mut self,
+        id: u64,
+        operation: Operation,
+        data: Data<'_>,
+        flags: SendFlags,
+    ) -> Result<(), PostError> {
+        let route = Route::default();
+        let destination = match self.qp.kind() {
+            Kind::Ud => Destination::Datagram { route: &route, qp: Qpn::new(2), qkey: 1 << 31 },
+            _ => Destination::Peer,
+        };
+        self.qp.post_send(&Request { id, operation, data, destination, flags }, &mut self.host)
+    }
+
+    pub fn post(&mut self, id: u64, operation: Operation, sges: &[Sge]) {
+        self.try_post(id, operation, Data::Registered(sges), SendFlags::SIGNALED).unwrap();
+    }
+
+    pub fn post_receive(&mut self, id: u64, sges: &[Sge]) {
+        self.qp.post_receive(id, sges, &mut self.host).unwrap();
+    }
+}
+
+/// A packet as it was sent.
+#[derive(Clone)]
+pub struct Sent {
+    pub time: Duration,
+    pub from_a: bool,
+    pub header: Header,
+    pub payload: Vec<u8>,
+    pub unit: u32,
+}
+
+struct Outbox {
+    /// Whether frames stay whole, as on shared memory.
+    whole: bool,
+    room: usize,
+    frames: Vec<(Header, Vec<u8>, u32)>,
+}
+
+impl Link for Outbox {
+    fn carriage(&self, _: &Route) -> Carriage {
+        Carriage { frame: 8192, window: (!self.whole).then_some(1 << 17) }
+    }
+
+    fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
+        self.room = self.room.checked_sub(1).ok_or(Unsent::Blocked)?;
+        let mut payload = vec![0; frame.length];
+        fill(0, &mut payload).map_err(Unsent::Denied)?;
+        if self.whole {
+            self.frames.push((frame.header, payload, frame.mtu.bytes()));
+        } else {
+            for segment in frame.header.segments(frame.length, frame.mtu) {
+                self.frames.push((segment.header, payload[segment.payload].to_vec(), u32::MAX));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Decides a packet's fate: one delay for each copy that arrives.
+pub type Weather = Box<dyn FnMut(&Sent) -> Vec<Duration>>;
+
+pub struct Pair {
+    pub a: End,
+    pub b: End,
+    pub now: Duration,
+    pub log: Vec<Sent>,
+    pub weather: Weather,
+    pub whole_frames: bool,
+    in_flight: Vec<Sent>,
+}
+
+pub fn attributes() -> Attributes {
+    // Near the wrap, so that every test crosses it.
+    let psn = Psn::new(0xFF_FFFE);
+    Attributes {
+        access: Access::REMOTE,
+        timeout: 14,
+        retries: 7,
+        rnr_retries: 7,
+        rnr_timer: 12,
+        reads_in: 4,
+        reads_out: 4,
+        send_psn: psn,
+        receive_psn: psn,
+        ..Attributes::default()
+    }
+}
+
+impl Pair {
+    pub fn new(kind: Kind) -> Self {
+        Self::with(kind, attributes(), attributes())
+    }
+
+    pub fn with(kind: Kind, for_a: Attributes, for_b: Attributes) -> Self {
+        let (mut a, mut b) = (End::new(kind, 1), End::new(kind, 2));
+        End::steps(kind, 2, &for_a).into_iter().for_each(|step| a.modify(step).unwrap());
+        End::steps(kind, 1, &for_b).into_iter().for_each(|step| b.modify(step).unwrap());
+        let (now, log, in_flight) = Default::default();
+        Self {
+            a,
+            b,
+            now,
+            log,
+            weather: Box::new(|_| vec![LATENCY]),
+            whole_frames: false,
+            in_flight,
+        }
+    }
+
+    /// Loses the packets that `lost` picks, given each with its number among those of its sender.
+    pub fn lose(&mut self, mut lost: impl FnMut(&Sent, usize) -> bool + 'static) {
+        let mut counts = [0, 0];
+        self.weather = Box::new(move |sent| {
+            let count = &mut counts[usize::from(sent.from_a)];
+            *count += 1;
+            if lost(sent, *count - 1) { vec![] } else { vec![LATENCY] }
+        });
+    }
+
+    pub fn sent_by(&self, a: bool) -> Vec<&Sent> {
+        self.log.iter().filter(|sent| sent.from_a == a).collect()
+    }
+
+    /// Hands `b` a packet that no requester made.
+    pub fn inject(&mut self, header: Header, payload: &[u8]) -> Result<(), Discard> {
+        let grh = Grh::default();
+        self.b
+            .qp
+            .receive(&Packet { header, payload, unit: u32::MAX, grh: Some(&grh) }, &mut self.b.host)
+    }
+
+    /// Runs until nothing is left to happen.
+    pub fn run(&mut self) {
+        assert!(self.run_for(Duration::from_secs(600)), "the pair never came to rest");
+    }
+
+    /// Runs for at most `time`, and says whether the pair came to rest.
+    pub fn run_for(&mut self, time: Duration) -> bool {
+        let end = self.now + time;
+        loop {
+            let due = [self.drive(true), self.drive(false)];
+            let next =
+                self.in_flight.iter().map(|sent| sent.time).chain(due.into_iter().flatten()).min();
+            let Some(next) = next.filter(|&next| next <= end) else {
+                self.now = if next.is_some() { end } else { self.now };
+                return next.is_none();
+            };
+            self.now = next;
+            for sent in self.in_flight.extract_if(.., |sent| sent.time <= next) {
+                let end = if sent.from_a { &mut self.b } else { &mut self.a };
+                let grh = Grh::default();
+                let packet = Packet {
+                    header: sent.header,
+                    payload: &sent.payload,
+                    unit: sent.unit,
+                    grh: Some(&grh),
+                };
+                end.discards.extend(end.qp.receive(&packet, &mut end.host).err());
+            }
+        }
+    }
+
+    /// Lets one end send, through a link that soon pushes back. Returns when it is next due.
+    fn drive(&mut self, from_a: bool) -> Option<Duration> {
+        let (end, now, lossy) =
+            (if from_a { &mut self.a } else { &mut self.b }, self.now, !self.whole_frames);
+        let mut outbox = Outbox { whole: self.whole_frames, room: 5, frames: Vec::new() };
+        end.qp.tick(now, lossy, || false, &mut end.host);
+        let blocked = end.qp.transmit(&mut end.host, &mut outbox).is_err();
+        let deadline = end.qp.tick(now, lossy, || false, &mut end.host);
+        for (header, payload, unit) in outbox.frames {
+            let mut bytes = [0; Header::MAX_LEN];
+            let length = header.encode(0, &mut bytes);
+            let sent = Sent {
+                time: now,
+                from_a,
+                header: Header::decode(&bytes[..length]).unwrap().0,
+                payload,
+                unit,
+            };
+            for delay in (self.weather)(&sent) {
+                self.in_flight.push(Sent { time: now + delay, ..sent.clone() });
+            }
+            self.log.push(sent);
+        }
+        if blocked { Some(now + Duration::from_micros(1)) } else { deadline }
+    }
+}

@@ -1,0 +1,78 @@
+//! UC and UD.
+
+use anyverbs_transport::*;
+use anyverbs_wire::{Body, Header, Position, Psn, Qpn, Service, Trailer};
+
+use crate::rig::*;
+
+#[test]
+fn uc_loses_the_message_with_the_gap_and_gives_its_receive_to_the_next() {
+    let mut pair = Pair::new(Kind::Uc);
+    pair.lose(|_, nth| nth == 1);
+    pair.b.post_receive(7, &[sge(0, 4000)]);
+    pair.a.post(1, SEND, &[sge(0, 4000)]);
+    pair.a.post(2, SEND, &[sge(8000, 3000)]);
+    pair.run();
+    assert_eq!(pair.a.host.outcomes(), [(1, None), (2, None)]);
+    assert_eq!(
+        (pair.b.host.outcomes(), pair.b.host.completions[0].length),
+        (vec![(7, None)], 3000)
+    );
+    assert_eq!(pair.a.host.memory[8000..11000], pair.b.host.memory[..3000]);
+    assert!(pair.sent_by(false).is_empty());
+}
+
+#[test]
+fn uc_drops_a_forbidden_write_and_carries_on() {
+    let mut pair = Pair::new(Kind::Uc);
+    let before = pair.b.host.memory.clone();
+    pair.a.post(1, Operation::Write(remote(SIZE - 2000), None), &[sge(0, 3000)]);
+    pair.a.post(2, Operation::Write(remote(0), None), &[sge(0, 3000)]);
+    pair.run();
+    assert_eq!(pair.b.host.memory[..3000], pair.a.host.memory[..3000]);
+    assert!(pair.b.host.memory[3000..] == before[3000..]);
+}
+
+#[test]
+fn a_datagram_arrives_behind_its_routing_header_with_its_sender() {
+    let mut pair = Pair::new(Kind::Ud);
+    pair.b.post_receive(7, &[sge(0, 40), sge(100, 1024)]);
+    pair.a.post(1, SEND, &[sge(0, 1024)]);
+    pair.run();
+    let received = pair.b.host.completions[0];
+    assert_eq!((received.length, received.sender.unwrap().qp), (1064, Qpn::new(1)));
+    assert_eq!(pair.a.host.memory[..1024], pair.b.host.memory[100..1124]);
+}
+
+#[test]
+fn a_datagram_needs_the_qkey_and_a_receive_with_room() {
+    let mut pair = Pair::new(Kind::Ud);
+    let header = |qkey| {
+        let send = Body::Send(Position::ONLY, Trailer::None);
+        Header::new(Service::Ud { qkey, source: Qpn::new(1) }, send, Qpn::new(2), Psn::new(0))
+    };
+    assert_eq!(pair.inject(header(QKEY), &[0; 8]), Err(Discard::NoReceive));
+    pair.b.post_receive(7, &[sge(0, 47)]);
+    assert_eq!(pair.inject(header(QKEY + 1), &[0; 8]), Err(Discard::WrongQkey));
+    assert_eq!(pair.inject(header(QKEY), &[0; 8]), Err(Discard::Refused));
+    assert_eq!(
+        (pair.b.host.outcomes(), pair.b.qp.state()),
+        (vec![(7, Some(Status::LocalLength))], State::Rts)
+    );
+}
+
+#[test]
+fn a_failed_datagram_stops_only_the_send_queue_until_it_is_restarted() {
+    let mut pair = Pair::new(Kind::Ud);
+    pair.a.post(1, SEND, &[sge(0, 1025)]);
+    pair.a.post(2, SEND, &[sge(0, 8)]);
+    pair.run();
+    assert_eq!(pair.a.qp.state(), State::Sqe);
+    pair.a.move_to(State::Rts).unwrap();
+    pair.a.post(3, SEND, &[sge(0, 8)]);
+    pair.run();
+    assert_eq!(
+        pair.a.host.outcomes(),
+        [(1, Some(Status::LocalLength)), (2, Some(Status::Flushed)), (3, None)]
+    );
+}
