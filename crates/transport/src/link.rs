@@ -1,6 +1,6 @@
 //! What a queue pair needs from the wire, and what it gets from it.
 
-use anyverbs_wire::{Grh, Header, Mtu, Qpn, Reth};
+use anyverbs_wire::{Grh, Header, Malformed, Mtu, Qpn, Reth};
 
 use crate::{Denial, Route};
 
@@ -37,8 +37,8 @@ impl<F: FnMut(usize, &mut [u8]) -> Result<(), Denial>> Fill for F {}
 pub enum Unsent {
     /// The link has no room now.
     Blocked,
-    /// Its payload could not be read.
-    Denied(Denial),
+    /// Its payload could not be read, after this many of its packets had left.
+    Denied(Denial, u32),
 }
 
 /// The queue pair has more to send when the link has room.
@@ -119,4 +119,10 @@ pub enum Discard {
     Refused,
     /// The process or host that it was for cannot be reached, or takes nothing in.
     Undeliverable,
+}
+
+impl From<Malformed> for Discard {
+    fn from(malformed: Malformed) -> Self {
+        if malformed == Malformed::Icrc { Self::BadIcrc } else { Self::Malformed }
+    }
 }

@@ -295,24 +295,28 @@ impl Qp {
         self.requester.timer.wait != Wait::Nothing
     }
 
-    /// Runs the timer, and returns when it is next due. A timer that starts between two ticks
-    /// counts from the second. `busy` says that the link knows the peer to be alive and merely
-    /// behind, which is no reason to send again.
+    /// Acts on the timer if it has expired, and then returns true: there may be more to send.
+    /// `behind` says that the link knows the peer to be alive and merely behind, which is no reason
+    /// to send again.
     pub fn tick(
         &mut self,
         now: Duration,
-        lossy: bool,
-        busy: impl FnOnce() -> bool,
+        behind: impl FnOnce() -> bool,
         host: &mut impl Host,
-    ) -> Option<Duration> {
+    ) -> bool {
         let timer = &mut self.requester.timer;
-        if timer.deadline.is_some_and(|deadline| deadline <= now) {
-            match timer.wait {
-                Wait::Answer if busy() => timer.start(Wait::Answer),
-                Wait::Answer => self.on_timeout(host),
-                _ => timer.start(Wait::Nothing),
-            }
+        let expired = timer.deadline.is_some_and(|deadline| deadline <= now);
+        match timer.wait {
+            _ if !expired => {}
+            Wait::Answer if behind() => timer.start(Wait::Answer),
+            Wait::Answer => self.on_timeout(host),
+            _ => timer.start(Wait::Nothing),
         }
+        expired
+    }
+
+    /// When the timer expires. One that has started since the last call counts from `now`.
+    pub fn deadline(&mut self, now: Duration, lossy: bool) -> Option<Duration> {
         let timer = &mut self.requester.timer;
         if timer.deadline.is_none() {
             timer.deadline = timer.length(&self.attributes, lossy).map(|length| now + length);

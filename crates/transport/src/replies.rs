@@ -196,9 +196,9 @@ impl Qp {
         };
         match (sent, rest) {
             (Err(Unsent::Blocked), _) => return Err(Blocked),
-            (Err(Unsent::Denied(denial)), _) => {
+            (Err(Unsent::Denied(denial, sent)), _) => {
                 self.replies.abandon();
-                self.refuse(pending.psn, Failure::RequestAccess(denial), host);
+                self.refuse(pending.psn + sent, Failure::RequestAccess(denial), host);
             }
             (Ok(()), Some(rest)) => self.replies.pending[0] = rest,
             (Ok(()), None) => drop(self.replies.pending.pop_front()),

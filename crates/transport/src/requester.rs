@@ -47,6 +47,14 @@ impl Requester {
     pub fn starting_at(psn: Psn) -> Self {
         Self { unacked: psn, next: psn, limit: psn, ..Self::default() }
     }
+
+    /// Records that all before `end` has been sent.
+    #[inline(always)]
+    fn reach(&mut self, end: Psn) {
+        if self.limit.precedes(end) {
+            self.limit = end;
+        }
+    }
 }
 
 /// What became of the entry at the cursor.
@@ -74,7 +82,11 @@ impl Qp {
                 Ok(None) => match self.send_frame(host, link) {
                     Ok(step) => Ok(step),
                     Err(Unsent::Blocked) => return Err(Blocked),
-                    Err(Unsent::Denied(denial)) => Err(Failure::LocalMemory(denial)),
+                    Err(Unsent::Denied(denial, sent)) => {
+                        // The ACK for earlier requests may name the packets that did leave.
+                        self.requester.reach(self.requester.next + sent);
+                        Err(Failure::LocalMemory(denial))
+                    }
                 },
                 Err(failure) => Err(failure),
             };
@@ -213,9 +225,7 @@ impl Qp {
         requester.reads += u8::from(wqe.operation.awaits_response());
         requester.cursor += usize::from(position.last);
         requester.next += packets;
-        if requester.limit.precedes(requester.next) {
-            requester.limit = requester.next;
-        }
+        requester.reach(requester.next);
         if !self.kind.is_reliable() {
             requester.unacked = requester.next;
         } else if requester.timer.wait == Wait::Nothing {

@@ -1,6 +1,6 @@
 //! The requester's one timer: for an acknowledgement, or for the end of an RNR delay.
 //!
-//! Starting it reads no clock. It takes its deadline at the next tick, so it never fires early,
+//! Starting it reads no clock. It takes its deadline when next asked, so it never fires early,
 //! and the data path stays free of clock calls.
 
 use std::time::Duration;

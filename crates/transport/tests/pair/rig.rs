@@ -216,7 +216,7 @@ impl Link for Outbox {
     fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
         self.room = self.room.checked_sub(1).ok_or(Unsent::Blocked)?;
         let mut payload = vec![0; frame.length];
-        fill(0, &mut payload).map_err(Unsent::Denied)?;
+        fill(0, &mut payload).map_err(|denial| Unsent::Denied(denial, 0))?;
         if self.whole {
             self.frames.push((frame.header, payload, frame.mtu.bytes()));
         } else {
@@ -337,9 +337,9 @@ impl Pair {
         let (end, now, lossy) =
             (if from_a { &mut self.a } else { &mut self.b }, self.now, !self.whole_frames);
         let mut outbox = Outbox { whole: self.whole_frames, room: 5, frames: Vec::new() };
-        end.qp.tick(now, lossy, || false, &mut end.host);
+        end.qp.tick(now, || false, &mut end.host);
         let blocked = end.qp.transmit(&mut end.host, &mut outbox).is_err();
-        let deadline = end.qp.tick(now, lossy, || false, &mut end.host);
+        let deadline = end.qp.deadline(now, lossy);
         for (header, payload, unit) in outbox.frames {
             let mut bytes = [0; Header::MAX_LEN];
             let length = header.encode(0, &mut bytes);

@@ -1,0 +1,84 @@
+//! Typed messages on a socket.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use anyverbs_sys::seqpacket::Socket;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const MAX_MESSAGE: usize = 4096;
+/// A daemon answers at once, unless it has been stopped.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// One end of the connection between a process and its daemon.
+#[derive(Debug)]
+pub struct Connection(Socket);
+
+impl Connection {
+    /// Wraps a socket, unless another user is at its other end.
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        if socket.peer()?.0 != rustix::process::geteuid().as_raw() {
+            return Err(io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                "its socket belongs to another user",
+            ));
+        }
+        Ok(Self(socket))
+    }
+
+    /// The process at the other end, if it is visible from here.
+    pub fn peer_pid(&self) -> Option<u32> {
+        self.0.peer().ok()?.1
+    }
+
+    /// Sends a message, or fails with `WouldBlock`.
+    pub fn try_send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut buffer = [0; MAX_MESSAGE];
+        self.0.send(postcard::to_slice(message, &mut buffer).map_err(io::Error::other)?, fds)
+    }
+
+    /// Takes a message, or fails with `WouldBlock`.
+    pub fn try_receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        let mut buffer = [0; MAX_MESSAGE];
+        let (bytes, fds) = self.0.receive(&mut buffer)?;
+        Ok((postcard::from_bytes(bytes).map_err(io::Error::other)?, fds))
+    }
+
+    /// Sends a message, waiting a bounded time for room.
+    pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.patiently(PollFlags::OUT, || self.try_send(message, fds))
+    }
+
+    /// Waits a bounded time for a message.
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        self.patiently(PollFlags::IN, || self.try_receive())
+    }
+
+    fn patiently<T>(&self, ready: PollFlags, attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let start = Instant::now();
+        loop {
+            let expired = start.elapsed() > PATIENCE;
+            match attempt() {
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+                Err(_) if expired => {
+                    return Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer"));
+                }
+                // However the wait ends, the next attempt tells.
+                Err(_) => drop(rustix::event::poll(
+                    &mut [PollFd::new(self, ready)],
+                    Some(&Timespec { tv_sec: 1, tv_nsec: 0 }),
+                )),
+                done => return done,
+            }
+        }
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

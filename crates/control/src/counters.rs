@@ -1,0 +1,91 @@
+//! The fabric's counters, which lie on the board.
+
+use std::sync::Arc;
+
+use anyverbs_sys::board::{self, Board};
+use anyverbs_transport::Discard;
+use strum::VariantArray;
+
+use crate::Slot;
+
+/// What is counted apart from drops. Bytes are payload; a shared-memory frame counts as its packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Traffic {
+    ShmPacketsSent,
+    ShmBytesSent,
+    ShmPacketsReceived,
+    ShmBytesReceived,
+    UdpPacketsSent,
+    UdpBytesSent,
+    UdpPacketsReceived,
+    UdpBytesReceived,
+    /// WRITEs that their sender stored itself. They are not among the packets.
+    DirectWrites,
+    DirectBytes,
+    /// Times that a requester went back, after a loss, a timeout or an RNR NAK.
+    Retries,
+}
+
+/// One counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counter {
+    /// Of what was moved.
+    Traffic(Traffic),
+    /// Of packets that were dropped for one reason.
+    Dropped(Discard),
+}
+
+const _: () = assert!(Traffic::VARIANTS.len() + Discard::VARIANTS.len() <= board::COUNTERS);
+
+impl Counter {
+    /// All of them.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let traffic = Traffic::VARIANTS.iter().copied().map(Self::Traffic);
+        traffic.chain(Discard::VARIANTS.iter().copied().map(Self::Dropped))
+    }
+
+    /// The name that users see.
+    pub fn name(self) -> String {
+        match self {
+            Self::Traffic(traffic) => <&str>::from(traffic).into(),
+            Self::Dropped(reason) => format!("dropped_{}", <&str>::from(reason)),
+        }
+    }
+
+    /// The count of all processes since the daemon started.
+    pub fn total(self, board: &Board) -> u64 {
+        board.total(self.index())
+    }
+
+    #[inline(always)]
+    fn index(self) -> usize {
+        match self {
+            Self::Traffic(traffic) => traffic as usize,
+            Self::Dropped(reason) => Traffic::VARIANTS.len() + reason as usize,
+        }
+    }
+}
+
+/// One process's row of counters.
+#[derive(Clone, Debug)]
+pub struct Counters {
+    /// The board that it lies on.
+    pub board: Arc<Board>,
+    /// Whose it is.
+    pub slot: Slot,
+}
+
+impl Counters {
+    /// Counts traffic.
+    #[inline(always)]
+    pub fn add(&self, traffic: Traffic, amount: u64) {
+        self.board.count(self.slot.0, Counter::Traffic(traffic).index(), amount);
+    }
+
+    /// Counts a dropped packet.
+    pub fn dropped(&self, reason: Discard) {
+        self.board.count(self.slot.0, Counter::Dropped(reason).index(), 1);
+    }
+}

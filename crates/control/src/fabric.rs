@@ -1,0 +1,124 @@
+//! Finding a fabric's daemon, and starting it.
+
+use std::ffi::CString;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyverbs_sys::board::Board;
+use anyverbs_sys::fork::Private;
+use anyverbs_sys::seqpacket::{self, Socket};
+use anyverbs_sys::spawn;
+
+use crate::{Connection, ToClient, ToDaemon, VERSION};
+
+const MAX_NAME: usize = 64;
+/// Only a daemon that is starting or leaving at that very moment costs an attempt.
+const ATTEMPTS: u32 = 200;
+
+/// The name of a fabric. It means one fabric for each user and network namespace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FabricName(String);
+
+/// A name that no fabric can have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a fabric's name takes 1 to {MAX_NAME} bytes, and no control characters")]
+pub struct NameError;
+
+impl FromStr for FabricName {
+    type Err = NameError;
+
+    fn from_str(name: &str) -> Result<Self, NameError> {
+        let valid = (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control);
+        if valid { Ok(Self(name.into())) } else { Err(NameError) }
+    }
+}
+
+impl Default for FabricName {
+    fn default() -> Self {
+        Self("default".into())
+    }
+}
+
+impl std::fmt::Display for FabricName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Why there is no connection to a daemon.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum ConnectError {
+    #[error("fabric \"{0}\" is not running; start a program in it with `anyverbs run`")]
+    NotRunning(FabricName),
+    #[error("cannot start the daemon, {0:?}: {1}")]
+    Start(PathBuf, io::Error),
+    #[error(
+        "fabric \"{0}\" is run by another version of anyverbs; end its programs, or use another --fabric"
+    )]
+    Version(FabricName),
+    #[error("cannot reach the daemon of fabric \"{0}\": {1}")]
+    Io(FabricName, io::Error),
+}
+
+impl FabricName {
+    fn socket(&self) -> Vec<u8> {
+        format!("anyverbs/{}/{}", rustix::process::geteuid().as_raw(), self.0).into_bytes()
+    }
+
+    /// Takes the daemon's part in this fabric.
+    pub fn listen(&self) -> io::Result<Private> {
+        seqpacket::listen(&self.socket())
+    }
+
+    /// Connects to the daemon. If there is none, `program` (the `anyverbs` command) is started as one.
+    pub fn connect(&self, program: Option<&Path>) -> Result<(Connection, Board), ConnectError> {
+        let failed = |error| ConnectError::Io(self.clone(), error);
+        let mut last = io::Error::from(ErrorKind::TimedOut);
+        for attempt in 0..ATTEMPTS {
+            std::thread::sleep(Duration::from_millis((attempt / 8).into()));
+            match self.greet() {
+                Ok(Some(connected)) => return Ok(connected),
+                Ok(None) => return Err(ConnectError::Version(self.clone())),
+                Err(error) => last = error,
+            }
+            match (last.kind(), program) {
+                (ErrorKind::ConnectionRefused, None) => {
+                    return Err(ConnectError::NotRunning(self.clone()));
+                }
+                // Whoever gets the name starts the daemon, and others can connect from then on.
+                (ErrorKind::ConnectionRefused, Some(program)) => match self.listen() {
+                    Ok(listener) => start(program, &listener)
+                        .map_err(|error| ConnectError::Start(program.into(), error))?,
+                    Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+                    Err(error) => return Err(failed(error)),
+                },
+                (
+                    ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe,
+                    _,
+                ) => {}
+                _ => break,
+            }
+        }
+        Err(failed(last))
+    }
+
+    fn greet(&self) -> io::Result<Option<(Connection, Board)>> {
+        let connection = Connection::new(Socket::connect(&self.socket())?)?;
+        connection.send(&ToDaemon::Hello(VERSION), &[])?;
+        let (ToClient::Hello(VERSION), fds) = connection.receive()? else { return Ok(None) };
+        let board = fds.first().ok_or(rustix::io::Errno::MFILE)?;
+        Ok(Some((connection, Board::open(board.as_fd())?)))
+    }
+}
+
+fn start(program: &Path, listener: &Private) -> io::Result<()> {
+    spawn::detached(
+        &[CString::new(program.as_os_str().as_bytes())?, c"daemon".into()],
+        listener.as_fd(),
+    )
+}

@@ -1,0 +1,14 @@
+//! The control path: how a process finds its fabric's daemon, what the two say to each other, and
+//! the counters that they share. Data never travels this way.
+
+#![forbid(unsafe_code)]
+
+mod connection;
+mod counters;
+mod fabric;
+mod messages;
+
+pub use connection::Connection;
+pub use counters::{Counter, Counters, Traffic};
+pub use fabric::{ConnectError, FabricName, NameError};
+pub use messages::{Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION};

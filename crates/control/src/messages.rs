@@ -1,0 +1,123 @@
+//! The messages, and the descriptors that go with each.
+
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
+
+use anyverbs_transport::limits;
+use anyverbs_wire::{Qpn, UDP_PORT};
+use serde::{Deserialize, Serialize};
+
+/// Changes with any message or shared layout. [`ToDaemon::Hello`] and [`ToClient::Hello`] keep
+/// their form for ever, so that two versions can tell each other apart.
+pub const VERSION: u32 = 1;
+
+/// A process's place in its fabric, and the top byte of its QP numbers. The daemon's is 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Slot(pub u8);
+
+impl Slot {
+    /// The daemon's.
+    pub const DAEMON: Self = Self(0);
+
+    /// The slot of the process that would own a QP.
+    #[inline]
+    pub fn of(qp: Qpn) -> Self {
+        Self((qp.get() >> 16) as u8)
+    }
+
+    /// The number of this process's QP with that index.
+    pub fn qp(self, index: u16) -> Qpn {
+        Qpn::new(u32::from(self.0) << 16 | u32::from(index))
+    }
+
+    /// The slot as an index into a table of 256.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// An address on which the network is to reach a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NetAddress {
+    /// The address.
+    pub ip: IpAddr,
+    /// The index of its interface.
+    pub interface: u32,
+}
+
+/// A process as it sees itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pid: u32,
+    pid_namespace: Option<u64>,
+}
+
+impl Identity {
+    /// This process.
+    pub fn current() -> Self {
+        let pid_namespace = std::fs::metadata("/proc/self/ns/pid").ok().map(|file| file.ino());
+        Self { pid: std::process::id(), pid_namespace }
+    }
+
+    /// Its process id, if that means the same process to `viewer`.
+    pub fn pid_for(&self, viewer: &Self) -> Option<u32> {
+        (self.pid_namespace.is_some() && self.pid_namespace == viewer.pid_namespace)
+            .then_some(self.pid)
+    }
+}
+
+/// From a process to the daemon.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToDaemon {
+    /// The first message, with the sender's [`VERSION`].
+    Hello(u32),
+    /// Asks for a slot. It carries the process's doorbell.
+    Join {
+        /// Who asks.
+        identity: Identity,
+        /// Where the network is to reach it.
+        addresses: Vec<NetAddress>,
+    },
+    /// Asks for a channel to a process. The answer is `Linked` or `Gone`.
+    Link(Slot),
+}
+
+/// From the daemon to a process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToClient {
+    /// The daemon's [`VERSION`]. It carries the board.
+    Hello(u32),
+    /// The process's slot. It carries a UDP socket for each address asked for.
+    Joined(Slot),
+    /// It gets no slot.
+    Refused(Refusal),
+    /// A channel to a process, whichever of the two asked. It carries the channel and the peer's
+    /// doorbell. The lower slot is the channel's first end.
+    Linked(Slot, Identity),
+    /// No process has this slot now.
+    Gone(Slot),
+}
+
+/// Why a process cannot join a fabric.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Refusal {
+    #[error(
+        "the fabric has its limit of {} processes; end one, or use another --fabric",
+        limits::PROCESSES
+    )]
+    Full,
+    #[error(
+        "UDP port {UDP_PORT} on {0} is held by another program or by a kernel RoCE device; \
+         stop it (`ss -ulpn` and `rdma link` show it), or give --net another interface"
+    )]
+    PortTaken(IpAddr),
+    #[error(
+        "UDP port {UDP_PORT} on {0} is held by another anyverbs fabric or user; \
+         use the same --fabric and user, or give --net another interface"
+    )]
+    OtherFabric(IpAddr),
+    #[error("cannot open UDP port {UDP_PORT} on {0}: {1}")]
+    Port(IpAddr, String),
+}

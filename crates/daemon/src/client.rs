@@ -1,0 +1,54 @@
+//! One connection to the daemon.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+
+use anyverbs_control::{Connection, Slot, ToClient};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+/// A client with this many unread messages is introduced to no one else.
+const BACKLOG: usize = 1024;
+
+pub(crate) struct Client {
+    pub connection: Connection,
+    /// A child may hold the socket open, so the process itself is watched too, where it is visible.
+    pub process: Option<OwnedFd>,
+    pub greeted: bool,
+    pub slot: Option<Slot>,
+    outbox: VecDeque<(ToClient, Vec<Rc<OwnedFd>>)>,
+}
+
+impl Client {
+    pub fn new(connection: Connection) -> Self {
+        let pid = connection.peer_pid().and_then(|pid| Pid::from_raw(pid as i32));
+        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        Self { connection, process, greeted: false, slot: None, outbox: VecDeque::new() }
+    }
+
+    pub fn is_backlogged(&self) -> bool {
+        self.outbox.len() >= BACKLOG
+    }
+
+    /// Sends a message now, or when the client has room for it.
+    pub fn tell(&mut self, message: ToClient, fds: Vec<Rc<OwnedFd>>) {
+        self.outbox.push_back((message, fds));
+        self.flush();
+    }
+
+    pub fn flush(&mut self) {
+        while let Some((message, fds)) = self.outbox.front() {
+            let fds: Vec<_> = fds.iter().map(|fd| fd.as_fd()).collect();
+            match self.connection.try_send(message, &fds) {
+                Ok(()) => drop(self.outbox.pop_front()),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                // A client that has missed a message cannot go on. Both ends now see the end.
+                Err(_) => {
+                    let _ = rustix::net::shutdown(&self.connection, rustix::net::Shutdown::Both);
+                    self.outbox.clear();
+                }
+            }
+        }
+    }
+}

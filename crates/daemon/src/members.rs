@@ -1,0 +1,37 @@
+//! The processes that have a slot.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use anyverbs_control::{Identity, NetAddress, Slot};
+use anyverbs_transport::limits;
+
+pub(crate) struct Member {
+    pub client: usize,
+    pub identity: Identity,
+    pub doorbell: Rc<OwnedFd>,
+    pub addresses: Vec<NetAddress>,
+    /// The members that it shares a channel with.
+    pub linked: BTreeSet<Slot>,
+}
+
+#[derive(Default)]
+pub(crate) struct Members {
+    pub by_slot: BTreeMap<Slot, Member>,
+    last: u8,
+}
+
+impl Members {
+    /// The next free slot. They are taken in turn, so that a dead process's QP numbers rest a while.
+    pub fn vacancy(&mut self) -> Option<Slot> {
+        let mut turn = (self.last + 1..=limits::PROCESSES).chain(1..=self.last).map(Slot);
+        let slot = turn.find(|slot| !self.by_slot.contains_key(slot))?;
+        self.last = slot.0;
+        Some(slot)
+    }
+
+    pub fn listen_on(&self, address: NetAddress) -> bool {
+        self.by_slot.values().any(|member| member.addresses.contains(&address))
+    }
+}

@@ -1,0 +1,313 @@
+//! The daemon's event loop, and its answers to clients.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyverbs_control::{
+    Connection, Counters, Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION,
+};
+use anyverbs_sys::board::{Board, Mark};
+use anyverbs_sys::channel;
+use anyverbs_sys::seqpacket::Socket;
+use anyverbs_sys::udp::Inbox;
+use anyverbs_transport::{Discard, limits};
+use anyverbs_wire::{Flow, Header, Verifier};
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use slab::Slab;
+
+use crate::client::Client;
+use crate::members::{Member, Members};
+use crate::ports::Group;
+
+/// How long the daemon waits for another client after the last has left.
+const LINGER: Duration = Duration::from_secs(1);
+/// Messages or batches taken from one source before the others get a turn.
+const TURN: usize = 64;
+
+/// When a daemon stops.
+#[derive(Clone, Copy, Debug)]
+pub enum Until<'a> {
+    /// Soon after its last client has left.
+    Idle,
+    /// When this descriptor becomes readable.
+    Readable(BorrowedFd<'a>),
+}
+
+/// What a descriptor in the epoll set is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Stop,
+    // In this order, so that a process that has ended frees its port before the next asks for it.
+    Process(usize),
+    Client(usize),
+    Port(usize),
+    Listener,
+}
+
+impl Source {
+    fn encode(self) -> EventData {
+        let (kind, key) = match self {
+            Self::Stop => (0, 0),
+            Self::Listener => (1, 0),
+            Self::Client(key) => (2, key),
+            Self::Process(key) => (3, key),
+            Self::Port(key) => (4, key),
+        };
+        EventData::new_u64((key as u64) << 8 | kind)
+    }
+
+    fn decode(data: EventData) -> Self {
+        let key = (data.u64() >> 8) as usize;
+        match data.u64() as u8 {
+            0 => Self::Stop,
+            1 => Self::Listener,
+            2 => Self::Client(key),
+            3 => Self::Process(key),
+            _ => Self::Port(key),
+        }
+    }
+}
+
+/// The daemon of one fabric.
+pub struct Daemon {
+    epoll: OwnedFd,
+    board: Rc<OwnedFd>,
+    counters: Counters,
+    clients: Slab<Client>,
+    members: Members,
+    ports: Slab<Group>,
+    inbox: Inbox,
+    verifier: Verifier,
+}
+
+impl Daemon {
+    /// Serves the clients that connect to `listener`.
+    pub fn run(listener: BorrowedFd<'_>, until: Until<'_>) -> io::Result<()> {
+        let board = Board::create()?;
+        let mut daemon = Self {
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            counters: Counters { board: Arc::new(Board::open(board.as_fd())?), slot: Slot::DAEMON },
+            board: Rc::new(board),
+            clients: Slab::new(),
+            members: Members::default(),
+            ports: Slab::new(),
+            inbox: Inbox::default(),
+            verifier: Verifier::default(),
+        };
+        // Edge-triggered, so that running out of descriptors does not become a busy loop.
+        daemon.watch(listener, Source::Listener, EventFlags::IN | EventFlags::ET)?;
+        if let Until::Readable(stop) = until {
+            daemon.watch(stop, Source::Stop, EventFlags::IN)?;
+        }
+
+        let (mut events, mut last_busy) = (Vec::with_capacity(1024), Instant::now());
+        loop {
+            let idle = daemon.clients.is_empty() && matches!(until, Until::Idle);
+            let timeout = idle.then(|| LINGER.saturating_sub(last_busy.elapsed()));
+            if timeout == Some(Duration::ZERO) {
+                return Ok(());
+            }
+            let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+            rustix::io::retry_on_intr(|| {
+                epoll::wait(&daemon.epoll, spare_capacity(&mut events), timeout.as_ref())
+            })?;
+            events.sort_by_key(|event| Source::decode(event.data));
+            for event in events.drain(..) {
+                match Source::decode(event.data) {
+                    Source::Stop => return Ok(()),
+                    Source::Listener => daemon.accept(listener),
+                    Source::Client(key) => daemon.serve(key),
+                    Source::Process(key) => daemon.dismiss(key),
+                    Source::Port(key) => daemon.receive(key),
+                }
+                last_busy = Instant::now();
+            }
+        }
+    }
+
+    fn watch(&self, fd: impl AsFd, source: Source, flags: EventFlags) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, fd, source.encode(), flags)?)
+    }
+
+    fn accept(&mut self, listener: BorrowedFd<'_>) {
+        while let Ok(socket) = Socket::accept(listener) {
+            let Ok(connection) = Connection::new(socket) else { continue };
+            let (client, key) = (Client::new(connection), self.clients.vacant_key());
+            let watched =
+                self.watch(&client.connection, Source::Client(key), CLIENT_EVENTS).and_then(|()| {
+                    client
+                        .process
+                        .iter()
+                        .try_for_each(|fd| self.watch(fd, Source::Process(key), EventFlags::IN))
+                });
+            if watched.is_ok() {
+                self.clients.insert(client);
+            }
+        }
+    }
+
+    fn serve(&mut self, key: usize) {
+        for _ in 0..TURN {
+            let Some(client) = self.clients.get_mut(key) else { return };
+            client.flush();
+            // A client that does not read its answers is asked for nothing more until it does.
+            if client.is_backlogged() {
+                return;
+            }
+            let understood = match client.connection.try_receive() {
+                Ok((message, fds)) => self.answer(key, message, fds),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(_) => false,
+            };
+            if !understood {
+                return self.dismiss(key);
+            }
+        }
+        // There may be more. This makes epoll report the client again.
+        let _ = epoll::modify(
+            &self.epoll,
+            &self.clients[key].connection,
+            Source::Client(key).encode(),
+            CLIENT_EVENTS,
+        );
+    }
+
+    /// Returns false if the message is not one that this client could send now.
+    fn answer(&mut self, key: usize, message: ToDaemon, mut fds: Vec<OwnedFd>) -> bool {
+        let client = &mut self.clients[key];
+        match (message, client.greeted, client.slot) {
+            (ToDaemon::Hello(version), false, _) => {
+                client.greeted = version == VERSION;
+                client.tell(ToClient::Hello(VERSION), vec![self.board.clone()]);
+            }
+            (ToDaemon::Join { identity, addresses }, true, None)
+                if addresses.len() <= limits::GIDS =>
+            {
+                let Some(doorbell) = fds.pop() else { return false };
+                match self.join(key, identity, addresses, doorbell) {
+                    Ok((slot, sockets)) => self.clients[key].tell(ToClient::Joined(slot), sockets),
+                    Err(refusal) => {
+                        self.close_unused_ports();
+                        self.clients[key].tell(ToClient::Refused(refusal), Vec::new());
+                    }
+                }
+            }
+            (ToDaemon::Link(peer), true, Some(slot)) => {
+                if self.link(slot, peer).is_none() {
+                    self.clients[key].tell(ToClient::Gone(peer), Vec::new());
+                }
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn join(
+        &mut self,
+        client: usize,
+        identity: Identity,
+        addresses: Vec<NetAddress>,
+        doorbell: OwnedFd,
+    ) -> Result<(Slot, Vec<Rc<OwnedFd>>), Refusal> {
+        let slot = self.members.vacancy().ok_or(Refusal::Full)?;
+        let sockets = addresses
+            .iter()
+            .map(|&address| self.port(address)?.lend(slot))
+            .collect::<Result<_, _>>()?;
+        self.counters.board.set(Mark::OnNetwork, slot.0, !addresses.is_empty());
+        let member = Member {
+            client,
+            identity,
+            doorbell: Rc::new(doorbell),
+            addresses,
+            linked: Default::default(),
+        };
+        self.members.by_slot.insert(slot, member);
+        self.clients[client].slot = Some(slot);
+        Ok((slot, sockets))
+    }
+
+    fn port(&mut self, address: NetAddress) -> Result<&mut Group, Refusal> {
+        let known =
+            self.ports.iter().find(|(_, group)| group.address == address).map(|(key, _)| key);
+        let key = match known {
+            Some(key) => key,
+            None => {
+                let group = Group::open(address)?;
+                self.watch(group.own(), Source::Port(self.ports.vacant_key()), EventFlags::IN)
+                    .map_err(|error| Refusal::Port(address.ip, error.to_string()))?;
+                self.ports.insert(group)
+            }
+        };
+        Ok(&mut self.ports[key])
+    }
+
+    fn close_unused_ports(&mut self) {
+        self.ports.retain(|_, group| self.members.listen_on(group.address));
+    }
+
+    /// Gives two members a channel, unless they have one.
+    fn link(&mut self, asker: Slot, peer: Slot) -> Option<()> {
+        let other = self.members.by_slot.get(&peer).filter(|_| peer != asker)?;
+        if other.linked.contains(&asker) {
+            return Some(());
+        }
+        if self.clients[other.client].is_backlogged() {
+            return None;
+        }
+        let channel = Rc::new(channel::create().ok()?);
+        for (to, about) in [(peer, asker), (asker, peer)] {
+            let about_member = &self.members.by_slot[&about];
+            let (message, doorbell) =
+                (ToClient::Linked(about, about_member.identity), about_member.doorbell.clone());
+            let member = self.members.by_slot.get_mut(&to)?;
+            member.linked.insert(about);
+            self.clients[member.client].tell(message, vec![channel.clone(), doorbell]);
+        }
+        Some(())
+    }
+
+    fn dismiss(&mut self, key: usize) {
+        let Some(client) = self.clients.try_remove(key) else { return };
+        let Some((slot, member)) =
+            client.slot.and_then(|slot| self.members.by_slot.remove_entry(&slot))
+        else {
+            return;
+        };
+        for mark in [Mark::OnNetwork, Mark::Multicast] {
+            self.counters.board.set(mark, slot.0, false);
+        }
+        for peer in member.linked {
+            if let Some(peer) = self.members.by_slot.get_mut(&peer) {
+                peer.linked.remove(&slot);
+                self.clients[peer.client].tell(ToClient::Gone(slot), Vec::new());
+            }
+        }
+        self.close_unused_ports();
+        self.ports.iter().for_each(|(_, group)| group.take_back(slot));
+    }
+
+    /// Counts the packets that reach the daemon's own socket.
+    fn receive(&mut self, key: usize) {
+        let Some(group) = self.ports.get(key) else { return };
+        for _ in 0..TURN {
+            let Some(batch) = self.inbox.receive(group.own().as_fd()) else { return };
+            let flow = Flow { source: batch.source, dest: group.endpoint() };
+            for packet in batch.packets() {
+                self.counters.dropped(
+                    match self.verifier.verify(&flow, 0, packet).and_then(Header::decode) {
+                        Ok(_) => Discard::UnknownQp,
+                        Err(malformed) => malformed.into(),
+                    },
+                );
+            }
+        }
+    }
+}
+
+const CLIENT_EVENTS: EventFlags = EventFlags::IN.union(EventFlags::OUT).union(EventFlags::ET);

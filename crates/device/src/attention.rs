@@ -1,0 +1,233 @@
+//! Who is watching the links: the program, by polling, or the device's thread.
+//!
+//! While the program polls, peers ring no doorbell and the thread only looks in once a tick, in
+//! case the program has stopped for good. Otherwise the thread arms the doorbells and sleeps.
+
+use std::time::Duration;
+
+use crate::engine::{Driver, Engine};
+use crate::schedule::List;
+
+/// The longest that work can wait after a program stops polling, if its sender does not nudge.
+pub(crate) const TICK: Duration = Duration::from_millis(1);
+/// How long the thread keeps looking for more after it has found work.
+const SPIN: Duration = Duration::from_micros(40);
+/// How often blocked queue pairs are looked at when nothing else happens.
+const BLOCKED_TICK: Duration = Duration::from_millis(50);
+
+/// Passes between two looks at the clock.
+const CLOCK_PERIOD: u32 = 64;
+/// Empty polls in a row that show a program to be waiting in a loop.
+const WAITING: u32 = 16;
+/// Idle passes after which a polling program offers its core to others, who may be its peer.
+const YIELDING: u32 = 256;
+/// Passes after which a program that has armed a completion queue is taken to be polling anyway.
+const UNSLEEPING: u32 = 256;
+/// Polls that may be answered from the queue alone, before the links are looked at again.
+const COASTING: u32 = 64;
+
+/// How the thread sleeps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Posture {
+    /// It is running.
+    #[default]
+    Awake,
+    /// For a tick, and it leaves the links to the program.
+    Deferring,
+    /// For a tick, and any packet wakes it.
+    Watching,
+    /// Until a packet or a deadline.
+    Parked,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Attention {
+    posture: Posture,
+    /// Counts the program's passes.
+    passes: u32,
+    /// The program has run a pass, or posted, since the thread last looked.
+    polled: bool,
+    posted: bool,
+    since_arming: u32,
+    empty_polls: u32,
+    idle_passes: u32,
+    coasted: u32,
+    /// The program's call must ring the thread's doorbell.
+    kick: bool,
+}
+
+/// What the thread remembers from turn to turn.
+#[derive(Debug, Default)]
+pub(crate) struct Vigil {
+    last_work: Duration,
+    last_clock: Duration,
+    /// Since it woke: it has found work, it has then found none, and it has then found more.
+    worked: bool,
+    waited: bool,
+    rewarded: bool,
+    notifications: u32,
+    /// Spins in a row that found nothing, and the wake-ups that go without one because of that.
+    misses: u32,
+    abstain: u32,
+}
+
+/// What the thread is to do next.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Plan {
+    Again,
+    Sleep {
+        timeout: Option<Duration>,
+        /// Whether UDP packets are to end the sleep.
+        network: bool,
+    },
+}
+
+impl Attention {
+    #[inline(always)]
+    fn rouse(&mut self, from: Posture) {
+        if self.posture == from {
+            (self.posture, self.kick) = (Posture::Awake, true);
+        }
+    }
+
+    /// The program has done something that may start a timer.
+    #[inline(always)]
+    pub fn on_post(&mut self) {
+        self.posted = true;
+        self.rouse(Posture::Parked);
+    }
+
+    /// The program has armed a completion queue, and may be about to sleep.
+    pub fn on_arming(&mut self) {
+        self.since_arming = 0;
+        self.rouse(Posture::Deferring);
+    }
+
+    #[inline(always)]
+    pub fn take_kick(&mut self) -> bool {
+        self.kick && std::mem::take(&mut self.kick)
+    }
+
+    /// Whether a poll that has completions to return should run a pass first, all the same.
+    #[inline(always)]
+    pub fn is_pass_due(&mut self) -> bool {
+        self.coasted += 1;
+        self.coasted > COASTING
+    }
+}
+
+impl Engine {
+    /// A pass on behalf of the program.
+    #[inline(always)]
+    pub fn program_pass(&mut self) {
+        let moved = self.pass(Driver::Program);
+        let attention = &mut self.attention;
+        attention.passes = attention.passes.wrapping_add(1);
+        attention.since_arming = attention.since_arming.saturating_add(1);
+        attention.idle_passes = if moved { 0 } else { attention.idle_passes.saturating_add(1) };
+        (attention.polled, attention.coasted) = (true, 0);
+        if moved {
+            attention.on_post();
+        }
+        if attention.passes.is_multiple_of(CLOCK_PERIOD) {
+            self.keep_time(self.now(), false);
+        }
+    }
+
+    /// Notes how a poll ended, and says whether its thread should yield.
+    #[inline(always)]
+    pub fn after_poll(&mut self, fruitful: bool) -> bool {
+        let attention = &mut self.attention;
+        attention.empty_polls = if fruitful { 0 } else { attention.empty_polls.saturating_add(1) };
+        self.links.shm.set_polling(attention.empty_polls >= WAITING);
+        !fruitful
+            && attention.idle_passes >= YIELDING
+            && attention.passes.is_multiple_of(CLOCK_PERIOD)
+    }
+
+    /// One turn of the thread. `rung` says that its doorbell woke it.
+    pub fn thread_turn(&mut self, vigil: &mut Vigil, rung: bool) -> Plan {
+        let attention = &mut self.attention;
+        let woke = std::mem::take(&mut attention.posture) != Posture::Awake || rung;
+        let sleepy = self.resources.armed > 0 && attention.since_arming < UNSLEEPING;
+        let program_polls = std::mem::take(&mut attention.polled) && !sleepy;
+        if woke {
+            vigil.notifications = self.resources.notifications;
+        }
+        let now = self.now();
+
+        // It may share a core with the program, so it takes no work that the program would.
+        if program_polls {
+            self.links.shm.set_armed(false);
+            if rung {
+                self.pass(Driver::Thread);
+            }
+            self.pay_acks();
+            self.keep_time(now, false);
+            vigil.rest();
+            self.attention.posture = Posture::Deferring;
+            return Plan::Sleep { timeout: Some(TICK), network: false };
+        }
+
+        let moved = self.pass(Driver::Thread);
+        if now >= vigil.last_clock + SPIN / 4 {
+            vigil.last_clock = now;
+            self.keep_time(now, false);
+        }
+        if moved {
+            if !vigil.worked {
+                self.links.shm.set_armed(false);
+            }
+            (vigil.last_work, vigil.worked, vigil.rewarded) = (now, true, vigil.waited);
+            return Plan::Again;
+        }
+        // A thread that an event has woken needs the core more than a spin does.
+        let spins = vigil.worked
+            && vigil.abstain == 0
+            && vigil.notifications == self.resources.notifications;
+        if spins && now < vigil.last_work + SPIN {
+            vigil.waited = true;
+            self.links.shm.set_polling(true);
+            return Plan::Again;
+        }
+        self.prepare_to_sleep(vigil, now)
+    }
+
+    fn prepare_to_sleep(&mut self, vigil: &mut Vigil, now: Duration) -> Plan {
+        self.attention.empty_polls = 0;
+        self.links.shm.set_polling(false);
+        let newly_armed = self.links.shm.set_armed(true);
+        if self.pass(Driver::Thread) {
+            self.links.shm.set_armed(false);
+            (vigil.last_work, vigil.worked) = (now, true);
+            return Plan::Again;
+        }
+        self.keep_time(now, true);
+        vigil.rest();
+        // A sender may have missed the arming by an instant, so the first sleep is a short one.
+        let brief = std::mem::take(&mut self.attention.posted) || newly_armed;
+        let blocked = self.schedule.len(List::Blocked) > 0;
+        let limits = [
+            self.deadline.map(|deadline| deadline.saturating_sub(now)),
+            brief.then_some(TICK),
+            blocked.then_some(BLOCKED_TICK),
+        ];
+        self.attention.posture = if brief { Posture::Watching } else { Posture::Parked };
+        Plan::Sleep { timeout: limits.into_iter().flatten().min(), network: true }
+    }
+}
+
+impl Vigil {
+    /// Ends a waking spell. Spins that find nothing become rarer, and one that does undoes that.
+    fn rest(&mut self) {
+        if self.rewarded {
+            self.misses = 0;
+        } else if self.waited {
+            self.misses = (self.misses + 1).min(6);
+            self.abstain = (1 << self.misses) / 2 - 1;
+        } else if self.worked {
+            self.abstain = self.abstain.saturating_sub(1);
+        }
+        (self.worked, self.waited, self.rewarded) = (false, false, false);
+    }
+}

@@ -1,0 +1,196 @@
+//! Opening and closing the device.
+
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyverbs_control::{
+    Connection, Counter, Counters, Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon,
+};
+use anyverbs_sys::board::Board;
+use anyverbs_sys::doorbell::Doorbell;
+use anyverbs_sys::fork::Generation;
+use anyverbs_sys::spawn;
+
+use crate::engine::Engine;
+use crate::links::{Links, Shm, Udp};
+use crate::{Config, Error, Port, progress};
+
+/// The device's name.
+pub const NAME: &str = "anyverbs0";
+
+/// How long a port may take to come free after the program that held it has ended.
+const HANDOVER: Duration = Duration::from_millis(300);
+
+/// What the program's threads and the device's thread share.
+pub(crate) struct Shared {
+    engine: Mutex<Engine>,
+    pub doorbell: Doorbell,
+    pub daemon: Arc<Connection>,
+    pub closing: AtomicBool,
+}
+
+impl Shared {
+    #[inline(always)]
+    pub fn lock(&self) -> MutexGuard<'_, Engine> {
+        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The engine, held by one of the program's calls.
+pub(crate) struct Held<'a> {
+    engine: MutexGuard<'a, Engine>,
+    doorbell: &'a Doorbell,
+}
+
+impl Deref for Held<'_> {
+    type Target = Engine;
+
+    #[inline(always)]
+    fn deref(&self) -> &Engine {
+        &self.engine
+    }
+}
+
+impl DerefMut for Held<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+}
+
+impl Drop for Held<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.engine.settle();
+        if self.engine.attention.take_kick() {
+            self.doorbell.ring();
+        }
+    }
+}
+
+/// One process's membership of a fabric, and all its objects.
+pub struct Device {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    board: Arc<Board>,
+    port: Port,
+    made_in: Generation,
+}
+
+/// Asks the daemon for a slot, and for the port on each address.
+fn join(
+    daemon: &Connection,
+    addresses: &[NetAddress],
+    doorbell: &Doorbell,
+) -> Result<(Slot, Vec<OwnedFd>), Error> {
+    let request = ToDaemon::Join { identity: Identity::current(), addresses: addresses.to_vec() };
+    let start = Instant::now();
+    loop {
+        daemon.send(&request, &[doorbell.as_fd()])?;
+        match daemon.receive()? {
+            (ToClient::Joined(slot), sockets) => return Ok((slot, sockets)),
+            (ToClient::Refused(Refusal::OtherFabric(_) | Refusal::PortTaken(_)), _)
+                if start.elapsed() < HANDOVER =>
+            {
+                std::thread::sleep(HANDOVER / 30);
+            }
+            (ToClient::Refused(refusal), _) => return Err(refusal.into()),
+            _ => return Err(Error::Fatal),
+        }
+    }
+}
+
+impl Device {
+    /// Joins a fabric.
+    pub fn open(config: &Config) -> Result<Self, Error> {
+        let port = Port::new(config.net.as_deref())?;
+        let (daemon, board) = config.fabric.connect(config.program.as_deref())?;
+        let (daemon, board, doorbell) = (Arc::new(daemon), Arc::new(board), Doorbell::new()?);
+        let (slot, sockets) = join(&daemon, &port.network(), &doorbell)?;
+
+        let counters = Counters { board: board.clone(), slot };
+        let mut shm = Shm::new(daemon.clone(), counters.clone());
+        shm.link_to_self(&doorbell)?;
+        let links = Links::new(shm, Udp::new(&port.network(), sockets, counters.clone())?);
+        let engine = Mutex::new(Engine::new(links, counters));
+        let shared = Arc::new(Shared { engine, doorbell, daemon, closing: AtomicBool::new(false) });
+        let (for_thread, its_board) = (shared.clone(), board.clone());
+        let thread = spawn::thread("anyverbs", move || {
+            its_board.live(slot.0, || progress::run(&for_thread))
+        })?;
+        Ok(Self { shared, thread: Some(thread), board, port, made_in: Generation::current() })
+    }
+
+    /// The one port.
+    pub fn port(&self) -> &Port {
+        &self.port
+    }
+
+    /// A counter of the whole fabric.
+    pub fn counter(&self, counter: Counter) -> Result<u64, Error> {
+        if self.is_inherited() { Err(Error::Inherited) } else { Ok(counter.total(&self.board)) }
+    }
+
+    /// The clock of completion timestamps, in nanoseconds.
+    pub fn clock() -> u64 {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+    }
+
+    /// Whether this process is a forked child of the one that opened the device, and cannot use it.
+    #[inline(always)]
+    pub fn is_inherited(&self) -> bool {
+        !self.made_in.is_current()
+    }
+
+    /// Whether the daemon has ended. Objects can then only be polled and destroyed.
+    pub fn has_failed(&self) -> bool {
+        self.hold().is_ok_and(|engine| engine.failed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn hold(&self) -> Result<Held<'_>, Error> {
+        if self.is_inherited() {
+            return Err(Error::Inherited);
+        }
+        Ok(Held { engine: self.shared.lock(), doorbell: &self.shared.doorbell })
+    }
+
+    /// The engine, for making or changing an object.
+    pub(crate) fn hold_working(&self) -> Result<Held<'_>, Error> {
+        self.hold().and_then(|engine| if engine.failed { Err(Error::Fatal) } else { Ok(engine) })
+    }
+
+    /// Sends the ACKs that are owed, as the process exits. A signal handler may be calling, on a
+    /// thread that holds the lock, so it is not waited for long.
+    pub fn flush_at_exit(&self) {
+        let start = Instant::now();
+        while !self.is_inherited() && start.elapsed() < Duration::from_millis(100) {
+            match self.shared.engine.try_lock() {
+                Ok(mut engine) => return engine.pay_acks(),
+                Err(_) => std::thread::yield_now(),
+            }
+        }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            // The thread and the shared memory are the parent's, and must not be touched.
+            let _ = ManuallyDrop::new((self.shared.clone(), self.thread.take()));
+            return;
+        }
+        self.shared.lock().pay_acks();
+        self.shared.closing.store(true, SeqCst);
+        self.shared.doorbell.ring();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,350 @@
+//! The engine: moves packets from the links to queue pairs and back, and runs their timers.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use anyverbs_control::{Counters, Slot, Traffic};
+use anyverbs_sys::board::Mark;
+use anyverbs_transport::{Access, Discard, Frame, Kind, Packet, Place};
+use anyverbs_wire::{Body, Mtu};
+
+use crate::attention::Attention;
+use crate::links::{Delivery, Links, Origin};
+use crate::objects::{AsyncEvent, EventKind, QpId, Qps, Queued, Resources};
+use crate::schedule::{List, Schedule};
+
+/// The least time between two sweeps of the timers, and what each running timer adds to it.
+const SWEEP: Duration = Duration::from_micros(10);
+const SWEEP_PER_TIMER: Duration = Duration::from_nanos(500);
+
+/// Queue pairs that one of the program's passes finds waiting for a full ring, before it moves on.
+const MOST_REFUSED: u32 = 8;
+
+/// Who runs a pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Driver {
+    /// The program, which may be about to post a reply that an ACK can travel with.
+    Program,
+    /// The device's thread.
+    Thread,
+}
+
+/// Everything behind the device's lock.
+pub(crate) struct Engine {
+    pub qps: Qps,
+    pub resources: Resources,
+    pub schedule: Schedule,
+    pub links: Links,
+    pub attention: Attention,
+    pub counters: Counters,
+    /// The daemon has ended.
+    pub failed: bool,
+    epoch: Instant,
+    next_sweep: Duration,
+    /// The earliest deadline at the last sweep.
+    pub deadline: Option<Duration>,
+}
+
+/// Lets a queue pair send, and puts it on the lists that it then needs.
+#[inline(always)]
+pub(crate) fn transmit(
+    queued: &mut Queued,
+    resources: &mut Resources,
+    links: &mut Links,
+    schedule: &mut Schedule,
+) {
+    links.start_turn();
+    let (qp, mut host) = queued.with(resources);
+    if qp.transmit(&mut host, links).is_err() {
+        schedule.add(List::Blocked, queued);
+    }
+    if queued.qp.is_timed()
+        && schedule.add(List::Timed, queued)
+        && !queued.qp.attributes().route.local
+    {
+        links.udp.senders += 1;
+    }
+}
+
+/// Hands a packet to its queue pair.
+#[inline(always)]
+fn deliver(
+    (qps, resources, schedule): (&mut Qps, &mut Resources, &mut Schedule),
+    packet: &Packet<'_>,
+    origin: Origin,
+    wants_grant: bool,
+) -> Delivery {
+    let queued = qps.numbered(packet.header.dest).ok_or(Discard::UnknownQp)?;
+    let (attributes, kind) = (queued.qp.attributes(), queued.qp.kind());
+    let from_peer = match origin {
+        Origin::Local(slot) => attributes.route.local && Slot::of(attributes.dest) == slot,
+        Origin::Addressed => packet.grh.is_some_and(|grh| grh.source == attributes.route.dest),
+    };
+    if !from_peer && kind != Kind::Ud && queued.qp.state().receives() {
+        return Err(Discard::WrongSource);
+    }
+    if kind.is_reliable() {
+        schedule.add(List::Ready, queued);
+    }
+    let (qp, mut host) = queued.with(resources);
+    qp.receive(packet, &mut host)?;
+    match packet.header.body {
+        // The WRITE has just passed every check that a grant stands for.
+        Body::Write { target: Some(target), .. }
+            if wants_grant && kind == Kind::Rc && target.length > 0 =>
+        {
+            let (domain, key, address) = (queued.ties.domain, target.key.0, target.address);
+            let place = Place { domain, key, address, length: 1, access: Access::REMOTE_WRITE };
+            let range = resources.keys.resolve(place, queued.ties.number).ok();
+            Ok(range.map(|(memory, offset)| (address - offset, memory.clone())))
+        }
+        _ => Ok(None),
+    }
+}
+
+impl Engine {
+    pub fn new(links: Links, counters: Counters) -> Self {
+        Self {
+            qps: Qps::new(counters.slot),
+            resources: Resources::default(),
+            schedule: Schedule::default(),
+            links,
+            attention: Attention::default(),
+            counters,
+            failed: false,
+            epoch: Instant::now(),
+            next_sweep: Duration::ZERO,
+            deadline: None,
+        }
+    }
+
+    pub fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    /// Takes in what has arrived and sends what can go. Says whether anything moved.
+    #[inline(always)]
+    pub fn pass(&mut self, driver: Driver) -> bool {
+        let Self { qps, resources, schedule, links, .. } = self;
+        let mut moved = links.shm.receive(|packet, origin, wants_grant| {
+            deliver((qps, resources, schedule), packet, origin, wants_grant)
+        });
+        if links.udp.is_open() {
+            moved |= self.receive_udp(driver);
+        }
+        if self.schedule.len(List::Blocked) > 0 {
+            moved |= self.retry_blocked(driver == Driver::Thread);
+        }
+        if moved {
+            while let Some(queued) =
+                self.schedule.take(List::Ready, |id| self.qps.table.find_mut(id))
+            {
+                if driver == Driver::Program
+                    && !queued.qp.attributes().route.local
+                    && queued.qp.owes_only_an_ack()
+                {
+                    self.schedule.add(List::Owing, queued);
+                } else {
+                    transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
+                }
+            }
+            self.settle();
+        }
+        moved
+    }
+
+    #[inline(never)]
+    fn receive_udp(&mut self, driver: Driver) -> bool {
+        self.pay_acks();
+        let Self { qps, resources, schedule, links: Links { shm, udp, .. }, counters, .. } = self;
+        udp.receive(driver == Driver::Thread, |packet| {
+            let slot = Slot::of(packet.header.dest);
+            let Some(&grh) = packet.grh.filter(|_| slot != counters.slot) else {
+                return deliver((qps, resources, schedule), packet, Origin::Addressed, false)
+                    .map(drop);
+            };
+            // It was coalesced behind a packet for us, or its own process has no socket.
+            let frame = Frame {
+                header: packet.header,
+                route: &Default::default(),
+                length: packet.payload.len(),
+                mtu: Mtu::B4096,
+            };
+            if frame.length > frame.mtu.bytes() as usize
+                || !counters.board.has(Mark::OnNetwork, slot.0)
+            {
+                return Err(Discard::UnknownQp);
+            }
+            let fill = |_, into: &mut [u8]| {
+                into.copy_from_slice(packet.payload);
+                Ok(())
+            };
+            shm.send_addressed(slot, frame, grh, fill).map_err(|_| Discard::Undeliverable)
+        })
+    }
+
+    /// Sends the ACKs that have been held back.
+    pub fn pay_acks(&mut self) {
+        while let Some(queued) = self.schedule.take(List::Owing, |id| self.qps.table.find_mut(id)) {
+            transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
+        }
+        self.links.udp.flush();
+    }
+
+    /// Gives the blocked queue pairs a turn, and says whether any used it. Unless `all` must have
+    /// one, the effort spent on full rings is bounded.
+    #[inline(never)]
+    fn retry_blocked(&mut self, all: bool) -> bool {
+        let (before, mut refused) = (self.links.frames, 0);
+        self.links.shm.retry_all(true);
+        for _ in 0..self.schedule.len(List::Blocked) {
+            let Some(queued) = self.schedule.take(List::Blocked, |id| self.qps.table.find_mut(id))
+            else {
+                break;
+            };
+            let attributes = queued.qp.attributes();
+            if attributes.route.local && self.links.shm.is_full(Slot::of(attributes.dest)) {
+                self.schedule.add(List::Blocked, queued);
+                // Turning the list a little at each pass still brings everyone to the front.
+                refused += 1;
+                if refused == MOST_REFUSED && !all {
+                    break;
+                }
+            } else {
+                transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
+            }
+        }
+        if self.schedule.len(List::Blocked) == 0 {
+            self.links.shm.retry_all(false);
+        }
+        self.links.frames != before || self.schedule.len(List::Blocked) == 0
+    }
+
+    /// Does what must be done before the lock is released.
+    #[inline(always)]
+    pub fn settle(&mut self) {
+        self.links.udp.flush();
+        if self.resources.overrun || self.resources.grants_stale {
+            self.settle_trouble();
+        }
+    }
+
+    #[cold]
+    fn settle_trouble(&mut self) {
+        while std::mem::take(&mut self.resources.overrun) {
+            let overrun = |cq: Option<_>| {
+                cq.and_then(|cq| self.resources.cqs.find(cq)).is_some_and(|cq| cq.overrun)
+            };
+            let running = |queued: &Queued| queued.qp.state().receives();
+            let victims = self.qps.table.ids_where(|it| {
+                running(it)
+                    && [it.ties.send_cq, it.ties.receive_cq, it.ties.xrc_cq]
+                        .into_iter()
+                        .any(overrun)
+            });
+            self.stop_all(victims, Some(EventKind::QpFatal));
+        }
+        if std::mem::take(&mut self.resources.grants_stale) {
+            self.links.shm.revoke_grants();
+        }
+    }
+
+    fn stop_all(&mut self, victims: Vec<QpId>, event: Option<EventKind>) {
+        for id in victims {
+            let Some(queued) = self.qps.table.find_mut(id) else { continue };
+            event
+                .into_iter()
+                .for_each(|kind| queued.ties.owner.raise(&self.resources.sessions, kind));
+            let (qp, mut host) = queued.with(&mut self.resources);
+            qp.stop(&mut host);
+        }
+    }
+
+    /// Does what depends on the time. Unless `forced`, timers that were swept a moment ago wait.
+    pub fn keep_time(&mut self, now: Duration, forced: bool) {
+        self.links.shm.nudge(now);
+        if !forced && now < self.next_sweep {
+            return;
+        }
+        let running = self.schedule.len(List::Timed);
+        self.next_sweep = now + SWEEP + SWEEP_PER_TIMER * running as u32;
+        self.deadline = None;
+        let mut senders = 0;
+        for _ in 0..running {
+            let Some(queued) = self.schedule.take(List::Timed, |id| self.qps.table.find_mut(id))
+            else {
+                break;
+            };
+            let (local, slot) =
+                (queued.qp.attributes().route.local, Slot::of(queued.qp.attributes().dest));
+            let (qp, mut host) = queued.with(&mut self.resources);
+            let expired = qp.tick(now, || local && self.links.shm.is_behind(slot), &mut host);
+            self.counters.add(Traffic::Retries, qp.take_resends().into());
+            if qp.is_timed() {
+                self.schedule.add(List::Timed, queued);
+                senders += u32::from(!local);
+            }
+            if expired {
+                transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
+            }
+            let deadline = queued.qp.deadline(now, !local);
+            self.deadline = self.deadline.into_iter().chain(deadline).min();
+        }
+        self.links.udp.senders = senders;
+        self.settle();
+    }
+
+    /// The daemon has made a channel to a process.
+    pub fn on_linked(&mut self, slot: Slot, pid: Option<u32>, fds: Vec<OwnedFd>) {
+        let linked = <[OwnedFd; 2]>::try_from(fds)
+            .map_err(|_| rustix::io::Errno::MFILE.into())
+            .and_then(|[channel, doorbell]| {
+                self.links.shm.link(slot, channel.as_fd(), doorbell.into(), pid)
+            });
+        if let Err(error) = linked {
+            crate::report(format_args!(
+                "cannot open the shared memory to another process, so its QPs cannot be reached: {error}"
+            ));
+            self.abandon(slot);
+        }
+    }
+
+    /// A process has ended, or never was.
+    pub fn on_gone(&mut self, slot: Slot) {
+        // Its last frames may complete our requests. It can add no more, and a ring is finite.
+        for _ in 0..1024 {
+            if !self.links.shm.has_unread(slot) {
+                break;
+            }
+            self.pass(Driver::Thread);
+        }
+        self.abandon(slot);
+        self.links.shm.forget(slot);
+    }
+
+    fn abandon(&mut self, slot: Slot) {
+        self.links.shm.unlink(slot);
+        self.retry_blocked(true);
+        let tied = |it: &Queued| {
+            it.qp.attributes().route.local && Slot::of(it.qp.attributes().dest) == slot
+        };
+        for id in self.qps.table.ids_where(|queued| tied(queued)) {
+            let Some(queued) = self.qps.table.find_mut(id) else { continue };
+            let (qp, mut host) = queued.with(&mut self.resources);
+            qp.peer_gone(&mut host);
+        }
+        self.settle();
+    }
+
+    /// The daemon has ended, and with it any certainty about who holds which QP number.
+    pub fn on_daemon_gone(&mut self) {
+        self.failed = true;
+        self.pay_acks();
+        self.links.udp.close();
+        self.stop_all(self.qps.table.ids_where(|_| true), None);
+        for (_, events) in self.resources.sessions.iter() {
+            events.push(AsyncEvent { kind: EventKind::DeviceFatal, token: 0 });
+        }
+        self.settle();
+    }
+}

@@ -1,0 +1,130 @@
+//! Why a verb was refused. Its message and its errno both come from here.
+
+use std::io;
+
+use anyverbs_control::{ConnectError, NameError, Refusal};
+use anyverbs_transport::{ModifyError, PostError};
+use anyverbs_wire::Gid;
+use rustix::io::Errno;
+
+/// A refusal. Nothing has changed.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error(transparent)]
+    Name(#[from] NameError),
+    #[error(transparent)]
+    Connect(#[from] ConnectError),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("there is no network interface {0:?}; give --net one of: {1}")]
+    UnknownInterface(String, String),
+    #[error("network interface {0:?} has no IP address; give it one, or give --net one of: {1}")]
+    NoAddress(String, String),
+    #[error(
+        "the MTU of network interface {0:?}, {1}, is too small for RoCEv2; raise it to at least 352"
+    )]
+    TinyMtu(String, u32),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+
+    #[error("the device has failed, because its daemon has ended")]
+    Fatal,
+    #[error("the object was made before this process was forked; make a new one")]
+    Inherited,
+    #[error("there is no such {0}")]
+    Unknown(&'static str),
+    #[error("the {0} is still in use")]
+    Busy(&'static str),
+    #[error("the process has its limit of {1} objects of the kind: {0}")]
+    Exhausted(&'static str, u32),
+    #[error("{0} must be from {1} to {2}")]
+    Size(&'static str, u32, u32),
+    #[error("the queue holds {0} entries, more than its new size")]
+    Shrink(u32),
+    #[error("{0}")]
+    Invalid(&'static str),
+    #[error("{0} is not supported")]
+    Unsupported(&'static str),
+    #[error("the memory is not mapped, or is not writable and the access rights need it to be")]
+    Unmapped,
+    #[error("the completion queue has overflowed")]
+    Overrun,
+
+    #[error(transparent)]
+    Modify(#[from] ModifyError),
+    #[error(transparent)]
+    Post(#[from] PostError),
+
+    #[error(
+        "the address has no GID, and RoCE has no LIDs; set is_global and grh.dgid (many programs take a GID index, such as `-g 0` or `-x 0`)"
+    )]
+    NoGid,
+    #[error("the port has no GID at index {0}; use one from 0 to {1}")]
+    GidIndex(u8, usize),
+    #[error(
+        "peer GID {0} is on another host, and this program is not on the network; run it with `anyverbs run --net IFACE`"
+    )]
+    NoNetwork(Gid),
+    #[error(
+        "peer GID {0} is on another host, and GID {1} cannot reach it; use the index of an address of the --net interface, of the same IP version"
+    )]
+    WrongSource(Gid, Gid),
+    #[error(
+        "a path MTU of {0} does not fit the --net interface; use at most {1}, or raise the interface's MTU"
+    )]
+    PathMtu(u32, u32),
+}
+
+impl Error {
+    /// The errno that the C interface reports.
+    pub fn errno(&self) -> i32 {
+        let errno = match self {
+            Self::Io(error) => return error.raw_os_error().unwrap_or(Errno::IO.raw_os_error()),
+            Self::Connect(_)
+            | Self::UnknownInterface(..)
+            | Self::NoAddress(..)
+            | Self::TinyMtu(..) => Errno::NODEV,
+            Self::Refused(Refusal::Full) | Self::Exhausted(..) | Self::Post(PostError::Full) => {
+                Errno::NOMEM
+            }
+            Self::Refused(_) => Errno::ADDRINUSE,
+            Self::Fatal | Self::Inherited => Errno::IO,
+            Self::Busy(_) => Errno::BUSY,
+            Self::Unsupported(_) => Errno::OPNOTSUPP,
+            Self::Unmapped => Errno::FAULT,
+            Self::Overrun => Errno::OVERFLOW,
+            Self::NoNetwork(_) | Self::WrongSource(..) => Errno::NETUNREACH,
+            _ => Errno::INVAL,
+        };
+        errno.raw_os_error()
+    }
+
+    /// Whether the cure lies in how the program is started, so that its user should be told.
+    pub fn concerns_the_user(&self) -> bool {
+        matches!(
+            self,
+            Self::Name(_)
+                | Self::Connect(_)
+                | Self::Refused(_)
+                | Self::UnknownInterface(..)
+                | Self::NoAddress(..)
+                | Self::TinyMtu(..)
+                | Self::NoGid
+                | Self::GidIndex(..)
+                | Self::NoNetwork(_)
+                | Self::WrongSource(..)
+                | Self::PathMtu(..)
+        )
+    }
+
+    /// Refuses a size outside `least..=most`.
+    pub(crate) fn check_size(
+        what: &'static str,
+        size: u32,
+        least: u32,
+        most: u32,
+    ) -> Result<(), Self> {
+        if (least..=most).contains(&size) { Ok(()) } else { Err(Self::Size(what, least, most)) }
+    }
+}

@@ -1,0 +1,119 @@
+//! Storing a WRITE straight into a local peer that is not watching its ring.
+//!
+//! Waking that peer's thread takes tens of microseconds, and a system call about one. The ring is
+//! faster than either when someone watches it, and for a stream.
+
+use std::time::{Duration, Instant};
+
+use anyverbs_control::{Counters, Slot, Traffic};
+use anyverbs_sys::channel::Outbound;
+use anyverbs_sys::grant::{Grantor, Unwritten};
+use anyverbs_sys::memory::Region;
+use anyverbs_transport::Fill;
+use anyverbs_wire::{Body, Header, Qpn, Reth, Rkey};
+
+/// Beyond this, the wake-up is a small part of the time.
+pub(super) const LONGEST: usize = 256 << 10;
+
+fn name(qp: Qpn, key: Rkey) -> u64 {
+    1 << 63 | u64::from(qp.get()) << 32 | u64::from(key.0)
+}
+
+/// Publishes what the checks of the WRITE with this header have allowed.
+pub(super) fn grant(
+    grants: &mut Grantor,
+    counters: &Counters,
+    header: &Header,
+    (start, region): (u64, Region),
+) {
+    if let Body::Write { target: Some(target), .. } = header.body {
+        grants.grant(
+            name(header.dest, target.key),
+            start,
+            &region,
+            counters.board.life(counters.slot.0),
+        );
+    }
+}
+
+/// What we know about writing into one peer.
+pub(super) struct Direct {
+    /// `None` where we cannot name the process, or may not write to it.
+    pid: Option<u32>,
+    /// It had to be woken, and has not been seen polling since.
+    absent: bool,
+    /// The next frame is to ask for a grant.
+    wish: bool,
+    /// When the last direct write ended, and how long it took.
+    last: Option<(Instant, Duration)>,
+}
+
+impl Direct {
+    pub fn new(pid: Option<u32>) -> Self {
+        Self { pid, absent: false, wish: false, last: None }
+    }
+
+    pub fn peer_was_absent(&mut self) {
+        self.absent = self.pid.is_some();
+    }
+
+    #[inline(always)]
+    pub fn is_worth_trying(&self) -> bool {
+        self.absent
+    }
+
+    #[inline(always)]
+    pub fn take_wish(&mut self) -> bool {
+        std::mem::take(&mut self.wish)
+    }
+
+    /// Stores the WRITE, or returns false and leaves it, and any error, to the ring.
+    pub fn write(
+        &mut self,
+        out: &mut Outbound,
+        counters: &Counters,
+        dest: Qpn,
+        target: Reth,
+        staging: &mut [u8],
+        mut fill: impl Fill,
+    ) -> bool {
+        let (Some(pid), Some(bytes @ [_, ..])) =
+            (self.pid, staging.get_mut(..target.length as usize))
+        else {
+            return false;
+        };
+        if out.peer_is_polling() {
+            self.absent = false;
+            return false;
+        }
+        let name = name(dest, target.key);
+        if !out.grants.holds(name) {
+            self.wish = true;
+            return false;
+        }
+        // A program that comes back much faster than we can write is streaming.
+        let start = Instant::now();
+        if self
+            .last
+            .is_some_and(|(ended, took)| start - ended < (took / 4).min(Duration::from_nanos(250)))
+            || fill(0, bytes).is_err()
+        {
+            return false;
+        }
+        match out
+            .grants
+            .write(pid, name, target.address, bytes, || counters.board.life(Slot::of(dest).0))
+        {
+            Ok(()) => {
+                let end = Instant::now();
+                self.last = Some((end, end - start));
+                counters.add(Traffic::DirectWrites, 1);
+                counters.add(Traffic::DirectBytes, target.length.into());
+                return true;
+            }
+            Err(Unwritten::Forbidden) => *self = Self::new(None),
+            Err(Unwritten::NotGranted) => self.wish = true,
+        }
+        false
+    }
+}

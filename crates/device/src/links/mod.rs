@@ -1,0 +1,70 @@
+//! The two links, and the choice between them.
+
+mod direct;
+mod shm;
+mod udp;
+
+use anyverbs_control::Slot;
+use anyverbs_transport::{Carriage, Fill, Frame, Link, Route, Unsent};
+use anyverbs_wire::{Qpn, Reth};
+
+pub(crate) use shm::{Delivery, Shm};
+pub(crate) use udp::Udp;
+
+/// The most sockets that packets arrive on.
+pub(crate) const MOST_SOCKETS: usize = anyverbs_transport::limits::GIDS;
+
+/// One queue pair sends at most this many bytes before others, and the other direction, get a turn.
+const TURN: usize = 1 << 20;
+
+/// Where a packet came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// A process of this fabric.
+    Local(Slot),
+    /// The address in its routing header.
+    Addressed,
+}
+
+pub(crate) struct Links {
+    pub shm: Shm,
+    pub udp: Udp,
+    /// What is left of the current turn.
+    turn: usize,
+    /// Counts the frames sent.
+    pub frames: u32,
+}
+
+impl Links {
+    pub fn new(shm: Shm, udp: Udp) -> Self {
+        Self { shm, udp, turn: TURN, frames: 0 }
+    }
+
+    #[inline(always)]
+    pub fn start_turn(&mut self) {
+        self.turn = TURN;
+    }
+}
+
+impl Link for Links {
+    #[inline(always)]
+    fn carriage(&self, route: &Route) -> Carriage {
+        if route.local { shm::CARRIAGE } else { self.udp.carriage() }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
+        self.turn = self.turn.checked_sub(frame.length).ok_or(Unsent::Blocked)?;
+        match frame.route.local {
+            true => self.shm.send(Slot::of(frame.header.dest), frame, fill)?,
+            false => self.udp.send(frame, fill)?,
+        }
+        self.frames = self.frames.wrapping_add(1);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn place(&mut self, route: &Route, dest: Qpn, target: Reth, fill: impl Fill) -> bool {
+        route.local && self.shm.place(dest, target, fill)
+    }
+}

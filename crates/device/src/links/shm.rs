@@ -1,0 +1,417 @@
+//! The shared-memory link: a channel to each process of the fabric that we talk to.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyverbs_control::{Connection, Counters, Slot, ToDaemon, Traffic};
+use anyverbs_sys::channel::{self, End, Inbound, Outbound};
+use anyverbs_sys::doorbell::Doorbell;
+use anyverbs_sys::memory::Region;
+use anyverbs_transport::{Carriage, Discard, Fill, Frame, Packet, Unsent};
+use anyverbs_wire::{Body, Grh, Header, ICRC_LEN, Mtu, Qpn, Reth, Service, padding};
+
+use super::Origin;
+use super::direct::{self, Direct};
+
+/// Small enough that the two copies of a message overlap, and large enough to hide a frame's cost.
+pub(super) const CARRIAGE: Carriage = Carriage { frame: 16 << 10, window: None };
+
+/// A frame's tag: the sender's MTU code, and two flags.
+const MTU_BITS: u8 = 7;
+/// The payload starts with a routing header.
+const ADDRESSED: u8 = 1 << 3;
+/// The sender of this WRITE would like to store the next one itself.
+const WANTS_GRANT: u8 = 1 << 4;
+
+/// What one pass takes from one peer, before it answers.
+const PASS_FRAMES: usize = 128;
+const PASS_BYTES: usize = 128 << 10;
+/// A peer that leaves frames untouched for this long has stopped polling.
+const NUDGE: Duration = Duration::from_micros(15);
+/// After this long it is not running at all, and datagrams stop waiting for it.
+const STALL: Duration = Duration::from_millis(500);
+
+/// The oldest frame that a peer has not taken, and since when.
+#[derive(Clone, Copy)]
+struct Backlog {
+    position: u32,
+    since: Duration,
+    nudged: bool,
+}
+
+struct Peer {
+    slot: Slot,
+    out: Outbound,
+    into: Inbound,
+    doorbell: Doorbell,
+    direct: Direct,
+    backlog: Option<Backlog>,
+    stalled: bool,
+    /// The last frame offered found no room.
+    full: bool,
+    /// It has written nonsense, and is not listened to any more.
+    corrupt: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Contact {
+    None,
+    /// The daemon has been asked for a channel.
+    Asked,
+    /// Its position in `peers`.
+    Linked(u8),
+    /// There is no such process, and what waits for it is being given up.
+    Void,
+}
+
+/// What became of a packet, as far as the link cares.
+pub(crate) type Delivery = Result<Option<(u64, Region)>, Discard>;
+
+pub(crate) struct Shm {
+    daemon: Arc<Connection>,
+    counters: Counters,
+    contacts: [Contact; 256],
+    peers: Vec<Peer>,
+    polling: bool,
+    /// A direct write's bytes, gathered.
+    staging: Vec<u8>,
+}
+
+impl Shm {
+    pub fn new(daemon: Arc<Connection>, counters: Counters) -> Self {
+        let staging = vec![0; direct::LONGEST];
+        Self {
+            daemon,
+            counters,
+            contacts: [Contact::None; 256],
+            peers: Vec::new(),
+            polling: false,
+            staging,
+        }
+    }
+
+    /// Asks for a channel to a process, unless there is one or it has been asked for.
+    pub fn reach(&mut self, slot: Slot) {
+        // If the daemon has no room for the request, the next frame for the slot asks again.
+        if self.contacts[slot.index()] == Contact::None
+            && self.daemon.try_send(&ToDaemon::Link(slot), &[]).is_ok()
+        {
+            self.contacts[slot.index()] = Contact::Asked;
+        }
+    }
+
+    /// Makes the channel on which this process's queue pairs reach each other.
+    pub fn link_to_self(&mut self, doorbell: &Doorbell) -> io::Result<()> {
+        let doorbell = doorbell.as_fd().try_clone_to_owned()?.into();
+        self.link(self.counters.slot, channel::create()?.as_fd(), doorbell, None)
+    }
+
+    pub fn link(
+        &mut self,
+        slot: Slot,
+        channel: BorrowedFd<'_>,
+        doorbell: Doorbell,
+        pid: Option<u32>,
+    ) -> io::Result<()> {
+        let end = match self.counters.slot.cmp(&slot) {
+            std::cmp::Ordering::Less => End::First,
+            std::cmp::Ordering::Equal => End::Both,
+            std::cmp::Ordering::Greater => End::Second,
+        };
+        let (out, into) = channel::open(channel, end)?;
+        into.set_polling(self.polling);
+        self.contacts[slot.index()] = Contact::Linked(self.peers.len() as u8);
+        let direct = Direct::new(pid);
+        self.peers.push(Peer {
+            slot,
+            out,
+            into,
+            doorbell,
+            direct,
+            backlog: None,
+            stalled: false,
+            full: false,
+            corrupt: false,
+        });
+        Ok(())
+    }
+
+    /// Drops the channel to a process. Frames for it are dropped too, until [`forget`](Self::forget).
+    pub fn unlink(&mut self, slot: Slot) {
+        if let Contact::Linked(position) =
+            std::mem::replace(&mut self.contacts[slot.index()], Contact::Void)
+        {
+            self.peers.swap_remove(position.into());
+            if let Some(moved) = self.peers.get(usize::from(position)) {
+                self.contacts[moved.slot.index()] = Contact::Linked(position);
+            }
+        }
+    }
+
+    /// Another process may take the slot, so the next frame for it asks the daemon again.
+    pub fn forget(&mut self, slot: Slot) {
+        self.contacts[slot.index()] = Contact::None;
+    }
+
+    #[inline(always)]
+    fn position(&self, slot: Slot) -> Option<usize> {
+        match self.contacts[slot.index()] {
+            Contact::Linked(position) => Some(position.into()),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, slot: Slot, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
+        match frame.header.service {
+            Service::Ud { .. } => self.send_addressed(slot, frame, grh(&frame), fill),
+            _ => self.push(slot, frame, 0, fill),
+        }
+    }
+
+    /// Sends a frame with its routing header.
+    pub fn send_addressed(
+        &mut self,
+        slot: Slot,
+        frame: Frame<'_>,
+        grh: Grh,
+        mut fill: impl Fill,
+    ) -> Result<(), Unsent> {
+        if self.position(slot).is_some_and(|at| {
+            self.peers[at].stalled && !self.peers[at].out.ring.has_room(Grh::LEN + frame.length)
+        }) {
+            self.counters.dropped(Discard::Undeliverable);
+            return Ok(());
+        }
+        self.push(slot, frame, ADDRESSED, |_, room: &mut [u8]| {
+            let (header, payload) = room.split_at_mut(Grh::LEN);
+            header.copy_from_slice(&grh.encode());
+            fill(0, payload)
+        })
+    }
+
+    #[inline(always)]
+    fn push(
+        &mut self,
+        slot: Slot,
+        frame: Frame<'_>,
+        flags: u8,
+        mut fill: impl Fill,
+    ) -> Result<(), Unsent> {
+        let Some(position) = self.position(slot) else { return self.send_unlinked(slot) };
+        let peer = &mut self.peers[position];
+        let wish = if peer.direct.take_wish() { WANTS_GRANT } else { 0 };
+        let length = frame.length + if flags & ADDRESSED != 0 { Grh::LEN } else { 0 };
+        let urgent = matches!(frame.header.body, Body::Ack(_));
+        let head = |room: &mut _| frame.header.encode(0, room);
+        let pushed =
+            peer.out
+                .ring
+                .push(frame.mtu.code() | flags | wish, urgent, head, length, |room| fill(0, room));
+        if !pushed.map_err(|denial| Unsent::Denied(denial, 0))? {
+            peer.full = true;
+            peer.out.set_starved(true);
+            return Err(Unsent::Blocked);
+        }
+        if peer.out.take_armed() {
+            peer.doorbell.ring();
+            peer.direct.peer_was_absent();
+        }
+        self.counters.add(Traffic::ShmPacketsSent, frame.mtu.packets(frame.length as u32).into());
+        self.counters.add(Traffic::ShmBytesSent, frame.length as u64);
+        Ok(())
+    }
+
+    #[cold]
+    fn send_unlinked(&mut self, slot: Slot) -> Result<(), Unsent> {
+        if self.contacts[slot.index()] == Contact::Void {
+            self.counters.dropped(Discard::Undeliverable);
+            return Ok(());
+        }
+        self.reach(slot);
+        Err(Unsent::Blocked)
+    }
+
+    /// Whether a frame for this slot has been refused since the last [`retry_all`](Self::retry_all).
+    #[inline(always)]
+    pub fn is_full(&self, slot: Slot) -> bool {
+        self.position(slot).is_some_and(|at| self.peers[at].full)
+    }
+
+    /// Forgets which peers were full. With nothing blocked, they need not wake us for room either.
+    pub fn retry_all(&mut self, any_blocked: bool) {
+        for peer in &mut self.peers {
+            peer.full = false;
+            if !any_blocked {
+                peer.out.set_starved(false);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn place(&mut self, dest: Qpn, target: Reth, fill: impl Fill) -> bool {
+        let Some(position) = self.position(Slot::of(dest)) else { return false };
+        let peer = &mut self.peers[position];
+        peer.direct.is_worth_trying()
+            && peer.direct.write(
+                &mut peer.out,
+                &self.counters,
+                dest,
+                target,
+                &mut self.staging,
+                fill,
+            )
+    }
+
+    /// Passes waiting frames to `deliver`, and says whether there were any. If `deliver` is asked
+    /// for a grant, it returns the range that the frame's key covers.
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        mut deliver: impl FnMut(&Packet<'_>, Origin, bool) -> Delivery,
+    ) -> bool {
+        let mut any = false;
+        for peer in &mut self.peers {
+            if peer.into.ring.is_ready() && !peer.corrupt {
+                peer.receive(&self.counters, &mut deliver);
+                any = true;
+            }
+        }
+        any
+    }
+
+    /// Whether frames from this process wait for us.
+    pub fn has_unread(&self, slot: Slot) -> bool {
+        self.position(slot)
+            .is_some_and(|at| self.peers[at].into.ring.is_ready() && !self.peers[at].corrupt)
+    }
+
+    /// Whether the process is alive, and the two of us have not yet seen all of each other's frames.
+    pub fn is_behind(&mut self, slot: Slot) -> bool {
+        match self.position(slot) {
+            Some(at) if self.peers[at].corrupt => false,
+            Some(at) => self.peers[at].out.ring.backlog().is_some() || self.has_unread(slot),
+            None => self.contacts[slot.index()] == Contact::Asked,
+        }
+    }
+
+    /// Wakes the peers that have stopped taking frames without having armed their doorbells.
+    pub fn nudge(&mut self, now: Duration) {
+        for peer in &mut self.peers {
+            let known = |position| peer.backlog.filter(|backlog| backlog.position == position);
+            peer.backlog = (peer.out.ring.backlog()).map(|position| {
+                known(position).unwrap_or(Backlog { position, since: now, nudged: false })
+            });
+            let waited =
+                peer.backlog.map_or(Duration::ZERO, |backlog| now.saturating_sub(backlog.since));
+            peer.stalled = waited > STALL;
+            if let Some(backlog) =
+                peer.backlog.as_mut().filter(|backlog| waited > NUDGE && !backlog.nudged)
+            {
+                backlog.nudged = true;
+                peer.doorbell.ring();
+                peer.direct.peer_was_absent();
+            }
+        }
+    }
+
+    /// Tells all peers whether to ring our doorbell, and says if that is news to any.
+    pub fn set_armed(&self, armed: bool) -> bool {
+        self.peers.iter().fold(false, |news, peer| peer.into.set_armed(armed) | news)
+    }
+
+    #[inline(always)]
+    pub fn set_polling(&mut self, polling: bool) {
+        if std::mem::replace(&mut self.polling, polling) != polling {
+            self.peers.iter().for_each(|peer| peer.into.set_polling(polling));
+        }
+    }
+
+    pub fn revoke_grants(&mut self) {
+        self.peers.iter_mut().for_each(|peer| peer.into.grants.revoke());
+    }
+}
+
+impl Peer {
+    #[inline(always)]
+    fn receive(
+        &mut self,
+        counters: &Counters,
+        deliver: &mut impl FnMut(&Packet<'_>, Origin, bool) -> Delivery,
+    ) {
+        let (mut packets, mut bytes) = (0, 0);
+        for _ in 0..PASS_FRAMES {
+            let Inbound { ring, grants, .. } = &mut self.into;
+            let popped = ring.pop(|tag, head, payload| {
+                let mut grh = None;
+                let delivered = unpack(tag, head, payload, &mut grh).and_then(|(packet, mtu)| {
+                    packets += u64::from(mtu.packets(packet.payload.len() as u32));
+                    bytes += packet.payload.len();
+                    let origin = if packet.grh.is_some() {
+                        Origin::Addressed
+                    } else {
+                        Origin::Local(self.slot)
+                    };
+                    if let Some(range) = deliver(&packet, origin, tag & WANTS_GRANT != 0)? {
+                        direct::grant(grants, counters, &packet.header, range);
+                    }
+                    Ok(())
+                });
+                if let Err(reason) = delivered {
+                    counters.dropped(reason);
+                }
+            });
+            match popped {
+                Ok(None) => break,
+                // Room for long payloads is given back at once, to keep the sender copying.
+                Ok(Some(length)) if length > 1024 => ring.release(),
+                Ok(Some(_)) => {}
+                Err(_) => {
+                    self.corrupt = true;
+                    counters.dropped(Discard::Malformed);
+                    break;
+                }
+            }
+            if bytes >= PASS_BYTES {
+                break;
+            }
+        }
+        self.into.ring.release();
+        if self.into.peer_is_starved() && self.out.take_armed() {
+            self.doorbell.ring();
+        }
+        counters.add(Traffic::ShmPacketsReceived, packets);
+        counters.add(Traffic::ShmBytesReceived, bytes as u64);
+    }
+}
+
+#[inline(always)]
+fn unpack<'a>(
+    tag: u8,
+    head: &[u8],
+    mut payload: &'a [u8],
+    grh: &'a mut Option<Grh>,
+) -> Result<(Packet<'a>, Mtu), Discard> {
+    let (header, _) = Header::decode(head)?;
+    let mtu = Mtu::from_code(tag & MTU_BITS).ok_or(Discard::Malformed)?;
+    if tag & ADDRESSED != 0 {
+        let (bytes, rest) = payload.split_first_chunk().ok_or(Discard::Malformed)?;
+        (*grh, payload) = (Grh::decode(bytes), rest);
+    }
+    Ok((Packet { header, payload, unit: mtu.bytes(), grh: grh.as_ref() }, mtu))
+}
+
+/// The routing header that a datagram would have had on the wire.
+pub(super) fn grh(frame: &Frame<'_>) -> Grh {
+    let (route, headers) = (frame.route, frame.header.encode(0, &mut [0; Header::MAX_LEN]));
+    Grh {
+        source: route.source,
+        dest: route.dest,
+        traffic_class: route.traffic_class,
+        flow_label: route.flow_label,
+        hop_limit: route.hop_limit,
+        length: (8 + headers + frame.length + padding(frame.length) + ICRC_LEN) as u16,
+    }
+}

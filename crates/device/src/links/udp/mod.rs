@@ -1,0 +1,158 @@
+//! The RoCEv2 link, over ordinary UDP sockets.
+
+mod outbox;
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use anyverbs_control::{Counters, NetAddress, Traffic};
+use anyverbs_sys::fork::Private;
+use anyverbs_sys::udp::{self, Inbox};
+use anyverbs_transport::{Carriage, Discard, Fill, Frame, Packet, Unsent};
+use anyverbs_wire::{Flow, Grh, Header, UDP_PORT, Verifier};
+
+use outbox::Outbox;
+
+/// As many full packets as one batch holds.
+const FRAME: u32 = 15 * 4096;
+/// More in flight than this only falls out of the cache.
+const WIDEST_WINDOW: usize = 1 << 20;
+const PASS_BATCHES: usize = 32;
+/// A socket is read in every pass for this many after it was last used, and then only now and then.
+const WARMTH: u32 = 1 << 16;
+const COLD_PERIOD: u32 = 64;
+
+/// Port 4791 on one of our addresses.
+struct Listener {
+    socket: Arc<Private>,
+    address: SocketAddr,
+    warmth: u32,
+}
+
+pub(crate) struct Udp {
+    /// In the order of the GID table.
+    listeners: Vec<Listener>,
+    outbox: Outbox,
+    inbox: Inbox,
+    verifier: Verifier,
+    counters: Counters,
+    /// The bytes that we may have in flight, on the guess that a peer's buffer is like ours.
+    window: u32,
+    /// The queue pairs that share the window.
+    pub senders: u32,
+    passes: u32,
+}
+
+impl Udp {
+    pub fn new(
+        addresses: &[NetAddress],
+        sockets: Vec<OwnedFd>,
+        counters: Counters,
+    ) -> io::Result<Self> {
+        if sockets.len() != addresses.len() {
+            return Err(rustix::io::Errno::MFILE.into());
+        }
+        // The kernel charges a packet up to twice its size, and ACKs need room too.
+        let buffer = sockets.first().map_or(Ok(0), |socket| udp::receive_buffer(socket.as_fd()))?;
+        let listeners = addresses.iter().zip(sockets).map(|(address, socket)| Listener {
+            socket: Arc::new(socket.into()),
+            address: udp::endpoint(address.ip, UDP_PORT, address.interface),
+            warmth: 0,
+        });
+        Ok(Self {
+            listeners: listeners.collect(),
+            outbox: Outbox::new(addresses, counters.clone()),
+            inbox: Inbox::default(),
+            verifier: Verifier::default(),
+            counters,
+            window: (buffer * 2 / 5).min(WIDEST_WINDOW) as u32,
+            senders: 0,
+            passes: 0,
+        })
+    }
+
+    /// The sockets that packets arrive on.
+    pub fn sockets(&self) -> impl Iterator<Item = Arc<Private>> {
+        self.listeners.iter().map(|listener| listener.socket.clone())
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        !self.listeners.is_empty()
+    }
+
+    /// Lets go of the port.
+    pub fn close(&mut self) {
+        self.listeners.clear();
+    }
+
+    pub fn carriage(&self) -> Carriage {
+        Carriage { frame: FRAME, window: Some(self.window / self.senders.max(1)) }
+    }
+
+    pub fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
+        let Some(listener) = self.listeners.get_mut(usize::from(frame.route.source_index)) else {
+            self.counters.dropped(Discard::Undeliverable);
+            return Ok(());
+        };
+        listener.warmth = WARMTH;
+        self.outbox.add(frame, fill)
+    }
+
+    /// Sends the batch that is being built.
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        self.outbox.flush();
+    }
+
+    /// Passes waiting packets to `deliver`, and says whether there were any. Unless `thorough`,
+    /// quiet sockets are mostly left out, since each costs a system call.
+    pub fn receive(
+        &mut self,
+        thorough: bool,
+        mut deliver: impl FnMut(&Packet<'_>) -> Result<(), Discard>,
+    ) -> bool {
+        self.passes = self.passes.wrapping_add(1);
+        let mut any = false;
+        for listener in &mut self.listeners {
+            if listener.warmth == 0 && !thorough && !self.passes.is_multiple_of(COLD_PERIOD) {
+                continue;
+            }
+            listener.warmth = listener.warmth.saturating_sub(1);
+            let (mut packets, mut bytes) = (0, 0);
+            for _ in 0..PASS_BATCHES {
+                let Some(batch) = self.inbox.receive(listener.socket.as_fd()) else { break };
+                (any, listener.warmth) = (true, WARMTH);
+                let flow = Flow { source: batch.source, dest: listener.address };
+                let mut grh = Grh {
+                    source: flow.source.ip().into(),
+                    dest: flow.dest.ip().into(),
+                    traffic_class: batch.marks.traffic_class,
+                    hop_limit: batch.marks.hop_limit,
+                    ..Grh::default()
+                };
+                for (index, packet) in batch.packets().enumerate() {
+                    grh.length = (8 + packet.len()) as u16;
+                    let parsed =
+                        self.verifier.verify(&flow, index as u16, packet).and_then(Header::decode);
+                    let delivered = parsed.map_err(Discard::from).and_then(|(header, payload)| {
+                        (packets, bytes) = (packets + 1, bytes + payload.len() as u64);
+                        deliver(&Packet { header, payload, unit: u32::MAX, grh: Some(&grh) })
+                    });
+                    if let Err(reason) = delivered {
+                        self.counters.dropped(reason);
+                    }
+                }
+                // The sender must hear from us well before its window is used up.
+                if bytes >= u64::from(self.window / 4) {
+                    break;
+                }
+            }
+            self.counters.add(Traffic::UdpPacketsReceived, packets);
+            self.counters.add(Traffic::UdpBytesReceived, bytes);
+        }
+        any
+    }
+}

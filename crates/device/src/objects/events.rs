@@ -1,0 +1,67 @@
+//! Asynchronous events.
+
+use std::sync::Arc;
+
+use anyverbs_sys::events::EventQueue;
+
+use super::{SessionId, Table};
+
+/// What happened. The values are those of `ibv_event_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// A completion queue has overflowed.
+    CqOverrun = 0,
+    /// A QP has stopped for a reason that no completion can report.
+    QpFatal = 1,
+    /// A QP has stopped over a peer's invalid request.
+    QpInvalidRequest = 2,
+    /// A QP has stopped over a peer's wrong key, range or right.
+    QpAccess = 3,
+    /// A QP in RTR has received its first packet.
+    Established = 4,
+    /// A send queue has drained.
+    SendQueueDrained = 5,
+    /// The device has failed.
+    DeviceFatal = 8,
+    /// A shared receive queue has fallen below its limit.
+    SrqLimit = 15,
+    /// A stopped QP takes no more receives from its shared queue.
+    LastReceive = 16,
+}
+
+/// An event, and whom it is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AsyncEvent {
+    /// What happened.
+    pub kind: EventKind,
+    /// The object's token, or 0 for the device.
+    pub token: u64,
+}
+
+/// Where an object's events go.
+#[derive(Clone, Copy, Debug)]
+pub struct Owner {
+    /// The context that it was made in.
+    pub session: SessionId,
+    /// What its events carry. No other live object of the session may have the same.
+    pub token: u64,
+}
+
+/// The open contexts, each with its queue of events.
+pub(crate) type Sessions = Table<SessionId, Arc<EventQueue<AsyncEvent>>>;
+
+impl Owner {
+    pub(crate) fn raise(self, sessions: &Sessions, kind: EventKind) {
+        if let Some(events) = sessions.find(self.session) {
+            events.push(AsyncEvent { kind, token: self.token });
+        }
+    }
+
+    /// Withdraws the events that the program has not taken, before the object goes.
+    pub(crate) fn withdraw(self, sessions: &Sessions) {
+        if let Some(events) = sessions.find(self.session) {
+            events.remove(|event| event.token == self.token);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The device as the transport sees it from one queue pair.
+
+use anyverbs_transport::{Bind, Completion, Denial, Domain, Event, Failure, Host, Place, Receive};
+use anyverbs_wire::{AtomicOp, Qpn, Rkey};
+
+use super::keys::denial;
+use super::{CqId, EventKind, Owner, QpId, Resources, SrqId};
+
+/// The objects that a queue pair is tied to.
+#[derive(Clone, Copy)]
+pub(crate) struct Ties {
+    pub id: QpId,
+    pub number: Qpn,
+    pub owner: Owner,
+    pub domain: Domain,
+    pub send_cq: Option<CqId>,
+    pub receive_cq: Option<CqId>,
+    pub srq: Option<SrqId>,
+    /// Where the XRC receive that is being filled will complete.
+    pub xrc_cq: Option<CqId>,
+}
+
+pub(crate) struct QpHost<'a> {
+    pub resources: &'a mut Resources,
+    pub ties: &'a mut Ties,
+}
+
+impl Host for QpHost<'_> {
+    #[inline(always)]
+    fn check(&self, place: Place) -> Result<(), Denial> {
+        self.resources.keys.resolve(place, self.ties.number).map(drop)
+    }
+
+    #[inline(always)]
+    fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial> {
+        let (memory, offset) = self.resources.keys.resolve(place, self.ties.number)?;
+        memory.read(offset, into).map_err(denial)
+    }
+
+    #[inline(always)]
+    fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial> {
+        let (memory, offset) = self.resources.keys.resolve(place, self.ties.number)?;
+        memory.write(offset, from).map_err(denial)
+    }
+
+    fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial> {
+        let (memory, offset) = self.resources.keys.resolve(place, self.ties.number)?;
+        match op {
+            AtomicOp::FetchAdd(add) => memory.fetch_add(offset, add),
+            AtomicOp::CompareSwap { compare, swap } => memory.compare_swap(offset, compare, swap),
+        }
+        .map_err(denial)
+    }
+
+    fn bind(&mut self, domain: Domain, bind: &Bind) -> Result<(), Denial> {
+        self.resources.grants_stale = true;
+        self.resources.keys.bind(domain, self.ties.number, bind)
+    }
+
+    fn invalidate(&mut self, domain: Domain, key: Rkey) -> Result<(), Denial> {
+        self.resources.grants_stale = true;
+        self.resources.keys.invalidate(domain, key)
+    }
+
+    fn shared_domain(&self, srq: u32) -> Option<Domain> {
+        let srq = self.resources.srqs.find(SrqId::from_number(srq))?;
+        srq.xrc.filter(|&(domain, _)| domain == self.ties.domain).map(|_| srq.queue.domain())
+    }
+
+    fn take_shared(&mut self, srq: Option<u32>, into: &mut Receive) -> bool {
+        let id = srq.map(SrqId::from_number).or(self.ties.srq);
+        let Some(srq) = id.and_then(|id| self.resources.srqs.find_mut(id)) else { return false };
+        if !srq.queue.take(into) {
+            return false;
+        }
+        self.ties.xrc_cq = srq.xrc.map(|(_, cq)| cq);
+        if srq.queue.held() < srq.limit {
+            srq.limit = 0;
+            srq.owner.raise(&self.resources.sessions, EventKind::SrqLimit);
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, completion: Completion) {
+        let ties = &self.ties;
+        let cq = if completion.work.is_receive() {
+            ties.receive_cq.or(ties.xrc_cq)
+        } else {
+            ties.send_cq
+        };
+        if let Some(cq) = cq {
+            self.resources.complete(cq, ties.id, ties.number, completion);
+        }
+    }
+
+    fn event(&mut self, event: Event) {
+        self.resources.grants_stale |= event == Event::Stopped;
+        let kind = match event {
+            Event::Established => EventKind::Established,
+            Event::Drained => EventKind::SendQueueDrained,
+            Event::Refused(Failure::RequestAccess(_)) => EventKind::QpAccess,
+            Event::Refused(_) => EventKind::QpInvalidRequest,
+            Event::Stopped if self.ties.srq.is_some() => EventKind::LastReceive,
+            Event::Stopped => return,
+        };
+        self.ties.owner.raise(&self.resources.sessions, kind);
+    }
+}
+
+impl SrqId {
+    /// The number by which XRC requests name it. Programs take 0 for none.
+    pub fn number(self) -> u32 {
+        self.0 + 1
+    }
+
+    fn from_number(number: u32) -> Self {
+        Self(number.wrapping_sub(1))
+    }
+}

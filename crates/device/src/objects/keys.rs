@@ -1,0 +1,277 @@
+//! Memory regions and windows, by key. [`Keys::resolve`] is the only way from a key to memory.
+
+use std::collections::VecDeque;
+
+use anyverbs_sys::memory::{Fault, Region};
+use anyverbs_transport::{Access, Bind, Denial, Domain, Place, limits};
+use anyverbs_wire::{Qpn, Rkey};
+
+use crate::Error;
+
+/// A freed position rests until this many others have been freed after it.
+const REST: usize = 256;
+
+/// How a window is bound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WindowKind {
+    /// Type 1: for any QP of its domain, and bound anew at will.
+    Domain,
+    /// Type 2: for the QP that bound it, until it is invalidated.
+    Qp,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Region { windows: u32 },
+    Window { kind: WindowKind, region: Option<u32>, qp: Option<Qpn> },
+}
+
+struct Entry {
+    key: u32,
+    domain: Domain,
+    access: Access,
+    /// The address by which requests name the first byte.
+    start: u64,
+    memory: Region,
+    role: Role,
+}
+
+/// A key is four random bits, a masked position of 20 bits, and a byte that starts random and
+/// that a window's user may change.
+pub(crate) struct Keys {
+    entries: Vec<Option<Entry>>,
+    freed: VecDeque<usize>,
+    mask: u32,
+    random: fastrand::Rng,
+}
+
+impl Default for Keys {
+    fn default() -> Self {
+        let mut random = fastrand::Rng::with_seed(anyverbs_sys::random());
+        Self { entries: Vec::new(), freed: VecDeque::new(), mask: random.u32(..), random }
+    }
+}
+
+pub(crate) fn denial(fault: Fault) -> Denial {
+    match fault {
+        Fault::Bounds => Denial::Range,
+        Fault::Unmapped => Denial::Unmapped,
+        Fault::Alignment => Denial::Alignment,
+    }
+}
+
+/// What a peer may change, this process must be allowed to.
+fn needs_local_write(access: Access) -> bool {
+    access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+}
+
+impl Keys {
+    #[inline(always)]
+    fn position(&self, key: u32) -> usize {
+        ((key >> 8 ^ self.mask) % limits::KEYS) as usize
+    }
+
+    /// The entry that a key names, whatever its low byte.
+    fn named(&mut self, key: u32) -> Option<&mut Entry> {
+        let position = self.position(key);
+        self.entries.get_mut(position)?.as_mut().filter(|entry| entry.key >> 8 == key >> 8)
+    }
+
+    /// The memory under a place's key, and the offset of the place in it. `qp` is the QP that asks.
+    #[inline(always)]
+    pub fn resolve(&self, place: Place, qp: Qpn) -> Result<(&Region, u64), Denial> {
+        let entry = self.entries.get(self.position(place.key)).and_then(Option::as_ref);
+        let entry = entry.filter(|entry| entry.key == place.key).ok_or(Denial::Key)?;
+        if let Role::Window { region, qp: bound_to, .. } = entry.role {
+            if region.is_none() || !place.access.intersects(Access::REMOTE) {
+                return Err(Denial::Key);
+            }
+            if bound_to.is_some_and(|bound_to| bound_to != qp) {
+                return Err(Denial::Domain);
+            }
+        }
+        if entry.domain != place.domain {
+            return Err(Denial::Domain);
+        }
+        if !entry.access.contains(place.access) {
+            return Err(Denial::Rights);
+        }
+        // An address below the start wraps to an offset beyond any length.
+        let offset = place.address.wrapping_sub(entry.start);
+        let inside = entry
+            .memory
+            .length()
+            .checked_sub(offset)
+            .is_some_and(|left| u64::from(place.length) <= left);
+        if inside || place.length == 0 { Ok((&entry.memory, offset)) } else { Err(Denial::Range) }
+    }
+
+    fn insert(
+        &mut self,
+        domain: Domain,
+        access: Access,
+        start: u64,
+        memory: Region,
+        role: Role,
+    ) -> Result<u32, Error> {
+        let full = self.entries.len() == limits::KEYS as usize;
+        let position = match self.freed.len() > REST || full {
+            true => self
+                .freed
+                .pop_front()
+                .ok_or(Error::Exhausted("memory region or window", limits::KEYS))?,
+            false => {
+                self.entries.push(None);
+                self.entries.len() - 1
+            }
+        };
+        let masked = (position as u32 ^ self.mask) % limits::KEYS;
+        // Programs use 0 and all ones for "no key".
+        let key = self.random.u32(1..15) << 28 | masked << 8 | self.random.u32(..256);
+        self.entries[position] = Some(Entry { key, domain, access, start, memory, role });
+        Ok(key)
+    }
+
+    /// Checks what a region is to be, and returns the address of its first byte.
+    pub fn check_region(memory: &Region, start: u64, access: Access) -> Result<u64, Error> {
+        if needs_local_write(access) && !access.contains(Access::LOCAL_WRITE) {
+            return Err(Error::Invalid("remote write and atomic access need local write access"));
+        }
+        if access.contains(Access::FLUSH_PERSISTENT) {
+            return Err(Error::Unsupported("flushing to persistence"));
+        }
+        let start = if access.contains(Access::ZERO_BASED) { 0 } else { start };
+        start
+            .checked_add(memory.length())
+            .ok_or(Error::Invalid("the region's addresses wrap around"))?;
+        Ok(start)
+    }
+
+    pub fn register(
+        &mut self,
+        domain: Domain,
+        memory: Region,
+        start: u64,
+        access: Access,
+    ) -> Result<u32, Error> {
+        self.insert(domain, access, start, memory, Role::Region { windows: 0 })
+    }
+
+    /// Changes a region under the same key, and returns its old domain.
+    pub fn reregister(
+        &mut self,
+        key: u32,
+        domain: Domain,
+        memory: Region,
+        start: u64,
+        access: Access,
+    ) -> Result<Domain, Error> {
+        let entry = self.unshared(key)?;
+        (entry.memory, entry.start, entry.access) = (memory, start, access);
+        Ok(std::mem::replace(&mut entry.domain, domain))
+    }
+
+    pub fn create_window(&mut self, domain: Domain, kind: WindowKind) -> Result<u32, Error> {
+        self.insert(
+            domain,
+            Access::empty(),
+            0,
+            Region::default(),
+            Role::Window { kind, region: None, qp: None },
+        )
+    }
+
+    fn unshared(&mut self, key: u32) -> Result<&mut Entry, Error> {
+        match self.named(key).ok_or(Error::Unknown("memory region or window"))? {
+            Entry { role: Role::Region { windows: 1.. }, .. } => Err(Error::Busy("memory region")),
+            entry => Ok(entry),
+        }
+    }
+
+    /// Removes a region or window, and returns its domain.
+    pub fn remove(&mut self, key: u32) -> Result<Domain, Error> {
+        let domain = self.unshared(key)?.domain;
+        self.unbind(key);
+        let position = self.position(key);
+        self.entries[position] = None;
+        self.freed.push_back(position);
+        Ok(domain)
+    }
+
+    /// The keys of some domains, windows before the regions that they may hold.
+    pub fn of_domains(&self, domains: &[Domain]) -> Vec<u32> {
+        let mut found: Vec<_> =
+            self.entries.iter().flatten().filter(|entry| domains.contains(&entry.domain)).collect();
+        found.sort_by_key(|entry| matches!(entry.role, Role::Region { .. }));
+        found.into_iter().map(|entry| entry.key).collect()
+    }
+
+    fn count_window(&mut self, region: u32, more: bool) {
+        if let Some(Entry { role: Role::Region { windows }, .. }) = self.named(region) {
+            *windows = if more { *windows + 1 } else { *windows - 1 };
+        }
+    }
+
+    fn unbind(&mut self, key: u32) {
+        if let Some(Entry { role: Role::Window { region, .. }, memory, .. }) = self.named(key) {
+            *memory = Region::default();
+            if let Some(region) = region.take() {
+                self.count_window(region, false);
+            }
+        }
+    }
+
+    pub fn bind(&mut self, domain: Domain, qp: Qpn, bind: &Bind) -> Result<(), Denial> {
+        let window = self.named(bind.key.0).ok_or(Denial::Key)?;
+        let Role::Window { kind, region: bound, .. } = window.role else { return Err(Denial::Key) };
+        if window.domain != domain {
+            return Err(Denial::Domain);
+        }
+        let zero_based = bind.access.contains(Access::ZERO_BASED);
+        let allowed = match kind {
+            WindowKind::Domain => !zero_based,
+            WindowKind::Qp => bound.is_none() && bind.length > 0,
+        };
+        if !allowed {
+            return Err(Denial::Window);
+        }
+        // Binding a type 1 window to nothing is how it is invalidated.
+        let memory = if bind.length == 0 {
+            None
+        } else {
+            let write =
+                if needs_local_write(bind.access) { Access::LOCAL_WRITE } else { Access::empty() };
+            let place = Place {
+                domain,
+                key: bind.region.0,
+                address: bind.address,
+                length: 0,
+                access: Access::BIND | write,
+            };
+            let (memory, offset) = self.resolve(place, qp)?;
+            Some(memory.part(offset, bind.length).map_err(denial)?)
+        };
+        self.unbind(bind.key.0);
+        let region = memory.is_some().then_some(bind.region.0);
+        region.into_iter().for_each(|region| self.count_window(region, true));
+        *self.named(bind.key.0).ok_or(Denial::Key)? = Entry {
+            key: bind.key.0,
+            domain,
+            access: bind.access & Access::REMOTE,
+            start: if zero_based { 0 } else { bind.address },
+            memory: memory.unwrap_or_default(),
+            role: Role::Window { kind, region, qp: (kind == WindowKind::Qp).then_some(qp) },
+        };
+        Ok(())
+    }
+
+    pub fn invalidate(&mut self, domain: Domain, key: Rkey) -> Result<(), Denial> {
+        let entry = self.named(key.0).filter(|entry| entry.key == key.0).ok_or(Denial::Key)?;
+        match entry.role {
+            _ if entry.domain != domain => return Err(Denial::Domain),
+            Role::Window { kind: WindowKind::Qp, .. } => self.unbind(key.0),
+            _ => return Err(Denial::Window),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! The verbs objects of a process.
+
+mod cq;
+mod events;
+mod host;
+mod keys;
+mod qps;
+mod table;
+
+use anyverbs_transport::{Domain, ReceiveQueue};
+
+pub(crate) use cq::{Arming, Cq};
+pub use cq::{Entry, Notifier};
+pub(crate) use events::Sessions;
+pub use events::{AsyncEvent, EventKind, Owner};
+pub(crate) use host::{QpHost, Ties};
+pub(crate) use keys::Keys;
+pub use keys::WindowKind;
+pub(crate) use qps::{Qps, Queued};
+pub use table::{CqId, QpId, SessionId, SrqId};
+pub(crate) use table::{Table, Users};
+
+/// A protection domain, or an XRC domain.
+pub(crate) struct Protection {
+    pub session: SessionId,
+    pub users: Users,
+}
+
+/// A shared receive queue.
+pub(crate) struct Srq {
+    pub queue: ReceiveQueue,
+    pub owner: Owner,
+    /// An event is due when fewer receives than this are left; 0 when disarmed.
+    pub limit: u32,
+    /// For XRC, the domain whose QPs may use it, and where its completions go.
+    pub xrc: Option<(Domain, CqId)>,
+    pub users: Users,
+}
+
+/// All that queue pairs share.
+#[derive(Default)]
+pub(crate) struct Resources {
+    pub sessions: Sessions,
+    pub domains: Table<Domain, Protection>,
+    pub keys: Keys,
+    pub cqs: Table<CqId, Cq>,
+    pub srqs: Table<SrqId, Srq>,
+    /// Something that a grant rests on has changed, and the lock must not be released before
+    /// all grants are revoked.
+    pub grants_stale: bool,
+    /// A completion queue has overflowed, and its QPs are yet to be stopped.
+    pub overrun: bool,
+    /// Counts completion events, each of which wakes a thread of the program.
+    pub notifications: u32,
+    /// Completion queues that are armed.
+    pub armed: u32,
+}
+
+impl Resources {
+    /// Counts one more, or one fewer, user of each of these; or of none, if any does not exist.
+    pub fn count_users(
+        &mut self,
+        domains: [Option<Domain>; 2],
+        cqs: [Option<CqId>; 2],
+        srq: Option<SrqId>,
+        more: bool,
+    ) -> Result<(), crate::Error> {
+        for counting in [false, true] {
+            let count = |users: &mut Users| {
+                if counting {
+                    users.count(more);
+                }
+            };
+            for id in domains.into_iter().flatten() {
+                count(&mut self.domains.get(id)?.users);
+            }
+            for id in cqs.into_iter().flatten() {
+                count(&mut self.cqs.get(id)?.users);
+            }
+            if let Some(id) = srq {
+                count(&mut self.srqs.get(id)?.users);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! Objects by id.
+
+use std::marker::PhantomData;
+
+use anyverbs_transport::{Domain, limits};
+use slab::Slab;
+
+use crate::Error;
+
+pub(crate) trait Id: Copy {
+    const NOUN: &str;
+    const LIMIT: u32;
+    fn new(key: usize) -> Self;
+    fn key(self) -> usize;
+}
+
+macro_rules! id {
+    ($name:ident, $noun:literal, $limit:expr) => {
+        impl Id for $name {
+            const NOUN: &str = $noun;
+            const LIMIT: u32 = $limit;
+
+            #[inline(always)]
+            fn new(key: usize) -> Self {
+                Self(key as u32)
+            }
+
+            #[inline(always)]
+            fn key(self) -> usize {
+                self.0 as usize
+            }
+        }
+    };
+    (pub $name:ident, $noun:literal, $limit:expr) => {
+        #[doc = concat!("Names a ", $noun, ".")]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub struct $name(pub u32);
+        id!($name, $noun, $limit);
+    };
+}
+
+id!(Domain, "protection domain", limits::OBJECTS);
+id!(pub SessionId, "device context", limits::OBJECTS);
+id!(pub CqId, "completion queue", limits::OBJECTS);
+id!(pub SrqId, "shared receive queue", limits::OBJECTS);
+id!(pub QpId, "queue pair", limits::QPS);
+
+pub(crate) struct Table<I, T>(Slab<T>, PhantomData<I>);
+
+impl<I, T> Default for Table<I, T> {
+    fn default() -> Self {
+        Self(Slab::new(), PhantomData)
+    }
+}
+
+impl<I: Id, T> Table<I, T> {
+    /// The id that the next object will get.
+    pub fn next_id(&self) -> Result<I, Error> {
+        if self.0.len() >= I::LIMIT as usize {
+            return Err(Error::Exhausted(I::NOUN, I::LIMIT));
+        }
+        Ok(I::new(self.0.vacant_key()))
+    }
+
+    pub fn insert(&mut self, object: T) -> Result<I, Error> {
+        self.next_id().map(|_| I::new(self.0.insert(object)))
+    }
+
+    #[inline(always)]
+    pub fn find(&self, id: I) -> Option<&T> {
+        self.0.get(id.key())
+    }
+
+    #[inline(always)]
+    pub fn find_mut(&mut self, id: I) -> Option<&mut T> {
+        self.0.get_mut(id.key())
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, id: I) -> Result<&mut T, Error> {
+        match self.0.get_mut(id.key()) {
+            Some(object) => Ok(object),
+            None => Err(Error::Unknown(I::NOUN)),
+        }
+    }
+
+    pub fn remove(&mut self, id: I) -> Result<T, Error> {
+        self.0.try_remove(id.key()).ok_or(Error::Unknown(I::NOUN))
+    }
+
+    /// Removes an object that no other uses.
+    pub fn remove_unused(&mut self, id: I, users: impl Fn(&T) -> &Users) -> Result<T, Error> {
+        if users(self.get(id)?).0 > 0 { Err(Error::Busy(I::NOUN)) } else { self.remove(id) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
+        self.0.iter().map(|(key, object)| (I::new(key), object))
+    }
+
+    pub fn ids_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<I> {
+        self.iter().filter(|(_, object)| wanted(object)).map(|(id, _)| id).collect()
+    }
+}
+
+/// How many other objects refer to one.
+#[derive(Debug, Default)]
+pub(crate) struct Users(u32);
+
+impl Users {
+    /// Counts one more, or one fewer.
+    pub fn count(&mut self, more: bool) {
+        self.0 = if more { self.0 + 1 } else { self.0.saturating_sub(1) };
+    }
+}

@@ -1,0 +1,152 @@
+//! The port: its addresses and MTU, and the choice of a way to each peer.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use anyverbs_control::NetAddress;
+use anyverbs_sys::interfaces::{self, Address};
+use anyverbs_transport::{Route, limits};
+use anyverbs_wire::{Gid, Mtu};
+
+use crate::Error;
+
+/// IPv6, UDP, the longest transport headers that have a payload, and the CRC, rounded up.
+const OVERHEAD: u32 = 96;
+
+/// One entry of the GID table.
+#[derive(Clone, Debug)]
+pub struct GidEntry {
+    /// The address.
+    pub gid: Gid,
+    /// The name of its interface.
+    pub interface: String,
+    /// The index of its interface.
+    pub index: u32,
+}
+
+/// The way to a peer, as a program gives it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Path {
+    /// The peer's address.
+    pub dest: Gid,
+    /// The position of our own in the GID table.
+    pub source_index: u8,
+    /// The IPv6 flow label.
+    pub flow_label: u32,
+    /// The traffic class or type of service.
+    pub traffic_class: u8,
+    /// The hop limit; 0 is the system's default.
+    pub hop_limit: u8,
+}
+
+/// The port as it was when the device was opened.
+#[derive(Clone, Debug)]
+pub struct Port {
+    /// The addresses of the network interface come first.
+    addresses: Vec<GidEntry>,
+    on_network: usize,
+    mtu: Mtu,
+}
+
+fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+impl Port {
+    /// Reads the host's addresses. `net` is the interface that reaches other hosts.
+    pub fn new(net: Option<&str>) -> Result<Self, Error> {
+        let mut all = interfaces::addresses()?;
+        // Shared memory needs no interface, so this address is there even while loopback is down.
+        let loopback = IpAddr::V4(Ipv4Addr::LOCALHOST);
+        let choices = names(&all);
+        if !all.iter().any(|address| address.ip == loopback) {
+            all.push(Address { ip: loopback, interface: "lo".into(), index: 1 });
+        }
+        // An IPv4 alias is listed as "eth0:1".
+        let chosen = |address: &Address| {
+            net.is_some_and(|net| address.interface.split(':').next() == Some(net))
+        };
+        all.sort_by_key(|it| {
+            (!chosen(it), it.ip != loopback, it.ip.is_ipv6(), is_link_local(it.ip))
+        });
+        let on_network = all.iter().filter(|address| chosen(address)).count().min(limits::GIDS);
+
+        let mut mtu = Mtu::B4096;
+        if let Some(net) = net {
+            let bytes = interfaces::mtu(net)
+                .map_err(|_| Error::UnknownInterface(net.into(), choices.clone()))?;
+            if on_network == 0 {
+                return Err(Error::NoAddress(net.into(), choices));
+            }
+            let fitting =
+                (1..=5).filter_map(Mtu::from_code).rfind(|mtu| mtu.bytes() + OVERHEAD <= bytes);
+            mtu = fitting.ok_or(Error::TinyMtu(net.into(), bytes))?;
+        }
+        let entry =
+            |it: Address| GidEntry { gid: it.ip.into(), interface: it.interface, index: it.index };
+        Ok(Self { addresses: all.into_iter().map(entry).collect(), on_network, mtu })
+    }
+
+    /// The GID table.
+    pub fn gids(&self) -> &[GidEntry] {
+        &self.addresses[..self.addresses.len().min(limits::GIDS)]
+    }
+
+    /// The active MTU.
+    pub fn mtu(&self) -> Mtu {
+        self.mtu
+    }
+
+    /// The node's GUID: locally administered, and made from its first address.
+    pub fn guid(&self) -> u64 {
+        let address = u128::from_be_bytes(self.addresses[0].gid.0);
+        0x02 << 56 | (address as u64 ^ (address >> 72) as u64) & u64::MAX >> 8
+    }
+
+    /// The addresses on which other hosts reach us. They are the first of the GID table.
+    pub(crate) fn network(&self) -> Vec<NetAddress> {
+        let address = |entry: &GidEntry| NetAddress { ip: entry.gid.ip(), interface: entry.index };
+        self.addresses[..self.on_network].iter().map(address).collect()
+    }
+
+    /// Whether an address is one of this host's.
+    pub fn is_local(&self, gid: Gid) -> bool {
+        gid.ip().is_loopback() || self.addresses.iter().any(|entry| entry.gid == gid)
+    }
+
+    /// Checks a path and chooses its link.
+    pub fn route(&self, path: &Path) -> Result<Route, Error> {
+        let &Path { dest, source_index, flow_label, traffic_class, hop_limit } = path;
+        let gids = self.gids();
+        let source = gids
+            .get(usize::from(source_index))
+            .ok_or(Error::GidIndex(source_index, gids.len() - 1))?
+            .gid;
+        if dest.ip().is_unspecified() {
+            return Err(Error::NoGid);
+        }
+        let reaches_out = usize::from(source_index) < self.on_network
+            && source.ip().is_ipv4() == dest.ip().is_ipv4();
+        let local = self.is_local(dest) || (dest.ip().is_multicast() && !reaches_out);
+        match (local || reaches_out, self.on_network) {
+            (true, _) => Ok(Route {
+                source,
+                dest,
+                flow_label,
+                traffic_class,
+                hop_limit,
+                source_index,
+                local,
+            }),
+            (false, 0) => Err(Error::NoNetwork(dest)),
+            (false, _) => Err(Error::WrongSource(dest, source)),
+        }
+    }
+}
+
+fn names(addresses: &[Address]) -> String {
+    let mut names: Vec<_> =
+        addresses.iter().map(|address| address.interface.escape_debug().to_string()).collect();
+    names.sort();
+    names.dedup();
+    if names.is_empty() { "(no interface has an address)".into() } else { names.join(", ") }
+}

@@ -1,0 +1,95 @@
+//! The device's thread: it makes progress while the program does not, and listens to the daemon.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use anyverbs_control::{Identity, ToClient};
+use anyverbs_sys::fork::Private;
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use crate::attention::{Plan, TICK, Vigil};
+use crate::device::Shared;
+
+/// Why a wait ended.
+#[derive(Default)]
+struct Woken {
+    doorbell: bool,
+    daemon: bool,
+}
+
+pub(crate) fn run(shared: &Shared) {
+    anyverbs_sys::spawn::prefer_short_slices();
+    let (identity, mut vigil) = (Identity::current(), Vigil::default());
+    let (mut woken, mut last_wait) = (Woken::default(), Instant::now());
+    let mut sockets: Vec<Arc<Private>> = Vec::new();
+    let mut turns = 0u32;
+    while !shared.closing.load(SeqCst) {
+        if woken.daemon && !hear_daemon(shared, &identity) {
+            return;
+        }
+        let mut engine = shared.lock();
+        let plan = engine.thread_turn(&mut vigil, woken.doorbell || woken.daemon);
+        turns = turns.wrapping_add(1);
+        let timeout = match plan {
+            Plan::Sleep { timeout, network } => {
+                sockets.extend(engine.links.udp.sockets().filter(|_| network));
+                timeout
+            }
+            // Under a stream that never ends, the daemon must still be heard.
+            Plan::Again if turns.is_multiple_of(64) && last_wait.elapsed() > TICK => {
+                Some(Duration::ZERO)
+            }
+            Plan::Again => {
+                drop(engine);
+                woken = Woken::default();
+                // The lock is not fair, and the program may want it.
+                std::hint::spin_loop();
+                continue;
+            }
+        };
+        drop(engine);
+        woken = wait(shared, &sockets, timeout);
+        sockets.clear();
+        last_wait = Instant::now();
+    }
+}
+
+fn wait(shared: &Shared, sockets: &[Arc<Private>], timeout: Option<Duration>) -> Woken {
+    const MOST: usize = 2 + crate::links::MOST_SOCKETS;
+    let mut watched = [shared.doorbell.as_fd(), shared.daemon.as_fd()]
+        .into_iter()
+        .chain(sockets.iter().map(AsFd::as_fd));
+    let mut fds: [PollFd<'_>; MOST] = std::array::from_fn(|_| {
+        PollFd::from_borrowed_fd(watched.next().unwrap_or(shared.doorbell.as_fd()), PollFlags::IN)
+    });
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    // An interrupted wait is a short one.
+    let _ = rustix::event::poll(&mut fds[..MOST.min(2 + sockets.len())], timeout.as_ref());
+    let woken =
+        Woken { doorbell: !fds[0].revents().is_empty(), daemon: !fds[1].revents().is_empty() };
+    if woken.doorbell {
+        shared.doorbell.clear();
+    }
+    woken
+}
+
+/// Acts on the daemon's messages. Returns false if it has ended.
+fn hear_daemon(shared: &Shared, identity: &Identity) -> bool {
+    loop {
+        match shared.daemon.try_receive() {
+            Ok((ToClient::Linked(slot, peer), fds)) => {
+                shared.lock().on_linked(slot, peer.pid_for(identity), fds)
+            }
+            Ok((ToClient::Gone(slot), _)) => shared.lock().on_gone(slot),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
+            _ => {
+                crate::report(crate::Error::Fatal);
+                shared.lock().on_daemon_gone();
+                return false;
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Completion queues.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::objects::{Arming, Cq, Users};
+use crate::{CqId, Device, Entry, Error, Notifier, Owner};
+
+/// What a completion queue is to be.
+#[derive(Clone, Debug)]
+pub struct CqSpec {
+    /// Where its events go, and the token that they carry.
+    pub owner: Owner,
+    /// The least number of completions that it must hold.
+    pub entries: u32,
+    /// Its completion channel.
+    pub notifier: Option<Arc<Notifier>>,
+    /// Whether completions record their time.
+    pub timestamps: bool,
+    /// Whether an overflow only loses the oldest completion.
+    pub ignore_overrun: bool,
+}
+
+impl Device {
+    /// Makes a completion queue, and returns it with its true size.
+    pub fn create_cq(&self, spec: CqSpec) -> Result<(CqId, u32), Error> {
+        let mut cq = Cq {
+            entries: VecDeque::new(),
+            capacity: 0,
+            owner: spec.owner,
+            notifier: spec.notifier,
+            arming: Arming::Off,
+            timestamps: spec.timestamps,
+            forgiving: spec.ignore_overrun,
+            overrun: false,
+            users: Users::default(),
+        };
+        let capacity = cq.resize(spec.entries)?;
+        Ok((self.hold_working()?.resources.cqs.insert(cq)?, capacity))
+    }
+
+    /// Changes a queue's size and keeps its completions in order. Returns the true size.
+    pub fn resize_cq(&self, id: CqId, entries: u32) -> Result<u32, Error> {
+        self.hold_working()?.resources.cqs.get(id)?.resize(entries)
+    }
+
+    /// Destroys a queue that nothing completes to. Its events that are still queued go with it.
+    pub fn destroy_cq(&self, id: CqId) -> Result<(), Error> {
+        let resources = &mut self.hold()?.resources;
+        let cq = resources.cqs.remove_unused(id, |cq| &cq.users)?;
+        resources.armed -= u32::from(cq.arming != Arming::Off);
+        cq.owner.withdraw(&resources.sessions);
+        cq.notifier
+            .iter()
+            .for_each(|notifier| drop(notifier.remove(|&token| token == cq.owner.token)));
+        Ok(())
+    }
+
+    /// Asks for one event: at the next completion, or at the next solicited or failed one.
+    pub fn arm_cq(&self, id: CqId, solicited_only: bool) -> Result<(), Error> {
+        let mut engine = self.hold()?;
+        let cq = engine.resources.cqs.get(id)?;
+        if cq.notifier.is_some() {
+            let before = cq.arming;
+            cq.arming = before.max(if solicited_only { Arming::Solicited } else { Arming::Next });
+            engine.resources.armed += u32::from(before == Arming::Off);
+            engine.attention.on_arming();
+        }
+        Ok(())
+    }
+
+    /// Makes progress, and passes up to `most` completions to `take`, each with its position.
+    #[inline(always)]
+    pub fn poll_cq(
+        &self,
+        id: CqId,
+        most: usize,
+        mut take: impl FnMut(usize, &Entry),
+    ) -> Result<usize, Error> {
+        let mut held = self.hold()?;
+        let engine = &mut *held;
+        if engine.resources.cqs.get(id)?.entries.is_empty() || engine.attention.is_pass_due() {
+            engine.program_pass();
+        }
+        let cq = engine.resources.cqs.get(id)?;
+        let count = most.min(cq.entries.len());
+        if cq.overrun && cq.entries.is_empty() {
+            return Err(Error::Overrun);
+        }
+        for position in 0..count {
+            let Some(entry) = cq.entries.front() else { break };
+            take(position, entry);
+            if entry.completion.frees > 0
+                && let Some(queued) = engine.qps.table.find_mut(entry.qp)
+            {
+                queued.qp.free_sends(entry.completion.frees);
+            }
+            cq.entries.pop_front();
+        }
+        if count > 0 && cq.entries.is_empty() {
+            // This moves the ring back to its start, so a large one uses little of its memory.
+            cq.entries.clear();
+        }
+        if engine.after_poll(count > 0) {
+            drop(held);
+            std::thread::yield_now();
+        }
+        Ok(count)
+    }
+}

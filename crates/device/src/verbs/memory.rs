@@ -1,0 +1,68 @@
+//! Memory regions and windows.
+
+use anyverbs_sys::memory::Region;
+use anyverbs_transport::{Access, Domain};
+
+use crate::objects::Keys;
+use crate::{Device, Error, WindowKind};
+
+/// Checks a region and brings its pages in, which may take long and so holds no lock.
+fn prepare(memory: &Region, start: u64, access: Access) -> Result<u64, Error> {
+    let start = Keys::check_region(memory, start, access)?;
+    if !access.contains(Access::ON_DEMAND) {
+        memory.populate(access.contains(Access::LOCAL_WRITE)).map_err(|_| Error::Unmapped)?;
+    }
+    Ok(start)
+}
+
+impl Device {
+    /// Registers memory, which requests then address from `start`. The key is local and remote.
+    pub fn register(
+        &self,
+        domain: Domain,
+        memory: Region,
+        start: u64,
+        access: Access,
+    ) -> Result<u32, Error> {
+        let start = prepare(&memory, start, access)?;
+        let resources = &mut self.hold_working()?.resources;
+        let users = &mut resources.domains.get(domain)?.users;
+        resources.keys.register(domain, memory, start, access).inspect(|_| users.count(true))
+    }
+
+    /// Changes a region, which keeps its key.
+    pub fn reregister(
+        &self,
+        key: u32,
+        domain: Domain,
+        memory: Region,
+        start: u64,
+        access: Access,
+    ) -> Result<(), Error> {
+        let start = prepare(&memory, start, access)?;
+        let resources = &mut self.hold_working()?.resources;
+        resources.domains.get(domain)?;
+        let old = resources.keys.reregister(key, domain, memory, start, access)?;
+        resources.grants_stale = true;
+        resources.domains.get(old)?.users.count(false);
+        resources.domains.get(domain)?.users.count(true);
+        Ok(())
+    }
+
+    /// Makes an unbound window, and returns its key.
+    pub fn create_window(&self, domain: Domain, kind: WindowKind) -> Result<u32, Error> {
+        let resources = &mut self.hold_working()?.resources;
+        let users = &mut resources.domains.get(domain)?.users;
+        resources.keys.create_window(domain, kind).inspect(|_| users.count(true))
+    }
+
+    /// Removes a region or a window. When this returns, no byte is touched through it any more.
+    pub fn remove_key(&self, key: u32) -> Result<(), Error> {
+        let mut engine = self.hold()?;
+        // This comes first, since the key may be what keeps the memory mapped.
+        engine.links.shm.revoke_grants();
+        let domain = engine.resources.keys.remove(key)?;
+        engine.resources.domains.get(domain)?.users.count(false);
+        Ok(())
+    }
+}

@@ -1,0 +1,11 @@
+//! The verbs, as methods of [`Device`](crate::Device). Each checks all before it changes anything.
+
+mod completions;
+mod memory;
+mod qps;
+mod sessions;
+mod shared_queues;
+
+pub use completions::CqSpec;
+pub use qps::{Poster, QpReport, QpSpec};
+pub use shared_queues::{SrqReport, SrqSpec};

@@ -1,0 +1,55 @@
+//! Contexts and domains.
+
+use std::sync::Arc;
+
+use anyverbs_sys::events::EventQueue;
+use anyverbs_transport::Domain;
+
+use crate::objects::{Protection, Users};
+use crate::{AsyncEvent, Device, Error, SessionId};
+
+impl Device {
+    /// Opens a context, whose asynchronous events go to `events`.
+    pub fn open_session(&self, events: Arc<EventQueue<AsyncEvent>>) -> Result<SessionId, Error> {
+        self.hold_working()?.resources.sessions.insert(events)
+    }
+
+    /// Closes a context, and destroys what is left in it.
+    pub fn close_session(&self, session: SessionId) -> Result<(), Error> {
+        let engine = self.hold()?;
+        let resources = &engine.resources;
+        let qps = engine.qps.table.ids_where(|queued| queued.ties.owner.session == session);
+        let srqs = resources.srqs.ids_where(|srq| srq.owner.session == session);
+        let cqs = resources.cqs.ids_where(|cq| cq.owner.session == session);
+        let domains = resources.domains.ids_where(|domain| domain.session == session);
+        let keys = resources.keys.of_domains(&domains);
+        drop(engine);
+
+        // What another context still uses stays, until the device closes.
+        qps.into_iter().for_each(|id| drop(self.destroy_qp(id)));
+        srqs.into_iter().for_each(|id| drop(self.destroy_srq(id)));
+        cqs.into_iter().for_each(|id| drop(self.destroy_cq(id)));
+        keys.into_iter().for_each(|key| drop(self.remove_key(key)));
+        domains.into_iter().for_each(|id| drop(self.destroy_domain(id)));
+        self.hold()?.resources.sessions.remove(session).map(drop)
+    }
+
+    /// Makes a protection domain or an XRC domain.
+    pub fn create_domain(&self, session: SessionId) -> Result<Domain, Error> {
+        self.hold_working()?
+            .resources
+            .domains
+            .insert(Protection { session, users: Users::default() })
+    }
+
+    /// Destroys a domain that holds nothing.
+    pub fn destroy_domain(&self, domain: Domain) -> Result<(), Error> {
+        self.hold()?.resources.domains.remove_unused(domain, |domain| &domain.users).map(drop)
+    }
+
+    /// Counts an object that the caller keeps in a domain, such as an address handle, or its end.
+    pub fn count_in_domain(&self, domain: Domain, more: bool) -> Result<(), Error> {
+        self.hold()?.resources.domains.get(domain)?.users.count(more);
+        Ok(())
+    }
+}

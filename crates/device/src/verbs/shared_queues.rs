@@ -1,0 +1,114 @@
+//! Shared receive queues.
+
+use anyverbs_transport::{Domain, ReceiveQueue, Sge, limits};
+
+use crate::objects::{Resources, Srq, Users};
+use crate::{CqId, Device, Error, Owner, SrqId};
+
+/// What a shared receive queue is to be.
+#[derive(Clone, Copy, Debug)]
+pub struct SrqSpec {
+    /// Where its events go.
+    pub owner: Owner,
+    /// The domain of its buffers.
+    pub domain: Domain,
+    /// How many receives it holds.
+    pub depth: u32,
+    /// How many scatter-gather entries each may have.
+    pub sges: u32,
+    /// For XRC, the domain whose QPs may use it, and where its completions go.
+    pub xrc: Option<(Domain, CqId)>,
+}
+
+/// A shared receive queue's attributes. The layout is that of `ibv_srq_attr`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct SrqReport {
+    /// How many receives it holds.
+    pub depth: u32,
+    /// How many scatter-gather entries each may have.
+    pub sges: u32,
+    /// The armed limit, or 0.
+    pub limit: u32,
+}
+
+fn check_depth(depth: u32) -> Result<(), Error> {
+    Error::check_size("a shared receive queue's size", depth, 1, limits::SHARED_QUEUE_DEPTH)
+}
+
+impl Device {
+    /// Makes a shared receive queue.
+    pub fn create_srq(&self, spec: &SrqSpec) -> Result<SrqId, Error> {
+        check_depth(spec.depth)?;
+        Error::check_size("the number of scatter-gather entries", spec.sges, 0, limits::SGES)?;
+        let queue = ReceiveQueue::new(spec.domain, spec.depth, spec.sges.max(1));
+        let resources = &mut self.hold_working()?.resources;
+        resources.srqs.next_id()?;
+        count_users(resources, spec.domain, spec.xrc, true)?;
+        resources.srqs.insert(Srq {
+            queue,
+            owner: spec.owner,
+            limit: 0,
+            xrc: spec.xrc,
+            users: Users::default(),
+        })
+    }
+
+    /// Changes a queue's size, keeping its receives in order, or arms its limit.
+    pub fn modify_srq(
+        &self,
+        id: SrqId,
+        depth: Option<u32>,
+        limit: Option<u32>,
+    ) -> Result<(), Error> {
+        let mut engine = self.hold_working()?;
+        let srq = engine.resources.srqs.get(id)?;
+        let (new_depth, new_limit) =
+            (depth.unwrap_or(srq.queue.depth()), limit.unwrap_or(srq.limit));
+        check_depth(new_depth)?;
+        Error::check_size("a shared receive queue's limit", new_limit, 0, new_depth)?;
+        if depth.is_some() {
+            srq.queue.resize(new_depth).map_err(|_| Error::Shrink(srq.queue.held()))?;
+        }
+        srq.limit = new_limit;
+        Ok(())
+    }
+
+    /// A queue's attributes.
+    pub fn query_srq(&self, id: SrqId) -> Result<SrqReport, Error> {
+        let mut engine = self.hold()?;
+        let srq = engine.resources.srqs.get(id)?;
+        Ok(SrqReport { depth: srq.queue.depth(), sges: srq.queue.sges(), limit: srq.limit })
+    }
+
+    /// Destroys a queue that no QP uses.
+    pub fn destroy_srq(&self, id: SrqId) -> Result<(), Error> {
+        let resources = &mut self.hold()?.resources;
+        let srq = resources.srqs.remove_unused(id, |srq| &srq.users)?;
+        srq.owner.withdraw(&resources.sessions);
+        count_users(resources, srq.queue.domain(), srq.xrc, false)
+    }
+
+    /// Posts receives until one is refused.
+    #[inline(always)]
+    pub fn post_shared<'a>(
+        &self,
+        id: SrqId,
+        receives: impl Iterator<Item = (u64, &'a [Sge])>,
+    ) -> Result<(), Error> {
+        let mut engine = self.hold()?;
+        let queue = &mut engine.resources.srqs.get(id)?.queue;
+        receives.into_iter().try_for_each(|(id, sges)| queue.post(id, sges))?;
+        Ok(())
+    }
+}
+
+fn count_users(
+    resources: &mut Resources,
+    domain: Domain,
+    xrc: Option<(Domain, CqId)>,
+    more: bool,
+) -> Result<(), Error> {
+    let domains = [Some(domain), xrc.map(|(domain, _)| domain)];
+    resources.count_users(domains, [xrc.map(|(_, cq)| cq), None], None, more)
+}

@@ -1,0 +1,117 @@
+//! All that depends on the processor: routines that may fault, and the way out of them.
+//!
+//! The routines are leaves that use no stack. A fault inside one is recovered by moving the
+//! instruction pointer to `anyverbs_guarded_fault`, which returns false to their caller.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("anyverbs runs on x86-64 Linux");
+
+std::arch::global_asm!(
+    r#"
+    .macro anyverbs_entry name
+    .globl \name
+    .hidden \name
+    \name:
+    .endm
+
+    .pushsection .text
+    .p2align 6
+    anyverbs_entry anyverbs_guarded_copy
+        cmp rdx, 8
+        jb 6f
+        lea r9, [rdi + rdx - 8]
+        mov r8, [rsi + rdx - 8]
+        ja 2f
+    // The last eight bytes go last and in one store, for programs that watch them.
+    1:  mov [r9], r8
+        mov eax, 1
+        ret
+    2:  sub rdx, 8
+        cmp rdx, 16
+        ja 3f
+        mov rax, [rsi]
+        mov [rdi], rax
+        cmp rdx, 8
+        jbe 1b
+        mov rax, [rsi + rdx - 8]
+        mov [rdi + rdx - 8], rax
+        jmp 1b
+    3:  cmp rdx, 512
+        ja 5f
+        sub rdx, 16
+        xor ecx, ecx
+    4:  movups xmm0, [rsi + rcx]
+        movups [rdi + rcx], xmm0
+        add rcx, 16
+        cmp rcx, rdx
+        jb 4b
+        movups xmm0, [rsi + rdx]
+        movups [rdi + rdx], xmm0
+        jmp 1b
+    5:  mov rcx, rdx
+        rep movsb
+        jmp 1b
+    6:  cmp rdx, 4
+        jne 7f
+        mov eax, [rsi]
+        mov [rdi], eax
+        jmp 9f
+    7:  xor ecx, ecx
+    8:  cmp rcx, rdx
+        jae 9f
+        movzx eax, byte ptr [rsi + rcx]
+        mov [rdi + rcx], al
+        inc rcx
+        jmp 8b
+    9:  mov eax, 1
+        ret
+
+    anyverbs_entry anyverbs_guarded_fetch_add
+        lock xadd [rdi], rsi
+        mov [rdx], rsi
+        mov eax, 1
+        ret
+
+    anyverbs_entry anyverbs_guarded_compare_swap
+        mov rax, rsi
+        lock cmpxchg [rdi], rdx
+        mov [rcx], rax
+        mov eax, 1
+        ret
+
+    anyverbs_entry anyverbs_guarded_fault
+        xor eax, eax
+        ret
+    .popsection
+    .purgem anyverbs_entry
+    "#
+);
+
+unsafe extern "C" {
+    #[link_name = "anyverbs_guarded_copy"]
+    pub fn copy(to: *mut u8, from: *const u8, length: usize) -> bool;
+    #[link_name = "anyverbs_guarded_fetch_add"]
+    pub fn fetch_add(at: *mut u64, add: u64, old: &mut u64) -> bool;
+    #[link_name = "anyverbs_guarded_compare_swap"]
+    pub fn compare_swap(at: *mut u64, compare: u64, swap: u64, old: &mut u64) -> bool;
+    fn anyverbs_guarded_fault();
+}
+
+/// If the thread faulted in a guarded routine, makes that routine fail and returns true.
+pub fn recover(context: &mut libc::ucontext_t) -> bool {
+    let (start, exit) = (copy as *const () as i64, anyverbs_guarded_fault as *const () as i64);
+    let counter = &mut context.uc_mcontext.gregs[libc::REG_RIP as usize];
+    let guarded = (start..exit).contains(counter);
+    if guarded {
+        *counter = exit;
+    }
+    guarded
+}
+
+/// Starts to fetch a cache line that will be read soon.
+#[inline(always)]
+pub fn prefetch<T>(at: &T) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: a prefetch has no effect but on the cache, and SSE is part of x86-64.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(at).cast()) }
+}

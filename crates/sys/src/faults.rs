@@ -1,0 +1,132 @@
+//! Turns faults in registered memory into errors, and leaves all others to the program.
+//!
+//! Our handler stays in front. The program's own action is kept here and called from it, so
+//! whoever intercepts `sigaction` must route SIGSEGV and SIGBUS through [`sigaction`].
+
+use std::ffi::{c_int, c_void};
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
+use std::{mem, ptr};
+
+use libc::{SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV, siginfo_t};
+
+unsafe extern "C" {
+    /// glibc's other name for `sigaction`, which is not intercepted.
+    fn __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
+}
+
+/// What the program asked for. Its signal mask is kept by the kernel, with our handler.
+struct Wanted {
+    handler: AtomicUsize,
+    flags: AtomicI32,
+}
+
+static INSTALLED: AtomicBool = AtomicBool::new(false);
+static WANTED: [Wanted; 2] =
+    [const { Wanted { handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) } }; 2];
+
+fn wanted(signal: c_int) -> &'static Wanted {
+    &WANTED[usize::from(signal == SIGBUS)]
+}
+
+fn default_action() -> libc::sigaction {
+    // SAFETY: all zeros is SIG_DFL with no flags and an empty mask.
+    unsafe { mem::zeroed() }
+}
+
+fn current(signal: c_int) -> libc::sigaction {
+    let mut action = default_action();
+    // SAFETY: this only reads the action, into valid memory.
+    unsafe { __sigaction(signal, ptr::null(), &mut action) };
+    action
+}
+
+/// Records the program's action, and installs ours with the same stack, mask and flags.
+fn stand_in_for(signal: c_int, action: &libc::sigaction) {
+    wanted(signal).flags.store(action.sa_flags, SeqCst);
+    wanted(signal).handler.store(action.sa_sigaction, SeqCst);
+    let sa_flags = action.sa_flags & !SA_RESETHAND | SA_SIGINFO;
+    let ours =
+        libc::sigaction { sa_sigaction: on_fault as *const () as usize, sa_flags, ..*action };
+    // SAFETY: `on_fault` has the signature that SA_SIGINFO calls for, and is async-signal-safe.
+    unsafe { __sigaction(signal, &ours, ptr::null_mut()) };
+}
+
+/// Puts our handler in front of the program's, once.
+pub fn install() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        for signal in [SIGSEGV, SIGBUS] {
+            stand_in_for(signal, &current(signal));
+        }
+        INSTALLED.store(true, SeqCst);
+    });
+}
+
+/// Whether the program's calls for this signal must go through [`sigaction`].
+pub fn is_guarded(signal: c_int) -> bool {
+    matches!(signal, SIGSEGV | SIGBUS) && INSTALLED.load(SeqCst)
+}
+
+/// `sigaction` as the program is to see it.
+///
+/// # Safety
+/// That of `sigaction`.
+pub unsafe fn sigaction(
+    signal: c_int,
+    new: *const libc::sigaction,
+    old: *mut libc::sigaction,
+) -> c_int {
+    // SAFETY: the caller passes valid or null pointers. `new` is read before `old` is written,
+    // since they may be the same.
+    unsafe {
+        if !is_guarded(signal) {
+            return __sigaction(signal, new, old);
+        }
+        let new = new.as_ref().copied();
+        if let Some(old) = old.as_mut() {
+            let (sa_sigaction, sa_flags) =
+                (wanted(signal).handler.load(SeqCst), wanted(signal).flags.load(SeqCst));
+            *old = libc::sigaction { sa_sigaction, sa_flags, ..current(signal) };
+        }
+        if let Some(new) = new {
+            stand_in_for(signal, &new);
+        }
+    }
+    0
+}
+
+extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel passes a valid `siginfo_t` and `ucontext_t`. The handler that is called is
+    // one that the program installed, with the signature that its flags declare.
+    unsafe {
+        let sent = (*info).si_code <= 0;
+        if !sent && crate::arch::recover(&mut *context.cast()) {
+            return;
+        }
+        let (handler, flags) =
+            (wanted(signal).handler.load(SeqCst), wanted(signal).flags.load(SeqCst));
+        match handler {
+            SIG_IGN if sent => {}
+            SIG_DFL | SIG_IGN => {
+                // A real fault happens again on return, and then ends the process where it stands.
+                __sigaction(signal, &default_action(), ptr::null_mut());
+                if sent {
+                    libc::raise(signal);
+                }
+            }
+            _ => {
+                if flags & SA_RESETHAND != 0 {
+                    wanted(signal).handler.store(SIG_DFL, SeqCst);
+                }
+                if flags & SA_SIGINFO != 0 {
+                    mem::transmute::<usize, extern "C" fn(c_int, *mut siginfo_t, *mut c_void)>(
+                        handler,
+                    )(signal, info, context);
+                } else {
+                    mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal);
+                }
+            }
+        }
+    }
+}

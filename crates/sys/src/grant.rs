@@ -1,0 +1,190 @@
+//! Writing straight into a process that is not looking at its ring.
+//!
+//! The target publishes ranges that its own checks have passed, and can take them back. The
+//! writer keeps the system call's target vector in the shared table. So even if it is stopped
+//! between its last check and the call, the target can empty that vector and be sure that
+//! nothing more is written.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use crate::channel::LaneRef;
+use crate::fork::Generation;
+use crate::memory::Region;
+
+const ENTRIES: usize = 61;
+/// No honest write takes this long, and a dishonest peer must not hang us.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+#[repr(C)]
+struct Entry {
+    /// 0 when the entry is empty.
+    name: AtomicU64,
+    /// The range as the writer addresses it, and where that is in the target.
+    start: AtomicU64,
+    length: AtomicU64,
+    address: AtomicU64,
+}
+
+#[repr(C)]
+pub(crate) struct Table {
+    /// Changes between the emptying of an entry and any other change to it.
+    version: AtomicU64,
+    /// The target's life on the board when it made these grants.
+    life: AtomicU32,
+    /// The thread that is writing now, or 0.
+    writer: AtomicU32,
+    /// An `iovec`.
+    vector: [AtomicU64; 2],
+    entries: [Entry; ENTRIES],
+}
+
+impl Table {
+    fn entry(&self, name: u64) -> &Entry {
+        &self.entries[(name % ENTRIES as u64) as usize]
+    }
+}
+
+/// The target's side.
+pub struct Grantor {
+    lane: LaneRef,
+    any: bool,
+}
+
+impl Grantor {
+    pub(crate) fn new(lane: LaneRef) -> Self {
+        Self { lane, any: false }
+    }
+
+    /// Lets the peer write to `region`, which it addresses from `start`, under a name that is not
+    /// 0. The caller must [`revoke`](Self::revoke) before the region's memory may no longer change.
+    pub fn grant(&mut self, name: u64, start: u64, region: &Region, life: u32) {
+        let table = &self.lane.grants.0;
+        let entry = table.entry(name);
+        entry.name.store(0, SeqCst);
+        table.version.fetch_add(1, SeqCst);
+        table.life.store(life, SeqCst);
+        entry.start.store(start, SeqCst);
+        entry.length.store(region.length(), SeqCst);
+        entry.address.store(region.address(), SeqCst);
+        entry.name.store(name, SeqCst);
+        self.any = true;
+    }
+
+    /// Ends every grant. When this returns, the peer writes no more.
+    pub fn revoke(&mut self) {
+        if !std::mem::take(&mut self.any) {
+            return;
+        }
+        let table = &self.lane.grants.0;
+        table.entries.iter().for_each(|entry| entry.name.store(0, SeqCst));
+        table.version.fetch_add(1, SeqCst);
+        table.vector[1].store(0, SeqCst);
+        let since = Instant::now();
+        while may_be_writing(table.writer.load(SeqCst)) && since.elapsed() < PATIENCE {
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl Drop for Grantor {
+    fn drop(&mut self) {
+        self.revoke();
+    }
+}
+
+/// A thread is stopped only between system calls, and a dead one makes none.
+fn may_be_writing(thread: u32) -> bool {
+    let state = |stat: Vec<u8>| stat.get(stat.iter().rposition(|&byte| byte == b')')? + 2).copied();
+    thread != 0
+        && fs::read(format!("/proc/{thread}/stat"))
+            .ok()
+            .and_then(state)
+            .is_some_and(|state| !b"TtZX".contains(&state))
+}
+
+/// Why nothing, or not all, was written.
+#[derive(Debug)]
+pub enum Unwritten {
+    /// No grant covers the range, or the write failed in a way that the target can explain.
+    NotGranted,
+    /// The system does not let us write to that process, and will not next time.
+    Forbidden,
+}
+
+/// The writer's side.
+pub struct Grantee {
+    lane: LaneRef,
+}
+
+impl Grantee {
+    pub(crate) fn new(lane: LaneRef) -> Self {
+        Self { lane }
+    }
+
+    /// Whether there is a grant by this name.
+    #[inline]
+    pub fn holds(&self, name: u64) -> bool {
+        self.lane.grants.0.entry(name).name.load(SeqCst) == name
+    }
+
+    /// Writes `bytes` at `at` into process `pid`, the last eight last. `life` reads the target's
+    /// life from the board.
+    pub fn write(
+        &mut self,
+        pid: u32,
+        name: u64,
+        at: u64,
+        bytes: &[u8],
+        life: impl Fn() -> u32,
+    ) -> Result<(), Unwritten> {
+        let table = &self.lane.grants.0;
+        let (version, entry) = (table.version.load(SeqCst), table.entry(name));
+        if !self.holds(name) {
+            return Err(Unwritten::NotGranted);
+        }
+        let offset = at.checked_sub(entry.start.load(SeqCst)).ok_or(Unwritten::NotGranted)?;
+        let end = offset.checked_add(bytes.len() as u64);
+        end.filter(|&end| end <= entry.length.load(SeqCst)).ok_or(Unwritten::NotGranted)?;
+        table.vector[0].store(entry.address.load(SeqCst).wrapping_add(offset), SeqCst);
+        table.vector[1].store(bytes.len() as u64, SeqCst);
+        table.writer.store(thread_id(), SeqCst);
+
+        let life = life();
+        let valid =
+            table.version.load(SeqCst) == version && life != 0 && life == table.life.load(SeqCst);
+        let (body, tail) = bytes.split_at(bytes.len().saturating_sub(8));
+        let local = [io::IoSlice::new(body), io::IoSlice::new(tail)];
+        // SAFETY: `IoSlice` and the vector are laid out as `iovec`s. Our own memory is only read.
+        let written = valid.then(|| unsafe {
+            crate::checked(libc::process_vm_writev(
+                pid as i32,
+                local.as_ptr().cast(),
+                2,
+                table.vector.as_ptr().cast(),
+                1,
+                0,
+            ))
+        });
+        table.writer.store(0, SeqCst);
+        match written {
+            Some(Ok(count)) if count as usize == bytes.len() => Ok(()),
+            Some(Err(error)) if error.raw_os_error() != Some(libc::EFAULT) => {
+                Err(Unwritten::Forbidden)
+            }
+            _ => Err(Unwritten::NotGranted),
+        }
+    }
+}
+
+fn thread_id() -> u32 {
+    thread_local!(static KNOWN: Cell<Option<(Generation, u32)>> = const { Cell::new(None) });
+    if let Some((_, id)) = KNOWN.get().filter(|(generation, _)| generation.is_current()) {
+        return id;
+    }
+    let id = rustix::thread::gettid().as_raw_nonzero().get() as u32;
+    KNOWN.set(Some((Generation::current(), id)));
+    id
+}

@@ -1,0 +1,36 @@
+//! The operating system and raw memory, behind interfaces that are safe to call.
+//!
+//! Apart from the C ABI, all of anyverbs' `unsafe` code is here. Nothing here knows RDMA.
+
+#![allow(unsafe_code)]
+
+mod arch;
+pub mod board;
+pub mod channel;
+pub mod doorbell;
+pub mod events;
+pub mod faults;
+pub mod fork;
+pub mod grant;
+pub mod interfaces;
+mod mapping;
+pub mod memory;
+pub mod ring;
+pub mod seqpacket;
+pub mod spawn;
+pub mod udp;
+
+use std::io;
+
+/// Turns a C call's -1 into the error that it stands for.
+fn checked<T: PartialOrd + Default>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Unpredictable bits, from the kernel.
+pub fn random() -> u64 {
+    let mut bytes = [0; 8];
+    // So short a request is never cut off. If it is refused, zeros cost secrecy and not correctness.
+    let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
+    u64::from_ne_bytes(bytes)
+}

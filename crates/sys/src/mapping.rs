@@ -1,0 +1,82 @@
+//! A structure in memory that several processes share.
+
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::fork::Generation;
+
+/// A type that other processes may change at any time.
+///
+/// # Safety
+/// Every bit pattern must be valid for it, and all of it must be atomics or `UnsafeCell`s.
+pub(crate) unsafe trait Shareable: Sync {}
+
+#[derive(Debug)]
+pub(crate) struct Mapping<T> {
+    at: NonNull<T>,
+    made_in: Generation,
+}
+
+// SAFETY: a mapping only hands out shared references, and `T` is `Sync`.
+unsafe impl<T: Shareable> Send for Mapping<T> {}
+// SAFETY: as above.
+unsafe impl<T: Shareable> Sync for Mapping<T> {}
+
+impl<T: Shareable> Mapping<T> {
+    /// A file of zeros for one `T`. It is sealed, so that no process can make another's access fault.
+    pub fn create(name: &str) -> io::Result<OwnedFd> {
+        let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, size_of::<T>() as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(file)
+    }
+
+    pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
+        let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+        if !sealed || fs::fstat(file)?.st_size as usize != size_of::<T>() {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "shared memory of the wrong shape",
+            ));
+        }
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses the address, and the advice concerns only this mapping.
+        let at = unsafe {
+            let at = mm::mmap(ptr::null_mut(), size_of::<T>(), rights, MapFlags::SHARED, file, 0)?;
+            let _ = mm::madvise(at, size_of::<T>(), Advice::LinuxDontFork);
+            at
+        };
+        let at = NonNull::new(at.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { at, made_in: Generation::current() })
+    }
+}
+
+impl<T: Shareable> Deref for Mapping<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is page-aligned, large enough and cannot shrink; `Shareable` does the rest.
+        unsafe { self.at.as_ref() }
+    }
+}
+
+impl<T> Drop for Mapping<T> {
+    fn drop(&mut self) {
+        // A child never had the mapping, and may have something else at its address.
+        if self.made_in.is_current() {
+            // SAFETY: no reference outlives the mapping.
+            let _ = unsafe { mm::munmap(self.at.as_ptr().cast(), size_of::<T>()) };
+        }
+    }
+}
+
+/// Keeps its content away from other cache lines, and from those that a processor pairs with them.
+#[derive(Debug)]
+#[repr(C, align(128))]
+pub(crate) struct Apart<T>(pub T);

@@ -1,0 +1,224 @@
+//! A ring of frames from one process to another.
+//!
+//! A frame is a slot of one cache line, which holds its head and, if that fits, its payload.
+//! Longer payloads go in order through a ring of bytes. A slot says itself that it is valid, so a
+//! small frame costs the transfer of one line.
+//!
+//! **Safety contract.** The other process may write anything anywhere in the ring at any time.
+//! Each end keeps its own positions in private memory and derives every address from those and
+//! from lengths that it has bounded, so no content of the ring can lead outside it. A head is
+//! copied out before anyone looks at it; a long payload is only ever copied, never interpreted.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicU64, Ordering::*};
+
+use crate::channel::LaneRef;
+use crate::mapping::Apart;
+
+const SLOTS: u32 = 1024;
+const BYTES: u32 = 512 << 10;
+const LINE: u32 = 64;
+/// Slots that only urgent frames may take.
+const RESERVE: u32 = 128;
+
+/// The room in a slot for a head and a short payload.
+pub const SLOT_ROOM: usize = 56;
+/// The longest payload.
+pub const MAX_PAYLOAD: usize = 64 << 10;
+
+#[repr(C, align(64))]
+struct Slot {
+    /// From the top: the lap (16 bits), tag (8), head length (8) and payload length (32).
+    word: AtomicU64,
+    body: UnsafeCell<[u8; SLOT_ROOM]>,
+}
+
+#[repr(C, align(4096))]
+pub(crate) struct Ring {
+    bytes: UnsafeCell<[u8; BYTES as usize]>,
+    slots: [Slot; SLOTS as usize],
+    consumed: Apart<AtomicU64>,
+}
+
+// SAFETY: the cells are accessed only as the module's contract describes.
+unsafe impl Sync for Ring {}
+
+/// How far an end has come. Both counts wrap.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Position {
+    slots: u32,
+    bytes: u32,
+}
+
+impl Position {
+    #[inline(always)]
+    fn lap(self) -> u64 {
+        u64::from((self.slots / SLOTS + 1) as u16)
+    }
+
+    /// Where the next frame's payload starts if it is too long for the slot, and the position after.
+    #[inline(always)]
+    fn after(self, head: usize, length: usize) -> (Option<usize>, Self) {
+        let slots = self.slots.wrapping_add(1);
+        if head + length <= SLOT_ROOM {
+            return (None, Self { slots, ..self });
+        }
+        let (size, to_end) = ((length as u32).next_multiple_of(LINE), BYTES - self.bytes % BYTES);
+        let start = self.bytes.wrapping_add(if size > to_end { to_end } else { 0 });
+        (Some((start % BYTES) as usize), Self { slots, bytes: start.wrapping_add(size) })
+    }
+}
+
+/// The end that writes frames.
+pub struct Producer {
+    lane: LaneRef,
+    produced: Position,
+    /// The consumer's position when it was last read.
+    consumed: Position,
+}
+
+impl Producer {
+    pub(crate) fn new(lane: LaneRef) -> Self {
+        Self { lane, produced: Position::default(), consumed: Position::default() }
+    }
+
+    fn refresh(&mut self) {
+        let word = self.lane.ring.consumed.0.load(Acquire);
+        self.consumed = Position { slots: word as u32, bytes: (word >> 32) as u32 };
+    }
+
+    #[inline(always)]
+    fn reaches(&mut self, next: Position, urgent: bool) -> bool {
+        let limit = if urgent { SLOTS } else { SLOTS - RESERVE };
+        let fits = |consumed: Position| {
+            next.slots.wrapping_sub(consumed.slots) <= limit
+                && next.bytes.wrapping_sub(consumed.bytes) <= BYTES
+        };
+        fits(self.consumed) || {
+            self.refresh();
+            fits(self.consumed)
+        }
+    }
+
+    /// Whether a frame with any head and this payload would be taken now.
+    pub fn has_room(&mut self, length: usize) -> bool {
+        self.reaches(self.produced.after(SLOT_ROOM, length).1, false)
+    }
+
+    /// Adds a frame, or returns `Ok(false)` if there is no room. `head` writes the head and returns
+    /// its length, at most `HEAD`; `fill` writes the payload. If that fails, nothing is added.
+    #[inline(always)]
+    pub fn push<const HEAD: usize, E>(
+        &mut self,
+        tag: u8,
+        urgent: bool,
+        head: impl FnOnce(&mut [u8; HEAD]) -> usize,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<bool, E> {
+        const { assert!(HEAD <= SLOT_ROOM) };
+        assert!(length <= MAX_PAYLOAD);
+        // The head's length is not known yet, so ask for the room that the longest would need.
+        if !self.reaches(self.produced.after(HEAD, length).1, urgent) {
+            return Ok(false);
+        }
+        let ring = &self.lane.ring;
+        let slot = &ring.slots[(self.produced.slots % SLOTS) as usize];
+        // SAFETY: the consumer has passed this slot, and does not read it until it is published.
+        let body = unsafe { &mut *slot.body.get() };
+        let head = head(body.first_chunk_mut().expect("HEAD fits the slot"));
+        let (start, next) = self.produced.after(head, length);
+        fill(match start {
+            None => &mut body[head..head + length],
+            // SAFETY: `after` keeps the range within the ring, and the consumer has passed it.
+            Some(start) => unsafe {
+                std::slice::from_raw_parts_mut(ring.bytes.get().cast::<u8>().add(start), length)
+            },
+        })?;
+        let word =
+            self.produced.lap() << 48 | u64::from(tag) << 40 | (head as u64) << 32 | length as u64;
+        slot.word.store(word, Release);
+        self.produced = next;
+        Ok(true)
+    }
+
+    /// If frames wait to be taken, a number that changes whenever one is.
+    pub fn backlog(&mut self) -> Option<u32> {
+        if self.consumed != self.produced {
+            self.refresh();
+        }
+        (self.consumed != self.produced).then_some(self.consumed.slots)
+    }
+}
+
+/// The peer has written a slot that no producer would.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+/// The end that reads frames.
+pub struct Consumer {
+    lane: LaneRef,
+    consumed: Position,
+}
+
+impl Consumer {
+    pub(crate) fn new(lane: LaneRef) -> Self {
+        Self { lane, consumed: Position::default() }
+    }
+
+    #[inline(always)]
+    fn slot(&self, ahead: u32) -> &Slot {
+        &self.lane.ring.slots[(self.consumed.slots.wrapping_add(ahead) % SLOTS) as usize]
+    }
+
+    /// Whether a frame is waiting.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        // Frames often come in pairs, an ACK and a reply, and the two misses can overlap.
+        crate::arch::prefetch(self.slot(1));
+        self.slot(0).word.load(Acquire) >> 48 == self.consumed.lap()
+    }
+
+    /// Shows the next frame's tag, head and payload to `take`, and returns the payload's length.
+    /// Its room stays taken until [`release`](Self::release).
+    #[inline(always)]
+    pub fn pop(&mut self, take: impl FnOnce(u8, &[u8], &[u8])) -> Result<Option<usize>, Corrupt> {
+        let slot = self.slot(0);
+        let word = slot.word.load(Acquire);
+        if word >> 48 != self.consumed.lap() {
+            return Ok(None);
+        }
+        let (tag, head, length) =
+            ((word >> 40) as u8, usize::from((word >> 32) as u8), word as u32 as usize);
+        if head > SLOT_ROOM || length > MAX_PAYLOAD {
+            return Err(Corrupt);
+        }
+        // SAFETY: the slot is published. A volatile copy is read once, whatever the peer does.
+        let body = unsafe {
+            std::mem::transmute::<[u64; 7], [u8; SLOT_ROOM]>(
+                slot.body.get().cast::<[u64; 7]>().read_volatile(),
+            )
+        };
+        let (start, next) = self.consumed.after(head, length);
+        let payload = match start {
+            None => &body[head..head + length],
+            // SAFETY: `after` keeps the range within the ring, and the producer has published it.
+            Some(start) => unsafe {
+                std::slice::from_raw_parts(
+                    self.lane.ring.bytes.get().cast::<u8>().add(start),
+                    length,
+                )
+            },
+        };
+        take(tag, &body[..head], payload);
+        self.consumed = next;
+        Ok(Some(length))
+    }
+
+    /// Gives the room of all frames taken so far back to the producer.
+    #[inline(always)]
+    pub fn release(&self) {
+        let Position { slots, bytes } = self.consumed;
+        self.lane.ring.consumed.0.store(u64::from(bytes) << 32 | u64::from(slots), Release);
+    }
+}

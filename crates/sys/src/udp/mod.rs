@@ -1,0 +1,117 @@
+//! UDP in batches: one system call moves many packets of one size.
+
+mod inbox;
+mod send;
+
+use std::ffi::c_int;
+use std::io;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+pub use inbox::{Batch, Inbox};
+pub use send::{MAX_BATCH, MAX_SEGMENTS, Marks, send};
+
+/// What sockets ask for; the kernel gives no more than `net.core.rmem_max` and `wmem_max` allow.
+const BUFFER: usize = 4 << 20;
+
+/// A socket address. `interface` is the scope of a link-local IPv6 address, and else ignored.
+pub fn endpoint(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {
+    match ip {
+        IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, interface).into(),
+        IpAddr::V4(_) => SocketAddr::new(ip, port),
+    }
+}
+
+fn set<T>(socket: impl AsFd, level: c_int, name: c_int, value: T) -> io::Result<()> {
+    let (fd, size) = (socket.as_fd().as_raw_fd(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the value has the size that is given.
+    crate::checked(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), size) })
+        .map(drop)
+}
+
+/// An unconnected socket that never fragments. Linux gives such a socket's IPv4 packets the
+/// identification 0, and the packets of a batch 0, 1, 2 and so on.
+fn socket(address: SocketAddr) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = net::socket_with(
+        family,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
+    if address.is_ipv4() {
+        set(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+    } else {
+        set(&socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+        // An address cannot otherwise be bound while duplicate detection runs.
+        set(&socket, libc::IPPROTO_IP, libc::IP_FREEBIND, 1)?;
+    }
+    sockopt::set_socket_send_buffer_size(&socket, BUFFER)?;
+    Ok(socket)
+}
+
+/// A socket that only sends, from `address`.
+pub fn sender(address: SocketAddr) -> io::Result<OwnedFd> {
+    let socket = socket(address)?;
+    sockopt::set_socket_recv_buffer_size(&socket, 0)?;
+    net::bind(&socket, &address)?;
+    Ok(socket)
+}
+
+fn receiver(address: SocketAddr) -> io::Result<OwnedFd> {
+    let socket = socket(address)?;
+    let options: &[_] = match address {
+        SocketAddr::V4(_) => {
+            &[(libc::IPPROTO_IP, libc::IP_RECVTOS), (libc::IPPROTO_IP, libc::IP_RECVTTL)]
+        }
+        SocketAddr::V6(_) => &[
+            (libc::IPPROTO_IPV6, libc::IPV6_RECVTCLASS),
+            (libc::IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT),
+            // RoCEv2 senders leave the UDP checksum at 0.
+            (libc::IPPROTO_UDP, libc::UDP_NO_CHECK6_RX),
+        ],
+    };
+    options.iter().try_for_each(|&(level, name)| set(&socket, level, name, 1))?;
+    // Without coalescing, packets still arrive.
+    let _ = set(&socket, libc::IPPROTO_UDP, libc::UDP_GRO, 1);
+    Ok(socket)
+}
+
+/// The first socket of a group that shares `address`. It fails if anyone has the address. Each
+/// packet goes to the member whose position is the packet's byte at `steering_byte`.
+pub fn found_group(address: SocketAddr, steering_byte: u32) -> io::Result<OwnedFd> {
+    // A socket that shares would silently join another program's group.
+    net::bind(socket(address)?, &address)?;
+    let socket = join_group(address)?;
+    let instruction = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let mut code = [
+        instruction(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, steering_byte),
+        instruction(libc::BPF_RET | libc::BPF_A, 0),
+    ];
+    let program = libc::sock_fprog { len: 2, filter: code.as_mut_ptr() };
+    set(&socket, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)?;
+    Ok(socket)
+}
+
+/// The next member of a group. Closing a member moves the last one into its position.
+pub fn join_group(address: SocketAddr) -> io::Result<OwnedFd> {
+    let socket = receiver(address)?;
+    sockopt::set_socket_reuseport(&socket, true)?;
+    net::bind(&socket, &address)?;
+    Ok(socket)
+}
+
+/// Empties a member and sizes its buffer, for a new user or for none.
+pub fn reset_member(socket: BorrowedFd<'_>, in_use: bool) -> io::Result<()> {
+    sockopt::set_socket_recv_buffer_size(socket, 0)?;
+    // A flood could refill it for ever, and what is left does no harm.
+    (0..BUFFER / 256).find(|_| net::recv(socket, &mut [0; 1], net::RecvFlags::DONTWAIT).is_err());
+    Ok(sockopt::set_socket_recv_buffer_size(socket, if in_use { BUFFER } else { 0 })?)
+}
+
+/// The bytes of kernel memory that packets waiting on this socket may take.
+pub fn receive_buffer(socket: BorrowedFd<'_>) -> io::Result<usize> {
+    Ok(sockopt::socket_recv_buffer_size(socket)?)
+}
