@@ -103,6 +103,11 @@ impl Attention {
         self.rouse(Posture::Deferring);
     }
 
+    /// The sockets that the thread is to watch have changed.
+    pub fn on_new_socket(&mut self) {
+        self.kick = true;
+    }
+
     #[inline(always)]
     pub fn take_kick(&mut self) -> bool {
         self.kick && std::mem::take(&mut self.kick)

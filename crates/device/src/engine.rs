@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyverbs_control::{Counters, Slot, Traffic};
 use anyverbs_sys::board::Mark;
 use anyverbs_transport::{Access, Discard, Frame, Kind, Packet, Place};
-use anyverbs_wire::{Body, Mtu};
+use anyverbs_wire::{Body, Mtu, Qpn};
 
 use crate::attention::Attention;
 use crate::links::{Delivery, Links, Origin};
@@ -74,7 +74,9 @@ fn deliver(
     origin: Origin,
     wants_grant: bool,
 ) -> Delivery {
-    let queued = qps.numbered(packet.header.dest).ok_or(Discard::UnknownQp)?;
+    let Some(queued) = qps.numbered(packet.header.dest) else {
+        return deliver_to_group(qps, resources, packet).map(|()| None);
+    };
     let (attributes, kind) = (queued.qp.attributes(), queued.qp.kind());
     let from_peer = match origin {
         Origin::Local(slot) => attributes.route.local && Slot::of(attributes.dest) == slot,
@@ -100,6 +102,25 @@ fn deliver(
         }
         _ => Ok(None),
     }
+}
+
+/// Hands a multicast datagram to each member of its group. It is dropped only if none takes it.
+fn deliver_to_group(
+    qps: &mut Qps,
+    resources: &mut Resources,
+    packet: &Packet<'_>,
+) -> Result<(), Discard> {
+    let grh =
+        packet.grh.filter(|_| packet.header.dest == Qpn::MULTICAST).ok_or(Discard::UnknownQp)?;
+    let mut outcome = Err(Discard::UnknownQp);
+    for &id in qps.groups.members(grh.dest) {
+        if let Some(queued) = qps.table.find_mut(id) {
+            let (qp, mut host) = queued.with(resources);
+            let taken = qp.receive(packet, &mut host);
+            outcome = outcome.or(taken);
+        }
+    }
+    outcome
 }
 
 impl Engine {
@@ -159,7 +180,10 @@ impl Engine {
         let Self { qps, resources, schedule, links: Links { shm, udp, .. }, counters, .. } = self;
         udp.receive(driver == Driver::Thread, |packet| {
             let slot = Slot::of(packet.header.dest);
-            let Some(&grh) = packet.grh.filter(|_| slot != counters.slot) else {
+            let Some(&grh) = packet
+                .grh
+                .filter(|_| slot != counters.slot && packet.header.dest != Qpn::MULTICAST)
+            else {
                 return deliver((qps, resources, schedule), packet, Origin::Addressed, false)
                     .map(drop);
             };

@@ -3,7 +3,7 @@
 use std::io;
 
 use anyverbs_control::{ConnectError, NameError, Refusal};
-use anyverbs_transport::{ModifyError, PostError};
+use anyverbs_transport::{Denial, ModifyError, PostError};
 use anyverbs_wire::Gid;
 use rustix::io::Errno;
 
@@ -48,6 +48,8 @@ pub enum Error {
     Unsupported(&'static str),
     #[error("the memory is not mapped, or is not writable and the access rights need it to be")]
     Unmapped,
+    #[error(transparent)]
+    Denied(Denial),
     #[error("the completion queue has overflowed")]
     Overrun,
 
@@ -92,7 +94,7 @@ impl Error {
             Self::Fatal | Self::Inherited => Errno::IO,
             Self::Busy(_) => Errno::BUSY,
             Self::Unsupported(_) => Errno::OPNOTSUPP,
-            Self::Unmapped => Errno::FAULT,
+            Self::Unmapped | Self::Denied(Denial::Range) => Errno::FAULT,
             Self::Overrun => Errno::OVERFLOW,
             Self::NoNetwork(_) | Self::WrongSource(..) => Errno::NETUNREACH,
             _ => Errno::INVAL,

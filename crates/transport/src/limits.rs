@@ -26,3 +26,9 @@ pub const PROCESSES: u8 = 254;
 pub const GIDS: usize = 64;
 /// The smallest ACK timeout code in force, 17 ms. A software peer can be off its core for that long.
 pub const MIN_TIMEOUT: u8 = 12;
+/// Multicast groups that one process has joined.
+pub const GROUPS: u32 = 512;
+/// Queue pairs of one process in one multicast group.
+pub const GROUP_MEMBERS: u32 = 1024;
+/// Bytes of device memory in one process.
+pub const DEVICE_MEMORY: u64 = 256 << 10;

@@ -5,14 +5,14 @@ mod shm;
 mod udp;
 
 use anyverbs_control::Slot;
-use anyverbs_transport::{Carriage, Fill, Frame, Link, Route, Unsent};
+use anyverbs_transport::{Carriage, Fill, Frame, Link, Route, Unsent, limits};
 use anyverbs_wire::{Qpn, Reth};
 
 pub(crate) use shm::{Delivery, Shm};
 pub(crate) use udp::Udp;
 
 /// The most sockets that packets arrive on.
-pub(crate) const MOST_SOCKETS: usize = anyverbs_transport::limits::GIDS;
+pub(crate) const MOST_SOCKETS: usize = limits::GIDS + limits::GROUPS as usize;
 
 /// One queue pair sends at most this many bytes before others, and the other direction, get a turn.
 const TURN: usize = 1 << 20;
@@ -44,6 +44,13 @@ impl Links {
     pub fn start_turn(&mut self) {
         self.turn = TURN;
     }
+
+    /// Sends a datagram to this fabric's members of a group, and to the network's.
+    #[cold]
+    fn send_to_group(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
+        self.shm.send_to_group(frame, &mut fill)?;
+        if frame.route.local { Ok(()) } else { self.udp.send(frame, fill) }
+    }
 }
 
 impl Link for Links {
@@ -56,6 +63,7 @@ impl Link for Links {
     fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
         self.turn = self.turn.checked_sub(frame.length).ok_or(Unsent::Blocked)?;
         match frame.route.local {
+            _ if frame.header.dest == Qpn::MULTICAST => self.send_to_group(frame, fill)?,
             true => self.shm.send(Slot::of(frame.header.dest), frame, fill)?,
             false => self.udp.send(frame, fill)?,
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyverbs_control::{Connection, Counters, Slot, ToDaemon, Traffic};
+use anyverbs_sys::board::Mark;
 use anyverbs_sys::channel::{self, End, Inbound, Outbound};
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::memory::Region;
@@ -169,6 +170,38 @@ impl Shm {
             Service::Ud { .. } => self.send_addressed(slot, frame, grh(&frame), fill),
             _ => self.push(slot, frame, 0, fill),
         }
+    }
+
+    /// Sends a datagram to every process that is in any group: to all of them now, or to none yet.
+    pub fn send_to_group(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
+        let (mut members, mut ready) = ([false; 256], true);
+        for slot in (0..=u8::MAX).map(Slot) {
+            if !self.counters.board.has(Mark::Multicast, slot.0)
+                || self.contacts[slot.index()] == Contact::Void
+            {
+                continue;
+            }
+            members[slot.index()] = true;
+            match self.position(slot).map(|at| &mut self.peers[at]) {
+                Some(peer) if !peer.stalled => {
+                    let room = peer.out.ring.has_room(Grh::LEN + frame.length);
+                    if !room {
+                        peer.out.set_starved(true);
+                    }
+                    ready &= room;
+                }
+                Some(_) => {}
+                None => {
+                    self.reach(slot);
+                    ready = false;
+                }
+            }
+        }
+        if !ready {
+            return Err(Unsent::Blocked);
+        }
+        let mut members = (0..=u8::MAX).map(Slot).filter(|slot| members[slot.index()]);
+        members.try_for_each(|slot| self.send_addressed(slot, frame, grh(&frame), &mut fill))
     }
 
     /// Sends a frame with its routing header.

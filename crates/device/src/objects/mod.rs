@@ -2,6 +2,7 @@
 
 mod cq;
 mod events;
+mod groups;
 mod host;
 mod keys;
 mod qps;

@@ -4,6 +4,7 @@ use anyverbs_control::Slot;
 use anyverbs_transport::Qp;
 use anyverbs_wire::Qpn;
 
+use super::groups::Groups;
 use super::{QpHost, QpId, Resources, Table, Ties};
 use crate::Error;
 use crate::schedule::Lists;
@@ -25,6 +26,7 @@ impl Queued {
 
 pub(crate) struct Qps {
     pub table: Table<QpId, Box<Queued>>,
+    pub groups: Groups,
     slot: Slot,
     /// For the low 16 bits of each number, one more than its QP's id, or 0.
     by_number: Vec<u16>,
@@ -36,6 +38,7 @@ impl Qps {
     pub fn new(slot: Slot) -> Self {
         Self {
             table: Table::default(),
+            groups: Groups::default(),
             slot,
             by_number: vec![0; 1 << 16],
             cursor: anyverbs_sys::random() as u16,

@@ -1,7 +1,8 @@
 //! Memory regions and windows.
 
 use anyverbs_sys::memory::Region;
-use anyverbs_transport::{Access, Domain};
+use anyverbs_transport::{Access, Denial, Domain, Place, Sge};
+use anyverbs_wire::Qpn;
 
 use crate::objects::Keys;
 use crate::{Device, Error, WindowKind};
@@ -47,6 +48,27 @@ impl Device {
         resources.domains.get(old)?.users.count(false);
         resources.domains.get(domain)?.users.count(true);
         Ok(())
+    }
+
+    /// Checks a range of an on-demand region for `access`, and with `populate` brings its pages in.
+    pub fn prefetch(
+        &self,
+        domain: Domain,
+        range: &Sge,
+        access: Access,
+        populate: bool,
+    ) -> Result<(), Error> {
+        let &Sge { address, length, key } = range;
+        let place =
+            Place { domain, key: key.0, address, length, access: access | Access::ON_DEMAND };
+        let part = |(memory, offset): (&Region, u64)| {
+            memory.part(offset, length.into()).map_err(|_| Denial::Range)
+        };
+        let memory = self.hold()?.resources.keys.resolve(place, Qpn::default()).and_then(part);
+        match memory.map_err(Error::Denied)? {
+            memory if populate => memory.populate(!access.is_empty()).map_err(|_| Error::Unmapped),
+            _ => Ok(()),
+        }
     }
 
     /// Makes an unbound window, and returns its key.

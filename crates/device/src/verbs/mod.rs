@@ -2,6 +2,7 @@
 
 mod completions;
 mod memory;
+mod multicast;
 mod qps;
 mod sessions;
 mod shared_queues;

@@ -172,6 +172,9 @@ impl Device {
     /// Destroys a queue pair. Its work ends without completions, and its queued events go too.
     pub fn destroy_qp(&self, id: QpId) -> Result<(), Error> {
         let mut engine = self.hold()?;
+        if !engine.qps.groups.of(id).is_empty() {
+            return Err(Error::Busy("QP, which is attached to a multicast group,"));
+        }
         engine.pay_acks();
         let queued = engine.qps.remove(id)?;
         engine.schedule.forget(&queued);

@@ -16,9 +16,12 @@ impl Device {
 
     /// Closes a context, and destroys what is left in it.
     pub fn close_session(&self, session: SessionId) -> Result<(), Error> {
-        let engine = self.hold()?;
-        let resources = &engine.resources;
+        let mut engine = self.hold()?;
         let qps = engine.qps.table.ids_where(|queued| queued.ties.owner.session == session);
+        for &id in &qps {
+            engine.qps.groups.of(id).into_iter().for_each(|group| engine.leave(id, group));
+        }
+        let resources = &engine.resources;
         let srqs = resources.srqs.ids_where(|srq| srq.owner.session == session);
         let cqs = resources.cqs.ids_where(|cq| cq.owner.session == session);
         let domains = resources.domains.ids_where(|domain| domain.session == session);

@@ -5,7 +5,7 @@ mod send;
 
 use std::ffi::c_int;
 use std::io;
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
@@ -52,9 +52,19 @@ fn socket(address: SocketAddr) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// A socket that only sends, from `address`.
-pub fn sender(address: SocketAddr) -> io::Result<OwnedFd> {
+/// A socket that only sends, from `address`. Multicast leaves by `interface` and does not loop back.
+pub fn sender(address: SocketAddr, interface: u32) -> io::Result<OwnedFd> {
     let socket = socket(address)?;
+    match address.ip() {
+        IpAddr::V4(ip) => {
+            sockopt::set_ip_multicast_if(&socket, &ip)?;
+            sockopt::set_ip_multicast_loop(&socket, false)?;
+        }
+        IpAddr::V6(_) => {
+            sockopt::set_ipv6_multicast_if(&socket, interface)?;
+            sockopt::set_ipv6_multicast_loop(&socket, false)?;
+        }
+    }
     sockopt::set_socket_recv_buffer_size(&socket, 0)?;
     net::bind(&socket, &address)?;
     Ok(socket)
@@ -76,6 +86,28 @@ fn receiver(address: SocketAddr) -> io::Result<OwnedFd> {
     options.iter().try_for_each(|&(level, name)| set(&socket, level, name, 1))?;
     // Without coalescing, packets still arrive.
     let _ = set(&socket, libc::IPPROTO_UDP, libc::UDP_GRO, 1);
+    Ok(socket)
+}
+
+/// A socket that gets a copy of what is sent to the multicast `address` on `interface`.
+pub fn multicast_receiver(address: SocketAddr, interface: u32) -> io::Result<OwnedFd> {
+    let socket = receiver(address)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
+    net::bind(&socket, &address)?;
+    match address.ip() {
+        IpAddr::V4(group) => {
+            // Or it would also get what arrives on interfaces where others have joined.
+            set(&socket, libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, 0)?;
+            sockopt::set_ip_add_membership_with_ifindex(
+                &socket,
+                &group,
+                &Ipv4Addr::UNSPECIFIED,
+                interface,
+            )?;
+        }
+        IpAddr::V6(group) => sockopt::set_ipv6_add_membership(&socket, &group, interface)?,
+    }
     Ok(socket)
 }
 

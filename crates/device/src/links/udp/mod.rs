@@ -11,7 +11,7 @@ use anyverbs_control::{Counters, NetAddress, Traffic};
 use anyverbs_sys::fork::Private;
 use anyverbs_sys::udp::{self, Inbox};
 use anyverbs_transport::{Carriage, Discard, Fill, Frame, Packet, Unsent};
-use anyverbs_wire::{Flow, Grh, Header, UDP_PORT, Verifier};
+use anyverbs_wire::{Flow, Gid, Grh, Header, UDP_PORT, Verifier};
 
 use outbox::Outbox;
 
@@ -24,7 +24,7 @@ const PASS_BATCHES: usize = 32;
 const WARMTH: u32 = 1 << 16;
 const COLD_PERIOD: u32 = 64;
 
-/// Port 4791 on one of our addresses.
+/// Port 4791 on one of our addresses, or on a group's.
 struct Listener {
     socket: Arc<Private>,
     address: SocketAddr,
@@ -32,7 +32,8 @@ struct Listener {
 }
 
 pub(crate) struct Udp {
-    /// In the order of the GID table.
+    addresses: Vec<NetAddress>,
+    /// Those addresses in the order of the GID table, and then multicast groups.
     listeners: Vec<Listener>,
     outbox: Outbox,
     inbox: Inbox,
@@ -62,6 +63,7 @@ impl Udp {
             warmth: 0,
         });
         Ok(Self {
+            addresses: addresses.to_vec(),
             listeners: listeners.collect(),
             outbox: Outbox::new(addresses, counters.clone()),
             inbox: Inbox::default(),
@@ -81,6 +83,22 @@ impl Udp {
     #[inline(always)]
     pub fn is_open(&self) -> bool {
         !self.listeners.is_empty()
+    }
+
+    /// Starts to take a group's packets from the network, if we are on one of its IP version.
+    pub fn join(&mut self, group: Gid) -> io::Result<()> {
+        let Some(own) = self.addresses.iter().find(|own| own.ip.is_ipv4() == group.ip().is_ipv4())
+        else {
+            return Ok(());
+        };
+        let address = udp::endpoint(group.ip(), UDP_PORT, own.interface);
+        let socket = udp::multicast_receiver(address, own.interface)?;
+        self.listeners.push(Listener { socket: Arc::new(socket.into()), address, warmth: 0 });
+        Ok(())
+    }
+
+    pub fn leave(&mut self, group: Gid) {
+        self.listeners.retain(|listener| listener.address.ip() != group.ip());
     }
 
     /// Lets go of the port.

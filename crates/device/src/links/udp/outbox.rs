@@ -138,7 +138,7 @@ impl Outbox {
             }
             let address =
                 udp::endpoint(ip, FIRST_SOURCE_PORT | anyverbs_sys::random() as u16, interface);
-            match udp::sender(address) {
+            match udp::sender(address, interface) {
                 Ok(socket) => {
                     self.senders[stream.sender()] = Some(Sender { socket: socket.into(), address })
                 }

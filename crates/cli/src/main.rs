@@ -1,0 +1,52 @@
+//! The `anyverbs` command.
+
+// Rust's own `main` ignores SIGPIPE and reopens closed streams, and the command would inherit both.
+#![no_main]
+
+mod daemon;
+mod library;
+mod run;
+mod stat;
+
+use std::ffi::c_int;
+
+use anyverbs_control::FabricName;
+use anyverbs_device::Config;
+use clap::{Args, Parser};
+
+/// The status when anyverbs itself fails, as `env` and `timeout` have it.
+const FAILED: c_int = 125;
+
+/// RDMA for any Linux machine: no NIC, no kernel module, no root.
+#[derive(Parser)]
+#[command(name = "anyverbs", version)]
+enum Command {
+    /// Run a command, and its children, on the software device anyverbs0
+    Run(run::Run),
+    /// Print the counters of a fabric
+    Stat(Fabric),
+    /// Serve the fabric whose socket is standard input
+    #[command(hide = true)]
+    Daemon,
+}
+
+#[derive(Args)]
+struct Fabric {
+    /// A private fabric: programs in different fabrics share no ports, QP numbers or peers
+    #[arg(long = "fabric", value_name = "NAME", env = Config::FABRIC, default_value_t)]
+    name: FabricName,
+}
+
+#[allow(unsafe_code, reason = "this is the C entry point")]
+#[unsafe(no_mangle)]
+extern "C" fn main() -> c_int {
+    let outcome = match Command::parse() {
+        Command::Run(run) => run.exec(),
+        Command::Stat(fabric) => stat::print(&fabric.name).map(|()| 0),
+        Command::Daemon => daemon::serve().map(|()| 0),
+    };
+    outcome.unwrap_or_else(|error| {
+        anyverbs_device::report(format_args!("{error:#}"));
+        FAILED
+    })
+}

@@ -1,0 +1,113 @@
+//! Leaving for C: errors become errno, and no panic gets through.
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyverbs_device::Error;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+pub fn set_errno(errno: c_int) {
+    // SAFETY: the location is this thread's, and always valid.
+    unsafe { *libc::__errno_location() = errno };
+}
+
+/// An error that is no more than its errno.
+pub fn os(errno: c_int) -> Error {
+    std::io::Error::from_raw_os_error(errno).into()
+}
+
+/// Refuses a mask with bits that we do not know.
+pub fn known_bits<T: Into<u64>>(mask: T, known: T, what: &'static str) -> Result<()> {
+    if mask.into() & !known.into() == 0 { Ok(()) } else { Err(Error::Unsupported(what)) }
+}
+
+#[cold]
+fn refuse(error: &Error) -> c_int {
+    /// Programs try again, or try for each of many QPs. Once is enough to read it.
+    static LAST_TOLD: AtomicU64 = AtomicU64::new(0);
+    if error.concerns_the_user() {
+        let message = error.to_string();
+        let digest = std::hash::BuildHasher::hash_one(
+            &std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new(),
+            &message,
+        );
+        if LAST_TOLD.swap(digest, Relaxed) != digest {
+            anyverbs_device::report(message);
+        }
+    }
+    error.errno()
+}
+
+/// Runs a verb. A failure's errno is both set and returned.
+#[inline(always)]
+pub fn attempt<T>(verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
+    let errno = match catch_unwind(AssertUnwindSafe(verb)) {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(error)) => refuse(&error),
+        Err(_) => libc::EIO,
+    };
+    set_errno(errno);
+    Err(errno)
+}
+
+/// For verbs that return 0 or an errno.
+#[inline(always)]
+pub fn status(verb: impl FnOnce() -> Result<()>) -> c_int {
+    attempt(verb).err().unwrap_or(0)
+}
+
+/// For verbs that return 0 or -1.
+pub fn minus_one(verb: impl FnOnce() -> Result<()>) -> c_int {
+    attempt(verb).map_or(-1, |()| 0)
+}
+
+/// For verbs that return an object or null.
+pub fn or_null<T: Default>(verb: impl FnOnce() -> Result<T>) -> T {
+    attempt(verb).unwrap_or_default()
+}
+
+/// Blocks as the descriptor's flags say until an event queue is not empty. Signals interrupt this
+/// and `pthread_cancel` ends it, as they would a `read`: so callers hold nothing to be dropped.
+pub fn await_event(fd: c_int) -> bool {
+    unsafe extern "C-unwind" {
+        fn recv(fd: c_int, buffer: *mut u8, length: usize, flags: c_int) -> isize;
+    }
+    // SAFETY: the buffer has the length that is given.
+    match unsafe { recv(fd, &mut 0, 1, libc::MSG_PEEK) } {
+        0 => set_errno(libc::EIO),
+        length => return length > 0,
+    }
+    false
+}
+
+/// A C array as a slice.
+///
+/// # Safety
+/// Unless `count` is 0, `items` must point to that many, which outlive the slice.
+#[inline(always)]
+pub unsafe fn array<'a, T>(items: *const T, count: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(items, count) } }
+}
+
+/// Fills the caller's structure of `size` bytes, which may be of an older or a newer release.
+///
+/// # Safety
+/// `out` must be valid for `size` bytes.
+pub unsafe fn write_sized<T: Copy>(out: *mut T, size: usize, value: &T) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        out.cast::<u8>().write_bytes(0, size);
+        out.cast::<u8>()
+            .copy_from_nonoverlapping(std::ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+    }
+}
+
+/// Text as a C array, padded with zeros.
+pub const fn c_text<const N: usize>(text: &str) -> [u8; N] {
+    let mut array = [0; N];
+    array.split_at_mut(text.len()).0.copy_from_slice(text.as_bytes());
+    array
+}

@@ -1,0 +1,180 @@
+//! Objects that C holds: its public structure, and behind that our own.
+
+use std::cell::UnsafeCell;
+use std::ops::Deref;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use anyverbs_device::Error;
+
+use crate::boundary::Result;
+
+#[repr(C)]
+pub struct Object<C, T> {
+    c: UnsafeCell<C>,
+    own: T,
+}
+
+// SAFETY: the public part is shared as libibverbs shares it: written when the object is made or
+// changed, which the program does not do while it reads it. Our part brings its own locks.
+unsafe impl<C, T> Sync for Object<C, T> {}
+// SAFETY: as above.
+unsafe impl<C, T> Send for Object<C, T> {}
+
+impl<C, T> Deref for Object<C, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.own
+    }
+}
+
+impl<C, T> Object<C, T> {
+    /// Makes an object. `make` is given its address, as the token for its events.
+    pub fn create(make: impl FnOnce(u64) -> Result<(C, T)>) -> Result<Handle<Self>> {
+        let room = Arc::into_raw(Arc::<Self>::new_uninit());
+        // SAFETY: the allocation is ours alone. It is either filled, or freed as uninitialised.
+        unsafe {
+            let (c, own) =
+                make(room.expose_provenance() as u64).inspect_err(|_| drop(Arc::from_raw(room)))?;
+            room.cast::<Self>().cast_mut().write(Self { c: UnsafeCell::new(c), own });
+        }
+        Ok(Handle(room.cast()))
+    }
+
+    /// Reads the public part.
+    #[inline(always)]
+    pub fn public<R>(&self, read: impl FnOnce(&C) -> R) -> R {
+        // SAFETY: see `Sync`.
+        read(unsafe { &*self.c.get() })
+    }
+
+    /// Changes the public part.
+    #[inline(always)]
+    pub fn publish<R>(&self, change: impl FnOnce(&mut C) -> R) -> R {
+        // SAFETY: see `Sync`.
+        change(unsafe { &mut *self.c.get() })
+    }
+}
+
+/// A pointer that C holds: null, or to an object from [`Object::create`] that it has not destroyed.
+#[repr(transparent)]
+pub struct Handle<O>(*const O);
+
+impl<O> Clone for Handle<O> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<O> Copy for Handle<O> {}
+
+impl<O> Default for Handle<O> {
+    fn default() -> Self {
+        Self(std::ptr::null())
+    }
+}
+
+impl<O> Handle<O> {
+    /// The object whose token this is.
+    ///
+    /// # Safety
+    /// The token must be that of a live object of this type.
+    pub unsafe fn from_token(token: u64) -> Self {
+        Self(std::ptr::with_exposed_provenance(token as usize))
+    }
+
+    #[inline(always)]
+    pub fn find(&self) -> Option<&O> {
+        // SAFETY: the type's contract.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> Result<&O> {
+        match self.find() {
+            Some(object) => Ok(object),
+            None => Err(Error::Invalid("an object is missing")),
+        }
+    }
+
+    /// A reference that keeps the object's memory, also after C has destroyed it.
+    pub fn share(self) -> Result<Arc<O>> {
+        self.get()?;
+        // SAFETY: the pointer is from `Arc::into_raw`, and C's count is still held.
+        Ok(unsafe {
+            Arc::increment_strong_count(self.0);
+            Arc::from_raw(self.0)
+        })
+    }
+
+    /// Takes the object back from C, if `release` agrees. What a child inherited it may just drop.
+    pub fn destroy(self, release: impl FnOnce(&O) -> Result<()>) -> Result<()> {
+        match release(self.get()?) {
+            // SAFETY: the pointer is from `Arc::into_raw`, and C gives up its count.
+            Ok(()) | Err(Error::Inherited) => unsafe { Arc::decrement_strong_count(self.0) },
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The events that the program has taken and not acknowledged. Their object must outlive them.
+#[derive(Default)]
+pub struct Unacknowledged {
+    count: Mutex<u32>,
+    none: Condvar,
+}
+
+impl Unacknowledged {
+    pub fn add(&self) {
+        *lock(&self.count) += 1;
+    }
+
+    pub fn acknowledge(&self, events: u32) {
+        let mut count = lock(&self.count);
+        *count = count.saturating_sub(events);
+        self.none.notify_all();
+    }
+
+    pub fn wait(&self) {
+        drop(self.none.wait_while(lock(&self.count), |count| *count > 0));
+    }
+}
+
+/// State that one call locks and a later call of the same thread unlocks, as the extended
+/// interfaces' `start` and `end` do.
+pub struct Bracketed<T> {
+    mutex: UnsafeCell<libc::pthread_mutex_t>,
+    state: UnsafeCell<T>,
+}
+
+impl<T> Bracketed<T> {
+    pub fn new(state: T) -> Self {
+        Self {
+            mutex: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
+            state: UnsafeCell::new(state),
+        }
+    }
+
+    pub fn open(&self) {
+        // SAFETY: the mutex is initialised, and does not move once its object is made.
+        unsafe { libc::pthread_mutex_lock(self.mutex.get()) };
+    }
+
+    pub fn close(&self) {
+        // SAFETY: as in `open`.
+        unsafe { libc::pthread_mutex_unlock(self.mutex.get()) };
+    }
+
+    /// Uses the state.
+    #[inline(always)]
+    pub fn with<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: the C contract allows the calls that lead here only inside the bracket.
+        body(unsafe { &mut *self.state.get() })
+    }
+}

@@ -1,0 +1,75 @@
+//! What exists once in a process, and anew in each forked child.
+
+use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+
+use anyverbs_device::{Config, Device};
+use anyverbs_sys::faults;
+use anyverbs_sys::fork::Generation;
+
+use crate::boundary::Result;
+use crate::object::lock;
+
+/// A value behind a lock. A forked child starts with a default one, and leaves the parent's alone,
+/// whose lock may be held for ever.
+#[derive(Default)]
+pub struct PerProcess<T>(AtomicPtr<(Generation, Mutex<T>)>);
+
+impl<T: Default> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        loop {
+            let known = self.0.load(SeqCst);
+            // SAFETY: a stored pointer is from `Box::into_raw`, and is freed only with `self`.
+            let stored = unsafe { known.as_ref() };
+            if let Some((_, mutex)) = stored.filter(|(made_in, _)| made_in.is_current()) {
+                return lock(mutex);
+            }
+            let fresh = Box::into_raw(Box::new((Generation::current(), Mutex::default())));
+            if self.0.compare_exchange(known, fresh, SeqCst, SeqCst).is_err() {
+                // SAFETY: it was never shared.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
+
+impl<T> Drop for PerProcess<T> {
+    fn drop(&mut self) {
+        let known = *self.0.get_mut();
+        // SAFETY: a stored pointer is from `Box::into_raw`, and no guard outlives `self`.
+        unsafe {
+            if known.as_ref().is_some_and(|(made_in, _)| made_in.is_current()) {
+                drop(Box::from_raw(known));
+            }
+        }
+    }
+}
+
+static DEVICE: PerProcess<Weak<Device>> = PerProcess::new();
+
+/// The process's device. It is opened for its first user, and closes with its last.
+pub fn device() -> Result<Arc<Device>> {
+    static PREPARE: Once = Once::new();
+    let mut current = DEVICE.lock();
+    if let Some(device) = current.upgrade().filter(|device| !device.has_failed()) {
+        return Ok(device);
+    }
+    let device = Arc::new(Device::open(&Config::from_env()?)?);
+    *current = Arc::downgrade(&device);
+    PREPARE.call_once(|| {
+        faults::install();
+        // SAFETY: the function stays loaded, since a preloaded library is never unloaded.
+        unsafe { libc::atexit(at_exit) };
+    });
+    Ok(device)
+}
+
+/// A program may leave right after its last receive, and its peer is still owed the ACK.
+extern "C" fn at_exit() {
+    let device = DEVICE.lock().upgrade();
+    device.inspect(|device| device.flush_at_exit());
+}

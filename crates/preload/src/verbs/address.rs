@@ -1,0 +1,106 @@
+//! Address handles.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use anyverbs_device::{Device, Error, Path, Port};
+use anyverbs_transport::{Domain, Route};
+use anyverbs_wire::{Gid, Grh};
+
+use super::cq::WITH_GRH;
+use super::{MaybeContext, Pd, query};
+use crate::abi::*;
+use crate::boundary::{Result, minus_one, or_null, status};
+use crate::object::{Handle, Object};
+
+pub struct OwnAh {
+    device: Arc<Device>,
+    domain: Domain,
+    pub route: Route,
+}
+
+pub type Ah = Object<ibv_ah, OwnAh>;
+
+/// The LID, service level and rate mean nothing on RoCE, and programs put all sorts there.
+pub fn route(port: &Port, attributes: &ibv_ah_attr) -> Result<Route> {
+    if attributes.is_global == 0 {
+        return Err(Error::NoGid);
+    }
+    if attributes.port_num != 1 {
+        return Err(Error::Unknown("port"));
+    }
+    let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } =
+        attributes.grh;
+    port.route(&Path {
+        dest: Gid(dgid.0),
+        source_index: sgid_index,
+        flow_label,
+        traffic_class,
+        hop_limit,
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_ah(pd: Handle<Pd>, attributes: &ibv_ah_attr) -> Handle<Ah> {
+    or_null(|| {
+        let owner = pd.get()?;
+        let route = route(owner.device.port(), attributes)?;
+        owner.device.count_in_domain(owner.domain, true)?;
+        let own = OwnAh { device: owner.device.clone(), domain: owner.domain, route };
+        Ah::create(|_| Ok((ibv_ah { context: owner.context(), pd, handle: 0 }, own)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_destroy_ah(ah: Handle<Ah>) -> c_int {
+    status(|| ah.destroy(|ah| ah.device.count_in_domain(ah.domain, false)))
+}
+
+/// The way back to a datagram's sender.
+fn way_back(
+    context: MaybeContext,
+    port_num: u8,
+    wc: &ibv_wc,
+    grh: Option<&[u8; Grh::LEN]>,
+) -> Result<ibv_ah_attr> {
+    let gids = query::port(&context, port_num.into())?.gids();
+    let grh = grh.filter(|_| wc.wc_flags & WITH_GRH != 0).and_then(Grh::decode);
+    let grh = grh.ok_or(Error::Invalid("the completion has no routing header"))?;
+    // What was sent to a group is answered from our first address of its kind.
+    let index = (gids.iter().position(|entry| entry.gid == grh.dest)).or_else(|| {
+        gids.iter().position(|entry| entry.gid.ip().is_ipv4() == grh.source.ip().is_ipv4())
+    });
+    let route = ibv_global_route {
+        dgid: ibv_gid(grh.source.0),
+        flow_label: grh.flow_label,
+        sgid_index: index.unwrap_or(0) as u8,
+        hop_limit: u8::MAX,
+        traffic_class: grh.traffic_class,
+    };
+    Ok(ibv_ah_attr { grh: route, sl: wc.sl, is_global: 1, port_num, ..Default::default() })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_init_ah_from_wc(
+    context: MaybeContext,
+    port: u8,
+    wc: &ibv_wc,
+    grh: Option<&[u8; Grh::LEN]>,
+    out: &mut MaybeUninit<ibv_ah_attr>,
+) -> c_int {
+    minus_one(|| {
+        out.write(way_back(context, port, wc, grh)?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_ah_from_wc(
+    pd: Handle<Pd>,
+    wc: &ibv_wc,
+    grh: Option<&[u8; Grh::LEN]>,
+    port: u8,
+) -> Handle<Ah> {
+    or_null(|| Ok(ibv_create_ah(pd, &way_back(pd.get()?.context(), port, wc, grh)?)))
+}

@@ -1,0 +1,247 @@
+//! The device list, and contexts.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::{MaybeUninit, offset_of};
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr;
+use std::sync::{Arc, OnceLock};
+
+use anyverbs_device::{AsyncEvent, Config, Device, Error, NAME, Owner, Port, SessionId};
+use anyverbs_sys::events::EventQueue;
+
+use super::{cq, cq_ex, device_memory, domains, memory, post, qp, query, srq};
+use crate::abi::*;
+use crate::boundary::{Result, c_text, minus_one, or_null};
+use crate::object::{Handle, Object};
+use crate::process::{self, PerProcess};
+
+/// Completion vectors only spread interrupts, so any number of them works.
+pub const VECTORS: u32 = 64;
+
+/// Vendor libraries take a device to be the start of their own structure, and libibverbs counts
+/// references behind it.
+#[repr(C)]
+struct Padded(ibv_device, [u64; 128]);
+
+static mut DEVICE: Padded = Padded(
+    ibv_device {
+        _ops: [ptr::null(); 2],
+        node_type: 1,
+        transport_type: 0,
+        name: c_text(NAME),
+        dev_name: c_text("uverbs0"),
+        dev_path: c_text("/sys/class/infiniband_verbs/uverbs0"),
+        ibdev_path: c_text("/sys/class/infiniband/anyverbs0"),
+    },
+    [0; 128],
+);
+
+fn the_device() -> *const ibv_device {
+    (&raw mut DEVICE).cast()
+}
+
+/// A context's part in the device of one process.
+#[derive(Clone)]
+pub struct Session {
+    pub device: Arc<Device>,
+    pub id: SessionId,
+    pub events: Arc<EventQueue<AsyncEvent>>,
+}
+
+impl Session {
+    pub fn owner(&self, token: u64) -> Owner {
+        Owner { session: self.id, token }
+    }
+}
+
+pub struct Own {
+    pub port: Port,
+    /// A forked child that goes on using the context gets a session of its own.
+    session: PerProcess<Option<Session>>,
+}
+
+pub type Context = Object<verbs_context, Own>;
+
+/// A pointer that C holds: null, or to the `ibv_context` inside a [`Context`].
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct MaybeContext(*const ibv_context);
+
+impl Default for MaybeContext {
+    fn default() -> Self {
+        Self(ptr::null())
+    }
+}
+
+impl MaybeContext {
+    fn handle(self) -> Handle<Context> {
+        let start = self.0.addr().saturating_sub(offset_of!(verbs_context, context));
+        // SAFETY: the type's contract.
+        unsafe { Handle::from_token(start as u64) }
+    }
+
+    pub fn get(&self) -> Result<&Context> {
+        // SAFETY: the type's contract; the reference lasts no longer than C's pointer.
+        self.handle().get().map(|context| unsafe { &*ptr::from_ref(context) })
+    }
+
+    /// The context's session in this process.
+    pub fn session(&self) -> Result<Session> {
+        let context = self.get()?;
+        let mut known = context.session.lock();
+        if let Some(session) = &*known {
+            return Ok(session.clone());
+        }
+        let (device, events) = (process::device()?, Arc::new(EventQueue::new()?));
+        let id = device.open_session(events.clone())?;
+        context.publish(|c| c.context.async_fd = events.as_fd().as_raw_fd());
+        Ok(known.insert(Session { device, id, events }).clone())
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_device_list(
+    count: Option<&mut MaybeUninit<c_int>>,
+) -> *mut [*const ibv_device; 2] {
+    count.map(|count| count.write(1));
+    Box::into_raw(Box::new([the_device(), ptr::null()]))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_free_device_list(_list: Option<Box<[*const ibv_device; 2]>>) {}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_device_name(device: &ibv_device) -> *const c_char {
+    device.name.as_ptr().cast()
+}
+
+/// There is no kernel device, and this keeps callers from asking netlink about one.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_device_index(_: *const ibv_device) -> c_int {
+    -1
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_device_guid(_: *const ibv_device) -> u64 {
+    or_null(|| Ok(Port::new(Config::from_env()?.net.as_deref())?.guid().to_be()))
+}
+
+/// The installed libibverbs' private table, with every entry "unsupported". A verb that is newer
+/// than this library runs its code on our context, and goes through that table.
+fn stock_table() -> *mut c_void {
+    type Allocate =
+        unsafe extern "C" fn(*const ibv_device, c_int, usize, *const c_void, u32) -> *const usize;
+    const WORDS: usize = 1024;
+    static TABLE: OnceLock<usize> = OnceLock::new();
+    // SAFETY: the function has had this signature since rdma-core 18. It returns zeroed memory of
+    // the size asked for, with a context of unknown length at its start, whose end is found by its
+    // pointer to the device.
+    let table = TABLE.get_or_init(|| unsafe {
+        let library =
+            libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let function = if library.is_null() {
+            library
+        } else {
+            libc::dlsym(library, c"_verbs_init_and_alloc_context".as_ptr())
+        };
+        let Some(allocate) = std::mem::transmute::<*mut c_void, Option<Allocate>>(function) else {
+            return 0;
+        };
+        let Some(words) =
+            allocate(the_device(), -1, WORDS * 8, ptr::null(), 0).cast::<[usize; WORDS]>().as_ref()
+        else {
+            return 0;
+        };
+        let back = (offset_of!(verbs_context, context) - offset_of!(verbs_context, private)) / 8;
+        words
+            .iter()
+            .position(|&word| word == the_device().addr())
+            .and_then(|at| at.checked_sub(back))
+            .map_or(0, |at| words[at])
+    });
+    ptr::with_exposed_provenance_mut(*table)
+}
+
+fn tables() -> verbs_context {
+    let ops = ibv_context_ops {
+        _compat_query_device: query::ibv_query_device as Op,
+        _compat_query_port: query::ibv_query_port as Op,
+        alloc_mw: memory::alloc_mw as Op,
+        bind_mw: post::bind_mw as Op,
+        dealloc_mw: memory::dealloc_mw as Op,
+        poll_cq: cq::poll_cq as Op,
+        req_notify_cq: cq::req_notify_cq as Op,
+        post_srq_recv: post::post_srq_recv as Op,
+        post_send: post::post_send as Op,
+        post_recv: post::post_recv as Op,
+        ..Default::default()
+    };
+    verbs_context {
+        query_port: query::query_port as Op,
+        advise_mr: memory::advise_mr as Op,
+        reg_dm_mr: device_memory::reg_dm_mr as Op,
+        alloc_dm: device_memory::alloc_dm as Op,
+        free_dm: device_memory::free_dm as Op,
+        alloc_parent_domain: domains::alloc_parent_domain as Op,
+        dealloc_td: domains::dealloc_td as Op,
+        alloc_td: domains::alloc_td as Op,
+        query_rt_values: query::query_rt_values as Op,
+        create_cq_ex: cq_ex::create_cq_ex as Op,
+        private: stock_table(),
+        query_device_ex: query::query_device_ex as Op,
+        open_qp: qp::open_qp as Op,
+        create_qp_ex: qp::create_qp_ex as Op,
+        get_srq_num: srq::get_srq_num as Op,
+        create_srq_ex: srq::create_srq_ex as Op,
+        open_xrcd: domains::open_xrcd as Op,
+        close_xrcd: domains::close_xrcd as Op,
+        sz: size_of::<verbs_context>(),
+        context: ibv_context {
+            device: the_device(),
+            ops,
+            cmd_fd: -1,
+            num_comp_vectors: VECTORS as c_int,
+            abi_compat: usize::MAX,
+            ..Default::default()
+        },
+        ..Default::default()
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_open_device(device: *const ibv_device) -> MaybeContext {
+    or_null(|| {
+        if device != the_device() {
+            return Err(Error::Unknown("device"));
+        }
+        let device = process::device()?;
+        let own = Own { port: device.port().clone(), session: PerProcess::new() };
+        let handle = Context::create(|_| Ok((tables(), own)))?;
+        let context = MaybeContext(handle.get()?.public(|c| &raw const c.context));
+        context.session().map(|_| context).inspect_err(|_| drop(handle.destroy(|_| Ok(()))))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_close_device(context: MaybeContext) -> c_int {
+    let close = |context: &Context| {
+        context
+            .session
+            .lock()
+            .take()
+            .map_or(Ok(()), |session| session.device.close_session(session.id))
+    };
+    minus_one(|| context.handle().destroy(close))
+}
+
+/// Nothing is pinned, so a fork needs no preparation.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_fork_init() -> c_int {
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_is_fork_initialized() -> c_int {
+    const UNNEEDED: c_int = 2;
+    UNNEEDED
+}

@@ -1,0 +1,130 @@
+//! Completion queues.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use anyverbs_device::{CqId, CqSpec, Device, Entry, Error};
+use anyverbs_wire::Trailer;
+
+use super::context::VECTORS;
+use super::{Channel, MaybeContext};
+use crate::abi::*;
+use crate::boundary::{Result, attempt, or_null, status};
+use crate::object::{Bracketed, Handle, Object, Unacknowledged};
+
+pub const WITH_GRH: u32 = 1;
+const WITH_IMMEDIATE: u32 = 1 << 1;
+const WITH_INVALIDATE: u32 = 1 << 3;
+
+pub struct OwnCq {
+    pub device: Arc<Device>,
+    pub id: CqId,
+    pub unacknowledged: Unacknowledged,
+    /// The completion that the extended interface is looking at, and its timestamp.
+    pub current: Bracketed<(ibv_wc, u64)>,
+}
+
+/// The extended structure begins with the plain one.
+pub type Cq = Object<ibv_cq_ex, OwnCq>;
+
+/// Makes a queue of the size, channel and context that `public` names.
+pub fn create(
+    public: ibv_cq_ex,
+    vector: u32,
+    timestamps: bool,
+    ignore_overrun: bool,
+) -> Result<Handle<Cq>> {
+    if vector >= VECTORS {
+        return Err(Error::Unknown("completion vector"));
+    }
+    let session = public.context.session()?;
+    let notifier = public.channel.find().map(|channel| Arc::clone(channel));
+    Cq::create(|token| {
+        let spec = CqSpec {
+            owner: session.owner(token),
+            entries: public.cqe,
+            notifier,
+            timestamps,
+            ignore_overrun,
+        };
+        let (id, cqe) = session.device.create_cq(spec)?;
+        let current = Bracketed::new(Default::default());
+        let own = OwnCq {
+            device: session.device,
+            id,
+            unacknowledged: Unacknowledged::default(),
+            current,
+        };
+        Ok((ibv_cq_ex { cqe, handle: id.0, ..public }, own))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_cq(
+    context: MaybeContext,
+    cqe: u32,
+    cq_context: *mut c_void,
+    channel: Handle<Channel>,
+    vector: u32,
+) -> Handle<Cq> {
+    or_null(|| {
+        create(
+            ibv_cq_ex { context, channel, cq_context, cqe, ..Default::default() },
+            vector,
+            false,
+            false,
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_resize_cq(cq: &Cq, entries: u32) -> c_int {
+    status(|| cq.device.resize_cq(cq.id, entries).map(|size| cq.publish(|c| c.cqe = size)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_destroy_cq(cq: Handle<Cq>) -> c_int {
+    status(|| cq.destroy(|cq| cq.device.destroy_cq(cq.id).map(|()| cq.unacknowledged.wait())))
+}
+
+pub extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int {
+    status(|| cq.device.arm_cq(cq.id, solicited_only != 0))
+}
+
+#[inline(always)]
+pub fn work_completion(entry: &Entry) -> ibv_wc {
+    let completion = &entry.completion;
+    let (flags, imm_data) = match completion.trailer {
+        Trailer::None => (0, 0),
+        Trailer::Immediate(data) => (WITH_IMMEDIATE, data.to_be()),
+        Trailer::Invalidate(key) => (WITH_INVALIDATE, key.0),
+    };
+    let wc = ibv_wc {
+        wr_id: completion.id,
+        status: completion.failure.map_or(0, |failure| failure.status() as u32),
+        opcode: completion.work as u32,
+        byte_len: completion.length,
+        imm_data,
+        qp_num: entry.number.get(),
+        wc_flags: flags,
+        ..Default::default()
+    };
+    match completion.sender {
+        None => wc,
+        // Adapters report the kind of routing header in the service level, and UCX relies on it.
+        Some(sender) => ibv_wc {
+            src_qp: sender.qp.get(),
+            wc_flags: flags | WITH_GRH,
+            sl: if sender.ipv4 { 2 } else { 1 },
+            ..wc
+        },
+    }
+}
+
+pub unsafe extern "C" fn poll_cq(cq: &Cq, most: c_int, out: *mut ibv_wc) -> c_int {
+    // SAFETY: the caller passes room for `most` completions.
+    let store =
+        |position, entry: &Entry| unsafe { out.add(position).write(work_completion(entry)) };
+    attempt(|| cq.device.poll_cq(cq.id, most.max(0) as usize, store))
+        .map_or_else(|errno| -errno, |count| count as c_int)
+}

@@ -1,0 +1,108 @@
+//! Device memory: pages that the program reaches only by copying, and through regions.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use anyverbs_device::Error;
+use anyverbs_sys::memory::{Fault, Region};
+use anyverbs_transport::{Access, limits};
+
+use super::memory::{self, Terms};
+use super::{MaybeContext, Mr, Pd};
+use crate::abi::*;
+use crate::boundary::{array, known_bits, or_null, os, status};
+use crate::object::{Handle, Object};
+use crate::process::PerProcess;
+
+static IN_USE: PerProcess<u64> = PerProcess::new();
+
+pub struct OwnDm {
+    memory: Region,
+    /// Each region in it holds a reference.
+    regions: Arc<()>,
+}
+
+type Dm = Object<ibv_dm, OwnDm>;
+
+pub extern "C" fn alloc_dm(context: MaybeContext, attributes: &ibv_alloc_dm_attr) -> Handle<Dm> {
+    or_null(|| {
+        known_bits(attributes.comp_mask, 0, "this attribute of device memory")
+            .map_err(|_| os(libc::EINVAL))?;
+        let length = attributes.length as u64;
+        // It starts on a page.
+        if !(1..=limits::DEVICE_MEMORY).contains(&length) || attributes.log_align_req > 12 {
+            return Err(Error::Invalid("device memory cannot have this length or alignment"));
+        }
+        let mut in_use = IN_USE.lock();
+        if *in_use + length > limits::DEVICE_MEMORY {
+            return Err(os(libc::ENOMEM));
+        }
+        let own = OwnDm { memory: Region::allocate(attributes.length)?, regions: Arc::default() };
+        *in_use += length;
+        let public = ibv_dm {
+            context,
+            memcpy_to_dm: copy_in as Op,
+            memcpy_from_dm: copy_out as Op,
+            ..Default::default()
+        };
+        Dm::create(|_| Ok((public, own)))
+    })
+}
+
+pub extern "C" fn free_dm(dm: Handle<Dm>) -> c_int {
+    let free = |dm: &Dm| {
+        if Arc::strong_count(&dm.regions) > 1 {
+            return Err(Error::Busy("device memory"));
+        }
+        let mut in_use = IN_USE.lock();
+        *in_use = in_use.saturating_sub(dm.memory.length());
+        Ok(())
+    };
+    status(|| dm.destroy(free))
+}
+
+fn outside(_: Fault) -> Error {
+    os(libc::EFAULT)
+}
+
+unsafe extern "C" fn copy_in(dm: &Dm, offset: u64, from: *const u8, length: usize) -> c_int {
+    let copy = |to: Region| {
+        // SAFETY: the caller passes that many bytes.
+        to.write(0, unsafe { array(from, length) })
+    };
+    status(|| dm.memory.part(offset, length as u64).and_then(copy).map_err(outside))
+}
+
+unsafe extern "C" fn copy_out(into: *mut u8, dm: &Dm, offset: u64, length: usize) -> c_int {
+    let copy = |from: Region| match length {
+        0 => Ok(()),
+        // SAFETY: the caller passes room for that many bytes.
+        _ => from.read(0, unsafe { std::slice::from_raw_parts_mut(into, length) }),
+    };
+    status(|| dm.memory.part(offset, length as u64).and_then(copy).map_err(outside))
+}
+
+pub extern "C" fn reg_dm_mr(
+    pd: Handle<Pd>,
+    dm: &Dm,
+    offset: u64,
+    length: usize,
+    flags: u32,
+) -> Handle<Mr> {
+    or_null(|| {
+        let access = memory::access(flags)?;
+        let memory = dm
+            .memory
+            .part(offset, length as u64)
+            .ok()
+            .filter(|_| access.contains(Access::ZERO_BASED));
+        let memory = memory
+            .ok_or(Error::Invalid("a region of device memory is zero-based, and lies within it"))?;
+        memory::register(
+            pd,
+            std::ptr::null_mut(),
+            Terms { memory, start: 0, access },
+            Some(dm.regions.clone()),
+        )
+    })
+}

@@ -1,0 +1,206 @@
+//! Memory regions and windows.
+
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex};
+
+use anyverbs_device::{Device, Error, WindowKind};
+use anyverbs_sys::memory::Region;
+use anyverbs_transport::{Access, Sge};
+
+use super::Pd;
+use crate::abi::*;
+use crate::boundary::{Result, array, attempt, known_bits, or_null, status};
+use crate::object::{Handle, Object, lock};
+
+/// What a region was registered with, of which `ibv_rereg_mr` changes a part.
+#[derive(Clone)]
+pub struct Terms {
+    pub memory: Region,
+    pub start: u64,
+    pub access: Access,
+}
+
+pub struct OwnMr {
+    device: Arc<Device>,
+    pub key: u32,
+    terms: Mutex<Terms>,
+    /// For device memory, its count of regions.
+    within: Option<Arc<()>>,
+}
+
+pub type Mr = Object<ibv_mr, OwnMr>;
+pub type Mw = Object<ibv_mw, Arc<Device>>;
+
+pub fn access(flags: u32) -> Result<Access> {
+    // Huge pages are a hint, and so are the optional flags, such as relaxed ordering.
+    const HINTS: u32 = 1 << 7 | 0x3FF << 20;
+    Access::from_bits(flags & !HINTS).ok_or(Error::Invalid("an access flag is unknown"))
+}
+
+fn lend(address: *mut u8, length: usize, access: Access) -> Result<Region> {
+    // Null with the greatest length is the whole address space, on demand.
+    if length == 0 || (length == usize::MAX && !access.contains(Access::ON_DEMAND)) {
+        return Err(Error::Invalid("a region cannot have this length"));
+    }
+    // SAFETY: registering is the program's permission for the device to use the memory at any time.
+    unsafe { Region::lent(address, length) }
+        .ok_or(Error::Invalid("the region wraps around the address space"))
+}
+
+pub fn register(
+    pd: Handle<Pd>,
+    addr: *mut u8,
+    terms: Terms,
+    within: Option<Arc<()>>,
+) -> Result<Handle<Mr>> {
+    let (domain, length) = (pd.get()?, terms.memory.length() as usize);
+    let key =
+        domain.device.register(domain.domain, terms.memory.clone(), terms.start, terms.access)?;
+    let public =
+        ibv_mr { context: domain.context(), pd, addr, length, handle: key, lkey: key, rkey: key };
+    Mr::create(|_| {
+        Ok((public, OwnMr { device: domain.device.clone(), key, terms: Mutex::new(terms), within }))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr_iova2(
+    pd: Handle<Pd>,
+    address: *mut u8,
+    length: usize,
+    start: u64,
+    flags: u32,
+) -> Handle<Mr> {
+    or_null(|| {
+        let access = access(flags)?;
+        register(pd, address, Terms { memory: lend(address, length, access)?, start, access }, None)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr_iova(
+    pd: Handle<Pd>,
+    address: *mut u8,
+    length: usize,
+    start: u64,
+    flags: u32,
+) -> Handle<Mr> {
+    ibv_reg_mr_iova2(pd, address, length, start, flags)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr(
+    pd: Handle<Pd>,
+    address: *mut u8,
+    length: usize,
+    flags: u32,
+) -> Handle<Mr> {
+    ibv_reg_mr_iova2(pd, address, length, address.addr() as u64, flags)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_rereg_mr(
+    mr: &Mr,
+    changes: u32,
+    pd: Handle<Pd>,
+    address: *mut u8,
+    length: usize,
+    flags: u32,
+) -> c_int {
+    const TRANSLATION: u32 = 1;
+    const DOMAIN: u32 = 2;
+    const ACCESS: u32 = 4;
+    // The two ways to fail. The second tells a program to give the region up.
+    const BAD_INPUT: c_int = -1;
+    const REFUSED: c_int = -4;
+
+    let well_formed = changes & !(TRANSLATION | DOMAIN | ACCESS) == 0
+        && (changes & TRANSLATION == 0 || !(address.is_null() || length == 0))
+        && (changes & ACCESS != 0 || flags == 0)
+        && mr.within.is_none();
+    if !well_formed {
+        crate::boundary::set_errno(libc::EINVAL);
+        return BAD_INPUT;
+    }
+    let changed = attempt(|| {
+        let mut terms = lock(&mr.terms);
+        let (mut new, mut public) = (terms.clone(), mr.public(|c| *c));
+        if changes & ACCESS != 0 {
+            new.access = access(flags)?;
+        }
+        if changes & TRANSLATION != 0 {
+            (new.memory, new.start) = (lend(address, length, new.access)?, address.addr() as u64);
+            (public.addr, public.length) = (address, length);
+        }
+        if changes & DOMAIN != 0 {
+            public.pd = pd;
+        }
+        mr.device.reregister(
+            mr.key,
+            public.pd.get()?.domain,
+            new.memory.clone(),
+            new.start,
+            new.access,
+        )?;
+        *terms = new;
+        mr.publish(|c| *c = public);
+        Ok(())
+    });
+    changed.map_or(REFUSED, |()| 0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dereg_mr(mr: Handle<Mr>) -> c_int {
+    status(|| mr.destroy(|mr| mr.device.remove_key(mr.key)))
+}
+
+pub unsafe extern "C" fn advise_mr(
+    pd: &Pd,
+    advice: u32,
+    flags: u32,
+    sges: *const Sge,
+    count: u32,
+) -> c_int {
+    const PREFETCH: u32 = 0;
+    const PREFETCH_WRITE: u32 = 1;
+    const PREFETCH_NO_FAULT: u32 = 2;
+    const SYNCHRONOUS: u32 = 1;
+    status(|| {
+        known_bits(flags, SYNCHRONOUS, "this flag of an advice")?;
+        let (access, populate) = match advice {
+            PREFETCH => (Access::empty(), true),
+            PREFETCH_WRITE => (Access::LOCAL_WRITE, true),
+            PREFETCH_NO_FAULT => (Access::empty(), false),
+            _ => return Err(Error::Unsupported("this advice")),
+        };
+        // SAFETY: the caller passes that many entries.
+        unsafe { array(sges, count as usize) }
+            .iter()
+            .try_for_each(|sge| pd.device.prefetch(pd.domain, sge, access, populate))
+    })
+}
+
+pub const TYPE_1: u32 = 1;
+pub const TYPE_2: u32 = 2;
+
+pub extern "C" fn alloc_mw(pd: Handle<Pd>, kind: u32) -> Handle<Mw> {
+    or_null(|| {
+        let binding = match kind {
+            TYPE_1 => WindowKind::Domain,
+            TYPE_2 => WindowKind::Qp,
+            _ => return Err(Error::Invalid("a memory window is of type 1 or 2")),
+        };
+        let domain = pd.get()?;
+        let key = domain.device.create_window(domain.domain, binding)?;
+        Mw::create(|_| {
+            Ok((
+                ibv_mw { context: domain.context(), pd, rkey: key, handle: key, kind },
+                domain.device.clone(),
+            ))
+        })
+    })
+}
+
+pub extern "C" fn dealloc_mw(mw: Handle<Mw>) -> c_int {
+    status(|| mw.destroy(|mw| mw.remove_key(mw.public(|c| c.handle))))
+}

@@ -1,0 +1,25 @@
+//! libibverbs' functions. Those that touch no device, such as `ibv_wc_status_str`, are left to it.
+
+mod address;
+mod context;
+mod cq;
+mod cq_ex;
+mod device_memory;
+mod domains;
+mod events;
+mod memory;
+mod post;
+mod qp;
+mod qp_attributes;
+mod qp_ex;
+mod query;
+mod srq;
+mod unsupported;
+
+pub use address::Ah;
+pub use context::MaybeContext;
+pub use cq::Cq;
+pub use domains::{Pd, Xrcd};
+pub use events::Channel;
+pub use memory::{Mr, Mw};
+pub use srq::Srq;

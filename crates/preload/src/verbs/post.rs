@@ -1,0 +1,246 @@
+//! Posting lists of work requests.
+
+use std::ffi::c_int;
+
+use anyverbs_device::{Error, Poster};
+use anyverbs_transport::{
+    Access, Bind, Data, Destination, Kind, Operation, PostError, Remote, Request, SendFlags, Sge,
+    limits,
+};
+use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
+
+use super::memory::{TYPE_1, TYPE_2};
+use super::qp::Qp;
+use super::{Mw, Srq};
+use crate::abi::*;
+use crate::boundary::{Result, array, status};
+
+const INLINE: u32 = 1 << 3;
+
+#[inline(always)]
+pub fn flags(bits: u32) -> SendFlags {
+    SendFlags::from_bits_truncate(bits as u8)
+}
+
+/// Binds a window of type `kind` under a key whose low byte is that of `key`.
+pub fn bind(mw: &Mw, kind: u32, key: u32, to: &ibv_mw_bind_info) -> Result<Operation> {
+    if mw.public(|c| c.kind) != kind {
+        return Err(Error::Invalid(
+            "a type 1 window is bound by ibv_bind_mw, and a type 2 one by a work request",
+        ));
+    }
+    Ok(Operation::Bind(Bind {
+        key: Rkey(mw.public(|c| c.handle) & !0xFF | key & 0xFF),
+        region: Lkey(to.mr.find().map_or(0, |mr| mr.key)),
+        address: to.addr,
+        length: to.length,
+        access: Access::from_bits_truncate(to.mw_access_flags),
+    }))
+}
+
+/// # Safety
+/// The fields that the opcode calls for must be valid. Programs built with old headers pass
+/// shorter structures, so no others are read.
+#[inline(always)]
+unsafe fn operation(wr: *const ibv_send_wr) -> Result<Operation> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let remote = || Remote { address: (*wr).wr.rdma.0, key: Rkey((*wr).wr.rdma.1) };
+        let immediate = || u32::from_be((*wr).imm_data);
+        let atomic = |op| {
+            Operation::Atomic(
+                Remote { address: (*wr).wr.atomic.remote_addr, key: Rkey((*wr).wr.atomic.rkey) },
+                op,
+            )
+        };
+        Ok(match (*wr).opcode {
+            0 => Operation::Write(remote(), None),
+            1 => Operation::Write(remote(), Some(immediate())),
+            2 => Operation::Send(Trailer::None),
+            3 => Operation::Send(Trailer::Immediate(immediate())),
+            4 => Operation::Read(remote()),
+            5 => atomic(AtomicOp::CompareSwap {
+                compare: (*wr).wr.atomic.compare_add,
+                swap: (*wr).wr.atomic.swap,
+            }),
+            6 => atomic(AtomicOp::FetchAdd((*wr).wr.atomic.compare_add)),
+            7 => Operation::Invalidate(Rkey((*wr).imm_data)),
+            8 => bind((*wr).mw.get()?, TYPE_2, (*wr).rkey, &(*wr).bind_info)?,
+            9 => Operation::Send(Trailer::Invalidate(Rkey((*wr).imm_data))),
+            15 => Operation::AtomicWrite(remote()),
+            _ => return Err(Error::Invalid("the opcode is unknown")),
+        })
+    }
+}
+
+/// The bytes of an inline entry, which needs no key.
+///
+/// # Safety
+/// The entry must name memory that can be read.
+#[inline(always)]
+unsafe fn inline_bytes<'a>(sge: &Sge) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { array(std::ptr::with_exposed_provenance(sge.address as usize), sge.length as usize) }
+}
+
+/// # Safety
+/// That of [`inline_bytes`], for each entry.
+#[inline(never)]
+unsafe fn post_gathered(
+    qp: &Qp,
+    poster: &mut Poster<'_>,
+    request: &Request<'_>,
+    sges: &[Sge],
+) -> Result<()> {
+    let (mut room, mut length) = ([0; limits::INLINE as usize], 0);
+    for sge in sges {
+        let part = room
+            .get_mut(length..length + sge.length as usize)
+            .ok_or(PostError::InlineTooLong(qp.capacity.inline))?;
+        // SAFETY: the caller's promise.
+        part.copy_from_slice(unsafe { inline_bytes(sge) });
+        length += part.len();
+    }
+    Ok(poster.post(&Request { data: Data::Inline(&room[..length]), ..*request })?)
+}
+
+/// # Safety
+/// `wr` must be a valid request for this type of QP.
+#[inline(always)]
+unsafe fn post_one(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Result<()> {
+    // SAFETY: the caller's promise. The count is bounded before the list is touched.
+    unsafe {
+        let operation = operation(wr)?;
+        let count = if matches!(operation, Operation::Bind(_) | Operation::Invalidate(_)) {
+            0
+        } else {
+            (*wr).num_sge
+        };
+        if count > qp.capacity.send_sges {
+            return Err(PostError::TooManySges(qp.capacity.send_sges).into());
+        }
+        let sges = array((*wr).sg_list, count as usize);
+        let destination = match qp.kind {
+            Kind::Ud if matches!(operation, Operation::Send(_)) => {
+                let Fields(ah, number, qkey) = &(*wr).wr.ud;
+                Destination::Datagram {
+                    route: &ah.get()?.route,
+                    qp: Qpn::new(*number),
+                    qkey: *qkey,
+                }
+            }
+            Kind::XrcSend => Destination::Shared((*wr).remote_srqn),
+            _ => Destination::Peer,
+        };
+        let mut request = Request {
+            id: (*wr).wr_id,
+            operation,
+            data: Data::Registered(sges),
+            destination,
+            flags: flags((*wr).send_flags),
+        };
+        // The flag applies to SENDs and WRITEs only, and adapters ignore it elsewhere.
+        if (*wr).send_flags & INLINE != 0
+            && !matches!(operation, Operation::Read(_) | Operation::Atomic(..))
+        {
+            match sges {
+                [only] => request.data = Data::Inline(inline_bytes(only)),
+                _ => return post_gathered(qp, poster, &request, sges),
+            }
+        }
+        Ok(poster.post(&request)?)
+    }
+}
+
+/// Runs `post`, which moves `current` along its list, and on failure reports where it stopped.
+#[inline(always)]
+fn reporting<W>(
+    mut current: *const W,
+    bad: *mut *const W,
+    post: impl FnOnce(&mut *const W) -> Result<()>,
+) -> c_int {
+    let errno = status(|| post(&mut current));
+    if errno != 0 && !bad.is_null() {
+        // SAFETY: the caller of the verb passes room for a pointer.
+        unsafe { bad.write(current) };
+    }
+    errno
+}
+
+pub unsafe extern "C" fn post_send(
+    qp: &Qp,
+    list: *const ibv_send_wr,
+    bad: *mut *const ibv_send_wr,
+) -> c_int {
+    reporting(list, bad, |current| {
+        qp.device.post_sends(qp.id, |poster| {
+            while !current.is_null() {
+                // SAFETY: the caller passes a valid list.
+                unsafe {
+                    post_one(qp, poster, *current)?;
+                    *current = (**current).next;
+                }
+            }
+            Ok(())
+        })
+    })
+}
+
+/// Walks a list of receives, and keeps `current` at the last one yielded.
+///
+/// # Safety
+/// The list must be valid.
+#[inline(always)]
+unsafe fn receives(current: &mut *const ibv_recv_wr) -> impl Iterator<Item = (u64, &[Sge])> {
+    /// More entries than any queue takes stand for a count that must not be believed.
+    static TOO_MANY: [Sge; limits::SGES as usize + 1] =
+        [Sge { address: 0, length: 0, key: Lkey(0) }; _];
+    let mut next = *current;
+    std::iter::from_fn(move || {
+        // SAFETY: the caller's promise.
+        let wr = unsafe { next.as_ref() }?;
+        (*current, next) = (next, wr.next);
+        let sges = if wr.num_sge > limits::SGES {
+            &TOO_MANY
+        } else {
+            // SAFETY: as above.
+            unsafe { array(wr.sg_list, wr.num_sge as usize) }
+        };
+        Some((wr.wr_id, sges))
+    })
+}
+
+pub unsafe extern "C" fn post_recv(
+    qp: &Qp,
+    list: *const ibv_recv_wr,
+    bad: *mut *const ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller passes a valid list.
+    reporting(list, bad, |current| qp.device.post_receives(qp.id, unsafe { receives(current) }))
+}
+
+pub unsafe extern "C" fn post_srq_recv(
+    srq: &Srq,
+    list: *const ibv_recv_wr,
+    bad: *mut *const ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller passes a valid list.
+    reporting(list, bad, |current| srq.device.post_shared(srq.id, unsafe { receives(current) }))
+}
+
+pub extern "C" fn bind_mw(qp: &Qp, mw: &Mw, wanted: &ibv_mw_bind) -> c_int {
+    status(|| {
+        let old = mw.public(|c| c.rkey);
+        let key = old & !0xFF | old.wrapping_add(1) & 0xFF;
+        let request = Request {
+            id: wanted.wr_id,
+            operation: bind(mw, TYPE_1, key, &wanted.bind_info)?,
+            data: Data::Registered(&[]),
+            destination: Destination::Peer,
+            flags: flags(wanted.send_flags),
+        };
+        qp.device.post_sends(qp.id, |poster| Ok(poster.post(&request)?))?;
+        mw.publish(|c| c.rkey = key);
+        Ok(())
+    })
+}

@@ -1,0 +1,274 @@
+//! The extended interface to send queues: `ibv_wr_*`.
+//!
+//! Requests are collected between `start` and `complete`, and then posted all together or not at all.
+
+use std::ffi::c_int;
+use std::ops::Range;
+
+use anyverbs_device::Error;
+use anyverbs_transport::{
+    Capacity, Data, Destination, Kind, Operation, PostError, Remote, Request, Route, SendFlags, Sge,
+};
+use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
+
+use super::memory::TYPE_2;
+use super::qp::{PublicQp, Qp};
+use super::{Ah, Mw, post};
+use crate::abi::*;
+use crate::boundary::{Result, array, status};
+
+pub type Flush = extern "C" fn(&Qp, u32, u64, usize, u8, u8);
+
+/// The `IBV_QP_EX_WITH_*` bits of what a type of QP can do.
+pub fn operations(kind: Kind) -> u64 {
+    let (writes, sends, read_and_atomics, windows) = (0x3, 0xC, 0x70, 0x180);
+    let (send_with_invalidate, flush, atomic_write) = (1 << 9, 1 << 11, 1 << 12);
+    match kind {
+        Kind::Rc | Kind::XrcSend => {
+            writes
+                | sends
+                | read_and_atomics
+                | windows
+                | send_with_invalidate
+                | flush
+                | atomic_write
+        }
+        Kind::Uc => writes | sends | windows,
+        Kind::Ud => sends,
+        Kind::XrcReceive => 0,
+    }
+}
+
+enum Held {
+    Sges(Range<usize>),
+    Inline(Range<usize>),
+}
+
+struct Staged {
+    id: u64,
+    operation: Operation,
+    flags: SendFlags,
+    data: Held,
+    datagram: Option<(Route, Qpn, u32)>,
+    srq: Option<u32>,
+}
+
+#[derive(Default)]
+pub struct Batch {
+    requests: Vec<Staged>,
+    sges: Vec<Sge>,
+    bytes: Vec<u8>,
+    /// The first mistake, which `complete` reports.
+    error: Option<Error>,
+}
+
+impl Batch {
+    /// Room for a full send queue, which is touched only as it is used.
+    pub fn with_room(capacity: &Capacity) -> Self {
+        let depth = capacity.sends as usize;
+        Self {
+            requests: Vec::with_capacity(depth),
+            sges: Vec::with_capacity(depth * capacity.send_sges as usize),
+            bytes: Vec::with_capacity(depth * capacity.inline as usize),
+            error: None,
+        }
+    }
+
+    fn request<'a>(&'a self, staged: &'a Staged) -> Request<'a> {
+        let data = match &staged.data {
+            Held::Sges(range) => Data::Registered(&self.sges[range.clone()]),
+            Held::Inline(range) => Data::Inline(&self.bytes[range.clone()]),
+        };
+        let destination = match (&staged.datagram, staged.srq) {
+            (Some((route, qp, qkey)), _) => Destination::Datagram { route, qp: *qp, qkey: *qkey },
+            (None, srq) => srq.map_or(Destination::Peer, Destination::Shared),
+        };
+        Request {
+            id: staged.id,
+            operation: staged.operation,
+            data,
+            destination,
+            flags: staged.flags,
+        }
+    }
+
+    fn last(&mut self) -> Result<&mut Staged> {
+        self.requests
+            .last_mut()
+            .ok_or(Error::Invalid("data or an address is set before any operation"))
+    }
+}
+
+/// Runs one step of building, unless an earlier one has failed.
+#[inline(always)]
+fn step(qp: &Qp, build: impl FnOnce(&mut Batch) -> Result<()>) {
+    qp.batch.with(|batch| {
+        if batch.error.is_none() {
+            batch.error = build(batch).err();
+        }
+    });
+}
+
+#[inline(always)]
+fn begin(qp: &Qp, operation: Result<Operation>) {
+    step(qp, |batch| {
+        if batch.requests.len() == qp.capacity.sends as usize {
+            return Err(PostError::Full.into());
+        }
+        let (id, flags) = qp.public(|c| (c.ex.wr_id, post::flags(c.ex.wr_flags)));
+        batch.requests.push(Staged {
+            id,
+            operation: operation?,
+            flags,
+            data: Held::Sges(0..0),
+            datagram: None,
+            srq: None,
+        });
+        Ok(())
+    });
+}
+
+fn remote(key: u32, address: u64) -> Remote {
+    Remote { address, key: Rkey(key) }
+}
+
+/// A builder that only begins an operation.
+macro_rules! builder {
+    (($($argument:ident: $type:ty),*) => $operation:expr) => {{
+        extern "C" fn build(qp: &Qp, $($argument: $type),*) {
+            begin(qp, $operation);
+        }
+        build as Op
+    }};
+}
+
+pub fn extend(public: &mut PublicQp) {
+    public.wr_flush = Some(flush);
+    public.ex = ibv_qp_ex {
+        wr_atomic_cmp_swp: builder!((key: u32, at: u64, compare: u64, swap: u64) => Ok(
+            Operation::Atomic(remote(key, at), AtomicOp::CompareSwap { compare, swap })
+        )),
+        wr_atomic_fetch_add: builder!((key: u32, at: u64, add: u64) => Ok(Operation::Atomic(
+            remote(key, at),
+            AtomicOp::FetchAdd(add)
+        ))),
+        wr_bind_mw: builder!((mw: &Mw, key: u32, to: &ibv_mw_bind_info) => post::bind(
+            mw, TYPE_2, key, to
+        )),
+        wr_local_inv: builder!((key: u32) => Ok(Operation::Invalidate(Rkey(key)))),
+        wr_rdma_read: builder!((key: u32, at: u64) => Ok(Operation::Read(remote(key, at)))),
+        wr_rdma_write: builder!((key: u32, at: u64) => Ok(Operation::Write(remote(key, at), None))),
+        wr_rdma_write_imm: builder!((key: u32, at: u64, data: u32) => Ok(Operation::Write(
+            remote(key, at),
+            Some(u32::from_be(data))
+        ))),
+        wr_send: builder!(() => Ok(Operation::Send(Trailer::None))),
+        wr_send_imm: builder!((data: u32) => Ok(Operation::Send(Trailer::Immediate(u32::from_be(
+            data
+        ))))),
+        wr_send_inv: builder!((key: u32) => Ok(Operation::Send(Trailer::Invalidate(Rkey(key))))),
+        wr_send_tso: builder!(() => Err(Error::Unsupported("segmentation offload"))),
+        wr_set_ud_addr: set_ud_addr as Op,
+        wr_set_xrc_srqn: set_xrc_srqn as Op,
+        wr_set_inline_data: set_inline_data as Op,
+        wr_set_inline_data_list: set_inline_data_list as Op,
+        wr_set_sge: set_sge as Op,
+        wr_set_sge_list: set_sge_list as Op,
+        wr_start: start as Op,
+        wr_complete: complete as Op,
+        wr_abort: abort as Op,
+        wr_atomic_write: atomic_write as Op,
+        ..public.ex
+    };
+}
+
+extern "C" fn flush(qp: &Qp, key: u32, address: u64, length: usize, placement: u8, level: u8) {
+    let length =
+        u32::try_from(length).map_err(|_| Error::Invalid("the range to flush is too long"));
+    let kind = u32::from(level & 3) << 4 | u32::from(placement & 15);
+    begin(qp, length.map(|length| Operation::Flush { remote: remote(key, address), length, kind }));
+}
+
+unsafe extern "C" fn atomic_write(qp: &Qp, key: u32, address: u64, value: *const u8) {
+    begin(qp, Ok(Operation::AtomicWrite(remote(key, address))));
+    // SAFETY: the caller passes eight bytes.
+    unsafe { set_inline_data(qp, value, 8) };
+}
+
+extern "C" fn set_ud_addr(qp: &Qp, ah: &Ah, number: u32, qkey: u32) {
+    step(qp, |batch| {
+        batch.last().map(|last| last.datagram = Some((ah.route, Qpn::new(number), qkey)))
+    });
+}
+
+extern "C" fn set_xrc_srqn(qp: &Qp, number: u32) {
+    step(qp, |batch| batch.last().map(|last| last.srq = Some(number)));
+}
+
+unsafe extern "C" fn set_inline_data(qp: &Qp, addr: *const u8, length: usize) {
+    // SAFETY: the caller passes that many bytes.
+    unsafe { set_inline_data_list(qp, 1, &ibv_data_buf { addr, length }) };
+}
+
+unsafe extern "C" fn set_inline_data_list(qp: &Qp, count: usize, parts: *const ibv_data_buf) {
+    step(qp, |batch| {
+        let start = batch.bytes.len();
+        // SAFETY: the caller passes that many parts.
+        for part in unsafe { array(parts, count) } {
+            if part.length > qp.capacity.inline as usize - (batch.bytes.len() - start) {
+                return Err(PostError::InlineTooLong(qp.capacity.inline).into());
+            }
+            // SAFETY: the caller passes that many bytes.
+            batch.bytes.extend_from_slice(unsafe { array(part.addr, part.length) });
+        }
+        let range = start..batch.bytes.len();
+        batch.last().map(|last| last.data = Held::Inline(range))
+    });
+}
+
+extern "C" fn set_sge(qp: &Qp, key: u32, address: u64, length: u32) {
+    // SAFETY: it is one entry.
+    unsafe { set_sge_list(qp, 1, &Sge { address, length, key: Lkey(key) }) };
+}
+
+unsafe extern "C" fn set_sge_list(qp: &Qp, count: usize, sges: *const Sge) {
+    step(qp, |batch| {
+        if count > qp.capacity.send_sges as usize {
+            return Err(PostError::TooManySges(qp.capacity.send_sges).into());
+        }
+        let range = batch.sges.len()..batch.sges.len() + count;
+        // SAFETY: the caller passes that many entries.
+        batch.sges.extend_from_slice(unsafe { array(sges, count) });
+        batch.last().map(|last| last.data = Held::Sges(range))
+    });
+}
+
+extern "C" fn start(qp: &Qp) {
+    qp.batch.open();
+}
+
+extern "C" fn complete(qp: &Qp) -> c_int {
+    let post = |batch: &mut Batch| {
+        batch.error.take().map_or(Ok(()), Err)?;
+        let requests = || batch.requests.iter().map(|staged| batch.request(staged));
+        qp.device.post_sends(qp.id, |poster| {
+            (0..)
+                .zip(requests())
+                .try_for_each(|(before, request)| poster.check(&request, before))?;
+            Ok(requests().try_for_each(|request| poster.post(&request))?)
+        })
+    };
+    let errno = status(|| qp.batch.with(post));
+    abort(qp);
+    errno
+}
+
+extern "C" fn abort(qp: &Qp) {
+    qp.batch.with(|batch| {
+        batch.requests.clear();
+        batch.sges.clear();
+        batch.bytes.clear();
+        batch.error = None;
+    });
+    qp.batch.close();
+}

@@ -1,0 +1,299 @@
+//! What the device and its port say about themselves.
+
+use std::ffi::c_int;
+use std::mem::{MaybeUninit, offset_of};
+
+use anyverbs_control::Counter;
+use anyverbs_device::{Device, Error, Port};
+use anyverbs_transport::{Discard, limits};
+use anyverbs_wire::{DEFAULT_PKEY, Mtu};
+
+use super::MaybeContext;
+use crate::abi::*;
+use crate::boundary::{Result, attempt, c_text, known_bits, minus_one, os, status, write_sized};
+
+/// A locally administered OUI, and a part number that no program takes for a card that it knows.
+pub const VENDOR: u32 = 0x02_A9E5;
+pub const PART: u32 = 0xA9E5;
+pub const ROCE_V2: u32 = 2;
+
+const CAPABILITIES: u32 = {
+    let (bad_pkey_counter, bad_qkey_counter, current_state, image_guid) =
+        (1 << 1, 1 << 2, 1 << 7, 1 << 11);
+    let (rnr_nak, srq_resize, windows, xrc, invalidation, windows_2b) =
+        (1 << 12, 1 << 13, 1 << 17, 1 << 20, 1 << 21, 1 << 24);
+    bad_pkey_counter
+        | bad_qkey_counter
+        | current_state
+        | image_guid
+        | rnr_nak
+        | srq_resize
+        | windows
+        | xrc
+        | invalidation
+        | windows_2b
+};
+
+fn device_attributes(port: &Port) -> ibv_device_attr_ex {
+    let reads = u32::from(limits::READS);
+    let orig_attr = ibv_device_attr {
+        fw_ver: c_text(env!("CARGO_PKG_VERSION")),
+        node_guid: port.guid().to_be(),
+        sys_image_guid: port.guid().to_be(),
+        max_mr_size: u64::MAX,
+        page_size_cap: !0xFFF,
+        vendor_id: VENDOR,
+        vendor_part_id: PART,
+        max_qp: limits::QPS,
+        max_qp_wr: limits::QUEUE_DEPTH,
+        device_cap_flags: CAPABILITIES,
+        max_sge: limits::SGES,
+        max_sge_rd: limits::SGES,
+        max_cq: limits::OBJECTS,
+        max_cqe: limits::COMPLETIONS,
+        max_mr: limits::KEYS,
+        max_pd: limits::OBJECTS,
+        max_qp_rd_atom: reads,
+        max_res_rd_atom: reads * limits::QPS,
+        max_qp_init_rd_atom: reads,
+        // Atomic with respect to the processor too, but programs test for this weaker value.
+        atomic_cap: 1,
+        max_mw: limits::KEYS,
+        max_mcast_grp: limits::GROUPS,
+        max_mcast_qp_attach: limits::GROUP_MEMBERS,
+        max_total_mcast_qp_attach: limits::GROUPS * limits::GROUP_MEMBERS,
+        max_ah: limits::OBJECTS,
+        max_srq: limits::OBJECTS,
+        max_srq_wr: limits::SHARED_QUEUE_DEPTH,
+        max_srq_sge: limits::SGES,
+        max_pkeys: 1,
+        local_ca_ack_delay: limits::MIN_TIMEOUT,
+        phys_port_cnt: 1,
+        ..Default::default()
+    };
+    // Any page is used on demand, so each transport can do that for all of its operations.
+    let (send, receive, write, read, atomic, shared) = (1, 2, 4, 8, 16, 32);
+    let ud = send | receive | shared;
+    let rc = ud | write | read | atomic;
+    ibv_device_attr_ex {
+        orig_attr,
+        odp_caps: ibv_odp_caps { general_caps: 3, per_transport_caps: [rc, ud | write, ud] },
+        xrc_odp_caps: rc & !receive,
+        completion_timestamp_mask: u64::MAX,
+        // In kHz: the clock counts nanoseconds.
+        hca_core_clock: 1_000_000,
+        device_cap_flags_ex: CAPABILITIES.into(),
+        max_dm_size: limits::DEVICE_MEMORY,
+        phys_port_cnt_ex: 1,
+        ..Default::default()
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_query_device(
+    context: MaybeContext,
+    out: &mut MaybeUninit<ibv_device_attr>,
+) -> c_int {
+    status(|| {
+        out.write(device_attributes(&context.get()?.port).orig_attr);
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn query_device_ex(
+    context: MaybeContext,
+    _input: *const u32,
+    out: *mut ibv_device_attr_ex,
+    size: usize,
+) -> c_int {
+    status(|| {
+        let attributes = device_attributes(&context.get()?.port);
+        // SAFETY: the caller gives its structure's size.
+        unsafe { write_sized(out, size, &attributes) };
+        Ok(())
+    })
+}
+
+/// The port with this number.
+pub fn port(context: &MaybeContext, number: u32) -> Result<&Port> {
+    if number == 1 { Ok(&context.get()?.port) } else { Err(Error::Unknown("port")) }
+}
+
+pub unsafe extern "C" fn query_port(
+    context: MaybeContext,
+    number: u8,
+    out: *mut ibv_port_attr,
+    size: usize,
+) -> c_int {
+    const ACTIVE: u32 = 4;
+    const DOWN: u32 = 1;
+    status(|| {
+        let (port, device) = (port(&context, number.into())?, context.session()?.device);
+        let dropped = |reason| {
+            device.counter(Counter::Dropped(reason)).map(|count| count.min(u32::MAX.into()) as u32)
+        };
+        let (connection_manager, ip_based_gids) = (1 << 16, 1 << 26);
+        let attributes = ibv_port_attr {
+            state: if device.has_failed() { DOWN } else { ACTIVE },
+            max_mtu: Mtu::B4096.code().into(),
+            active_mtu: port.mtu().code().into(),
+            gid_tbl_len: port.gids().len() as u32,
+            port_cap_flags: connection_manager | ip_based_gids,
+            max_msg_sz: limits::MESSAGE,
+            bad_pkey_cntr: dropped(Discard::WrongPkey)?,
+            qkey_viol_cntr: dropped(Discard::WrongQkey)?,
+            pkey_tbl_len: 1,
+            max_vl_num: 1,
+            // Four lanes of 25 Gb/s, the link up, Ethernet, and a routing header required.
+            active_width: 2,
+            active_speed: 32,
+            phys_state: 5,
+            link_layer: 2,
+            flags: 1,
+            ..Default::default()
+        };
+        // SAFETY: the caller gives its structure's size.
+        unsafe { write_sized(out, size, &attributes) };
+        Ok(())
+    })
+}
+
+/// The entry point of programs that were built before the structure grew.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_port(
+    context: MaybeContext,
+    number: u8,
+    out: *mut ibv_port_attr,
+) -> c_int {
+    // SAFETY: the old structure ends there.
+    unsafe { query_port(context, number, out, offset_of!(ibv_port_attr, port_cap_flags2)) }
+}
+
+fn gid_entry(context: &MaybeContext, port_num: u32, gid_index: u32) -> Result<ibv_gid_entry> {
+    let entry = port(context, port_num)?
+        .gids()
+        .get(gid_index as usize)
+        .ok_or(Error::Unknown("GID index"))?;
+    Ok(ibv_gid_entry {
+        gid: ibv_gid(entry.gid.0),
+        gid_index,
+        port_num,
+        gid_type: ROCE_V2,
+        ndev_ifindex: entry.index,
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_gid(
+    context: MaybeContext,
+    port: u8,
+    index: u32,
+    out: &mut MaybeUninit<[u8; 16]>,
+) -> c_int {
+    minus_one(|| {
+        out.write(gid_entry(&context, port.into(), index)?.gid.0);
+        Ok(())
+    })
+}
+
+/// Private to libibverbs, and used by `ibv_devinfo`. It counts RoCEv2 as sysfs does.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_gid_type(
+    context: MaybeContext,
+    port: u8,
+    index: u32,
+    out: &mut MaybeUninit<u32>,
+) -> c_int {
+    minus_one(|| {
+        out.write(gid_entry(&context, port.into(), index)?.gid_type - 1);
+        Ok(())
+    })
+}
+
+fn check_gid_query(flags: u32, size: usize) -> Result<()> {
+    if flags == 0 && size >= size_of::<ibv_gid_entry>() { Ok(()) } else { Err(os(libc::EINVAL)) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _ibv_query_gid_ex(
+    context: MaybeContext,
+    port: u32,
+    index: u32,
+    out: *mut ibv_gid_entry,
+    flags: u32,
+    size: usize,
+) -> c_int {
+    status(|| {
+        check_gid_query(flags, size)?;
+        // SAFETY: the caller gives its structure's size.
+        gid_entry(&context, port, index).map(|entry| unsafe { write_sized(out, size, &entry) })
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _ibv_query_gid_table(
+    context: MaybeContext,
+    out: *mut ibv_gid_entry,
+    room: usize,
+    flags: u32,
+    size: usize,
+) -> isize {
+    let filled = attempt(|| {
+        check_gid_query(flags, size)?;
+        let count = port(&context, 1)?.gids().len();
+        if count > room {
+            return Err(Error::Invalid("the array is too short for the GID table"));
+        }
+        for index in 0..count {
+            // SAFETY: the caller's array has `room` entries of `size` bytes.
+            unsafe {
+                write_sized(
+                    out.byte_add(index * size),
+                    size,
+                    &gid_entry(&context, 1, index as u32)?,
+                )
+            };
+        }
+        Ok(count as isize)
+    });
+    filled.unwrap_or_else(|errno| -errno as isize)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_pkey(
+    context: MaybeContext,
+    number: u8,
+    index: c_int,
+    out: &mut MaybeUninit<u16>,
+) -> c_int {
+    minus_one(|| {
+        port(&context, number.into())?;
+        out.write(if index == 0 {
+            DEFAULT_PKEY
+        } else {
+            return Err(Error::Unknown("partition index"));
+        });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_pkey_index(context: MaybeContext, number: u8, pkey: u16) -> c_int {
+    minus_one(|| {
+        port(&context, number.into()).and(if pkey == DEFAULT_PKEY {
+            Ok(())
+        } else {
+            Err(os(libc::ENOENT))
+        })
+    })
+}
+
+pub extern "C" fn query_rt_values(_: MaybeContext, values: &mut ibv_values_ex) -> c_int {
+    const RAW_CLOCK: u32 = 1;
+    status(|| {
+        known_bits(values.comp_mask, RAW_CLOCK, "this real-time value")?;
+        // Adapters put their whole cycle count into the nanoseconds.
+        values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: Device::clock() as i64 };
+        Ok(())
+    })
+}

@@ -1,0 +1,115 @@
+//! Shared receive queues.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use anyverbs_device::{CqId, Device, Error, SrqId, SrqReport, SrqSpec};
+use anyverbs_transport::Domain;
+
+use super::{MaybeContext, Pd};
+use crate::abi::*;
+use crate::boundary::{Result, known_bits, or_null, status};
+use crate::object::{Handle, Object, Unacknowledged};
+
+pub struct OwnSrq {
+    pub device: Arc<Device>,
+    pub id: SrqId,
+    xrc: bool,
+    pub unacknowledged: Unacknowledged,
+}
+
+pub type Srq = Object<ibv_srq, OwnSrq>;
+
+fn create(
+    pd: Handle<Pd>,
+    srq_context: *mut c_void,
+    sizes: &mut SrqReport,
+    xrc: Option<(Domain, CqId)>,
+) -> Result<Handle<Srq>> {
+    let (domain, context) = (pd.get()?, pd.get()?.context());
+    let (device, session) = (domain.device.clone(), context.session()?);
+    Srq::create(|token| {
+        let spec = SrqSpec {
+            owner: session.owner(token),
+            domain: domain.domain,
+            depth: sizes.depth,
+            sges: sizes.sges,
+            xrc,
+        };
+        let id = device.create_srq(&spec)?;
+        *sizes = SrqReport { limit: sizes.limit, ..device.query_srq(id)? };
+        let own =
+            OwnSrq { device, id, xrc: xrc.is_some(), unacknowledged: Unacknowledged::default() };
+        Ok((ibv_srq { context, srq_context, pd, handle: id.0, ..Default::default() }, own))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_srq(pd: Handle<Pd>, attributes: &mut ibv_srq_init_attr) -> Handle<Srq> {
+    or_null(|| create(pd, attributes.srq_context, &mut attributes.attr, None))
+}
+
+pub extern "C" fn create_srq_ex(
+    _: MaybeContext,
+    attributes: &mut ibv_srq_init_attr_ex,
+) -> Handle<Srq> {
+    const HAS_TYPE: u32 = 1;
+    const HAS_PD: u32 = 2;
+    const HAS_ALL: u32 = 15;
+    const BASIC: u32 = 0;
+    const XRC: u32 = 1;
+    or_null(|| {
+        let mask = attributes.comp_mask;
+        known_bits(mask, HAS_ALL, "tag matching")?;
+        let xrc = match if mask & HAS_TYPE != 0 { attributes.srq_type } else { BASIC } {
+            BASIC if mask & HAS_PD != 0 => None,
+            XRC if mask == HAS_ALL => {
+                Some((attributes.xrcd.get()?.domain, attributes.cq.get()?.id))
+            }
+            BASIC | XRC => {
+                return Err(Error::Invalid("an attribute of the shared receive queue is missing"));
+            }
+            _ => return Err(Error::Unsupported("tag matching")),
+        };
+        create(attributes.pd, attributes.srq_context, &mut attributes.attr, xrc)
+    })
+}
+
+pub extern "C" fn get_srq_num(srq: &Srq, out: &mut MaybeUninit<u32>) -> c_int {
+    status(|| {
+        out.write(if srq.xrc {
+            srq.id.number()
+        } else {
+            return Err(Error::Unsupported("a number for a plain shared receive queue"));
+        });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_modify_srq(srq: &Srq, attributes: &SrqReport, mask: u32) -> c_int {
+    const SIZE: u32 = 1;
+    const LIMIT: u32 = 2;
+    status(|| {
+        known_bits(mask, SIZE | LIMIT, "this attribute of a shared receive queue")?;
+        srq.device.modify_srq(
+            srq.id,
+            (mask & SIZE != 0).then_some(attributes.depth),
+            (mask & LIMIT != 0).then_some(attributes.limit),
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_srq(srq: &Srq, out: &mut MaybeUninit<SrqReport>) -> c_int {
+    status(|| {
+        out.write(srq.device.query_srq(srq.id)?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_destroy_srq(srq: Handle<Srq>) -> c_int {
+    status(|| srq.destroy(|srq| srq.device.destroy_srq(srq.id).map(|()| srq.unacknowledged.wait())))
+}

@@ -1,0 +1,19 @@
+//! Verbs that need a kernel or hardware. They fail with EOPNOTSUPP, whatever their arguments.
+
+use std::ffi::{c_int, c_void};
+
+use crate::boundary::set_errno;
+
+macro_rules! unsupported {
+    ($($name:ident)* -> $type:ty = $value:expr) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> $type {
+            set_errno(libc::EOPNOTSUPP);
+            $value
+        }
+    )*};
+}
+
+unsupported!(ibv_import_device ibv_import_pd ibv_import_mr ibv_import_dm ibv_reg_dmabuf_mr -> *mut c_void = std::ptr::null_mut());
+unsupported!(ibv_unimport_pd ibv_unimport_mr ibv_unimport_dm -> () = ());
+unsupported!(ibv_query_ece ibv_set_ece ibv_resolve_eth_l2_from_gid -> c_int = libc::EOPNOTSUPP);
