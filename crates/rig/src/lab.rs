@@ -1,0 +1,87 @@
+//! Linux's own Soft-RoCE as a peer, in a guest that `tests/kernel-peer` boots.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::cmd::Cmd;
+use crate::hosts::Host;
+use crate::namespace::Namespace;
+use crate::place::Place;
+use crate::stage::Stage;
+use crate::turn::Turn;
+
+/// After this many seconds a guest stops by itself, in case its owner was killed.
+const LIFETIME: &str = "900";
+
+/// Longer than the script's own limit, so that a failed boot shows the guest's console.
+const BOOT_LIMIT: Duration = Duration::from_secs(150);
+
+/// One booted guest and the host beside it. It holds a [`Turn`] for as long as it lives.
+#[derive(Debug)]
+pub struct Lab {
+    /// Our end of the guest's network.
+    pub host: Host,
+    /// Holds the `anyverbs` binary. The guest can run programs from it too.
+    pub stage: Stage,
+    _turn: Turn,
+}
+
+impl Lab {
+    /// The script that builds, boots and stops guests.
+    pub const SCRIPT: &str =
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/kernel-peer/kernel-peer");
+
+    /// The guest's IPv4 address.
+    pub const GUEST_ADDRESS: &str = "10.77.0.2";
+
+    /// The index of that address in the guest's GID table.
+    pub const GUEST_GID_INDEX: u8 = 1;
+
+    /// Boots a guest, with the `anyverbs` binary at the given path for the host's side.
+    pub fn boot(anyverbs: impl AsRef<Path>) -> Result<Self> {
+        let turn = Turn::take()?;
+        let stage = Stage::new()?;
+        let host = Host {
+            namespace: Arc::new(Namespace::new()?),
+            interface: Some("kp0"),
+            address: "10.77.0.1",
+            anyverbs: stage.copy(anyverbs)?,
+        };
+        // Made before the boot, so that half a lab is taken down too.
+        let lab = Self { host, stage, _turn: turn };
+        let up = lab.script().env("KP_LIFETIME", LIFETIME).args(["up", lab.name()]);
+        let output = up.spawn()?.wait_within(BOOT_LIMIT)?;
+        ensure!(output.succeeded(), "no guest; `cargo xtask test` prepares one\n{output}");
+        Ok(lab)
+    }
+
+    /// Makes `cmd` run in the guest, as root, on Soft-RoCE.
+    pub fn in_guest(&self, cmd: Cmd) -> Cmd {
+        cmd.at(Place::Guest(self.name().to_owned()))
+    }
+
+    fn name(&self) -> &str {
+        self.host.namespace().name()
+    }
+
+    fn script(&self) -> Cmd {
+        Cmd::new(Self::SCRIPT).env("KP_LAB", self.name())
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if let Err(error) = self.script().arg("down").run() {
+            eprintln!("lab {} is left behind: {error:#}", self.name());
+        }
+    }
+}
+
+/// The words that run a command in the guest of the lab called `name`.
+pub(crate) fn launcher(name: &str) -> Vec<OsString> {
+    ["env", &format!("KP_LAB={name}"), Lab::SCRIPT, "run"].map(OsString::from).into()
+}

@@ -1,0 +1,99 @@
+//! Packet loss on the UDP link, by nftables.
+
+use anyhow::{Context, Result};
+
+use crate::cmd::Cmd;
+use crate::hosts::{Host, Hosts};
+
+/// What is lost at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LossUnit {
+    /// Everything that one `UDP_SEGMENT` send carried, which a veth passes on in one piece.
+    Batch,
+    /// One packet, as on a real wire.
+    Packet,
+}
+
+/// Random loss of RoCEv2 packets, the same in each direction.
+#[derive(Clone, Copy, Debug)]
+pub struct Loss {
+    percent: u8,
+    unit: LossUnit,
+    first_bytes: Option<u64>,
+}
+
+/// Reads how much a [`Loss`] has dropped.
+#[derive(Debug)]
+pub struct DropCounter<'a> {
+    hosts: &'a Hosts,
+}
+
+/// Numbers of [`LossUnit`]s dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dropped {
+    /// On the way to the server.
+    pub to_server: u64,
+    /// On the way to the client.
+    pub to_client: u64,
+}
+
+impl Loss {
+    /// Drops `percent` of all units.
+    pub fn new(percent: u8, unit: LossUnit) -> Self {
+        Self { percent, unit, first_bytes: None }
+    }
+
+    /// Ends the loss in a direction once this many bytes, headers included, were sent that way.
+    ///
+    /// A program that leaves right after its last completion fails its peer, on any device, if
+    /// the last acknowledgement is lost. Such a program needs a clean end to its run.
+    #[must_use]
+    pub fn during_first(self, bytes: u64) -> Self {
+        Self { first_bytes: Some(bytes), ..self }
+    }
+
+    /// Starts the loss, which lasts as long as `hosts`.
+    pub fn apply(self, hosts: &Hosts) -> Result<DropCounter<'_>> {
+        for host in [&hosts.server, &hosts.client] {
+            let interface = host.interface().context("only the UDP link can lose packets")?;
+            if self.unit == LossUnit::Packet {
+                host.namespace().ip(&format!("link set dev {interface} gso_max_segs 1"))?;
+            }
+            host.plain(Cmd::new("nft").arg(self.ruleset(interface))).run()?;
+        }
+        Ok(DropCounter { hosts })
+    }
+
+    /// Drops on arrival: a drop on the way out would reach the sender as EPERM.
+    fn ruleset(self, interface: &str) -> String {
+        let quota = self.first_bytes.map(|bytes| format!("quota until {bytes} bytes"));
+        let quota = quota.unwrap_or_default();
+        // Counted from 1, because nft refuses to compare with 100 what is always below it.
+        let chosen = format!("numgen random mod 100 offset 1 <= {}", self.percent);
+        format!(
+            "table inet loss {{
+                counter dropped {{ }}
+                chain arriving {{
+                    type filter hook prerouting priority raw
+                    iifname {interface} udp dport 4791 {quota} {chosen} counter name dropped drop
+                }}
+            }}"
+        )
+    }
+}
+
+impl DropCounter<'_> {
+    /// The drops so far.
+    pub fn read(&self) -> Result<Dropped> {
+        Ok(Dropped {
+            to_server: dropped_at(&self.hosts.server)?,
+            to_client: dropped_at(&self.hosts.client)?,
+        })
+    }
+}
+
+fn dropped_at(host: &Host) -> Result<u64> {
+    let listing = host.plain(Cmd::line("nft list counter inet loss dropped")).run()?;
+    let count = listing.stdout.split_whitespace().skip_while(|word| *word != "packets").nth(1);
+    count.and_then(|count| count.parse().ok()).with_context(|| format!("no count in\n{listing}"))
+}

@@ -1,0 +1,55 @@
+//! A folder from which any user can run programs.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use crate::cmd::Cmd;
+
+/// A world-readable temporary folder, since `nobody` may be unable to read the checkout.
+#[derive(Debug)]
+pub struct Stage {
+    folder: TempDir,
+}
+
+impl Stage {
+    /// An empty stage.
+    pub fn new() -> Result<Self> {
+        // Not TMPDIR, which may be private too.
+        let folder = TempDir::with_prefix_in("anyverbs-stage-", "/tmp")?;
+        open_to_all(folder.path())?;
+        Ok(Self { folder })
+    }
+
+    /// The folder.
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Copies a program in, and returns the path of the copy.
+    pub fn copy(&self, program: impl AsRef<Path>) -> Result<PathBuf> {
+        let program = program.as_ref();
+        let copy = self.path().join(program.file_name().context("the program has no name")?);
+        // Were this process to write the file, a child that another thread forks meanwhile would
+        // hold it open, and running the copy would fail with ETXTBSY.
+        Cmd::line("install -m 755").arg(program).arg(&copy).run()?;
+        Ok(copy)
+    }
+
+    /// Compiles one C file against libibverbs, and returns the path of the program.
+    pub fn compile(&self, source: impl AsRef<Path>) -> Result<PathBuf> {
+        let source = source.as_ref();
+        let program = self.path().join(source.file_stem().context("the source has no name")?);
+        let cc = Cmd::line("cc -O2 -g -Wall -Wextra -Werror -pthread -o");
+        cc.arg(&program).arg(source).arg("-libverbs").run()?;
+        open_to_all(&program)?;
+        Ok(program)
+    }
+}
+
+fn open_to_all(path: &Path) -> Result<()> {
+    Ok(fs::set_permissions(path, Permissions::from_mode(0o755))?)
+}

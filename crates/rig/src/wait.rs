@@ -1,0 +1,23 @@
+//! Waiting for conditions that offer nothing to block on.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+/// How long any one wait may take. It is there to end a hang, not to judge speed.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+const INTERVAL: Duration = Duration::from_millis(5);
+
+/// Asks `condition` until it holds, fails, or [`PATIENCE`] runs out.
+///
+/// `what` completes the sentence "timed out waiting until ...".
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition()? {
+        ensure!(Instant::now() < deadline, "timed out waiting until {what}");
+        thread::sleep(INTERVAL);
+    }
+    Ok(())
+}
