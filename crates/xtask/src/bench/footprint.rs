@@ -1,0 +1,46 @@
+//! What anyverbs costs a program that moves no data.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use anyverbs_rig::{Cmd, Hosts};
+
+use super::report::median;
+
+const IDLE_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/idle.c");
+
+/// One start takes a few milliseconds, which is too short to be a sample.
+const STARTS: usize = 21;
+
+/// The share of one core that an idle process with 100 connected QPs uses.
+pub fn idle_core_share(hosts: &Hosts) -> Result<f64> {
+    idle(hosts, "core_share")
+}
+
+/// The anonymous and shared memory that such a process keeps resident.
+pub fn idle_bytes(hosts: &Hosts) -> Result<f64> {
+    idle(hosts, "own_bytes")
+}
+
+fn idle(hosts: &Hosts, name: &str) -> Result<f64> {
+    let program = hosts.stage.compile(IDLE_SOURCE)?;
+    let output = hosts.client.on_device(Cmd::new(program)).run()?;
+    let figure =
+        output.stdout.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
+    figure.with_context(|| format!("no {name} in\n{output}"))
+}
+
+/// The seconds by which `anyverbs run -- true` takes longer than `true`.
+pub fn added_start_up(hosts: &Hosts) -> Result<f64> {
+    // Both pass through the same `ip` and `setpriv`, whose time cancels out.
+    let wrapped = hosts.client.on_device(Cmd::new("true"));
+    let bare = hosts.client.plain(Cmd::new("true")).as_nobody();
+    let added = (0..STARTS).map(|_| Ok(seconds(&wrapped)? - seconds(&bare)?));
+    Ok(median(added.collect::<Result<Vec<_>>>()?))
+}
+
+fn seconds(cmd: &Cmd) -> Result<f64> {
+    let start = Instant::now();
+    cmd.run()?;
+    Ok(start.elapsed().as_secs_f64())
+}

@@ -1,0 +1,213 @@
+//! The measuring programs: how to start each, and how to read its answer.
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+use anyverbs_rig::perftest::{self, Figures};
+use anyverbs_rig::{Cmd, Host, Hosts, Outputs, Pair};
+use serde_json::Value;
+
+use super::report::Unit;
+
+const UCX_PORT: u16 = 13337;
+const IPERF3_PORT: u16 = 5201;
+const SOCKPERF_PORT: u16 = 11111;
+
+/// sockperf's own header takes this much.
+const SOCKPERF_SMALLEST: u64 = 14;
+
+/// UCX's "MB".
+const MIB: f64 = (1 << 20) as f64;
+
+/// What a figure is. Every tool's own units are converted to these.
+#[derive(Clone, Copy, Debug)]
+pub enum Quantity {
+    /// Median seconds, one way.
+    Latency,
+    /// Bytes per second.
+    Bandwidth,
+    /// Messages per second.
+    MessageRate,
+}
+
+#[derive(Clone, Copy)]
+pub enum Tool {
+    /// This perftest program on anyverbs, as `nobody`.
+    Perftest(&'static str),
+    /// This test of `ucx_perftest`, over shared memory.
+    UcxShm(&'static str),
+    /// Ping-pong on busy-polling TCP.
+    Sockperf,
+    /// One cubic TCP stream.
+    Iperf3,
+}
+
+/// One run of a tool.
+pub struct Job<'a> {
+    pub hosts: &'a Hosts,
+    /// The server's core and the client's.
+    pub cores: [usize; 2],
+    pub quantity: Quantity,
+    pub size: u64,
+    pub messages: u64,
+}
+
+impl Quantity {
+    pub fn unit(self) -> Unit {
+        match self {
+            Self::Latency => Unit::MICROSECONDS,
+            Self::Bandwidth => Unit::GIGABYTES_PER_SECOND,
+            Self::MessageRate => Unit::MILLIONS_PER_SECOND,
+        }
+    }
+}
+
+impl Tool {
+    /// Whether it runs for its shortest time, one second, whatever [`Job::messages`] says.
+    pub fn runs_by_the_clock(self) -> bool {
+        matches!(self, Self::Sockperf | Self::Iperf3)
+    }
+
+    pub fn measure(self, job: &Job) -> Result<f64> {
+        let outputs = self.run(job)?;
+        self.read(&outputs.client.stdout, job.quantity)
+            .filter(|figure| figure.is_finite() && *figure > 0.0)
+            .with_context(|| format!("{self} gave no {:?}\n{outputs}", job.quantity))
+    }
+
+    fn run(self, job: &Job) -> Result<Outputs> {
+        let Job { size, messages, .. } = *job;
+        let address = job.hosts.server.address();
+        match self {
+            Self::Perftest(program) => {
+                let server = format!("{program} -F -s {size} -n {messages}");
+                let client = format!("{server} {address}");
+                job.start(Host::on_device, &server, perftest::PORT, &client)?.finish()
+            }
+            Self::UcxShm(test) => {
+                let server = "env UCX_TLS=posix,sysv,cma,self ucx_perftest";
+                let client = format!("{server} {address} -t {test} -s {size} -n {messages} -f");
+                job.start(Host::plain, server, UCX_PORT, &client)?.finish()
+            }
+            Self::Sockperf => {
+                let options = format!("--tcp --nonblocked -i {address}");
+                let server = format!("sockperf sr {options}");
+                let size = size.max(SOCKPERF_SMALLEST);
+                let client = format!("sockperf pp {options} -m {size} -t 1");
+                job.start(Host::plain, &server, SOCKPERF_PORT, &client)?.finish_client()
+            }
+            Self::Iperf3 => {
+                let client = format!("iperf3 -c {address} -t 1 -C cubic -l {size} --json");
+                job.start(Host::plain, "iperf3 -s --one-off", IPERF3_PORT, &client)?.finish()
+            }
+        }
+    }
+
+    fn read(self, stdout: &str, quantity: Quantity) -> Option<f64> {
+        match (self, quantity) {
+            (Self::Perftest(_), _) => read_perftest(stdout, quantity),
+            (Self::UcxShm(_), _) => read_ucx(stdout, quantity),
+            (Self::Sockperf, Quantity::Latency) => read_sockperf(stdout),
+            (Self::Iperf3, Quantity::Bandwidth) => read_iperf3(stdout),
+            (Self::Sockperf | Self::Iperf3, _) => None,
+        }
+    }
+}
+
+impl fmt::Display for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Perftest(program) => f.write_str(program),
+            Self::UcxShm(test) => write!(f, "UCX {test}"),
+            Self::Sockperf => f.write_str("sockperf"),
+            Self::Iperf3 => f.write_str("iperf3"),
+        }
+    }
+}
+
+impl Job<'_> {
+    fn start(
+        &self,
+        place: fn(&Host, Cmd) -> Cmd,
+        server: &str,
+        port: u16,
+        client: &str,
+    ) -> Result<Pair> {
+        let server = place(&self.hosts.server, Cmd::line(server)).pinned(self.cores[0]);
+        let client = place(&self.hosts.client, Cmd::line(client)).pinned(self.cores[1]);
+        Pair::start(&server, port, &client)
+    }
+}
+
+fn read_perftest(stdout: &str, quantity: Quantity) -> Option<f64> {
+    match (quantity, perftest::rows(stdout).last()?.figures) {
+        (Quantity::Latency, Figures::Latency { typical_seconds }) => Some(typical_seconds),
+        (Quantity::Bandwidth, Figures::Bandwidth { bytes_per_second: figure, .. })
+        | (Quantity::MessageRate, Figures::Bandwidth { messages_per_second: figure, .. }) => {
+            Some(figure)
+        }
+        _ => None,
+    }
+}
+
+fn read_ucx(stdout: &str, quantity: Quantity) -> Option<f64> {
+    let row = |line: &str| {
+        let numbers = line.split_whitespace().map(|word| word.parse().ok());
+        <[f64; 8]>::try_from(numbers.collect::<Option<Vec<_>>>()?).ok()
+    };
+    // The columns left out cover only the last reporting interval, or are means.
+    let [_, median_micros, _, _, _, mebibytes, _, messages] = stdout.lines().rev().find_map(row)?;
+    Some(match quantity {
+        Quantity::Latency => median_micros / 1e6,
+        Quantity::Bandwidth => mebibytes * MIB,
+        Quantity::MessageRate => messages,
+    })
+}
+
+/// sockperf halves the round trip itself.
+fn read_sockperf(stdout: &str) -> Option<f64> {
+    let (_, rest) = stdout.split_once("percentile 50.000 =")?;
+    Some(rest.split_whitespace().next()?.parse::<f64>().ok()? / 1e6)
+}
+
+fn read_iperf3(stdout: &str) -> Option<f64> {
+    let report: Value = serde_json::from_str(stdout).ok()?;
+    Some(report["end"]["sum_received"]["bits_per_second"].as_f64()? / 8.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ucx_gives_its_median_and_its_overall_rates() {
+        let table = "\
+|     Test     | # iterations | 50.0%ile | average | overall |  average |  overall |  average  |
++--------------+--------------+----------+---------+---------+----------+----------+-----------+
+                       50000      8.000     8.065     8.066     7749.80    1024.00   123997  16384
+";
+        assert_eq!(read_ucx(table, Quantity::Latency), Some(8e-6));
+        assert_eq!(read_ucx(table, Quantity::Bandwidth), Some(1_073_741_824.0));
+        assert_eq!(read_ucx(table, Quantity::MessageRate), Some(16384.0));
+    }
+
+    #[test]
+    fn sockperf_gives_its_median() {
+        let summary = "\
+sockperf: Summary: Latency is 4.480 usec
+sockperf: ---> percentile 75.000 =    4.511
+sockperf: ---> percentile 50.000 =    4.000
+sockperf: ---> percentile 25.000 =    3.931
+";
+        assert_eq!(read_sockperf(summary), Some(4e-6));
+    }
+
+    #[test]
+    fn iperf3_gives_the_bytes_that_arrived() {
+        let report = r#"{"end": {
+            "sum_sent": {"bits_per_second": 9000.0},
+            "sum_received": {"bits_per_second": 8000.0}
+        }}"#;
+        assert_eq!(read_iperf3(report), Some(1000.0));
+    }
+}

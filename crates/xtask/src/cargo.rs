@@ -1,0 +1,32 @@
+//! Calls back into cargo.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+/// The cargo that started this task, at the root of the workspace.
+pub fn command() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
+    cargo
+}
+
+/// Builds the release binary. Its path comes from cargo, since the target folder can be moved.
+pub fn build_anyverbs() -> Result<PathBuf> {
+    let output = command()
+        .args(["build", "--release", "--package", "anyverbs-cli"])
+        .arg("--message-format=json-render-diagnostics")
+        .stderr(Stdio::inherit())
+        .output()
+        .context("cannot start cargo")?;
+    ensure!(output.status.success(), "the build failed");
+    serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<Value>()
+        .map_while(Result::ok)
+        .filter(|message| message["target"]["name"] == "anyverbs")
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .context("cargo built no program called anyverbs")
+}

@@ -1,0 +1,42 @@
+//! `cargo xtask`: the demo, the tests and the benchmarks, each from a fresh machine.
+//!
+//! These tasks install Debian packages, after saying so, and use sudo where they need root.
+//! Building is always left to the user who called them.
+
+mod bench;
+mod cargo;
+mod demo;
+mod packages;
+mod shell;
+mod test;
+
+use std::env;
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Tasks for working on anyverbs. Each installs the Debian packages that it lacks.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run perftest on the device and print its tables
+    Demo,
+    /// Run the tests, as root or through sudo
+    Test {
+        /// Passed on to `cargo test`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// Measure anyverbs against its peers, as root or through sudo
+    Bench(bench::Options),
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo => demo::run(),
+        // Taken raw, because clap swallows a leading `--`, which cargo needs.
+        Task::Test { .. } => test::run(&env::args_os().skip(2).collect::<Vec<_>>()),
+        Task::Bench(options) => bench::run(&options),
+    }
+}

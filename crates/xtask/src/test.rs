@@ -1,0 +1,51 @@
+//! `cargo xtask test`: everything that the tests need, and then the tests.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use anyverbs_rig::Lab;
+
+use crate::{cargo, packages, shell};
+
+const PACKAGES: &[&str] =
+    &["ibverbs-providers", "ibverbs-utils", "nftables", "perftest", "qemu-system-x86"];
+
+/// Only the test programs become root, so that `target/` stays the user's.
+const SUDO_RUNNER: &str = r#"target.'cfg(unix)'.runner = ["sudo", "--"]"#;
+
+pub fn run(args: &[OsString]) -> Result<()> {
+    packages::install(&[packages::RIG, PACKAGES].concat())?;
+    prepare_guest()?;
+
+    let mut cargo = cargo::command();
+    cargo.args(["test", "--release"]);
+    // Beside `--workspace`, cargo would ignore a choice of packages.
+    if !names_a_package(args) {
+        cargo.arg("--workspace");
+    }
+    if !shell::is_root() {
+        eprintln!("xtask: the tests make network namespaces, so they run with sudo");
+        cargo.args(["--config", SUDO_RUNNER]);
+    }
+    shell::run(cargo.args(args))
+}
+
+fn prepare_guest() -> Result<()> {
+    // Asked as root, because the cache that the tests will use is root's.
+    let is_ready = r#"test -f "${XDG_CACHE_HOME:-$HOME/.cache}/kernel-peer/initramfs""#;
+    if shell::succeeds(shell::as_root("sh").args(["-c", is_ready]))? {
+        return Ok(());
+    }
+    eprintln!(
+        "xtask: running `kernel-peer setup`, which installs the Debian packages that the guest \
+         lacks and downloads a kernel for it into root's cache"
+    );
+    shell::run(shell::as_root(Lab::SCRIPT).arg("setup"))
+}
+
+fn names_a_package(args: &[OsString]) -> bool {
+    args.iter()
+        .map(|arg| arg.to_string_lossy())
+        .take_while(|arg| arg != "--")
+        .any(|arg| arg.starts_with("-p") || arg.starts_with("--package"))
+}
