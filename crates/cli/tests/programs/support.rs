@@ -1,0 +1,47 @@
+//! Running a program against itself, and checking what it reports.
+
+use anyverbs_rig::{Cmd, Hosts, Link, Outputs, Pair, Result, perftest};
+
+pub const ANYVERBS: &str = env!("CARGO_BIN_EXE_anyverbs");
+
+/// The UDP link that most users have.
+pub const ETHERNET: Link = Link::udp(1500);
+
+/// The largest RoCE MTU that fits `link`.
+pub fn port_mtu(link: Link) -> u64 {
+    match link {
+        Link::SharedMemory | Link::Udp { mtu: 9000, .. } => 4096,
+        Link::Udp { mtu: 1500, .. } => 1024,
+        Link::Udp { mtu, .. } => panic!("no test uses MTU {mtu}"),
+    }
+}
+
+/// Runs `line` as the server, and with the server's address added as the client.
+pub fn run_both_ends(hosts: &Hosts, line: &str) -> Result<Outputs> {
+    let server = hosts.server.on_device(Cmd::line(line));
+    let client = hosts.client.on_device(Cmd::line(line).arg(hosts.server.address()));
+    Pair::run(&server, perftest::PORT, &client)
+}
+
+/// Both ends of a pingpong report `count` exchanges of `size` bytes, and no wrong data.
+#[track_caller]
+pub fn assert_pingpong(outputs: &Outputs, size: u64, count: u64) {
+    for end in [&outputs.server, &outputs.client] {
+        for start in [format!("{} bytes in ", 2 * size * count), format!("{count} iters in ")] {
+            let found = end.stdout.lines().any(|line| line.starts_with(&start));
+            assert!(found, "no line starts with {start:?}\n{outputs}");
+        }
+        // A failed `-c` check does not change the exit status.
+        assert!(!end.contains("invalid data"), "wrong bytes arrived\n{outputs}");
+    }
+}
+
+/// The client's table has one row for each of `sizes`, of `count` messages each.
+/// Not every perftest server prints a table.
+#[track_caller]
+pub fn assert_perftest(outputs: &Outputs, sizes: &[u64], count: u64) {
+    let rows = perftest::rows(&outputs.client.stdout);
+    let reported: Vec<_> = rows.iter().map(|row| (row.size, row.iterations)).collect();
+    let expected: Vec<_> = sizes.iter().map(|&size| (size, count)).collect();
+    assert_eq!(reported, expected, "wrong sizes or counts\n{outputs}");
+}
