@@ -23,7 +23,7 @@ const WAITING: u32 = 16;
 const YIELDING: u32 = 256;
 /// Passes after which a program that has armed a completion queue is taken to be polling anyway.
 const UNSLEEPING: u32 = 256;
-/// Polls that may be answered from the queue alone, before the links are looked at again.
+/// Posts, and polls that are answered from the queue alone, before the links are looked at again.
 const COASTING: u32 = 64;
 
 /// How the thread sleeps.
@@ -59,6 +59,7 @@ pub(crate) struct Attention {
 /// What the thread remembers from turn to turn.
 #[derive(Debug, Default)]
 pub(crate) struct Vigil {
+    program_until: Duration,
     last_work: Duration,
     last_clock: Duration,
     /// Since it woke: it has found work, it has then found none, and it has then found more.
@@ -113,7 +114,7 @@ impl Attention {
         self.kick && std::mem::take(&mut self.kick)
     }
 
-    /// Whether a poll that has completions to return should run a pass first, all the same.
+    /// Whether a call that has no need of a pass should run one all the same.
     #[inline(always)]
     pub fn is_pass_due(&mut self) -> bool {
         self.coasted += 1;
@@ -155,17 +156,21 @@ impl Engine {
         let attention = &mut self.attention;
         let woke = std::mem::take(&mut attention.posture) != Posture::Awake || rung;
         let sleepy = self.resources.armed > 0 && attention.since_arming < UNSLEEPING;
-        let program_polls = std::mem::take(&mut attention.polled) && !sleepy;
+        let polled = std::mem::take(&mut attention.polled);
         if woke {
             vigil.notifications = self.resources.notifications;
         }
         let now = self.now();
+        if polled {
+            vigil.program_until = now + TICK / 2;
+        }
 
-        // It may share a core with the program, so it takes no work that the program would.
-        if program_polls {
+        // It may be what keeps the program off their core, and it would use up receives faster than
+        // the program can post them. So it stands back for a while after each poll that it sees.
+        if now < vigil.program_until && !sleepy {
             self.links.shm.set_armed(false);
             if rung {
-                self.pass(Driver::Thread);
+                self.pass(Driver::Watch);
             }
             self.pay_acks();
             self.keep_time(now, false);
@@ -174,7 +179,7 @@ impl Engine {
             return Plan::Sleep { timeout: Some(TICK), network: false };
         }
 
-        let moved = self.pass(Driver::Thread);
+        let moved = self.pass(if woke { Driver::Watch } else { Driver::Spin });
         if now >= vigil.last_clock + SPIN / 4 {
             vigil.last_clock = now;
             self.keep_time(now, false);
@@ -202,7 +207,7 @@ impl Engine {
         self.attention.empty_polls = 0;
         self.links.shm.set_polling(false);
         let newly_armed = self.links.shm.set_armed(true);
-        if self.pass(Driver::Thread) {
+        if self.pass(Driver::Watch) {
             self.links.shm.set_armed(false);
             (vigil.last_work, vigil.worked) = (now, true);
             return Plan::Again;

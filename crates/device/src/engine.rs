@@ -25,8 +25,10 @@ const MOST_REFUSED: u32 = 8;
 pub(crate) enum Driver {
     /// The program, which may be about to post a reply that an ACK can travel with.
     Program,
-    /// The device's thread.
-    Thread,
+    /// The device's thread, in a loop.
+    Spin,
+    /// The device's thread, on waking or before it sleeps. This pass must overlook nothing.
+    Watch,
 }
 
 /// Everything behind the device's lock.
@@ -147,14 +149,18 @@ impl Engine {
     #[inline(always)]
     pub fn pass(&mut self, driver: Driver) -> bool {
         let Self { qps, resources, schedule, links, .. } = self;
-        let mut moved = links.shm.receive(|packet, origin, wants_grant| {
-            deliver((qps, resources, schedule), packet, origin, wants_grant)
-        });
+        let mut moved = links.shm.receive(
+            driver == Driver::Watch,
+            #[inline(always)]
+            |packet, origin, wants_grant| {
+                deliver((qps, resources, schedule), packet, origin, wants_grant)
+            },
+        );
         if links.udp.is_open() {
             moved |= self.receive_udp(driver);
         }
         if self.schedule.len(List::Blocked) > 0 {
-            moved |= self.retry_blocked(driver == Driver::Thread);
+            moved |= self.retry_blocked(driver == Driver::Watch);
         }
         if moved {
             while let Some(queued) =
@@ -178,7 +184,7 @@ impl Engine {
     fn receive_udp(&mut self, driver: Driver) -> bool {
         self.pay_acks();
         let Self { qps, resources, schedule, links: Links { shm, udp, .. }, counters, .. } = self;
-        udp.receive(driver == Driver::Thread, |packet| {
+        udp.receive(driver == Driver::Watch, |packet| {
             let slot = Slot::of(packet.header.dest);
             let Some(&grh) = packet
                 .grh
@@ -340,7 +346,7 @@ impl Engine {
             if !self.links.shm.has_unread(slot) {
                 break;
             }
-            self.pass(Driver::Thread);
+            self.pass(Driver::Watch);
         }
         self.abandon(slot);
         self.links.shm.forget(slot);

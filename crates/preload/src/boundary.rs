@@ -24,7 +24,7 @@ pub fn known_bits<T: Into<u64>>(mask: T, known: T, what: &'static str) -> Result
 }
 
 #[cold]
-fn refuse(error: &Error) -> c_int {
+fn refuse(error: Error) -> c_int {
     /// Programs try again, or try for each of many QPs. Once is enough to read it.
     static LAST_TOLD: AtomicU64 = AtomicU64::new(0);
     if error.concerns_the_user() {
@@ -43,13 +43,12 @@ fn refuse(error: &Error) -> c_int {
 /// Runs a verb. A failure's errno is both set and returned.
 #[inline(always)]
 pub fn attempt<T>(verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
-    let errno = match catch_unwind(AssertUnwindSafe(verb)) {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(error)) => refuse(&error),
-        Err(_) => libc::EIO,
-    };
-    set_errno(errno);
-    Err(errno)
+    // The error becomes a number inside, or every call would copy a large `Result` out.
+    let outcome = catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || verb().map_err(refuse),
+    ));
+    outcome.unwrap_or(Err(libc::EIO)).inspect_err(|&errno| set_errno(errno))
 }
 
 /// For verbs that return 0 or an errno.

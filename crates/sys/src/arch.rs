@@ -115,3 +115,33 @@ pub fn prefetch<T>(at: &T) {
     // SAFETY: a prefetch has no effect but on the cache, and SSE is part of x86-64.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(at).cast()) }
 }
+
+/// Starts to take over a cache line that will be written soon.
+#[inline(always)]
+pub fn prefetch_for_writing<T>(at: &T) {
+    // SAFETY: a prefetch has no effect but on the cache, and processors that lack this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) at, options(nostack, readonly, preserves_flags))
+    }
+}
+
+/// Copies around the caches. [`end_stream`] must follow before anything else touches `to`.
+pub fn stream(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
+    assert!(to.as_ptr().cast::<__m128i>().is_aligned());
+    let ((blocks, rest), (sources, source_rest)) =
+        (to.as_chunks_mut::<16>(), from.as_chunks::<16>());
+    for (block, source) in blocks.iter_mut().zip(sources) {
+        // SAFETY: both are 16 bytes, the target is aligned, and SSE2 is part of x86-64.
+        unsafe {
+            _mm_stream_si128(block.as_mut_ptr().cast(), _mm_loadu_si128(source.as_ptr().cast()))
+        };
+    }
+    rest.copy_from_slice(source_rest);
+}
+
+/// Orders the stores of [`stream`] before all later ones.
+pub fn end_stream() {
+    // SAFETY: SSE is part of x86-64.
+    unsafe { std::arch::x86_64::_mm_sfence() }
+}

@@ -16,13 +16,19 @@ use crate::channel::LaneRef;
 use crate::mapping::Apart;
 
 const SLOTS: u32 = 1024;
-const BYTES: u32 = 512 << 10;
+/// Well above a core's own cache. Bytes then pass through the shared cache, which is four times as
+/// fast as taking each line from the other core.
+const BYTES: u32 = 4 << 20;
 const LINE: u32 = 64;
 /// Slots that only urgent frames may take.
 const RESERVE: u32 = 128;
 
 /// The room in a slot for a head and a short payload.
 pub const SLOT_ROOM: usize = 56;
+/// The bytes of long payloads that the ring holds.
+pub const CAPACITY: usize = BYTES as usize;
+/// See [`Producer::push`].
+pub const PIECE: usize = 8 << 10;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = 64 << 10;
 
@@ -69,6 +75,21 @@ impl Position {
     }
 }
 
+/// `room` must start on a cache line.
+#[inline(never)]
+fn fill_around_caches<E>(
+    room: &mut [u8],
+    mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    let mut staging = [0; PIECE];
+    let filled = room.chunks_mut(PIECE).enumerate().try_for_each(|(index, piece)| {
+        let staged = &mut staging[..piece.len()];
+        fill(index * PIECE, staged).map(|()| crate::arch::stream(piece, staged))
+    });
+    crate::arch::end_stream();
+    filled
+}
+
 /// The end that writes frames.
 pub struct Producer {
     lane: LaneRef,
@@ -106,15 +127,18 @@ impl Producer {
     }
 
     /// Adds a frame, or returns `Ok(false)` if there is no room. `head` writes the head and returns
-    /// its length, at most `HEAD`; `fill` writes the payload. If that fails, nothing is added.
+    /// its length, at most `HEAD`; `fill` writes the payload from an offset on, in one call if it is
+    /// at most [`PIECE`] bytes. If that fails, nothing is added. With `bypass`, a long payload is
+    /// written around the caches.
     #[inline(always)]
     pub fn push<const HEAD: usize, E>(
         &mut self,
         tag: u8,
         urgent: bool,
+        bypass: bool,
         head: impl FnOnce(&mut [u8; HEAD]) -> usize,
         length: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+        mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
     ) -> Result<bool, E> {
         const { assert!(HEAD <= SLOT_ROOM) };
         assert!(length <= MAX_PAYLOAD);
@@ -128,17 +152,25 @@ impl Producer {
         let body = unsafe { &mut *slot.body.get() };
         let head = head(body.first_chunk_mut().expect("HEAD fits the slot"));
         let (start, next) = self.produced.after(head, length);
-        fill(match start {
+        let room = match start {
             None => &mut body[head..head + length],
             // SAFETY: `after` keeps the range within the ring, and the consumer has passed it.
             Some(start) => unsafe {
                 std::slice::from_raw_parts_mut(ring.bytes.get().cast::<u8>().add(start), length)
             },
-        })?;
+        };
+        if bypass && length >= PIECE / 4 {
+            fill_around_caches(room, fill)?
+        } else {
+            fill(0, room)?
+        }
         let word =
             self.produced.lap() << 48 | u64::from(tag) << 40 | (head as u64) << 32 | length as u64;
         slot.word.store(word, Release);
         self.produced = next;
+        crate::arch::prefetch_for_writing(
+            &ring.slots[(next.slots.wrapping_add(3) % SLOTS) as usize],
+        );
         Ok(true)
     }
 

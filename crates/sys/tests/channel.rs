@@ -19,11 +19,11 @@ fn push(out: &mut Outbound, number: u32, length: usize, urgent: bool) -> bool {
         head[..4].copy_from_slice(&number.to_ne_bytes());
         4
     };
-    let fill = |payload: &mut [u8]| {
+    let fill = |_, payload: &mut [u8]| {
         payload.fill(number as u8);
         Ok::<_, ()>(())
     };
-    out.ring.push(7, urgent, head, length, fill).unwrap()
+    out.ring.push(7, urgent, number.is_multiple_of(3), head, length, fill).unwrap()
 }
 
 #[test]

@@ -217,9 +217,11 @@ impl Qp {
             ..Header::new(service, body, dest, self.requester.next)
         };
         let length = if wqe.operation.fetches() { 0 } else { span as usize };
-        link.send(Frame { header, route, length, mtu }, |at, into: &mut [u8]| {
-            self.sends.gather(wqe, host, offset as usize + at, into)
-        })?;
+        link.send(
+            Frame { header, route, length, mtu },
+            #[inline(always)]
+            |at, into: &mut [u8]| self.sends.gather(wqe, host, offset as usize + at, into),
+        )?;
 
         let requester = &mut self.requester;
         requester.reads += u8::from(wqe.operation.awaits_response());

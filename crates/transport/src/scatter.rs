@@ -54,9 +54,13 @@ impl Buffer<'_> {
 
     #[inline(always)]
     pub fn gather(self, host: &impl Host, offset: usize, into: &mut [u8]) -> Result<(), Denial> {
-        self.each(offset, into.len(), Access::empty(), |place, share| {
-            host.read(place, &mut into[share])
-        })
+        self.each(
+            offset,
+            into.len(),
+            Access::empty(),
+            #[inline(always)]
+            |place, share| host.read(place, &mut into[share]),
+        )
     }
 
     /// Stores `from`, or nothing if any entry that it reaches has a bad key, range or right.
@@ -65,9 +69,13 @@ impl Buffer<'_> {
         if self.sges.len() > 1 {
             self.check(host, offset..offset + from.len(), Access::LOCAL_WRITE)?;
         }
-        self.each(offset, from.len(), Access::LOCAL_WRITE, |place, share| {
-            host.write(place, &from[share])
-        })
+        self.each(
+            offset,
+            from.len(),
+            Access::LOCAL_WRITE,
+            #[inline(always)]
+            |place, share| host.write(place, &from[share]),
+        )
     }
 }
 

@@ -1,6 +1,7 @@
 //! The two links, and the choice between them.
 
 mod direct;
+mod pace;
 mod shm;
 mod udp;
 
@@ -15,7 +16,7 @@ pub(crate) use udp::Udp;
 pub(crate) const MOST_SOCKETS: usize = limits::GIDS + limits::GROUPS as usize;
 
 /// One queue pair sends at most this many bytes before others, and the other direction, get a turn.
-const TURN: usize = 1 << 20;
+const TURN: usize = 256 << 10;
 
 /// Where a packet came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,6 +15,7 @@ use anyverbs_wire::{Body, Grh, Header, ICRC_LEN, Mtu, Qpn, Reth, Service, paddin
 
 use super::Origin;
 use super::direct::{self, Direct};
+use super::pace::Pace;
 
 /// Small enough that the two copies of a message overlap, and large enough to hide a frame's cost.
 pub(super) const CARRIAGE: Carriage = Carriage { frame: 16 << 10, window: None };
@@ -29,6 +30,9 @@ const WANTS_GRANT: u8 = 1 << 4;
 /// What one pass takes from one peer, before it answers.
 const PASS_FRAMES: usize = 128;
 const PASS_BYTES: usize = 128 << 10;
+/// Watching the slot that a sender is about to fill takes its cache line away, and stalls it. So
+/// after catching up with a stream of small requests, the ring is left alone for this many passes.
+const REST: u32 = 24;
 /// A peer that leaves frames untouched for this long has stopped polling.
 const NUDGE: Duration = Duration::from_micros(15);
 /// After this long it is not running at all, and datagrams stop waiting for it.
@@ -49,7 +53,12 @@ struct Peer {
     doorbell: Doorbell,
     direct: Direct,
     backlog: Option<Backlog>,
+    /// The frames that it has not taken include a request, and not just answers to its own.
+    asking: bool,
     stalled: bool,
+    pace: Pace,
+    /// Passes for which its ring is left alone.
+    rest: u32,
     /// The last frame offered found no room.
     full: bool,
     /// It has written nonsense, and is not listened to any more.
@@ -132,7 +141,10 @@ impl Shm {
             doorbell,
             direct,
             backlog: None,
+            asking: false,
             stalled: false,
+            pace: Pace::default(),
+            rest: 0,
             full: false,
             corrupt: false,
         });
@@ -231,23 +243,29 @@ impl Shm {
         slot: Slot,
         frame: Frame<'_>,
         flags: u8,
-        mut fill: impl Fill,
+        fill: impl Fill,
     ) -> Result<(), Unsent> {
         let Some(position) = self.position(slot) else { return self.send_unlinked(slot) };
         let peer = &mut self.peers[position];
         let wish = if peer.direct.take_wish() { WANTS_GRANT } else { 0 };
         let length = frame.length + if flags & ADDRESSED != 0 { Grh::LEN } else { 0 };
         let urgent = matches!(frame.header.body, Body::Ack(_));
-        let head = |room: &mut _| frame.header.encode(0, room);
-        let pushed =
-            peer.out
-                .ring
-                .push(frame.mtu.code() | flags | wish, urgent, head, length, |room| fill(0, room));
+        let pushed = peer.out.ring.push(
+            frame.mtu.code() | flags | wish,
+            urgent,
+            peer.pace.bypass,
+            #[inline(always)]
+            |room| frame.header.encode(0, room),
+            length,
+            fill,
+        );
         if !pushed.map_err(|denial| Unsent::Denied(denial, 0))? {
             peer.full = true;
             peer.out.set_starved(true);
             return Err(Unsent::Blocked);
         }
+        peer.pace.on_payload(length);
+        peer.asking |= !frame.header.body.is_response();
         if peer.out.take_armed() {
             peer.doorbell.ring();
             peer.direct.peer_was_absent();
@@ -303,11 +321,14 @@ impl Shm {
     #[inline(always)]
     pub fn receive(
         &mut self,
+        thorough: bool,
         mut deliver: impl FnMut(&Packet<'_>, Origin, bool) -> Delivery,
     ) -> bool {
         let mut any = false;
         for peer in &mut self.peers {
-            if peer.into.ring.is_ready() && !peer.corrupt {
+            if peer.rest > 0 && !thorough {
+                peer.rest -= 1;
+            } else if peer.into.ring.is_ready() && !peer.corrupt {
                 peer.receive(&self.counters, &mut deliver);
                 any = true;
             }
@@ -340,8 +361,11 @@ impl Shm {
             let waited =
                 peer.backlog.map_or(Duration::ZERO, |backlog| now.saturating_sub(backlog.since));
             peer.stalled = waited > STALL;
-            if let Some(backlog) =
-                peer.backlog.as_mut().filter(|backlog| waited > NUDGE && !backlog.nudged)
+            peer.asking &= peer.backlog.is_some();
+            if let Some(backlog) = peer
+                .backlog
+                .as_mut()
+                .filter(|backlog| peer.asking && waited > NUDGE && !backlog.nudged)
             {
                 backlog.nudged = true;
                 peer.doorbell.ring();
@@ -374,30 +398,40 @@ impl Peer {
         counters: &Counters,
         deliver: &mut impl FnMut(&Packet<'_>, Origin, bool) -> Delivery,
     ) {
-        let (mut packets, mut bytes) = (0, 0);
+        let (mut packets, mut bytes, mut requests) = (0, 0, 0);
         for _ in 0..PASS_FRAMES {
             let Inbound { ring, grants, .. } = &mut self.into;
-            let popped = ring.pop(|tag, head, payload| {
-                let mut grh = None;
-                let delivered = unpack(tag, head, payload, &mut grh).and_then(|(packet, mtu)| {
-                    packets += u64::from(mtu.packets(packet.payload.len() as u32));
-                    bytes += packet.payload.len();
-                    let origin = if packet.grh.is_some() {
-                        Origin::Addressed
-                    } else {
-                        Origin::Local(self.slot)
-                    };
-                    if let Some(range) = deliver(&packet, origin, tag & WANTS_GRANT != 0)? {
-                        direct::grant(grants, counters, &packet.header, range);
+            let popped = ring.pop(
+                #[inline(always)]
+                |tag, head, payload| {
+                    let mut grh = None;
+                    let delivered = unpack(tag, head, payload, &mut grh).and_then(
+                        #[inline(always)]
+                        |(packet, mtu)| {
+                            requests += usize::from(!packet.header.body.is_response());
+                            packets += u64::from(mtu.packets(packet.payload.len() as u32));
+                            bytes += packet.payload.len();
+                            let origin = if packet.grh.is_some() {
+                                Origin::Addressed
+                            } else {
+                                Origin::Local(self.slot)
+                            };
+                            if let Some(range) = deliver(&packet, origin, tag & WANTS_GRANT != 0)? {
+                                direct::grant(grants, counters, &packet.header, range);
+                            }
+                            Ok(())
+                        },
+                    );
+                    if let Err(reason) = delivered {
+                        counters.dropped(reason);
                     }
-                    Ok(())
-                });
-                if let Err(reason) = delivered {
-                    counters.dropped(reason);
-                }
-            });
+                },
+            );
             match popped {
-                Ok(None) => break,
+                Ok(None) => {
+                    self.rest = if requests > 1 && bytes < requests * 1024 { REST } else { 0 };
+                    break;
+                }
                 // Room for long payloads is given back at once, to keep the sender copying.
                 Ok(Some(length)) if length > 1024 => ring.release(),
                 Ok(Some(_)) => {}

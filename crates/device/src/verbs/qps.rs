@@ -204,6 +204,10 @@ impl Device {
         let posted = post(&mut Poster { qp, host });
         transmit(queued, resources, links, schedule);
         attention.on_post();
+        // A program that posts much and polls little need not leave its ACKs to the thread.
+        if attention.is_pass_due() {
+            held.program_pass();
+        }
         posted
     }
 
