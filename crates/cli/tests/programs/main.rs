@@ -1,4 +1,4 @@
-//! The distribution's RDMA programs, unmodified and run as `nobody`, on anyverbs.
+//! C programs on anyverbs, run as `nobody`: the distribution's, unmodified, and our own.
 //!
 //! They are one test program because each further one would be linked and optimised on its own.
 
@@ -22,9 +22,11 @@ macro_rules! on_both_links {
     )*};
 }
 
+mod command;
 mod devinfo;
 mod kernel_peer;
 mod loss;
 mod perftest;
 mod pingpong;
 mod support;
+mod verbs;

@@ -1,6 +1,6 @@
 //! Running a program against itself, and checking what it reports.
 
-use anyverbs_rig::{Cmd, Hosts, Link, Outputs, Pair, Result, perftest};
+use anyverbs_rig::{Cmd, Hosts, Link, Output, Outputs, Pair, Result, perftest};
 
 pub const ANYVERBS: &str = env!("CARGO_BIN_EXE_anyverbs");
 
@@ -44,4 +44,25 @@ pub fn assert_perftest(outputs: &Outputs, sizes: &[u64], count: u64) {
     let reported: Vec<_> = rows.iter().map(|row| (row.size, row.iterations)).collect();
     let expected: Vec<_> = sizes.iter().map(|&size| (size, count)).collect();
     assert_eq!(reported, expected, "wrong sizes or counts\n{outputs}");
+}
+
+/// One case of a program in the `c` folder.
+pub fn case(hosts: &Hosts, program: &str, name: &str) -> Result<Cmd> {
+    let source = format!("{}/tests/programs/c/{program}.c", env!("CARGO_MANIFEST_DIR"));
+    Ok(Cmd::new(hosts.stage.compile(source)?).arg(name))
+}
+
+/// Runs a case that needs no second process.
+pub fn passes_alone(program: &str, name: &str) -> Result<Output> {
+    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
+    let output = hosts.server.on_device(case(&hosts, program, name)?).run()?;
+    assert!(output.stdout.ends_with("passed\n"), "{output}");
+    Ok(output)
+}
+
+/// A counter of the host's default fabric, which must be running.
+pub fn counter(host: &anyverbs_rig::Host, name: &str) -> Result<u64> {
+    let table = host.plain(Cmd::new(host.anyverbs()).arg("stat")).as_nobody().run()?.stdout;
+    let mut words = table.split_whitespace().skip_while(|&word| word != name);
+    Ok(words.nth(1).unwrap_or_else(|| panic!("no {name} in\n{table}")).parse()?)
 }

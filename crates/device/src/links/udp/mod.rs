@@ -65,7 +65,7 @@ impl Udp {
         Ok(Self {
             addresses: addresses.to_vec(),
             listeners: listeners.collect(),
-            outbox: Outbox::new(addresses, counters.clone()),
+            outbox: Outbox::new(addresses, counters.clone())?,
             inbox: Inbox::default(),
             verifier: Verifier::default(),
             counters,

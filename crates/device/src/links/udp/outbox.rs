@@ -17,9 +17,30 @@ const FIRST_SOURCE_PORT: u16 = 0xC000;
 /// How long a batch waits for room in the socket, before it is lost like any packet.
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
+/// A receiving kernel steers a coalesced flow by its first packet, and the rest must then be passed
+/// on. So processes at the far end are sent to from different ports, of which each address has this many.
+const SOURCE_PORTS: usize = 8;
+
 struct Sender {
     socket: Private,
     address: SocketAddr,
+    interface: u32,
+}
+
+impl Sender {
+    fn open(&NetAddress { ip, interface }: &NetAddress) -> io::Result<Self> {
+        let mut attempts = 0;
+        loop {
+            let address =
+                udp::endpoint(ip, FIRST_SOURCE_PORT | anyverbs_sys::random() as u16, interface);
+            match udp::sender(address, interface) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse && attempts < 100 => {
+                    attempts += 1
+                }
+                opened => return Ok(Self { socket: opened?.into(), address, interface }),
+            }
+        }
+    }
 }
 
 /// What all packets of a batch have in common.
@@ -27,15 +48,13 @@ struct Sender {
 struct Stream {
     source_index: u8,
     dest: Gid,
-    /// A receiving kernel steers a coalesced flow by its first packet. So each process at the far
-    /// end is sent to from a port of its own.
     slot: Slot,
     marks: Marks,
 }
 
 impl Stream {
     fn sender(&self) -> usize {
-        usize::from(self.source_index) * 256 + self.slot.index()
+        usize::from(self.source_index) * SOURCE_PORTS + self.slot.index() % SOURCE_PORTS
     }
 }
 
@@ -57,8 +76,8 @@ impl Batch {
 }
 
 pub(super) struct Outbox {
-    addresses: Vec<NetAddress>,
-    senders: Vec<Option<Sender>>,
+    /// They are all opened at once: a later thread may be in another network namespace.
+    senders: Vec<Sender>,
     buffer: Vec<u8>,
     batch: Option<Batch>,
     /// The kernel or the interface cannot segment, so each packet takes a call.
@@ -68,16 +87,17 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(addresses: &[NetAddress], counters: Counters) -> Self {
-        Self {
-            addresses: addresses.to_vec(),
-            senders: std::iter::repeat_with(|| None).take(addresses.len() * 256).collect(),
+    pub fn new(addresses: &[NetAddress], counters: Counters) -> io::Result<Self> {
+        let senders =
+            addresses.iter().flat_map(|address| [address; SOURCE_PORTS]).map(Sender::open);
+        Ok(Self {
+            senders: senders.collect::<io::Result<_>>()?,
             buffer: vec![0; MAX_BATCH],
             batch: None,
             unsegmented: false,
             reported: false,
             counters,
-        }
+        })
     }
 
     pub fn add(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
@@ -97,21 +117,15 @@ impl Outbox {
                 || !self.batch.as_ref().is_some_and(|batch| batch.takes(&stream, size))
             {
                 self.flush();
-                match self.flow(&stream) {
-                    Ok(flow) => {
-                        self.batch = Some(Batch {
-                            stream,
-                            flow,
-                            segment: size,
-                            length: 0,
-                            packets: 0,
-                            payload: 0,
-                        })
-                    }
-                    Err(error) => self.lose(&stream, 1, &error),
-                }
             }
-            let Some(batch) = &mut self.batch else { continue };
+            let batch = self.batch.get_or_insert_with(|| {
+                let sender = &self.senders[stream.sender()];
+                let flow = Flow {
+                    source: sender.address,
+                    dest: udp::endpoint(dest.ip(), UDP_PORT, sender.interface),
+                };
+                Batch { stream, flow, segment: size, length: 0, packets: 0, payload: 0 }
+            });
             let packet = &mut self.buffer[batch.length..][..size];
             packet[..start].copy_from_slice(&headers[..start]);
             fill(segment.payload.start, &mut packet[start..end])
@@ -125,31 +139,6 @@ impl Outbox {
         Ok(())
     }
 
-    /// The two ends of a stream. Its socket is made when first needed.
-    fn flow(&mut self, stream: &Stream) -> io::Result<Flow> {
-        let NetAddress { ip, interface } = self.addresses[usize::from(stream.source_index)];
-        let mut attempts = 0;
-        loop {
-            if let Some(sender) = &self.senders[stream.sender()] {
-                return Ok(Flow {
-                    source: sender.address,
-                    dest: udp::endpoint(stream.dest.ip(), UDP_PORT, interface),
-                });
-            }
-            let address =
-                udp::endpoint(ip, FIRST_SOURCE_PORT | anyverbs_sys::random() as u16, interface);
-            match udp::sender(address, interface) {
-                Ok(socket) => {
-                    self.senders[stream.sender()] = Some(Sender { socket: socket.into(), address })
-                }
-                Err(error) if error.kind() == io::ErrorKind::AddrInUse && attempts < 100 => {
-                    attempts += 1
-                }
-                Err(error) => return Err(error),
-            }
-        }
-    }
-
     #[inline(always)]
     pub fn flush(&mut self) {
         if self.batch.is_some() {
@@ -159,7 +148,7 @@ impl Outbox {
 
     fn send_batch(&mut self) {
         let Some(batch) = self.batch.take().filter(|batch| batch.packets > 0) else { return };
-        let Some(sender) = &self.senders[batch.stream.sender()] else { return };
+        let sender = &self.senders[batch.stream.sender()];
         let send = |bytes: &[u8]| {
             let attempt = || {
                 udp::send(
@@ -211,7 +200,6 @@ impl Outbox {
             // A full queue or a firewall's drop is plain loss.
             Some(Errno::AGAIN | Errno::NOBUFS | Errno::PERM) => return,
             Some(Errno::MSGSIZE) => "use a smaller path MTU",
-            Some(Errno::MFILE) => "raise the limit on open files",
             _ => "check that the --net interface is up and has a route there",
         };
         if !std::mem::replace(&mut self.reported, true) {

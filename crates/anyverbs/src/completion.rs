@@ -1,0 +1,78 @@
+//! How work ends.
+
+use anyverbs_device::Entry;
+use anyverbs_transport::Work;
+use anyverbs_wire::{Grh, Trailer};
+
+use crate::cq::Posted;
+use crate::{Buffer, Endpoint, Status};
+
+/// Why a request or a receive failed. Its message names the cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(transparent)]
+pub struct Failure(anyverbs_transport::Failure);
+
+impl Failure {
+    /// The status that verbs report it with.
+    pub fn status(self) -> Status {
+        self.0.status()
+    }
+}
+
+/// The end of a request or a receive.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The number that it was posted with.
+    pub id: u64,
+    /// The number of its queue pair.
+    pub qp: u32,
+    /// Whether it was a receive.
+    pub is_receive: bool,
+    /// Why it failed, if it did.
+    pub failure: Option<Failure>,
+    /// Its buffer, whether it failed or not. A receive's holds the message, or nothing if a WRITE
+    /// with immediate data completed it.
+    pub buffer: Buffer,
+    /// The length of the message or the WRITE.
+    pub length: usize,
+    /// The immediate data that a receive got.
+    pub immediate: Option<u32>,
+    /// Whom to answer, for a received datagram.
+    pub sender: Option<Endpoint>,
+}
+
+impl Completion {
+    pub(crate) fn new(entry: &Entry, Posted { id, mut buffer, local, .. }: Posted) -> Self {
+        let done = &entry.completion;
+        let header = if done.sender.is_some() { Grh::LEN } else { 0 };
+        let grh = done.sender.and_then(|_| buffer.whole().first_chunk().and_then(Grh::decode));
+        match done.work {
+            Work::Receive => buffer.frame(header, done.length as usize),
+            Work::ReceiveWrite => buffer.frame(0, 0),
+            _ => {}
+        }
+        Self {
+            id,
+            qp: entry.number.get(),
+            is_receive: done.work.is_receive(),
+            failure: done.failure.map(Failure),
+            buffer,
+            length: done.length as usize - header,
+            immediate: match done.trailer {
+                Trailer::Immediate(data) => Some(data),
+                _ => None,
+            },
+            sender: done.sender.zip(grh).map(|(sender, grh)| Endpoint {
+                address: grh.source.ip(),
+                qp: sender.qp.get(),
+                ..local
+            }),
+        }
+    }
+
+    /// The completion itself, unless it reports a failure.
+    pub fn ok(self) -> Result<Self, Failure> {
+        self.failure.map_or(Ok(self), Err)
+    }
+}

@@ -1,0 +1,161 @@
+//! The device.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{env, fmt};
+
+use anyverbs_control::Counter;
+use anyverbs_device::{AsyncEvent, Config, Owner, SessionId};
+use anyverbs_sys::events::EventQueue;
+
+use crate::{CompletionQueue, Error, EventKind, Fabric, ProtectionDomain, Result, lock};
+
+/// An open device. Clones share it, and it closes when they and all its objects are dropped.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<Opened>);
+
+pub(crate) struct Opened {
+    pub core: anyverbs_device::Device,
+    pub session: SessionId,
+    events: Arc<EventQueue<AsyncEvent>>,
+    last_token: AtomicU64,
+    /// QP numbers by token.
+    pub numbers: Mutex<HashMap<u64, u32>>,
+    /// After `core`, so that the daemon outlives it.
+    _fabric: Option<Fabric>,
+}
+
+impl Opened {
+    pub fn new_owner(&self) -> Owner {
+        Owner { session: self.session, token: self.last_token.fetch_add(1, Relaxed) + 1 }
+    }
+}
+
+/// How to open a device. What is not set here comes from `anyverbs run`, if that started the process.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct DeviceOptions {
+    net: Option<String>,
+    fabric: Option<String>,
+    hosted: Option<Fabric>,
+}
+
+impl DeviceOptions {
+    pub(crate) fn within(fabric: Fabric) -> Self {
+        Self { net: None, fabric: Some(fabric.name().into()), hosted: Some(fabric) }
+    }
+
+    /// Opens UDP port 4791 on an interface, for peers on other hosts.
+    pub fn net(self, interface: &str) -> Self {
+        Self { net: Some(interface.into()), ..self }
+    }
+
+    /// Joins the fabric with this name.
+    pub fn fabric(self, name: &str) -> Self {
+        Self { fabric: Some(name.into()), ..self }
+    }
+
+    /// Opens the device. If the fabric is not running, the `anyverbs` command is started as its daemon.
+    pub fn open(self) -> Result<Device> {
+        // A fabric of one's own takes nothing from outside, such as another fabric's port.
+        let mut config = if self.hosted.is_some() {
+            Config::default()
+        } else {
+            Config::from_env().map_err(Error::new)?
+        };
+        config.net = self.net.or(config.net);
+        config.program = config.program.or_else(installed_command);
+        if let Some(name) = self.fabric {
+            config.fabric =
+                name.parse().map_err(|error: anyverbs_control::NameError| Error::new(error))?;
+        }
+        let core = anyverbs_device::Device::open(&config).map_err(Error::new)?;
+        let events = Arc::new(EventQueue::new().map_err(Error::new)?);
+        let session = core.open_session(events.clone()).map_err(Error::new)?;
+        let (last_token, numbers) = Default::default();
+        Ok(Device(Arc::new(Opened {
+            core,
+            session,
+            events,
+            last_token,
+            numbers,
+            _fabric: self.hosted,
+        })))
+    }
+}
+
+fn installed_command() -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?)
+        .map(|folder| folder.join("anyverbs"))
+        .find(|path| path.is_file())
+}
+
+/// Something that happened apart from completions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Event {
+    /// What.
+    pub kind: EventKind,
+    /// The number of the queue pair that it is about, if it is about one.
+    pub qp: Option<u32>,
+}
+
+impl Device {
+    /// Opens the device with default options.
+    pub fn open() -> Result<Self> {
+        Self::options().open()
+    }
+
+    /// Options to open it with.
+    pub fn options() -> DeviceOptions {
+        DeviceOptions::default()
+    }
+
+    /// The GID table. The first address is that of the network interface, or else 127.0.0.1.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        self.0.core.port().gids().iter().map(|entry| entry.gid.ip()).collect()
+    }
+
+    /// The most payload in one packet, and so in one datagram.
+    pub fn mtu(&self) -> u32 {
+        self.0.core.port().mtu().bytes()
+    }
+
+    /// Makes a protection domain.
+    pub fn create_pd(&self) -> Result<ProtectionDomain> {
+        ProtectionDomain::new(self)
+    }
+
+    /// Makes a completion queue that holds at least `entries` completions.
+    pub fn create_cq(&self, entries: u32) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, entries)
+    }
+
+    /// The next asynchronous event, or `None` if there is none within `timeout`.
+    pub fn next_event(&self, timeout: Duration) -> Option<Event> {
+        let start = Instant::now();
+        loop {
+            if let Some(AsyncEvent { kind, token }) = self.0.events.pop(|event| event) {
+                return Some(Event { kind, qp: lock(&self.0.numbers).get(&token).copied() });
+            }
+            self.0.events.wait(Some(timeout.checked_sub(start.elapsed())?));
+        }
+    }
+
+    /// The counters of the whole fabric, by the names that `anyverbs stat` prints.
+    pub fn counters(&self) -> Result<BTreeMap<String, u64>> {
+        Counter::all()
+            .map(|counter| Ok((counter.name(), self.0.core.counter(counter).map_err(Error::new)?)))
+            .collect()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Device").field("addresses", &self.addresses()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,289 @@
+//! Queue pairs.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyverbs_device::{Path, QpId, QpSpec};
+use anyverbs_transport::{
+    self as transport, Capacity, Changes, Data, Destination, Kind, Route, Sge, State, limits,
+};
+use anyverbs_wire::{Mtu, Psn, Qpn};
+
+use crate::cq::Posted;
+use crate::{Buffer, CompletionQueue, Error, PostError, ProtectionDomain, Request, Result, lock};
+
+/// The kind of service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QpType {
+    /// A reliable connection, for every operation.
+    Rc,
+    /// An unreliable connection, for SEND and WRITE.
+    Uc,
+    /// Unreliable datagrams of up to one MTU. A receive needs 40 bytes more than the datagram.
+    Ud,
+}
+
+/// The sizes and attributes of a queue pair. Start from the default, and change what differs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct QpOptions {
+    /// Requests that may be posted and not yet polled: 256.
+    pub sends: u32,
+    /// Receives that may be posted: 256.
+    pub receives: u32,
+    /// The position of its address in the GID table: 0.
+    pub address_index: u8,
+    /// The ACK timeout, 4.096 µs times two to this power: 16.
+    pub timeout: u8,
+    /// Tries after a timeout: 7, the most.
+    pub retries: u8,
+    /// Tries when the peer has no receive: 7, which is for ever.
+    pub rnr_retries: u8,
+    /// The code of the time that a peer is told to wait for a receive: 12, 0.64 ms.
+    pub rnr_timer: u8,
+    /// READs and atomics under way to the peer: 16.
+    pub reads: u8,
+    /// The key that datagrams must carry: 0x11111111.
+    pub qkey: u32,
+}
+
+impl Default for QpOptions {
+    fn default() -> Self {
+        Self {
+            sends: 256,
+            receives: 256,
+            address_index: 0,
+            timeout: 16,
+            retries: 7,
+            rnr_retries: 7,
+            rnr_timer: 12,
+            reads: 16,
+            qkey: 0x1111_1111,
+        }
+    }
+}
+
+/// What a peer must know to reach a queue pair. It is sent by any means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// Its address.
+    pub address: IpAddr,
+    /// Its number.
+    pub qp: u32,
+    /// For a connection, the first packet sequence number that it sends.
+    pub psn: u32,
+    /// For a connection, its MTU in bytes. The smaller of the two ends' is used.
+    pub mtu: u32,
+    /// For datagrams, the key that they must carry.
+    pub qkey: u32,
+}
+
+/// A queue pair. Dropping it ends its work without completions, and frees the buffers.
+#[derive(Debug)]
+pub struct QueuePair {
+    pd: ProtectionDomain,
+    /// For sends, and for receives.
+    cqs: [CompletionQueue; 2],
+    id: QpId,
+    token: u64,
+    kind: QpType,
+    local: Endpoint,
+    options: QpOptions,
+}
+
+impl QueuePair {
+    pub(crate) fn new(
+        pd: &ProtectionDomain,
+        kind: QpType,
+        cqs: [&CompletionQueue; 2],
+        options: &QpOptions,
+    ) -> Result<Self> {
+        let device = &pd.device().0;
+        if !cqs.iter().all(|cq| Arc::ptr_eq(&cq.0.device.0, device)) {
+            return Err(Error::invalid("a completion queue is of another device"));
+        }
+        let port = device.core.port();
+        let address = port.gids().get(usize::from(options.address_index));
+        let address = address.ok_or(Error::new(anyverbs_device::Error::GidIndex(
+            options.address_index,
+            port.gids().len() - 1,
+        )))?;
+        let spec = QpSpec {
+            owner: device.new_owner(),
+            kind: match kind {
+                QpType::Rc => Kind::Rc,
+                QpType::Uc => Kind::Uc,
+                QpType::Ud => Kind::Ud,
+            },
+            domain: pd.0.id,
+            send_cq: Some(cqs[0].0.id),
+            receive_cq: Some(cqs[1].0.id),
+            srq: None,
+            capacity: Capacity {
+                sends: options.sends,
+                receives: options.receives,
+                ..Capacity::default()
+            },
+            signal_all: true,
+        };
+        let (id, number, _) = device.core.create_qp(&spec).map_err(Error::new)?;
+        lock(&device.numbers).insert(spec.owner.token, number.get());
+        let psn = Psn::new(anyverbs_sys::random() as u32);
+        let local = Endpoint {
+            address: address.gid.ip(),
+            qp: number.get(),
+            psn: psn.get(),
+            mtu: port.mtu().bytes(),
+            qkey: options.qkey,
+        };
+        let qp = Self {
+            pd: pd.clone(),
+            cqs: cqs.map(Clone::clone),
+            id,
+            token: spec.owner.token,
+            kind,
+            local,
+            options: options.clone(),
+        };
+
+        let init = Changes { port: Some(1), pkey_index: Some(0), ..Changes::default() };
+        if kind == QpType::Ud {
+            qp.modify(State::Init, Changes { qkey: Some(options.qkey), ..init })?;
+            qp.modify(State::Rtr, Changes::default())?;
+            qp.modify(State::Rts, Changes { send_psn: Some(psn), ..Changes::default() })?;
+        } else {
+            // Each region's own rights decide.
+            qp.modify(State::Init, Changes { access: Some(transport::Access::REMOTE), ..init })?;
+        }
+        Ok(qp)
+    }
+
+    pub(crate) fn modify(&self, state: State, changes: Changes) -> Result<()> {
+        self.pd
+            .core()
+            .modify_qp(self.id, &Changes { state: Some(state), ..changes })
+            .map(drop)
+            .map_err(Error::new)
+    }
+
+    /// What a peer must know to reach it.
+    pub fn endpoint(&self) -> Endpoint {
+        self.local
+    }
+
+    fn route(&self, to: &Endpoint) -> Result<Route> {
+        let path = Path {
+            dest: to.address.into(),
+            source_index: self.options.address_index,
+            ..Path::default()
+        };
+        self.pd.core().port().route(&path).map_err(Error::new)
+    }
+
+    /// Connects an RC or UC queue pair. The peer does the same with this one's endpoint.
+    pub fn connect(&self, peer: &Endpoint) -> Result<()> {
+        let mtu = (1..=5)
+            .filter_map(Mtu::from_code)
+            .find(|mtu| mtu.bytes() == peer.mtu.min(self.local.mtu));
+        let reliable = |value| (self.kind == QpType::Rc).then_some(value);
+        let receiving = Changes {
+            route: Some(self.route(peer)?),
+            mtu: Some(mtu.ok_or(Error::invalid("an MTU is 256, 512, 1024, 2048 or 4096"))?),
+            dest: Some(Qpn::new(peer.qp)),
+            receive_psn: Some(Psn::new(peer.psn)),
+            reads_in: reliable(limits::READS),
+            rnr_timer: reliable(self.options.rnr_timer),
+            ..Changes::default()
+        };
+        let sending = Changes {
+            send_psn: Some(Psn::new(self.local.psn)),
+            timeout: reliable(self.options.timeout),
+            retries: reliable(self.options.retries),
+            rnr_retries: reliable(self.options.rnr_retries),
+            reads_out: reliable(self.options.reads),
+            ..Changes::default()
+        };
+        self.modify(State::Rtr, receiving)?;
+        self.modify(State::Rts, sending)
+    }
+
+    /// Moves it to the error state: all its work completes as flushed, and so returns its buffers.
+    pub fn flush(&self) -> Result<()> {
+        self.modify(State::Error, Changes::default())
+    }
+
+    /// Gives a buffer to `cq` to hold, and takes it back if `post` refuses.
+    fn lend(
+        &self,
+        cq: &CompletionQueue,
+        id: u64,
+        buffer: Buffer,
+        whole: bool,
+        post: impl FnOnce(u64, Sge) -> Result<()>,
+    ) -> Result<(), PostError> {
+        // Another device's key could name some other buffer here.
+        if !Arc::ptr_eq(&buffer.registered.pd.0, &self.pd.0) {
+            return Err(PostError {
+                error: Error::invalid("the buffer is of another protection domain"),
+                buffer,
+            });
+        }
+        let sge = buffer.sge(whole);
+        let position =
+            lock(&cq.0.posted).insert(Posted { id, qp: self.id, buffer, local: self.local });
+        post(position as u64, sge).map_err(|error| PostError {
+            error,
+            buffer: lock(&cq.0.posted).remove(position).buffer,
+        })
+    }
+
+    /// Posts a request. Its completion carries `id`.
+    pub fn post(&self, id: u64, request: Request) -> Result<(), PostError> {
+        let Request { operation, buffer, flags, to } = request;
+        self.lend(&self.cqs[0], id, buffer, false, |id, sge| {
+            let route = to.as_ref().map(|to| self.route(to)).transpose()?;
+            let destination = match to.zip(route.as_ref()) {
+                Some((to, route)) => {
+                    Destination::Datagram { route, qp: Qpn::new(to.qp), qkey: to.qkey }
+                }
+                None => Destination::Peer,
+            };
+            let request = transport::Request {
+                id,
+                operation,
+                data: Data::Registered(&[sge]),
+                destination,
+                flags,
+            };
+            self.pd
+                .core()
+                .post_sends(self.id, |poster| Ok(poster.post(&request)?))
+                .map_err(Error::new)
+        })
+    }
+
+    /// Posts a receive. Its completion carries `id`.
+    pub fn post_receive(&self, id: u64, buffer: Buffer) -> Result<(), PostError> {
+        self.lend(&self.cqs[1], id, buffer, true, |id, sge| {
+            self.pd
+                .core()
+                .post_receives(self.id, [(id, &[sge][..])].into_iter())
+                .map_err(Error::new)
+        })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // Each queue is locked once, and in an order that all queue pairs agree on.
+        let mut cqs: Vec<_> = self.cqs.iter().map(|cq| &*cq.0).collect();
+        cqs.sort_by_key(|cq| cq.id.0);
+        cqs.dedup_by_key(|cq| cq.id);
+        let mut held: Vec<_> = cqs.iter().map(|cq| lock(&cq.posted)).collect();
+        if self.pd.core().destroy_qp(self.id).is_ok() {
+            held.iter_mut().for_each(|posted| posted.retain(|_, posted| posted.qp != self.id));
+        }
+        lock(&self.pd.device().0.numbers).remove(&self.token);
+    }
+}

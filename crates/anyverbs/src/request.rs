@@ -1,0 +1,73 @@
+//! Work for a send queue.
+
+use anyverbs_transport::{Operation, SendFlags};
+use anyverbs_wire::{AtomicOp, Trailer};
+
+use crate::{Buffer, Endpoint, RemoteAddress};
+
+/// A request for [`QueuePair::post`](crate::QueuePair::post). Each gives one completion, which
+/// returns its buffer.
+#[derive(Debug)]
+#[must_use]
+pub struct Request {
+    pub(crate) operation: Operation,
+    pub(crate) buffer: Buffer,
+    pub(crate) flags: SendFlags,
+    pub(crate) to: Option<Endpoint>,
+}
+
+impl Request {
+    fn new(operation: Operation, buffer: Buffer) -> Self {
+        Self { operation, buffer, flags: SendFlags::SIGNALED, to: None }
+    }
+
+    /// Sends the buffer to the peer's next receive.
+    pub fn send(buffer: Buffer) -> Self {
+        Self::new(Operation::Send(Trailer::None), buffer)
+    }
+
+    /// The same, with a number for the receive's completion.
+    pub fn send_with_immediate(buffer: Buffer, immediate: u32) -> Self {
+        Self::new(Operation::Send(Trailer::Immediate(immediate)), buffer)
+    }
+
+    /// Stores the buffer in the peer's memory.
+    pub fn write(buffer: Buffer, to: RemoteAddress) -> Self {
+        Self::new(Operation::Write(to.remote(), None), buffer)
+    }
+
+    /// The same, and then completes the peer's next receive with a number.
+    pub fn write_with_immediate(buffer: Buffer, to: RemoteAddress, immediate: u32) -> Self {
+        Self::new(Operation::Write(to.remote(), Some(immediate)), buffer)
+    }
+
+    /// Fills the buffer from the peer's memory.
+    pub fn read(buffer: Buffer, from: RemoteAddress) -> Self {
+        Self::new(Operation::Read(from.remote()), buffer)
+    }
+
+    /// Adds to a word of the peer's. Its old value comes to the buffer's first eight bytes.
+    pub fn fetch_add(buffer: Buffer, at: RemoteAddress, add: u64) -> Self {
+        Self::new(Operation::Atomic(at.remote(), AtomicOp::FetchAdd(add)), buffer)
+    }
+
+    /// Replaces a word of the peer's that equals `compare`. Its old value comes as for `fetch_add`.
+    pub fn compare_swap(buffer: Buffer, at: RemoteAddress, compare: u64, swap: u64) -> Self {
+        Self::new(Operation::Atomic(at.remote(), AtomicOp::CompareSwap { compare, swap }), buffer)
+    }
+
+    /// Makes it wait for earlier READs and atomics.
+    pub fn fenced(self) -> Self {
+        Self { flags: self.flags | SendFlags::FENCE, ..self }
+    }
+
+    /// Makes it raise a solicited event at the receiver.
+    pub fn solicited(self) -> Self {
+        Self { flags: self.flags | SendFlags::SOLICITED, ..self }
+    }
+
+    /// Addresses a datagram. A UD queue pair needs this, and no other takes it.
+    pub fn to(self, receiver: Endpoint) -> Self {
+        Self { to: Some(receiver), ..self }
+    }
+}

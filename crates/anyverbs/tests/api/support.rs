@@ -1,0 +1,46 @@
+use std::time::Duration;
+
+use anyverbs::*;
+
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct End {
+    pub device: Device,
+    pub pd: ProtectionDomain,
+    pub cq: CompletionQueue,
+    pub qp: QueuePair,
+}
+
+impl End {
+    pub fn new(device: Device, kind: QpType) -> Outcome<Self> {
+        let (pd, cq) = (device.create_pd()?, device.create_cq(1024)?);
+        Ok(Self { qp: pd.create_qp(kind, &cq, &cq, &QpOptions::default())?, device, pd, cq })
+    }
+
+    pub fn next(&self) -> Outcome<Completion> {
+        Ok(self.cq.wait_timeout(PATIENCE)?.ok_or("no completion")?)
+    }
+
+    pub fn run(&self, request: Request) -> Outcome<Completion> {
+        self.qp.post(0, request)?;
+        self.next()
+    }
+}
+
+pub fn pair(kind: QpType) -> Outcome<(End, End)> {
+    let fabric = Fabric::private()?;
+    let (a, b) = (End::new(fabric.open()?, kind)?, End::new(fabric.open()?, kind)?);
+    if kind != QpType::Ud {
+        a.qp.connect(&b.qp.endpoint())?;
+        b.qp.connect(&a.qp.endpoint())?;
+    }
+    Ok((a, b))
+}
+
+pub fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
+    bytes
+}

@@ -1,0 +1,98 @@
+//! Our own C programs, which check what the distribution's do not: every byte, and every error.
+
+use anyverbs_rig::{Hosts, Link, Loss, LossUnit, Pair, Result, perftest};
+
+use crate::support::{ANYVERBS, ETHERNET, case, passes_alone};
+
+fn passes_between(hosts: &Hosts, program: &str, name: &str) -> Result<()> {
+    let case = case(hosts, program, name)?;
+    let server = hosts.server.on_device(case.clone().arg("serve"));
+    let client = hosts.client.on_device(case.arg(hosts.server.address()));
+    let outputs = Pair::run(&server, perftest::PORT, &client)?;
+    assert!(outputs.server.contains("passed") && outputs.client.contains("passed"), "{outputs}");
+    Ok(())
+}
+
+fn passes(link: Link, program: &str, name: &str) -> Result<()> {
+    passes_between(&Hosts::new(ANYVERBS, link)?, program, name)
+}
+
+on_both_links! {
+    rc_moves_exactly_its_bytes => passes("transfer", "rc_messages");
+    uc_moves_exactly_its_bytes => passes("transfer", "uc_messages");
+    ud_moves_exactly_its_bytes => passes("transfer", "datagrams");
+    full_queues_in_both_directions_keep_their_order => passes("transfer", "full_queues");
+    the_last_byte_of_a_write_comes_last => passes("transfer", "watched_writes");
+    a_receiver_that_exits_at_once_still_acknowledges => passes("transfer", "hasty_receiver");
+    bad_remote_memory_fails_and_is_not_touched => passes("failures", "bad_remote_memory");
+    bad_local_memory_fails_and_is_not_touched => passes("failures", "bad_local_memory");
+    a_bad_receive_fails_and_is_not_touched => passes("failures", "bad_receive");
+    a_killed_peer_exhausts_seven_retries => survives_its_peer();
+}
+
+fn survives_its_peer(link: Link) -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, link)?;
+    let case = case(&hosts, "failures", "killed_peer")?;
+    let server = hosts.server.on_device(case.clone().arg("serve"));
+    let client = hosts.client.on_device(case.arg(hosts.server.address()));
+    let outputs = Pair::start(&server, perftest::PORT, &client)?.finish_client()?;
+    assert!(outputs.client.contains("passed"), "{outputs}");
+    Ok(())
+}
+
+#[test]
+fn a_stopped_local_peer_is_not_a_timeout() -> Result<()> {
+    passes(Link::SharedMemory, "failures", "stopped_peer")
+}
+
+#[test]
+fn every_byte_is_right_over_ipv6() -> Result<()> {
+    let hosts =
+        Hosts::new(ANYVERBS, Link::Udp { mtu: 9000, family: anyverbs_rig::Family::Ipv6Only })?;
+    ["rc_messages", "datagrams"]
+        .iter()
+        .try_for_each(|name| passes_between(&hosts, "transfer", name))
+}
+
+#[test]
+fn every_byte_is_right_with_two_percent_lost_each_way() -> Result<()> {
+    for unit in [LossUnit::Batch, LossUnit::Packet] {
+        let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
+        let counter = Loss::new(2, unit).apply(&hosts)?;
+        passes_between(&hosts, "transfer", "rc_messages")?;
+        passes_between(&hosts, "transfer", "full_queues")?;
+        let dropped = counter.read()?;
+        assert!(dropped.to_server > 0 && dropped.to_client > 0, "{unit:?}: {dropped:?}");
+    }
+    Ok(())
+}
+
+/// A test for each named case of a program that runs as one process.
+macro_rules! cases {
+    ($($program:literal: $($name:ident)*;)*) => {$($(
+        #[test]
+        fn $name() -> Result<()> {
+            passes_alone($program, stringify!($name)).map(drop)
+        }
+    )*)*};
+}
+
+cases! {
+    "queues":
+        refused_posts_name_the_first_request_not_posted
+        a_queue_holds_millions_of_completions_in_order
+        a_channel_fires_once_for_each_arming
+        a_resize_keeps_completions_in_order
+        an_overrun_is_reported_and_stops_the_queues_users
+        a_shared_queue_reports_its_limit_and_outlives_a_qp
+        a_drain_ends_with_an_event
+        threads_share_every_object;
+    "host":
+        a_later_fault_handler_gets_the_programs_faults_only
+        an_unhandled_fault_still_ends_the_program
+        a_child_lives_and_the_parents_traffic_goes_on
+        the_daemon_is_not_the_programs_child
+        closing_gives_back_every_descriptor
+        a_waiting_thread_can_be_cancelled
+        registration_checks_the_memory;
+}
