@@ -1,0 +1,161 @@
+//! Who holds which port.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use crate::random::Random;
+use crate::{Id, QpType, Refused};
+
+/// Linux's default range.
+const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+
+/// A set of port numbers. None of them has anything to do with the host's sockets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PortSpace {
+    /// For RC.
+    Tcp = 0x0106,
+    /// For UD.
+    Udp = 0x0111,
+    /// For any type of QP.
+    Ib = 0x013F,
+}
+
+impl PortSpace {
+    /// Reads a value of `enum rdma_port_space`.
+    pub fn from_code(code: u16) -> Option<Self> {
+        [Self::Tcp, Self::Udp, Self::Ib].into_iter().find(|&space| space as u16 == code)
+    }
+
+    /// The one type of QP that it is for, if it is for only one.
+    pub const fn qp_type(self) -> Option<QpType> {
+        match self {
+            Self::Tcp => Some(QpType::Rc),
+            Self::Udp => Some(QpType::Ud),
+            Self::Ib => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Port {
+    pub space: PortSpace,
+    pub number: u16,
+}
+
+impl Port {
+    pub fn from_service(service: u64) -> Option<Self> {
+        let space = PortSpace::from_code(u16::try_from(service >> 16).ok()?)?;
+        Some(Self { space, number: service as u16 })
+    }
+
+    pub fn service(self) -> u64 {
+        (self.space as u64) << 16 | u64::from(self.number)
+    }
+}
+
+/// The local addresses that a binding covers.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Scope {
+    One(IpAddr),
+    AllV4,
+    AllV6,
+    All,
+}
+
+impl Scope {
+    pub fn new(ip: IpAddr, family_only: bool) -> Self {
+        match ip.to_canonical() {
+            ip if !ip.is_unspecified() => Self::One(ip),
+            IpAddr::V4(_) => Self::AllV4,
+            IpAddr::V6(_) if family_only => Self::AllV6,
+            IpAddr::V6(_) => Self::All,
+        }
+    }
+
+    fn includes(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::All, _)
+            | (Self::AllV4, Self::One(IpAddr::V4(_)))
+            | (Self::AllV6, Self::One(IpAddr::V6(_))) => true,
+            _ => self == other,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Binding {
+    pub port: Port,
+    pub scope: Scope,
+    /// Whether others who also say so may hold the same addresses.
+    pub shared: bool,
+}
+
+#[derive(Default)]
+struct Holders {
+    /// Counted by kind, so that a thousand ids which share a port are checked as one.
+    counts: HashMap<(Scope, bool), usize>,
+    listeners: Vec<(Scope, Id)>,
+}
+
+#[derive(Default)]
+pub(super) struct Ports(HashMap<Port, Holders>);
+
+impl Ports {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn ephemeral(&self, space: PortSpace, random: &mut Random) -> Result<Port, Refused> {
+        // Random tries keep taken ports from forming runs. The sweep finds the very last ones.
+        let count = EPHEMERAL.len() as u32;
+        let tries = (0..64).map(|_| EPHEMERAL.start() + (random.u32() % count) as u16);
+        (tries.chain(EPHEMERAL).map(|number| Port { space, number }))
+            .find(|port| !self.0.contains_key(port))
+            .ok_or(Refused::NoFreePort)
+    }
+
+    pub fn hold(&mut self, binding: Binding) -> Result<(), Refused> {
+        let clashes = |&(scope, shared): &(Scope, bool)| {
+            !(shared && binding.shared)
+                && (scope.includes(binding.scope) || binding.scope.includes(scope))
+        };
+        if self.0.get(&binding.port).is_some_and(|holders| holders.counts.keys().any(clashes)) {
+            return Err(Refused::AddressInUse);
+        }
+        self.add(binding);
+        Ok(())
+    }
+
+    fn add(&mut self, Binding { port, scope, shared }: Binding) {
+        *self.0.entry(port).or_default().counts.entry((scope, shared)).or_default() += 1;
+    }
+
+    /// Exchanges the binding of an id that does not listen, or leaves it as it was.
+    pub fn exchange(&mut self, id: Id, old: Binding, new: Binding) -> Result<(), Refused> {
+        self.release(id, old);
+        self.hold(new).inspect_err(|_| self.add(old))
+    }
+
+    pub fn release(&mut self, id: Id, Binding { port, scope, shared }: Binding) {
+        let Some(holders) = self.0.get_mut(&port) else { return };
+        holders.listeners.retain(|&(_, listener)| listener != id);
+        match holders.counts.get_mut(&(scope, shared)) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(holders.counts.remove(&(scope, shared))),
+        }
+        if holders.counts.is_empty() {
+            self.0.remove(&port);
+        }
+    }
+
+    /// The binding is held and not shared, so no two listeners cover one address.
+    pub fn listen(&mut self, id: Id, binding: Binding) {
+        self.0.entry(binding.port).or_default().listeners.push((binding.scope, id));
+    }
+
+    pub fn listener(&self, port: Port, ip: IpAddr) -> Option<Id> {
+        let listeners = &self.0.get(&port)?.listeners;
+        listeners.iter().find(|(scope, _)| scope.includes(Scope::One(ip))).map(|&(_, id)| id)
+    }
+}

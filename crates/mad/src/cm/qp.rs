@@ -1,0 +1,127 @@
+//! The attributes with which a program moves its own QP.
+
+use anyverbs_wire::{Psn, Qpn};
+
+use super::{Cm, Stage};
+use crate::connection::{State, Terms};
+use crate::{DATAGRAM_QKEY, Id, Path, QpType, Refused, Timeout};
+
+/// A state on a QP's way up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpState {
+    /// Initialised.
+    Init,
+    /// Ready to receive.
+    Rtr,
+    /// Ready to send.
+    Rts,
+}
+
+/// What the peer may do to memory through the QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RemoteAccess {
+    /// Nothing, since there is no peer yet.
+    None,
+    /// WRITE.
+    Write,
+    /// WRITE, READ and atomics.
+    All,
+}
+
+/// The arguments of `ibv_modify_qp`. Those that are `Some` make up its mask, with the state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QpAttributes {
+    /// The port.
+    pub port: Option<u8>,
+    /// The partition key's place in the port's table.
+    pub pkey_index: Option<u16>,
+    /// The Q_Key.
+    pub qkey: Option<u32>,
+    /// The access flags.
+    pub access: Option<RemoteAccess>,
+    /// Both the address vector and the path MTU.
+    pub path: Option<Path>,
+    /// The peer's QP.
+    pub dest_qpn: Option<Qpn>,
+    /// The first PSN to expect.
+    pub receive_psn: Option<Psn>,
+    /// `max_dest_rd_atomic`.
+    pub responder_resources: Option<u8>,
+    /// The code of the delay that a receiver asks for when it is not ready.
+    pub min_rnr_timer: Option<u8>,
+    /// The first PSN to send.
+    pub send_psn: Option<Psn>,
+    /// `max_rd_atomic`.
+    pub initiator_depth: Option<u8>,
+    /// Resends after a timeout.
+    pub retry_count: Option<u8>,
+    /// Resends to a receiver that is not ready.
+    pub rnr_retry_count: Option<u8>,
+    /// How long to wait for an acknowledgement.
+    pub ack_timeout: Option<Timeout>,
+}
+
+impl Cm {
+    /// The attributes that take the id's QP to `state`. The id needs a source address that is no
+    /// wildcard. As in Linux, a UD id and one with no connection yet get those for INIT whatever
+    /// they ask for.
+    pub fn qp_attributes(&self, id: Id, state: QpState) -> Result<QpAttributes, Refused> {
+        let endpoint = self.endpoint(id)?;
+        endpoint.device_address().ok_or(Refused::WrongState)?;
+        let connection = match endpoint.stage {
+            _ if endpoint.qp_type == QpType::Ud => {
+                return Ok(QpAttributes { qkey: Some(DATAGRAM_QKEY), ..on_port() });
+            }
+            Stage::Connection(connection) => self.manager.connection(connection),
+            _ => return Ok(init(RemoteAccess::None)),
+        };
+        let terms = &connection.terms;
+        match connection.state {
+            State::ReqSent if state == QpState::Init => {}
+            State::ReqReceived { .. }
+            | State::RepSent
+            | State::RepReceived
+            | State::Established => {}
+            _ => return Err(Refused::WrongState),
+        }
+        Ok(match state {
+            QpState::Init if terms.responder_resources == 0 => init(RemoteAccess::Write),
+            QpState::Init => init(RemoteAccess::All),
+            QpState::Rtr => ready_to_receive(terms),
+            QpState::Rts => ready_to_send(terms, endpoint.options.ack_timeout),
+        })
+    }
+}
+
+fn on_port() -> QpAttributes {
+    QpAttributes { port: Some(1), pkey_index: Some(0), ..QpAttributes::default() }
+}
+
+fn init(access: RemoteAccess) -> QpAttributes {
+    QpAttributes { access: Some(access), ..on_port() }
+}
+
+fn ready_to_receive(terms: &Terms) -> QpAttributes {
+    let responder = terms.qp_type.is_responder();
+    QpAttributes {
+        path: Some(terms.path),
+        dest_qpn: Some(terms.remote_qpn),
+        receive_psn: Some(terms.receive_psn),
+        responder_resources: responder.then_some(terms.responder_resources),
+        min_rnr_timer: responder.then_some(0),
+        ..QpAttributes::default()
+    }
+}
+
+fn ready_to_send(terms: &Terms, ack_timeout: Option<Timeout>) -> QpAttributes {
+    let requester = terms.qp_type.is_requester();
+    let reliable = requester || terms.qp_type.is_responder();
+    QpAttributes {
+        send_psn: Some(terms.send_psn),
+        initiator_depth: requester.then_some(terms.initiator_depth),
+        retry_count: requester.then_some(terms.retry_count),
+        rnr_retry_count: requester.then_some(terms.rnr_retry_count),
+        ack_timeout: reliable.then_some(ack_timeout.unwrap_or(terms.ack_timeout)),
+        ..QpAttributes::default()
+    }
+}

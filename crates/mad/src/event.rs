@@ -1,0 +1,110 @@
+//! What the connection manager tells programs.
+
+use anyverbs_wire::Qpn;
+
+use crate::{Params, Path, RejectReason};
+
+/// A program's handle on a listener or on one end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Id(pub u32);
+
+/// Something that happened to an id.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    /// The id. For a connect request it is the new one.
+    pub id: Id,
+    /// Whose it is.
+    pub owner: u64,
+    /// What happened.
+    pub kind: EventKind,
+}
+
+/// What happened to an id.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    /// The id has both its addresses.
+    AddressResolved,
+    /// The id has a path, and may connect.
+    RouteResolved,
+    /// A peer asks to connect. The new id has no other event until it is accepted.
+    ConnectRequest {
+        /// The id that it asked.
+        listener: Id,
+        /// The peer's offer.
+        params: Params,
+    },
+    /// The peer accepted. Accepting in turn, with no parameters, establishes the connection.
+    ConnectResponse(Params),
+    /// The connecting end has confirmed. Only the accepting end gets this.
+    Established,
+    /// A UD listener has named its QP. Programs know this as "established" too.
+    DatagramResolved {
+        /// The QP to send to.
+        qpn: Qpn,
+        /// Its Q_Key.
+        qkey: u32,
+        /// The way there.
+        path: Path,
+        /// The whole field of 136 bytes.
+        private_data: Vec<u8>,
+    },
+    /// The peer, or its connection manager, said no.
+    Rejected {
+        /// Why.
+        reason: RejectReason,
+        /// The whole field of 148 bytes.
+        private_data: Vec<u8>,
+    },
+    /// A UD lookup was turned down. Programs know this as "unreachable".
+    DatagramRefused {
+        /// 1 if nobody listens, 2 if the listener rejected.
+        status: u8,
+        /// The whole field of 136 bytes.
+        private_data: Vec<u8>,
+    },
+    /// The peer did not answer.
+    Unreachable(Failure),
+    /// The connection is over; with a failure if the peer never confirmed that.
+    Disconnected(Option<Failure>),
+    /// The connection's packets have left the network, so its QP may be used again.
+    TimeWaitExit,
+}
+
+/// Why no answer came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The announced time has passed.
+    TimedOut,
+    /// The message could not be sent.
+    NoRoute,
+}
+
+impl EventKind {
+    /// Its number in `enum rdma_cm_event_type`.
+    pub const fn code(&self) -> u32 {
+        match self {
+            Self::AddressResolved => 0,
+            Self::RouteResolved => 2,
+            Self::ConnectRequest { .. } => 4,
+            Self::ConnectResponse(_) => 5,
+            Self::Unreachable(_) | Self::DatagramRefused { .. } => 7,
+            Self::Rejected { .. } => 8,
+            Self::Established | Self::DatagramResolved { .. } => 9,
+            Self::Disconnected(_) => 10,
+            Self::TimeWaitExit => 15,
+        }
+    }
+
+    /// The status that librdmacm reports: 0, the peer's reason, or an error number negated.
+    pub const fn status(&self) -> i32 {
+        match self {
+            Self::Rejected { reason, .. } => reason.0 as i32,
+            Self::DatagramRefused { status, .. } => *status as i32,
+            Self::Unreachable(failure) | Self::Disconnected(Some(failure)) => match failure {
+                Failure::TimedOut => -libc::ETIMEDOUT,
+                Failure::NoRoute => -libc::EHOSTUNREACH,
+            },
+            _ => 0,
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Big-endian bit fields, so that a layout is written once and serves both directions.
+
+use std::ops::Range;
+
+use anyverbs_wire::{Gid, Mtu, Psn, Qpn};
+
+use super::{Class, CommId, Malformed, Method, RejectReason, Subject, Timeout};
+
+/// Where a field lies, in bits from the top of the first byte.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    start: usize,
+    width: usize,
+}
+
+/// `width` bits that start `skip` bits below the top of `byte`.
+pub(super) const fn bits(byte: usize, skip: usize, width: usize) -> Place {
+    Place { start: byte * 8 + skip, width }
+}
+
+/// `count` whole bytes from `byte` on.
+pub(super) const fn bytes(byte: usize, count: usize) -> Place {
+    bits(byte, 0, count * 8)
+}
+
+impl Place {
+    fn span(self) -> Range<usize> {
+        self.start / 8..(self.start + self.width).div_ceil(8)
+    }
+
+    fn bits_after(self) -> usize {
+        self.span().end * 8 - self.start - self.width
+    }
+
+    fn mask(self) -> u64 {
+        u64::MAX >> (64 - self.width)
+    }
+
+    fn get(self, data: &[u8]) -> u64 {
+        let word = data[self.span()].iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        word >> self.bits_after() & self.mask()
+    }
+
+    /// The field must still be zero.
+    fn put(self, data: &mut [u8], value: u64) {
+        let word = (value & self.mask()) << self.bits_after();
+        for (byte, part) in data[self.span()].iter_mut().rev().zip(word.to_le_bytes()) {
+            *byte |= part;
+        }
+    }
+}
+
+pub(super) trait Field: Sized {
+    fn read(data: &[u8], place: Place) -> Result<Self, Malformed>;
+    fn write(&self, data: &mut [u8], place: Place);
+}
+
+impl<const N: usize> Field for [u8; N] {
+    fn read(data: &[u8], place: Place) -> Result<Self, Malformed> {
+        let mut field = [0; N];
+        field.copy_from_slice(&data[place.span()]);
+        Ok(field)
+    }
+
+    fn write(&self, data: &mut [u8], place: Place) {
+        data[place.span()].copy_from_slice(self);
+    }
+}
+
+impl Field for Gid {
+    fn read(data: &[u8], place: Place) -> Result<Self, Malformed> {
+        Field::read(data, place).map(Self)
+    }
+
+    fn write(&self, data: &mut [u8], place: Place) {
+        self.0.write(data, place);
+    }
+}
+
+macro_rules! numbers {
+    ($($type:ty: |$number:ident| $read:expr, |$value:ident| $write:expr;)*) => {$(
+        impl Field for $type {
+            fn read(data: &[u8], place: Place) -> Result<Self, Malformed> {
+                let $number = place.get(data);
+                $read
+            }
+
+            fn write(&self, data: &mut [u8], place: Place) {
+                let $value = *self;
+                place.put(data, $write);
+            }
+        }
+    )*};
+}
+
+numbers! {
+    bool: |n| Ok(n != 0), |v| v.into();
+    u8: |n| Ok(n as u8), |v| v.into();
+    u16: |n| Ok(n as u16), |v| v.into();
+    u32: |n| Ok(n as u32), |v| v.into();
+    u64: |n| Ok(n), |v| v;
+    Qpn: |n| Ok(Qpn::new(n as u32)), |v| v.get().into();
+    Psn: |n| Ok(Psn::new(n as u32)), |v| v.get().into();
+    Mtu: |n| Mtu::from_code(n as u8).ok_or(Malformed::Mtu(n as u8)), |v| v.code().into();
+    Class: |n| Ok(Class(n as u8)), |v| v.0.into();
+    Method: |n| Ok(Method(n as u8)), |v| v.0.into();
+    CommId: |n| Ok(CommId(n as u32)), |v| v.0.into();
+    RejectReason: |n| Ok(RejectReason(n as u16)), |v| v.0.into();
+    Timeout: |n| Ok(Timeout::saturating(n as u8)), |v| v.code().into();
+    Subject: |n| Subject::from_code(n as u8).ok_or(Malformed::Subject), |v| v as u64;
+}
+
+/// Declares a struct with the place of each field. The caller checks the length, once.
+macro_rules! layout {
+    ($(#[$doc:meta])* $vis:vis struct $name:ident {
+        $($(#[$field_doc:meta])* $field:ident: $type:ty = $place:expr,)*
+    }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        $vis struct $name {
+            $($(#[$field_doc])* pub $field: $type,)*
+        }
+
+        impl $name {
+            fn read(data: &[u8]) -> Result<Self, Malformed> {
+                Ok(Self { $($field: Field::read(data, $place)?,)* })
+            }
+
+            fn write(&self, zeroed: &mut [u8]) {
+                $(self.$field.write(zeroed, $place);)*
+            }
+        }
+    };
+}
+pub(super) use layout;

@@ -1,0 +1,118 @@
+//! MADs as bytes. The bytes are untrusted.
+
+mod field;
+mod ip;
+mod message;
+mod numbers;
+
+use field::{Field, bytes, layout};
+pub(crate) use ip::IpHeader;
+pub(crate) use message::{Drep, Dreq, Message, Mra, Rej, Rep, Req, Rtu, SidrRep, SidrReq, padded};
+pub use numbers::{Class, Method, RejectReason, Timeout};
+pub(crate) use numbers::{CommId, Subject};
+
+const BASE_VERSION: u8 = 1;
+const HEADER_LEN: usize = 24;
+
+/// Why bytes are not a MAD, or not a message of the connection manager.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    /// It is not 256 bytes long.
+    #[error("a MAD has 256 bytes, not {0}")]
+    Length(usize),
+    /// The base version is not 1.
+    #[error("base version {0} is unknown")]
+    BaseVersion(u8),
+    /// The attribute is no message that this connection manager knows.
+    #[error("connection message {0:#06x} is unknown")]
+    Attribute(u16),
+    /// The path MTU's code is not 1 to 5.
+    #[error("MTU code {0} is unknown")]
+    Mtu(u8),
+    /// An MRA or REJ says that it answers a reserved kind of message.
+    #[error("it answers a reserved kind of message")]
+    Subject,
+    /// The version of a request's IP header is not 0.
+    #[error("IP header version {0:#04x} is unknown")]
+    IpHeaderVersion(u8),
+    /// A request's IP header is for neither IPv4 nor IPv6.
+    #[error("IP version {0} is unknown")]
+    IpVersion(u8),
+}
+
+layout! {
+    /// What every MAD starts with, after its base version.
+    pub struct Header {
+        /// The kind of management.
+        class: Class = bytes(1, 1),
+        /// The version of that class.
+        class_version: u8 = bytes(2, 1),
+        /// What to do with the attribute.
+        method: Method = bytes(3, 1),
+        /// In a response, 0 or what went wrong.
+        status: u16 = bytes(4, 2),
+        /// Left to the class.
+        class_specific: u16 = bytes(6, 2),
+        /// Pairs a response with its request. The upper half names the agent that asked.
+        transaction: u64 = bytes(8, 8),
+        /// What the data is.
+        attribute: u16 = bytes(16, 2),
+        /// Which instance of the attribute is meant.
+        modifier: u32 = bytes(20, 4),
+    }
+}
+
+/// One management datagram.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mad {
+    /// The part that all classes share.
+    pub header: Header,
+    /// The rest.
+    pub data: [u8; Self::LEN - HEADER_LEN],
+}
+
+impl Mad {
+    /// The length of every MAD.
+    pub const LEN: usize = 256;
+
+    /// A MAD that is zero in everything else.
+    pub fn new(class: Class, class_version: u8, method: Method, attribute: u16) -> Self {
+        let header = Header {
+            class,
+            class_version,
+            method,
+            status: 0,
+            class_specific: 0,
+            transaction: 0,
+            attribute,
+            modifier: 0,
+        };
+        Self { header, data: [0; Self::LEN - HEADER_LEN] }
+    }
+
+    /// Reads the payload of a UD SEND.
+    pub fn decode(payload: &[u8]) -> Result<Self, Malformed> {
+        if payload.len() != Self::LEN {
+            return Err(Malformed::Length(payload.len()));
+        }
+        if payload[0] != BASE_VERSION {
+            return Err(Malformed::BaseVersion(payload[0]));
+        }
+        let data = Field::read(payload, bytes(HEADER_LEN, Self::LEN - HEADER_LEN))?;
+        Ok(Self { header: Header::read(payload)?, data })
+    }
+
+    /// The payload of a UD SEND.
+    pub fn encode(&self) -> [u8; Self::LEN] {
+        let mut payload = [0; Self::LEN];
+        payload[0] = BASE_VERSION;
+        self.header.write(&mut payload);
+        payload[HEADER_LEN..].copy_from_slice(&self.data);
+        payload
+    }
+
+    /// The vendor's OUI. It means something only in a class that has one.
+    pub(crate) fn oui(&self) -> u32 {
+        u32::from_be_bytes([0, self.data[13], self.data[14], self.data[15]])
+    }
+}

@@ -1,0 +1,130 @@
+//! The numbers that MADs carry, each a type of its own.
+
+use std::time::Duration;
+
+/// A kind of management.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Class(pub u8);
+
+impl Class {
+    /// Subnet management, routed by LID.
+    pub const SUBNET: Self = Self(0x01);
+    /// Performance management.
+    pub const PERFORMANCE: Self = Self(0x04);
+    /// Connection management.
+    pub const CONNECTION: Self = Self(0x07);
+    /// Subnet management along a directed route.
+    pub const SUBNET_DIRECTED: Self = Self(0x81);
+
+    pub(crate) fn belongs_on_qp0(self) -> bool {
+        matches!(self, Self::SUBNET | Self::SUBNET_DIRECTED)
+    }
+
+    /// Whether vendors share it, told apart by their OUI.
+    pub(crate) fn has_oui(self) -> bool {
+        matches!(self.0, 0x30..=0x4F)
+    }
+}
+
+/// What a MAD asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Method(pub u8);
+
+impl Method {
+    /// Reads an attribute.
+    pub const GET: Self = Self(0x01);
+    /// Writes an attribute.
+    pub const SET: Self = Self(0x02);
+    /// A message that has no response.
+    pub const SEND: Self = Self(0x03);
+    /// Tells the sender of a trap to stop repeating it.
+    pub const TRAP_REPRESS: Self = Self(0x07);
+    /// Answers a Get or a Set.
+    pub const GET_RESPONSE: Self = Self(0x81);
+
+    /// Whether it is routed by transaction ID, to whoever asked.
+    pub fn is_response(self) -> bool {
+        self.0 & 0x80 != 0 || self == Self::TRAP_REPRESS
+    }
+}
+
+/// One end's name for a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct CommId(pub u32);
+
+impl CommId {
+    /// Stands in for an ID that its end has not told or not made.
+    pub const NONE: Self = Self(0);
+}
+
+/// The message that an MRA or a REJ answers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Subject {
+    Req,
+    Rep,
+    Other,
+}
+
+impl Subject {
+    pub fn from_code(code: u8) -> Option<Self> {
+        [Self::Req, Self::Rep, Self::Other].get(usize::from(code)).copied()
+    }
+}
+
+/// Why a connection was rejected. A peer may send any number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RejectReason(pub u16);
+
+impl RejectReason {
+    /// The connecting end gave up.
+    pub const TIMEOUT: Self = Self(4);
+    /// The reply is to no request that is still open.
+    pub const BAD_COMMUNICATION_ID: Self = Self(6);
+    /// Nobody listens on that port.
+    pub const NO_LISTENER: Self = Self(8);
+    /// The listener is for another type of QP.
+    pub const BAD_TRANSPORT: Self = Self(9);
+    /// The QP is part of an older connection.
+    pub const STALE: Self = Self(10);
+    /// The request names other addresses than those it travelled between.
+    pub const BAD_GID: Self = Self(12);
+    /// The program said no, or went away.
+    pub const APPLICATION: Self = Self(28);
+    /// The program lacks a vendor's option that the peer asked for.
+    pub const VENDOR_OPTION: Self = Self(35);
+}
+
+/// A time of 4.096 µs × 2^code, with a code from 0 to 31.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Timeout(u8);
+
+impl Timeout {
+    /// Takes a code above 31 for 31.
+    pub const fn saturating(code: u8) -> Self {
+        Self(if code > 31 { 31 } else { code })
+    }
+
+    /// The code.
+    pub const fn code(self) -> u8 {
+        self.0
+    }
+
+    /// The time.
+    pub const fn duration(self) -> Duration {
+        Duration::from_nanos(4096 << self.0)
+    }
+
+    pub(crate) fn doubled(self) -> Self {
+        Self::saturating(self.0 + 1)
+    }
+
+    pub(crate) fn halved(self) -> Self {
+        Self(self.0.saturating_sub(1))
+    }
+
+    /// The code nearest to the sum of both times.
+    pub(crate) fn plus(self, other: Self) -> Self {
+        let longer = self.max(other);
+        if self.0.abs_diff(other.0) <= 1 { longer.doubled() } else { longer }
+    }
+}

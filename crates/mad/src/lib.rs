@@ -1,0 +1,40 @@
+//! Management datagrams (MADs) and the connection manager, as state machines.
+//!
+//! This crate does no I/O and reads no clock. Calls and `handle_*` go in, with `now` as the time
+//! since any fixed moment; `poll_transmit`, `poll_event` and `poll_timeout` come out.
+//!
+//! Each layer holds the one below it:
+//!
+//! - [`Cm`] (folder `cm`) has what programs see: ids, IP addresses, ports and listeners.
+//! - The InfiniBand connection manager (`connection`) speaks REQ, REP, RTU and the rest.
+//! - [`MadLayer`] (`layer`) shares QP1 among agents, and resends for them.
+//! - [`Mad`] (`format`) is the bytes.
+
+#![forbid(unsafe_code)]
+
+mod cm;
+mod connection;
+mod event;
+mod format;
+mod layer;
+mod params;
+mod random;
+mod reason;
+#[cfg(test)]
+mod tests;
+
+pub use cm::{Census, Cm, IdInfo, IdOption, PortSpace, QpAttributes, QpState, RemoteAccess};
+pub use event::{Event, EventKind, Failure, Id};
+pub use format::{Class, Header, Mad, Malformed, Method, RejectReason, Timeout};
+pub use layer::{
+    Address, AgentEvent, AgentId, MadLayer, Origin, Outcome, Patience, Received, Registration,
+    SendStatus, Transmit, WrId,
+};
+pub use params::{Params, Path, QpType};
+pub use reason::{Dropped, Refused};
+
+/// The Q_Key of QP1, which every MAD on it carries.
+pub const QP1_QKEY: u32 = 0x8001_0000;
+
+/// The Q_Key of the UD QPs that are found through the connection manager.
+pub const DATAGRAM_QKEY: u32 = 0x0123_4567;

@@ -1,0 +1,126 @@
+//! Why a call was refused, and why a MAD was dropped.
+
+use crate::{Class, Malformed, RejectReason};
+
+/// Why a call was refused. It has then changed nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refused {
+    /// The id never existed, or was destroyed.
+    #[error("there is no such id")]
+    UnknownId,
+    /// The call does not fit what has happened to the id so far.
+    #[error("the id is in the wrong state")]
+    WrongState,
+    /// The connection is established already.
+    #[error("the connection is established already")]
+    AlreadyEstablished,
+    /// The port space or the option is not for this type of QP.
+    #[error("that does not apply to this type of QP")]
+    QpType,
+    /// The message has no room for that much private data.
+    #[error("{length} bytes of private data exceed the {room} that the message has room for")]
+    PrivateData {
+        /// How many bytes were given.
+        length: usize,
+        /// How many fit.
+        room: usize,
+    },
+    /// A program may not give this reason.
+    #[error("a program may not reject with reason {}", .0.0)]
+    Reason(RejectReason),
+    /// One address is IPv4 and the other IPv6.
+    #[error("source and destination are of different address families")]
+    FamilyMismatch,
+    /// Neither the binding nor the route names a source address.
+    #[error("the source address is a wildcard")]
+    NoSource,
+    /// Another id holds the port on that address.
+    #[error("the address is in use")]
+    AddressInUse,
+    /// Every ephemeral port is taken.
+    #[error("no ephemeral port is free")]
+    NoFreePort,
+    /// The limit on ids, agents or unfinished sends is reached.
+    #[error("too many {0}")]
+    TooMany(&'static str),
+    /// The agent was never registered, or is no more.
+    #[error("there is no such agent")]
+    UnknownAgent,
+    /// The class is unassigned, or belongs on QP0.
+    #[error("class {:#04x} does not travel on QP1", .0.0)]
+    Class(Class),
+    /// The class needs a vendor's OUI, which is 24 bits and not zero.
+    #[error("the vendor class needs an OUI")]
+    Oui,
+    /// Another agent serves one of the methods.
+    #[error("another agent serves one of these methods")]
+    MethodsTaken,
+    /// A response could not be told from that to an earlier request.
+    #[error("a request with this transaction ID and class is still waiting")]
+    TransactionInUse,
+    /// No send with that `wr_id` awaits a completion.
+    #[error("no send with that wr_id is posted")]
+    NotPosted,
+}
+
+impl Refused {
+    /// The error number that a program gets for it.
+    pub const fn errno(self) -> i32 {
+        match self {
+            Self::UnknownId => libc::ENOENT,
+            Self::AlreadyEstablished => libc::EISCONN,
+            Self::AddressInUse => libc::EADDRINUSE,
+            Self::NoSource | Self::NoFreePort => libc::EADDRNOTAVAIL,
+            Self::TooMany(_) => libc::ENOMEM,
+            Self::UnknownAgent => libc::EIO,
+            Self::WrongState
+            | Self::QpType
+            | Self::PrivateData { .. }
+            | Self::Reason(_)
+            | Self::FamilyMismatch
+            | Self::Class(_)
+            | Self::Oui
+            | Self::MethodsTaken
+            | Self::TransactionInUse
+            | Self::NotPosted => libc::EINVAL,
+        }
+    }
+}
+
+/// Why an incoming MAD reached no agent or program. Its sender may still have been answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Dropped {
+    /// It does not parse.
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    /// It is for subnet management, which has QP0.
+    #[error("subnet management does not travel on QP1")]
+    WrongQp,
+    /// No agent serves its class, version and method.
+    #[error("no agent serves the request")]
+    Unclaimed,
+    /// It is a response that no request waits for.
+    #[error("no request waits for the response")]
+    Unmatched,
+    /// Its agent has too many MADs unread.
+    #[error("the agent has too many MADs unread")]
+    InboxFull,
+    /// Its communication IDs name no connection with its sender.
+    #[error("there is no such connection")]
+    UnknownConnection,
+    /// It repeats a message that has had its effect.
+    #[error("the message is a duplicate")]
+    Duplicate,
+    /// It means nothing in the connection's state.
+    #[error("the connection is in the wrong state")]
+    WrongState,
+    /// It is a DREQ for another QP than the connection's.
+    #[error("the disconnect request names another QP")]
+    WrongQpn,
+    /// There is no room for another request now. The peer's resend may find some.
+    #[error("the listener's backlog is full")]
+    BacklogFull,
+    /// It was turned down without asking a program.
+    #[error("rejected with reason {}", .0.0)]
+    Rejected(RejectReason),
+}

@@ -1,0 +1,11 @@
+//! The connection manager on a virtual clock. `world` is the bench; the rest are tests.
+
+mod captures;
+mod connect;
+mod datagram;
+mod faults;
+mod listeners;
+mod ports;
+mod teardown;
+mod untrusted;
+mod world;

@@ -1,0 +1,93 @@
+//! Who may bind what.
+
+use std::collections::HashSet;
+
+use anyverbs_wire::Mtu;
+
+use super::world::*;
+use crate::*;
+
+const REUSE: &[IdOption] = &[IdOption::ReuseAddress(true)];
+const ONLY: &[IdOption] = &[IdOption::FamilyOnly(true)];
+
+fn bind(cm: &mut Cm, address: &str, options: &[IdOption]) -> Result<Id, Refused> {
+    let id = cm.create(0, PortSpace::Tcp, QpType::Rc)?;
+    options.iter().try_for_each(|&option| cm.set_option(id, option))?;
+    cm.bind(id, socket(address)).map(|()| id)
+}
+
+#[test]
+fn two_bindings_clash_when_their_addresses_overlap_unless_both_reuse() {
+    type Wish = (&'static str, &'static [IdOption]);
+    let cases: [(Wish, Wish, bool); 11] = [
+        (("10.0.0.1:5", &[]), ("10.0.0.1:5", &[]), true),
+        (("10.0.0.1:5", &[]), ("10.0.0.1:6", &[]), false),
+        (("10.0.0.1:5", &[]), ("10.0.0.2:5", &[]), false),
+        (("10.0.0.1:5", &[]), ("0.0.0.0:5", &[]), true),
+        (("10.0.0.1:5", &[]), ("[::ffff:10.0.0.1]:5", &[]), true),
+        (("0.0.0.0:5", &[]), ("[::]:5", &[]), true),
+        (("0.0.0.0:5", &[]), ("[::]:5", ONLY), false),
+        (("0.0.0.0:5", &[]), ("[::1]:5", &[]), false),
+        (("[::1]:5", &[]), ("[::]:5", ONLY), true),
+        (("0.0.0.0:5", REUSE), ("0.0.0.0:5", &[]), true),
+        (("0.0.0.0:5", REUSE), ("0.0.0.0:5", REUSE), false),
+    ];
+    for (one, other, clash) in cases {
+        for (first, second) in [(one, other), (other, one)] {
+            let mut cm = Cm::new(1, 1);
+            bind(&mut cm, first.0, first.1).unwrap();
+            let errno = bind(&mut cm, second.0, second.1).err().map(Refused::errno);
+            assert_eq!(errno, clash.then_some(libc::EADDRINUSE), "{first:?} {second:?}");
+        }
+    }
+}
+
+#[test]
+fn a_listener_shares_its_address_with_nobody() {
+    let mut cm = Cm::new(1, 1);
+    let [first, second] = [(); 2].map(|()| bind(&mut cm, "0.0.0.0:5", REUSE).unwrap());
+    assert_eq!(cm.listen(first, 0, Vec::new()), Err(Refused::AddressInUse));
+    cm.destroy(ms(0), second).unwrap();
+    cm.listen(first, 0, Vec::new()).unwrap();
+    assert_eq!(bind(&mut cm, "0.0.0.0:5", REUSE), Err(Refused::AddressInUse));
+    assert_eq!(cm.set_option(first, REUSE[0]), Err(Refused::WrongState));
+}
+
+#[test]
+fn an_option_set_after_binding_changes_what_the_binding_covers() {
+    let mut cm = Cm::new(1, 1);
+    let v6 = bind(&mut cm, "[::]:5", &[]).unwrap();
+    cm.set_option(v6, ONLY[0]).unwrap();
+    bind(&mut cm, "0.0.0.0:5", &[]).unwrap();
+    assert_eq!(cm.set_option(v6, IdOption::FamilyOnly(false)), Err(Refused::AddressInUse));
+    assert_eq!(bind(&mut cm, "[::1]:5", REUSE), Err(Refused::AddressInUse));
+    cm.set_option(v6, REUSE[0]).unwrap();
+    bind(&mut cm, "[::1]:5", REUSE).unwrap();
+}
+
+#[test]
+fn every_ephemeral_port_is_given_out_once() {
+    let mut cm = Cm::new(1, 1);
+    let mut ports = HashSet::new();
+    let refused = loop {
+        match bind(&mut cm, "0.0.0.0:0", &[]) {
+            Ok(id) => assert!(ports.insert(cm.query(id).unwrap().source.unwrap().port())),
+            Err(refused) => break refused,
+        }
+    };
+    assert_eq!((ports, refused), ((32768..=60999).collect(), Refused::NoFreePort));
+    cm.destroy_owner(ms(0), 0);
+    assert_eq!(cm.census(), Census::default());
+}
+
+#[test]
+fn resolving_keeps_the_bound_port_and_replaces_only_a_wildcard() {
+    for (bound, expected) in [("0.0.0.0:5", "10.0.0.1:5"), ("10.0.0.9:5", "10.0.0.9:5")] {
+        let mut cm = Cm::new(1, 1);
+        let id = bind(&mut cm, bound, &[]).unwrap();
+        let mut resolve = |to| cm.resolve_address(id, socket("10.0.0.1:0"), socket(to), Mtu::B256);
+        assert_eq!(resolve("[fd00::3]:1"), Err(Refused::FamilyMismatch));
+        resolve(SERVICE).unwrap();
+        assert_eq!(cm.query(id).unwrap().source, Some(socket(expected)));
+    }
+}
