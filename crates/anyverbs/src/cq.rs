@@ -43,7 +43,7 @@ impl Drop for Owned {
 }
 
 /// A thread that may sleep on the queue's one event. As it leaves, it passes that event on.
-pub(crate) struct Sleeper<'a>(&'a CompletionQueue);
+struct Sleeper<'a>(&'a CompletionQueue);
 
 impl Sleeper<'_> {
     /// Asks to be woken, and then takes a completion that came before that.
@@ -117,7 +117,22 @@ impl CompletionQueue {
         }
     }
 
-    pub(crate) fn sleeper(&self) -> Sleeper<'_> {
+    /// [`wait`](Self::wait), on tokio.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&self) -> Result<Completion> {
+        if let Some(completion) = self.poll()? {
+            return Ok(completion);
+        }
+        let sleeper = self.sleeper();
+        loop {
+            if let Some(completion) = sleeper.arm()? {
+                return Ok(completion);
+            }
+            crate::wait::Mode::Tokio.readable(std::os::fd::AsFd::as_fd(&*self.0.notifier)).await?;
+        }
+    }
+
+    fn sleeper(&self) -> Sleeper<'_> {
         self.0.sleepers.fetch_add(1, SeqCst);
         Sleeper(self)
     }

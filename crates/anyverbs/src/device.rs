@@ -19,7 +19,7 @@ use crate::{CompletionQueue, Error, EventKind, Fabric, ProtectionDomain, Result,
 pub struct Device(pub(crate) Arc<Opened>);
 
 pub(crate) struct Opened {
-    pub core: anyverbs_device::Device,
+    pub core: Arc<anyverbs_device::Device>,
     pub session: SessionId,
     events: Arc<EventQueue<AsyncEvent>>,
     last_token: AtomicU64,
@@ -73,7 +73,7 @@ impl DeviceOptions {
             config.fabric =
                 name.parse().map_err(|error: anyverbs_control::NameError| Error::new(error))?;
         }
-        let core = anyverbs_device::Device::open(&config).map_err(Error::new)?;
+        let core = Arc::new(anyverbs_device::Device::open(&config).map_err(Error::new)?);
         let events = Arc::new(EventQueue::new().map_err(Error::new)?);
         let session = core.open_session(events.clone()).map_err(Error::new)?;
         let (last_token, numbers) = Default::default();

@@ -32,6 +32,7 @@
 //! ```
 
 mod buffer;
+mod cm;
 mod completion;
 mod cq;
 mod device;
@@ -41,10 +42,12 @@ mod fabric;
 mod qp;
 mod request;
 mod shared;
+mod wait;
 
 pub use anyverbs_device::EventKind;
 pub use anyverbs_transport::Status;
 pub use buffer::Buffer;
+pub use cm::{ConnectError, ConnectRequest, Connection, Listener};
 pub use completion::{Completion, Failure};
 pub use cq::CompletionQueue;
 pub use device::{Device, DeviceOptions, Event};

@@ -82,14 +82,14 @@ pub struct Endpoint {
 /// A queue pair. Dropping it ends its work without completions, and frees the buffers.
 #[derive(Debug)]
 pub struct QueuePair {
-    pd: ProtectionDomain,
+    pub(crate) pd: ProtectionDomain,
     /// For sends, and for receives.
     cqs: [CompletionQueue; 2],
     id: QpId,
     token: u64,
-    kind: QpType,
+    pub(crate) kind: QpType,
     local: Endpoint,
-    options: QpOptions,
+    pub(crate) options: QpOptions,
 }
 
 impl QueuePair {

@@ -1,12 +1,13 @@
 //! The embedded preload library, put where the loader can read it.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::IntoRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use anyverbs_sys::user_folder;
 use rustix::fs::{MemfdFlags, StatVfsMountFlags};
 
 const BYTES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
@@ -14,27 +15,13 @@ const NAME: &str = concat!("libanyverbs-", env!("PRELOAD_HASH"), ".so");
 
 /// The path of the library. It is written once for each user and version.
 pub fn unpack() -> io::Result<PathBuf> {
-    let user = rustix::process::geteuid().as_raw();
-    let folder = format!("anyverbs-{user}");
-    let places = [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()];
-    places
-        .iter()
-        .find_map(|place| store(&place.join(&folder), user).ok())
-        .map_or_else(in_memory, Ok)
+    user_folder::candidates().find_map(|folder| store(&folder).ok()).map_or_else(in_memory, Ok)
 }
 
-fn store(folder: &Path, user: u32) -> io::Result<PathBuf> {
-    // The loader splits its list at these.
-    if folder.is_relative()
-        || folder.as_os_str().as_bytes().iter().any(|byte| b": $".contains(byte))
-    {
-        return Err(io::ErrorKind::InvalidInput.into());
-    }
-    // If it exists already, the checks below decide.
-    let _ = DirBuilder::new().mode(0o755).create(folder);
-    let found = fs::symlink_metadata(folder)?;
-    let ours_alone = found.is_dir() && found.uid() == user && found.mode() & 0o022 == 0;
-    if !ours_alone || rustix::fs::statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
+fn store(folder: &Path) -> io::Result<PathBuf> {
+    // The loader splits its list at the first two, and expands the third.
+    let nameable = !folder.as_os_str().as_bytes().iter().any(|byte| b": $".contains(byte));
+    if !nameable || rustix::fs::statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     let path = folder.join(NAME);

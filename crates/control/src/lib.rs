@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cm;
 mod connection;
 mod counters;
 mod fabric;

@@ -7,6 +7,8 @@ use anyverbs_transport::limits;
 use anyverbs_wire::{Qpn, UDP_PORT};
 use serde::{Deserialize, Serialize};
 
+use crate::cm;
+
 /// Changes with any message or shared layout. [`ToDaemon::Hello`] and [`ToClient::Hello`] keep
 /// their form for ever, so that two versions can tell each other apart.
 pub const VERSION: u32 = 1;
@@ -81,6 +83,8 @@ pub enum ToDaemon {
     },
     /// Asks for a channel to a process. The answer is `Linked` or `Gone`.
     Link(Slot),
+    /// A call to the connection manager. The answer is `Cm`.
+    Cm(cm::Request),
 }
 
 /// From the daemon to a process.
@@ -97,6 +101,8 @@ pub enum ToClient {
     Linked(Slot, Identity),
     /// No process has this slot now.
     Gone(Slot),
+    /// The answer to a call to the connection manager.
+    Cm(Box<cm::Reply>),
 }
 
 /// Why a process cannot join a fabric.

@@ -1,14 +1,17 @@
 //! The daemon: what a kernel's RDMA core would own for the whole host.
 //!
 //! It gives each process a slot, and with it a range of QP numbers; it holds the UDP port; it
-//! introduces processes to each other, and tells them when one has ended. No data passes through
+//! introduces processes to each other, and tells them when one has ended; it runs the connection
+//! manager on QP1. No data passes through
 //! it, and nothing that a client sends or fails to read can block it.
 
 #![forbid(unsafe_code)]
 
 mod client;
+mod cm;
 mod members;
 mod ports;
+mod qp1;
 mod server;
 
 pub use server::{Daemon, Until};

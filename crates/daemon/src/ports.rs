@@ -10,7 +10,8 @@ use std::rc::Rc;
 
 use anyverbs_control::{NetAddress, Refusal, Slot};
 use anyverbs_sys::fork::Private;
-use anyverbs_sys::{seqpacket, udp};
+use anyverbs_sys::seqpacket;
+use anyverbs_sys::udp::{self, Sender};
 use anyverbs_wire::UDP_PORT;
 
 /// Where the destination QP's top byte lies in a RoCEv2 packet.
@@ -20,6 +21,8 @@ pub(crate) struct Group {
     pub address: NetAddress,
     /// By slot. None is closed before all are, or their positions would shift.
     sockets: Vec<Rc<OwnedFd>>,
+    /// For QP1. The network's reports on what a member sent could reach any other member.
+    pub sender: Sender,
     /// Two daemons could otherwise both find the port free, and join each other's group.
     _lock: Private,
 }
@@ -36,7 +39,10 @@ impl Group {
         let name = format!("anyverbs-port/{}%{}", address.ip, address.interface);
         let lock = seqpacket::claim(name.as_bytes())
             .map_err(refusal(address, Refusal::OtherFabric(address.ip)))?;
-        let mut group = Self { address, sockets: Vec::new(), _lock: lock };
+        let sender = Sender::open(address.ip, address.interface)
+            .and_then(|sender| udp::keep_errors(sender.as_fd(), address.ip).map(|()| sender));
+        let sender = sender.map_err(refusal(address, Refusal::PortTaken(address.ip)))?;
+        let mut group = Self { address, sockets: Vec::new(), sender, _lock: lock };
         let first = udp::found_group(group.endpoint(), STEERING_BYTE);
         group
             .sockets

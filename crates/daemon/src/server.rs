@@ -12,21 +12,21 @@ use anyverbs_control::{
 use anyverbs_sys::board::{Board, Mark};
 use anyverbs_sys::channel;
 use anyverbs_sys::seqpacket::Socket;
-use anyverbs_sys::udp::Inbox;
-use anyverbs_transport::{Discard, limits};
-use anyverbs_wire::{Flow, Header, Verifier};
+use anyverbs_transport::limits;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
 
 use crate::client::Client;
+use crate::cm::Service;
 use crate::members::{Member, Members};
 use crate::ports::Group;
+use crate::qp1::Qp1;
 
 /// How long the daemon waits for another client after the last has left.
 const LINGER: Duration = Duration::from_secs(1);
-/// Messages or batches taken from one source before the others get a turn.
+/// Messages taken from one client before the others get a turn.
 const TURN: usize = 64;
 
 /// When a daemon stops.
@@ -81,23 +81,30 @@ pub struct Daemon {
     clients: Slab<Client>,
     members: Members,
     ports: Slab<Group>,
-    inbox: Inbox,
-    verifier: Verifier,
+    service: Service,
+    qp1: Qp1,
+    epoch: Instant,
+    /// Until then, ports that no process uses stay open for the connection manager's last words.
+    grace: Option<Duration>,
 }
 
 impl Daemon {
     /// Serves the clients that connect to `listener`.
     pub fn run(listener: BorrowedFd<'_>, until: Until<'_>) -> io::Result<()> {
         let board = Board::create()?;
+        let counters =
+            Counters { board: Arc::new(Board::open(board.as_fd())?), slot: Slot::DAEMON };
         let mut daemon = Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            counters: Counters { board: Arc::new(Board::open(board.as_fd())?), slot: Slot::DAEMON },
+            qp1: Qp1::new(counters.clone()),
+            counters,
             board: Rc::new(board),
             clients: Slab::new(),
             members: Members::default(),
             ports: Slab::new(),
-            inbox: Inbox::default(),
-            verifier: Verifier::default(),
+            service: Service::new(),
+            epoch: Instant::now(),
+            grace: None,
         };
         // Edge-triggered, so that running out of descriptors does not become a busy loop.
         daemon.watch(listener, Source::Listener, EventFlags::IN | EventFlags::ET)?;
@@ -112,7 +119,13 @@ impl Daemon {
             if timeout == Some(Duration::ZERO) {
                 return Ok(());
             }
-            let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+            let now = daemon.epoch.elapsed();
+            let due = [daemon.service.cm.poll_timeout(), daemon.grace]
+                .into_iter()
+                .flatten()
+                .map(|due| due.saturating_sub(now));
+            let timeout =
+                due.chain(timeout).min().and_then(|timeout| Timespec::try_from(timeout).ok());
             rustix::io::retry_on_intr(|| {
                 epoll::wait(&daemon.epoll, spare_capacity(&mut events), timeout.as_ref())
             })?;
@@ -125,7 +138,15 @@ impl Daemon {
                     Source::Process(key) => daemon.dismiss(key),
                     Source::Port(key) => daemon.receive(key),
                 }
-                last_busy = Instant::now();
+                daemon.pump();
+                if !idle || !daemon.clients.is_empty() {
+                    last_busy = Instant::now();
+                }
+            }
+            daemon.service.cm.handle_timeout(daemon.epoch.elapsed());
+            daemon.pump();
+            if daemon.grace.is_some() {
+                daemon.close_unused_ports();
             }
         }
     }
@@ -202,6 +223,13 @@ impl Daemon {
                     self.clients[key].tell(ToClient::Gone(peer), Vec::new());
                 }
             }
+            (ToDaemon::Cm(request), true, _) => {
+                let (reply, fd) = self.service.call(self.epoch.elapsed(), key, request);
+                // The call's events are there when it returns.
+                self.pump();
+                self.clients[key]
+                    .tell(ToClient::Cm(reply.into()), fd.into_iter().map(Rc::new).collect());
+            }
             _ => return false,
         }
         true
@@ -239,7 +267,9 @@ impl Daemon {
             Some(key) => key,
             None => {
                 let group = Group::open(address)?;
-                self.watch(group.own(), Source::Port(self.ports.vacant_key()), EventFlags::IN)
+                let source = Source::Port(self.ports.vacant_key());
+                self.watch(group.own(), source, EventFlags::IN)
+                    .and_then(|()| self.watch(&group.sender, source, EventFlags::ERR))
                     .map_err(|error| Refusal::Port(address.ip, error.to_string()))?;
                 self.ports.insert(group)
             }
@@ -248,7 +278,13 @@ impl Daemon {
     }
 
     fn close_unused_ports(&mut self) {
-        self.ports.retain(|_, group| self.members.listen_on(group.address));
+        let now = self.epoch.elapsed();
+        self.grace.take_if(|until| now >= *until || self.service.cm.census().sends == 0);
+        if self.grace.is_none() {
+            self.ports.retain(|_, group| {
+                self.members.listen_on(group.address) || self.service.uses(group.address)
+            });
+        }
     }
 
     /// Gives two members a channel, unless they have one.
@@ -274,11 +310,19 @@ impl Daemon {
 
     fn dismiss(&mut self, key: usize) {
         let Some(client) = self.clients.try_remove(key) else { return };
-        let Some((slot, member)) =
+        let now = self.epoch.elapsed();
+        self.service.dismiss(now, key);
+        self.pump();
+        if let Some((slot, member)) =
             client.slot.and_then(|slot| self.members.by_slot.remove_entry(&slot))
-        else {
-            return;
-        };
+        {
+            self.vacate(slot, member);
+        }
+        self.grace = Some(now + LINGER);
+        self.close_unused_ports();
+    }
+
+    fn vacate(&mut self, slot: Slot, member: Member) {
         for mark in [Mark::OnNetwork, Mark::Multicast] {
             self.counters.board.set(mark, slot.0, false);
         }
@@ -288,25 +332,19 @@ impl Daemon {
                 self.clients[peer.client].tell(ToClient::Gone(slot), Vec::new());
             }
         }
-        self.close_unused_ports();
         self.ports.iter().for_each(|(_, group)| group.take_back(slot));
     }
 
-    /// Counts the packets that reach the daemon's own socket.
     fn receive(&mut self, key: usize) {
-        let Some(group) = self.ports.get(key) else { return };
-        for _ in 0..TURN {
-            let Some(batch) = self.inbox.receive(group.own().as_fd()) else { return };
-            let flow = Flow { source: batch.source, dest: group.endpoint() };
-            for packet in batch.packets() {
-                self.counters.dropped(
-                    match self.verifier.verify(&flow, 0, packet).and_then(Header::decode) {
-                        Ok(_) => Discard::UnknownQp,
-                        Err(malformed) => malformed.into(),
-                    },
-                );
-            }
+        if let Some(group) = self.ports.get(key) {
+            self.qp1.receive(self.epoch.elapsed(), &mut self.service.cm, group);
         }
+    }
+
+    /// Lets the connection manager's messages and events out.
+    fn pump(&mut self) {
+        self.qp1.transmit(self.epoch.elapsed(), &mut self.service.cm, &self.ports);
+        self.service.queue_events();
     }
 }
 

@@ -9,13 +9,15 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyverbs_control::{
-    Connection, Counter, Counters, Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon,
+    Connection, Counter, Counters, FabricName, Identity, NetAddress, Refusal, Slot, ToClient,
+    ToDaemon,
 };
 use anyverbs_sys::board::Board;
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::fork::Generation;
 use anyverbs_sys::spawn;
 
+use crate::cm::SharedLine;
 use crate::engine::Engine;
 use crate::links::{Links, Shm, Udp};
 use crate::{Config, Error, Port, progress};
@@ -79,6 +81,8 @@ pub struct Device {
     thread: Option<JoinHandle<()>>,
     board: Arc<Board>,
     port: Port,
+    pub(crate) fabric: FabricName,
+    pub(crate) cm: SharedLine,
     made_in: Generation,
 }
 
@@ -123,7 +127,15 @@ impl Device {
         let thread = spawn::thread("anyverbs", move || {
             its_board.live(slot.0, || progress::run(&for_thread))
         })?;
-        Ok(Self { shared, thread: Some(thread), board, port, made_in: Generation::current() })
+        Ok(Self {
+            shared,
+            thread: Some(thread),
+            board,
+            port,
+            fabric: config.fabric.clone(),
+            cm: SharedLine::default(),
+            made_in: Generation::current(),
+        })
     }
 
     /// The one port.

@@ -1,8 +1,9 @@
 //! Why a verb was refused. Its message and its errno both come from here.
 
 use std::io;
+use std::net::IpAddr;
 
-use anyverbs_control::{ConnectError, NameError, Refusal};
+use anyverbs_control::{ConnectError, NameError, Refusal, cm};
 use anyverbs_transport::{Denial, ModifyError, PostError};
 use anyverbs_wire::Gid;
 use rustix::io::Errno;
@@ -57,6 +58,12 @@ pub enum Error {
     Modify(#[from] ModifyError),
     #[error(transparent)]
     Post(#[from] PostError),
+    #[error(transparent)]
+    Cm(#[from] cm::Refusal),
+    #[error("{0} is not an address of this host")]
+    NotLocal(IpAddr),
+    #[error("there is no route to {0}; add one through the --net interface")]
+    NoRoute(IpAddr),
 
     #[error(
         "the address has no GID, and RoCE has no LIDs; set is_global and grh.dgid (many programs take a GID index, such as `-g 0` or `-x 0`)"
@@ -96,7 +103,9 @@ impl Error {
             Self::Unsupported(_) => Errno::OPNOTSUPP,
             Self::Unmapped | Self::Denied(Denial::Range) => Errno::FAULT,
             Self::Overrun => Errno::OVERFLOW,
-            Self::NoNetwork(_) | Self::WrongSource(..) => Errno::NETUNREACH,
+            Self::NoNetwork(_) | Self::WrongSource(..) | Self::NoRoute(_) => Errno::NETUNREACH,
+            Self::NotLocal(_) => Errno::ADDRNOTAVAIL,
+            Self::Cm(refusal) => return refusal.errno,
             _ => Errno::INVAL,
         };
         errno.raw_os_error()
@@ -116,6 +125,7 @@ impl Error {
                 | Self::GidIndex(..)
                 | Self::NoNetwork(_)
                 | Self::WrongSource(..)
+                | Self::NoRoute(_)
                 | Self::PathMtu(..)
         )
     }

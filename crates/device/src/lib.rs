@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod attention;
+mod cm;
 mod config;
 mod device;
 mod engine;
@@ -18,6 +19,7 @@ mod progress;
 mod schedule;
 mod verbs;
 
+pub use cm::CmChannel;
 pub use config::Config;
 pub use device::{Device, NAME};
 pub use error::Error;

@@ -38,6 +38,12 @@ pub struct Path {
     pub hop_limit: u8,
 }
 
+impl From<Route> for Path {
+    fn from(Route { dest, source_index, flow_label, traffic_class, hop_limit, .. }: Route) -> Self {
+        Self { dest, source_index, flow_label, traffic_class, hop_limit }
+    }
+}
+
 /// The port as it was when the device was opened.
 #[derive(Clone, Debug)]
 pub struct Port {

@@ -5,7 +5,9 @@ use anyverbs_wire::Qpn;
 use crate::{Params, Path, RejectReason};
 
 /// A program's handle on a listener or on one end of a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct Id(pub u32);
 
 /// Something that happened to an id.
@@ -20,7 +22,7 @@ pub struct Event {
 }
 
 /// What happened to an id.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum EventKind {
     /// The id has both its addresses.
     AddressResolved,
@@ -71,7 +73,7 @@ pub enum EventKind {
 }
 
 /// Why no answer came.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Failure {
     /// The announced time has passed.
     TimedOut,

@@ -5,7 +5,7 @@ use anyverbs_wire::{Gid, Mtu, Qpn};
 use crate::Timeout;
 
 /// The type of the QP behind an id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum QpType {
     /// Reliable connected.
     Rc,
@@ -35,7 +35,7 @@ impl QpType {
 ///
 /// In an event it is the peer's offer, with the two READ limits swapped so that they say what
 /// this end should use.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Params {
     /// The QP of the end that makes the offer.
     pub qpn: Qpn,
@@ -57,7 +57,7 @@ pub struct Params {
 }
 
 /// The way to a peer, on port 1 with the default partition key and service level 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Path {
     /// This end.
     pub source: Gid,

@@ -23,8 +23,9 @@ pub fn known_bits<T: Into<u64>>(mask: T, known: T, what: &'static str) -> Result
     if mask.into() & !known.into() == 0 { Ok(()) } else { Err(Error::Unsupported(what)) }
 }
 
+/// The errno of an error, which is also printed if its cure is the user's.
 #[cold]
-fn refuse(error: Error) -> c_int {
+pub fn tell(error: Error) -> c_int {
     /// Programs try again, or try for each of many QPs. Once is enough to read it.
     static LAST_TOLD: AtomicU64 = AtomicU64::new(0);
     if error.concerns_the_user() {
@@ -46,7 +47,7 @@ pub fn attempt<T>(verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_
     // The error becomes a number inside, or every call would copy a large `Result` out.
     let outcome = catch_unwind(AssertUnwindSafe(
         #[inline(always)]
-        || verb().map_err(refuse),
+        || verb().map_err(tell),
     ));
     outcome.unwrap_or(Err(libc::EIO)).inspect_err(|&errno| set_errno(errno))
 }
@@ -79,6 +80,14 @@ pub fn await_event(fd: c_int) -> bool {
         length => return length > 0,
     }
     false
+}
+
+/// Sleeps until a signal is handled, or the thread is cancelled.
+pub fn pause() {
+    unsafe extern "C-unwind" {
+        safe fn pause() -> c_int;
+    }
+    pause();
 }
 
 /// A C array as a slice.

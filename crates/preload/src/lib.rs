@@ -10,7 +10,9 @@
 
 mod abi;
 mod boundary;
+mod files;
 mod object;
 mod process;
 mod signals;
+mod ucma;
 mod verbs;

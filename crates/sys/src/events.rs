@@ -24,7 +24,7 @@ impl<T> EventQueue<T> {
     /// An empty queue.
     pub fn new() -> io::Result<Self> {
         let (reader, writer) =
-            net::socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+            net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         Ok(Self { events: Mutex::new(VecDeque::with_capacity(64)), reader, writer: writer.into() })
     }
 

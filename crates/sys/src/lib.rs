@@ -19,6 +19,7 @@ pub mod ring;
 pub mod seqpacket;
 pub mod spawn;
 pub mod udp;
+pub mod user_folder;
 
 use std::io;
 

@@ -105,7 +105,8 @@ macro_rules! attributes {
         }
 
         impl Changes {
-            pub(crate) fn fields(&self) -> Field {
+            /// The attributes that are given.
+            pub fn fields(&self) -> Field {
                 let mut fields = Field::empty();
                 fields.set(Field::CUR_STATE, self.assumed_state.is_some());
                 $(fields.set(Field::$flag, self.$name.is_some());)*

@@ -119,6 +119,8 @@ pub enum Discard {
     Refused,
     /// The process or host that it was for cannot be reached, or takes nothing in.
     Undeliverable,
+    /// It is a management datagram that fits no request or connection, or repeats one.
+    UnwantedMad,
 }
 
 impl From<Malformed> for Discard {

@@ -257,7 +257,7 @@ impl Qp {
         if !self.state.receives() {
             return Err(Discard::WrongState);
         }
-        if packet.header.pkey & 0x7FFF != 0x7FFF {
+        if !packet.header.in_default_partition() {
             return Err(Discard::WrongPkey);
         }
         match (self.kind, packet.header.service, packet.header.body.is_response()) {

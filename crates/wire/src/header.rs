@@ -27,6 +27,12 @@ impl Header {
     /// The longest run of transport headers: an XRC atomic's.
     pub const MAX_LEN: usize = 44;
 
+    /// Whether its partition key matches ours, which has full membership.
+    #[inline]
+    pub const fn in_default_partition(&self) -> bool {
+        self.pkey | 0x8000 == DEFAULT_PKEY
+    }
+
     /// A header in the default partition, with no flag set.
     #[inline]
     pub const fn new(service: Service, body: Body, dest: Qpn, psn: Psn) -> Self {

@@ -7,7 +7,10 @@ use std::ops::{Add, AddAssign};
 const MASK_24: u32 = 0xFF_FFFF;
 
 /// A packet sequence number: 24 bits that wrap, so it has distances but no order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
+)]
+#[serde(from = "u32")]
 pub struct Psn(u32);
 
 impl Psn {
@@ -45,6 +48,12 @@ impl Psn {
     }
 }
 
+impl From<u32> for Psn {
+    fn from(value: u32) -> Self {
+        Self::new(value)
+    }
+}
+
 impl Add<u32> for Psn {
     type Output = Self;
 
@@ -62,7 +71,20 @@ impl AddAssign<u32> for Psn {
 }
 
 /// A queue pair number: 24 bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize,
+)]
+#[serde(from = "u32")]
 pub struct Qpn(u32);
 
 impl Qpn {
@@ -84,6 +106,12 @@ impl Qpn {
     }
 }
 
+impl From<u32> for Qpn {
+    fn from(value: u32) -> Self {
+        Self::new(value)
+    }
+}
+
 impl fmt::Display for Qpn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:#08x}", self.0)
@@ -100,7 +128,9 @@ pub struct Lkey(pub u32);
 pub struct Rkey(pub u32);
 
 /// A port's address. On RoCEv2 it is an IPv6 address, or an IPv4 one as `::ffff:a.b.c.d`.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
@@ -134,7 +164,19 @@ impl fmt::Debug for Gid {
 }
 
 /// The most payload that one packet carries.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub enum Mtu {
     /// 256 bytes.
     B256 = 1,

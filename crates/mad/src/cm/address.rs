@@ -10,7 +10,7 @@ use super::{Cm, Stage};
 use crate::{EventKind, Id, Path, PortSpace, QpType, Refused, Timeout};
 
 /// A setting of an id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum IdOption {
     /// The traffic class of a path that is resolved later.
     Tos(u8),
@@ -24,7 +24,7 @@ pub enum IdOption {
 }
 
 /// What an id has come to so far.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct IdInfo {
     /// Whose it is.
     pub owner: u64,

@@ -129,6 +129,11 @@ impl Cm {
         }
     }
 
+    /// The ids of one owner.
+    pub fn ids_of(&self, owner: u64) -> Vec<Id> {
+        self.by_owner.range((owner, Id(0))..=(owner, Id(u32::MAX))).map(|&(_, id)| id).collect()
+    }
+
     /// Gives an id to another owner; a listener with the requests that were not yet handed out.
     pub fn set_owner(&mut self, id: Id, owner: u64) -> Result<(), Refused> {
         let endpoint = self.endpoint_mut(id)?;

@@ -11,7 +11,7 @@ use crate::{Id, QpType, Refused};
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
 /// A set of port numbers. None of them has anything to do with the host's sockets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum PortSpace {
     /// For RC.
     Tcp = 0x0106,

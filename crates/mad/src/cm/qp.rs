@@ -18,7 +18,7 @@ pub enum QpState {
 }
 
 /// What the peer may do to memory through the QP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum RemoteAccess {
     /// Nothing, since there is no peer yet.
     None,
@@ -29,7 +29,7 @@ pub enum RemoteAccess {
 }
 
 /// The arguments of `ibv_modify_qp`. Those that are `Some` make up its mask, with the state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct QpAttributes {
     /// The port.
     pub port: Option<u8>,

@@ -72,7 +72,7 @@ impl Subject {
 }
 
 /// Why a connection was rejected. A peer may send any number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RejectReason(pub u16);
 
 impl RejectReason {
@@ -95,8 +95,17 @@ impl RejectReason {
 }
 
 /// A time of 4.096 µs × 2^code, with a code from 0 to 31.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+#[serde(from = "u8")]
 pub struct Timeout(u8);
+
+impl From<u8> for Timeout {
+    fn from(code: u8) -> Self {
+        Self::saturating(code)
+    }
+}
 
 impl Timeout {
     /// Takes a code above 31 for 31.

@@ -1,4 +1,4 @@
-//! The structures of `<infiniband/verbs.h>`, under their own names. A test checks every offset
+//! The structures of verbs and the connection manager, under their own names. A test checks every offset
 //! against the installed header.
 
 #![allow(non_camel_case_types)]
@@ -37,11 +37,13 @@ mod context;
 mod objects;
 #[cfg(test)]
 mod tests;
+mod ucma;
 mod work;
 
 pub use attributes::*;
 pub use context::*;
 pub use objects::*;
+pub use ucma::*;
 pub use work::*;
 
 /// A function in a table. Its signature is that of the function that is stored there.

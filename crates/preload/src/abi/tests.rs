@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use anyverbs_device::SrqReport;
 use anyverbs_transport::{Capacity, Sge};
 
-use super::{attributes, context, objects, work};
+use super::{attributes, context, objects, ucma, work};
 
 /// A structure's name and size, and the offset of each field.
 pub type Layout = (&'static str, usize, &'static [(&'static str, usize)]);
@@ -39,9 +39,17 @@ const BORROWED: &[Layout] = &[
 
 #[test]
 fn every_field_lies_where_the_header_has_it() {
-    let mut source = String::from("#include <infiniband/verbs.h>\n");
-    for (name, size, fields) in
-        [attributes::LAYOUTS, context::LAYOUTS, objects::LAYOUTS, work::LAYOUTS, BORROWED].concat()
+    let mut source =
+        String::from("#include <infiniband/verbs.h>\n#include <rdma/rdma_user_cm.h>\n");
+    for (name, size, fields) in [
+        attributes::LAYOUTS,
+        context::LAYOUTS,
+        objects::LAYOUTS,
+        ucma::LAYOUTS,
+        work::LAYOUTS,
+        BORROWED,
+    ]
+    .concat()
     {
         // Later releases add fields: to this table at its front, and to the others at their ends.
         let grown = if name == "verbs_context" {

@@ -22,4 +22,5 @@ pub use cq::Cq;
 pub use domains::{Pd, Xrcd};
 pub use events::Channel;
 pub use memory::{Mr, Mw};
+pub use query::{PART, VENDOR};
 pub use srq::Srq;

@@ -2,6 +2,7 @@
 
 mod inbox;
 mod send;
+mod sender;
 
 use std::ffi::c_int;
 use std::io;
@@ -12,6 +13,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 pub use inbox::{Batch, Inbox};
 pub use send::{MAX_BATCH, MAX_SEGMENTS, Marks, send};
+pub use sender::Sender;
 
 /// What sockets ask for; the kernel gives no more than `net.core.rmem_max` and `wmem_max` allow.
 const BUFFER: usize = 4 << 20;
@@ -52,22 +54,22 @@ fn socket(address: SocketAddr) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// A socket that only sends, from `address`. Multicast leaves by `interface` and does not loop back.
-pub fn sender(address: SocketAddr, interface: u32) -> io::Result<OwnedFd> {
-    let socket = socket(address)?;
-    match address.ip() {
-        IpAddr::V4(ip) => {
-            sockopt::set_ip_multicast_if(&socket, &ip)?;
-            sockopt::set_ip_multicast_loop(&socket, false)?;
-        }
-        IpAddr::V6(_) => {
-            sockopt::set_ipv6_multicast_if(&socket, interface)?;
-            sockopt::set_ipv6_multicast_loop(&socket, false)?;
-        }
+/// Makes a socket keep the network's reports on what it could not deliver.
+pub fn keep_errors(socket: BorrowedFd<'_>, address: IpAddr) -> io::Result<()> {
+    // Reports are charged to the receive buffer.
+    sockopt::set_socket_recv_buffer_size(socket, 1 << 16)?;
+    match address {
+        IpAddr::V4(_) => set(socket, libc::IPPROTO_IP, libc::IP_RECVERR, 1),
+        IpAddr::V6(_) => set(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR, 1),
     }
-    sockopt::set_socket_recv_buffer_size(&socket, 0)?;
-    net::bind(&socket, &address)?;
-    Ok(socket)
+}
+
+/// Takes the oldest such report, and returns the address that could not be reached.
+pub fn take_error(socket: BorrowedFd<'_>) -> Option<IpAddr> {
+    let (.., dest) =
+        net::recvfrom(socket, &mut [0; 1], net::RecvFlags::ERRQUEUE | net::RecvFlags::DONTWAIT)
+            .ok()?;
+    SocketAddr::try_from(dest?).ok().map(|dest| dest.ip())
 }
 
 fn receiver(address: SocketAddr) -> io::Result<OwnedFd> {

@@ -1,47 +1,21 @@
 //! Cutting frames into packets, and collecting those into batches for one system call each.
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
 use anyverbs_control::{Counters, NetAddress, Slot, Traffic};
-use anyverbs_sys::fork::Private;
-use anyverbs_sys::udp::{self, MAX_BATCH, MAX_SEGMENTS, Marks};
+use anyverbs_sys::udp::{self, MAX_BATCH, MAX_SEGMENTS, Marks, Sender};
 use anyverbs_transport::{Discard, Fill, Frame, Route, Unsent};
 use anyverbs_wire::{Flow, Gid, Header, ICRC_LEN, UDP_PORT, padding};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
-/// RoCEv2 source ports are from the upper quarter of the range.
-const FIRST_SOURCE_PORT: u16 = 0xC000;
 /// How long a batch waits for room in the socket, before it is lost like any packet.
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// A receiving kernel steers a coalesced flow by its first packet, and the rest must then be passed
 /// on. So processes at the far end are sent to from different ports, of which each address has this many.
 const SOURCE_PORTS: usize = 8;
-
-struct Sender {
-    socket: Private,
-    address: SocketAddr,
-    interface: u32,
-}
-
-impl Sender {
-    fn open(&NetAddress { ip, interface }: &NetAddress) -> io::Result<Self> {
-        let mut attempts = 0;
-        loop {
-            let address =
-                udp::endpoint(ip, FIRST_SOURCE_PORT | anyverbs_sys::random() as u16, interface);
-            match udp::sender(address, interface) {
-                Err(error) if error.kind() == io::ErrorKind::AddrInUse && attempts < 100 => {
-                    attempts += 1
-                }
-                opened => return Ok(Self { socket: opened?.into(), address, interface }),
-            }
-        }
-    }
-}
 
 /// What all packets of a batch have in common.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,8 +62,10 @@ pub(super) struct Outbox {
 
 impl Outbox {
     pub fn new(addresses: &[NetAddress], counters: Counters) -> io::Result<Self> {
-        let senders =
-            addresses.iter().flat_map(|address| [address; SOURCE_PORTS]).map(Sender::open);
+        let senders = addresses
+            .iter()
+            .flat_map(|address| [address; SOURCE_PORTS])
+            .map(|address| Sender::open(address.ip, address.interface));
         Ok(Self {
             senders: senders.collect::<io::Result<_>>()?,
             buffer: vec![0; MAX_BATCH],
@@ -151,18 +127,12 @@ impl Outbox {
         let sender = &self.senders[batch.stream.sender()];
         let send = |bytes: &[u8]| {
             let attempt = || {
-                udp::send(
-                    sender.socket.as_fd(),
-                    batch.flow.dest,
-                    batch.stream.marks,
-                    bytes,
-                    batch.segment,
-                )
+                udp::send(sender.as_fd(), batch.flow.dest, batch.stream.marks, bytes, batch.segment)
             };
             attempt().or_else(|error| match error.kind() {
                 io::ErrorKind::WouldBlock => {
                     let _ = rustix::event::poll(
-                        &mut [PollFd::new(&sender.socket, PollFlags::OUT)],
+                        &mut [PollFd::new(sender, PollFlags::OUT)],
                         Some(&PATIENCE),
                     );
                     attempt()

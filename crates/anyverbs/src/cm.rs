@@ -1,0 +1,367 @@
+//! Connections by IP address and port, through the connection manager.
+
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use anyverbs_control::cm::{Action, News};
+use anyverbs_device::CmChannel;
+use anyverbs_mad::{EventKind, Id, IdOption, Params, PortSpace, QpType, RejectReason, Timeout};
+use anyverbs_transport::{self as transport, Changes, State};
+
+use crate::wait::{Mode, block_on};
+use crate::{Device, Error, QueuePair, Result};
+
+/// Why a connection was not made.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConnectError {
+    /// The peer said no.
+    #[error("the peer rejected the connection{}", explain(*reason))]
+    #[non_exhaustive]
+    Rejected {
+        /// InfiniBand's code: 8 if nobody listens, 28 if the program refused.
+        reason: u16,
+        /// What the peer sent with that, padded with zeros to 148 bytes.
+        private_data: Vec<u8>,
+    },
+    /// The peer did not answer.
+    #[error("the peer cannot be reached")]
+    Unreachable,
+    /// This end could not go on.
+    #[error(transparent)]
+    Local(#[from] Error),
+}
+
+fn explain(reason: u16) -> String {
+    match RejectReason(reason) {
+        RejectReason::NO_LISTENER => ": nobody listens on that port".into(),
+        RejectReason::APPLICATION => String::new(),
+        _ => format!(" with reason {reason}"),
+    }
+}
+
+/// An id with a channel of its own, which takes it along when it is dropped.
+struct Handle {
+    channel: CmChannel,
+    ready: OwnedFd,
+    id: Id,
+    device: Device,
+}
+
+impl Handle {
+    fn open(
+        device: &Device,
+        id: impl FnOnce(&CmChannel) -> Result<Id, anyverbs_device::Error>,
+    ) -> Result<Self> {
+        let (channel, ready) = CmChannel::open(device.0.core.clone()).map_err(Error::new)?;
+        Ok(Self { id: id(&channel).map_err(Error::new)?, channel, ready, device: device.clone() })
+    }
+
+    fn new(device: &Device) -> Result<Self> {
+        Self::open(device, |channel| channel.create(0, PortSpace::Tcp, QpType::Rc))
+    }
+
+    fn act(&self, action: Action) -> Result<()> {
+        self.channel.act(self.id, action).map(drop).map_err(Error::new)
+    }
+
+    /// Its own address and its peer's.
+    fn addresses(&self) -> Result<[SocketAddr; 2]> {
+        let info = self.channel.view(self.id).map_err(Error::new)?.info;
+        Ok([info.source, info.dest].map(|address| address.unwrap_or(([0; 4], 0).into())))
+    }
+
+    async fn next(&self, mode: Mode) -> Result<(Id, EventKind)> {
+        loop {
+            mode.readable(self.ready.as_fd()).await?;
+            if let Some(event) = self.channel.next_event().map_err(Error::new)?
+                && let News::Cm(kind) = event.news
+            {
+                return Ok((event.id, kind));
+            }
+        }
+    }
+
+    /// Waits for the peer's consent, and returns the private data that came with it.
+    async fn consent(&self, mode: Mode) -> Result<Vec<u8>, ConnectError> {
+        loop {
+            return match self.next(mode).await?.1 {
+                EventKind::ConnectResponse(params) => Ok(params.private_data),
+                EventKind::Established => Ok(Vec::new()),
+                EventKind::Rejected { reason, private_data } => {
+                    Err(ConnectError::Rejected { reason: reason.0, private_data })
+                }
+                EventKind::Unreachable(_) | EventKind::Disconnected(_) => {
+                    Err(ConnectError::Unreachable)
+                }
+                _ => continue,
+            };
+        }
+    }
+
+    /// Takes the QP to RTS as agreed. The options that concern this end alone are the QP's own.
+    fn make_ready(&self, qp: &QueuePair) -> Result<()> {
+        let agreed = |state| self.channel.qp_changes(self.id, state).map_err(Error::new);
+        qp.modify(
+            State::Rtr,
+            Changes { rnr_timer: Some(qp.options.rnr_timer), ..agreed(State::Rtr)? },
+        )?;
+        let (timeout, rnr_retries) = (Some(qp.options.timeout), Some(qp.options.rnr_retries));
+        qp.modify(State::Rts, Changes { timeout, rnr_retries, ..agreed(State::Rts)? })
+    }
+
+    fn offer(&self, qp: &QueuePair, private_data: &[u8]) -> Result<Params> {
+        if qp.kind != crate::QpType::Rc
+            || !std::sync::Arc::ptr_eq(&qp.pd.device().0, &self.device.0)
+        {
+            return Err(Error::invalid("a connection takes an RC queue pair of the same device"));
+        }
+        // No message has room for more, and this keeps the call within the daemon's limit.
+        if private_data.len() > 256 {
+            return Err(Error::invalid(
+                "private data is at most 56 bytes to connect, and 196 to accept",
+            ));
+        }
+        Ok(Params {
+            qpn: qp.endpoint().qp.into(),
+            private_data: private_data.to_vec(),
+            responder_resources: transport::limits::READS,
+            initiator_depth: qp.options.reads,
+            retry_count: qp.options.retries,
+            rnr_retry_count: qp.options.rnr_retries,
+            ..Params::default()
+        })
+    }
+}
+
+/// Takes connection requests on a port. Dropping it rejects those that have not been taken.
+pub struct Listener {
+    handle: Handle,
+    address: SocketAddr,
+}
+
+impl Listener {
+    /// Listens on an address of this host or a wildcard. Port 0 picks a free one.
+    pub fn bind(device: &Device, address: SocketAddr) -> Result<Self> {
+        let handle = Handle::new(device)?;
+        handle.channel.bind(handle.id, address).map_err(Error::new)?;
+        handle.act(Action::Listen(0))?;
+        Ok(Self { address: handle.addresses()?[0], handle })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Waits for the next request.
+    pub fn request(&self) -> Result<ConnectRequest> {
+        block_on(self.next_request(Mode::Blocking))
+    }
+
+    /// [`request`](Self::request), on tokio.
+    #[cfg(feature = "tokio")]
+    pub async fn request_async(&self) -> Result<ConnectRequest> {
+        self.next_request(Mode::Tokio).await
+    }
+
+    async fn next_request(&self, mode: Mode) -> Result<ConnectRequest> {
+        loop {
+            if let (id, EventKind::ConnectRequest { params, .. }) = self.handle.next(mode).await? {
+                let handle =
+                    Handle::open(&self.handle.device, |channel| channel.adopt(id).map(|_| id))
+                        .inspect_err(|_| drop(self.handle.channel.act(id, Action::Destroy)))?;
+                return Ok(ConnectRequest { addresses: handle.addresses()?, handle, params });
+            }
+        }
+    }
+}
+
+/// A peer's wish to connect. Dropping it rejects the peer.
+pub struct ConnectRequest {
+    handle: Handle,
+    addresses: [SocketAddr; 2],
+    params: Params,
+}
+
+impl ConnectRequest {
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.addresses[1]
+    }
+
+    /// What the peer sent with its request, padded with zeros to 56 bytes.
+    pub fn private_data(&self) -> &[u8] {
+        &self.params.private_data
+    }
+
+    /// Says no, with up to 148 bytes.
+    pub fn reject(self, private_data: &[u8]) -> Result<()> {
+        self.handle.act(Action::Reject(
+            RejectReason::APPLICATION,
+            private_data[..private_data.len().min(256)].to_vec(),
+        ))
+    }
+
+    /// Says yes, with up to 196 bytes, and waits until the peer confirms. `qp` is a new RC queue
+    /// pair, on which receives may have been posted.
+    pub fn accept(self, qp: QueuePair, private_data: &[u8]) -> Result<Connection, ConnectError> {
+        block_on(self.agree(Mode::Blocking, qp, private_data))
+    }
+
+    /// [`accept`](Self::accept), on tokio.
+    #[cfg(feature = "tokio")]
+    pub async fn accept_async(
+        self,
+        qp: QueuePair,
+        private_data: &[u8],
+    ) -> Result<Connection, ConnectError> {
+        self.agree(Mode::Tokio, qp, private_data).await
+    }
+
+    async fn agree(
+        self,
+        mode: Mode,
+        qp: QueuePair,
+        private_data: &[u8],
+    ) -> Result<Connection, ConnectError> {
+        let Self { handle, addresses, params } = self;
+        let offer = Params {
+            initiator_depth: params.initiator_depth.min(qp.options.reads),
+            ..handle.offer(&qp, private_data)?
+        };
+        handle.make_ready(&qp)?;
+        handle.act(Action::Accept(Some((0, offer))))?;
+        handle.consent(mode).await?;
+        Ok(Connection {
+            qp,
+            handle,
+            addresses,
+            private_data: params.private_data,
+            closed: AtomicBool::new(false),
+        })
+    }
+}
+
+/// A connected queue pair, which it dereferences to. Dropping it disconnects.
+pub struct Connection {
+    qp: QueuePair,
+    handle: Handle,
+    addresses: [SocketAddr; 2],
+    private_data: Vec<u8>,
+    closed: AtomicBool,
+}
+
+impl Connection {
+    /// Connects a new RC queue pair to a listener, and sends it up to 56 bytes.
+    pub fn connect(
+        qp: QueuePair,
+        to: SocketAddr,
+        private_data: &[u8],
+    ) -> Result<Self, ConnectError> {
+        block_on(Self::make(Mode::Blocking, qp, to, private_data))
+    }
+
+    /// [`connect`](Self::connect), on tokio.
+    #[cfg(feature = "tokio")]
+    pub async fn connect_async(
+        qp: QueuePair,
+        to: SocketAddr,
+        private_data: &[u8],
+    ) -> Result<Self, ConnectError> {
+        Self::make(Mode::Tokio, qp, to, private_data).await
+    }
+
+    async fn make(
+        mode: Mode,
+        qp: QueuePair,
+        to: SocketAddr,
+        private_data: &[u8],
+    ) -> Result<Self, ConnectError> {
+        let handle = Handle::new(qp.pd.device())?;
+        let offer = handle.offer(&qp, private_data)?;
+        handle.act(Action::Set(IdOption::AckTimeout(Timeout::saturating(qp.options.timeout))))?;
+        handle.channel.resolve(handle.id, None, to).and_then(|way| way).map_err(Error::new)?;
+        handle.act(Action::ResolveRoute)?;
+        handle.act(Action::Connect(offer))?;
+        let private_data = handle.consent(mode).await?;
+        handle.make_ready(&qp)?;
+        handle.act(Action::Accept(None))?;
+        Ok(Self {
+            qp,
+            addresses: handle.addresses()?,
+            handle,
+            private_data,
+            closed: AtomicBool::new(false),
+        })
+    }
+
+    /// This end's address.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.addresses[0]
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.addresses[1]
+    }
+
+    /// What the peer sent while connecting, padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    /// Flushes the queue pair's work, and tells the peer.
+    pub fn disconnect(&self) -> Result<()> {
+        self.qp.flush()?;
+        self.handle.act(Action::Disconnect)
+    }
+
+    /// Waits until either end has disconnected or the peer's process has ended, and then flushes
+    /// the queue pair's work. Until someone does, posted receives wait on. One caller at a time.
+    pub fn closed(&self) -> Result<()> {
+        block_on(self.until_closed(Mode::Blocking))
+    }
+
+    /// [`closed`](Self::closed), on tokio.
+    #[cfg(feature = "tokio")]
+    pub async fn closed_async(&self) -> Result<()> {
+        self.until_closed(Mode::Tokio).await
+    }
+
+    async fn until_closed(&self, mode: Mode) -> Result<()> {
+        while !self.closed.load(SeqCst) {
+            if matches!(
+                self.handle.next(mode).await?.1,
+                EventKind::Disconnected(_) | EventKind::Rejected { .. }
+            ) {
+                self.closed.store(true, SeqCst);
+                // This answers the peer, if it was the one to disconnect.
+                let _ = self.handle.act(Action::Disconnect);
+            }
+        }
+        self.qp.flush()
+    }
+}
+
+impl Deref for Connection {
+    type Target = QueuePair;
+
+    fn deref(&self) -> &QueuePair {
+        &self.qp
+    }
+}
+
+macro_rules! debug_as_address {
+    ($($type:ident.$address:ident),*) => {$(
+        impl std::fmt::Debug for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($type)).field(stringify!($address), &self.$address()).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+
+debug_as_address!(Listener.local_addr, ConnectRequest.peer_addr, Connection.peer_addr);

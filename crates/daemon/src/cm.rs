@@ -1,0 +1,262 @@
+//! The connection manager's side towards programs: channels, their events, and who may do what.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use anyverbs_control::NetAddress;
+use anyverbs_control::cm::{Action, Answer, ChannelId, Event, News, Refusal, Reply, Request, View};
+use anyverbs_mad::{Cm, EventKind, Id, QpState, QpType, Refused};
+use anyverbs_sys::events::EventQueue;
+use anyverbs_transport::limits;
+use rustix::io::Errno;
+use slab::Slab;
+
+struct Channel {
+    client: usize,
+    network: Vec<NetAddress>,
+    events: EventQueue<Event>,
+}
+
+/// What a program knows an id or a membership by.
+#[derive(Default)]
+struct Tag {
+    token: u64,
+    /// Its events that have been taken. librdmacm waits until as many are acknowledged.
+    taken: u32,
+}
+
+pub(crate) struct Service {
+    pub cm: Cm,
+    /// An id's owner is the position of its channel.
+    channels: Slab<Channel>,
+    /// The ids that programs have been given.
+    tags: HashMap<Id, Tag>,
+    memberships: Slab<(Id, Tag)>,
+}
+
+type Outcome<T> = Result<T, Refusal>;
+
+fn refusal(errno: Errno, message: &str) -> Refusal {
+    Refusal { errno: errno.raw_os_error(), message: message.into() }
+}
+
+fn refused(reason: Refused) -> Refusal {
+    Refusal { errno: reason.errno(), message: reason.to_string() }
+}
+
+/// Whether an event goes when `id` does: its own, and the requests that it has not handed out.
+fn concerns(event: &Event, id: Id) -> bool {
+    event.id == id
+        || matches!(event.news, News::Cm(EventKind::ConnectRequest { listener, .. }) if listener == id)
+}
+
+impl Service {
+    pub fn new() -> Self {
+        let random = anyverbs_sys::random;
+        let cm =
+            Cm::new(0x02 << 56 | random() >> 8, u128::from(random()) << 64 | u128::from(random()));
+        Self { cm, channels: Slab::new(), tags: HashMap::new(), memberships: Slab::new() }
+    }
+
+    /// Whether a channel's process is on the network at this address.
+    pub fn uses(&self, address: NetAddress) -> bool {
+        self.channels.iter().any(|(_, channel)| channel.network.contains(&address))
+    }
+
+    /// Carries out a client's call.
+    pub fn call(
+        &mut self,
+        now: Duration,
+        client: usize,
+        request: Request,
+    ) -> (Reply, Option<OwnedFd>) {
+        let (mut subject, mut fd) = (None, None);
+        let outcome = match request {
+            Request::Open(network) => self.open(client, network).map(|(number, reader)| {
+                fd = Some(reader);
+                Answer::Number(number)
+            }),
+            Request::Close(channel) => self
+                .own(client, channel)
+                .map(|key| self.close(now, key))
+                .map(|()| Answer::Number(0)),
+            Request::NextEvent(channel) => self.own(client, channel).map(|key| {
+                let event = self.next_event(key);
+                subject = event.as_ref().map(|event| event.id);
+                Answer::Event(event)
+            }),
+            Request::Create(channel, token, space, qp_type) => {
+                self.own(client, channel).and_then(|key| {
+                    let id = *subject
+                        .insert(self.cm.create(key as u64, space, qp_type).map_err(refused)?);
+                    self.tags.insert(id, Tag { token, taken: 0 });
+                    Ok(Answer::Number(id.0))
+                })
+            }
+            Request::On(id, action) => self.channel_of(client, id).and_then(|key| {
+                subject = Some(id);
+                self.act(now, client, key, id, action).map(Answer::Number)
+            }),
+            Request::Leave(number) => self.leave(client, number).map(Answer::Number),
+        };
+        (Reply { outcome, view: subject.and_then(|id| Some((id, self.view(id)?))) }, fd)
+    }
+
+    fn view(&self, id: Id) -> Option<View> {
+        let qp = [QpState::Init, QpState::Rtr, QpState::Rts]
+            .map(|state| self.cm.qp_attributes(id, state).ok());
+        Some(View { info: self.cm.query(id).ok()?, qp })
+    }
+
+    fn own(&self, client: usize, channel: ChannelId) -> Outcome<usize> {
+        let key = channel.0 as usize;
+        let owned = self.channels.get(key).is_some_and(|channel| channel.client == client);
+        if owned { Ok(key) } else { Err(refusal(Errno::NOENT, "there is no such channel")) }
+    }
+
+    fn channel_of(&self, client: usize, id: Id) -> Outcome<usize> {
+        let info = self.cm.query(id).ok().filter(|_| self.tags.contains_key(&id));
+        info.and_then(|info| self.own(client, ChannelId(info.owner as u32)).ok())
+            .ok_or_else(|| refused(Refused::UnknownId))
+    }
+
+    fn open(&mut self, client: usize, network: Vec<NetAddress>) -> Outcome<(u32, OwnedFd)> {
+        let exhausted =
+            |_| refusal(Errno::NFILE, "the daemon has no descriptor left for a channel");
+        let events = EventQueue::new().map_err(exhausted)?;
+        let reader = events.as_fd().try_clone_to_owned().map_err(exhausted)?;
+        Ok((self.channels.insert(Channel { client, network, events }) as u32, reader))
+    }
+
+    fn close(&mut self, now: Duration, key: usize) {
+        for id in self.cm.ids_of(key as u64) {
+            self.forget(id);
+        }
+        self.cm.destroy_owner(now, key as u64);
+        // What is still to be queued must not reach the channel's next user.
+        self.queue_events();
+        self.channels.remove(key);
+    }
+
+    /// Closes the channels of a client that has ended.
+    pub fn dismiss(&mut self, now: Duration, client: usize) {
+        let keys: Vec<_> = self
+            .channels
+            .iter()
+            .filter(|(_, channel)| channel.client == client)
+            .map(|(key, _)| key)
+            .collect();
+        keys.into_iter().for_each(|key| self.close(now, key));
+    }
+
+    /// Drops an id's tag and memberships, and returns how many of its events were taken.
+    fn forget(&mut self, id: Id) -> u32 {
+        self.memberships.retain(|_, (member, _)| *member != id);
+        self.tags.remove(&id).map_or(0, |tag| tag.taken)
+    }
+
+    /// Moves the protocol's events to their channels.
+    pub fn queue_events(&mut self) {
+        while let Some(event) = self.cm.poll_event() {
+            if let Some(channel) = self.channels.get(event.owner as usize) {
+                channel.events.push(Event { id: event.id, token: 0, news: News::Cm(event.kind) });
+            }
+        }
+    }
+
+    fn next_event(&mut self, key: usize) -> Option<Event> {
+        loop {
+            let event = self.channels[key].events.pop(|event| event)?;
+            let tag = match event.news {
+                News::Joined(_, number) => {
+                    self.memberships.get_mut(number as usize).map(|(_, tag)| tag)
+                }
+                News::Cm(EventKind::ConnectRequest { listener, .. })
+                    if self.cm.hand_out(event.id).is_ok() =>
+                {
+                    self.tags.insert(event.id, Tag::default());
+                    self.tags.get_mut(&listener)
+                }
+                _ => self.tags.get_mut(&event.id),
+            };
+            if let Some(tag) = tag {
+                tag.taken = tag.taken.wrapping_add(1);
+                return Some(Event { token: tag.token, ..event });
+            }
+        }
+    }
+
+    fn act(
+        &mut self,
+        now: Duration,
+        client: usize,
+        key: usize,
+        id: Id,
+        action: Action,
+    ) -> Outcome<u32> {
+        let (cm, channel) = (&mut self.cm, &self.channels[key]);
+        let done = match action {
+            Action::Destroy => {
+                cm.destroy(now, id).map_err(refused)?;
+                channel.events.remove(|event| concerns(event, id));
+                return Ok(self.forget(id));
+            }
+            Action::Migrate(to) => {
+                let to = self.own(client, to)?;
+                self.cm.set_owner(id, to as u64).map_err(refused)?;
+                let moved = self.channels[key].events.remove(|event| concerns(event, id));
+                moved.into_iter().for_each(|event| self.channels[to].events.push(event));
+                return Ok(self.tags[&id].taken);
+            }
+            Action::Join(group, token) => {
+                let info = cm.query(id).map_err(refused)?;
+                let on_device = info.source.is_some_and(|source| !source.ip().is_unspecified());
+                if info.qp_type != QpType::Ud || !on_device || !group.is_multicast() {
+                    return Err(refusal(
+                        Errno::INVAL,
+                        "joining takes a UD id with an address, and a multicast group",
+                    ));
+                }
+                if self.memberships.len() >= limits::OBJECTS as usize {
+                    return Err(refused(Refused::TooMany("memberships")));
+                }
+                let number = self.memberships.insert((id, Tag { token, taken: 0 })) as u32;
+                channel.events.push(Event { id, token, news: News::Joined(group, number) });
+                return Ok(number);
+            }
+            Action::Unresolvable(errno) => {
+                channel.events.push(Event { id, token: 0, news: News::AddressError(errno) });
+                Ok(())
+            }
+            Action::Bind(address) => cm.bind(id, address),
+            Action::Resolve(source, dest, mtu) => cm.resolve_address(id, source, dest, mtu),
+            Action::ResolveRoute => cm.resolve_route(id),
+            Action::Listen(backlog) => {
+                cm.listen(id, backlog, channel.network.iter().map(|address| address.ip).collect())
+            }
+            Action::Connect(params) => cm.connect(now, id, &params),
+            Action::Accept(None) => cm.accept(now, id, None),
+            Action::Accept(Some((token, params))) => cm
+                .accept(now, id, Some(&params))
+                .map(|()| self.tags.entry(id).or_default().token = token),
+            Action::Reject(reason, private_data) => cm.reject(now, id, reason, &private_data),
+            Action::Established => cm.notify_established(id),
+            Action::Disconnect => cm.disconnect(now, id),
+            Action::Set(option) => cm.set_option(id, option),
+        };
+        done.map(|()| 0).map_err(refused)
+    }
+
+    fn leave(&mut self, client: usize, number: u32) -> Outcome<u32> {
+        let (id, _) = self
+            .memberships
+            .get(number as usize)
+            .ok_or_else(|| refusal(Errno::NOENT, "there is no such membership"))?;
+        let key = self.channel_of(client, *id)?;
+        self.channels[key]
+            .events
+            .remove(|event| matches!(event.news, News::Joined(_, joined) if joined == number));
+        Ok(self.memberships.remove(number as usize).1.taken)
+    }
+}

@@ -1,0 +1,274 @@
+//! This process's side of the connection manager: its calls to the daemon, and the route lookup.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyverbs_control::cm::{Action, Answer, ChannelId, Event, Request, View};
+use anyverbs_control::{Connection, ToClient, ToDaemon};
+use anyverbs_mad::{Id, PortSpace, QpAttributes, QpType, RemoteAccess};
+use anyverbs_transport::{Access, Changes, State};
+use anyverbs_wire::{Gid, Mtu, UDP_PORT};
+
+use crate::{Device, Error, Path, Port};
+
+/// The connection on which one device's calls are made, one at a time.
+#[derive(Default)]
+pub(crate) struct Line {
+    connection: Option<Connection>,
+    /// A call broke off, so replies no longer match calls.
+    broken: bool,
+    /// Each id with its channel, as the daemon last showed it.
+    views: HashMap<Id, (ChannelId, View)>,
+}
+
+pub(crate) type SharedLine = Mutex<Line>;
+
+/// A queue of the connection manager's events, and the ids that report to it.
+pub struct CmChannel {
+    device: Arc<Device>,
+    id: ChannelId,
+}
+
+impl Device {
+    fn line(&self) -> Result<MutexGuard<'_, Line>, Error> {
+        if self.is_inherited() {
+            return Err(Error::Inherited);
+        }
+        Ok(self.cm.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// `channel` is where the id that the call concerns will be afterwards, if that may be new.
+    fn call(
+        &self,
+        request: Request,
+        channel: Option<ChannelId>,
+    ) -> Result<(Answer, Vec<OwnedFd>), Error> {
+        let line = &mut *self.line()?;
+        if line.broken {
+            return Err(Error::Fatal);
+        }
+        let connection = match &mut line.connection {
+            Some(connection) => connection,
+            none => none.insert(self.fabric.connect(None)?.0),
+        };
+        let replied =
+            connection.send(&ToDaemon::Cm(request), &[]).and_then(|()| connection.receive());
+        let Ok((ToClient::Cm(reply), fds)) = replied else {
+            (line.connection, line.broken) = (None, true);
+            return Err(Error::Fatal);
+        };
+        let answer = reply.outcome?;
+        if let Some((id, view)) = reply.view
+            && let Some(channel) = channel.or_else(|| Some(line.views.get(&id)?.0))
+        {
+            line.views.insert(id, (channel, view));
+        }
+        Ok((answer, fds))
+    }
+
+    fn call_for_number(
+        &self,
+        request: Request,
+        channel: Option<ChannelId>,
+    ) -> Result<(u32, Vec<OwnedFd>), Error> {
+        match self.call(request, channel)? {
+            (Answer::Number(number), fds) => Ok((number, fds)),
+            _ => Err(Error::Fatal),
+        }
+    }
+}
+
+impl CmChannel {
+    /// Opens a channel, and returns it with a descriptor that is readable while it has events.
+    pub fn open(device: Arc<Device>) -> Result<(Self, OwnedFd), Error> {
+        let (number, mut fds) =
+            device.call_for_number(Request::Open(device.port().network()), None)?;
+        let channel = Self { device, id: ChannelId(number) };
+        Ok((channel, fds.pop().ok_or(std::io::Error::from(rustix::io::Errno::MFILE))?))
+    }
+
+    /// The port of its device.
+    pub fn port(&self) -> &Port {
+        self.device.port()
+    }
+
+    /// Makes an id, whose events carry `token`.
+    pub fn create(&self, token: u64, space: PortSpace, qp_type: QpType) -> Result<Id, Error> {
+        Ok(Id(self
+            .device
+            .call_for_number(Request::Create(self.id, token, space, qp_type), Some(self.id))?
+            .0))
+    }
+
+    /// Takes the oldest event, if there is one.
+    pub fn next_event(&self) -> Result<Option<Event>, Error> {
+        match self.device.call(Request::NextEvent(self.id), Some(self.id))? {
+            (Answer::Event(event), _) => Ok(event),
+            _ => Err(Error::Fatal),
+        }
+    }
+
+    /// Acts on an id. [`Answer::Number`] says what is returned.
+    pub fn act(&self, id: Id, action: Action) -> Result<u32, Error> {
+        let destroys = action == Action::Destroy;
+        let (number, _) = self.device.call_for_number(Request::On(id, action), None)?;
+        if destroys {
+            self.device.line()?.views.remove(&id);
+        }
+        Ok(number)
+    }
+
+    /// Moves an id of another channel here, and returns how many of its events have been taken.
+    pub fn adopt(&self, id: Id) -> Result<u32, Error> {
+        Ok(self.device.call_for_number(Request::On(id, Action::Migrate(self.id)), Some(self.id))?.0)
+    }
+
+    /// Ends a membership, and returns how many of its events have been taken.
+    pub fn leave(&self, membership: u32) -> Result<u32, Error> {
+        Ok(self.device.call_for_number(Request::Leave(membership), None)?.0)
+    }
+
+    /// An id as it was after the last call or event that concerned it.
+    pub fn view(&self, id: Id) -> Result<View, Error> {
+        self.device
+            .line()?
+            .views
+            .get(&id)
+            .map(|(_, view)| view.clone())
+            .ok_or(Error::Unknown("connection manager id"))
+    }
+
+    fn check_local(&self, ip: IpAddr) -> Result<(), Error> {
+        if ip.is_unspecified() || self.port().is_local(ip.into()) {
+            Ok(())
+        } else {
+            Err(Error::NotLocal(ip))
+        }
+    }
+
+    /// Gives an id an address of this host, or a wildcard.
+    pub fn bind(&self, id: Id, address: SocketAddr) -> Result<(), Error> {
+        self.check_local(address.ip())?;
+        self.act(id, Action::Bind(address)).map(drop)
+    }
+
+    /// Finds the way from an id to `dest`. The outer error is the call's. The inner one says that
+    /// there is no way, and has not become an event yet.
+    pub fn resolve(
+        &self,
+        id: Id,
+        source: Option<SocketAddr>,
+        dest: SocketAddr,
+    ) -> Result<Result<(), Error>, Error> {
+        let source = self.view(id)?.info.source.or(source);
+        let given = source.map(|source| source.ip()).filter(|ip| !ip.is_unspecified());
+        given.into_iter().try_for_each(|ip| self.check_local(ip))?;
+        let (ip, mtu) = match way(self.port(), given, dest.ip()) {
+            Ok(way) => way,
+            Err(error) => return Ok(Err(error)),
+        };
+        let source = SocketAddr::new(ip, source.map_or(0, |source| source.port()));
+        self.act(id, Action::Resolve(source, dest, mtu)).map(|_| Ok(()))
+    }
+
+    /// What an id's QP is to be given for INIT, RTR or RTS.
+    pub fn qp_changes(&self, id: Id, state: State) -> Result<Changes, Error> {
+        let known = self
+            .view(id)?
+            .qp
+            .into_iter()
+            .nth((state as usize).wrapping_sub(State::Init as usize))
+            .flatten();
+        let wanted: QpAttributes = known
+            .ok_or(Error::Invalid("the connection has no attributes for this QP state yet"))?;
+        let route =
+            wanted.path.map(|path| self.port().route(&self.port().path(&path))).transpose()?;
+        Ok(Changes {
+            state: Some(state),
+            access: wanted.access.map(|access| match access {
+                RemoteAccess::None => Access::empty(),
+                RemoteAccess::Write => Access::REMOTE_WRITE,
+                RemoteAccess::All => {
+                    Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC
+                }
+            }),
+            pkey_index: wanted.pkey_index,
+            port: wanted.port,
+            qkey: wanted.qkey,
+            route,
+            mtu: wanted.path.map(|path| path.mtu),
+            timeout: wanted.ack_timeout.map(|timeout| timeout.code()),
+            retries: wanted.retry_count,
+            rnr_retries: wanted.rnr_retry_count,
+            receive_psn: wanted.receive_psn,
+            reads_out: wanted.initiator_depth,
+            rnr_timer: wanted.min_rnr_timer,
+            send_psn: wanted.send_psn,
+            reads_in: wanted.responder_resources,
+            dest: wanted.dest_qpn,
+            ..Changes::default()
+        })
+    }
+}
+
+impl Drop for CmChannel {
+    fn drop(&mut self) {
+        // If this fails the daemon is gone, or the channel is the parent's.
+        let _ = self.device.call(Request::Close(self.id), None);
+        if let Ok(mut line) = self.device.line() {
+            line.views.retain(|_, (channel, _)| *channel != self.id);
+        }
+    }
+}
+
+impl Port {
+    /// The position of an address in the GID table. Loopback has more addresses than are listed.
+    pub fn index_of(&self, gid: Gid) -> u8 {
+        let find =
+            |wanted: &dyn Fn(Gid) -> bool| self.gids().iter().position(|entry| wanted(entry.gid));
+        find(&|own| own == gid).or_else(|| find(&|own| own.ip().is_loopback())).unwrap_or(0) as u8
+    }
+
+    /// A path of the connection manager's, as verbs name it.
+    pub fn path(&self, path: &anyverbs_mad::Path) -> Path {
+        let &anyverbs_mad::Path { source, dest, flow_label, traffic_class, hop_limit, .. } = path;
+        Path { dest, source_index: self.index_of(source), flow_label, traffic_class, hop_limit }
+    }
+}
+
+/// The source address and the MTU for `dest`.
+fn way(port: &Port, given: Option<IpAddr>, dest: IpAddr) -> Result<(IpAddr, Mtu), Error> {
+    let loopback =
+        if dest.is_ipv4() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };
+    if dest.is_unspecified() || port.is_local(dest.into()) {
+        return Ok((
+            given.unwrap_or(if dest.is_unspecified() { loopback } else { dest }),
+            port.mtu(),
+        ));
+    }
+    let ours: Vec<_> =
+        port.network().into_iter().filter(|own| own.ip.is_ipv4() == dest.is_ipv4()).collect();
+    let mut source = given.or(ours.first().map(|own| own.ip)).unwrap_or(loopback);
+    if let Some(own) = ours.first().filter(|_| !dest.is_multicast()) {
+        // Connecting a UDP socket asks the kernel for its route, and sends nothing.
+        let probe = UdpSocket::bind((
+            if dest.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) },
+            0,
+        ))?;
+        probe
+            .connect(anyverbs_sys::udp::endpoint(dest, UDP_PORT, own.interface))
+            .map_err(|_| Error::NoRoute(dest))?;
+        let chosen = probe.local_addr()?.ip();
+        if given.is_none() && ours.iter().any(|own| own.ip == chosen) {
+            source = chosen;
+        }
+    }
+    port.route(&Path {
+        dest: dest.into(),
+        source_index: port.index_of(source.into()),
+        ..Path::default()
+    })?;
+    Ok((source, port.mtu()))
+}

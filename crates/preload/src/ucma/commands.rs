@@ -1,0 +1,259 @@
+//! Decoding librdmacm's commands, and writing their responses.
+
+use std::net::SocketAddr;
+
+use anyverbs_control::cm::Action;
+use anyverbs_device::{CmChannel, EventKind};
+use anyverbs_mad::{Id, IdOption, Params, PortSpace, QpType, RejectReason, Timeout};
+use anyverbs_transport::limits;
+use anyverbs_wire::Qpn;
+
+use super::{address, events, queries};
+use crate::abi::*;
+use crate::boundary::{Result, array, os, tell, write_sized};
+
+const CREATE_ID: u32 = 0;
+const DESTROY_ID: u32 = 1;
+const BIND_IP: u32 = 2;
+const RESOLVE_IP: u32 = 3;
+const RESOLVE_ROUTE: u32 = 4;
+const QUERY_ROUTE: u32 = 5;
+const CONNECT: u32 = 6;
+const LISTEN: u32 = 7;
+const ACCEPT: u32 = 8;
+const REJECT: u32 = 9;
+const DISCONNECT: u32 = 10;
+const INIT_QP_ATTR: u32 = 11;
+const GET_EVENT: u32 = 12;
+const SET_OPTION: u32 = 14;
+const NOTIFY: u32 = 15;
+const JOIN_IP_MCAST: u32 = 16;
+const LEAVE_MCAST: u32 = 17;
+const MIGRATE_ID: u32 = 18;
+const QUERY: u32 = 19;
+const BIND: u32 = 20;
+const RESOLVE_ADDR: u32 = 21;
+const JOIN_MCAST: u32 = 22;
+
+const HEADER: usize = size_of::<rdma_ucm_cmd_hdr>();
+
+/// A structure from the start of `bytes`. An older librdmacm's is shorter, and the rest is zeros.
+fn read<T: Copy + Default>(bytes: &[u8]) -> T {
+    let mut value = T::default();
+    // SAFETY: only structures of plain numbers are read, and no more than their size.
+    unsafe {
+        (&raw mut value)
+            .cast::<u8>()
+            .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len().min(size_of::<T>()))
+    };
+    value
+}
+
+/// Whether a command first waits for an event.
+pub fn waits(command: &[u8]) -> bool {
+    read::<rdma_ucm_cmd_hdr>(command).cmd == GET_EVENT
+}
+
+/// Returns false if the command was to take an event, and there is none.
+///
+/// # Safety
+/// The pointers in the command must be valid.
+pub unsafe fn execute(channel: &CmChannel, command: &[u8]) -> Result<bool> {
+    let header: rdma_ucm_cmd_hdr = read(command);
+    let body = command.get(HEADER..HEADER + usize::from(header.input)).ok_or(os(libc::EINVAL))?;
+    let act = |id, action| channel.act(Id(id), action);
+    macro_rules! respond {
+        ($to:expr, $value:expr) => {{
+            let (to, value) = (std::ptr::with_exposed_provenance_mut($to as usize), $value);
+            // SAFETY: the caller's promise; the header gives the room that there is.
+            unsafe { write_sized(to, size_of_val(&value).min(header.out.into()), &value) }
+        }};
+    }
+    match header.cmd {
+        CREATE_ID => {
+            let command: rdma_ucm_create_id = read(body);
+            let space = PortSpace::from_code(command.ps).ok_or(os(libc::EINVAL))?;
+            let qp_type = space.qp_type().map_or_else(|| qp_type(command.qp_type), Ok)?;
+            respond!(command.response, channel.create(command.uid, space, qp_type)?.0);
+        }
+        DESTROY_ID => {
+            let command: rdma_ucm_destroy_id = read(body);
+            respond!(command.response, act(command.id, Action::Destroy)?);
+        }
+        BIND_IP => {
+            let command: rdma_ucm_bind_ip = read(body);
+            channel.bind(Id(command.id), address::required(&command.addr)?)?;
+        }
+        BIND => {
+            let command: rdma_ucm_bind = read(body);
+            channel.bind(Id(command.id), address::required(&command.addr)?)?;
+        }
+        RESOLVE_IP => {
+            let command: rdma_ucm_resolve_ip = read(body);
+            resolve(
+                channel,
+                Id(command.id),
+                address::decode(&command.src_addr)?,
+                address::required(&command.dst_addr)?,
+            )?;
+        }
+        RESOLVE_ADDR => {
+            let command: rdma_ucm_resolve_addr = read(body);
+            resolve(
+                channel,
+                Id(command.id),
+                address::decode(&command.src_addr)?,
+                address::required(&command.dst_addr)?,
+            )?;
+        }
+        RESOLVE_ROUTE => _ = act(read(body), Action::ResolveRoute)?,
+        QUERY_ROUTE => {
+            let command: rdma_ucm_query = read(body);
+            respond!(command.response, queries::route(channel, Id(command.id))?);
+        }
+        QUERY => {
+            let rdma_ucm_query { response, id, option } = read(body);
+            match option {
+                0 => respond!(response, queries::addresses(channel, Id(id))?),
+                1 => respond!(response, queries::path(channel, Id(id))?),
+                2 => respond!(response, queries::gids(channel, Id(id))?),
+                _ => return Err(os(libc::ENOSYS)),
+            }
+        }
+        CONNECT => {
+            let command: rdma_ucm_connect = read(body);
+            act(command.id, Action::Connect(offer(&command.conn_param)?.ok_or(os(libc::EINVAL))?))?;
+        }
+        LISTEN => {
+            let command: rdma_ucm_listen = read(body);
+            act(command.id, Action::Listen(command.backlog))?;
+        }
+        ACCEPT => {
+            let command: rdma_ucm_accept = read(body);
+            act(
+                command.id,
+                Action::Accept(offer(&command.conn_param)?.map(|params| (command.uid, params))),
+            )?;
+        }
+        REJECT => {
+            let command: rdma_ucm_reject = read(body);
+            let reason = if command.reason == 0 {
+                RejectReason::APPLICATION
+            } else {
+                RejectReason(command.reason.into())
+            };
+            act(
+                command.id,
+                Action::Reject(
+                    reason,
+                    command.private_data[..command.private_data_len.into()].to_vec(),
+                ),
+            )?;
+        }
+        DISCONNECT => _ = act(read(body), Action::Disconnect)?,
+        INIT_QP_ATTR => {
+            let command: rdma_ucm_init_qp_attr = read(body);
+            respond!(
+                command.response,
+                queries::qp_attributes(channel, Id(command.id), command.qp_state)?
+            );
+        }
+        GET_EVENT => {
+            let Some(event) = channel.next_event()? else { return Ok(false) };
+            respond!(read::<u64>(body), events::response(channel, event)?);
+        }
+        SET_OPTION => {
+            let command: rdma_ucm_set_option = read(body);
+            // SAFETY: the caller's promise.
+            let value = unsafe {
+                array(
+                    std::ptr::with_exposed_provenance(command.optval as usize),
+                    command.optlen as usize,
+                )
+            };
+            act(command.id, Action::Set(option(command.level, command.optname, value)?))?;
+        }
+        NOTIFY => match read(body) {
+            rdma_ucm_notify { id, event } if event == EventKind::Established as u32 => {
+                _ = act(id, Action::Established)?
+            }
+            _ => return Err(os(libc::EINVAL)),
+        },
+        JOIN_IP_MCAST => {
+            let command: rdma_ucm_join_ip_mcast = read(body);
+            respond!(
+                command.response,
+                act(command.id, Action::Join(address::required(&command.addr)?.ip(), command.uid))?
+            );
+        }
+        // A member that only sends differs in that librdmacm does not attach its QP.
+        JOIN_MCAST => match read(body) {
+            rdma_ucm_join_mcast { response, uid, id, join_flags: 0 | 1, addr, .. } => {
+                respond!(response, act(id, Action::Join(address::required(&addr)?.ip(), uid))?);
+            }
+            _ => return Err(os(libc::EINVAL)),
+        },
+        LEAVE_MCAST => {
+            let command: rdma_ucm_destroy_id = read(body);
+            respond!(command.response, channel.leave(command.id)?);
+        }
+        MIGRATE_ID => {
+            let command: rdma_ucm_migrate_id = read(body);
+            respond!(command.response, channel.adopt(Id(command.id))?);
+        }
+        _ => return Err(os(libc::ENOSYS)),
+    }
+    Ok(true)
+}
+
+fn qp_type(code: u8) -> Result<QpType> {
+    match code {
+        2 => Ok(QpType::Rc),
+        3 => Ok(QpType::Uc),
+        4 => Ok(QpType::Ud),
+        9 => Ok(QpType::XrcSend),
+        10 => Ok(QpType::XrcReceive),
+        _ => Err(os(libc::EINVAL)),
+    }
+}
+
+fn resolve(
+    channel: &CmChannel,
+    id: Id,
+    source: Option<SocketAddr>,
+    dest: SocketAddr,
+) -> Result<()> {
+    match channel.resolve(id, source, dest)? {
+        Ok(()) => Ok(()),
+        Err(no_way) => channel.act(id, Action::Unresolvable(tell(no_way))).map(drop),
+    }
+}
+
+fn offer(given: &rdma_ucm_conn_param) -> Result<Option<Params>> {
+    if given.responder_resources.max(given.initiator_depth) > limits::READS {
+        return Err(os(libc::EINVAL));
+    }
+    Ok((given.valid != 0).then(|| Params {
+        qpn: Qpn::new(given.qp_num),
+        private_data: given.private_data[..given.private_data_len.into()].to_vec(),
+        responder_resources: given.responder_resources,
+        initiator_depth: given.initiator_depth,
+        flow_control: given.flow_control != 0,
+        retry_count: given.retry_count,
+        rnr_retry_count: given.rnr_retry_count,
+        srq: given.srq != 0,
+    }))
+}
+
+fn option(level: u32, name: u32, value: &[u8]) -> Result<IdOption> {
+    const OF_THE_ID: u32 = 0;
+    match (level, name, value) {
+        (OF_THE_ID, 0, &[class]) => Ok(IdOption::Tos(class)),
+        (OF_THE_ID, 1, &[_, _, _, _]) => Ok(IdOption::ReuseAddress(value != [0; 4])),
+        (OF_THE_ID, 2, &[_, _, _, _]) => Ok(IdOption::FamilyOnly(value != [0; 4])),
+        (OF_THE_ID, 3, &[code]) => Ok(IdOption::AckTimeout(Timeout::saturating(code))),
+        // The other level sets an InfiniBand path record, which a RoCE port refuses in Linux too.
+        (OF_THE_ID, 0..=3, _) | (1, 1, _) => Err(os(libc::EINVAL)),
+        _ => Err(os(libc::ENOSYS)),
+    }
+}

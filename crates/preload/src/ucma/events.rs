@@ -1,0 +1,87 @@
+//! Events as librdmacm reads them.
+
+use anyverbs_control::cm::{Event, News};
+use anyverbs_device::{CmChannel, Path};
+use anyverbs_mad::{DATAGRAM_QKEY, EventKind, Params, QpType};
+use anyverbs_wire::Qpn;
+
+use super::queries::address_vector;
+use crate::abi::*;
+use crate::boundary::Result;
+
+const ADDR_ERROR: u32 = 1;
+const MULTICAST_JOIN: u32 = 12;
+
+fn padded(data: &[u8]) -> ([u8; 256], u8) {
+    (std::array::from_fn(|at| data.get(at).copied().unwrap_or(0)), data.len() as u8)
+}
+
+fn connected(params: &Params) -> rdma_ucm_conn_param {
+    let (private_data, private_data_len) = padded(&params.private_data);
+    rdma_ucm_conn_param {
+        qp_num: params.qpn.get(),
+        private_data,
+        private_data_len,
+        srq: params.srq.into(),
+        responder_resources: params.responder_resources,
+        initiator_depth: params.initiator_depth,
+        flow_control: params.flow_control.into(),
+        retry_count: params.retry_count,
+        rnr_retry_count: params.rnr_retry_count,
+        ..Default::default()
+    }
+}
+
+fn datagram(data: &[u8], to: Option<(Qpn, u32, Path)>) -> rdma_ucm_ud_param {
+    let (private_data, private_data_len) = padded(data);
+    let (qp_num, qkey, ah_attr) =
+        to.map(|(qp, qkey, path)| (qp.get(), qkey, address_vector(&path))).unwrap_or_default();
+    rdma_ucm_ud_param {
+        qp_num,
+        qkey,
+        ah_attr,
+        private_data,
+        private_data_len,
+        ..Default::default()
+    }
+}
+
+pub fn response(
+    channel: &CmChannel,
+    Event { id, token, news }: Event,
+) -> Result<rdma_ucm_event_resp> {
+    let (port, info) = (channel.port(), channel.view(id)?.info);
+    let mut out = rdma_ucm_event_resp { uid: token, id: id.0, ..Default::default() };
+    let kind = match news {
+        News::Cm(kind) => kind,
+        News::AddressError(errno) => {
+            return Ok(rdma_ucm_event_resp { event: ADDR_ERROR, status: -errno, ..out });
+        }
+        News::Joined(group, membership) => {
+            let source_index = info.source.map_or(0, |source| port.index_of(source.ip().into()));
+            let path = Path { dest: group.into(), source_index, hop_limit: 64, ..Path::default() };
+            out.param.ud = datagram(&[], Some((Qpn::MULTICAST, DATAGRAM_QKEY, path)));
+            return Ok(rdma_ucm_event_resp { id: membership, event: MULTICAST_JOIN, ..out });
+        }
+    };
+    (out.event, out.status) = (kind.code(), kind.status());
+    match kind {
+        EventKind::ConnectRequest { params, .. } if info.qp_type == QpType::Ud => {
+            out.param.ud = datagram(&params.private_data, None)
+        }
+        EventKind::ConnectRequest { params, .. } | EventKind::ConnectResponse(params) => {
+            out.param.conn = connected(&params)
+        }
+        EventKind::Rejected { private_data, .. } => {
+            out.param.conn = connected(&Params { private_data, ..Params::default() })
+        }
+        EventKind::DatagramResolved { qpn, qkey, path, private_data } => {
+            out.param.ud = datagram(&private_data, Some((qpn, qkey, port.path(&path))));
+        }
+        EventKind::DatagramRefused { private_data, .. } => {
+            out.param.ud = datagram(&private_data, None)
+        }
+        _ => {}
+    }
+    Ok(out)
+}
