@@ -1,6 +1,7 @@
 //! The device list, and contexts.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::fs::File;
 use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
@@ -56,6 +57,8 @@ impl Session {
 
 pub struct Own {
     pub port: Port,
+    /// No command goes through it, but programs expect to find a descriptor there.
+    command_file: File,
     /// A forked child that goes on using the context gets a session of its own.
     session: PerProcess<Option<Session>>,
 }
@@ -162,7 +165,7 @@ fn stock_table() -> *mut c_void {
     ptr::with_exposed_provenance_mut(*table)
 }
 
-fn tables() -> verbs_context {
+fn tables(cmd_fd: c_int) -> verbs_context {
     let ops = ibv_context_ops {
         _compat_query_device: query::ibv_query_device as Op,
         _compat_query_port: query::ibv_query_port as Op,
@@ -199,7 +202,7 @@ fn tables() -> verbs_context {
         context: ibv_context {
             device: the_device(),
             ops,
-            cmd_fd: -1,
+            cmd_fd,
             num_comp_vectors: VECTORS as c_int,
             abi_compat: usize::MAX,
             ..Default::default()
@@ -215,8 +218,12 @@ extern "C" fn ibv_open_device(device: *const ibv_device) -> MaybeContext {
             return Err(Error::Unknown("device"));
         }
         let device = process::device()?;
-        let own = Own { port: device.port().clone(), session: PerProcess::new() };
-        let handle = Context::create(|_| Ok((tables(), own)))?;
+        let own = Own {
+            port: device.port().clone(),
+            command_file: File::open("/dev/null")?,
+            session: PerProcess::new(),
+        };
+        let handle = Context::create(|_| Ok((tables(own.command_file.as_raw_fd()), own)))?;
         let context = MaybeContext(handle.get()?.public(|c| &raw const c.context));
         context.session().map(|_| context).inspect_err(|_| drop(handle.destroy(|_| Ok(()))))
     })

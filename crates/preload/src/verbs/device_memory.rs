@@ -4,13 +4,13 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use anyverbs_device::Error;
-use anyverbs_sys::memory::{Fault, Region};
+use anyverbs_sys::memory::Region;
 use anyverbs_transport::{Access, limits};
 
 use super::memory::{self, Terms};
 use super::{MaybeContext, Mr, Pd};
 use crate::abi::*;
-use crate::boundary::{array, known_bits, or_null, os, status};
+use crate::boundary::{Result, array, known_bits, or_null, os, status};
 use crate::object::{Handle, Object};
 use crate::process::PerProcess;
 
@@ -61,25 +61,32 @@ pub extern "C" fn free_dm(dm: Handle<Dm>) -> c_int {
     status(|| dm.destroy(free))
 }
 
-fn outside(_: Fault) -> Error {
-    os(libc::EFAULT)
+/// The part that a copy names. Adapters copy in words of four bytes, so programs must too.
+fn words(dm: &Dm, offset: u64, length: usize) -> Result<Region> {
+    let part = dm.memory.part(offset, length as u64).map_err(|_| os(libc::EFAULT))?;
+    if (offset | length as u64).is_multiple_of(4) {
+        Ok(part)
+    } else {
+        Err(Error::Invalid("device memory is copied in words of 4 bytes"))
+    }
 }
 
 unsafe extern "C" fn copy_in(dm: &Dm, offset: u64, from: *const u8, length: usize) -> c_int {
-    let copy = |to: Region| {
+    status(|| {
+        let to = words(dm, offset, length)?;
         // SAFETY: the caller passes that many bytes.
-        to.write(0, unsafe { array(from, length) })
-    };
-    status(|| dm.memory.part(offset, length as u64).and_then(copy).map_err(outside))
+        to.write(0, unsafe { array(from, length) }).map_err(|_| Error::Unmapped)
+    })
 }
 
 unsafe extern "C" fn copy_out(into: *mut u8, dm: &Dm, offset: u64, length: usize) -> c_int {
-    let copy = |from: Region| match length {
-        0 => Ok(()),
+    status(|| match words(dm, offset, length)? {
+        _ if length == 0 => Ok(()),
         // SAFETY: the caller passes room for that many bytes.
-        _ => from.read(0, unsafe { std::slice::from_raw_parts_mut(into, length) }),
-    };
-    status(|| dm.memory.part(offset, length as u64).and_then(copy).map_err(outside))
+        from => from
+            .read(0, unsafe { std::slice::from_raw_parts_mut(into, length) })
+            .map_err(|_| Error::Unmapped),
+    })
 }
 
 pub extern "C" fn reg_dm_mr(
