@@ -98,8 +98,7 @@ impl Qp1 {
         };
         flow.seal(0, &mut packet);
 
-        let send =
-            || udp::send(group.sender.as_fd(), flow.dest, Marks::default(), &packet, packet.len());
+        let send = || group.sender.send(flow.dest, Marks::default(), &packet, packet.len());
         // A first failure may be the report on an earlier packet, to another host.
         match send().or_else(|_| send()).map_err(|error| error.kind()) {
             Ok(()) => {

@@ -31,6 +31,8 @@ pub(crate) struct Requester {
     pub started: usize,
     /// Requests between `unacked` and `next` that hold one of the responder's READ resources.
     pub reads: u8,
+    /// Packets sent since the last that asked for an ACK.
+    unasked: u32,
     /// Retries and RNR retries spent since the last progress.
     pub retries: u8,
     pub rnr_retries: u8,
@@ -151,19 +153,26 @@ impl Qp {
         Ok(done.then_some(Step::Advanced))
     }
 
+    /// How many PSNs may be unanswered.
+    #[inline(always)]
+    fn window(&self, carriage: Carriage) -> u32 {
+        match carriage.window {
+            Some(bytes) if self.kind.is_reliable() => {
+                let charge = self.attributes.mtu.bytes().max(SMALLEST_CHARGE);
+                (bytes / charge).clamp(1, self.requester.window.size())
+            }
+            // Half the number space would make new packets look like duplicates.
+            _ => Psn::HALF / 2,
+        }
+    }
+
     /// How many PSNs of `wqe`, from its packet `sent` on, the next frame may take now.
     #[inline(always)]
     fn allowance(&self, wqe: &Wqe, sent: u32, carriage: Carriage) -> Option<u32> {
         let (requester, mtu) = (&self.requester, self.attributes.mtu);
         let left = wqe.packets - sent;
         let in_flight = requester.next.since(requester.unacked);
-        let window = match carriage.window {
-            Some(bytes) if self.kind.is_reliable() => {
-                (bytes / mtu.bytes().max(SMALLEST_CHARGE)).clamp(1, requester.window.size())
-            }
-            // Half the number space would make new packets look like duplicates.
-            _ => Psn::HALF / 2,
-        };
+        let window = self.window(carriage);
         let room = window.saturating_sub(in_flight);
         if wqe.operation.awaits_response() {
             let piece = mtu.packets(READ_PIECE);
@@ -204,16 +213,23 @@ impl Qp {
             _ => (Service::Xrc { srq: wqe.srq }, &attributes.route, attributes.dest),
         };
         let sent = self.requester.next.since(wqe.first);
-        let Some(packets) = self.allowance(wqe, sent, link.carriage(route)) else {
+        let carriage = link.carriage(route);
+        let Some(packets) = self.allowance(wqe, sent, carriage) else {
             return Ok(Step::Waiting);
         };
         let offset = sent * mtu.bytes();
         let span = (wqe.length - offset).min(packets * mtu.bytes());
         let position = Position { first: sent == 0, last: sent + packets == wqe.packets };
         let (body, consumes_receive) = body(wqe, position, offset, span);
+        // Within a message, an ACK is asked for often enough to keep the window open.
+        let unasked = self.requester.unasked + packets;
+        let asks = position.last
+            || unasked >= self.window(carriage) / 4
+            || carriage.window.is_none()
+            || self.requester.recovering;
         let header = Header {
             solicited: consumes_receive && wqe.flags.contains(SendFlags::SOLICITED),
-            ack_request: self.kind.is_reliable(),
+            ack_request: asks && self.kind.is_reliable(),
             ..Header::new(service, body, dest, self.requester.next)
         };
         let length = if wqe.operation.fetches() { 0 } else { span as usize };
@@ -227,6 +243,7 @@ impl Qp {
         requester.reads += u8::from(wqe.operation.awaits_response());
         requester.cursor += usize::from(position.last);
         requester.next += packets;
+        requester.unasked = if asks { 0 } else { unasked };
         requester.reach(requester.next);
         if !self.kind.is_reliable() {
             requester.unacked = requester.next;

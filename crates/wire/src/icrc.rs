@@ -36,11 +36,22 @@ impl Flow {
     }
 
     fn icrc(&self, id: u16, covered: &[u8]) -> u32 {
+        // The CRC's vector code is many times as fast as its tables, and takes only whole blocks of
+        // 16 bytes. So the headers and the odd bytes after them are put behind zeros, which
+        // leave a register of zero as it is. Four bytes of ones would have made it that.
+        let ip_length = if self.source.is_ipv4() && self.dest.is_ipv4() { 20 } else { 40 };
+        let (bth, rest) = covered.split_at(BTH_LEN);
+        let (odd, blocks) = rest.split_at(rest.len() % 16);
+        let mut front = [0; 80];
+        let start = front.len() - (4 + ip_length + 8 + BTH_LEN + odd.len());
+        let (masked, after) = front[start..].split_at_mut(4 + ip_length + 8 + BTH_LEN);
+        after.copy_from_slice(odd);
+
         // Fields that routers may change count as all ones, and so do eight leading bytes.
-        let mut masked = [0xFF; 8 + 40 + 8 + BTH_LEN];
+        masked.fill(0xFF);
         let udp_length = (8 + covered.len() + ICRC_LEN) as u16;
-        let ip = &mut masked[8..];
-        let ip_length = match (self.source.ip(), self.dest.ip()) {
+        let ip = &mut masked[4..];
+        match (self.source.ip(), self.dest.ip()) {
             (IpAddr::V4(source), IpAddr::V4(dest)) => {
                 ip[0] = 0x45;
                 ip[2..4].copy_from_slice(&udp_length.wrapping_add(20).to_be_bytes());
@@ -49,7 +60,6 @@ impl Flow {
                 ip[9] = 17;
                 ip[12..16].copy_from_slice(&source.octets());
                 ip[16..20].copy_from_slice(&dest.octets());
-                20
             }
             (source, dest) => {
                 ip[0] = 0x6F;
@@ -57,19 +67,18 @@ impl Flow {
                 ip[6] = 17;
                 ip[8..24].copy_from_slice(&Gid::from(source).0);
                 ip[24..40].copy_from_slice(&Gid::from(dest).0);
-                40
             }
-        };
+        }
         let udp = &mut ip[ip_length..];
         udp[..2].copy_from_slice(&self.source.port().to_be_bytes());
         udp[2..4].copy_from_slice(&self.dest.port().to_be_bytes());
         udp[4..6].copy_from_slice(&udp_length.to_be_bytes());
-        udp[8..8 + BTH_LEN].copy_from_slice(&covered[..BTH_LEN]);
+        udp[8..8 + BTH_LEN].copy_from_slice(bth);
         udp[8 + 4] = 0xFF;
 
-        let mut hasher = crc32fast::Hasher::new();
-        hasher.update(&masked[..8 + ip_length + 8 + BTH_LEN]);
-        hasher.update(&covered[BTH_LEN..]);
+        let mut hasher = crc32fast::Hasher::new_with_initial(!0);
+        hasher.update(&front[start & !15..]);
+        hasher.update(blocks);
         hasher.finalize()
     }
 }

@@ -1,7 +1,6 @@
 //! UDP in batches: one system call moves many packets of one size.
 
 mod inbox;
-mod send;
 mod sender;
 
 use std::ffi::c_int;
@@ -12,11 +11,19 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 pub use inbox::{Batch, Inbox};
-pub use send::{MAX_BATCH, MAX_SEGMENTS, Marks, send};
-pub use sender::Sender;
+pub use sender::{MAX_BATCH, MAX_SEGMENTS, Sender};
 
 /// What sockets ask for; the kernel gives no more than `net.core.rmem_max` and `wmem_max` allow.
 const BUFFER: usize = 4 << 20;
+
+/// The fields of the IP header that RDMA programs choose and see.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Marks {
+    /// The traffic class or type of service.
+    pub traffic_class: u8,
+    /// The hop limit or time to live. When sending, 0 means the system's default.
+    pub hop_limit: u8,
+}
 
 /// A socket address. `interface` is the scope of a link-local IPv6 address, and else ignored.
 pub fn endpoint(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {

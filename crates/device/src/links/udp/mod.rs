@@ -23,12 +23,17 @@ const PASS_BATCHES: usize = 32;
 /// A socket is read in every pass for this many after it was last used, and then only now and then.
 const WARMTH: u32 = 1 << 16;
 const COLD_PERIOD: u32 = 64;
+/// Asking an empty socket slows a sender that is filling it. So in the middle of a long message it
+/// is left alone for this many passes, a fraction of the time that a batch takes.
+const REST: u32 = 128;
 
 /// Port 4791 on one of our addresses, or on a group's.
 struct Listener {
     socket: Arc<Private>,
     address: SocketAddr,
     warmth: u32,
+    /// Passes for which it is left alone.
+    rest: u32,
 }
 
 pub(crate) struct Udp {
@@ -61,6 +66,7 @@ impl Udp {
             socket: Arc::new(socket.into()),
             address: udp::endpoint(address.ip, UDP_PORT, address.interface),
             warmth: 0,
+            rest: 0,
         });
         Ok(Self {
             addresses: addresses.to_vec(),
@@ -93,7 +99,12 @@ impl Udp {
         };
         let address = udp::endpoint(group.ip(), UDP_PORT, own.interface);
         let socket = udp::multicast_receiver(address, own.interface)?;
-        self.listeners.push(Listener { socket: Arc::new(socket.into()), address, warmth: 0 });
+        self.listeners.push(Listener {
+            socket: Arc::new(socket.into()),
+            address,
+            warmth: 0,
+            rest: 0,
+        });
         Ok(())
     }
 
@@ -138,10 +149,19 @@ impl Udp {
             if listener.warmth == 0 && !thorough && !self.passes.is_multiple_of(COLD_PERIOD) {
                 continue;
             }
+            if listener.rest > 0 && !thorough {
+                listener.rest -= 1;
+                continue;
+            }
+            let was_idle = listener.warmth < WARMTH;
             listener.warmth = listener.warmth.saturating_sub(1);
-            let (mut packets, mut bytes) = (0, 0);
+            let (mut packets, mut bytes, mut unfinished) = (0, 0, false);
             for _ in 0..PASS_BATCHES {
-                let Some(batch) = self.inbox.receive(listener.socket.as_fd()) else { break };
+                let Some(batch) = self.inbox.receive(listener.socket.as_fd()) else {
+                    listener.rest =
+                        if unfinished && bytes >= u64::from(FRAME / 2) { REST } else { 0 };
+                    break;
+                };
                 (any, listener.warmth) = (true, WARMTH);
                 let flow = Flow { source: batch.source, dest: listener.address };
                 let mut grh = Grh {
@@ -157,14 +177,16 @@ impl Udp {
                         self.verifier.verify(&flow, index as u16, packet).and_then(Header::decode);
                     let delivered = parsed.map_err(Discard::from).and_then(|(header, payload)| {
                         (packets, bytes) = (packets + 1, bytes + payload.len() as u64);
+                        unfinished = !header.body.position().last;
                         deliver(&Packet { header, payload, unit: u32::MAX, grh: Some(&grh) })
                     });
                     if let Err(reason) = delivered {
                         self.counters.dropped(reason);
                     }
                 }
-                // The sender must hear from us well before its window is used up.
-                if bytes >= u64::from(self.window / 4) {
+                // The sender must hear from us well before its window is used up. And a message that
+                // ends a silence is likely to be alone, with someone waiting for it.
+                if bytes >= u64::from(self.window / 4) || (was_idle && !unfinished && !thorough) {
                     break;
                 }
             }

@@ -1,7 +1,6 @@
 //! Cutting frames into packets, and collecting those into batches for one system call each.
 
 use std::io;
-use std::os::fd::AsFd;
 
 use anyverbs_control::{Counters, NetAddress, Slot, Traffic};
 use anyverbs_sys::udp::{self, MAX_BATCH, MAX_SEGMENTS, Marks, Sender};
@@ -126,9 +125,7 @@ impl Outbox {
         let Some(batch) = self.batch.take().filter(|batch| batch.packets > 0) else { return };
         let sender = &self.senders[batch.stream.sender()];
         let send = |bytes: &[u8]| {
-            let attempt = || {
-                udp::send(sender.as_fd(), batch.flow.dest, batch.stream.marks, bytes, batch.segment)
-            };
+            let attempt = || sender.send(batch.flow.dest, batch.stream.marks, bytes, batch.segment);
             attempt().or_else(|error| match error.kind() {
                 io::ErrorKind::WouldBlock => {
                     let _ = rustix::event::poll(
