@@ -63,7 +63,7 @@ impl Completion {
                 Trailer::Immediate(data) => Some(data),
                 _ => None,
             },
-            sender: done.sender.zip(grh).map(|(sender, grh)| Endpoint {
+            sender: done.sender.zip(grh).zip(local).map(|((sender, grh), local)| Endpoint {
                 address: grh.source.ip(),
                 qp: sender.qp.get(),
                 ..local

@@ -1,13 +1,17 @@
 //! Completion queues, which also hold the buffers of the work that will complete there.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyverbs_device::{CqId, CqSpec, Notifier, QpId};
+use anyverbs_device::{CqId, CqSpec, Notifier, QpId, SrqId};
+use anyverbs_transport::Sge;
 use slab::Slab;
 
-use crate::{Buffer, Completion, Device, Endpoint, Error, Result, lock};
+use crate::{
+    Buffer, Completion, Device, Endpoint, Error, PostError, ProtectionDomain, Result, lock,
+};
 
 /// How long a wait polls before it sleeps: about what the sleep would cost.
 const SPIN: Duration = Duration::from_micros(50);
@@ -16,9 +20,17 @@ const SPIN: Duration = Duration::from_micros(50);
 #[derive(Debug)]
 pub(crate) struct Posted {
     pub id: u64,
-    pub qp: QpId,
+    pub queue: Queue,
     pub buffer: Buffer,
-    pub local: Endpoint,
+    /// That of its queue pair, if it has one yet.
+    pub local: Option<Endpoint>,
+}
+
+/// Where work was posted.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Queue {
+    Own(QpId),
+    Shared(SrqId),
 }
 
 /// A completion queue. Clones share it, and any thread may poll or wait.
@@ -48,9 +60,7 @@ struct Sleeper<'a>(&'a CompletionQueue);
 impl Sleeper<'_> {
     /// Asks to be woken, and then takes a completion that came before that.
     pub fn arm(&self) -> Result<Option<Completion>> {
-        let owned = &self.0.0;
-        while owned.notifier.pop(drop).is_some() {}
-        owned.device.0.core.arm_cq(owned.id, false).map_err(Error::new)?;
+        self.0.arm()?;
         self.0.poll()
     }
 }
@@ -79,16 +89,62 @@ impl CompletionQueue {
         Ok(Self(Arc::new(Owned { device: device.clone(), id, notifier, posted, sleepers })))
     }
 
+    pub(crate) fn check_device(&self, device: &Device) -> Result<()> {
+        if Arc::ptr_eq(&self.0.device.0, &device.0) {
+            Ok(())
+        } else {
+            Err(Error::invalid("a completion queue is of another device"))
+        }
+    }
+
+    /// Holds the buffer of work for `pd`, and gives it back if `post` refuses.
+    pub(crate) fn lend(
+        &self,
+        pd: &ProtectionDomain,
+        work: Posted,
+        whole: bool,
+        post: impl FnOnce(u64, Sge) -> Result<()>,
+    ) -> Result<(), PostError> {
+        // Another device's key could name some other buffer here.
+        if !Arc::ptr_eq(&work.buffer.registered.pd.0, &pd.0) {
+            return Err(PostError {
+                error: Error::invalid("the buffer is of another protection domain"),
+                buffer: work.buffer,
+            });
+        }
+        let sge = work.buffer.sge(whole);
+        let position = lock(&self.0.posted).insert(work);
+        post(position as u64, sge).map_err(|error| PostError {
+            error,
+            buffer: lock(&self.0.posted).remove(position).buffer,
+        })
+    }
+
+    fn take(&self, most: usize, mut keep: impl FnMut(Completion)) -> Result<usize> {
+        let mut posted = lock(&self.0.posted);
+        let taken = self.0.device.0.core.poll_cq(self.0.id, most, |_, entry| {
+            keep(Completion::new(entry, posted.remove(entry.completion.id as usize)));
+        });
+        taken.map_err(Error::new)
+    }
+
     /// Takes a completion if there is one.
     pub fn poll(&self) -> Result<Option<Completion>> {
-        let (mut posted, mut entry) = (lock(&self.0.posted), None);
-        self.0
-            .device
-            .0
-            .core
-            .poll_cq(self.0.id, 1, |_, found| entry = Some(*found))
-            .map_err(Error::new)?;
-        Ok(entry.map(|entry| Completion::new(&entry, posted.remove(entry.completion.id as usize))))
+        let mut taken = None;
+        self.take(1, |completion| taken = Some(completion))?;
+        Ok(taken)
+    }
+
+    /// Appends up to `most` completions to `into`, and returns how many.
+    pub fn poll_into(&self, into: &mut Vec<Completion>, most: usize) -> Result<usize> {
+        self.take(most, |completion| into.push(completion))
+    }
+
+    /// For a program with an event loop: clears the queue's descriptor, and has the next completion
+    /// make it readable. Poll once more after this, for those that came before.
+    pub fn arm(&self) -> Result<()> {
+        while self.0.notifier.pop(drop).is_some() {}
+        self.0.device.0.core.arm_cq(self.0.id, false).map_err(Error::new)
     }
 
     /// Waits for a completion.
@@ -128,12 +184,19 @@ impl CompletionQueue {
             if let Some(completion) = sleeper.arm()? {
                 return Ok(completion);
             }
-            crate::wait::Mode::Tokio.readable(std::os::fd::AsFd::as_fd(&*self.0.notifier)).await?;
+            crate::wait::Mode::Tokio.readable(self.as_fd()).await?;
         }
     }
 
     fn sleeper(&self) -> Sleeper<'_> {
         self.0.sleepers.fetch_add(1, SeqCst);
         Sleeper(self)
+    }
+}
+
+/// The descriptor that [`arm`](CompletionQueue::arm) speaks of.
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.notifier.as_fd()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -151,6 +152,13 @@ impl Device {
         Counter::all()
             .map(|counter| Ok((counter.name(), self.0.core.counter(counter).map_err(Error::new)?)))
             .collect()
+    }
+}
+
+/// The descriptor is readable while [`next_event`](Device::next_event) has an event.
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.events.as_fd()
     }
 }
 

@@ -7,7 +7,7 @@ use anyverbs_transport::{self as transport, Domain};
 
 use crate::{
     Access, Buffer, CompletionQueue, Device, Error, QpOptions, QpType, QueuePair, Result,
-    SharedRegion,
+    SharedReceiveQueue, SharedRegion,
 };
 
 /// A protection domain: its memory can be used by its own queue pairs only. Clones share it.
@@ -98,6 +98,11 @@ impl ProtectionDomain {
         receives: &CompletionQueue,
         options: &QpOptions,
     ) -> Result<QueuePair> {
-        QueuePair::new(self, kind, [sends, receives], options)
+        QueuePair::new(self, kind, [sends, receives], None, options)
+    }
+
+    /// Makes a shared receive queue that holds `depth` receives, which complete in `receives`.
+    pub fn create_srq(&self, receives: &CompletionQueue, depth: u32) -> Result<SharedReceiveQueue> {
+        SharedReceiveQueue::new(self, receives, depth)
     }
 }

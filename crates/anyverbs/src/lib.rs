@@ -42,6 +42,7 @@ mod fabric;
 mod qp;
 mod request;
 mod shared;
+mod srq;
 mod wait;
 
 pub use anyverbs_device::EventKind;
@@ -57,6 +58,7 @@ pub use fabric::Fabric;
 pub use qp::{Endpoint, QpOptions, QpType, QueuePair};
 pub use request::Request;
 pub use shared::{Access, RemoteAddress, SharedRegion};
+pub use srq::SharedReceiveQueue;
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

@@ -1,16 +1,18 @@
 //! Queue pairs.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use anyverbs_device::{Path, QpId, QpSpec};
 use anyverbs_transport::{
-    self as transport, Capacity, Changes, Data, Destination, Kind, Route, Sge, State, limits,
+    self as transport, Capacity, Changes, Data, Destination, Kind, Route, State, limits,
 };
 use anyverbs_wire::{Mtu, Psn, Qpn};
 
-use crate::cq::Posted;
-use crate::{Buffer, CompletionQueue, Error, PostError, ProtectionDomain, Request, Result, lock};
+use crate::cq::{Posted, Queue};
+use crate::{
+    Buffer, CompletionQueue, Error, PostError, ProtectionDomain, Request, Result,
+    SharedReceiveQueue, lock,
+};
 
 /// The kind of service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,12 +81,14 @@ pub struct Endpoint {
     pub qkey: u32,
 }
 
-/// A queue pair. Dropping it ends its work without completions, and frees the buffers.
+/// A queue pair. Dropping it ends its work without completions, and frees the buffers. That
+/// includes the receives that it has taken from a shared queue, unless they have been polled.
 #[derive(Debug)]
 pub struct QueuePair {
     pub(crate) pd: ProtectionDomain,
     /// For sends, and for receives.
     cqs: [CompletionQueue; 2],
+    srq: Option<SharedReceiveQueue>,
     id: QpId,
     token: u64,
     pub(crate) kind: QpType,
@@ -97,12 +101,11 @@ impl QueuePair {
         pd: &ProtectionDomain,
         kind: QpType,
         cqs: [&CompletionQueue; 2],
+        srq: Option<&SharedReceiveQueue>,
         options: &QpOptions,
     ) -> Result<Self> {
         let device = &pd.device().0;
-        if !cqs.iter().all(|cq| Arc::ptr_eq(&cq.0.device.0, device)) {
-            return Err(Error::invalid("a completion queue is of another device"));
-        }
+        cqs.iter().try_for_each(|cq| cq.check_device(pd.device()))?;
         let port = device.core.port();
         let address = port.gids().get(usize::from(options.address_index));
         let address = address.ok_or(Error::new(anyverbs_device::Error::GidIndex(
@@ -119,7 +122,7 @@ impl QueuePair {
             domain: pd.0.id,
             send_cq: Some(cqs[0].0.id),
             receive_cq: Some(cqs[1].0.id),
-            srq: None,
+            srq: srq.map(|srq| srq.0.id),
             capacity: Capacity {
                 sends: options.sends,
                 receives: options.receives,
@@ -140,6 +143,7 @@ impl QueuePair {
         let qp = Self {
             pd: pd.clone(),
             cqs: cqs.map(Clone::clone),
+            srq: srq.cloned(),
             id,
             token: spec.owner.token,
             kind,
@@ -213,35 +217,25 @@ impl QueuePair {
         self.modify(State::Error, Changes::default())
     }
 
-    /// Gives a buffer to `cq` to hold, and takes it back if `post` refuses.
-    fn lend(
-        &self,
-        cq: &CompletionQueue,
-        id: u64,
-        buffer: Buffer,
-        whole: bool,
-        post: impl FnOnce(u64, Sge) -> Result<()>,
-    ) -> Result<(), PostError> {
-        // Another device's key could name some other buffer here.
-        if !Arc::ptr_eq(&buffer.registered.pd.0, &self.pd.0) {
-            return Err(PostError {
-                error: Error::invalid("the buffer is of another protection domain"),
-                buffer,
-            });
+    /// Lets it take receives from its shared queue until it has taken `total` since it was made.
+    ///
+    /// Past that its peer is told to wait, as by an empty queue but for longer each time, up to
+    /// 41 ms. So one queue pair cannot use up what all share. Adapters have no such verb.
+    pub fn limit_shared_receives(&self, total: u64) -> Result<()> {
+        if self.srq.is_none() {
+            return Err(Error::invalid("the queue pair has no shared receive queue"));
         }
-        let sge = buffer.sge(whole);
-        let position =
-            lock(&cq.0.posted).insert(Posted { id, qp: self.id, buffer, local: self.local });
-        post(position as u64, sge).map_err(|error| PostError {
-            error,
-            buffer: lock(&cq.0.posted).remove(position).buffer,
-        })
+        self.pd.core().limit_shared_receives(self.id, total).map_err(Error::new)
+    }
+
+    fn posted(&self, id: u64, buffer: Buffer) -> Posted {
+        Posted { id, queue: Queue::Own(self.id), buffer, local: Some(self.local) }
     }
 
     /// Posts a request. Its completion carries `id`.
     pub fn post(&self, id: u64, request: Request) -> Result<(), PostError> {
         let Request { operation, buffer, flags, to } = request;
-        self.lend(&self.cqs[0], id, buffer, false, |id, sge| {
+        self.cqs[0].lend(&self.pd, self.posted(id, buffer), false, |id, sge| {
             let route = to.as_ref().map(|to| self.route(to)).transpose()?;
             let destination = match to.zip(route.as_ref()) {
                 Some((to, route)) => {
@@ -265,7 +259,7 @@ impl QueuePair {
 
     /// Posts a receive. Its completion carries `id`.
     pub fn post_receive(&self, id: u64, buffer: Buffer) -> Result<(), PostError> {
-        self.lend(&self.cqs[1], id, buffer, true, |id, sge| {
+        self.cqs[1].lend(&self.pd, self.posted(id, buffer), true, |id, sge| {
             self.pd
                 .core()
                 .post_receives(self.id, [(id, &[sge][..])].into_iter())
@@ -281,8 +275,15 @@ impl Drop for QueuePair {
         cqs.sort_by_key(|cq| cq.id.0);
         cqs.dedup_by_key(|cq| cq.id);
         let mut held: Vec<_> = cqs.iter().map(|cq| lock(&cq.posted)).collect();
-        if self.pd.core().destroy_qp(self.id).is_ok() {
-            held.iter_mut().for_each(|posted| posted.retain(|_, posted| posted.qp != self.id));
+        let core = self.pd.core();
+        let taken = self.srq.as_ref().and_then(|_| core.stop_sharer(self.id).ok());
+        if core.destroy_qp(self.id).is_ok() {
+            for (cq, posted) in cqs.iter().zip(&mut held) {
+                posted.retain(|_, posted| posted.queue != Queue::Own(self.id));
+                if cq.id == self.cqs[1].0.id {
+                    taken.iter().flatten().for_each(|&at| drop(posted.try_remove(at as usize)));
+                }
+            }
         }
         lock(&self.pd.device().0.numbers).remove(&self.token);
     }

@@ -30,6 +30,40 @@ pub(crate) struct Responder {
     pub receive: Receive,
     /// `receive` holds a posted receive that has not completed.
     pub holding: bool,
+    ration: Ration,
+}
+
+/// How much of a shared receive queue one QP may use.
+#[derive(Debug, Default)]
+struct Ration {
+    taken: u64,
+    limit: Option<u64>,
+    /// Messages turned away in a row, because of the limit.
+    refusals: u8,
+}
+
+impl Ration {
+    /// The RNR timer code, 41 ms, up to which the wait grows.
+    const LONGEST_WAIT: u8 = 24;
+
+    #[inline(always)]
+    fn take(&mut self, take: impl FnOnce() -> bool) -> bool {
+        if self.limit.is_some_and(|limit| self.taken >= limit) {
+            self.refusals = self.refusals.saturating_add(1);
+            return false;
+        }
+        let took = take();
+        (self.taken, self.refusals) = (self.taken + u64::from(took), 0);
+        took
+    }
+
+    /// A limit may stand for hours, and each try resends all that the peer has posted.
+    fn rnr_timer(&self, own: u8) -> u8 {
+        match own {
+            1..Self::LONGEST_WAIT => own.saturating_add(self.refusals).min(Self::LONGEST_WAIT),
+            _ => own,
+        }
+    }
 }
 
 impl Responder {
@@ -88,6 +122,12 @@ fn srq(packet: &Packet<'_>) -> Option<u32> {
 }
 
 impl Qp {
+    /// Lets it take receives from its shared queue until it has taken `total` in all. After that,
+    /// the peer is told to wait as if the queue were empty.
+    pub fn limit_shared_receives(&mut self, total: u64) {
+        self.responder.ration.limit = Some(total);
+    }
+
     /// Takes a request of a reliable connection.
     #[inline(always)]
     pub(crate) fn on_request(
@@ -107,7 +147,8 @@ impl Qp {
             }
             Err(Refusal::NoReceive) => {
                 self.responder.naked = true;
-                self.replies.judge(psn, Syndrome::NotReady(self.attributes.rnr_timer));
+                let wait = self.responder.ration.rnr_timer(self.attributes.rnr_timer);
+                self.replies.judge(psn, Syndrome::NotReady(wait));
                 Err(Discard::NoReceive)
             }
             Err(Refusal::Fatal(failure)) => {
@@ -205,7 +246,9 @@ impl Qp {
         responder.holding = responder.holding
             || match &mut self.receives {
                 Some(receives) => receives.take(&mut responder.receive),
-                None => host.take_shared(srq(packet), &mut responder.receive),
+                None => {
+                    responder.ration.take(|| host.take_shared(srq(packet), &mut responder.receive))
+                }
             };
         if responder.holding { Ok(()) } else { Err(Refusal::NoReceive) }
     }

@@ -2,5 +2,6 @@
 
 mod connections;
 mod lifetimes;
+mod shared_queues;
 mod support;
 mod transfers;

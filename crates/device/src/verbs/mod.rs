@@ -6,6 +6,7 @@ mod multicast;
 mod qps;
 mod sessions;
 mod shared_queues;
+mod sharers;
 
 pub use completions::CqSpec;
 pub use qps::{Poster, QpReport, QpSpec};

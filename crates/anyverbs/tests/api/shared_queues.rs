@@ -1,0 +1,89 @@
+//! Shared receive queues, and waiting on a completion queue's descriptor.
+
+use std::time::Duration;
+
+use anyverbs::*;
+use anyverbs_rig::wait_until;
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::support::*;
+
+struct Server {
+    srq: SharedReceiveQueue,
+    end: End,
+    fabric: Fabric,
+}
+
+impl Server {
+    fn with_receives(count: u64) -> Outcome<Self> {
+        let fabric = Fabric::private()?;
+        let end = End::new(fabric.open()?, QpType::Rc)?;
+        let srq = end.pd.create_srq(&end.cq, 8)?;
+        for id in 0..count {
+            srq.post_receive(id, end.pd.buffer(8)?)?;
+        }
+        Ok(Self { srq, end, fabric })
+    }
+
+    fn client(&self) -> Outcome<(QueuePair, End)> {
+        let qp = self.srq.create_qp(&self.end.cq, &QpOptions::default())?;
+        let client = End::new(self.fabric.open()?, QpType::Rc)?;
+        qp.connect(&client.qp.endpoint())?;
+        client.qp.connect(&qp.endpoint())?;
+        Ok((qp, client))
+    }
+}
+
+fn say(client: &End, text: &[u8]) -> Outcome<Completion> {
+    Ok(client.run(Request::send(client.pd.buffer_from(text)?))?.ok()?)
+}
+
+#[test]
+fn queue_pairs_take_turns_and_a_dropped_one_takes_only_its_own_receives_along() -> Outcome {
+    let server = Server::with_receives(3)?;
+    let ((first, a), (second, b)) = (server.client()?, server.client()?);
+    say(&b, b"one")?;
+    say(&a, b"two")?;
+    drop(first);
+    say(&b, b"three")?;
+    let mut all = Vec::new();
+    server.end.cq.poll_into(&mut all, 8)?;
+    let seen: Vec<_> = all.iter().map(|done| (done.id, done.qp, &done.buffer[..])).collect();
+    let number = second.endpoint().qp;
+    assert_eq!(seen, [(0, number, &b"one"[..]), (2, number, b"three")]);
+    assert!(second.post_receive(9, server.end.pd.buffer(8)?).is_err());
+    Ok(())
+}
+
+#[test]
+fn a_queue_pair_at_its_limit_leaves_the_receives_to_others() -> Outcome {
+    let server = Server::with_receives(3)?;
+    let ((limited, a), (_free, b)) = (server.client()?, server.client()?);
+    limited.limit_shared_receives(1)?;
+    say(&a, b"first")?;
+    a.qp.post(0, Request::send(a.pd.buffer_from(b"held")?))?;
+    wait_until("it is sent again", || Ok(a.device.counters()?["retries"] > 1))?;
+    say(&b, b"other")?;
+    limited.limit_shared_receives(2)?;
+    for text in [&b"first"[..], b"other", b"held"] {
+        assert_eq!(&server.end.next()?.ok()?.buffer[..], text);
+    }
+    assert!(a.qp.limit_shared_receives(1).is_err());
+    Ok(())
+}
+
+#[test]
+fn an_armed_queue_becomes_readable_with_its_next_completion() -> Outcome {
+    let server = Server::with_receives(1)?;
+    let ((_qp, client), cq) = (server.client()?, &server.end.cq);
+    let is_readable = |within: Duration| -> Outcome<bool> {
+        Ok(poll(&mut [PollFd::new(cq, PollFlags::IN)], Some(&within.try_into()?))? > 0)
+    };
+    cq.arm()?;
+    assert!(!is_readable(Duration::ZERO)?);
+    say(&client, b"wake")?;
+    assert!(is_readable(PATIENCE)?);
+    cq.arm()?;
+    assert!(!is_readable(Duration::ZERO)? && cq.poll()?.is_some());
+    Ok(())
+}
