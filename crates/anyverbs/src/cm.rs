@@ -76,7 +76,7 @@ impl Handle {
     async fn next(&self, mode: Mode) -> Result<(Id, EventKind)> {
         loop {
             mode.readable(self.ready.as_fd()).await?;
-            if let Some(event) = self.channel.next_event().map_err(Error::new)?
+            if let Some((event, _)) = self.channel.next_event().map_err(Error::new)?
                 && let News::Cm(kind) = event.news
             {
                 return Ok((event.id, kind));

@@ -32,6 +32,8 @@ pub enum Request {
     On(Id, Action),
     /// Ends a membership of a multicast group.
     Leave(u32),
+    /// Asks how many ids listen on a port, in any port space.
+    Listeners(u16),
 }
 
 /// What can be done to an id.
@@ -93,7 +95,7 @@ pub struct Event {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
     /// The number of what was made; or how many events were taken for what was destroyed, left
-    /// or moved; or 0.
+    /// or moved; or the count asked for; or 0.
     Number(u32),
     /// The event, if there was one.
     Event(Option<Event>),

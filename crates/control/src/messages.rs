@@ -83,6 +83,8 @@ pub enum ToDaemon {
     },
     /// Asks for a channel to a process. The answer is `Linked` or `Gone`.
     Link(Slot),
+    /// Gives up the channel to a process. Both ends get `Gone`.
+    Unlink(Slot),
     /// A call to the connection manager. The answer is `Cm`.
     Cm(cm::Request),
 }
@@ -99,7 +101,7 @@ pub enum ToClient {
     /// A channel to a process, whichever of the two asked. It carries the channel and the peer's
     /// doorbell. The lower slot is the channel's first end.
     Linked(Slot, Identity),
-    /// No process has this slot now.
+    /// No process has this slot now, or the channel to it has been given up.
     Gone(Slot),
     /// The answer to a call to the connection manager.
     Cm(Box<cm::Reply>),

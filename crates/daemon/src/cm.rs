@@ -98,6 +98,7 @@ impl Service {
                 subject = Some(id);
                 self.act(now, client, key, id, action).map(Answer::Number)
             }),
+            Request::Listeners(port) => Ok(Answer::Number(self.cm.listeners(port) as u32)),
             Request::Leave(number) => self.leave(client, number).map(Answer::Number),
         };
         (Reply { outcome, view: subject.and_then(|id| Some((id, self.view(id)?))) }, fd)

@@ -76,6 +76,8 @@ impl Source {
 /// The daemon of one fabric.
 pub struct Daemon {
     epoll: OwnedFd,
+    /// Closed to make room for a client that must be turned away.
+    spare: Option<OwnedFd>,
     board: Rc<OwnedFd>,
     counters: Counters,
     clients: Slab<Client>,
@@ -96,6 +98,7 @@ impl Daemon {
             Counters { board: Arc::new(Board::open(board.as_fd())?), slot: Slot::DAEMON };
         let mut daemon = Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            spare: Some(board.try_clone()?),
             qp1: Qp1::new(counters.clone()),
             counters,
             board: Rc::new(board),
@@ -156,7 +159,12 @@ impl Daemon {
     }
 
     fn accept(&mut self, listener: BorrowedFd<'_>) {
-        while let Ok(socket) = Socket::accept(listener) {
+        loop {
+            let socket = match Socket::accept(listener) {
+                Ok(socket) => socket,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(_) => break,
+            };
             let Ok(connection) = Connection::new(socket) else { continue };
             let (client, key) = (Client::new(connection), self.clients.vacant_key());
             let watched =
@@ -170,6 +178,10 @@ impl Daemon {
                 self.clients.insert(client);
             }
         }
+        // There is no descriptor for those that still wait. They are turned away, and not left waiting.
+        self.spare = None;
+        while Socket::accept(listener).is_ok() {}
+        self.spare = self.epoll.try_clone().ok();
     }
 
     fn serve(&mut self, key: usize) {
@@ -222,6 +234,10 @@ impl Daemon {
                 if self.link(slot, peer).is_none() {
                     self.clients[key].tell(ToClient::Gone(peer), Vec::new());
                 }
+            }
+            (ToDaemon::Unlink(peer), true, Some(slot)) => {
+                self.unlink(slot, peer);
+                self.unlink(peer, slot);
             }
             (ToDaemon::Cm(request), true, _) => {
                 let (reply, fd) = self.service.call(self.epoch.elapsed(), key, request);
@@ -308,6 +324,15 @@ impl Daemon {
         Some(())
     }
 
+    /// Tells a member that its channel to `peer`, if it has one, is no more.
+    fn unlink(&mut self, member: Slot, peer: Slot) {
+        if let Some(member) = self.members.by_slot.get_mut(&member)
+            && member.linked.remove(&peer)
+        {
+            self.clients[member.client].tell(ToClient::Gone(peer), Vec::new());
+        }
+    }
+
     fn dismiss(&mut self, key: usize) {
         let Some(client) = self.clients.try_remove(key) else { return };
         let now = self.epoch.elapsed();
@@ -326,12 +351,7 @@ impl Daemon {
         for mark in [Mark::OnNetwork, Mark::Multicast] {
             self.counters.board.set(mark, slot.0, false);
         }
-        for peer in member.linked {
-            if let Some(peer) = self.members.by_slot.get_mut(&peer) {
-                peer.linked.remove(&slot);
-                self.clients[peer.client].tell(ToClient::Gone(slot), Vec::new());
-            }
-        }
+        member.linked.into_iter().for_each(|peer| self.unlink(peer, slot));
         self.ports.iter().for_each(|(_, group)| group.take_back(slot));
     }
 

@@ -26,6 +26,9 @@ const UNSLEEPING: u32 = 256;
 /// Posts, and polls that are answered from the queue alone, before the links are looked at again.
 const COASTING: u32 = 64;
 
+/// Fewer passes than this between two of the thread's looks show a program that polls at leisure.
+const LEISURELY: u32 = 64;
+
 /// How the thread sleeps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Posture {
@@ -45,8 +48,10 @@ pub(crate) struct Attention {
     posture: Posture,
     /// Counts the program's passes.
     passes: u32,
-    /// The program has run a pass, or posted, since the thread last looked.
-    polled: bool,
+    /// That count when the thread last looked, and whether it had then moved only a little.
+    passes_seen: u32,
+    leisurely: bool,
+    /// The program has posted since the thread last looked.
     posted: bool,
     since_arming: u32,
     empty_polls: u32,
@@ -114,6 +119,17 @@ impl Attention {
         self.kick && std::mem::take(&mut self.kick)
     }
 
+    #[inline(always)]
+    fn passes_unseen(&self) -> u32 {
+        self.passes.wrapping_sub(self.passes_seen)
+    }
+
+    /// Whether the program's passes are so far apart that none may leave a socket out.
+    #[inline(always)]
+    pub fn is_leisurely(&self) -> bool {
+        self.leisurely && self.passes_unseen() < LEISURELY
+    }
+
     /// Whether a call that has no need of a pass should run one all the same.
     #[inline(always)]
     pub fn is_pass_due(&mut self) -> bool {
@@ -131,7 +147,7 @@ impl Engine {
         attention.passes = attention.passes.wrapping_add(1);
         attention.since_arming = attention.since_arming.saturating_add(1);
         attention.idle_passes = if moved { 0 } else { attention.idle_passes.saturating_add(1) };
-        (attention.polled, attention.coasted) = (true, 0);
+        attention.coasted = 0;
         if moved {
             attention.on_post();
         }
@@ -156,12 +172,13 @@ impl Engine {
         let attention = &mut self.attention;
         let woke = std::mem::take(&mut attention.posture) != Posture::Awake || rung;
         let sleepy = self.resources.armed > 0 && attention.since_arming < UNSLEEPING;
-        let polled = std::mem::take(&mut attention.polled);
+        let passes = attention.passes_unseen();
+        (attention.passes_seen, attention.leisurely) = (attention.passes, passes < LEISURELY);
         if woke {
             vigil.notifications = self.resources.notifications;
         }
         let now = self.now();
-        if polled {
+        if passes > 0 {
             vigil.program_until = now + TICK / 2;
         }
 

@@ -45,7 +45,15 @@ impl Device {
         request: Request,
         channel: Option<ChannelId>,
     ) -> Result<(Answer, Vec<OwnedFd>), Error> {
-        let line = &mut *self.line()?;
+        self.call_on(&mut *self.line()?, request, channel)
+    }
+
+    fn call_on(
+        &self,
+        line: &mut Line,
+        request: Request,
+        channel: Option<ChannelId>,
+    ) -> Result<(Answer, Vec<OwnedFd>), Error> {
         if line.broken {
             return Err(Error::Fatal);
         }
@@ -102,10 +110,15 @@ impl CmChannel {
             .0))
     }
 
-    /// Takes the oldest event, if there is one.
-    pub fn next_event(&self) -> Result<Option<Event>, Error> {
-        match self.device.call(Request::NextEvent(self.id), Some(self.id))? {
-            (Answer::Event(event), _) => Ok(event),
+    /// Takes the oldest event, if there is one, with its id as it was then: another thread may be
+    /// destroying that id, and waits for the event to be acknowledged.
+    pub fn next_event(&self) -> Result<Option<(Event, View)>, Error> {
+        let line = &mut *self.device.line()?;
+        match self.device.call_on(line, Request::NextEvent(self.id), Some(self.id))? {
+            (Answer::Event(event), _) => {
+                let view = event.as_ref().and_then(|event| line.views.get(&event.id));
+                Ok(event.zip(view.map(|(_, view)| view.clone())))
+            }
             _ => Err(Error::Fatal),
         }
     }

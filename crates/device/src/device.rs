@@ -3,8 +3,8 @@
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -15,12 +15,13 @@ use anyverbs_control::{
 use anyverbs_sys::board::Board;
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::fork::Generation;
+use anyverbs_sys::lock::{Guard, Lock};
 use anyverbs_sys::spawn;
 
 use crate::cm::SharedLine;
 use crate::engine::Engine;
 use crate::links::{Links, Shm, Udp};
-use crate::{Config, Error, Port, progress};
+use crate::{Config, Error, Port, exit, progress};
 
 /// The device's name.
 pub const NAME: &str = "anyverbs0";
@@ -30,22 +31,15 @@ const HANDOVER: Duration = Duration::from_millis(300);
 
 /// What the program's threads and the device's thread share.
 pub(crate) struct Shared {
-    engine: Mutex<Engine>,
+    pub engine: Lock<Engine>,
     pub doorbell: Doorbell,
     pub daemon: Arc<Connection>,
     pub closing: AtomicBool,
 }
 
-impl Shared {
-    #[inline(always)]
-    pub fn lock(&self) -> MutexGuard<'_, Engine> {
-        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 /// The engine, held by one of the program's calls.
 pub(crate) struct Held<'a> {
-    engine: MutexGuard<'a, Engine>,
+    engine: Guard<'a, Engine>,
     doorbell: &'a Doorbell,
 }
 
@@ -121,8 +115,9 @@ impl Device {
         let mut shm = Shm::new(daemon.clone(), counters.clone());
         shm.link_to_self(&doorbell)?;
         let links = Links::new(shm, Udp::new(&port.network(), sockets, counters.clone())?);
-        let engine = Mutex::new(Engine::new(links, counters));
+        let engine = Lock::new(Engine::new(links, counters));
         let shared = Arc::new(Shared { engine, doorbell, daemon, closing: AtomicBool::new(false) });
+        exit::remember(&shared);
         let (for_thread, its_board) = (shared.clone(), board.clone());
         let thread = spawn::thread("anyverbs", move || {
             its_board.live(slot.0, || progress::run(&for_thread))
@@ -170,35 +165,23 @@ impl Device {
         if self.is_inherited() {
             return Err(Error::Inherited);
         }
-        Ok(Held { engine: self.shared.lock(), doorbell: &self.shared.doorbell })
+        let engine = self.shared.engine.lock().map_err(|_| Error::Reentered)?;
+        Ok(Held { engine, doorbell: &self.shared.doorbell })
     }
 
     /// The engine, for making or changing an object.
     pub(crate) fn hold_working(&self) -> Result<Held<'_>, Error> {
         self.hold().and_then(|engine| if engine.failed { Err(Error::Fatal) } else { Ok(engine) })
     }
-
-    /// Sends the ACKs that are owed, as the process exits. A signal handler may be calling, on a
-    /// thread that holds the lock, so it is not waited for long.
-    pub fn flush_at_exit(&self) {
-        let start = Instant::now();
-        while !self.is_inherited() && start.elapsed() < Duration::from_millis(100) {
-            match self.shared.engine.try_lock() {
-                Ok(mut engine) => return engine.pay_acks(),
-                Err(_) => std::thread::yield_now(),
-            }
-        }
-    }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
-        if self.is_inherited() {
-            // The thread and the shared memory are the parent's, and must not be touched.
+        if self.hold().map(|mut engine| engine.pay_acks()).is_err() {
+            // The thread and the shared memory are the parent's, or the interrupted call's.
             let _ = ManuallyDrop::new((self.shared.clone(), self.thread.take()));
             return;
         }
-        self.shared.lock().pay_acks();
         self.shared.closing.store(true, SeqCst);
         self.shared.doorbell.ring();
         if let Some(thread) = self.thread.take() {

@@ -82,7 +82,10 @@ fn deliver(
     let (attributes, kind) = (queued.qp.attributes(), queued.qp.kind());
     let from_peer = match origin {
         Origin::Local(slot) => attributes.route.local && Slot::of(attributes.dest) == slot,
-        Origin::Addressed => packet.grh.is_some_and(|grh| grh.source == attributes.route.dest),
+        Origin::Addressed => {
+            !attributes.route.local
+                && packet.grh.is_some_and(|grh| grh.source == attributes.route.dest)
+        }
     };
     if !from_peer && kind != Kind::Ud && queued.qp.state().receives() {
         return Err(Discard::WrongSource);
@@ -183,8 +186,9 @@ impl Engine {
     #[inline(never)]
     fn receive_udp(&mut self, driver: Driver) -> bool {
         self.pay_acks();
+        let thorough = driver == Driver::Watch || self.attention.is_leisurely();
         let Self { qps, resources, schedule, links: Links { shm, udp, .. }, counters, .. } = self;
-        udp.receive(driver == Driver::Watch, |packet| {
+        udp.receive(thorough, |packet| {
             let slot = Slot::of(packet.header.dest);
             let Some(&grh) = packet
                 .grh
@@ -262,15 +266,16 @@ impl Engine {
     #[cold]
     fn settle_trouble(&mut self) {
         while std::mem::take(&mut self.resources.overrun) {
+            for lost in self.resources.lost.drain(..) {
+                self.qps.free_sends(&lost);
+            }
             let overrun = |cq: Option<_>| {
                 cq.and_then(|cq| self.resources.cqs.find(cq)).is_some_and(|cq| cq.overrun)
             };
             let running = |queued: &Queued| queued.qp.state().receives();
             let victims = self.qps.table.ids_where(|it| {
                 running(it)
-                    && [it.ties.send_cq, it.ties.receive_cq, it.ties.xrc_cq]
-                        .into_iter()
-                        .any(overrun)
+                    && [it.ties.send_cq, it.ties.receives_complete_to()].into_iter().any(overrun)
             });
             self.stop_all(victims, Some(EventKind::QpFatal));
         }
@@ -308,7 +313,8 @@ impl Engine {
             let (local, slot) =
                 (queued.qp.attributes().route.local, Slot::of(queued.qp.attributes().dest));
             let (qp, mut host) = queued.with(&mut self.resources);
-            let expired = qp.tick(now, || local && self.links.shm.is_behind(slot), &mut host);
+            let behind = |lag: &mut _| local && self.links.shm.is_behind(slot, lag);
+            let expired = qp.tick(now, behind, &mut host);
             self.counters.add(Traffic::Retries, qp.take_resends().into());
             if qp.is_timed() {
                 self.schedule.add(List::Timed, queued);
@@ -335,11 +341,12 @@ impl Engine {
             crate::report(format_args!(
                 "cannot open the shared memory to another process, so its QPs cannot be reached: {error}"
             ));
+            self.links.shm.renounce(slot);
             self.abandon(slot);
         }
     }
 
-    /// A process has ended, or never was.
+    /// A process has ended, or never was, or its channel to us is lost.
     pub fn on_gone(&mut self, slot: Slot) {
         // Its last frames may complete our requests. It can add no more, and a ring is finite.
         for _ in 0..1024 {

@@ -33,6 +33,8 @@ pub enum Error {
     Fatal,
     #[error("the object was made before this process was forked; make a new one")]
     Inherited,
+    #[error("a signal handler has called a verb while its thread was inside another")]
+    Reentered,
     #[error("there is no such {0}")]
     Unknown(&'static str),
     #[error("the {0} is still in use")]
@@ -99,6 +101,7 @@ impl Error {
             }
             Self::Refused(_) => Errno::ADDRINUSE,
             Self::Fatal | Self::Inherited => Errno::IO,
+            Self::Reentered => Errno::DEADLK,
             Self::Busy(_) => Errno::BUSY,
             Self::Unsupported(_) => Errno::OPNOTSUPP,
             Self::Unmapped | Self::Denied(Denial::Range) => Errno::FAULT,

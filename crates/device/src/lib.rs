@@ -12,6 +12,7 @@ mod config;
 mod device;
 mod engine;
 mod error;
+mod exit;
 mod links;
 mod objects;
 mod port;
@@ -23,6 +24,7 @@ pub use cm::CmChannel;
 pub use config::Config;
 pub use device::{Device, NAME};
 pub use error::Error;
+pub use exit::before_exit;
 pub use objects::{
     AsyncEvent, CqId, Entry, EventKind, Notifier, Owner, QpId, SessionId, SrqId, WindowKind,
 };

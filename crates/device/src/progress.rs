@@ -8,16 +8,22 @@ use std::time::{Duration, Instant};
 
 use anyverbs_control::{Identity, ToClient};
 use anyverbs_sys::fork::Private;
+use anyverbs_sys::lock::Guard;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::attention::{Plan, TICK, Vigil};
 use crate::device::Shared;
+use crate::engine::Engine;
 
 /// Why a wait ended.
 #[derive(Default)]
 struct Woken {
     doorbell: bool,
     daemon: bool,
+}
+
+fn lock(shared: &Shared) -> Guard<'_, Engine> {
+    shared.engine.lock().expect("no signal handler runs on this thread")
 }
 
 pub(crate) fn run(shared: &Shared) {
@@ -30,7 +36,7 @@ pub(crate) fn run(shared: &Shared) {
         if woken.daemon && !hear_daemon(shared, &identity) {
             return;
         }
-        let mut engine = shared.lock();
+        let mut engine = lock(shared);
         let plan = engine.thread_turn(&mut vigil, woken.doorbell || woken.daemon);
         turns = turns.wrapping_add(1);
         let timeout = match plan {
@@ -81,13 +87,13 @@ fn hear_daemon(shared: &Shared, identity: &Identity) -> bool {
     loop {
         match shared.daemon.try_receive() {
             Ok((ToClient::Linked(slot, peer), fds)) => {
-                shared.lock().on_linked(slot, peer.pid_for(identity), fds)
+                lock(shared).on_linked(slot, peer.pid_for(identity), fds)
             }
-            Ok((ToClient::Gone(slot), _)) => shared.lock().on_gone(slot),
+            Ok((ToClient::Gone(slot), _)) => lock(shared).on_gone(slot),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
             _ => {
                 crate::report(crate::Error::Fatal);
-                shared.lock().on_daemon_gone();
+                lock(shared).on_daemon_gone();
                 return false;
             }
         }

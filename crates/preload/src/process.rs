@@ -1,7 +1,8 @@
 //! What exists once in a process, and anew in each forked child.
 
+use std::ffi::c_int;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyverbs_device::{Config, Device};
 use anyverbs_sys::faults;
@@ -53,23 +54,25 @@ static DEVICE: PerProcess<Weak<Device>> = PerProcess::new();
 
 /// The process's device. It is opened for its first user, and closes with its last.
 pub fn device() -> Result<Arc<Device>> {
-    static PREPARE: Once = Once::new();
     let mut current = DEVICE.lock();
     if let Some(device) = current.upgrade().filter(|device| !device.has_failed()) {
         return Ok(device);
     }
     let device = Arc::new(Device::open(&Config::from_env()?)?);
     *current = Arc::downgrade(&device);
-    PREPARE.call_once(|| {
-        faults::install();
-        // SAFETY: the function stays loaded, since a preloaded library is never unloaded.
-        unsafe { libc::atexit(at_exit) };
-    });
+    faults::install();
     Ok(device)
 }
 
-/// A program may leave right after its last receive, and its peer is still owed the ACK.
-extern "C" fn at_exit() {
-    let device = DEVICE.lock().upgrade();
-    device.inspect(|device| device.flush_at_exit());
+#[unsafe(no_mangle)]
+extern "C" fn _exit(status: c_int) -> ! {
+    anyverbs_device::before_exit();
+    // SAFETY: this is all that libc's function does.
+    unsafe { libc::syscall(libc::SYS_exit_group, status) };
+    unreachable!("the process has ended")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn _Exit(status: c_int) -> ! {
+    _exit(status)
 }

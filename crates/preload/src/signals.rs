@@ -1,9 +1,11 @@
-//! Keeps the guard on registered memory in place when the program installs a fault handler.
+//! Keeps the guard on registered memory in place when the program handles or blocks faults.
 
 use std::ffi::c_int;
 
 use anyverbs_sys::faults;
-use libc::sighandler_t;
+use libc::{sighandler_t, sigset_t};
+
+use crate::files::next;
 
 // glibc's other names for the two functions below, which are not intercepted.
 unsafe extern "C" {
@@ -58,3 +60,19 @@ unsafe extern "C" fn __sysv_signal(signal: c_int, handler: sighandler_t) -> sigh
         }
     }
 }
+
+macro_rules! mask_hooks {
+    ($($name:ident),*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(how: c_int, new: Option<&sigset_t>, old: *mut sigset_t) -> c_int {
+            let new = new.map(|&set| if how == libc::SIG_UNBLOCK { set } else { faults::blockable(set) });
+            // SAFETY: the contract is the same.
+            unsafe {
+                next!($name: unsafe extern "C" fn(c_int, Option<&sigset_t>, *mut sigset_t) -> c_int)
+                    .map_or(libc::ENOSYS, |next| next(how, new.as_ref(), old))
+            }
+        }
+    )*};
+}
+
+mask_hooks!(sigprocmask, pthread_sigmask);

@@ -108,6 +108,17 @@ pub fn recover(context: &mut libc::ucontext_t) -> bool {
     guarded
 }
 
+/// An even number that no other live thread has: the address of this one's control block.
+#[inline(always)]
+pub fn thread() -> usize {
+    let address;
+    // SAFETY: the ABI keeps the block's own address in its first word.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) address, options(nostack, pure, readonly, preserves_flags))
+    };
+    address
+}
+
 /// Starts to fetch a cache line that will be read soon.
 #[inline(always)]
 pub fn prefetch<T>(at: &T) {

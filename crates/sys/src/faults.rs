@@ -52,7 +52,7 @@ fn stand_in_for(signal: c_int, action: &libc::sigaction) {
     unsafe { __sigaction(signal, &ours, ptr::null_mut()) };
 }
 
-/// Puts our handler in front of the program's, once.
+/// Puts our handler in front of the program's, once, and lets the calling thread reach it.
 pub fn install() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
@@ -61,6 +61,23 @@ pub fn install() {
         }
         INSTALLED.store(true, SeqCst);
     });
+    // SAFETY: the set is made valid before it is used.
+    unsafe {
+        let mut faults = mem::zeroed();
+        libc::sigemptyset(&mut faults);
+        libc::sigaddset(&mut faults, SIGSEGV);
+        libc::sigaddset(&mut faults, SIGBUS);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &faults, ptr::null_mut());
+    }
+}
+
+/// A set of signals to block, less those that the guard needs: a blocked fault ends the process.
+pub fn blockable(mut set: libc::sigset_t) -> libc::sigset_t {
+    for signal in [SIGSEGV, SIGBUS].into_iter().filter(|&signal| is_guarded(signal)) {
+        // SAFETY: the set is valid.
+        unsafe { libc::sigdelset(&mut set, signal) };
+    }
+    set
 }
 
 /// Whether the program's calls for this signal must go through [`sigaction`].

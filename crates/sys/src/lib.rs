@@ -13,6 +13,7 @@ pub mod faults;
 pub mod fork;
 pub mod grant;
 pub mod interfaces;
+pub mod lock;
 mod mapping;
 pub mod memory;
 pub mod ring;

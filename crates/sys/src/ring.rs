@@ -174,7 +174,12 @@ impl Producer {
         Ok(true)
     }
 
-    /// If frames wait to be taken, a number that changes whenever one is.
+    /// The number of frames added so far, which wraps.
+    pub fn added(&self) -> u32 {
+        self.produced.slots
+    }
+
+    /// If frames wait to be taken, the number of those that have been.
     pub fn backlog(&mut self) -> Option<u32> {
         if self.consumed != self.produced {
             self.refresh();

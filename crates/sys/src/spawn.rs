@@ -127,3 +127,9 @@ pub unsafe fn close_inherited() {
         unsafe { libc::close(fd) };
     }
 }
+
+/// Has `exit` call a function.
+pub fn at_exit(function: extern "C" fn()) {
+    // SAFETY: libc also calls it, and forgets it, if its library is unloaded.
+    unsafe { libc::atexit(function) };
+}

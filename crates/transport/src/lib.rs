@@ -31,7 +31,7 @@ mod work;
 pub use attributes::{Attributes, Changes, Field, Kind, Route, State};
 pub use completion::{Completion, Failure, Sender, Status, Work};
 pub use host::{Access, Denial, Domain, Event, Host, Place};
-pub use link::{Blocked, Carriage, Discard, Fill, Frame, Link, Packet, Unsent};
+pub use link::{Blocked, Carriage, Discard, Fill, Frame, Lag, Link, Packet, Unsent};
 pub use qp::{Capacity, Qp};
 pub use receive_queue::{Receive, ReceiveQueue};
 pub use transitions::ModifyError;

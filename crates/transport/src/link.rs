@@ -45,6 +45,18 @@ pub enum Unsent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Blocked;
 
+/// What a link has found out, during one wait for an answer, about a peer that is merely behind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Lag {
+    /// Nothing yet.
+    #[default]
+    Unknown,
+    /// The peer has yet to take the frames before this count.
+    Before(u32),
+    /// It has taken them, and has had one more period for its answer.
+    Over,
+}
+
 /// A way out for frames.
 pub trait Link {
     /// What the way along `route` is like.

@@ -10,8 +10,9 @@ use crate::responder::Responder;
 use crate::send_queue::SendQueue;
 use crate::timer::Wait;
 use crate::{
-    Attributes, Blocked, Changes, Completion, Discard, Domain, Event, Failure, Host, Kind, Link,
-    ModifyError, Packet, PostError, ReceiveQueue, Request, Sge, State, Work, limits, transitions,
+    Attributes, Blocked, Changes, Completion, Discard, Domain, Event, Failure, Host, Kind, Lag,
+    Link, ModifyError, Packet, PostError, ReceiveQueue, Request, Sge, State, Work, limits,
+    transitions,
 };
 
 /// The sizes of a queue pair's queues. Its layout is that of `ibv_qp_cap`.
@@ -301,14 +302,14 @@ impl Qp {
     pub fn tick(
         &mut self,
         now: Duration,
-        behind: impl FnOnce() -> bool,
+        behind: impl FnOnce(&mut Lag) -> bool,
         host: &mut impl Host,
     ) -> bool {
         let timer = &mut self.requester.timer;
         let expired = timer.deadline.is_some_and(|deadline| deadline <= now);
         match timer.wait {
             _ if !expired => {}
-            Wait::Answer if behind() => timer.start(Wait::Answer),
+            Wait::Answer if behind(&mut timer.lag) => timer.deadline = None,
             Wait::Answer => self.on_timeout(host),
             _ => timer.start(Wait::Nothing),
         }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use crate::{Attributes, limits};
+use crate::{Attributes, Lag, limits};
 
 /// The first resend on a lossy link comes this soon, unless the peer has proved to be slower.
 const EAGER: Duration = Duration::from_millis(1);
@@ -24,6 +24,7 @@ pub(crate) enum Wait {
 pub(crate) struct Timer {
     pub wait: Wait,
     pub deadline: Option<Duration>,
+    pub lag: Lag,
     /// Timeouts since the last progress.
     pub timeouts: u32,
     /// Doublings of [`EAGER`].
@@ -33,7 +34,7 @@ pub(crate) struct Timer {
 impl Timer {
     #[inline]
     pub fn start(&mut self, wait: Wait) {
-        (self.wait, self.deadline) = (wait, None);
+        (self.wait, self.deadline, self.lag) = (wait, None, Lag::Unknown);
     }
 
     /// Learns from a timeout that has ended in progress, and whether the resend was needed.

@@ -24,6 +24,8 @@ on_both_links! {
     full_queues_in_both_directions_keep_their_order => passes("transfer", "full_queues");
     the_last_byte_of_a_write_comes_last => passes("transfer", "watched_writes");
     a_receiver_that_exits_at_once_still_acknowledges => passes("transfer", "hasty_receiver");
+    a_receiver_that_skips_its_exit_handlers_still_acknowledges => passes("transfer", "abrupt_receiver");
+    a_busy_link_hides_no_timeout => passes("failures", "deaf_qp_beside_a_stream");
     bad_remote_memory_fails_and_is_not_touched => passes("failures", "bad_remote_memory");
     bad_local_memory_fails_and_is_not_touched => passes("failures", "bad_local_memory");
     a_bad_receive_fails_and_is_not_touched => passes("failures", "bad_receive");
@@ -43,6 +45,11 @@ fn survives_its_peer(link: Link) -> Result<()> {
 #[test]
 fn a_stopped_local_peer_is_not_a_timeout() -> Result<()> {
     passes(Link::SharedMemory, "failures", "stopped_peer")
+}
+
+#[test]
+fn a_peer_that_cannot_open_the_shared_memory_is_a_timeout() -> Result<()> {
+    passes(Link::SharedMemory, "failures", "peer_without_descriptors")
 }
 
 #[test]
@@ -85,11 +92,14 @@ cases! {
         a_resize_keeps_completions_in_order
         an_overrun_is_reported_and_stops_the_queues_users
         a_shared_queue_reports_its_limit_and_outlives_a_qp
+        a_queue_that_ignores_overruns_frees_what_it_drops
         a_drain_ends_with_an_event
         threads_share_every_object;
     "host":
         a_later_fault_handler_gets_the_programs_faults_only
         an_unhandled_fault_still_ends_the_program
+        a_thread_that_blocks_all_signals_is_guarded_too
+        a_verb_from_a_signal_handler_does_not_wait_for_itself
         a_child_lives_and_the_parents_traffic_goes_on
         the_daemon_is_not_the_programs_child
         closing_gives_back_every_descriptor

@@ -10,7 +10,7 @@ use anyverbs_sys::board::Mark;
 use anyverbs_sys::channel::{self, End, Inbound, Outbound};
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::memory::Region;
-use anyverbs_transport::{Carriage, Discard, Fill, Frame, Packet, Unsent};
+use anyverbs_transport::{Carriage, Discard, Fill, Frame, Lag, Packet, Unsent};
 use anyverbs_wire::{Body, Grh, Header, ICRC_LEN, Mtu, Qpn, Reth, Service, padding};
 
 use super::Origin;
@@ -161,6 +161,11 @@ impl Shm {
                 self.contacts[moved.slot.index()] = Contact::Linked(position);
             }
         }
+    }
+
+    /// Gives up a channel that cannot be used, so that the other end does not wait on it either.
+    pub fn renounce(&self, slot: Slot) {
+        renounce(&self.daemon, slot);
     }
 
     /// Another process may take the slot, so the next frame for it asks the daemon again.
@@ -330,6 +335,9 @@ impl Shm {
                 peer.rest -= 1;
             } else if peer.into.ring.is_ready() && !peer.corrupt {
                 peer.receive(&self.counters, &mut deliver);
+                if peer.corrupt {
+                    renounce(&self.daemon, peer.slot);
+                }
                 any = true;
             }
         }
@@ -342,13 +350,23 @@ impl Shm {
             .is_some_and(|at| self.peers[at].into.ring.is_ready() && !self.peers[at].corrupt)
     }
 
-    /// Whether the process is alive, and the two of us have not yet seen all of each other's frames.
-    pub fn is_behind(&mut self, slot: Slot) -> bool {
-        match self.position(slot) {
-            Some(at) if self.peers[at].corrupt => false,
-            Some(at) => self.peers[at].out.ring.backlog().is_some() || self.has_unread(slot),
-            None => self.contacts[slot.index()] == Contact::Asked,
+    /// Whether the process is alive, and a QP's request or its answer may still be in a ring. What
+    /// other QPs have added since the first time that this was asked is no excuse.
+    pub fn is_behind(&mut self, slot: Slot, lag: &mut Lag) -> bool {
+        let Some(at) = self.position(slot).filter(|&at| !self.peers[at].corrupt) else {
+            return self.contacts[slot.index()] == Contact::Asked;
+        };
+        let ring = &mut self.peers[at].out.ring;
+        let end = match *lag {
+            Lag::Unknown => ring.added(),
+            Lag::Before(end) => end,
+            Lag::Over => return false,
+        };
+        if ring.backlog().is_some_and(|taken| end.wrapping_sub(taken) as i32 > 0) {
+            *lag = Lag::Before(end);
+            return true;
         }
+        std::mem::replace(lag, Lag::Over) != Lag::Unknown || self.has_unread(slot)
     }
 
     /// Wakes the peers that have stopped taking frames without having armed their doorbells.
@@ -389,6 +407,12 @@ impl Shm {
     pub fn revoke_grants(&mut self) {
         self.peers.iter_mut().for_each(|peer| peer.into.grants.revoke());
     }
+}
+
+#[cold]
+fn renounce(daemon: &Connection, slot: Slot) {
+    // If this fails the daemon is gone, and with it every channel.
+    let _ = daemon.send(&ToDaemon::Unlink(slot), &[]);
 }
 
 impl Peer {

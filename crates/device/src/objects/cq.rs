@@ -72,7 +72,8 @@ impl Resources {
             if !cq.forgiving {
                 return self.overflow(id);
             }
-            cq.entries.pop_front();
+            self.lost.extend(cq.entries.pop_front());
+            self.overrun = true;
         }
         let timestamp = if cq.timestamps { crate::Device::clock() } else { 0 };
         cq.entries.push_back(Entry { completion, number, timestamp, qp });

@@ -16,8 +16,15 @@ pub(crate) struct Ties {
     pub send_cq: Option<CqId>,
     pub receive_cq: Option<CqId>,
     pub srq: Option<SrqId>,
-    /// Where the XRC receive that is being filled will complete.
-    pub xrc_cq: Option<CqId>,
+    /// The XRC queue that it last took a receive from, and where that one completes.
+    pub xrc: Option<(SrqId, CqId)>,
+}
+
+impl Ties {
+    #[inline(always)]
+    pub fn receives_complete_to(&self) -> Option<CqId> {
+        self.receive_cq.or(self.xrc.map(|(_, cq)| cq))
+    }
 }
 
 pub(crate) struct QpHost<'a> {
@@ -73,7 +80,7 @@ impl Host for QpHost<'_> {
         if !srq.queue.take(into) {
             return false;
         }
-        self.ties.xrc_cq = srq.xrc.map(|(_, cq)| cq);
+        self.ties.xrc = id.zip(srq.xrc.map(|(_, cq)| cq));
         if srq.queue.held() < srq.limit {
             srq.limit = 0;
             srq.owner.raise(&self.resources.sessions, EventKind::SrqLimit);
@@ -84,11 +91,8 @@ impl Host for QpHost<'_> {
     #[inline(always)]
     fn complete(&mut self, completion: Completion) {
         let ties = &self.ties;
-        let cq = if completion.work.is_receive() {
-            ties.receive_cq.or(ties.xrc_cq)
-        } else {
-            ties.send_cq
-        };
+        let cq =
+            if completion.work.is_receive() { ties.receives_complete_to() } else { ties.send_cq };
         if let Some(cq) = cq {
             self.resources.complete(cq, ties.id, ties.number, completion);
         }

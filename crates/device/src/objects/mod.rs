@@ -49,8 +49,10 @@ pub(crate) struct Resources {
     /// Something that a grant rests on has changed, and the lock must not be released before
     /// all grants are revoked.
     pub grants_stale: bool,
-    /// A completion queue has overflowed, and its QPs are yet to be stopped.
+    /// A completion queue has overflowed, and its QPs are yet to be stopped or told what is `lost`.
     pub overrun: bool,
+    /// Completions that queues which forgive an overflow have dropped.
+    pub lost: Vec<Entry>,
     /// Counts completion events, each of which wakes a thread of the program.
     pub notifications: u32,
     /// Completion queues that are armed.

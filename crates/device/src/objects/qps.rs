@@ -5,7 +5,7 @@ use anyverbs_transport::Qp;
 use anyverbs_wire::Qpn;
 
 use super::groups::Groups;
-use super::{QpHost, QpId, Resources, Table, Ties};
+use super::{Entry, QpHost, QpId, Resources, Table, Ties};
 use crate::Error;
 use crate::schedule::Lists;
 
@@ -52,6 +52,16 @@ impl Qps {
             .find_mut(QpId(id.into()))
             .map(Box::as_mut)
             .filter(|queued| queued.ties.number == number)
+    }
+
+    /// Frees the send queue entries that a completion covers, as it leaves its queue.
+    #[inline(always)]
+    pub fn free_sends(&mut self, entry: &Entry) {
+        if entry.completion.frees > 0
+            && let Some(queued) = self.table.find_mut(entry.qp)
+        {
+            queued.qp.free_sends(entry.completion.frees);
+        }
     }
 
     pub fn insert(&mut self, make: impl FnOnce(QpId, Qpn) -> Queued) -> Result<&mut Queued, Error> {

@@ -90,11 +90,7 @@ impl Device {
         for position in 0..count {
             let Some(entry) = cq.entries.front() else { break };
             take(position, entry);
-            if entry.completion.frees > 0
-                && let Some(queued) = engine.qps.table.find_mut(entry.qp)
-            {
-                queued.qp.free_sends(entry.completion.frees);
-            }
+            engine.qps.free_sends(entry);
             cq.entries.pop_front();
         }
         if count > 0 && cq.entries.is_empty() {

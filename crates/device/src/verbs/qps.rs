@@ -123,7 +123,7 @@ impl Device {
                 signal_all,
                 self.port().mtu(),
             ),
-            ties: Ties { id, number, owner, domain, send_cq, receive_cq, srq, xrc_cq: None },
+            ties: Ties { id, number, owner, domain, send_cq, receive_cq, srq, xrc: None },
             lists: Default::default(),
         })?;
         Ok((queued.ties.id, queued.ties.number, capacity))

@@ -2,6 +2,7 @@
 
 use anyverbs_transport::{Domain, ReceiveQueue, Sge, limits};
 
+use crate::engine::Engine;
 use crate::objects::{Resources, Srq, Users};
 use crate::{CqId, Device, Error, Owner, SrqId};
 
@@ -83,8 +84,14 @@ impl Device {
 
     /// Destroys a queue that no QP uses.
     pub fn destroy_srq(&self, id: SrqId) -> Result<(), Error> {
-        let resources = &mut self.hold()?.resources;
+        let mut engine = self.hold()?;
+        let Engine { qps, resources, .. } = &mut *engine;
         let srq = resources.srqs.remove_unused(id, |srq| &srq.users)?;
+        if srq.xrc.is_some() {
+            for qp in qps.table.ids_where(|it| it.ties.xrc.is_some_and(|(last, _)| last == id)) {
+                qps.table.get(qp)?.ties.xrc = None;
+            }
+        }
         srq.owner.withdraw(&resources.sessions);
         count_users(resources, srq.queue.domain(), srq.xrc, false)
     }

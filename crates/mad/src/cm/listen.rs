@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use anyverbs_wire::Mtu;
 
 use super::endpoint::Listener;
-use super::ports::{Binding, Port};
+use super::ports::{Binding, Port, PortSpace};
 use super::{Cm, Endpoint, Stage};
 use crate::connection::{Request, RequestKind, Terms};
 use crate::format::IpHeader;
@@ -36,6 +36,11 @@ impl Cm {
         endpoint.binding = Some(alone);
         endpoint.stage = Stage::Listening(Listener { backlog, pending: BTreeSet::new(), network });
         Ok(())
+    }
+
+    /// How many ids listen on a port number, in any port space.
+    pub fn listeners(&self, number: u16) -> usize {
+        PortSpace::ALL.map(|space| self.ports.listeners(Port { space, number })).into_iter().sum()
     }
 
     /// Says that the program is being given the [`EventKind::ConnectRequest`] of this id, which

@@ -22,9 +22,11 @@ pub enum PortSpace {
 }
 
 impl PortSpace {
+    pub(super) const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Ib];
+
     /// Reads a value of `enum rdma_port_space`.
     pub fn from_code(code: u16) -> Option<Self> {
-        [Self::Tcp, Self::Udp, Self::Ib].into_iter().find(|&space| space as u16 == code)
+        Self::ALL.into_iter().find(|&space| space as u16 == code)
     }
 
     /// The one type of QP that it is for, if it is for only one.
@@ -152,6 +154,10 @@ impl Ports {
     /// The binding is held and not shared, so no two listeners cover one address.
     pub fn listen(&mut self, id: Id, binding: Binding) {
         self.0.entry(binding.port).or_default().listeners.push((binding.scope, id));
+    }
+
+    pub fn listeners(&self, port: Port) -> usize {
+        self.0.get(&port).map_or(0, |holders| holders.listeners.len())
     }
 
     pub fn listener(&self, port: Port, ip: IpAddr) -> Option<Id> {

@@ -16,10 +16,10 @@ macro_rules! next {
         ))
     }};
 }
-use next;
+pub(crate) use next;
 
 #[inline]
-fn find(found: &std::sync::atomic::AtomicUsize, name: &str) -> usize {
+pub(crate) fn find(found: &std::sync::atomic::AtomicUsize, name: &str) -> usize {
     use std::sync::atomic::Ordering::Relaxed;
     if found.load(Relaxed) == 0 {
         // SAFETY: the name ends in a zero.

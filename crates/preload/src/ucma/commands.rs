@@ -159,8 +159,8 @@ pub unsafe fn execute(channel: &CmChannel, command: &[u8]) -> Result<bool> {
             );
         }
         GET_EVENT => {
-            let Some(event) = channel.next_event()? else { return Ok(false) };
-            respond!(read::<u64>(body), events::response(channel, event)?);
+            let Some((event, view)) = channel.next_event()? else { return Ok(false) };
+            respond!(read::<u64>(body), events::response(channel.port(), event, &view.info));
         }
         SET_OPTION => {
             let command: rdma_ucm_set_option = read(body);

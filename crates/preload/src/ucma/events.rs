@@ -1,13 +1,12 @@
 //! Events as librdmacm reads them.
 
 use anyverbs_control::cm::{Event, News};
-use anyverbs_device::{CmChannel, Path};
-use anyverbs_mad::{DATAGRAM_QKEY, EventKind, Params, QpType};
+use anyverbs_device::{Path, Port};
+use anyverbs_mad::{DATAGRAM_QKEY, EventKind, IdInfo, Params, QpType};
 use anyverbs_wire::Qpn;
 
 use super::queries::address_vector;
 use crate::abi::*;
-use crate::boundary::Result;
 
 const ADDR_ERROR: u32 = 1;
 const MULTICAST_JOIN: u32 = 12;
@@ -47,21 +46,21 @@ fn datagram(data: &[u8], to: Option<(Qpn, u32, Path)>) -> rdma_ucm_ud_param {
 }
 
 pub fn response(
-    channel: &CmChannel,
+    port: &Port,
     Event { id, token, news }: Event,
-) -> Result<rdma_ucm_event_resp> {
-    let (port, info) = (channel.port(), channel.view(id)?.info);
+    info: &IdInfo,
+) -> rdma_ucm_event_resp {
     let mut out = rdma_ucm_event_resp { uid: token, id: id.0, ..Default::default() };
     let kind = match news {
         News::Cm(kind) => kind,
         News::AddressError(errno) => {
-            return Ok(rdma_ucm_event_resp { event: ADDR_ERROR, status: -errno, ..out });
+            return rdma_ucm_event_resp { event: ADDR_ERROR, status: -errno, ..out };
         }
         News::Joined(group, membership) => {
             let source_index = info.source.map_or(0, |source| port.index_of(source.ip().into()));
             let path = Path { dest: group.into(), source_index, hop_limit: 64, ..Path::default() };
             out.param.ud = datagram(&[], Some((Qpn::MULTICAST, DATAGRAM_QKEY, path)));
-            return Ok(rdma_ucm_event_resp { id: membership, event: MULTICAST_JOIN, ..out });
+            return rdma_ucm_event_resp { id: membership, event: MULTICAST_JOIN, ..out };
         }
     };
     (out.event, out.status) = (kind.code(), kind.status());
@@ -83,5 +82,5 @@ pub fn response(
         }
         _ => {}
     }
-    Ok(out)
+    out
 }

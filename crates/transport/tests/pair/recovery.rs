@@ -109,7 +109,7 @@ fn a_peer_known_to_be_behind_uses_up_no_retry() {
     pair.a.post(1, SEND, &[sge(0, 8)]);
     pair.run_for(Duration::from_millis(1));
     for second in 1..100 {
-        assert!(pair.a.qp.tick(Duration::from_secs(second), || true, &mut pair.a.host));
+        assert!(pair.a.qp.tick(Duration::from_secs(second), |_| true, &mut pair.a.host));
         pair.a.qp.deadline(Duration::from_secs(second), false);
     }
     assert_eq!(pair.a.qp.state(), State::Rts);

@@ -337,7 +337,7 @@ impl Pair {
         let (end, now, lossy) =
             (if from_a { &mut self.a } else { &mut self.b }, self.now, !self.whole_frames);
         let mut outbox = Outbox { whole: self.whole_frames, room: 5, frames: Vec::new() };
-        end.qp.tick(now, || false, &mut end.host);
+        end.qp.tick(now, |_| false, &mut end.host);
         let blocked = end.qp.transmit(&mut end.host, &mut outbox).is_err();
         let deadline = end.qp.deadline(now, lossy);
         for (header, payload, unit) in outbox.frames {

@@ -1,5 +1,6 @@
 /* Two ends, of which one does wrong or dies. The server is the target. */
 #include "common.h"
+#include <sys/resource.h>
 
 static const enum ibv_wr_opcode ONE_SIDED[] = { IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD };
 enum { LENGTH = 4 * PAGE };
@@ -139,4 +140,31 @@ static void stopped_peer(void)
 	GOOD(next_on(cq));
 }
 
-MAIN(CASE(bad_remote_memory), CASE(bad_local_memory), CASE(bad_receive), CASE(killed_peer), CASE(stopped_peer))
+/* The ring to the peer is never empty, which must not pass for the peer being slow. */
+static void deaf_qp_beside_a_stream(void)
+{
+	struct ibv_qp *stream = new_qp(IBV_QPT_RC), *other = new_qp(IBV_QPT_RC);
+	struct ibv_mr *mr = region(16 << 20, ALL);
+	struct end peer = connect_across(stream, mr), deaf = end_of(other, NULL);
+	swap(&deaf, sizeof deaf);
+	if (serving) return;
+	EQUAL(try_connect(other, deaf), 0);
+	post(other, empty_send());
+	struct ibv_sge all = entry(mr, 0, mr->length);
+	struct ibv_wc wc;
+	for (int i = 0; i < 8; i++) post(stream, request(IBV_WR_RDMA_WRITE, &all, 1, peer));
+	while ((wc = next_on(cq)).qp_num == stream->qp_num && !wc.status) post(stream, request(IBV_WR_RDMA_WRITE, &all, 1, peer));
+	CHECK(wc.qp_num == other->qp_num && wc.status == IBV_WC_RETRY_EXC_ERR);
+}
+
+/* The server cannot take the descriptors of the shared memory. */
+static void peer_without_descriptors(void)
+{
+	struct ibv_qp *qp = new_qp(IBV_QPT_RC);
+	if (serving) EQUAL(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 3, 3 }), 0);
+	connect_across(qp, NULL);
+	if (!serving) EQUAL(run(qp, empty_send()).status, IBV_WC_RETRY_EXC_ERR);
+}
+
+MAIN(CASE(bad_remote_memory), CASE(bad_local_memory), CASE(bad_receive), CASE(killed_peer), CASE(stopped_peer),
+     CASE(deaf_qp_beside_a_stream), CASE(peer_without_descriptors))

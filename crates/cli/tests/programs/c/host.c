@@ -43,6 +43,25 @@ static void an_unhandled_fault_still_ends_the_program(void)
 	CHECK(wait(&status) > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV);
 }
 
+static void a_thread_that_blocks_all_signals_is_guarded_too(void)
+{
+	sigset_t all;
+	sigfillset(&all);
+	CHECK(!pthread_sigmask(SIG_BLOCK, &all, NULL) && !sigprocmask(SIG_SETMASK, &all, NULL));
+	write_from_unmapped_memory_fails();
+}
+
+static volatile sig_atomic_t refused;
+static void poll_in_handler(int signal) { refused |= signal && ibv_poll_cq(cq, 1, &(struct ibv_wc){0}) < 0 && errno == EDEADLK; }
+
+static void a_verb_from_a_signal_handler_does_not_wait_for_itself(void)
+{
+	signal(SIGALRM, poll_in_handler);
+	ualarm(100, 100);
+	while (!refused) EQUAL(ibv_poll_cq(cq, 1, &(struct ibv_wc){0}), 0);
+	ualarm(0, 0);
+}
+
 static void loop_back(void)
 {
 	struct ibv_qp *a = new_qp(IBV_QPT_RC), *b = new_qp(IBV_QPT_RC);
@@ -149,4 +168,5 @@ static void stays_until_the_device_fails(void)
 MAIN(CASE(a_later_fault_handler_gets_the_programs_faults_only), CASE(an_unhandled_fault_still_ends_the_program),
      CASE(a_child_lives_and_the_parents_traffic_goes_on), CASE(the_daemon_is_not_the_programs_child),
      CASE(closing_gives_back_every_descriptor), CASE(a_waiting_thread_can_be_cancelled), CASE(registration_checks_the_memory),
-     CASE(a_peer_on_another_host_needs_the_network), CASE(stays_until_the_device_fails))
+     CASE(a_peer_on_another_host_needs_the_network), CASE(stays_until_the_device_fails),
+     CASE(a_thread_that_blocks_all_signals_is_guarded_too), CASE(a_verb_from_a_signal_handler_does_not_wait_for_itself))

@@ -187,7 +187,18 @@ static void threads_share_every_object(void)
 	EQUAL(*(uint64_t *)words->addr, THREADS * ADDS);
 }
 
-MAIN(CASE(refused_posts_name_the_first_request_not_posted), CASE(a_queue_holds_millions_of_completions_in_order),
+static void a_queue_that_ignores_overruns_frees_what_it_drops(void)
+{
+	struct ibv_cq_init_attr_ex spec = { .cqe = 1, .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS, .flags = IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN };
+	cq = ibv_cq_ex_to_cq(MADE(ibv_create_cq_ex(context, &spec)));
+	struct ibv_qp *a = new_qp(IBV_QPT_UC);
+	connect_both(a, new_qp(IBV_QPT_UC));
+	for (int i = 0; i < 500; i++) post(a, request(IBV_WR_RDMA_WRITE, NULL, 0, end_of(a, NULL)));
+	EQUAL(state_of(a), IBV_QPS_RTS);
+}
+
+MAIN(CASE(a_queue_that_ignores_overruns_frees_what_it_drops),
+     CASE(refused_posts_name_the_first_request_not_posted), CASE(a_queue_holds_millions_of_completions_in_order),
      CASE(a_channel_fires_once_for_each_arming), CASE(a_resize_keeps_completions_in_order),
      CASE(an_overrun_is_reported_and_stops_the_queues_users), CASE(a_shared_queue_reports_its_limit_and_outlives_a_qp),
      CASE(a_drain_ends_with_an_event), CASE(threads_share_every_object))

@@ -155,13 +155,18 @@ static void watched_writes(void)
 }
 
 /* The server exits on its completion, with nothing destroyed. Its ACK must still arrive. */
-static void hasty_receiver(void)
+static void leave_at_once(void (*leave)(int))
 {
 	struct ibv_qp *qp = new_qp(IBV_QPT_RC);
 	connect_across(qp, NULL);
 	if (serving) post_receive(qp, 0, NULL, 0); else post(qp, empty_send());
+	puts("passed, if the status is 0");
 	GOOD(next_on(cq));
-	exit(puts("passed") < 0);
+	leave(0);
 }
 
-MAIN(CASE(rc_messages), CASE(uc_messages), CASE(datagrams), CASE(full_queues), CASE(watched_writes), CASE(hasty_receiver))
+static void hasty_receiver(void) { leave_at_once(exit); }
+static void abrupt_receiver(void) { leave_at_once(_exit); }
+
+MAIN(CASE(rc_messages), CASE(uc_messages), CASE(datagrams), CASE(full_queues), CASE(watched_writes), CASE(hasty_receiver),
+     CASE(abrupt_receiver))

@@ -1,0 +1,156 @@
+//! A lock that knows its holder.
+//!
+//! Programs call verbs from signal handlers, mostly to clean up, and one that polls is nearly always
+//! inside a verb when the signal comes. With an ordinary lock the handler would wait for itself.
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::*};
+
+use rustix::thread::futex;
+
+const FREE: usize = 0;
+/// Set beside the holder, whose address is even, when another thread may be asleep.
+const WANTED: usize = 1;
+/// Tries before a thread sleeps. Most holders are done sooner than a system call would be.
+const SPINS: u32 = 100;
+
+/// A value that one thread has at a time.
+#[derive(Debug)]
+pub struct Lock<T> {
+    holder: AtomicUsize,
+    /// Counts the releases that had to wake someone. Threads sleep on it.
+    wakings: AtomicU32,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the value is reached only through a guard, of which there is one at a time.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+/// The calling thread holds the lock already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reentered;
+
+/// The value, until this is dropped.
+pub struct Guard<'a, T> {
+    lock: &'a Lock<T>,
+    _stays_on_its_thread: PhantomData<*mut T>,
+}
+
+impl<T> Lock<T> {
+    /// A lock that is free.
+    pub const fn new(value: T) -> Self {
+        Self {
+            holder: AtomicUsize::new(FREE),
+            wakings: AtomicU32::new(0),
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    #[inline(always)]
+    fn take(&self, holder: usize) -> Result<Guard<'_, T>, usize> {
+        self.holder.compare_exchange(FREE, holder, SeqCst, SeqCst)?;
+        Ok(Guard { lock: self, _stays_on_its_thread: PhantomData })
+    }
+
+    /// Takes the lock if it is free.
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.take(crate::arch::thread()).ok()
+    }
+
+    /// Waits for the lock, unless that would be for ever.
+    #[inline(always)]
+    pub fn lock(&self) -> Result<Guard<'_, T>, Reentered> {
+        let me = crate::arch::thread();
+        self.take(me).or_else(|holder| self.wait(me, holder))
+    }
+
+    #[cold]
+    fn wait(&self, me: usize, holder: usize) -> Result<Guard<'_, T>, Reentered> {
+        if holder & !WANTED == me {
+            return Err(Reentered);
+        }
+        for _ in 0..SPINS {
+            if self.holder.load(Relaxed) == FREE
+                && let Ok(guard) = self.take(me)
+            {
+                return Ok(guard);
+            }
+            std::hint::spin_loop();
+        }
+        loop {
+            // Read first: a release after the mark below changes it, and the sleep then ends at once.
+            let seen = self.wakings.load(SeqCst);
+            // Others may still be asleep, so whoever gets here passes the mark on.
+            match self.take(me | WANTED) {
+                Ok(guard) => return Ok(guard),
+                Err(holder) => {
+                    if self.holder.compare_exchange(holder, holder | WANTED, SeqCst, SeqCst).is_ok()
+                    {
+                        // However the sleep ends, the next try tells.
+                        let _ = futex::wait(&self.wakings, futex::Flags::PRIVATE, seen, None);
+                    }
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn wake(&self) {
+        self.wakings.fetch_add(1, SeqCst);
+        let _ = futex::wake(&self.wakings, futex::Flags::PRIVATE, 1);
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: this is the only guard.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this is the only guard.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.lock.holder.swap(FREE, SeqCst) & WANTED != 0 {
+            self.lock.wake();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_holder_is_refused_and_others_wait_their_turn() {
+        let lock = Lock::new(0u32);
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| {
+                    for round in 0..20_000 {
+                        let mut guard = lock.lock().unwrap();
+                        assert_eq!(lock.lock().err(), Some(Reentered));
+                        if round % 1000 == 0 {
+                            std::thread::yield_now();
+                        }
+                        *guard += 1;
+                    }
+                });
+            }
+        });
+        assert_eq!(*lock.try_lock().unwrap(), 160_000);
+    }
+}
