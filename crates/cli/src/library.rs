@@ -1,5 +1,6 @@
 //! The embedded preload library, put where the loader can read it.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::IntoRawFd;
@@ -10,12 +11,25 @@ use std::path::{Path, PathBuf};
 use anyverbs_sys::user_folder;
 use rustix::fs::{MemfdFlags, StatVfsMountFlags};
 
-const BYTES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
+pub const BYTES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 const NAME: &str = concat!("libanyverbs-", env!("PRELOAD_HASH"), ".so");
 
-/// The path of the library. It is written once for each user and version.
+/// The path of the library, for this process and its children.
 pub fn unpack() -> io::Result<PathBuf> {
-    user_folder::candidates().find_map(|folder| store(&folder).ok()).map_or_else(in_memory, Ok)
+    on_disk().map_or_else(in_memory, Ok)
+}
+
+/// A path that outlasts this process. It is written once for each user and version.
+pub fn on_disk() -> Option<PathBuf> {
+    user_folder::candidates().find_map(|folder| store(&folder).ok())
+}
+
+/// Whether a path is that of the library, in any version.
+pub fn is_ours(path: &[u8]) -> bool {
+    let path = Path::new(OsStr::from_bytes(path));
+    let file = fs::read_link(path).unwrap_or_else(|_| path.into());
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    name.trim_start_matches("memfd:").starts_with("libanyverbs-")
 }
 
 fn store(folder: &Path) -> io::Result<PathBuf> {

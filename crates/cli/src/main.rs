@@ -4,8 +4,11 @@
 #![no_main]
 
 mod daemon;
+mod env;
 mod library;
+mod reach;
 mod run;
+mod settings;
 mod stat;
 
 use std::ffi::c_int;
@@ -23,6 +26,8 @@ const FAILED: c_int = 125;
 enum Command {
     /// Run a command, and its children, on the software device anyverbs0
     Run(run::Run),
+    /// Print the variables that put a whole shell on the device: eval "$(anyverbs env)"
+    Env(settings::Settings),
     /// Print the counters of a fabric
     Stat(Fabric),
     /// Serve the fabric whose socket is standard input
@@ -42,6 +47,7 @@ struct Fabric {
 extern "C" fn main() -> c_int {
     let outcome = match Command::parse() {
         Command::Run(run) => run.exec(),
+        Command::Env(settings) => env::print(settings).map(|()| 0),
         Command::Stat(fabric) => stat::print(&fabric.name).map(|()| 0),
         Command::Daemon => daemon::serve().map(|()| 0),
     };

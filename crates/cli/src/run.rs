@@ -5,20 +5,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::{env, io, ptr};
 
 use anyhow::Context;
-use anyverbs_device::{Config, Device};
 
-use crate::{Fabric, library};
-
-const PRELOAD: &str = "LD_PRELOAD";
+use crate::settings::Settings;
+use crate::{library, reach};
 
 #[derive(clap::Args)]
 pub struct Run {
-    /// Open UDP port 4791 on this interface, for peers on other hosts
-    #[arg(long, value_name = "IFACE", env = Config::NET)]
-    net: Option<String>,
-
     #[command(flatten)]
-    fabric: Fabric,
+    settings: Settings,
 
     /// The command and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
@@ -28,27 +22,11 @@ pub struct Run {
 impl Run {
     /// Returns only if the command cannot be started, with the status that a shell would give.
     pub fn exec(self) -> anyhow::Result<c_int> {
-        let program = env::current_exe().context("cannot find this program's own file")?;
-        let config =
-            Config { fabric: self.fabric.name, net: self.net, program: Some(program.clone()) };
-        if config.net.is_some() {
-            // So that a wrong interface or a taken port is told now, and not as some verb's failure.
-            Device::open(&config)?;
-        }
-
-        // Ours comes last, since sanitizers insist on being first.
         let library = library::unpack().context("cannot unpack the preload library")?;
-        let mut preload = env::var_os(PRELOAD).unwrap_or_default();
-        if !env::split_paths(&preload).any(|path| path == library) {
-            preload.push(if preload.is_empty() { "" } else { ":" });
-            preload.push(library);
+        let ours = self.settings.variables(&library)?;
+        if let Some(obstacle) = reach::obstacle(&self.command[0]) {
+            anyverbs_device::report(format_args!("warning: {obstacle}"));
         }
-        let mut ours = vec![
-            (PRELOAD, preload),
-            (Config::PROGRAM, program.into()),
-            (Config::FABRIC, config.fabric.to_string().into()),
-        ];
-        ours.extend(config.net.map(|net| (Config::NET, net.into())));
         let inherited =
             env::vars_os().filter(|(name, _)| ours.iter().all(|(ours, _)| name != ours));
         let variables =

@@ -256,10 +256,8 @@ fn way(port: &Port, given: Option<IpAddr>, dest: IpAddr) -> Result<(IpAddr, Mtu)
     let loopback =
         if dest.is_ipv4() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };
     if dest.is_unspecified() || port.is_local(dest.into()) {
-        return Ok((
-            given.unwrap_or(if dest.is_unspecified() { loopback } else { dest }),
-            port.mtu(),
-        ));
+        let dest = if dest.is_unspecified() { loopback } else { dest };
+        return checked_way(port, given.unwrap_or(dest), dest);
     }
     let ours: Vec<_> =
         port.network().into_iter().filter(|own| own.ip.is_ipv4() == dest.is_ipv4()).collect();
@@ -278,6 +276,10 @@ fn way(port: &Port, given: Option<IpAddr>, dest: IpAddr) -> Result<(IpAddr, Mtu)
             source = chosen;
         }
     }
+    checked_way(port, source, dest)
+}
+
+fn checked_way(port: &Port, source: IpAddr, dest: IpAddr) -> Result<(IpAddr, Mtu), Error> {
     port.route(&Path {
         dest: dest.into(),
         source_index: port.index_of(source.into()),

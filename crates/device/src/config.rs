@@ -1,6 +1,7 @@
 //! What a device is opened with, and how `anyverbs run` passes that to its command.
 
 use std::env;
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyverbs_control::{FabricName, NameError};
@@ -8,7 +9,7 @@ use anyverbs_control::{FabricName, NameError};
 use crate::Error;
 
 /// The choices that hold for the whole of a process.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Config {
     /// The fabric to join.
     pub fabric: FabricName,
@@ -16,6 +17,28 @@ pub struct Config {
     pub net: Option<String>,
     /// The `anyverbs` command, to start as the daemon if there is none.
     pub program: Option<PathBuf>,
+    /// The name of the first device.
+    pub device_name: String,
+    /// How many devices are listed. They are all one engine, with one port.
+    pub devices: u8,
+    /// The GID table repeats its first address up to this index.
+    pub gid_index: u8,
+    /// Whether peers on this host are reached over UDP too.
+    pub wire: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            fabric: FabricName::default(),
+            net: None,
+            program: None,
+            device_name: "anyverbs0".into(),
+            devices: 1,
+            gid_index: 0,
+            wire: false,
+        }
+    }
 }
 
 impl Config {
@@ -25,15 +48,114 @@ impl Config {
     pub const NET: &str = "ANYVERBS_NET";
     /// The variable that holds [`program`](Self::program).
     pub const PROGRAM: &str = "ANYVERBS_PROGRAM";
+    /// The variable that holds [`device_name`](Self::device_name).
+    pub const DEVICE_NAME: &str = "ANYVERBS_DEVICE_NAME";
+    /// The variable that holds [`devices`](Self::devices).
+    pub const DEVICES: &str = "ANYVERBS_DEVICES";
+    /// The variable that holds [`gid_index`](Self::gid_index).
+    pub const GID_INDEX: &str = "ANYVERBS_GID_INDEX";
+    /// The variable that holds [`wire`](Self::wire).
+    pub const WIRE: &str = "ANYVERBS_WIRE";
 
-    /// Reads the variables. An empty one counts as unset.
+    /// The limit on [`devices`](Self::devices).
+    pub const MOST_DEVICES: u8 = 16;
+
+    /// Reads the process's variables.
     pub fn from_env() -> Result<Self, Error> {
-        let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
-        let fabric = variable(Self::FABRIC).map(|name| name.to_str().ok_or(NameError)?.parse());
+        Self::from_variables(|name| env::var_os(name))
+    }
+
+    /// Reads the variables that `lookup` gives. An empty one counts as unset.
+    pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, Error> {
+        let (given, usual) = (Variables(&lookup), Self::default());
+        let fabric = given.get(Self::FABRIC).map(|name| name.to_str().ok_or(NameError)?.parse());
         Ok(Self {
-            fabric: fabric.transpose()?.unwrap_or_default(),
-            net: variable(Self::NET).map(|name| name.to_string_lossy().into_owned()),
-            program: variable(Self::PROGRAM).map(PathBuf::from),
+            fabric: fabric.transpose()?.unwrap_or(usual.fabric),
+            net: given.get(Self::NET).map(|name| name.to_string_lossy().into_owned()),
+            program: given.get(Self::PROGRAM).map(PathBuf::from),
+            device_name: given
+                .parse(Self::DEVICE_NAME, "up to 48 letters, digits, `_` and `-`", device_name)?
+                .unwrap_or(usual.device_name),
+            devices: given
+                .parse(Self::DEVICES, "a number from 1 to 16", number(1, Self::MOST_DEVICES))?
+                .unwrap_or(usual.devices),
+            gid_index: given
+                .parse(Self::GID_INDEX, "a number from 0 to 31", number(0, 31))?
+                .unwrap_or(usual.gid_index),
+            wire: given.switch(Self::WIRE)?,
         })
+    }
+
+    /// The name of each device. The number at the end of the first one's counts up.
+    pub fn device_names(&self) -> impl Iterator<Item = String> {
+        let stem = self.device_name.trim_end_matches(|it: char| it.is_ascii_digit());
+        let digits = &self.device_name[stem.len()..];
+        let (stem, first, width) = match digits.parse::<u32>() {
+            Ok(first) => (stem, u64::from(first), digits.len()),
+            Err(_) => (self.device_name.as_str(), 0, 0),
+        };
+        let later =
+            (1..u64::from(self.devices)).map(move |n| format!("{stem}{:0width$}", first + n));
+        std::iter::once(self.device_name.clone()).chain(later)
+    }
+}
+
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
+
+impl Variables<'_> {
+    fn get(&self, name: &str) -> Option<OsString> {
+        self.0(name).filter(|value| !value.is_empty())
+    }
+
+    /// `takes` tells the user what `parse` accepts.
+    fn parse<T>(
+        &self,
+        name: &'static str,
+        takes: &'static str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let parsed = |value: OsString| {
+            value.to_str().and_then(&parse).ok_or(Error::Setting { name, takes, value })
+        };
+        self.get(name).map(parsed).transpose()
+    }
+
+    fn switch(&self, name: &'static str) -> Result<bool, Error> {
+        let on = self.parse(name, "1, true, 0 or false", |text| match text {
+            "1" | "true" => Some(true),
+            "0" | "false" => Some(false),
+            _ => None,
+        })?;
+        Ok(on.unwrap_or(false))
+    }
+}
+
+/// The option of `anyverbs run` that sets a variable.
+pub(crate) fn option_of(variable: &str) -> String {
+    variable.replacen("ANYVERBS_", "--", 1).replace('_', "-").to_lowercase()
+}
+
+fn number(least: u8, most: u8) -> impl Fn(&str) -> Option<u8> {
+    move |text| text.parse().ok().filter(|number| (least..=most).contains(number))
+}
+
+/// It becomes a folder's name, and programs put it in lists with `,` and `:`.
+fn device_name(text: &str) -> Option<String> {
+    let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+    (plain && text.len() <= 48).then(|| text.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn further_devices_count_up_from_the_first() {
+        for (first, second) in
+            [("mlx5_0", "mlx5_1"), ("rxe9", "rxe10"), ("hca", "hca1"), ("ib007", "ib008")]
+        {
+            let config = Config { device_name: first.into(), devices: 2, ..Config::default() };
+            assert_eq!(config.device_names().collect::<Vec<_>>(), [first, second]);
+        }
     }
 }

@@ -23,9 +23,6 @@ use crate::engine::Engine;
 use crate::links::{Links, Shm, Udp};
 use crate::{Config, Error, Port, exit, progress};
 
-/// The device's name.
-pub const NAME: &str = "anyverbs0";
-
 /// How long a port may take to come free after the program that held it has ended.
 const HANDOVER: Duration = Duration::from_millis(300);
 
@@ -106,7 +103,7 @@ fn join(
 impl Device {
     /// Joins a fabric.
     pub fn open(config: &Config) -> Result<Self, Error> {
-        let port = Port::new(config.net.as_deref())?;
+        let port = Port::new(config)?;
         let (daemon, board) = config.fabric.connect(config.program.as_deref())?;
         let (daemon, board, doorbell) = (Arc::new(daemon), Arc::new(board), Doorbell::new()?);
         let (slot, sockets) = join(&daemon, &port.network(), &doorbell)?;
@@ -114,7 +111,7 @@ impl Device {
         let counters = Counters { board: board.clone(), slot };
         let mut shm = Shm::new(daemon.clone(), counters.clone());
         shm.link_to_self(&doorbell)?;
-        let links = Links::new(shm, Udp::new(&port.network(), sockets, counters.clone())?);
+        let links = Links::new(shm, Udp::new(&port, sockets, counters.clone())?);
         let engine = Lock::new(Engine::new(links, counters));
         let shared = Arc::new(Shared { engine, doorbell, daemon, closing: AtomicBool::new(false) });
         exit::remember(&shared);

@@ -1,5 +1,6 @@
 //! Why a verb was refused. Its message and its errno both come from here.
 
+use std::ffi::OsString;
 use std::io;
 use std::net::IpAddr;
 
@@ -14,6 +15,8 @@ use rustix::io::Errno;
 pub enum Error {
     #[error(transparent)]
     Name(#[from] NameError),
+    #[error("{} (or {name}) takes {takes}, not {value:?}", crate::config::option_of(name))]
+    Setting { name: &'static str, takes: &'static str, value: OsString },
     #[error(transparent)]
     Connect(#[from] ConnectError),
     #[error(transparent)]
@@ -82,6 +85,10 @@ pub enum Error {
     )]
     WrongSource(Gid, Gid),
     #[error(
+        "--wire cannot reach {0}, since nothing listens there; use an address of loopback or of the --net interface, of the same IP version at both ends"
+    )]
+    OffWire(Gid),
+    #[error(
         "a path MTU of {0} does not fit the --net interface; use at most {1}, or raise the interface's MTU"
     )]
     PathMtu(u32, u32),
@@ -106,7 +113,9 @@ impl Error {
             Self::Unsupported(_) => Errno::OPNOTSUPP,
             Self::Unmapped | Self::Denied(Denial::Range) => Errno::FAULT,
             Self::Overrun => Errno::OVERFLOW,
-            Self::NoNetwork(_) | Self::WrongSource(..) | Self::NoRoute(_) => Errno::NETUNREACH,
+            Self::NoNetwork(_) | Self::WrongSource(..) | Self::OffWire(_) | Self::NoRoute(_) => {
+                Errno::NETUNREACH
+            }
             Self::NotLocal(_) => Errno::ADDRNOTAVAIL,
             Self::Cm(refusal) => return refusal.errno,
             _ => Errno::INVAL,
@@ -119,6 +128,8 @@ impl Error {
         matches!(
             self,
             Self::Name(_)
+                | Self::Setting { .. }
+                | Self::OffWire(_)
                 | Self::Connect(_)
                 | Self::Refused(_)
                 | Self::UnknownInterface(..)

@@ -22,7 +22,7 @@ mod verbs;
 
 pub use cm::CmChannel;
 pub use config::Config;
-pub use device::{Device, NAME};
+pub use device::Device;
 pub use error::Error;
 pub use exit::before_exit;
 pub use objects::{

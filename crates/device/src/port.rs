@@ -7,7 +7,7 @@ use anyverbs_sys::interfaces::{self, Address};
 use anyverbs_transport::{Route, limits};
 use anyverbs_wire::{Gid, Mtu};
 
-use crate::Error;
+use crate::{Config, Error};
 
 /// IPv6, UDP, the longest transport headers that have a payload, and the CRC, rounded up.
 const OVERHEAD: u32 = 96;
@@ -47,9 +47,12 @@ impl From<Route> for Path {
 /// The port as it was when the device was opened.
 #[derive(Clone, Debug)]
 pub struct Port {
-    /// The addresses of the network interface come first.
+    /// The addresses of the network interface come first, after the repeats of the very first.
     addresses: Vec<GidEntry>,
+    repeats: u8,
+    /// How many of the entries have a socket, with the repeats.
     on_network: usize,
+    wire: bool,
     mtu: Mtu,
 }
 
@@ -58,8 +61,10 @@ fn is_link_local(ip: IpAddr) -> bool {
 }
 
 impl Port {
-    /// Reads the host's addresses. `net` is the interface that reaches other hosts.
-    pub fn new(net: Option<&str>) -> Result<Self, Error> {
+    /// Reads the host's addresses.
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        let &Config { gid_index: repeats, wire, .. } = config;
+        let net = config.net.as_deref();
         let mut all = interfaces::addresses()?;
         // Shared memory needs no interface, so this address is there even while loopback is down.
         let loopback = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -71,16 +76,18 @@ impl Port {
         let chosen = |address: &Address| {
             net.is_some_and(|net| address.interface.split(':').next() == Some(net))
         };
+        let listens = |address: &Address| chosen(address) || (wire && address.ip.is_loopback());
         all.sort_by_key(|it| {
-            (!chosen(it), it.ip != loopback, it.ip.is_ipv6(), is_link_local(it.ip))
+            (!chosen(it), !listens(it), it.ip != loopback, it.ip.is_ipv6(), is_link_local(it.ip))
         });
-        let on_network = all.iter().filter(|address| chosen(address)).count().min(limits::GIDS);
+        all.splice(..0, vec![all[0].clone(); repeats.into()]);
+        let on_network = all.iter().filter(|address| listens(address)).count().min(limits::GIDS);
 
         let mut mtu = Mtu::B4096;
         if let Some(net) = net {
             let bytes = interfaces::mtu(net)
                 .map_err(|_| Error::UnknownInterface(net.into(), choices.clone()))?;
-            if on_network == 0 {
+            if !chosen(&all[0]) {
                 return Err(Error::NoAddress(net.into(), choices));
             }
             let fitting =
@@ -89,12 +96,13 @@ impl Port {
         }
         let entry =
             |it: Address| GidEntry { gid: it.ip.into(), interface: it.interface, index: it.index };
-        Ok(Self { addresses: all.into_iter().map(entry).collect(), on_network, mtu })
+        Ok(Self { addresses: all.into_iter().map(entry).collect(), repeats, on_network, wire, mtu })
     }
 
     /// The GID table.
     pub fn gids(&self) -> &[GidEntry] {
-        &self.addresses[..self.addresses.len().min(limits::GIDS)]
+        let usable = if self.wire { self.on_network } else { self.addresses.len() };
+        &self.addresses[..usable.min(limits::GIDS)]
     }
 
     /// The active MTU.
@@ -108,10 +116,20 @@ impl Port {
         0x02 << 56 | (address as u64 ^ (address >> 72) as u64) & u64::MAX >> 8
     }
 
+    /// The GUID of the device at this position in the list.
+    pub fn guid_of(&self, device: u8) -> u64 {
+        self.guid() ^ u64::from(device) << 58
+    }
+
+    /// How many entries of the GID table come before those of [`network`](Self::network).
+    pub(crate) fn repeats(&self) -> u8 {
+        self.repeats
+    }
+
     /// The addresses on which other hosts reach us. They are the first of the GID table.
     pub(crate) fn network(&self) -> Vec<NetAddress> {
         let address = |entry: &GidEntry| NetAddress { ip: entry.gid.ip(), interface: entry.index };
-        self.addresses[..self.on_network].iter().map(address).collect()
+        self.addresses[..self.on_network].iter().skip(self.repeats.into()).map(address).collect()
     }
 
     /// Whether an address is one of this host's.
@@ -132,8 +150,15 @@ impl Port {
         }
         let reaches_out = usize::from(source_index) < self.on_network
             && source.ip().is_ipv4() == dest.ip().is_ipv4();
-        let local = self.is_local(dest) || (dest.ip().is_multicast() && !reaches_out);
-        match (local || reaches_out, self.on_network) {
+        let here = self.is_local(dest);
+        if here && self.wire && !(reaches_out && gids.iter().any(|entry| entry.gid == dest)) {
+            return Err(Error::OffWire(dest));
+        }
+        // Loopback is on the network only for the sake of `wire`, and leads nowhere else.
+        let confined = |gid: Gid| self.wire && gid.ip().is_loopback();
+        let reaches_out = reaches_out && (here || !confined(source));
+        let local = (here && !self.wire) || (dest.ip().is_multicast() && !reaches_out);
+        match (local || reaches_out, self.on_network == 0 || confined(gids[0].gid)) {
             (true, _) => Ok(Route {
                 source,
                 dest,
@@ -143,8 +168,8 @@ impl Port {
                 source_index,
                 local,
             }),
-            (false, 0) => Err(Error::NoNetwork(dest)),
-            (false, _) => Err(Error::WrongSource(dest, source)),
+            (false, true) => Err(Error::NoNetwork(dest)),
+            (false, false) => Err(Error::WrongSource(dest, source)),
         }
     }
 }

@@ -10,7 +10,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use anyverbs_device::{Config, NAME, Port};
+use anyverbs_device::{Config, Port};
 use anyverbs_sys::user_folder;
 
 use crate::boundary::{Result, attempt};
@@ -18,7 +18,6 @@ use crate::process::PerProcess;
 use crate::verbs::{PART, VENDOR};
 
 const PREFIXES: [&str; 3] = ["/sys/class/infiniband", "/sys/class/misc/rdma_cm", "/dev/infiniband"];
-const NODES: [&str; 2] = ["rdma_cm", "uverbs0"];
 
 #[inline]
 pub fn is_ours(path: &CStr) -> bool {
@@ -49,18 +48,19 @@ fn colon_groups(bytes: &[u8]) -> String {
         .join(":")
 }
 
-/// Each file's path and its one line.
-fn files(port: &Port) -> Vec<(String, String)> {
-    let (device, guid) =
-        (format!("sys/class/infiniband/{NAME}"), colon_groups(&port.guid().to_be_bytes()));
+/// The path and the one line of each file of the device at this position in the list.
+fn files(port: &Port, position: u8, name: &str) -> Vec<(String, String)> {
+    let device = format!("sys/class/infiniband/{name}");
+    let guid = colon_groups(&port.guid_of(position).to_be_bytes());
     let (first, interface) = (format!("{device}/ports/1"), &port.gids()[0]);
     let (vendor, part, index) =
         (format!("{VENDOR:#06x}"), format!("{PART:#06x}"), interface.index.to_string());
-    let folders: [(&str, &[(&str, &str)]); 7] = [
+    let folders: [(&str, &[(&str, &str)]); 8] = [
         ("sys/class/misc/rdma_cm", &[("abi_version", "4")]),
+        ("sys/class/infiniband_verbs", &[("abi_version", "6")]),
         (
-            "sys/class/infiniband_verbs",
-            &[("abi_version", "6"), ("uverbs0/ibdev", NAME), ("uverbs0/abi_version", "1")],
+            &format!("sys/class/infiniband_verbs/uverbs{position}"),
+            &[("ibdev", name), ("abi_version", "1")],
         ),
         (
             &device,
@@ -120,7 +120,11 @@ fn files(port: &Port) -> Vec<(String, String)> {
 }
 
 fn write_tree() -> Result<PathBuf> {
-    let files = files(&Port::new(Config::from_env()?.net.as_deref())?);
+    let config = Config::from_env()?;
+    let port = Port::new(&config)?;
+    let devices = (0..).zip(config.device_names());
+    let files: Vec<_> =
+        devices.flat_map(|(position, name)| files(&port, position, &name)).collect();
     let name =
         format!("files-{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(&files));
     let folder =
@@ -137,7 +141,8 @@ fn write_tree() -> Result<PathBuf> {
             .and_then(|()| make(&scratch))
             .and_then(|()| fs::rename(&scratch, path))
     };
-    for node in NODES {
+    let nodes = (0..config.devices).map(|position| format!("uverbs{position}"));
+    for node in nodes.chain(["rdma_cm".into()]) {
         place(&root.join("dev/infiniband").join(node), &|at| symlink("/dev/null", at))?;
     }
     for (path, line) in &files {

@@ -7,12 +7,12 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
-use anyverbs_device::{AsyncEvent, Config, Device, Error, NAME, Owner, Port, SessionId};
+use anyverbs_device::{AsyncEvent, Config, Device, Error, Owner, Port, SessionId};
 use anyverbs_sys::events::EventQueue;
 
 use super::{cq, cq_ex, device_memory, domains, memory, post, qp, query, srq};
 use crate::abi::*;
-use crate::boundary::{Result, c_text, minus_one, or_null};
+use crate::boundary::{Result, attempt, c_text, minus_one, or_null};
 use crate::object::{Handle, Object};
 use crate::process::{self, PerProcess};
 
@@ -24,21 +24,35 @@ pub const VECTORS: u32 = 64;
 #[repr(C)]
 struct Padded(ibv_device, [u64; 128]);
 
-static mut DEVICE: Padded = Padded(
-    ibv_device {
-        _ops: [ptr::null(); 2],
-        node_type: 1,
-        transport_type: 0,
-        name: c_text(NAME),
-        dev_name: c_text("uverbs0"),
-        dev_path: c_text("/sys/class/infiniband_verbs/uverbs0"),
-        ibdev_path: c_text("/sys/class/infiniband/anyverbs0"),
-    },
-    [0; 128],
-);
+/// Pointers to devices, and then nulls.
+type DeviceList = [usize; Config::MOST_DEVICES as usize + 1];
 
-fn the_device() -> *const ibv_device {
-    (&raw mut DEVICE).cast()
+/// The address of each listed device. They are never freed, since programs keep them.
+fn devices() -> Result<&'static [usize]> {
+    static DEVICES: OnceLock<Vec<usize>> = OnceLock::new();
+    if let Some(devices) = DEVICES.get() {
+        return Ok(devices);
+    }
+    let make = |(index, name): (usize, String)| {
+        let device = ibv_device {
+            _ops: [ptr::null(); 2],
+            node_type: 1,
+            transport_type: 0,
+            name: c_text(&name),
+            dev_name: c_text(&format!("uverbs{index}")),
+            dev_path: c_text(&format!("/sys/class/infiniband_verbs/uverbs{index}")),
+            ibdev_path: c_text(&format!("/sys/class/infiniband/{name}")),
+        };
+        Box::into_raw(Box::new(Padded(device, [0; 128]))).expose_provenance()
+    };
+    let config = Config::from_env()?;
+    Ok(DEVICES.get_or_init(|| config.device_names().enumerate().map(make).collect()))
+}
+
+/// The GUID of a listed device.
+fn guid(device: *const ibv_device, port: &Port) -> Result<u64> {
+    let index = devices()?.iter().position(|&listed| listed == device.addr());
+    Ok(port.guid_of(index.ok_or(Error::Unknown("device"))? as u8))
 }
 
 /// A context's part in the device of one process.
@@ -57,6 +71,7 @@ impl Session {
 
 pub struct Own {
     pub port: Port,
+    pub guid: u64,
     /// No command goes through it, but programs expect to find a descriptor there.
     command_file: File,
     /// A forked child that goes on using the context gets a session of its own.
@@ -105,13 +120,15 @@ impl MaybeContext {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_list(
     count: Option<&mut MaybeUninit<c_int>>,
-) -> *mut [*const ibv_device; 2] {
-    count.map(|count| count.write(1));
-    Box::into_raw(Box::new([the_device(), ptr::null()]))
+) -> Option<Box<DeviceList>> {
+    let devices = attempt(devices);
+    count.map(|count| count.write(devices.map_or(0, |devices| devices.len() as c_int)));
+    let devices = devices.ok()?;
+    Some(Box::new(std::array::from_fn(|index| devices.get(index).copied().unwrap_or(0))))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_free_device_list(_list: Option<Box<[*const ibv_device; 2]>>) {}
+extern "C" fn ibv_free_device_list(_list: Option<Box<DeviceList>>) {}
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_name(device: &ibv_device) -> *const c_char {
@@ -125,13 +142,13 @@ extern "C" fn ibv_get_device_index(_: *const ibv_device) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_device_guid(_: *const ibv_device) -> u64 {
-    or_null(|| Ok(Port::new(Config::from_env()?.net.as_deref())?.guid().to_be()))
+extern "C" fn ibv_get_device_guid(device: *const ibv_device) -> u64 {
+    or_null(|| Ok(guid(device, &Port::new(&Config::from_env()?)?)?.to_be()))
 }
 
 /// The installed libibverbs' private table, with every entry "unsupported". A verb that is newer
 /// than this library runs its code on our context, and goes through that table.
-fn stock_table() -> *mut c_void {
+fn stock_table(device: *const ibv_device) -> *mut c_void {
     type Allocate =
         unsafe extern "C" fn(*const ibv_device, c_int, usize, *const c_void, u32) -> *const usize;
     const WORDS: usize = 1024;
@@ -151,21 +168,21 @@ fn stock_table() -> *mut c_void {
             return 0;
         };
         let Some(words) =
-            allocate(the_device(), -1, WORDS * 8, ptr::null(), 0).cast::<[usize; WORDS]>().as_ref()
+            allocate(device, -1, WORDS * 8, ptr::null(), 0).cast::<[usize; WORDS]>().as_ref()
         else {
             return 0;
         };
         let back = (offset_of!(verbs_context, context) - offset_of!(verbs_context, private)) / 8;
         words
             .iter()
-            .position(|&word| word == the_device().addr())
+            .position(|&word| word == device.addr())
             .and_then(|at| at.checked_sub(back))
             .map_or(0, |at| words[at])
     });
     ptr::with_exposed_provenance_mut(*table)
 }
 
-fn tables(cmd_fd: c_int) -> verbs_context {
+fn tables(device: *const ibv_device, cmd_fd: c_int) -> verbs_context {
     let ops = ibv_context_ops {
         _compat_query_device: query::ibv_query_device as Op,
         _compat_query_port: query::ibv_query_port as Op,
@@ -190,7 +207,7 @@ fn tables(cmd_fd: c_int) -> verbs_context {
         alloc_td: domains::alloc_td as Op,
         query_rt_values: query::query_rt_values as Op,
         create_cq_ex: cq_ex::create_cq_ex as Op,
-        private: stock_table(),
+        private: stock_table(device),
         query_device_ex: query::query_device_ex as Op,
         open_qp: qp::open_qp as Op,
         create_qp_ex: qp::create_qp_ex as Op,
@@ -200,7 +217,7 @@ fn tables(cmd_fd: c_int) -> verbs_context {
         close_xrcd: domains::close_xrcd as Op,
         sz: size_of::<verbs_context>(),
         context: ibv_context {
-            device: the_device(),
+            device,
             ops,
             cmd_fd,
             num_comp_vectors: VECTORS as c_int,
@@ -212,18 +229,16 @@ fn tables(cmd_fd: c_int) -> verbs_context {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_open_device(device: *const ibv_device) -> MaybeContext {
+extern "C" fn ibv_open_device(listed: *const ibv_device) -> MaybeContext {
     or_null(|| {
-        if device != the_device() {
-            return Err(Error::Unknown("device"));
-        }
         let device = process::device()?;
         let own = Own {
+            guid: guid(listed, device.port())?,
             port: device.port().clone(),
             command_file: File::open("/dev/null")?,
             session: PerProcess::new(),
         };
-        let handle = Context::create(|_| Ok((tables(own.command_file.as_raw_fd()), own)))?;
+        let handle = Context::create(|_| Ok((tables(listed, own.command_file.as_raw_fd()), own)))?;
         let context = MaybeContext(handle.get()?.public(|c| &raw const c.context));
         context.session().map(|_| context).inspect_err(|_| drop(handle.destroy(|_| Ok(()))))
     })

@@ -34,12 +34,12 @@ const CAPABILITIES: u32 = {
         | windows_2b
 };
 
-fn device_attributes(port: &Port) -> ibv_device_attr_ex {
+fn device_attributes(guid: u64) -> ibv_device_attr_ex {
     let reads = u32::from(limits::READS);
     let orig_attr = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
-        node_guid: port.guid().to_be(),
-        sys_image_guid: port.guid().to_be(),
+        node_guid: guid.to_be(),
+        sys_image_guid: guid.to_be(),
         max_mr_size: u64::MAX,
         page_size_cap: !0xFFF,
         vendor_id: VENDOR,
@@ -95,7 +95,7 @@ pub extern "C" fn ibv_query_device(
     out: &mut MaybeUninit<ibv_device_attr>,
 ) -> c_int {
     status(|| {
-        out.write(device_attributes(&context.get()?.port).orig_attr);
+        out.write(device_attributes(context.get()?.guid).orig_attr);
         Ok(())
     })
 }
@@ -107,7 +107,7 @@ pub unsafe extern "C" fn query_device_ex(
     size: usize,
 ) -> c_int {
     status(|| {
-        let attributes = device_attributes(&context.get()?.port);
+        let attributes = device_attributes(context.get()?.guid);
         // SAFETY: the caller gives its structure's size.
         unsafe { write_sized(out, size, &attributes) };
         Ok(())

@@ -13,6 +13,7 @@ use anyverbs_sys::udp::{self, Inbox};
 use anyverbs_transport::{Carriage, Discard, Fill, Frame, Packet, Unsent};
 use anyverbs_wire::{Flow, Gid, Grh, Header, UDP_PORT, Verifier};
 
+use crate::Port;
 use outbox::Outbox;
 
 /// As many full packets as one batch holds.
@@ -38,6 +39,8 @@ struct Listener {
 
 pub(crate) struct Udp {
     addresses: Vec<NetAddress>,
+    /// The entries of the GID table that repeat the first address, and come before it.
+    repeats: u8,
     /// Those addresses in the order of the GID table, and then multicast groups.
     listeners: Vec<Listener>,
     outbox: Outbox,
@@ -52,11 +55,8 @@ pub(crate) struct Udp {
 }
 
 impl Udp {
-    pub fn new(
-        addresses: &[NetAddress],
-        sockets: Vec<OwnedFd>,
-        counters: Counters,
-    ) -> io::Result<Self> {
+    pub fn new(port: &Port, sockets: Vec<OwnedFd>, counters: Counters) -> io::Result<Self> {
+        let addresses = &port.network();
         if sockets.len() != addresses.len() {
             return Err(rustix::io::Errno::MFILE.into());
         }
@@ -70,6 +70,7 @@ impl Udp {
         });
         Ok(Self {
             addresses: addresses.to_vec(),
+            repeats: port.repeats(),
             listeners: listeners.collect(),
             outbox: Outbox::new(addresses, counters.clone())?,
             inbox: Inbox::default(),
@@ -122,12 +123,13 @@ impl Udp {
     }
 
     pub fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
-        let Some(listener) = self.listeners.get_mut(usize::from(frame.route.source_index)) else {
+        let source = frame.route.source_index.saturating_sub(self.repeats);
+        let Some(listener) = self.listeners.get_mut(usize::from(source)) else {
             self.counters.dropped(Discard::Undeliverable);
             return Ok(());
         };
         listener.warmth = WARMTH;
-        self.outbox.add(frame, fill)
+        self.outbox.add(source, frame, fill)
     }
 
     /// Sends the batch that is being built.

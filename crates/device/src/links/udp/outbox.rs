@@ -75,8 +75,14 @@ impl Outbox {
         })
     }
 
-    pub fn add(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
-        let &Route { source_index, dest, traffic_class, hop_limit, .. } = frame.route;
+    /// `source_index` is a position among the addresses that this was made with.
+    pub fn add(
+        &mut self,
+        source_index: u8,
+        frame: Frame<'_>,
+        mut fill: impl Fill,
+    ) -> Result<(), Unsent> {
+        let &Route { dest, traffic_class, hop_limit, .. } = frame.route;
         let stream = Stream {
             source_index,
             dest,

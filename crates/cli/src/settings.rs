@@ -1,0 +1,80 @@
+//! The options that `run` and `env` share, and the variables that carry them to programs.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use anyhow::Context;
+use anyverbs_device::{Config, Device};
+
+use crate::{Fabric, library};
+
+const PRELOAD: &str = "LD_PRELOAD";
+
+/// Names and values, to be added to the environment.
+pub type Variables = Vec<(&'static str, OsString)>;
+
+// `Config` checks the values, since programs read them from the variables in the same way.
+#[derive(clap::Args)]
+pub struct Settings {
+    /// Open UDP port 4791 on this interface, for peers on other hosts
+    #[arg(long, value_name = "IFACE", env = Config::NET)]
+    net: Option<OsString>,
+
+    #[command(flatten)]
+    fabric: Fabric,
+
+    /// Call the device this, in place of anyverbs0
+    #[arg(long, value_name = "NAME", env = Config::DEVICE_NAME)]
+    device_name: Option<OsString>,
+
+    /// List this many devices; the number at the end of the name counts up
+    #[arg(long, value_name = "N", env = Config::DEVICES)]
+    devices: Option<OsString>,
+
+    /// Give every GID index up to this one the address of GID 0
+    #[arg(long, value_name = "N", env = Config::GID_INDEX)]
+    gid_index: Option<OsString>,
+
+    /// Send RoCEv2 over UDP to peers on this host too, in place of shared memory
+    #[arg(long, value_name = "BOOL", env = Config::WIRE)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+    wire: Option<OsString>,
+}
+
+impl Settings {
+    /// Checks the options, and gives the variables that put a program on the device.
+    pub fn variables(self, library: &Path) -> anyhow::Result<Variables> {
+        let program = env::current_exe().context("cannot find this program's own file")?;
+        let chosen = [
+            (PRELOAD, Some(preload_list(library))),
+            (Config::PROGRAM, Some(program.into())),
+            (Config::FABRIC, Some(self.fabric.name.to_string().into())),
+            (Config::NET, self.net),
+            (Config::DEVICE_NAME, self.device_name),
+            (Config::DEVICES, self.devices),
+            (Config::GID_INDEX, self.gid_index),
+            (Config::WIRE, self.wire),
+        ];
+        let variables: Variables =
+            chosen.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        let config = Config::from_variables(|wanted| {
+            variables.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.clone())
+        })?;
+        if config.net.is_some() || config.wire {
+            // So that a wrong interface or a taken port is told now, and not as some verb's failure.
+            Device::open(&config)?;
+        }
+        Ok(variables)
+    }
+}
+
+/// The caller's libraries, and then ours, since sanitizers insist on being first. It takes the
+/// place of one that an outer `anyverbs run` gave, which may be of another version.
+fn preload_list(ours: &Path) -> OsString {
+    let given = env::var_os(PRELOAD).unwrap_or_default();
+    let others = given.as_bytes().split(|byte| b": ".contains(byte));
+    let others = others.filter(|path| !path.is_empty() && !library::is_ours(path));
+    OsString::from_vec(others.chain([ours.as_os_str().as_bytes()]).collect::<Vec<_>>().join(&b':'))
+}
