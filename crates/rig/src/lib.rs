@@ -15,6 +15,7 @@
 //! # Ok::<(), anyverbs_rig::Error>(())
 //! ```
 
+pub mod ceph;
 mod cmd;
 mod hosts;
 mod lab;

@@ -5,6 +5,7 @@
 
 mod bench;
 mod cargo;
+mod ceph;
 mod demo;
 mod packages;
 mod shell;
@@ -30,6 +31,8 @@ enum Task {
     },
     /// Measure anyverbs against its peers, as root or through sudo
     Bench(bench::Options),
+    /// Run a Ceph cluster on the device, as root or through sudo
+    Ceph(ceph::Options),
 }
 
 fn main() -> Result<()> {
@@ -38,5 +41,6 @@ fn main() -> Result<()> {
         // Taken raw, because clap swallows a leading `--`, which cargo needs.
         Task::Test { .. } => test::run(&env::args_os().skip(2).collect::<Vec<_>>()),
         Task::Bench(options) => bench::run(&options),
+        Task::Ceph(options) => ceph::run(options),
     }
 }

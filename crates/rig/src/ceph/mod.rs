@@ -1,0 +1,182 @@
+//! A Ceph cluster whose every connection is `async+rdma` on the device.
+//!
+//! The daemons share the server's host and run as `nobody`. Nothing is authenticated, which the
+//! private namespaces make safe.
+
+mod trial;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+pub use self::trial::Trial;
+use crate::{Cmd, Host, Hosts, Process};
+
+/// The monitor's TCP port.
+pub const PORT: u16 = 3300;
+
+/// The size of Ceph's chunks here, which a peer's must equal.
+pub const CHUNK_SIZE: usize = 32 << 10;
+
+/// The Debian packages of a cluster that has no manager.
+pub const PACKAGES: &[&str] = &["ceph-common", "ceph-mon", "ceph-osd"];
+
+const FSID: &str = "a11fe4b5-0000-4000-8000-000000000000";
+
+/// Running daemons. Dropping it ends them.
+#[derive(Debug)]
+pub struct Cluster<'a> {
+    hosts: &'a Hosts,
+    folder: PathBuf,
+    /// By Ceph's names, such as `osd.0`.
+    daemons: BTreeMap<String, Process>,
+}
+
+impl<'a> Cluster<'a> {
+    /// Starts a monitor, and returns once it listens.
+    pub fn with_monitor(hosts: &'a Hosts) -> Result<Self> {
+        let folder = hosts.stage.path().join("ceph");
+        Cmd::line("install -d -o nobody").arg(&folder).run()?;
+        let mut cluster = Self { hosts, folder, daemons: BTreeMap::new() };
+        fs::write(cluster.folder.join("ceph.conf"), cluster.configuration())?;
+
+        let (map, address) = (cluster.folder.join("monmap"), hosts.server.address());
+        let create = format!("monmaptool --create --fsid {FSID} --addv a [v2:{address}:{PORT}]");
+        cluster.on(&hosts.server, &create).arg(&map).run()?;
+        cluster.make_folder("mon.a")?;
+        cluster.on(&hosts.server, "ceph-mon -i a --mkfs --monmap").arg(&map).run()?;
+        let monitor = cluster.on(&hosts.server, "ceph-mon -i a -f").serve(PORT)?;
+        cluster.daemons.insert("mon.a".into(), monitor);
+        Ok(cluster)
+    }
+
+    fn configuration(&self) -> String {
+        let (folder, address) = (self.folder.display(), self.hosts.server.address());
+        format!(
+            "[global]
+fsid = {FSID}
+mon_host = [v2:{address}:{PORT}]
+ms_bind_msgr1 = false
+
+ms_type = async+rdma
+ms_async_rdma_buffer_size = {CHUNK_SIZE}
+ms_async_rdma_send_buffers = 128
+ms_async_rdma_receive_queue_len = 256
+ms_async_rdma_receive_buffers = 2048
+ms_async_rdma_polling_us = 0
+ms_async_op_threads = 1
+
+auth_cluster_required = none
+auth_service_required = none
+auth_client_required = none
+keyring = /dev/null
+
+run_dir = {folder}
+crash_dir = {folder}
+admin_socket = {folder}/$name.asok
+log_file = {folder}/$name.log
+mon_cluster_log_file = {folder}/cluster.log
+mon_data = {folder}/$name
+mgr_data = {folder}/$name
+osd_data = {folder}/$name
+mon_data_avail_crit = 0
+paxos_propose_interval = 0.1
+
+# No Python modules, which are slow to load and send nothing.
+mgr_module_path = {folder}/$name
+mgr_initial_modules =
+
+osd_objectstore = memstore
+memstore_device_bytes = 4294967296
+osd_fast_shutdown = false
+osd_class_load_list =
+osd_open_classes_on_start = false
+osd_crush_chooseleaf_type = 0
+osd_pool_default_size = 2
+osd_pool_default_min_size = 1
+osd_pool_default_pg_autoscale_mode = off
+
+[osd]
+public_addr = {address}
+cluster_addr = {address}
+
+[mgr]
+public_addr = {address}
+"
+        )
+    }
+
+    fn on(&self, host: &Host, line: &str) -> Cmd {
+        host.on_device(Cmd::line(line)).env("CEPH_CONF", self.folder.join("ceph.conf"))
+    }
+
+    fn client(&self, line: &str) -> Cmd {
+        self.on(&self.hosts.client, line)
+    }
+
+    /// The answer to a `ceph` command, which is run on the client's host.
+    fn ask(&self, command: &str) -> Result<Value> {
+        let output = self.client(&format!("ceph --format json {command}")).run()?;
+        serde_json::from_str(&output.stdout).with_context(|| output.to_string())
+    }
+
+    /// One of a daemon's counters, of the group `AsyncMessenger::RDMADispatcher`.
+    pub fn counter(&self, daemon: &str, name: &str) -> Result<u64> {
+        let socket = self.folder.join(format!("{daemon}.asok"));
+        let dump = self.ask(&format!("--admin-daemon {} perf dump", socket.display()))?;
+        dump["AsyncMessenger::RDMADispatcher"][name]
+            .as_u64()
+            .with_context(|| format!("{daemon} has no RDMA counter {name}"))
+    }
+
+    fn make_folder(&self, daemon: &str) -> Result<()> {
+        Cmd::new("mkdir").arg(self.folder.join(daemon)).as_nobody().run().map(drop)
+    }
+
+    /// Makes the next OSD known, formats it and starts it.
+    fn add_osd(&mut self) -> Result<()> {
+        let uuid = format!("{}{:012x}", &FSID[..24], self.daemons.len());
+        let id = self.ask(&format!("osd new {uuid}"))?["osdid"].to_string();
+        self.make_folder(&format!("osd.{id}"))?;
+        let format = format!("ceph-osd -i {id} --mkfs --osd-uuid {uuid} --no-mon-config");
+        self.on(&self.hosts.server, &format).run()?;
+        self.start(&format!("osd.{id}"))
+    }
+
+    fn start(&mut self, daemon: &str) -> Result<()> {
+        let line = format!("ceph-{} -f", daemon.replace('.', " -i "));
+        self.daemons.insert(daemon.into(), self.on(&self.hosts.server, &line).spawn()?);
+        Ok(())
+    }
+
+    fn take(&mut self, daemon: &str) -> Result<Process> {
+        self.daemons.remove(daemon).with_context(|| format!("{daemon} is not running"))
+    }
+
+    /// Asks a daemon to end, and fails unless it does so with status 0.
+    pub fn stop(&mut self, daemon: &str) -> Result<()> {
+        let mut process = self.take(daemon)?;
+        let before = process.output()?;
+        ensure!(before.status.is_none(), "{daemon} has ended by itself\n{before}");
+        kill_process(Pid::from_raw(process.id().try_into()?).context("no process")?, Signal::TERM)?;
+        let output = process.wait()?;
+        ensure!(output.succeeded(), "{daemon} did not exit cleanly\n{output}");
+        Ok(())
+    }
+
+    /// Adds what the daemons have printed and last logged to an error.
+    fn explain(&mut self, error: anyhow::Error) -> anyhow::Error {
+        let mut text = format!("{error:#}");
+        for (name, process) in &mut self.daemons {
+            let log = Cmd::line("tail -n 20").arg(self.folder.join(format!("{name}.log")));
+            for output in [process.output(), log.output()].into_iter().flatten() {
+                text += &format!("\n{output}");
+            }
+        }
+        anyhow!(text)
+    }
+}
