@@ -10,6 +10,7 @@ mod reach;
 mod run;
 mod settings;
 mod stat;
+mod wait;
 
 use std::ffi::c_int;
 
@@ -30,6 +31,8 @@ enum Command {
     Env(settings::Settings),
     /// Print the counters of a fabric
     Stat(Fabric),
+    /// Return once something listens on a port of the connection manager
+    Wait(wait::Wait),
     /// Serve the fabric whose socket is standard input
     #[command(hide = true)]
     Daemon,
@@ -42,6 +45,10 @@ struct Fabric {
     name: FabricName,
 }
 
+fn seconds(text: &str) -> anyhow::Result<std::time::Duration> {
+    Ok(std::time::Duration::try_from_secs_f64(text.parse()?)?)
+}
+
 #[allow(unsafe_code, reason = "this is the C entry point")]
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
@@ -49,6 +56,7 @@ extern "C" fn main() -> c_int {
         Command::Run(run) => run.exec(),
         Command::Env(settings) => env::print(settings).map(|()| 0),
         Command::Stat(fabric) => stat::print(&fabric.name).map(|()| 0),
+        Command::Wait(wait) => wait.run(),
         Command::Daemon => daemon::serve().map(|()| 0),
     };
     outcome.unwrap_or_else(|error| {

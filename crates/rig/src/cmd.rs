@@ -120,6 +120,25 @@ impl Cmd {
         Ok(server)
     }
 
+    /// Starts a server, and returns once it listens on a port of the connection manager.
+    pub fn serve_rdma(&self, port: u16) -> Result<Process> {
+        let here = Self { place: self.place.clone(), nobody: self.nobody, ..Self::default() };
+        let listens = |_: &Output| match &self.anyverbs {
+            Some(anyverbs) => {
+                let wait =
+                    here.clone().arg(anyverbs).args(["wait", "--timeout=1", &port.to_string()]);
+                Ok(wait.output()?.succeeded())
+            }
+            None => {
+                let ids = here.clone().args(["rdma", "resource", "show", "cm_id"]).run()?.stdout;
+                Ok(ids.lines().any(|id| id.contains("LISTEN") && id.contains(&format!(":{port} "))))
+            }
+        };
+        let mut server = self.spawn()?;
+        server.wait_for(&format!("it listens on RDMA port {port}"), listens)?;
+        Ok(server)
+    }
+
     /// Runs the command to its end, whatever its status.
     pub fn output(&self) -> Result<Output> {
         self.spawn()?.wait()

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 
 use crate::cmd::Cmd;
 use crate::hosts::{Host, Hosts};
+use crate::lab::Lab;
 
 /// What is lost at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +26,8 @@ pub struct Loss {
 /// Reads how much a [`Loss`] has dropped.
 #[derive(Debug)]
 pub struct DropCounter<'a> {
-    hosts: &'a Hosts,
+    /// For each direction, the host that drops and the table that it does so in.
+    ways: [(&'a Host, &'static str); 2],
 }
 
 /// Numbers of [`LossUnit`]s dropped.
@@ -59,41 +61,49 @@ impl Loss {
             if self.unit == LossUnit::Packet {
                 host.namespace().ip(&format!("link set dev {interface} gso_max_segs 1"))?;
             }
-            host.plain(Cmd::new("nft").arg(self.ruleset(interface))).run()?;
+            self.install(host, "inet loss", "prerouting", &format!("iifname {interface}"))?;
         }
-        Ok(DropCounter { hosts })
+        Ok(DropCounter { ways: [&hosts.server, &hosts.client].map(|host| (host, "inet loss")) })
     }
 
-    /// Drops on arrival: a drop on the way out would reach the sender as EPERM.
-    fn ruleset(self, interface: &str) -> String {
+    /// Starts the loss between a lab's host, which counts as the server, and its guest.
+    pub fn apply_to_guest(self, lab: &Lab) -> Result<DropCounter<'_>> {
+        let tables = ["bridge from_guest", "bridge to_guest"];
+        for (table, hook) in tables.into_iter().zip(["input", "output"]) {
+            self.install(&lab.host, table, hook, "")?;
+        }
+        Ok(DropCounter { ways: tables.map(|table| (&lab.host, table)) })
+    }
+
+    /// Drops on arrival, or on a bridge: a drop on the way out would reach the sender as EPERM.
+    fn install(self, host: &Host, table: &str, hook: &str, only: &str) -> Result<()> {
         let quota = self.first_bytes.map(|bytes| format!("quota until {bytes} bytes"));
         let quota = quota.unwrap_or_default();
         // Counted from 1, because nft refuses to compare with 100 what is always below it.
         let chosen = format!("numgen random mod 100 offset 1 <= {}", self.percent);
-        format!(
-            "table inet loss {{
+        let ruleset = format!(
+            "table {table} {{
                 counter dropped {{ }}
-                chain arriving {{
-                    type filter hook prerouting priority raw
-                    iifname {interface} udp dport 4791 {quota} {chosen} counter name dropped drop
+                chain passing {{
+                    type filter hook {hook} priority -300
+                    {only} udp dport 4791 {quota} {chosen} counter name dropped drop
                 }}
             }}"
-        )
+        );
+        host.plain(Cmd::new("nft").arg(ruleset)).run().map(drop)
     }
 }
 
 impl DropCounter<'_> {
     /// The drops so far.
     pub fn read(&self) -> Result<Dropped> {
-        Ok(Dropped {
-            to_server: dropped_at(&self.hosts.server)?,
-            to_client: dropped_at(&self.hosts.client)?,
-        })
+        let [to_server, to_client] = self.ways.map(|(host, table)| dropped_at(host, table));
+        Ok(Dropped { to_server: to_server?, to_client: to_client? })
     }
 }
 
-fn dropped_at(host: &Host) -> Result<u64> {
-    let listing = host.plain(Cmd::line("nft list counter inet loss dropped")).run()?;
+fn dropped_at(host: &Host, table: &str) -> Result<u64> {
+    let listing = host.plain(Cmd::line(&format!("nft list counter {table} dropped"))).run()?;
     let count = listing.stdout.split_whitespace().skip_while(|word| *word != "packets").nth(1);
     count.and_then(|count| count.parse().ok()).with_context(|| format!("no count in\n{listing}"))
 }

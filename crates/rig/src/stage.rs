@@ -29,6 +29,14 @@ impl Stage {
         self.folder.path()
     }
 
+    /// A folder within it that any user can write to.
+    pub fn scratch(&self) -> Result<PathBuf> {
+        let folder = self.path().join("scratch");
+        fs::create_dir_all(&folder)?;
+        fs::set_permissions(&folder, Permissions::from_mode(0o777))?;
+        Ok(folder)
+    }
+
     /// Copies a program in, and returns the path of the copy.
     pub fn copy(&self, program: impl AsRef<Path>) -> Result<PathBuf> {
         let program = program.as_ref();
@@ -39,12 +47,12 @@ impl Stage {
         Ok(copy)
     }
 
-    /// Compiles one C file against libibverbs, and returns the path of the program.
+    /// Compiles one C file against libibverbs and librdmacm, and returns the path of the program.
     pub fn compile(&self, source: impl AsRef<Path>) -> Result<PathBuf> {
         let source = source.as_ref();
         let program = self.path().join(source.file_stem().context("the source has no name")?);
         let cc = Cmd::line("cc -O2 -g -Wall -Wextra -Werror -pthread -o");
-        cc.arg(&program).arg(source).arg("-libverbs").run()?;
+        cc.arg(&program).arg(source).args(["-libverbs", "-Wl,--as-needed", "-lrdmacm"]).run()?;
         open_to_all(&program)?;
         Ok(program)
     }

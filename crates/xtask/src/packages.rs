@@ -7,8 +7,9 @@ use anyhow::{Context, Result};
 
 use crate::shell;
 
-/// What the rig calls: `ip`, `setpriv`, `taskset`, and `cc` with the verbs headers.
-pub const RIG: &[&str] = &["iproute2", "util-linux", "gcc", "libc6-dev", "libibverbs-dev"];
+/// What the rig calls: `ip`, `setpriv`, `taskset`, `pgrep`, and `cc` with the verbs headers.
+pub const RIG: &[&str] =
+    &["iproute2", "util-linux", "gcc", "libc6-dev", "libibverbs-dev", "librdmacm-dev", "procps"];
 
 /// Makes sure that `wanted` are installed. It needs root only if some are not.
 pub fn install(wanted: &[&str]) -> Result<()> {

@@ -7,8 +7,15 @@ use anyverbs_rig::Lab;
 
 use crate::{cargo, packages, shell};
 
-const PACKAGES: &[&str] =
-    &["ibverbs-providers", "ibverbs-utils", "nftables", "perftest", "qemu-system-x86"];
+const PACKAGES: &[&str] = &[
+    "ibverbs-providers",
+    "ibverbs-utils",
+    "nftables",
+    "perftest",
+    "python3-pyverbs",
+    "rdmacm-utils",
+    "qemu-system-x86",
+];
 
 /// Only the test programs become root, so that `target/` stays the user's.
 const SUDO_RUNNER: &str = r#"target.'cfg(unix)'.runner = ["sudo", "--"]"#;

@@ -19,8 +19,10 @@ fn assert_one_line(output: &Output, status: i32, words: &[&str]) {
 
 /// Starts a program that keeps the device open, and returns it with the number of its QP.
 fn resident(hosts: &Hosts) -> Result<(Process, u32)> {
-    let mut process =
-        hosts.server.on_device(case(hosts, "host", "stays_until_the_device_fails")?).spawn()?;
+    let mut process = hosts
+        .server
+        .on_device(case(&hosts.stage, "host", "stays_until_the_device_fails")?)
+        .spawn()?;
     process.wait_for_text("ready")?;
     let number = process.output()?.stdout.trim_end_matches(" ready\n").parse()?;
     Ok((process, number))

@@ -1,39 +1,86 @@
 //! anyverbs against Linux's Soft-RoCE, which shares none of its code or its mistakes.
 
-use anyverbs_rig::{Cmd, Lab, Outputs, Pair, Result, perftest};
+use anyverbs_rig::{Cmd, Lab, Loss, LossUnit, Outputs, Pair, Result, perftest};
 
-use crate::support::{ANYVERBS, assert_perftest, assert_pingpong};
+use crate::support::{
+    ANYVERBS, assert_passed, assert_perftest, assert_pingpong, assert_rping, case,
+};
 
 /// Small, because the guest's processor is emulated.
 const COUNT: u64 = 200;
+/// Where `rping` and `udaddy` listen.
+const CM_PORT: u16 = 7174;
 
-#[derive(Clone, Copy, Debug)]
-enum Client {
-    Anyverbs,
-    Kernel,
+/// One of the two ends.
+struct Side<'a> {
+    run: Box<dyn Fn(Cmd) -> Cmd + 'a>,
+    gid_index: u8,
+    /// IPv4, then IPv6.
+    addresses: [&'static str; 2],
 }
 
-/// One test, so that one boot serves every case and the guest goes down with it.
+/// One boot serves every case, with either side as the server, and the guest goes down with it.
+fn either_way(lab: &Lab, check: impl Fn(&Side<'_>, &Side<'_>) -> Result<()>) -> Result<()> {
+    let run = Box::new(|cmd| lab.host.on_device(cmd));
+    let ours = Side { run, gid_index: 0, addresses: [lab.host.address(), "fd77::1"] };
+    let run = Box::new(|cmd| lab.in_guest(cmd));
+    let addresses = [Lab::GUEST_ADDRESS, "fd77::2"];
+    let kernel = Side { run, gid_index: Lab::GUEST_GID_INDEX, addresses };
+    check(&kernel, &ours)?;
+    check(&ours, &kernel)
+}
+
 #[test]
-fn soft_roce_and_anyverbs_complete_every_operation_with_either_as_client() -> Result<()> {
-    let lab = Lab::boot(ANYVERBS)?;
-    for client in [Client::Anyverbs, Client::Kernel] {
-        assert_pingpong(&run(&lab, client, "ibv_rc_pingpong -c", "-g")?, 4096, COUNT);
+fn soft_roce_and_anyverbs_complete_every_operation() -> Result<()> {
+    either_way(&Lab::boot(ANYVERBS)?, |server, client| {
+        let run = |program: &str, gid_option: &str| {
+            let line = |side: &Side<'_>| {
+                Cmd::line(&format!("{program} -n {COUNT} {gid_option} {}", side.gid_index))
+            };
+            let connecting = (client.run)(line(client).arg(server.addresses[0]));
+            Pair::run(&(server.run)(line(server)), perftest::PORT, &connecting)
+        };
+        for (program, size) in [("rc", 4096), ("uc", 4096), ("ud", 1024)] {
+            assert_pingpong(
+                &run(&format!("ibv_{program}_pingpong -c -s {size}"), "-g")?,
+                size,
+                COUNT,
+            );
+        }
         for (program, size) in [("ib_write_bw", 65536), ("ib_read_bw", 65536), ("ib_atomic_bw", 8)]
         {
-            assert_perftest(&run(&lab, client, &format!("{program} -F"), "-x")?, &[size], COUNT);
+            assert_perftest(&run(&format!("{program} -F"), "-x")?, &[size], COUNT);
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
-/// Runs `program` at both ends. `gid_option` is how it is told which GID to use.
-fn run(lab: &Lab, client: Client, program: &str, gid_option: &str) -> Result<Outputs> {
-    let with_gid = |index: u8| Cmd::line(&format!("{program} -n {COUNT} {gid_option} {index}"));
-    let ours = lab.host.on_device(with_gid(0));
-    let kernel = lab.in_guest(with_gid(Lab::GUEST_GID_INDEX));
-    match client {
-        Client::Anyverbs => Pair::run(&kernel, perftest::PORT, &ours.arg(Lab::GUEST_ADDRESS)),
-        Client::Kernel => Pair::run(&ours, perftest::PORT, &kernel.arg(lab.host.address())),
-    }
+#[test]
+fn linuxs_connection_manager_and_ours_connect_and_reject_also_under_loss() -> Result<()> {
+    let lab = Lab::boot(ANYVERBS)?;
+    let passes = |server: &Side<'_>, client: &Side<'_>, name| -> Result<()> {
+        let case = case(&lab.stage, "connections", name)?;
+        let connecting = (client.run)(case.clone().arg(server.addresses[0]));
+        assert_passed(&Pair::run(&(server.run)(case.arg("serve")), perftest::PORT, &connecting)?);
+        Ok(())
+    };
+    either_way(&lab, |server, client| {
+        let run = |serving: &str, connecting: &str| -> Result<Outputs> {
+            let server = (server.run)(Cmd::line(serving)).serve_rdma(CM_PORT)?;
+            Pair { server, client: (client.run)(Cmd::line(connecting)).spawn()? }.finish()
+        };
+        for address in server.addresses {
+            let rping = format!("rping -V -v -C 10 -S 3000 -a {address}");
+            assert_rping(&run(&format!("{rping} -s"), &format!("{rping} -c"))?, 10);
+        }
+        let outputs = run("udaddy", &format!("udaddy -s {}", server.addresses[0]))?;
+        assert!(outputs.client.contains("data transfers complete"), "{outputs}");
+        passes(server, client, "rejections")
+    })?;
+
+    let counter = Loss::new(10, LossUnit::Packet).apply_to_guest(&lab)?;
+    either_way(&lab, |server, client| passes(server, client, "a_hundred_at_once"))?;
+    let dropped = counter.read()?;
+    assert!(dropped.to_server > 0 && dropped.to_client > 0, "{dropped:?}");
+    Ok(())
 }

@@ -22,11 +22,23 @@ macro_rules! on_both_links {
     )*};
 }
 
+/// A test for each named case of a program that runs as one process.
+macro_rules! cases {
+    ($($program:literal: $($name:ident)*;)*) => {$($(
+        #[test]
+        fn $name() -> anyverbs_rig::Result<()> {
+            crate::support::passes_alone($program, stringify!($name)).map(drop)
+        }
+    )*)*};
+}
+
 mod command;
+mod connections;
 mod devinfo;
 mod kernel_peer;
 mod loss;
 mod perftest;
 mod pingpong;
+mod pyverbs;
 mod support;
 mod verbs;

@@ -18,6 +18,8 @@ on_both_links! {
     uc_completes_on_events => check("ibv_uc_pingpong -e", DEFAULT_SIZE);
     ud_completes_when_polling => check("ibv_ud_pingpong", DEFAULT_UD_SIZE);
     ud_completes_on_events => check("ibv_ud_pingpong -e", DEFAULT_UD_SIZE);
+    a_shared_queue_serves_many_qps => check("ibv_srq_pingpong", DEFAULT_SIZE);
+    xrc_completes => check_xrc();
     several_pairs_at_once_do_not_mix => check_several_pairs();
 }
 
@@ -25,6 +27,13 @@ fn check(link: Link, program: &str, size: u64) -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, link)?;
     let outputs = run_both_ends(&hosts, &format!("{program} -g 0 -c"))?;
     assert_pingpong(&outputs, size, DEFAULT_COUNT);
+    Ok(())
+}
+
+/// It has no data check, and prints no figures.
+fn check_xrc(link: Link) -> Result<()> {
+    let outputs = run_both_ends(&Hosts::new(ANYVERBS, link)?, "ibv_xsrq_pingpong -g 0")?;
+    assert!(outputs.server.contains("success") && outputs.client.contains("success"), "{outputs}");
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Running a program against itself, and checking what it reports.
 
-use anyverbs_rig::{Cmd, Hosts, Link, Output, Outputs, Pair, Result, perftest};
+use anyverbs_rig::{Cmd, Hosts, Link, Output, Outputs, Pair, Result, Stage, perftest};
 
 pub const ANYVERBS: &str = env!("CARGO_BIN_EXE_anyverbs");
 
@@ -46,16 +46,55 @@ pub fn assert_perftest(outputs: &Outputs, sizes: &[u64], count: u64) {
     assert_eq!(reported, expected, "wrong sizes or counts\n{outputs}");
 }
 
+/// Both ends of `rping -v` have shown `count` pings, and found nothing wrong with them.
+#[track_caller]
+pub fn assert_rping(outputs: &Outputs, count: usize) {
+    for end in [&outputs.server, &outputs.client] {
+        assert_eq!(end.stdout.matches("ping data: rdma-ping-").count(), count, "{outputs}");
+        assert!(!end.contains("mismatch"), "{outputs}");
+    }
+}
+
 /// One case of a program in the `c` folder.
-pub fn case(hosts: &Hosts, program: &str, name: &str) -> Result<Cmd> {
+pub fn case(stage: &Stage, program: &str, name: &str) -> Result<Cmd> {
     let source = format!("{}/tests/programs/c/{program}.c", env!("CARGO_MANIFEST_DIR"));
-    Ok(Cmd::new(hosts.stage.compile(source)?).arg(name))
+    Ok(Cmd::new(stage.compile(source)?).arg(name))
+}
+
+/// Starts both ends of a case.
+fn start_case(hosts: &Hosts, program: &str, name: &str) -> Result<Pair> {
+    let case = case(&hosts.stage, program, name)?;
+    let server = hosts.server.on_device(case.clone().arg("serve"));
+    let client = hosts.client.on_device(case.arg(hosts.server.address()));
+    Pair::start(&server, perftest::PORT, &client)
+}
+
+#[track_caller]
+pub fn assert_passed(outputs: &Outputs) {
+    assert!(outputs.server.contains("passed") && outputs.client.contains("passed"), "{outputs}");
+}
+
+pub fn passes_between(hosts: &Hosts, program: &str, name: &str) -> Result<()> {
+    assert_passed(&start_case(hosts, program, name)?.finish()?);
+    Ok(())
+}
+
+pub fn passes(link: Link, program: &str, name: &str) -> Result<()> {
+    passes_between(&Hosts::new(ANYVERBS, link)?, program, name)
+}
+
+/// Runs the case of a program in which the server is killed.
+pub fn survives_its_peer(link: Link, program: &str) -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, link)?;
+    let outputs = start_case(&hosts, program, "killed_peer")?.finish_client()?;
+    assert!(outputs.client.contains("passed"), "{outputs}");
+    Ok(())
 }
 
 /// Runs a case that needs no second process.
 pub fn passes_alone(program: &str, name: &str) -> Result<Output> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
-    let output = hosts.server.on_device(case(&hosts, program, name)?).run()?;
+    let output = hosts.server.on_device(case(&hosts.stage, program, name)?).run()?;
     assert!(output.stdout.ends_with("passed\n"), "{output}");
     Ok(output)
 }

@@ -1,21 +1,8 @@
 //! Our own C programs, which check what the distribution's do not: every byte, and every error.
 
-use anyverbs_rig::{Hosts, Link, Loss, LossUnit, Pair, Result, perftest};
+use anyverbs_rig::{Hosts, Link, Loss, LossUnit, Result};
 
-use crate::support::{ANYVERBS, ETHERNET, case, passes_alone};
-
-fn passes_between(hosts: &Hosts, program: &str, name: &str) -> Result<()> {
-    let case = case(hosts, program, name)?;
-    let server = hosts.server.on_device(case.clone().arg("serve"));
-    let client = hosts.client.on_device(case.arg(hosts.server.address()));
-    let outputs = Pair::run(&server, perftest::PORT, &client)?;
-    assert!(outputs.server.contains("passed") && outputs.client.contains("passed"), "{outputs}");
-    Ok(())
-}
-
-fn passes(link: Link, program: &str, name: &str) -> Result<()> {
-    passes_between(&Hosts::new(ANYVERBS, link)?, program, name)
-}
+use crate::support::{ANYVERBS, ETHERNET, passes, passes_between, survives_its_peer};
 
 on_both_links! {
     rc_moves_exactly_its_bytes => passes("transfer", "rc_messages");
@@ -29,17 +16,8 @@ on_both_links! {
     bad_remote_memory_fails_and_is_not_touched => passes("failures", "bad_remote_memory");
     bad_local_memory_fails_and_is_not_touched => passes("failures", "bad_local_memory");
     a_bad_receive_fails_and_is_not_touched => passes("failures", "bad_receive");
-    a_killed_peer_exhausts_seven_retries => survives_its_peer();
-}
-
-fn survives_its_peer(link: Link) -> Result<()> {
-    let hosts = Hosts::new(ANYVERBS, link)?;
-    let case = case(&hosts, "failures", "killed_peer")?;
-    let server = hosts.server.on_device(case.clone().arg("serve"));
-    let client = hosts.client.on_device(case.arg(hosts.server.address()));
-    let outputs = Pair::start(&server, perftest::PORT, &client)?.finish_client()?;
-    assert!(outputs.client.contains("passed"), "{outputs}");
-    Ok(())
+    a_killed_peer_exhausts_seven_retries => survives_its_peer("failures");
+    multicast_reaches_each_member_once => passes("extended", "multicast");
 }
 
 #[test]
@@ -74,16 +52,6 @@ fn every_byte_is_right_with_two_percent_lost_each_way() -> Result<()> {
     Ok(())
 }
 
-/// A test for each named case of a program that runs as one process.
-macro_rules! cases {
-    ($($program:literal: $($name:ident)*;)*) => {$($(
-        #[test]
-        fn $name() -> Result<()> {
-            passes_alone($program, stringify!($name)).map(drop)
-        }
-    )*)*};
-}
-
 cases! {
     "queues":
         refused_posts_name_the_first_request_not_posted
@@ -95,6 +63,13 @@ cases! {
         a_queue_that_ignores_overruns_frees_what_it_drops
         a_drain_ends_with_an_event
         threads_share_every_object;
+    "extended":
+        a_region_answers_to_its_iova_only
+        a_window_opens_its_range_until_it_is_invalidated
+        an_atomic_write_stores_eight_aligned_bytes
+        a_timestamp_lies_between_post_and_poll
+        an_opened_xrc_qp_lives_until_its_last_handle_goes
+        what_is_not_offered_is_not_supported;
     "host":
         a_later_fault_handler_gets_the_programs_faults_only
         an_unhandled_fault_still_ends_the_program

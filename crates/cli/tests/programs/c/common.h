@@ -2,6 +2,7 @@
  * A case with two ends is run as `PROGRAM CASE serve` and as `PROGRAM CASE ADDRESS`. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
@@ -30,6 +31,7 @@ static struct ibv_context *context;
 static struct ibv_pd *pd;
 static struct ibv_cq *cq;
 static bool serving;
+static const char *peer_address;
 static int side_channel = -1;
 
 struct end { union ibv_gid gid; uint32_t qp, key; uint64_t address; };
@@ -53,7 +55,7 @@ static inline void find_peer(const char *address)
 {
 	struct sockaddr_in at = { .sin_family = AF_INET, .sin_port = htons(PORT) };
 	side_channel = socket(AF_INET, SOCK_STREAM, 0);
-	serving = !strcmp(address, "serve");
+	serving = !strcmp(peer_address = address, "serve");
 	if (serving) {
 		setsockopt(side_channel, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
 		CHECK(!bind(side_channel, (void *)&at, sizeof at) && !listen(side_channel, 1));
@@ -201,6 +203,23 @@ static inline struct ibv_wc run(struct ibv_qp *qp, struct ibv_send_wr wr)
 }
 
 static inline bool readable(int fd) { return poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, 0) == 1; }
+
+static inline int entries(const char *folder)
+{
+	DIR *listing = MADE(opendir(folder));
+	int count = 0;
+	while (readdir(listing)) count++;
+	return closedir(listing), count;
+}
+
+/* The only `anyverbs` that runs in this network namespace. */
+static inline int daemon_pid(void)
+{
+	FILE *found = MADE(popen("pgrep -x anyverbs --ns $$ --nslist net", "r"));
+	int pid;
+	CHECK(fscanf(found, "%d", &pid) == 1 && !pclose(found));
+	return pid;
+}
 
 #define EXPECT_EVENT(type, member, object) ({ \
 	struct ibv_async_event event_; \

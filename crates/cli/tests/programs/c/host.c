@@ -1,6 +1,5 @@
 /* The device as a guest in someone else's process. */
 #include "common.h"
-#include <dirent.h>
 #include <pthread.h>
 #include <setjmp.h>
 
@@ -92,14 +91,6 @@ static void a_child_lives_and_the_parents_traffic_goes_on(void)
 
 /* The daemon was started from this process a moment ago. */
 static void the_daemon_is_not_the_programs_child(void) { CHECK(waitpid(-1, NULL, WNOHANG | __WALL) == -1 && errno == ECHILD); }
-
-static int entries(const char *folder)
-{
-	DIR *listing = MADE(opendir(folder));
-	int count = 0;
-	while (readdir(listing)) count++;
-	return closedir(listing), count;
-}
 
 static void closing_gives_back_every_descriptor(void)
 {

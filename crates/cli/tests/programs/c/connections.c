@@ -1,0 +1,182 @@
+/* The connection manager, under librdmacm. The cases with two ends also run on Linux's. */
+#include "cm.h"
+
+enum { NO_LISTENER = 8, BY_THE_PROGRAM = 28 };
+
+/* Starts the server's listener before the client goes on. */
+static struct rdma_cm_id *listening(void)
+{
+	struct rdma_cm_id *id = serving ? listen_on("0.0.0.0", CM_PORT) : NULL;
+	meet();
+	return id;
+}
+
+static struct rdma_cm_id *connected(void)
+{
+	if (serving)
+		EQUAL(rdma_accept(with_qp(EXPECT(CONNECT_REQUEST)), offer(NULL, 0)), 0);
+	else
+		EQUAL(rdma_connect(routed_to(peer_address, CM_PORT), offer(NULL, 0)), 0);
+	return EXPECT(ESTABLISHED);
+}
+
+static void rejections(void)
+{
+	listening();
+	if (serving) {
+		struct rdma_cm_id *request = EXPECT(CONNECT_REQUEST);
+		CHECK(!strcmp((char *)told, "may I?"));
+		EQUAL(rdma_reject(request, "no", 3), 0);
+		return;
+	}
+	EQUAL(rdma_connect(routed_to(peer_address, CM_PORT + 1), offer(NULL, 0)), 0);
+	EXPECT(REJECTED);
+	EQUAL(last.status, NO_LISTENER);
+	EQUAL(rdma_connect(routed_to(peer_address, CM_PORT), offer("may I?", 7)), 0);
+	EXPECT(REJECTED);
+	CHECK(last.status == BY_THE_PROGRAM && !strcmp((char *)told, "no"));
+}
+
+static void private_data(void)
+{
+	enum { IN_A_REQUEST = 56, IN_A_REPLY = 196, IN_A_REJECTION = 148 };
+	unsigned char bytes[255];
+	memset(bytes, 0x5a, sizeof bytes);
+	listening();
+	if (serving) {
+		struct rdma_cm_id *id = with_qp(EXPECT(CONNECT_REQUEST));
+		CHECK(all_bytes(told, IN_A_REQUEST, 0x5a));
+		CHECK(rdma_reject(id, bytes, IN_A_REJECTION + 1) == -1 && errno == EINVAL);
+		EQUAL(rdma_accept(id, offer(bytes, IN_A_REPLY)), 0);
+		EXPECT(ESTABLISHED);
+		meet();
+		CHECK(rdma_accept(with_qp(EXPECT(CONNECT_REQUEST)), offer(bytes, IN_A_REPLY + 1)) == -1 && errno == EINVAL);
+		return;
+	}
+	struct rdma_cm_id *id = routed_to(peer_address, CM_PORT);
+	CHECK(rdma_connect(id, offer(bytes, IN_A_REQUEST + 1)) == -1 && errno == EINVAL);
+	EQUAL(rdma_connect(id, offer(bytes, IN_A_REQUEST)), 0);
+	EXPECT(ESTABLISHED);
+	CHECK(all_bytes(told, IN_A_REPLY, 0x5a));
+	meet();
+	EQUAL(rdma_connect(routed_to(peer_address, CM_PORT), offer(NULL, 0)), 0);
+}
+
+/* Each is known by a number in its private data, and carries one message with that number. */
+static void a_hundred_at_once(void)
+{
+	enum { MANY = 100 };
+	struct rdma_cm_id *ids[MANY] = {0};
+	int established[MANY] = {0};
+	listening();
+	for (int i = 0; i < MANY && !serving; i++) ids[i] = routed_to(peer_address, CM_PORT);
+	for (unsigned char i = 0; i < MANY && !serving; i++) {
+		ids[i]->context = &established[i];
+		EQUAL(rdma_connect(ids[i], offer(&i, 1)), 0);
+	}
+	for (int done = 0; done < MANY;) {
+		if (next_event_on(channel) == RDMA_CM_EVENT_CONNECT_REQUEST) {
+			CHECK(told[0] < MANY && !ids[told[0]]);
+			ids[told[0]] = with_qp(last.id);
+			last.id->context = &established[told[0]];
+			post_receive(last.id->qp, told[0], NULL, 0);
+			EQUAL(rdma_accept(last.id, offer(NULL, 0)), 0);
+			continue;
+		}
+		EQUAL(last.event, RDMA_CM_EVENT_ESTABLISHED);
+		EQUAL(++*(int *)last.id->context, 1);
+		done++;
+	}
+	meet();
+	for (int i = 0; i < MANY && !serving; i++) {
+		struct ibv_send_wr wr = empty_send();
+		wr.opcode = IBV_WR_SEND_WITH_IMM;
+		wr.wr_id = wr.imm_data = i;
+		post(ids[i]->qp, wr);
+	}
+	for (int i = 0; i < MANY; i++) {
+		struct ibv_wc wc = GOOD(next_on(cq));
+		CHECK(!serving || wc.imm_data == wc.wr_id);
+	}
+	CHECK(!readable(channel->fd));
+}
+
+static void killed_peer(void)
+{
+	listening();
+	struct rdma_cm_id *id = connected();
+	meet();
+	if (serving) raise(SIGKILL);
+	CHECK(EXPECT(DISCONNECTED) == id);
+	if (!strcmp(peer_address, "127.0.0.1")) listen_on("0.0.0.0", CM_PORT);
+	exit(puts("passed") < 0);
+}
+
+/* The first has no route, and the second is on the veth's network, where nobody has it. */
+static void unreachable_addresses(void)
+{
+	EQUAL(rdma_resolve_addr(new_id(RDMA_PS_TCP), NULL, address("198.51.100.7", CM_PORT), 2000), 0);
+	EXPECT(ADDR_ERROR);
+	EQUAL(last.status, -ENETUNREACH);
+	EQUAL(rdma_connect(routed_to("198.18.0.77", CM_PORT), offer(NULL, 0)), 0);
+	EXPECT(UNREACHABLE);
+}
+
+static void ports_are_shared_between_processes(void)
+{
+	struct rdma_cm_id *listener = listening();
+	if (!serving) {
+		CHECK(rdma_bind_addr(new_id(RDMA_PS_TCP), address("127.0.0.1", CM_PORT)) == -1 && errno == EADDRINUSE);
+		EQUAL(rdma_bind_addr(new_id(RDMA_PS_UDP), address("127.0.0.1", CM_PORT)), 0);
+	}
+	meet();
+	if (serving) EQUAL(rdma_destroy_id(listener), 0);
+	meet();
+	if (!serving) listen_on("127.0.0.1", CM_PORT);
+}
+
+static void an_id_takes_its_events_to_another_channel(void)
+{
+	struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+	struct rdma_event_channel *other = MADE(rdma_create_event_channel());
+	EQUAL(rdma_resolve_addr(id, NULL, address("::1", CM_PORT), 2000), 0);
+	CHECK(readable(channel->fd) && !rdma_migrate_id(id, other) && !readable(channel->fd));
+	EQUAL(next_event_on(other), RDMA_CM_EVENT_ADDR_RESOLVED);
+	CHECK(last.id == id && !rdma_destroy_id(id));
+}
+
+static void a_foreign_address_cannot_be_bound(void)
+{
+	CHECK(rdma_bind_addr(new_id(RDMA_PS_TCP), address("198.51.100.7", 0)) == -1 && errno == EADDRNOTAVAIL);
+}
+
+static int descriptors(void)
+{
+	char daemon[32];
+	snprintf(daemon, sizeof daemon, "/proc/%d/fd", daemon_pid());
+	return entries("/proc/self/fd") + entries(daemon);
+}
+
+static void connections_leave_no_descriptor(void)
+{
+	int after_first = 0;
+	listening();
+	for (int round = 0; round < 200; round++) {
+		struct rdma_cm_id *id = connected();
+		if (!serving) EQUAL(rdma_disconnect(id), 0);
+		EXPECT(DISCONNECTED);
+		rdma_destroy_qp(id);
+		EQUAL(rdma_destroy_id(id), 0);
+		if (!serving) {
+			rdma_destroy_event_channel(channel);
+			channel = NULL;
+		}
+		meet();
+		if (round) EQUAL(descriptors(), after_first); else after_first = descriptors();
+		meet();
+	}
+}
+
+MAIN(CASE(rejections), CASE(private_data), CASE(a_hundred_at_once), CASE(killed_peer), CASE(unreachable_addresses),
+     CASE(ports_are_shared_between_processes), CASE(an_id_takes_its_events_to_another_channel),
+     CASE(a_foreign_address_cannot_be_bound), CASE(connections_leave_no_descriptor))
