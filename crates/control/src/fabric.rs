@@ -1,6 +1,6 @@
 //! Finding a fabric's daemon, and starting it.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -65,23 +65,50 @@ pub enum ConnectError {
     Io(FabricName, io::Error),
 }
 
+/// A process of which a fabric has one, and which its first client starts.
+#[derive(Clone, Copy, Debug)]
+pub struct Server {
+    /// How the name of its socket begins.
+    pub socket: &'static str,
+    /// The subcommand of `anyverbs` that runs it.
+    pub command: &'static CStr,
+}
+
+const DAEMON: Server = Server { socket: "anyverbs", command: c"daemon" };
+
 impl FabricName {
-    fn socket(&self) -> Vec<u8> {
-        format!("anyverbs/{}/{}", rustix::process::geteuid().as_raw(), self.0).into_bytes()
+    fn socket(&self, server: Server) -> Vec<u8> {
+        format!("{}/{}/{}", server.socket, rustix::process::geteuid().as_raw(), self.0).into_bytes()
     }
 
     /// Takes the daemon's part in this fabric.
     pub fn listen(&self) -> io::Result<Private> {
-        seqpacket::listen(&self.socket())
+        self.listen_as(DAEMON)
+    }
+
+    /// Takes a server's part in this fabric.
+    pub fn listen_as(&self, server: Server) -> io::Result<Private> {
+        seqpacket::listen(&self.socket(server))
     }
 
     /// Connects to the daemon. If there is none, `program` (the `anyverbs` command) is started as one.
     pub fn connect(&self, program: Option<&Path>) -> Result<(Connection, Board), ConnectError> {
+        self.reach(DAEMON, program, greet)
+    }
+
+    /// Connects to a server, as [`connect`](Self::connect) does. `greet` makes the first exchange,
+    /// and returns `None` if the server is of another version.
+    pub fn reach<T>(
+        &self,
+        server: Server,
+        program: Option<&Path>,
+        greet: impl Fn(Connection) -> io::Result<Option<T>>,
+    ) -> Result<T, ConnectError> {
         let failed = |error| ConnectError::Io(self.clone(), error);
         let mut last = io::Error::from(ErrorKind::TimedOut);
         for attempt in 0..ATTEMPTS {
             std::thread::sleep(Duration::from_millis((attempt / 8).into()));
-            match self.greet() {
+            match Socket::connect(&self.socket(server)).and_then(Connection::new).and_then(&greet) {
                 Ok(Some(connected)) => return Ok(connected),
                 Ok(None) => return Err(ConnectError::Version(self.clone())),
                 Err(error) => last = error,
@@ -91,8 +118,8 @@ impl FabricName {
                     return Err(ConnectError::NotRunning(self.clone()));
                 }
                 // Whoever gets the name starts the daemon, and others can connect from then on.
-                (ErrorKind::ConnectionRefused, Some(program)) => match self.listen() {
-                    Ok(listener) => start(program, &listener)
+                (ErrorKind::ConnectionRefused, Some(program)) => match self.listen_as(server) {
+                    Ok(listener) => start(program, server, &listener)
                         .map_err(|error| ConnectError::Start(program.into(), error))?,
                     Err(error) if error.kind() == ErrorKind::AddrInUse => {}
                     Err(error) => return Err(failed(error)),
@@ -106,19 +133,18 @@ impl FabricName {
         }
         Err(failed(last))
     }
-
-    fn greet(&self) -> io::Result<Option<(Connection, Board)>> {
-        let connection = Connection::new(Socket::connect(&self.socket())?)?;
-        connection.send(&ToDaemon::Hello(VERSION), &[])?;
-        let (ToClient::Hello(VERSION), fds) = connection.receive()? else { return Ok(None) };
-        let board = fds.first().ok_or(rustix::io::Errno::MFILE)?;
-        Ok(Some((connection, Board::open(board.as_fd())?)))
-    }
 }
 
-fn start(program: &Path, listener: &Private) -> io::Result<()> {
+fn greet(connection: Connection) -> io::Result<Option<(Connection, Board)>> {
+    connection.send(&ToDaemon::Hello(VERSION), &[])?;
+    let (ToClient::Hello(VERSION), fds) = connection.receive()? else { return Ok(None) };
+    let board = fds.first().ok_or(rustix::io::Errno::MFILE)?;
+    Ok(Some((connection, Board::open(board.as_fd())?)))
+}
+
+fn start(program: &Path, server: Server, listener: &Private) -> io::Result<()> {
     spawn::detached(
-        &[CString::new(program.as_os_str().as_bytes())?, c"daemon".into()],
+        &[CString::new(program.as_os_str().as_bytes())?, server.command.into()],
         listener.as_fd(),
     )
 }

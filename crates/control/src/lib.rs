@@ -11,5 +11,5 @@ mod messages;
 
 pub use connection::Connection;
 pub use counters::{Counter, Counters, Traffic};
-pub use fabric::{ConnectError, FabricName, NameError};
+pub use fabric::{ConnectError, FabricName, NameError, Server};
 pub use messages::{Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION};

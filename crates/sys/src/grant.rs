@@ -61,6 +61,10 @@ impl Grantor {
     /// Lets the peer write to `region`, which it addresses from `start`, under a name that is not
     /// 0. The caller must [`revoke`](Self::revoke) before the region's memory may no longer change.
     pub fn grant(&mut self, name: u64, start: u64, region: &Region, life: u32) {
+        // The peer writes into this process, and can reach no other's memory that way.
+        if region.raw().is_err() {
+            return;
+        }
         let table = &self.lane.grants.0;
         let entry = table.entry(name);
         entry.name.store(0, SeqCst);

@@ -4,7 +4,9 @@
 
 #![allow(unsafe_code)]
 
+pub mod address_space;
 mod arch;
+pub mod area;
 pub mod board;
 pub mod channel;
 pub mod doorbell;
@@ -27,6 +29,14 @@ use std::io;
 /// Turns a C call's -1 into the error that it stands for.
 fn checked<T: PartialOrd + Default>(result: T) -> io::Result<T> {
     if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// How much a socket has sent that its peer has not taken: for TCP, the bytes not acknowledged.
+pub fn untaken(socket: std::os::fd::BorrowedFd<'_>) -> io::Result<u64> {
+    const SIOCOUTQ: rustix::ioctl::Opcode = libc::TIOCOUTQ as _;
+    // SAFETY: this request stores an `int`.
+    Ok(unsafe { rustix::ioctl::ioctl(socket, rustix::ioctl::Getter::<SIOCOUTQ, u32>::new()) }?
+        .into())
 }
 
 /// Unpredictable bits, from the kernel.

@@ -8,6 +8,7 @@ use std::{io, ptr};
 
 use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
 
+use crate::address_space::AddressSpace;
 use crate::arch;
 
 /// Why a region could not be accessed.
@@ -21,13 +22,15 @@ pub enum Fault {
     Alignment,
 }
 
-/// A range of this process's memory that may be read and written at any time.
+/// A range of memory that may be read and written at any time.
 #[derive(Clone, Debug, Default)]
 pub struct Region {
     start: usize,
     length: usize,
     /// Keeps memory that the region itself allocated.
     owner: Option<Arc<Pages>>,
+    /// Whose it is, if not this process's.
+    foreign: Option<Arc<AddressSpace>>,
 }
 
 #[derive(Debug)]
@@ -56,7 +59,13 @@ impl Region {
     /// are written through it, and no mutable one to bytes that are read.
     pub unsafe fn lent(start: *mut u8, length: usize) -> Option<Self> {
         let start = start.expose_provenance();
-        start.checked_add(length).map(|_| Self { start, length, owner: None })
+        start.checked_add(length).map(|_| Self { start, length, ..Self::default() })
+    }
+
+    /// Another process's memory, or `None` if the range wraps around the address space.
+    pub fn foreign(space: Arc<AddressSpace>, start: u64, length: u64) -> Option<Self> {
+        let (start, length) = (start as usize, length as usize);
+        start.checked_add(length).map(|_| Self { start, length, owner: None, foreign: Some(space) })
     }
 
     /// Zeroed pages, which last as long as the region or any part of it.
@@ -66,7 +75,8 @@ impl Region {
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), mapped, rights, MapFlags::PRIVATE)? };
         let start = start.expose_provenance();
-        Ok(Self { start, length, owner: Some(Arc::new(Pages { start, length: mapped })) })
+        let owner = Some(Arc::new(Pages { start, length: mapped }));
+        Ok(Self { start, length, owner, foreign: None })
     }
 
     /// The address of the first byte.
@@ -94,13 +104,30 @@ impl Region {
     /// A region within this one.
     pub fn part(&self, offset: u64, length: u64) -> Result<Self, Fault> {
         let start = self.at(offset, length as usize)?.expose_provenance();
-        Ok(Self { start, length: length as usize, owner: self.owner.clone() })
+        Ok(Self {
+            start,
+            length: length as usize,
+            owner: self.owner.clone(),
+            foreign: self.foreign.clone(),
+        })
+    }
+
+    /// The first byte and the length, if the memory is this process's.
+    pub(crate) fn raw(&self) -> Result<(*mut u8, usize), Fault> {
+        if self.foreign.is_some() {
+            Err(Fault::Unmapped)
+        } else {
+            Ok((self.at(0, 0)?, self.length))
+        }
     }
 
     /// Copies bytes out.
     #[inline(always)]
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
         let from = self.at(offset, into.len())?;
+        if let Some(space) = &self.foreign {
+            return space.read(from as u64, into);
+        }
         // SAFETY: the range is within the region, whose maker allows it to be read.
         outcome(unsafe { arch::copy(into.as_mut_ptr(), from, into.len()) })
     }
@@ -109,6 +136,9 @@ impl Region {
     #[inline(always)]
     pub fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
         let to = self.at(offset, from.len())?;
+        if let Some(space) = &self.foreign {
+            return space.write(to as u64, from);
+        }
         // SAFETY: the range is within the region, whose maker allows it to be written.
         outcome(unsafe { arch::copy(to, from.as_ptr(), from.len()) })
     }
@@ -120,6 +150,9 @@ impl Region {
     /// Adds to a word in one step, and returns its old value.
     pub fn fetch_add(&self, offset: u64, add: u64) -> Result<u64, Fault> {
         let (at, mut old) = (self.word(offset)?, 0);
+        if let Some(space) = &self.foreign {
+            return space.update(at as u64, |old| old.wrapping_add(add));
+        }
         // SAFETY: as in `write`.
         outcome(unsafe { arch::fetch_add(at, add, &mut old) }).map(|()| old)
     }
@@ -127,15 +160,18 @@ impl Region {
     /// Replaces a word that equals `compare` in one step, and returns its old value.
     pub fn compare_swap(&self, offset: u64, compare: u64, swap: u64) -> Result<u64, Fault> {
         let (at, mut old) = (self.word(offset)?, 0);
+        if let Some(space) = &self.foreign {
+            return space.update(at as u64, |old| if old == compare { swap } else { old });
+        }
         // SAFETY: as in `write`.
         outcome(unsafe { arch::compare_swap(at, compare, swap, &mut old) }).map(|()| old)
     }
 
     /// Brings the pages in, as pinning would, and so finds any that are missing or protected.
-    /// A kernel before 5.14 can only say whether they are mapped.
+    /// A kernel before 5.14 can only say whether they are mapped. Another process's are its care.
     pub fn populate(&self, writable: bool) -> Result<(), Fault> {
         static ABLE: OnceLock<bool> = OnceLock::new();
-        if self.length == 0 {
+        if self.length == 0 || self.foreign.is_some() {
             return Ok(());
         }
         let slack = self.start % rustix::param::page_size();
