@@ -11,6 +11,7 @@ use anyverbs_device::{Config, Device};
 use crate::{Fabric, library};
 
 const PRELOAD: &str = "LD_PRELOAD";
+const SANITIZER: &str = "ASAN_OPTIONS";
 
 /// Names and values, to be added to the environment.
 pub type Variables = Vec<(&'static str, OsString)>;
@@ -49,6 +50,7 @@ impl Settings {
         let program = env::current_exe().context("cannot find this program's own file")?;
         let chosen = [
             (PRELOAD, Some(preload_list(library))),
+            (SANITIZER, Some(sanitizer_options())),
             (Config::PROGRAM, Some(program.into())),
             (Config::FABRIC, Some(self.fabric.name.to_string().into())),
             (Config::NET, self.net),
@@ -68,6 +70,15 @@ impl Settings {
         }
         Ok(variables)
     }
+}
+
+/// The library gives AddressSanitizer this default too, but a program may have defaults of its own.
+fn sanitizer_options() -> OsString {
+    const OURS: &[u8] = b"verify_asan_link_order=0:";
+    let given = env::var_os(SANITIZER).unwrap_or_default();
+    OsString::from_vec(
+        [OURS, given.as_bytes().strip_prefix(OURS).unwrap_or(given.as_bytes())].concat(),
+    )
 }
 
 /// The caller's libraries, and then ours, since sanitizers insist on being first. It takes the

@@ -11,6 +11,8 @@
 mod abi;
 mod boundary;
 mod files;
+mod interfaces;
+mod loader;
 mod object;
 mod process;
 mod signals;

@@ -156,3 +156,26 @@ pub fn end_stream() {
     // SAFETY: SSE is part of x86-64.
     unsafe { std::arch::x86_64::_mm_sfence() }
 }
+
+/// The body of a naked function of up to three arguments. It calls `$choose` with them, and then
+/// jumps to the address that this returns: the function there sees the true caller as its own.
+#[macro_export]
+macro_rules! jump_to_choice_of {
+    ($choose:path) => {
+        ::std::arch::naked_asm!(
+            ".cfi_startproc",
+            ".irp register, rdi, rsi, rdx",
+            "push \\register",
+            ".cfi_adjust_cfa_offset 8",
+            ".endr",
+            "call {}",
+            ".irp register, rdx, rsi, rdi",
+            "pop \\register",
+            ".cfi_adjust_cfa_offset -8",
+            ".endr",
+            "jmp rax",
+            ".cfi_endproc",
+            sym $choose,
+        )
+    };
+}

@@ -1,10 +1,14 @@
 //! The network interfaces of this namespace.
 
+use std::ffi::CStr;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 
 use rustix::net::{AddressFamily, SocketType, netdevice};
+
+/// The alias of loopback that the preload library adds to the system's list, and this module omits.
+pub const STAND_IN: &CStr = c"lo:rdma";
 
 /// One address of one interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,7 +28,8 @@ pub fn addresses() -> io::Result<Vec<Address>> {
         index: it.index.unwrap_or(0),
         interface: it.name,
     };
-    Ok(if_addrs::get_if_addrs()?.into_iter().map(address).collect())
+    let real = |it: &if_addrs::Interface| it.name.as_bytes() != STAND_IN.to_bytes();
+    Ok(if_addrs::get_if_addrs()?.into_iter().filter(real).map(address).collect())
 }
 
 /// The MTU of an interface.

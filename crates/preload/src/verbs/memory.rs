@@ -64,7 +64,7 @@ pub fn register(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_reg_mr_iova2(
+pub extern "C" fn ibv_reg_mr_iova2(
     pd: Handle<Pd>,
     address: *mut u8,
     length: usize,

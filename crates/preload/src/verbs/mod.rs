@@ -13,6 +13,7 @@ mod qp;
 mod qp_attributes;
 mod qp_ex;
 mod query;
+mod recent;
 mod srq;
 mod unsupported;
 

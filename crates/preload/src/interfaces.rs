@@ -1,0 +1,65 @@
+//! An interface for the device's address, on a host that has only loopback.
+//!
+//! Libraries find RDMA addresses by trying those of each interface but loopback, where a real
+//! device never is. So a process that uses the connection manager is shown one more interface.
+
+use std::ffi::c_int;
+use std::net::IpAddr;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+
+use anyverbs_device::Port;
+use anyverbs_sys::interfaces::STAND_IN;
+use libc::{ifaddrs, sockaddr_in};
+
+use crate::boundary::set_errno;
+use crate::files::next;
+
+/// It ends every list. `freeifaddrs` frees one block from the list's head, and never comes to it.
+static OFFERED: AtomicPtr<ifaddrs> = AtomicPtr::new(ptr::null_mut());
+
+/// Shows the interface from now on, if `port` needs it.
+pub fn offer(port: &Port) {
+    let findable = |ip: IpAddr| match ip {
+        IpAddr::V4(ip) => !ip.is_loopback(),
+        IpAddr::V6(ip) => !ip.is_loopback() && !ip.is_unicast_link_local(),
+    };
+    let mut addresses = port.gids().iter().map(|entry| entry.gid.ip());
+    let needless = !OFFERED.load(SeqCst).is_null() || addresses.clone().any(findable);
+    let (Some(IpAddr::V4(own)), false) = (addresses.next(), needless) else { return };
+    let address = |octets| {
+        let sin_addr = libc::in_addr { s_addr: u32::from_ne_bytes(octets) };
+        let address =
+            sockaddr_in { sin_family: libc::AF_INET as _, sin_port: 0, sin_addr, sin_zero: [0; 8] };
+        Box::into_raw(Box::new(address)).cast()
+    };
+    let entry = ifaddrs {
+        ifa_next: ptr::null_mut(),
+        ifa_name: STAND_IN.to_owned().into_raw(),
+        ifa_flags: (libc::IFF_UP | libc::IFF_RUNNING) as _,
+        ifa_addr: address(own.octets()),
+        ifa_netmask: address([255, 0, 0, 0]),
+        ifa_ifu: ptr::null_mut(),
+        ifa_data: ptr::null_mut(),
+    };
+    OFFERED.store(Box::into_raw(Box::new(entry)), SeqCst);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getifaddrs(list: *mut *mut ifaddrs) -> c_int {
+    // SAFETY: the contract is the same, and a call that succeeds has made a list.
+    unsafe {
+        let Some(next) = next!(getifaddrs: unsafe extern "C" fn(*mut *mut ifaddrs) -> c_int) else {
+            set_errno(libc::ENOSYS);
+            return -1;
+        };
+        let (status, offered) = (next(list), OFFERED.load(SeqCst));
+        if status == 0 && !offered.is_null() {
+            let entries = std::iter::successors((*list).as_mut(), |entry| entry.ifa_next.as_mut());
+            if let Some(last) = entries.last() {
+                last.ifa_next = offered;
+            }
+        }
+        status
+    }
+}
