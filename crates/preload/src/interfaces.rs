@@ -1,7 +1,7 @@
 //! An interface for the device's address, on a host that has only loopback.
 //!
 //! Libraries find RDMA addresses by trying those of each interface but loopback, where a real
-//! device never is. So a process that uses the connection manager is shown one more interface.
+//! device never is. So a process that has opened the device is shown one more interface.
 
 use std::ffi::c_int;
 use std::net::IpAddr;

@@ -232,6 +232,7 @@ fn tables(device: *const ibv_device, cmd_fd: c_int) -> verbs_context {
 extern "C" fn ibv_open_device(listed: *const ibv_device) -> MaybeContext {
     or_null(|| {
         let device = process::device()?;
+        crate::interfaces::offer(device.port());
         let own = Own {
             guid: guid(listed, device.port())?,
             port: device.port().clone(),
