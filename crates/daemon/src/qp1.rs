@@ -76,7 +76,7 @@ impl Qp1 {
     }
 
     fn send(&mut self, now: Duration, transmit: &Transmit, ports: &Slab<Group>) -> SendStatus {
-        let Address { local, remote, remote_qpn } = transmit.address;
+        let Address { local, remote, remote_qpn, .. } = transmit.address;
         let group =
             ports.iter().map(|(_, group)| group).find(|group| group.address.ip == local.ip());
         let reported =
@@ -131,6 +131,7 @@ impl Qp1 {
                         local: flow.dest.ip().into(),
                         remote: flow.source.ip().into(),
                         remote_qpn: sender(&header)?,
+                        lid: None,
                     };
                     cm.handle_datagram(now, address, Origin::Network, payload).map_err(discard)
                 });

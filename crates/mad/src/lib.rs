@@ -7,8 +7,11 @@
 //!
 //! - [`Cm`] (folder `cm`) has what programs see: ids, IP addresses, ports and listeners.
 //! - The InfiniBand connection manager (`connection`) speaks REQ, REP, RTU and the rest.
-//! - [`MadLayer`] (`layer`) shares QP1 among agents, and resends for them.
+//! - [`MadLayer`] (`layer`) shares a port's QP0 and QP1 among agents, and resends for them.
 //! - [`Mad`] (`format`) is the bytes.
+//!
+//! Beside the connection manager stand a port's [`PerformanceAgent`], and [`subnet`]: a whole
+//! InfiniBand subnet, with a MAD layer and both management agents at each of its ports.
 
 #![forbid(unsafe_code)]
 
@@ -18,8 +21,10 @@ mod event;
 mod format;
 mod layer;
 mod params;
+mod performance;
 mod random;
 mod reason;
+pub mod subnet;
 #[cfg(test)]
 mod tests;
 
@@ -27,10 +32,11 @@ pub use cm::{Census, Cm, IdInfo, IdOption, PortSpace, QpAttributes, QpState, Rem
 pub use event::{Event, EventKind, Failure, Id};
 pub use format::{Class, Header, Mad, Malformed, Method, RejectReason, Timeout};
 pub use layer::{
-    Address, AgentEvent, AgentId, MadLayer, Origin, Outcome, Patience, Received, Registration,
-    SendStatus, Transmit, WrId,
+    Address, AgentEvent, AgentId, LONGEST_MESSAGE, MadLayer, Origin, Outcome, Patience, Received,
+    Registration, Released, Rmpp, SendStatus, Transmit, WrId,
 };
 pub use params::{Params, Path, QpType};
+pub use performance::{PerformanceAgent, PortCounter, PortCounters, Volume};
 pub use reason::{Dropped, Refused};
 
 /// The Q_Key of QP1, which every MAD on it carries.

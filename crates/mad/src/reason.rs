@@ -46,9 +46,21 @@ pub enum Refused {
     /// The agent was never registered, or is no more.
     #[error("there is no such agent")]
     UnknownAgent,
-    /// The class is unassigned, or belongs on QP0.
-    #[error("class {:#04x} does not travel on QP1", .0.0)]
+    /// The class is unassigned, or belongs on the other QP.
+    #[error("class {:#04x} does not travel on that QP", .0.0)]
     Class(Class),
+    /// Only an InfiniBand port has QP0.
+    #[error("a RoCE port has no subnet management")]
+    NoQp0,
+    /// The class has no messages of many segments, or the agent did not register for them.
+    #[error("RMPP is not for this class or agent")]
+    Rmpp,
+    /// The message is too short for its headers, or too long.
+    #[error("a message cannot have {0} bytes")]
+    Length(usize),
+    /// The hop count, the hop pointer or the first port of a directed route is wrong.
+    #[error("the directed route cannot start at this port")]
+    DirectedRoute,
     /// The class needs a vendor's OUI, which is 24 bits and not zero.
     #[error("the vendor class needs an OUI")]
     Oui,
@@ -73,6 +85,7 @@ impl Refused {
             Self::NoSource | Self::NoFreePort => libc::EADDRNOTAVAIL,
             Self::TooMany(_) => libc::ENOMEM,
             Self::UnknownAgent => libc::EIO,
+            Self::NoQp0 => libc::EPROTONOSUPPORT,
             Self::WrongState
             | Self::QpType
             | Self::PrivateData { .. }
@@ -80,6 +93,9 @@ impl Refused {
             | Self::FamilyMismatch
             | Self::Class(_)
             | Self::Oui
+            | Self::Rmpp
+            | Self::Length(_)
+            | Self::DirectedRoute
             | Self::MethodsTaken
             | Self::TransactionInUse
             | Self::NotPosted => libc::EINVAL,
@@ -93,9 +109,18 @@ pub enum Dropped {
     /// It does not parse.
     #[error(transparent)]
     Malformed(#[from] Malformed),
-    /// It is for subnet management, which has QP0.
-    #[error("subnet management does not travel on QP1")]
+    /// Subnet management has QP0, and all other classes have QP1.
+    #[error("the class does not travel on that QP")]
     WrongQp,
+    /// A port on its way is down or not active, or a forwarding table has no entry for it.
+    #[error("there is no way to the destination")]
+    NoRoute,
+    /// It lacks the M_Key that protects the port.
+    #[error("the M_Key is wrong")]
+    WrongMkey,
+    /// It is a segment or acknowledgement that fits no transfer.
+    #[error("the segment fits no transfer")]
+    Segment,
     /// No agent serves its class, version and method.
     #[error("no agent serves the request")]
     Unclaimed,

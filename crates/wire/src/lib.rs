@@ -9,6 +9,7 @@ mod encode;
 mod grh;
 mod header;
 mod icrc;
+mod lid;
 mod numbers;
 mod segment;
 
@@ -16,6 +17,7 @@ pub use decode::Malformed;
 pub use grh::Grh;
 pub use header::{Aeth, AtomicOp, Body, Header, Nak, Position, Reth, Service, Syndrome, Trailer};
 pub use icrc::{Flow, Verifier};
+pub use lid::LidPath;
 pub use numbers::{Gid, Lkey, Mtu, Psn, Qpn, Rkey};
 pub use segment::Segment;
 

@@ -156,7 +156,7 @@ impl Cm {
         origin: Origin,
         payload: &[u8],
     ) -> Result<(), Dropped> {
-        self.manager.layer.handle_datagram(address, origin, payload)?;
+        self.manager.layer.handle_datagram(now, address, origin, payload)?;
         match self.manager.advance(now)? {
             Some(request) => self.on_request(&request),
             None => Ok(()),

@@ -103,7 +103,7 @@ impl Manager {
     }
 
     fn receive(&mut self, now: Duration, received: &Received) -> Result<Option<Request>, Dropped> {
-        let Received { address, origin, ref mad } = *received;
+        let Received { address, origin, ref mad, .. } = *received;
         let envelope = Envelope { address, origin, transaction: mad.header.transaction };
         match Message::decode(mad)? {
             Message::Req(req) => return self.on_req(now, envelope, req).map(Some),

@@ -8,18 +8,18 @@ use super::{Class, CommId, Malformed, Method, RejectReason, Subject, Timeout};
 
 /// Where a field lies, in bits from the top of the first byte.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(crate) struct Place {
     start: usize,
     width: usize,
 }
 
 /// `width` bits that start `skip` bits below the top of `byte`.
-pub(super) const fn bits(byte: usize, skip: usize, width: usize) -> Place {
+pub(crate) const fn bits(byte: usize, skip: usize, width: usize) -> Place {
     Place { start: byte * 8 + skip, width }
 }
 
 /// `count` whole bytes from `byte` on.
-pub(super) const fn bytes(byte: usize, count: usize) -> Place {
+pub(crate) const fn bytes(byte: usize, count: usize) -> Place {
     bits(byte, 0, count * 8)
 }
 
@@ -32,17 +32,18 @@ impl Place {
         self.span().end * 8 - self.start - self.width
     }
 
-    fn mask(self) -> u64 {
+    /// The largest value that it holds.
+    pub fn mask(self) -> u64 {
         u64::MAX >> (64 - self.width)
     }
 
-    fn get(self, data: &[u8]) -> u64 {
+    pub fn get(self, data: &[u8]) -> u64 {
         let word = data[self.span()].iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
         word >> self.bits_after() & self.mask()
     }
 
     /// The field must still be zero.
-    fn put(self, data: &mut [u8], value: u64) {
+    pub fn put(self, data: &mut [u8], value: u64) {
         let word = (value & self.mask()) << self.bits_after();
         for (byte, part) in data[self.span()].iter_mut().rev().zip(word.to_le_bytes()) {
             *byte |= part;
@@ -122,11 +123,12 @@ macro_rules! layout {
         }
 
         impl $name {
-            fn read(data: &[u8]) -> Result<Self, Malformed> {
+            #[allow(dead_code, reason = "some attributes are only ever written")]
+            pub(crate) fn read(data: &[u8]) -> Result<Self, Malformed> {
                 Ok(Self { $($field: Field::read(data, $place)?,)* })
             }
 
-            fn write(&self, zeroed: &mut [u8]) {
+            pub(crate) fn write(&self, zeroed: &mut [u8]) {
                 $(self.$field.write(zeroed, $place);)*
             }
         }

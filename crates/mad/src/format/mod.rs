@@ -4,15 +4,20 @@ mod field;
 mod ip;
 mod message;
 mod numbers;
+pub(crate) mod rmpp;
+pub(crate) mod smp;
 
-use field::{Field, bytes, layout};
+use field::{Field, layout};
+pub(crate) use field::{Place, bits, bytes};
 pub(crate) use ip::IpHeader;
 pub(crate) use message::{Drep, Dreq, Message, Mra, Rej, Rep, Req, Rtu, SidrRep, SidrReq, padded};
 pub use numbers::{Class, Method, RejectReason, Timeout};
-pub(crate) use numbers::{CommId, Subject};
+pub(crate) use numbers::{CommId, Status, Subject};
 
-const BASE_VERSION: u8 = 1;
+pub(crate) const BASE_VERSION: u8 = 1;
 const HEADER_LEN: usize = 24;
+/// In the status of a directed-route SMP: it is on its way back.
+const RETURNING: u16 = 0x8000;
 
 /// Why bytes are not a MAD, or not a message of the connection manager.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -62,6 +67,24 @@ layout! {
     }
 }
 
+impl Header {
+    /// The length of a MAD up to the end of this.
+    pub const LEN: usize = HEADER_LEN;
+
+    /// The start of a MAD that has this header.
+    pub fn encode(&self) -> [u8; Self::LEN] {
+        let mut start = [0; Self::LEN];
+        start[0] = BASE_VERSION;
+        self.write(&mut start);
+        start
+    }
+
+    /// Reads the start of a MAD, whatever its base version.
+    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        Self::read(message.get(..Self::LEN).ok_or(Malformed::Length(message.len()))?)
+    }
+}
+
 /// One management datagram.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mad {
@@ -105,10 +128,32 @@ impl Mad {
     /// The payload of a UD SEND.
     pub fn encode(&self) -> [u8; Self::LEN] {
         let mut payload = [0; Self::LEN];
-        payload[0] = BASE_VERSION;
-        self.header.write(&mut payload);
+        payload[..HEADER_LEN].copy_from_slice(&self.header.encode());
         payload[HEADER_LEN..].copy_from_slice(&self.data);
         payload
+    }
+
+    /// Reads the start of a message of any length and base version. A short one ends in zeros.
+    pub(crate) fn starting(message: &[u8]) -> Result<Self, Malformed> {
+        let data = std::array::from_fn(|at| message.get(HEADER_LEN + at).copied().unwrap_or(0));
+        Ok(Self { header: Header::decode(message)?, data })
+    }
+
+    /// The bytes from `offset` on, which counts from the start of the MAD as the specification does.
+    pub(crate) fn at(&self, offset: usize) -> &[u8] {
+        &self.data[offset - HEADER_LEN..]
+    }
+
+    pub(crate) fn at_mut(&mut self, offset: usize) -> &mut [u8] {
+        &mut self.data[offset - HEADER_LEN..]
+    }
+
+    /// Makes a request its own response.
+    pub(crate) fn into_response(mut self, failure: Option<Status>) -> Self {
+        let direction = if self.header.class == Class::SUBNET_DIRECTED { RETURNING } else { 0 };
+        self.header.method = Method::GET_RESPONSE;
+        self.header.status = failure.map_or(0, |status| status as u16) | direction;
+        self
     }
 
     /// The vendor's OUI. It means something only in a class that has one.

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 /// A kind of management.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Class(pub u8);
 
 impl Class {
     /// Subnet management, routed by LID.
     pub const SUBNET: Self = Self(0x01);
+    /// Subnet administration.
+    pub const ADMINISTRATION: Self = Self(0x03);
     /// Performance management.
     pub const PERFORMANCE: Self = Self(0x04);
     /// Connection management.
@@ -16,13 +18,24 @@ impl Class {
     /// Subnet management along a directed route.
     pub const SUBNET_DIRECTED: Self = Self(0x81);
 
-    pub(crate) fn belongs_on_qp0(self) -> bool {
+    /// Whether it is subnet management, which alone travels on QP0.
+    pub fn belongs_on_qp0(self) -> bool {
         matches!(self, Self::SUBNET | Self::SUBNET_DIRECTED)
     }
 
     /// Whether vendors share it, told apart by their OUI.
     pub(crate) fn has_oui(self) -> bool {
         matches!(self.0, 0x30..=0x4F)
+    }
+
+    /// If it has messages of many segments, the length of the headers that each repeats.
+    pub fn segment_headers(self) -> Option<usize> {
+        match self.0 {
+            0x03 => Some(56),
+            // Device management, device administration and boot services.
+            0x06 | 0x10 | 0x12 => Some(64),
+            _ => self.has_oui().then_some(40),
+        }
     }
 }
 
@@ -37,6 +50,8 @@ impl Method {
     pub const SET: Self = Self(0x02);
     /// A message that has no response.
     pub const SEND: Self = Self(0x03);
+    /// Reports an event, unasked.
+    pub const TRAP: Self = Self(0x05);
     /// Tells the sender of a trap to stop repeating it.
     pub const TRAP_REPRESS: Self = Self(0x07);
     /// Answers a Get or a Set.
@@ -46,6 +61,17 @@ impl Method {
     pub fn is_response(self) -> bool {
         self.0 & 0x80 != 0 || self == Self::TRAP_REPRESS
     }
+}
+
+/// Why a request was not carried out: the status of its response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    Version = 0x04,
+    Method = 0x08,
+    /// Nobody serves the method with this attribute.
+    Attribute = 0x0C,
+    /// A field or the modifier is out of range.
+    Value = 0x1C,
 }
 
 /// One end's name for a connection.

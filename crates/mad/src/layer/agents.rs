@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
-use super::{Outcome, Received, WrId};
+use serde::{Deserialize, Serialize};
+
+use super::{Address, Outcome, Received, WrId};
 use crate::{Class, Dropped, Header, Mad, Method, Refused};
 
 const MAX_AGENTS: usize = 1 << 16;
@@ -22,7 +24,7 @@ impl AgentId {
 }
 
 /// The requests that an agent serves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Registration {
     /// Their class.
     pub class: Class,
@@ -32,20 +34,50 @@ pub struct Registration {
     pub methods: u128,
     /// The vendor, for classes 0x30 to 0x4F. Others ignore it.
     pub oui: u32,
+    /// Whether it is on QP0, and not on QP1.
+    pub qp0: bool,
+    /// Who cuts its long messages into segments, and joins them.
+    pub rmpp: Rmpp,
+}
+
+/// Who runs RMPP, the protocol for messages of many segments, for an agent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rmpp {
+    /// Nobody.
+    None,
+    /// The MAD layer, so that the agent sees whole messages.
+    Layer,
+    /// The agent itself, which sees each segment and acknowledgement.
+    Agent,
 }
 
 impl Registration {
     /// Serves `methods` of a class that has no OUI. Responses need no registering.
     pub fn new(class: Class, class_version: u8, methods: &[Method]) -> Self {
         let methods = methods.iter().fold(0, |mask, &method| mask | bit(method));
-        Self { class, class_version, methods, oui: 0 }
+        Self {
+            class,
+            class_version,
+            methods,
+            oui: 0,
+            qp0: class.belongs_on_qp0(),
+            rmpp: Rmpp::None,
+        }
     }
 
     fn check(&self) -> Result<Service, Refused> {
         // Class 0 is how a client says that it has none.
-        let unassigned = self.class.0 > 0x4F || (self.class.0 == 0 && self.methods != 0);
-        if unassigned || self.class.belongs_on_qp0() {
+        let fits = match self.class {
+            Class(0) => self.methods == 0,
+            class if class.belongs_on_qp0() => self.qp0,
+            class => class.0 <= 0x4F && !self.qp0,
+        };
+        if !fits {
             return Err(Refused::Class(self.class));
+        }
+        let segmented = self.class.0 == 0 || self.class.segment_headers().is_some();
+        if self.rmpp == Rmpp::Layer && !segmented {
+            return Err(Refused::Rmpp);
         }
         if self.class.has_oui() && !(1..1 << 24).contains(&self.oui) {
             return Err(Refused::Oui);
@@ -69,6 +101,8 @@ pub enum AgentEvent {
         wr_id: WrId,
         /// The header that it had, which a timeout hands back to the program.
         header: Header,
+        /// The address that it had.
+        address: Address,
         /// How it ended.
         outcome: Outcome,
     },
@@ -90,6 +124,7 @@ impl Service {
 
 struct Agent {
     service: Service,
+    rmpp: Rmpp,
     built_in: bool,
     events: VecDeque<AgentEvent>,
     /// How many of `events` are incoming MADs. Only those may be dropped.
@@ -125,7 +160,9 @@ impl Agents {
         if registration.methods != 0 {
             self.servers.entry(service).or_default().push((registration.methods, id));
         }
-        self.all.insert(id, Agent { service, built_in, events: VecDeque::new(), received: 0 });
+        let rmpp = registration.rmpp;
+        self.all
+            .insert(id, Agent { service, rmpp, built_in, events: VecDeque::new(), received: 0 });
         Ok(id)
     }
 
@@ -148,6 +185,10 @@ impl Agents {
     pub fn serving(&self, request: &Mad) -> Option<AgentId> {
         let Header { class, class_version, method, .. } = request.header;
         self.server(Service::new(class, class_version, request.oui()), bit(method))
+    }
+
+    pub fn rmpp(&self, id: AgentId) -> Rmpp {
+        self.all.get(&id).map_or(Rmpp::None, |agent| agent.rmpp)
     }
 
     pub fn unread(&self, id: AgentId) -> Result<usize, Refused> {

@@ -1,37 +1,37 @@
-//! The MAD layer: many agents share QP1.
+//! The MAD layer: many agents share a port's QP0 and QP1.
 //!
-//! It only routes and resends. The port's own agents are built-in ones, and what stands between
-//! the wire and routing (directed routes, reassembly) has its place in
-//! [`MadLayer::handle_datagram`].
+//! It routes, resends, and runs RMPP. How a MAD gets from port to port is not its business.
 
 mod agents;
 mod patience;
+mod rmpp;
 mod sends;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
-use anyverbs_wire::{Gid, Qpn};
+use anyverbs_wire::{Gid, LidPath, Qpn};
 
-use crate::{Dropped, Mad, Method, Refused};
+use crate::format::Status;
+use crate::format::rmpp::Segment;
+use crate::{Class, Dropped, Mad, Method, Refused};
 use agents::Agents;
-pub use agents::{AgentEvent, AgentId, Registration};
+pub use agents::{AgentEvent, AgentId, Registration, Rmpp};
 pub use patience::Patience;
+pub use rmpp::LONGEST_MESSAGE;
+use rmpp::{Outgoing, Transfers};
 pub use sends::{Outcome, SendStatus, Transmit, WrId};
-use sends::{Sends, Transaction};
-
-/// The status for a method and attribute that nobody serves.
-const STATUS_UNSUPPORTED: u16 = 0x0C;
+use sends::{Send, Sends, Transaction};
 
 /// The most sends that one agent may have unfinished or unreported.
 const MAX_SENDS: usize = 1 << 17;
 
-/// The most answers to unclaimed requests that may be unfinished.
-const MAX_UNCLAIMED: usize = 256;
+/// The most answers of the port's own that may be unfinished.
+const MAX_RESPONSES: usize = 8192;
 
 /// The two ends of a MAD's way, seen from this port in both directions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Address {
     /// This port's address.
     pub local: Gid,
@@ -39,12 +39,28 @@ pub struct Address {
     pub remote: Gid,
     /// The peer's QP.
     pub remote_qpn: Qpn,
+    /// In an InfiniBand subnet, the LIDs. They alone decide the way there.
+    pub lid: Option<LidPath>,
 }
 
 impl Address {
     /// The way to a peer's QP1.
     pub fn new(local: Gid, remote: Gid) -> Self {
-        Self { local, remote, remote_qpn: Qpn::GENERAL_SERVICES }
+        Self { local, remote, remote_qpn: Qpn::GENERAL_SERVICES, lid: None }
+    }
+
+    /// The way to the QP that takes `class` at the port with this LID.
+    pub fn by_lid(lid: u16, class: Class) -> Self {
+        Self {
+            remote_qpn: Qpn::new((!class.belongs_on_qp0()).into()),
+            lid: Some(LidPath { lid, ..LidPath::default() }),
+            ..Self::new(Gid::default(), Gid::default())
+        }
+    }
+
+    /// What tells one peer from another.
+    fn peer(&self) -> (u16, Gid) {
+        self.lid.map_or((0, self.remote), |path| (path.lid, Gid::default()))
     }
 
     /// The way as the peer sees it. A MAD that is looped back arrives with this.
@@ -69,20 +85,50 @@ pub struct Received {
     pub address: Address,
     /// Where it came from.
     pub origin: Origin,
-    /// The MAD.
+    /// The MAD, or the first segment.
     pub mad: Mad,
+    /// The message, if it came in segments: the first one's headers, and the data of all.
+    pub whole: Option<Vec<u8>>,
 }
 
-/// Routes the MADs of one QP1 to agents, and resends their requests.
+/// What a send owned until it was released.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Released {
+    /// Its address handle.
+    pub address: Address,
+    /// Its buffer.
+    pub buffer: Mad,
+}
+
+/// Routes the MADs of one port to agents, and resends their requests.
 #[derive(Default)]
 pub struct MadLayer {
     agents: Agents,
     sends: Sends,
+    transfers: Transfers,
+    has_qp0: bool,
+    /// An agent of the port's own, which gets all requests of a class before any other can.
+    own: Option<(Class, AgentId)>,
 }
 
 impl MadLayer {
+    /// The layer of an InfiniBand port. The default one is a RoCE port's, and has QP1 alone.
+    pub fn with_qp0() -> Self {
+        Self { has_qp0: true, ..Self::default() }
+    }
+
+    /// Adds a built-in agent that gets every request of a class, of any version and method.
+    pub(crate) fn register_own(&mut self, class: Class) -> Result<AgentId, Refused> {
+        let agent = self.register_built_in(Registration::new(class, 0, &[]))?;
+        self.own = Some((class, agent));
+        Ok(agent)
+    }
+
     /// Adds an agent, which gets the requests that it registers for and the responses to its own.
     pub fn register(&mut self, registration: Registration) -> Result<AgentId, Refused> {
+        if registration.qp0 && !self.has_qp0 {
+            return Err(Refused::NoQp0);
+        }
         self.agents.add(registration, false)
     }
 
@@ -108,20 +154,63 @@ impl MadLayer {
         &mut self,
         agent: AgentId,
         address: Address,
-        mut mad: Mad,
+        mad: Mad,
         patience: Option<Patience>,
     ) -> Result<WrId, Refused> {
-        self.admit(agent, &mad)?;
-        let mut awaits = None;
-        if !mad.header.method.is_response() {
-            mad.header.transaction = agent.transaction(mad.header.transaction as u32);
-            let transaction = Transaction::of(&mad);
-            if self.sends.awaiting(transaction).is_some() {
-                return Err(Refused::TransactionInUse);
-            }
-            awaits = patience.and(Some(transaction));
+        let send = self.prepare(agent, address, mad, patience)?;
+        Ok(self.sends.add(send))
+    }
+
+    /// Like [`send`](Self::send), for bytes as a program writes them: a short MAD is padded, and
+    /// a message that asks for RMPP is cut into segments.
+    pub fn send_message(
+        &mut self,
+        now: Duration,
+        agent: AgentId,
+        address: Address,
+        message: Vec<u8>,
+        patience: Option<Patience>,
+    ) -> Result<WrId, Refused> {
+        let segmented = self.agents.rmpp(agent).segments(&message)?;
+        let mad = Mad::starting(&message).map_err(|_| Refused::Length(message.len()))?;
+        let mut send = self.prepare(agent, address, mad, patience)?;
+        send.base_version = message[0];
+        if !segmented {
+            return Ok(self.sends.add(send));
         }
-        Ok(self.sends.add(Some(agent), address, mad, patience, awaits))
+        let transfer = Outgoing::new(address, send.mad.clone(), message, patience);
+        let key = transfer.key();
+        if self.transfers.outgoing.contains_key(&key) {
+            return Err(Refused::TransactionInUse);
+        }
+        self.transfers.make_room_for(transfer.len())?;
+        let wr_id = self.sends.add(send.segmented());
+        self.start_transfer(now, key, wr_id, transfer);
+        Ok(wr_id)
+    }
+
+    fn prepare(
+        &self,
+        agent: AgentId,
+        address: Address,
+        mad: Mad,
+        patience: Option<Patience>,
+    ) -> Result<Send, Refused> {
+        self.admit(agent, &mad)?;
+        let own_segment = self.agents.rmpp(agent) == Rmpp::Agent && Segment::of(&mad).is_some();
+        let mut send = Send::new(Some(agent), address, mad);
+        let header = &mut send.mad.header;
+        if !header.method.is_response() {
+            header.transaction = agent.transaction(header.transaction as u32);
+            let transaction = Transaction::of(header);
+            match self.sends.awaiting(transaction) {
+                // The segments of one message share their transaction.
+                Some(_) if own_segment => {}
+                Some(_) => return Err(Refused::TransactionInUse),
+                None => (send.awaits, send.patience) = (patience.and(Some(transaction)), patience),
+            }
+        }
+        Ok(send)
     }
 
     /// Queues a MAD as it is, for an agent that matches answers itself and then cancels. The
@@ -134,12 +223,24 @@ impl MadLayer {
         patience: Option<Patience>,
     ) -> Result<WrId, Refused> {
         self.admit(agent, &mad)?;
-        Ok(self.sends.add(Some(agent), address, mad, patience, None))
+        let mut send = Send::new(Some(agent), address, mad);
+        send.patience = patience;
+        Ok(self.sends.add(send))
+    }
+
+    /// Queues an answer of the port's own. It owns its buffer and its address until
+    /// [`handle_completion`](Self::handle_completion) names it; one that cannot be queued gives
+    /// both up at once.
+    pub fn respond(&mut self, address: Address, response: Mad) -> Result<WrId, Refused> {
+        if self.sends.count(None) >= MAX_RESPONSES {
+            return Err(Refused::TooMany("unfinished responses"));
+        }
+        Ok(self.sends.add(Send::new(None, address, response)))
     }
 
     fn admit(&self, agent: AgentId, mad: &Mad) -> Result<(), Refused> {
         let unreported = self.agents.unread(agent)?;
-        if mad.header.class.belongs_on_qp0() {
+        if mad.header.class.belongs_on_qp0() && !self.has_qp0 {
             return Err(Refused::Class(mad.header.class));
         }
         if unreported + self.sends.count(Some(agent)) >= MAX_SENDS {
@@ -158,74 +259,94 @@ impl MadLayer {
         self.sends.extend(wr_id, until);
     }
 
-    /// Takes the payload of a UD SEND to QP1. The caller has checked its Q_Key.
+    /// Takes the payload of a UD SEND to QP0 or QP1. The caller has checked its Q_Key.
     pub fn handle_datagram(
         &mut self,
+        now: Duration,
         address: Address,
         origin: Origin,
         payload: &[u8],
     ) -> Result<(), Dropped> {
         let mad = Mad::decode(payload)?;
-        if mad.header.class.belongs_on_qp0() {
+        if mad.header.class.belongs_on_qp0() && !self.has_qp0 {
             return Err(Dropped::WrongQp);
         }
-        let received = Received { address, origin, mad };
-        if received.mad.header.method.is_response() {
-            self.route_response(received)
-        } else {
-            self.route_request(received)
+        let received = Received { address, origin, mad, whole: None };
+        match Segment::of(&received.mad) {
+            Some(segment) => self.on_segment(now, segment, received),
+            None => self.route(received),
         }
     }
 
-    fn route_response(&mut self, received: Received) -> Result<(), Dropped> {
-        let transaction = Transaction::of(&received.mad);
-        let (wr_id, _) = (self.sends.awaiting(transaction))
-            .filter(|(_, asked)| asked.remote == received.address.remote)
-            .ok_or(Dropped::Unmatched)?;
-        self.agents.deliver(transaction.agent(), received)?;
-        self.end(wr_id, Outcome::Answered);
+    /// The agent that a MAD is for, and the request that it answers.
+    fn taker(&self, received: &Received) -> Result<(AgentId, Option<WrId>), Dropped> {
+        let header = &received.mad.header;
+        if !header.method.is_response() {
+            let own = self.own.filter(|&(class, _)| class == header.class).map(|(_, agent)| agent);
+            let agent = own.or_else(|| self.agents.serving(&received.mad));
+            return Ok((agent.ok_or(Dropped::Unclaimed)?, None));
+        }
+        let (transaction, directed) =
+            (Transaction::of(header), header.class == Class::SUBNET_DIRECTED);
+        let request = (self.sends.awaiting(transaction))
+            .filter(|(_, asked)| directed || asked.peer() == received.address.peer());
+        let agent = transaction.agent();
+        // Its first segment has answered the request, and the agent is to see the others.
+        let later_segment =
+            || self.agents.rmpp(agent) == Rmpp::Agent && Segment::of(&received.mad).is_some();
+        match request {
+            None if !later_segment() => Err(Dropped::Unmatched),
+            _ => Ok((agent, request.map(|(wr_id, _)| wr_id))),
+        }
+    }
+
+    fn route(&mut self, received: Received) -> Result<(), Dropped> {
+        let (agent, request) = match self.taker(&received) {
+            Ok(taker) => taker,
+            Err(dropped) => {
+                let Received { address, mad, .. } = received;
+                if matches!(mad.header.method, Method::GET | Method::SET) {
+                    // With no room for the answer, the peer's resend may find some.
+                    let _ = self.respond(address, mad.into_response(Some(Status::Attribute)));
+                }
+                return Err(dropped);
+            }
+        };
+        self.agents.deliver(agent, received)?;
+        if let Some(wr_id) = request {
+            self.end(wr_id, Outcome::Answered);
+        }
         Ok(())
     }
 
-    fn route_request(&mut self, received: Received) -> Result<(), Dropped> {
-        if let Some(agent) = self.agents.serving(&received.mad) {
-            return self.agents.deliver(agent, received);
-        }
-        let Received { address, mut mad, .. } = received;
-        if matches!(mad.header.method, Method::GET | Method::SET)
-            && self.sends.count(None) < MAX_UNCLAIMED
-        {
-            mad.header.method = Method::GET_RESPONSE;
-            mad.header.status = STATUS_UNSUPPORTED;
-            self.sends.add(None, address, mad, None, None);
-        }
-        Err(Dropped::Unclaimed)
-    }
-
-    /// Takes the completion of a [`Transmit`]. Each needs exactly one, in any order.
+    /// Takes the completion of a [`Transmit`], or the failure to post it. Each needs exactly one,
+    /// in any order. Returns what the send owned, if this releases it.
     pub fn handle_completion(
         &mut self,
         now: Duration,
         wr_id: WrId,
         status: SendStatus,
-    ) -> Result<(), Refused> {
-        if let Some(outcome) = self.sends.complete(now, wr_id, status)? {
-            self.end(wr_id, outcome);
-        }
-        Ok(())
+    ) -> Result<Option<Released>, Refused> {
+        let outcome = self.sends.complete(now, wr_id, status)?;
+        Ok(outcome.and_then(|outcome| self.end(wr_id, outcome)))
     }
 
-    /// Resends or fails the requests whose time has come.
+    /// Resends or fails the requests and transfers whose time has come.
     pub fn handle_timeout(&mut self, now: Duration) {
         while let Some(wr_id) = self.sends.next_expired(now) {
             self.end(wr_id, Outcome::TimedOut);
         }
+        self.expire_transfers(now);
     }
 
-    fn end(&mut self, wr_id: WrId, outcome: Outcome) {
-        if let Some((agent, event)) = self.sends.end(wr_id, outcome) {
-            self.agents.report(agent, event);
+    fn end(&mut self, wr_id: WrId, outcome: Outcome) -> Option<Released> {
+        let Send { agent, address, mad, .. } = *self.sends.end(wr_id, outcome)?;
+        if let Some(agent) = agent {
+            self.transfers.abandon(wr_id, address, &mad.header);
+            let header = mad.header.clone();
+            self.agents.report(agent, AgentEvent::Finished { wr_id, header, address, outcome });
         }
+        Some(Released { address, buffer: mad })
     }
 
     /// The next MAD to put on its way.
@@ -246,7 +367,7 @@ impl MadLayer {
 
     /// When to call [`Self::handle_timeout`].
     pub fn poll_timeout(&self) -> Option<Duration> {
-        self.sends.deadline()
+        self.sends.deadline().into_iter().chain(self.transfers.deadline()).min()
     }
 
     /// How many sends still hold their buffer.

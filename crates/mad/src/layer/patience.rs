@@ -26,6 +26,11 @@ impl Patience {
         Self { wait: first, longest, retries: 0, until }
     }
 
+    /// The same wait, with no resend after it.
+    pub(super) fn once(self) -> Self {
+        Self::fixed(self.wait, 0)
+    }
+
     pub(super) fn extend(&mut self, until: Duration) {
         self.until = self.until.max(until);
     }

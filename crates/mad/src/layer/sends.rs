@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use super::{Address, AgentEvent, AgentId, Patience};
-use crate::{Class, Mad, Refused};
+use super::{Address, AgentId, Patience};
+use crate::format::BASE_VERSION;
+use crate::{Class, Header, Mad, Refused};
 
 /// The name of a send. No two sends have the same; a resend keeps it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct WrId(pub u64);
 
-/// A UD SEND from QP1, to be made and then completed.
+/// A UD SEND from QP0 or QP1, to be made and then completed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Transmit {
     /// What its completion must name.
@@ -50,8 +51,8 @@ pub enum Outcome {
 pub(super) struct Transaction(u64, Class);
 
 impl Transaction {
-    pub fn of(mad: &Mad) -> Self {
-        Self(mad.header.transaction, mad.header.class)
+    pub fn of(header: &Header) -> Self {
+        Self(header.transaction, header.class)
     }
 
     pub fn agent(self) -> AgentId {
@@ -64,17 +65,34 @@ enum Stage {
     Queued,
     /// Until its completion nothing may release it, so an earlier end is only noted.
     Posted(Option<Outcome>),
+    /// It is not posted itself: its segments are sends of their own.
+    Segmented,
     Waiting(Duration),
 }
 
-struct Send {
-    /// None for the layer's own answers.
-    agent: Option<AgentId>,
-    address: Address,
-    mad: Mad,
-    patience: Option<Patience>,
-    awaits: Option<Transaction>,
+/// A send. It owns its buffer and its address handle, which go when it does.
+pub(super) struct Send {
+    /// None for the port's own answers, and for segments.
+    pub agent: Option<AgentId>,
+    pub address: Address,
+    pub mad: Mad,
+    /// A program may send any, to see its MAD dropped.
+    pub base_version: u8,
+    pub patience: Option<Patience>,
+    pub awaits: Option<Transaction>,
     stage: Stage,
+}
+
+impl Send {
+    /// A send that waits for nothing but its completion.
+    pub fn new(agent: Option<AgentId>, address: Address, mad: Mad) -> Self {
+        let (base_version, stage) = (BASE_VERSION, Stage::Queued);
+        Self { agent, address, mad, base_version, patience: None, awaits: None, stage }
+    }
+
+    pub fn segmented(self) -> Self {
+        Self { stage: Stage::Segmented, patience: self.patience.map(Patience::once), ..self }
+    }
 }
 
 #[derive(Default)]
@@ -89,21 +107,15 @@ pub(super) struct Sends {
 }
 
 impl Sends {
-    pub fn add(
-        &mut self,
-        agent: Option<AgentId>,
-        address: Address,
-        mad: Mad,
-        patience: Option<Patience>,
-        awaits: Option<Transaction>,
-    ) -> WrId {
+    pub fn add(&mut self, send: Send) -> WrId {
         self.last += 1;
         let wr_id = WrId(self.last);
-        let send = Send { agent, address, mad, patience, awaits, stage: Stage::Queued };
+        self.by_agent.entry(send.agent).or_default().insert(wr_id);
+        self.by_transaction.extend(send.awaits.map(|transaction| (transaction, wr_id)));
+        if matches!(send.stage, Stage::Queued) {
+            self.queued.insert(wr_id);
+        }
         self.all.insert(wr_id, Box::new(send));
-        self.by_agent.entry(agent).or_default().insert(wr_id);
-        self.by_transaction.extend(awaits.map(|transaction| (transaction, wr_id)));
-        self.queued.insert(wr_id);
         wr_id
     }
 
@@ -134,7 +146,15 @@ impl Sends {
         let wr_id = self.queued.pop_first()?;
         let send = self.all.get_mut(&wr_id)?;
         send.stage = Stage::Posted(None);
-        Some(Transmit { wr_id, address: send.address, payload: send.mad.encode() })
+        let mut payload = send.mad.encode();
+        payload[0] = send.base_version;
+        Some(Transmit { wr_id, address: send.address, payload })
+    }
+
+    /// The peer has all segments of a send. If it has an outcome now, the caller must end it.
+    pub fn transferred(&mut self, now: Duration, wr_id: WrId) -> Option<Outcome> {
+        self.all.get_mut(&wr_id)?.stage = Stage::Posted(None);
+        self.complete(now, wr_id, SendStatus::Sent).ok()?
     }
 
     /// Takes a send back from the wire. If it has an outcome now, the caller must end it.
@@ -176,8 +196,8 @@ impl Sends {
         None
     }
 
-    /// The one place where a send is released. Gives what its agent is to be told.
-    pub fn end(&mut self, wr_id: WrId, outcome: Outcome) -> Option<(AgentId, AgentEvent)> {
+    /// The one place where a send is released. One that is posted stays.
+    pub fn end(&mut self, wr_id: WrId, outcome: Outcome) -> Option<Box<Send>> {
         let send = self.all.get_mut(&wr_id)?;
         if let Some(transaction) = send.awaits.take() {
             self.by_transaction.remove(&transaction);
@@ -187,15 +207,15 @@ impl Sends {
                 send.stage = Stage::Posted(noted.or(Some(outcome)));
                 return None;
             }
-            Stage::Queued => self.queued.remove(&wr_id),
+            Stage::Queued | Stage::Segmented => self.queued.remove(&wr_id),
             Stage::Waiting(deadline) => self.waiting.remove(&(deadline, wr_id)),
         };
-        let Send { agent, mad, .. } = *self.all.remove(&wr_id)?;
-        let siblings = self.by_agent.get_mut(&agent)?;
+        let send = self.all.remove(&wr_id)?;
+        let siblings = self.by_agent.get_mut(&send.agent)?;
         siblings.remove(&wr_id);
         if siblings.is_empty() {
-            self.by_agent.remove(&agent);
+            self.by_agent.remove(&send.agent);
         }
-        Some((agent?, AgentEvent::Finished { wr_id, header: mad.header, outcome }))
+        Some(send)
     }
 }

@@ -24,7 +24,7 @@ fn with_agent(methods: &[Method]) -> (MadLayer, AgentId) {
 }
 
 fn receive(layer: &mut MadLayer, from: Address, mad: &Mad) -> Result<(), Dropped> {
-    layer.handle_datagram(from, Origin::Network, &mad.encode())
+    layer.handle_datagram(Duration::ZERO, from, Origin::Network, &mad.encode())
 }
 
 fn transmit(layer: &mut MadLayer, now: Duration) -> Mad {
@@ -35,7 +35,7 @@ fn transmit(layer: &mut MadLayer, now: Duration) -> Mad {
 
 fn finished(layer: &mut MadLayer) -> Option<(WrId, Header, Outcome)> {
     layer.poll_event().map(|event| match event {
-        (_, AgentEvent::Finished { wr_id, header, outcome }) => (wr_id, header, outcome),
+        (_, AgentEvent::Finished { wr_id, header, outcome, .. }) => (wr_id, header, outcome),
         other => panic!("{other:?}"),
     })
 }
@@ -44,7 +44,14 @@ fn finished(layer: &mut MadLayer) -> Option<(WrId, Header, Outcome)> {
 fn a_registration_needs_a_class_of_qp1_and_methods_that_are_free() {
     let (mut layer, first) = with_agent(&[Method::GET]);
     let both = |class, version| Registration::new(class, version, &[Method::GET, Method::SET]);
-    for class in [Class::SUBNET, Class::SUBNET_DIRECTED, Class(0), Class(0x50)] {
+    for class in [Class::SUBNET, Class::SUBNET_DIRECTED] {
+        assert_eq!(layer.register(both(class, 1)), Err(Refused::NoQp0));
+        let on_qp1 = Registration { qp0: false, ..both(class, 1) };
+        assert_eq!(MadLayer::with_qp0().register(on_qp1), Err(Refused::Class(class)));
+    }
+    let segmented = Registration { rmpp: Rmpp::Layer, ..both(Class::PERFORMANCE, 3) };
+    assert_eq!(layer.register(segmented), Err(Refused::Rmpp));
+    for class in [Class(0), Class(0x50)] {
         assert_eq!(layer.register(both(class, 1)), Err(Refused::Class(class)));
     }
     assert_eq!(layer.register(both(Class(0x32), 1)), Err(Refused::Oui));
@@ -68,7 +75,7 @@ fn a_request_goes_by_class_version_oui_and_method() {
         let mut mad = Mad::new(Class(0x32), version, method, 0);
         mad.data[39 - 24] = oui;
         receive(&mut layer, peer(2), &mad).unwrap();
-        let received = Received { address: peer(2), origin: Origin::Network, mad };
+        let received = Received { address: peer(2), origin: Origin::Network, mad, whole: None };
         assert_eq!(layer.poll_event(), Some((agent, AgentEvent::Received(Box::new(received)))));
     }
 }
@@ -191,12 +198,48 @@ fn neither_a_peer_nor_an_agent_can_make_the_queues_grow_without_end() {
     assert_eq!(taken.count(), MAX_UNREAD);
     assert_eq!(receive(&mut layer, peer(2), &mad(Method::GET, 0)), Err(Dropped::InboxFull));
 
-    for n in 0..1000 {
+    for n in 0..10_000 {
         assert_eq!(receive(&mut layer, peer(2), &mad(Method::SET, n)), Err(Dropped::Unclaimed));
     }
-    assert_eq!(layer.unfinished_sends(), MAX_UNCLAIMED);
+    assert_eq!(layer.unfinished_sends(), MAX_RESPONSES);
 
     let sent =
         (0..).take_while(|&n| layer.send(agent, peer(2), mad(Method::SEND, n), None).is_ok());
     assert_eq!(sent.count(), MAX_SENDS - MAX_UNREAD);
+}
+
+#[test]
+fn a_response_owns_its_buffer_and_address_until_its_own_completion_in_any_order() {
+    let mut layer = MadLayer::with_qp0();
+    let mut counters = crate::PortCounters::default();
+    let agent = crate::PerformanceAgent::new(&mut layer).unwrap();
+    let mut random = fastrand::Rng::with_seed(6);
+    let (mut owned, mut posted, mut released) = (HashMap::new(), Vec::new(), 0);
+    for lid in 1..=20_000 {
+        // Each request has an address and a transaction of its own, on either QP.
+        let class = [Class::PERFORMANCE, Class::SUBNET][usize::from(lid % 2)];
+        let (from, mut request) = (Address::by_lid(lid, class), mad(Method::GET, lid.into()));
+        request.header.class = class;
+        let _ = layer.handle_datagram(SECOND, from, Origin::Local, &request.encode());
+        agent.serve(&mut layer, &mut counters, |_| {});
+        let sent = layer.poll_transmit().unwrap();
+        let buffer = Mad::decode(&sent.payload).unwrap();
+        assert_eq!((sent.address, buffer.header.transaction), (from, lid.into()));
+        owned.insert(sent.wr_id, Released { address: from, buffer });
+
+        let post_fails = lid % 7 == 0;
+        let mut due = vec![(sent.wr_id, SendStatus::Unreachable); post_fails.into()];
+        posted.extend(Some(sent.wr_id).filter(|_| !post_fails));
+        while posted.len() > if lid < 20_000 { 5000 } else { 0 } {
+            due.push((posted.swap_remove(random.usize(..posted.len())), SendStatus::Sent));
+        }
+        for (wr_id, status) in due {
+            assert_eq!(layer.unfinished_sends(), owned.len(), "one went before its completion");
+            let own = owned.remove(&wr_id).unwrap();
+            assert_eq!(layer.handle_completion(SECOND, wr_id, status), Ok(Some(own)));
+            assert_eq!(layer.handle_completion(SECOND, wr_id, status), Err(Refused::NotPosted));
+            released += 1;
+        }
+    }
+    assert_eq!((released, layer.unfinished_sends()), (20_000, 0));
 }

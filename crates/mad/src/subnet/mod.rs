@@ -1,0 +1,164 @@
+//! A virtual InfiniBand subnet: adapters and switches, their cables, and their management agents.
+//!
+//! MADs travel through it here. Data does not: its carrier asks where a LID leads, and reports
+//! what it has moved, so that data obeys the tables and shows in the counters.
+
+mod delivery;
+mod directed;
+mod forwarding;
+mod names;
+mod network;
+mod node;
+mod one_switch;
+mod rate;
+mod sma;
+#[cfg(test)]
+mod tests;
+mod topology;
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
+
+use anyverbs_wire::LidPath;
+
+use crate::format::smp::Notice;
+use crate::{AgentEvent, AgentId, MadLayer, Volume};
+use delivery::Station;
+pub use directed::check_directed_route;
+pub use names::NameError;
+use network::Network;
+pub use network::PortEvent;
+use node::IS_MANAGER;
+pub use node::{GROUPS, NodeView, PortId, PortView, physical, state};
+pub use rate::Rate;
+pub use topology::TopologyError;
+
+/// A locally administered OUI, which no program takes for that of a card that it knows.
+pub const VENDOR: u32 = 0x02_A9E5;
+/// The part number that goes with it.
+pub const DEVICE: u16 = 0xA9E5;
+
+/// One subnet.
+pub struct Subnet {
+    network: Network,
+    /// It is from a topology, and only a real subnet manager brings it up.
+    loaded: bool,
+    /// Each is made when it is first needed.
+    stations: HashMap<PortId, Station>,
+    /// The ports whose layers may have something to send or to report.
+    stirred: BTreeSet<PortId>,
+    deadlines: HashMap<PortId, Duration>,
+    events: VecDeque<(PortId, AgentId, AgentEvent)>,
+    /// Counts traps, for their transaction IDs.
+    traps: u32,
+}
+
+impl Subnet {
+    fn of(network: Network, loaded: bool) -> Self {
+        let (stations, stirred, deadlines, events) = Default::default();
+        Self { network, loaded, stations, stirred, deadlines, events, traps: 0 }
+    }
+
+    /// Reads a topology in the format that `ibnetdiscover` prints. Its links are left in Init.
+    pub fn load(topology: &str) -> Result<Self, TopologyError> {
+        Ok(Self::of(topology::read(topology)?, true))
+    }
+
+    /// Whether it is from a topology.
+    pub fn is_loaded(&self) -> bool {
+        self.loaded
+    }
+
+    /// The MAD layer of a port. What is done to it takes effect at the next [`run`](Self::run).
+    pub fn layer(&mut self, port: PortId) -> &mut MadLayer {
+        self.stirred.insert(port);
+        &mut self.stations.entry(port).or_default().layer
+    }
+
+    /// The next event of an agent that has been registered on a port's layer.
+    pub fn poll_event(&mut self) -> Option<(PortId, AgentId, AgentEvent)> {
+        self.events.pop_front()
+    }
+
+    /// The next change to an adapter's port.
+    pub fn poll_port_event(&mut self) -> Option<(PortId, PortEvent)> {
+        self.network.events.pop_front()
+    }
+
+    /// When to call [`handle_timeout`](Self::handle_timeout).
+    pub fn poll_timeout(&self) -> Option<Duration> {
+        self.deadlines.values().min().copied()
+    }
+
+    /// Resends or fails the requests whose time has come.
+    pub fn handle_timeout(&mut self, now: Duration) {
+        let due: Vec<_> = self.deadlines.extract_if(|_, deadline| *deadline <= now).collect();
+        due.into_iter().for_each(|(port, _)| self.layer(port).handle_timeout(now));
+    }
+
+    /// Pulls the cable at a port, or plugs it in again.
+    pub fn set_cable(&mut self, port: PortId, plugged: bool) {
+        if self.network[port].pulled == plugged {
+            for end in [Some(port), self.network[port].peer].into_iter().flatten() {
+                self.network[end].pulled = !plugged;
+            }
+            self.network.retrain(port);
+            self.configure();
+        }
+    }
+
+    /// Says whether a subnet manager runs on a port. Returns false if that is no news.
+    pub fn set_manager(&mut self, port: PortId, runs: bool) -> bool {
+        let capabilities = &mut self.network[port].info.capabilities;
+        if (*capabilities & IS_MANAGER != 0) == runs {
+            return false;
+        }
+        *capabilities ^= IS_MANAGER;
+        let notice = Notice::Capabilities(*capabilities);
+        self.network.notices.push_back((port, notice));
+        self.network.rerouted = true;
+        self.configure();
+        true
+    }
+
+    /// An adapter, as it is now.
+    pub fn node(&self, node: usize) -> NodeView {
+        self.network.nodes[node].view()
+    }
+
+    /// A port, as it is now.
+    pub fn port(&self, port: PortId) -> PortView {
+        self.network.nodes[port.node].port_view(port.number)
+    }
+
+    /// Whether the way of data may have changed since this was last called.
+    pub fn take_rerouted(&mut self) -> bool {
+        std::mem::take(&mut self.network.rerouted)
+    }
+
+    /// Whether every port is in every multicast group, as it is where nobody takes joins.
+    pub fn floods(&self) -> bool {
+        self.is_self_managed()
+    }
+
+    /// The LIDs of the groups that some switch forwards.
+    pub fn groups(&self) -> BTreeSet<u16> {
+        let groups = self.network.nodes.iter().flat_map(|node| node.tables.multicast.keys());
+        groups.map(|group| LidPath::FIRST_MULTICAST + group).collect()
+    }
+
+    fn journey(&self, from: PortId, lid: u16) -> forwarding::Journey {
+        self.network.journey(from, lid, lid >= LidPath::FIRST_MULTICAST && self.floods())
+    }
+
+    /// The ports that data for a LID reaches.
+    pub fn reach(&self, from: PortId, lid: u16) -> Vec<PortId> {
+        self.journey(from, lid).arrivals
+    }
+
+    /// Counts data that has been sent to a LID, at each port that it passes or is lost at.
+    pub fn count(&mut self, from: PortId, lid: u16, packets: u64, bytes: u64) {
+        let volume = Volume { packets, bytes, multicast: lid >= LidPath::FIRST_MULTICAST };
+        self.network.count(&self.journey(from, lid), volume);
+    }
+}

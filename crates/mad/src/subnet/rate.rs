@@ -1,0 +1,82 @@
+//! The width and speed of a link. They are only reported: data moves as fast as memory does.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The speed of one lane.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString,
+)]
+#[strum(serialize_all = "UPPERCASE", ascii_case_insensitive)]
+enum Speed {
+    Sdr,
+    Ddr,
+    Qdr,
+    Fdr10,
+    Fdr,
+    Edr,
+    Hdr,
+    Ndr,
+    Xdr,
+}
+
+/// The lanes that a link can have, in the order of their bits in PortInfo.
+const WIDTHS: [u8; 5] = [1, 4, 8, 12, 2];
+
+/// A link's lanes, and their speed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rate {
+    lanes: u8,
+    speed: Speed,
+}
+
+impl Default for Rate {
+    fn default() -> Self {
+        Self { lanes: 4, speed: Speed::Edr }
+    }
+}
+
+/// As `ibnetdiscover` has it: `4xEDR`.
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}", self.lanes, self.speed)
+    }
+}
+
+impl Rate {
+    /// Reads a word such as `4xEDR`. A width or speed that is not known becomes the usual one.
+    pub(super) fn parse(word: &str) -> Option<Self> {
+        let ((lanes, speed), usual) = (word.split_once(['x', 'X'])?, Self::default());
+        let lanes = lanes.parse().ok().filter(|&lanes| lanes > 0)?;
+        Some(Self {
+            lanes: if WIDTHS.contains(&lanes) { lanes } else { usual.lanes },
+            speed: speed.parse().unwrap_or(usual.speed),
+        })
+    }
+
+    /// The width's bit, in PortInfo and in the verbs alike.
+    pub fn width_code(self) -> u8 {
+        1 << WIDTHS.iter().position(|&lanes| lanes == self.lanes).unwrap_or(0)
+    }
+
+    /// The speed's bit in the verbs, whose byte ends at NDR.
+    pub fn speed_code(self) -> u8 {
+        1 << (self.speed as u8).min(Speed::Ndr as u8)
+    }
+
+    /// The speed's bit in PortInfo, and its bit among the extended ones there, or 0.
+    pub(super) fn port_info_codes(self) -> (u8, u8) {
+        (self.speed_code().min(4), self.speed_code() >> Speed::Fdr as u8)
+    }
+
+    pub(super) fn is_fdr10(self) -> bool {
+        self.speed == Speed::Fdr10
+    }
+
+    /// As sysfs has it: `100 Gb/sec (4X EDR)`.
+    pub fn in_words(self) -> String {
+        let per_lane = [2.5, 5., 10., 10., 14., 25., 50., 100., 200.][self.speed as usize];
+        format!("{} Gb/sec ({}X {})", per_lane * f32::from(self.lanes), self.lanes, self.speed)
+    }
+}
