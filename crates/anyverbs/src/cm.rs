@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::ops::Deref;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyverbs_control::cm::{Action, News};
@@ -73,13 +73,20 @@ impl Handle {
         Ok([info.source, info.dest].map(|address| address.unwrap_or(([0; 4], 0).into())))
     }
 
+    fn try_next(&self) -> Result<Option<(Id, EventKind)>> {
+        while let Some((event, _)) = self.channel.next_event().map_err(Error::new)? {
+            if let News::Cm(kind) = event.news {
+                return Ok(Some((event.id, kind)));
+            }
+        }
+        Ok(None)
+    }
+
     async fn next(&self, mode: Mode) -> Result<(Id, EventKind)> {
         loop {
             mode.readable(self.ready.as_fd()).await?;
-            if let Some((event, _)) = self.channel.next_event().map_err(Error::new)?
-                && let News::Cm(kind) = event.news
-            {
-                return Ok((event.id, kind));
+            if let Some(event) = self.try_next()? {
+                return Ok(event);
             }
         }
     }
@@ -169,13 +176,31 @@ impl Listener {
 
     async fn next_request(&self, mode: Mode) -> Result<ConnectRequest> {
         loop {
-            if let (id, EventKind::ConnectRequest { params, .. }) = self.handle.next(mode).await? {
+            mode.readable(self.as_fd()).await?;
+            if let Some(request) = self.try_request()? {
+                return Ok(request);
+            }
+        }
+    }
+
+    /// Takes a request if there is one.
+    pub fn try_request(&self) -> Result<Option<ConnectRequest>> {
+        while let Some(event) = self.handle.try_next()? {
+            if let (id, EventKind::ConnectRequest { params, .. }) = event {
                 let handle =
                     Handle::open(&self.handle.device, |channel| channel.adopt(id).map(|_| id))
                         .inspect_err(|_| drop(self.handle.channel.act(id, Action::Destroy)))?;
-                return Ok(ConnectRequest { addresses: handle.addresses()?, handle, params });
+                return Ok(Some(ConnectRequest { addresses: handle.addresses()?, handle, params }));
             }
         }
+        Ok(None)
+    }
+}
+
+/// The descriptor is readable when [`try_request`](Listener::try_request) is worth calling.
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.ready.as_fd()
     }
 }
 
@@ -332,17 +357,30 @@ impl Connection {
     }
 
     async fn until_closed(&self, mode: Mode) -> Result<()> {
+        while !self.is_closed()? {
+            mode.readable(self.as_fd()).await?;
+        }
+        self.qp.flush()
+    }
+
+    /// Whether [`closed`](Self::closed) would return at once. This neither waits nor flushes.
+    pub fn is_closed(&self) -> Result<bool> {
         while !self.closed.load(SeqCst) {
-            if matches!(
-                self.handle.next(mode).await?.1,
-                EventKind::Disconnected(_) | EventKind::Rejected { .. }
-            ) {
+            let Some((_, event)) = self.handle.try_next()? else { return Ok(false) };
+            if matches!(event, EventKind::Disconnected(_) | EventKind::Rejected { .. }) {
                 self.closed.store(true, SeqCst);
                 // This answers the peer, if it was the one to disconnect.
                 let _ = self.handle.act(Action::Disconnect);
             }
         }
-        self.qp.flush()
+        Ok(true)
+    }
+}
+
+/// The descriptor is readable when the answer of [`is_closed`](Connection::is_closed) may have changed.
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.ready.as_fd()
     }
 }
 

@@ -15,8 +15,10 @@ fn listening() -> Outcome<(Listener, End, End)> {
 fn private_data_and_messages_cross_and_a_dropped_end_disconnects() -> Outcome {
     let (listener, server, client) = listening()?;
     let address = listener.local_addr();
+    assert!(listener.try_request()?.is_none());
     let calling = std::thread::spawn(move || -> Outcome {
         let connection = Connection::connect(client.qp, address, b"ask")?;
+        assert!(!connection.is_closed()?);
         assert_eq!(
             (&connection.private_data()[..7], connection.peer_addr()),
             (&b"answer\0"[..], address)
@@ -32,6 +34,7 @@ fn private_data_and_messages_cross_and_a_dropped_end_disconnects() -> Outcome {
     let connection = request.accept(server.qp, b"answer")?;
     assert_eq!(&server.cq.wait()?.ok()?.buffer[..], b"data");
     connection.closed()?;
+    assert!(connection.is_closed()?);
     assert_eq!(server.cq.wait()?.failure.map(Failure::status), Some(Status::Flushed));
     calling.join().unwrap()
 }

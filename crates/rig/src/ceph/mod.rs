@@ -96,6 +96,8 @@ osd_fast_shutdown = false
 osd_class_load_list =
 osd_open_classes_on_start = false
 osd_crush_chooseleaf_type = 0
+# After an OSD has left, reads wait for its lease to end: 4 s, in place of 16.
+osd_pool_default_read_lease_ratio = 0.2
 osd_pool_default_size = 2
 osd_pool_default_min_size = 1
 osd_pool_default_pg_autoscale_mode = off

@@ -62,7 +62,7 @@ impl Trial {
 
         cluster.take("osd.1")?.kill()?;
         // Over RDMA, Ceph takes no refused connection for a death, and heartbeats need two witnesses.
-        cluster.client("ceph osd down 1").run()?;
+        cluster.client("ceph osd down 1 --definitely-dead").run()?;
         cluster.wait_for_osds(1)?;
         object.reverse();
         cluster.put(&object)?;
