@@ -24,6 +24,7 @@ pub struct Cmd {
     words: Vec<OsString>,
     env: Vec<(OsString, OsString)>,
     place: Place,
+    wrapper: Vec<OsString>,
     core: Option<usize>,
     nobody: bool,
     anyverbs: Option<PathBuf>,
@@ -65,6 +66,11 @@ impl Cmd {
 
     pub(crate) fn at(self, place: Place) -> Self {
         Self { place, ..self }
+    }
+
+    /// Runs as the last arguments of `wrapper`, which is still root and can build a container.
+    pub fn within(self, wrapper: Self) -> Self {
+        Self { wrapper: wrapper.words, ..self }
     }
 
     /// Runs as user `nobody`, who may be unable to read the checkout: see [`Stage`](crate::Stage).
@@ -153,6 +159,7 @@ impl Cmd {
 
     fn wrapped(&self) -> Vec<OsString> {
         let mut words = self.place.launcher();
+        words.extend_from_slice(&self.wrapper);
         if let Some(core) = self.core {
             words.extend(["taskset", "-c", &core.to_string()].map(OsString::from));
         }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::cmd::Cmd;
 use crate::namespace::Namespace;
@@ -114,4 +114,11 @@ impl Host {
     pub fn anyverbs(&self) -> &Path {
         &self.anyverbs
     }
+}
+
+/// A counter of the host's default fabric, which must be running.
+pub fn counter(host: &Host, name: &str) -> Result<u64> {
+    let table = host.plain(Cmd::new(host.anyverbs()).arg("stat")).as_nobody().run()?.stdout;
+    let mut words = table.split_whitespace().skip_while(|&word| word != name);
+    Ok(words.nth(1).with_context(|| format!("no {name} in\n{table}"))?.parse()?)
 }

@@ -33,7 +33,7 @@ mod wait;
 pub use anyhow::{Error, Result};
 
 pub use cmd::Cmd;
-pub use hosts::{Host, Hosts, Link};
+pub use hosts::{Host, Hosts, Link, counter};
 pub use lab::Lab;
 pub use loss::{DropCounter, Dropped, Loss, LossUnit};
 pub use namespace::Namespace;

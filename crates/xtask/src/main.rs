@@ -6,7 +6,9 @@
 mod bench;
 mod cargo;
 mod ceph;
+mod compat;
 mod demo;
+mod dist;
 mod packages;
 mod shell;
 mod test;
@@ -33,6 +35,10 @@ enum Task {
     Bench(bench::Options),
     /// Run a Ceph cluster on the device, as root or through sudo
     Ceph(ceph::Options),
+    /// Run UCX, Open MPI, libfabric and others on the device, as root or through sudo
+    Compat(compat::Options),
+    /// Build a tarball and a Debian package, in target/dist
+    Dist,
 }
 
 fn main() -> Result<()> {
@@ -42,5 +48,7 @@ fn main() -> Result<()> {
         Task::Test { .. } => test::run(&env::args_os().skip(2).collect::<Vec<_>>()),
         Task::Bench(options) => bench::run(&options),
         Task::Ceph(options) => ceph::run(options),
+        Task::Compat(options) => compat::run(options),
+        Task::Dist => dist::run(),
     }
 }

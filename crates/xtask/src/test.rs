@@ -8,13 +8,18 @@ use anyverbs_rig::Lab;
 use crate::{cargo, packages, shell};
 
 const PACKAGES: &[&str] = &[
+    "bubblewrap",
+    "gdb",
+    "golang-go",
     "ibverbs-providers",
     "ibverbs-utils",
+    "libjemalloc2",
     "nftables",
     "perftest",
     "python3-pyverbs",
     "rdmacm-utils",
     "qemu-system-x86",
+    "valgrind",
 ];
 
 /// Only the test programs become root, so that `target/` stays the user's.

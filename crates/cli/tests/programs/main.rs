@@ -32,11 +32,15 @@ macro_rules! cases {
     )*)*};
 }
 
+mod bystanders;
 mod command;
 mod connections;
+mod containers;
 mod devinfo;
 mod kernel_peer;
+mod loading;
 mod loss;
+mod options;
 mod perftest;
 mod pingpong;
 mod pyverbs;

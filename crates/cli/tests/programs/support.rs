@@ -1,5 +1,6 @@
 //! Running a program against itself, and checking what it reports.
 
+pub use anyverbs_rig::counter;
 use anyverbs_rig::{Cmd, Hosts, Link, Output, Outputs, Pair, Result, Stage, perftest};
 
 pub const ANYVERBS: &str = env!("CARGO_BIN_EXE_anyverbs");
@@ -63,7 +64,11 @@ pub fn case(stage: &Stage, program: &str, name: &str) -> Result<Cmd> {
 
 /// Starts both ends of a case.
 fn start_case(hosts: &Hosts, program: &str, name: &str) -> Result<Pair> {
-    let case = case(&hosts.stage, program, name)?;
+    start_ends(hosts, case(&hosts.stage, program, name)?)
+}
+
+/// Starts both ends of a command that ends with a case.
+pub fn start_ends(hosts: &Hosts, case: Cmd) -> Result<Pair> {
     let server = hosts.server.on_device(case.clone().arg("serve"));
     let client = hosts.client.on_device(case.arg(hosts.server.address()));
     Pair::start(&server, perftest::PORT, &client)
@@ -97,11 +102,4 @@ pub fn passes_alone(program: &str, name: &str) -> Result<Output> {
     let output = hosts.server.on_device(case(&hosts.stage, program, name)?).run()?;
     assert!(output.stdout.ends_with("passed\n"), "{output}");
     Ok(output)
-}
-
-/// A counter of the host's default fabric, which must be running.
-pub fn counter(host: &anyverbs_rig::Host, name: &str) -> Result<u64> {
-    let table = host.plain(Cmd::new(host.anyverbs()).arg("stat")).as_nobody().run()?.stdout;
-    let mut words = table.split_whitespace().skip_while(|&word| word != name);
-    Ok(words.nth(1).unwrap_or_else(|| panic!("no {name} in\n{table}")).parse()?)
 }

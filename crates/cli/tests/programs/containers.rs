@@ -1,0 +1,74 @@
+//! The conditions inside a locked-down container.
+
+use std::path::PathBuf;
+
+use anyverbs_rig::{Cmd, Hosts, Link, Pair, Result};
+
+use crate::support::{ANYVERBS, assert_passed, assert_rping, case, counter, start_ends};
+
+on_both_links! {
+    two_locked_down_containers_exchange_every_byte => locked_down();
+}
+
+fn confine(hosts: &Hosts) -> Result<PathBuf> {
+    hosts.stage.compile(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/c/confine.c"))
+}
+
+/// Process ids of its own, no capabilities, 64 KiB of locked memory, a seccomp filter, and nothing
+/// writable but a `/dev/shm` of `shared_bytes`.
+fn container(hosts: &Hosts, shared_bytes: u32) -> Result<Cmd> {
+    let stage = hosts.stage.path();
+    Ok(Cmd::line("bwrap --die-with-parent --unshare-pid --unshare-ipc --ro-bind / / --proc /proc")
+        .args(["--dev", "/dev", "--perms", "1777", "--size", &shared_bytes.to_string()])
+        .args(["--tmpfs", "/dev/shm", "--tmpfs", "/tmp", "--ro-bind"])
+        .args([stage, stage])
+        .args("--remount-ro /tmp prlimit --memlock=65536 setpriv --bounding-set=-all".split(' '))
+        .arg(confine(hosts)?))
+}
+
+fn locked_down(link: Link) -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, link)?;
+    // Too small for the preload library.
+    let container = container(&hosts, 512 << 10)?;
+    let inside = |cmd: Cmd| cmd.within(container.clone());
+
+    let facts = "ulimit -l; grep -E '^(CapBnd|Seccomp):' /proc/self/status; echo $$
+        touch /tmp/a || echo read-only; cat /sys/class/infiniband/*/board_id";
+    let facts = hosts.server.on_device(inside(Cmd::line("sh -c").arg(facts))).run()?.stdout;
+    assert_eq!(facts, "64\nCapBnd:\t0000000000000000\nSeccomp:\t2\n2\nread-only\nanyverbs\n");
+
+    for name in ["rc_messages", "watched_writes"] {
+        assert_passed(
+            &start_ends(&hosts, inside(case(&hosts.stage, "transfer", name)?))?.finish()?,
+        );
+    }
+    // The daemon ends with the container that started it, so the server's must stay.
+    let server = inside(Cmd::line("sh -c").arg("rping -s -C 5 -V -v; ibv_asyncwatch"));
+    let client = inside(Cmd::line("rping -c -C 5 -V -v -a").arg(hosts.server.address()));
+    let mut server = hosts.server.on_device(server).serve_rdma(7174)?;
+    let client = hosts.client.on_device(client).spawn()?;
+    server.wait_for_text("async event FD")?;
+    assert_rping(&Pair { server, client }.finish_client()?, 5);
+    Ok(())
+}
+
+#[test]
+fn writes_arrive_where_process_vm_writev_is_denied() -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
+    let mut keeper = hosts.server.on_device(Cmd::new("ibv_asyncwatch")).spawn()?;
+    keeper.wait_for_text("async event FD")?;
+    let writes =
+        case(&hosts.stage, "transfer", "watched_writes")?.within(Cmd::new(confine(&hosts)?));
+    assert_passed(&start_ends(&hosts, writes)?.finish()?);
+    assert_eq!(counter(&hosts.server, "direct_writes")?, 0);
+    Ok(())
+}
+
+#[test]
+fn with_no_room_for_its_files_the_device_works_and_says_what_it_lacks() -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
+    let devinfo = Cmd::new("ibv_devinfo").within(container(&hosts, 4096)?);
+    let output = hosts.server.on_device(devinfo).run()?;
+    assert!(output.contains("PORT_ACTIVE") && output.stderr.contains("set TMPDIR"), "{output}");
+    Ok(())
+}

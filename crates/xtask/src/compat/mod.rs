@@ -1,0 +1,76 @@
+//! `cargo xtask compat`: other people's software on the device, and each way to install it.
+//!
+//! It prints the table of docs/compatibility.md.
+
+mod prepare;
+mod rows;
+mod trial;
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use anyverbs_rig::{Link, Stage};
+
+use self::rows::{ROWS, Row};
+use crate::{cargo, shell};
+
+const LINKS: [Link; 2] = [Link::SharedMemory, Link::udp(1500)];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the rows whose program's name contains this
+    #[arg(default_value = "", hide_default_value = true)]
+    filter: String,
+    /// Test this anyverbs binary instead of building one
+    #[arg(long)]
+    binary: Option<PathBuf>,
+    /// The folder of programs that the calling user has built, for the part that runs as root
+    #[arg(long, hide = true)]
+    prepared: Option<PathBuf>,
+}
+
+pub fn run(options: Options) -> Result<()> {
+    let wanted = |row: &&Row| row.software.name.contains(&options.filter);
+    let chosen: Vec<_> = ROWS.iter().filter(wanted).collect();
+    let mut software: Vec<_> = chosen.iter().map(|row| row.software).collect();
+    software.dedup_by_key(|software| software.name);
+    ensure!(!chosen.is_empty(), "no program has {:?} in its name", options.filter);
+    if let Some(folder) = &options.prepared {
+        return print_table(&chosen, folder);
+    }
+
+    let stage = Stage::new()?;
+    stage.copy(options.binary.map_or_else(cargo::build_anyverbs, Ok)?)?;
+    prepare::all(&software, stage.path())?;
+    if !shell::is_root() {
+        eprintln!("xtask: the programs run in network namespaces, which are made with sudo");
+    }
+    let mut again = shell::as_root(env::current_exe()?);
+    shell::run(again.args(["compat", "--prepared"]).arg(stage.path()).args(["--", &options.filter]))
+}
+
+fn print_table(rows: &[&Row], folder: &Path) -> Result<()> {
+    println!("| Program | Version | Command | One host | Two namespaces |\n|---|---|---|---|---|");
+    // A row that fails does not cost the others their result.
+    let mut failed = 0;
+    for row in rows {
+        let Some(version) = prepare::version(row.software, folder)? else {
+            println!("| {} | left out: there is no micromamba | | | |", row.software.name);
+            continue;
+        };
+        let [local, remote] = LINKS.map(|link| match trial::run(row, link, folder) {
+            Ok(None) => "-".into(),
+            Ok(Some(0)) => "passed".into(),
+            Ok(Some(bytes)) => format!("passed, {} kB", bytes / 1000),
+            Err(error) => {
+                eprintln!("{} on {link:?}: {error:#}", row.software.name);
+                failed += 1;
+                "FAILED".into()
+            }
+        });
+        println!("| {} | {version} | `{}` | {local} | {remote} |", row.software.name, row.command);
+    }
+    ensure!(failed == 0, "{failed} of the runs failed");
+    Ok(())
+}

@@ -1,0 +1,155 @@
+//! Installs and builds the programs, as the calling user, into a folder that `nobody` can read.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{fs, thread};
+
+use anyhow::{Context, Result};
+use anyverbs_rig::Cmd;
+
+use super::rows::Software;
+use crate::{cargo, dist, packages, shell};
+
+const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The version of what was built, or nothing if it is left out.
+pub type Built = Result<Option<String>>;
+
+/// Makes each ready, and notes its version in the folder.
+pub fn all(software: &[&Software], folder: &Path) -> Result<()> {
+    let mut wanted: Vec<_> = software.iter().flat_map(|it| it.packages).copied().collect();
+    wanted.extend(packages::RIG.iter().chain(&["ibverbs-utils"]));
+    wanted.sort();
+    wanted.dedup();
+    packages::install(&wanted)?;
+    let prepare = |it: &Software| {
+        let built = it.build.map_or_else(|| debian_version(it.packages[0]), |build| build(folder));
+        let version = built.with_context(|| format!("cannot prepare {}", it.name))?;
+        version.map_or(Ok(()), |version| Ok(fs::write(note(it, folder), version)?))
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = software.iter().map(|it| scope.spawn(|| prepare(it))).collect();
+        threads.into_iter().try_for_each(|it| it.join().expect("a build does not panic"))
+    })
+    .and_then(|()| shell::run(Command::new("chmod").args(["-R", "a+rX"]).arg(folder)))
+}
+
+fn note(software: &Software, folder: &Path) -> PathBuf {
+    folder.join(format!("{}.version", software.name))
+}
+
+/// The version that [`all`] noted, unless it left the software out.
+pub fn version(software: &Software, folder: &Path) -> Built {
+    match fs::read_to_string(note(software, folder)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        version => Ok(Some(version?)),
+    }
+}
+
+fn debian_version(package: &str) -> Built {
+    let query = Cmd::line("dpkg-query --show --showformat=${source:Upstream-Version}");
+    Ok(Some(query.arg(package).run().map_or("unknown".into(), |output| output.stdout)))
+}
+
+fn source(name: &str) -> PathBuf {
+    Path::new(cargo::WORKSPACE).join("tests/compat").join(name)
+}
+
+/// A folder that lasts, so that a second run builds little.
+fn cache(name: &str) -> Result<PathBuf> {
+    Ok(cargo::target_folder()?.join("compat").join(name))
+}
+
+fn compile(compiler: &str, name: &str, folder: &Path) -> Result<()> {
+    let compile = Cmd::new(compiler).args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"]);
+    compile.arg(folder.join(name)).arg(source(name).with_extension("c")).run().map(drop)
+}
+
+pub fn mpi(folder: &Path) -> Built {
+    compile("mpicc", "mpi", folder)?;
+    debian_version("openmpi-bin")
+}
+
+pub fn dlopen(folder: &Path) -> Built {
+    compile("cc", "dlopen", folder)?;
+    Ok(debian_version("libibverbs1")?.map(|version| format!("rdma-core {version}")))
+}
+
+pub fn conda(folder: &Path) -> Built {
+    const PACKAGES: [&str; 2] = ["rdma-core", "ucx"];
+    let micromamba = |action| {
+        let mut command = Command::new("micromamba");
+        command.args([action, "--prefix"]).arg(folder.join("conda")).stderr(Stdio::inherit());
+        command
+    };
+    if Command::new("micromamba").arg("--version").output().is_err() {
+        return Ok(None);
+    }
+    let options =
+        ["--yes", "--quiet", "--always-copy", "--override-channels", "--channel=conda-forge"];
+    shell::run(micromamba("create").args(options).args(PACKAGES).stdout(std::io::stderr()))?;
+    let listing = String::from_utf8(micromamba("list").output()?.stdout)?;
+    let versions = listing.lines().filter_map(|line| {
+        let mut words = line.split_whitespace();
+        let name = words.next().filter(|name| PACKAGES.contains(name))?;
+        Some(format!("{name} {}", words.next()?))
+    });
+    Ok(Some(versions.collect::<Vec<_>>().join(", ")))
+}
+
+/// Builds our program on the crate of this name.
+pub fn client(bindings: &str, folder: &Path) -> Built {
+    let (program, target) = (format!("with-{bindings}"), cache("clients")?);
+    let cargo = |action| {
+        let mut command = cargo::command();
+        command.args([action, "--quiet", "--locked", "--manifest-path"]);
+        command.arg(source("clients/Cargo.toml"));
+        command
+    };
+    shell::run(cargo("build").args(["--bin", &program, "--target-dir"]).arg(&target))?;
+    fs::copy(target.join("debug").join(&program), folder.join(&program))?;
+    let id = String::from_utf8(cargo("pkgid").arg(bindings).output()?.stdout)?;
+    Ok(Some(id.trim().rsplit_once('@').context("cargo gave no version")?.1.into()))
+}
+
+/// Installs from a git repository that holds the working tree as it is now.
+pub fn cargo_install(folder: &Path) -> Built {
+    let repository = cache("source.git")?;
+    fs::create_dir_all(&repository)?;
+    for action in ["init --quiet", "add --all", "commit --quiet --allow-empty --message=Snapshot"] {
+        let git = Cmd::line("git -c user.name=xtask -c user.email= -c commit.gpgsign=false");
+        let git = git.env("GIT_DIR", &repository).env("GIT_WORK_TREE", cargo::WORKSPACE);
+        git.args(["-C", cargo::WORKSPACE]).args(action.split(' ')).run()?;
+    }
+    let mut install = cargo::command();
+    install.args(["install", "--quiet", "--locked", "anyverbs-cli", "--git"]);
+    install.arg(format!("file://{}", repository.display())).arg("--root").arg(folder.join("cargo"));
+    // Optimising would take most of the time, and the other two ways install optimised code.
+    install.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0").env("CARGO_PROFILE_RELEASE_LTO", "off");
+    shell::run(install.arg("--target-dir").arg(cache("install")?))?;
+    Ok(Some(OWN_VERSION.into()))
+}
+
+pub fn tarball(folder: &Path) -> Built {
+    let (archive, prefix) =
+        (dist::tarball(&folder.join("anyverbs"), folder)?, folder.join("tarball"));
+    fs::create_dir(&prefix)?;
+    Cmd::line("tar --extract --strip-components=1 --file")
+        .arg(archive)
+        .arg("-C")
+        .arg(prefix)
+        .run()?;
+    Ok(Some(OWN_VERSION.into()))
+}
+
+/// Installs into a root of its own, after asking whether this machine would meet its needs.
+pub fn debian_package(folder: &Path) -> Built {
+    let (package, root) =
+        (dist::debian_package(&folder.join("anyverbs"), folder)?, folder.join("deb"));
+    Cmd::line("apt-get install --simulate").arg(&package).run()?;
+    fs::create_dir_all(root.join("var/lib/dpkg"))?;
+    let dpkg = Cmd::line("dpkg --force-depends --force-not-root --log=/dev/null --root");
+    dpkg.arg(root).arg("--install").arg(package).run()?;
+    Ok(Some(OWN_VERSION.into()))
+}

@@ -1,0 +1,201 @@
+//! What is run. In a command `S` is the server's address, and `./` the folder of built programs.
+
+use std::path::Path;
+
+use anyverbs_rig::perftest;
+
+use super::prepare::{self, Built};
+
+const MIB: u64 = 1 << 20;
+
+/// Where a program comes from.
+pub struct Software {
+    pub name: &'static str,
+    /// Debian's, with the one that gives the version first.
+    pub packages: &'static [&'static str],
+    /// Puts it into the folder, and returns its version, or nothing if it is to be left out.
+    pub build: Option<fn(&Path) -> Built>,
+}
+
+/// How a client learns that its server is ready.
+#[derive(Clone, Copy)]
+pub enum Port {
+    Tcp(u16),
+    /// The server stays after its client has left.
+    TcpForEver(u16),
+    ConnectionManager(u16),
+}
+
+#[derive(Clone, Copy)]
+pub enum How {
+    Alone,
+    /// The command is the client of this one.
+    Against(&'static str, Port),
+    /// The server is the command without `S`.
+    Mirrored(Port),
+    /// As `Mirrored`, under the `anyverbs` in this folder, with the sources out of sight.
+    Installed(&'static str),
+    /// The command is `mpirun`, and two of its four ranks run on each host.
+    Ranks,
+}
+
+pub struct Row {
+    pub software: &'static Software,
+    pub command: &'static str,
+    pub how: How,
+    /// What the command must print, and how many times.
+    pub prints: (&'static str, usize),
+    /// The payload that the device must at least have counted.
+    pub bytes: u64,
+}
+
+const fn debian(name: &'static str, packages: &'static [&'static str]) -> Software {
+    Software { name, packages, build: None }
+}
+
+const fn built(
+    name: &'static str,
+    packages: &'static [&'static str],
+    build: fn(&Path) -> Built,
+) -> Software {
+    Software { name, packages, build: Some(build) }
+}
+
+const BINDINGS: &[&str] =
+    &["cmake", "make", "pkg-config", "libclang-dev", "libnl-3-dev", "libnl-route-3-dev", "python3"];
+
+const UCX: Software = debian("UCX", &["ucx-utils"]);
+const MPI: Software = built("Open MPI", &["openmpi-bin", "libopenmpi-dev"], prepare::mpi);
+const LIBFABRIC: Software = debian("libfabric", &["libfabric-bin"]);
+const FIO: Software = debian("fio", &["fio"]);
+const QPERF: Software = debian("qperf", &["qperf"]);
+const CONDA: Software = built("conda-forge", &[], prepare::conda);
+const IBVERBS: Software =
+    built("Rust crate ibverbs", BINDINGS, |to| prepare::client("ibverbs", to));
+const SIDEWAY: Software =
+    built("Rust crate sideway", BINDINGS, |to| prepare::client("sideway", to));
+const DLOPEN: Software = built("dlopen and dlvsym", &["libibverbs1"], prepare::dlopen);
+const CARGO: Software =
+    built("anyverbs from cargo install", &["perftest", "git"], prepare::cargo_install);
+const TARBALL: Software = built("anyverbs from the tarball", &["perftest"], prepare::tarball);
+const DEB: Software = built("anyverbs from the .deb", &["perftest"], prepare::debian_package);
+
+/// Each makes 100 operations of `size` bytes.
+const fn ucx(
+    software: &'static Software,
+    server: &'static str,
+    command: &'static str,
+    size: u64,
+) -> Row {
+    let how = How::Against(server, Port::Tcp(13337));
+    Row { software, command, how, prints: ("Final:", 1), bytes: 100 * size }
+}
+
+macro_rules! ucx {
+    ($software:ident $program:literal, $transports:literal, $test:literal, $size:literal) => {
+        ucx(
+            &$software,
+            concat!("UCX_TLS=", $transports, " ", $program),
+            concat!(
+                "UCX_TLS=",
+                $transports,
+                " ",
+                $program,
+                " S -t ",
+                $test,
+                " -s ",
+                $size,
+                " -n 100 -w 2"
+            ),
+            $size,
+        )
+    };
+}
+
+const fn libfabric(command: &'static str) -> Row {
+    let how = How::Mirrored(Port::Tcp(47592));
+    Row { software: &LIBFABRIC, command, how, prints: ("=100 ", 1), bytes: 2 * 100 * 512 }
+}
+
+const fn fio(command: &'static str) -> Row {
+    let server =
+        "fio --name=s --ioengine=rdma --port=8998 --rw=read --bs=64k --size=2m --iodepth=16";
+    let how = How::Against(server, Port::ConnectionManager(8998));
+    Row { software: &FIO, command, how, prints: ("io=2048KiB", 1), bytes: 2 * MIB }
+}
+
+macro_rules! fio {
+    ($verb:literal) => {
+        fio(concat!(
+            "fio --name=c --ioengine=rdma --hostname S --port=8998 --verb=",
+            $verb,
+            " --rw=write --bs=64k --size=2m"
+        ))
+    };
+}
+
+/// Each of the `tests` prints one figure.
+const fn qperf(command: &'static str, tests: usize, bytes: u64) -> Row {
+    let how = How::Against("qperf", Port::TcpForEver(19765));
+    Row { software: &QPERF, command, how, prints: ("  =  ", tests), bytes }
+}
+
+/// One of the programs in tests/compat, which check their bytes.
+const fn own(software: &'static Software, command: &'static str, bytes: u64) -> Row {
+    Row {
+        software,
+        command,
+        how: How::Mirrored(Port::Tcp(perftest::PORT)),
+        prints: ("passed", 1),
+        bytes,
+    }
+}
+
+const fn installed(software: &'static Software, folder: &'static str) -> Row {
+    let command = "ib_write_bw -F -n 100 S";
+    Row { software, command, how: How::Installed(folder), prints: (" 65536 ", 1), bytes: 100 << 16 }
+}
+
+#[rustfmt::skip]
+pub const ROWS: &[Row] = &[
+    ucx!(UCX "ucx_perftest", "rc_verbs,ud_verbs", "tag_lat", 8),
+    ucx!(UCX "ucx_perftest", "rc_verbs,ud_verbs", "tag_bw", 65536),
+    ucx!(UCX "ucx_perftest", "rc_verbs,ud_verbs", "ucp_put_bw", 65536),
+    ucx!(UCX "ucx_perftest", "rc_verbs,ud_verbs", "ucp_get", 65536),
+    ucx!(UCX "ucx_perftest", "rc_verbs,ud_verbs", "ucp_fadd", 8),
+    ucx!(UCX "ucx_perftest", "rc_verbs,ud_verbs", "ucp_cswap", 8),
+    ucx!(UCX "ucx_perftest", "ud_verbs", "tag_bw", 65536),
+    ucx!(UCX "ucx_perftest", "ud_verbs", "ucp_put_bw", 65536),
+    ucx!(UCX "ucx_perftest", "ud_verbs", "ucp_get", 65536),
+    ucx!(UCX "ucx_perftest", "ud_verbs", "ucp_fadd", 8),
+    Row {
+        software: &MPI,
+        command: "mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml ucx --mca osc ucx --mca btl self \
+            --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self ./mpi",
+        how: How::Ranks, prints: ("of 4 passed", 4), bytes: 12 * MIB,
+    },
+    libfabric("fi_pingpong -p verbs -e msg -I 100 -S 512 -c S"),
+    libfabric("fi_pingpong -p verbs;ofi_rxm -e rdm -I 100 -S 512 -c S"),
+    libfabric("fi_pingpong -p verbs -e dgram -I 100 -S 512 -c S"),
+    fio!("write"),
+    fio!("read"),
+    fio!("send"),
+    qperf("qperf S -t 1 -cm1 rc_lat rc_bw rc_rdma_read_bw rc_rdma_write_bw", 4, MIB),
+    qperf("qperf S -t 1 -cm1 rc_compare_swap_mr rc_fetch_add_mr ver_rc_compare_swap ver_rc_fetch_add", 4, 0),
+    Row { software: &CONDA, command: "./conda/bin/ibv_devinfo -v", how: How::Alone, prints: ("PORT_ACTIVE", 1), bytes: 0 },
+    Row {
+        software: &CONDA, command: "./conda/bin/rping -c -a S -C 100 -S 4096 -V -v",
+        how: How::Against("./conda/bin/rping -s -C 100 -S 4096 -V", Port::ConnectionManager(7174)),
+        prints: ("ping data: rdma-ping-", 100), bytes: 2 * 100 * 4096,
+    },
+    ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "tag_bw", 65536),
+    ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_put_bw", 65536),
+    ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_get", 65536),
+    ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_fadd", 8),
+    own(&IBVERBS, "./with-ibverbs S", 2 * MIB),
+    own(&SIDEWAY, "./with-sideway S", 2 * MIB),
+    own(&DLOPEN, "./dlopen S", MIB),
+    installed(&CARGO, "cargo/bin"),
+    installed(&TARBALL, "tarball/bin"),
+    installed(&DEB, "deb/usr/bin"),
+];

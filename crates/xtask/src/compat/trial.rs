@@ -1,0 +1,118 @@
+//! Runs one row on one link, and reads from the device's counters what it moved.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use anyverbs_rig::{Cmd, Host, Hosts, Link, Output, Pair, Process, counter, perftest};
+
+use super::rows::{How, Port, Row};
+use crate::cargo;
+
+/// The bytes that the link carried, or nothing if the row is not for this link.
+pub fn run(row: &Row, link: Link, folder: &Path) -> Result<Option<u64>> {
+    let binary = match row.how {
+        How::Installed(place) => folder.join(place).join("anyverbs"),
+        _ => folder.join("anyverbs"),
+    };
+    let trial = Trial { hosts: Hosts::new(&binary, link)?, folder };
+    let Hosts { server, client, .. } = &trial.hosts;
+    let (ends, counters): (&[&Host], &[&str]) = match link {
+        Link::SharedMemory => (&[server], &["shm_bytes_received", "direct_bytes"]),
+        Link::Udp { .. } => (&[server, client], &["udp_bytes_received"]),
+    };
+    let _keepers = ends.iter().map(|host| keep_counters(host)).collect::<Result<Vec<_>>>()?;
+
+    let on = |host: &Host, line: &str| host.on_device(trial.command(line));
+    let (command, mirrored) = (row.command, &row.command.replace(" S", ""));
+    let output = match row.how {
+        How::Alone => on(client, command).run()?,
+        How::Against(line, port) => serve(&on(server, line), port, &on(client, command))?,
+        How::Mirrored(port) => serve(&on(server, mirrored), port, &on(client, command))?,
+        How::Installed(_) => serve(
+            &trial.without_sources(server, mirrored),
+            Port::Tcp(perftest::PORT),
+            &trial.without_sources(client, command),
+        )?,
+        How::Ranks => trial.ranks(command)?,
+    };
+    let (text, times) = row.prints;
+    ensure!(
+        output.stdout.matches(text).count() == times,
+        "{text:?} is not there {times} times\n{output}"
+    );
+
+    let total = |names: &[&str]| -> Result<u64> {
+        ends.iter().flat_map(|host| names.iter().map(|name| counter(host, name))).sum()
+    };
+    let bytes = total(counters)?;
+    ensure!(bytes >= row.bytes, "the device carried {bytes} bytes, not {}\n{output}", row.bytes);
+    Ok(Some(bytes))
+}
+
+/// A fabric's counters last only as long as something has its device open.
+fn keep_counters(host: &Host) -> Result<Process> {
+    let mut keeper = host.on_device(Cmd::new("ibv_asyncwatch")).spawn()?;
+    keeper.wait_for_text("async event FD")?;
+    Ok(keeper)
+}
+
+/// What the client printed.
+fn serve(server: &Cmd, port: Port, client: &Cmd) -> Result<Output> {
+    let outputs = match port {
+        Port::Tcp(port) => Pair::run(server, port, client),
+        Port::TcpForEver(port) => Pair::start(server, port, client)?.finish_client(),
+        Port::ConnectionManager(port) => {
+            Pair { server: server.serve_rdma(port)?, client: client.spawn()? }.finish()
+        }
+    };
+    Ok(outputs?.client)
+}
+
+struct Trial<'a> {
+    hosts: Hosts,
+    folder: &'a Path,
+}
+
+impl Trial<'_> {
+    /// `env` takes the variables at its start.
+    fn command(&self, line: &str) -> Cmd {
+        let word = |word: &str| -> OsString {
+            match word.strip_prefix("./") {
+                Some(path) => self.folder.join(path).into(),
+                None if word == "S" => self.hosts.server.address().into(),
+                None => word.into(),
+            }
+        };
+        Cmd::new("env").args(line.split_whitespace().map(word))
+    }
+
+    /// Runs on the device with the checkout and every home folder hidden.
+    fn without_sources(&self, host: &Host, line: &str) -> Cmd {
+        let hide = r#"for folder in "$0" /root /home; do mount -t tmpfs none "$folder"; done; cd /; exec "$@""#;
+        let hidden = Cmd::line("unshare --mount sh -ec").args([hide, cargo::WORKSPACE]);
+        host.on_device(self.command(line)).within(hidden)
+    }
+
+    /// In place of `ssh`, `mpirun` passes its command for the other host through a pipe.
+    fn ranks(&self, line: &str) -> Result<Output> {
+        let Hosts { server, client, stage, .. } = &self.hosts;
+        if server.interface().is_none() {
+            return server.on_device(self.command(line)).run();
+        }
+        let (scratch, agent) = (stage.scratch()?, stage.path().join("agent"));
+        let pipe = scratch.join("pipe");
+        Cmd::line("mkfifo -m 666").arg(&pipe).run()?;
+        fs::write(&agent, format!("shift; echo \"$@\" > {}", pipe.display()))?;
+        let _remote = client.on_device(Cmd::new("sh").arg(pipe).env("TMPDIR", scratch)).spawn()?;
+        let mpirun = self
+            .command(&line.replacen(
+                "mpirun",
+                &format!("mpirun --host S:2,{}:2", client.address()),
+                1,
+            ))
+            .env("OMPI_MCA_plm_rsh_agent", format!("sh {}", agent.display()));
+        server.on_device(mpirun).run()
+    }
+}

@@ -1,0 +1,76 @@
+//! `cargo xtask dist`: the command as a tarball and as a Debian package.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use anyverbs_rig::Cmd;
+
+use crate::cargo;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
+
+pub fn run() -> Result<()> {
+    let (anyverbs, folder) = (cargo::build_anyverbs()?, cargo::target_folder()?.join("dist"));
+    fs::create_dir_all(&folder)?;
+    println!("{}", tarball(&anyverbs, &folder)?.display());
+    println!("{}", debian_package(&anyverbs, &folder)?.display());
+    Ok(())
+}
+
+/// Lays the command and its licences out as they lie under `/usr`.
+fn lay_out(anyverbs: &Path, prefix: &Path) -> Result<()> {
+    let install = |mode| Cmd::line("install -D -m").arg(mode);
+    install("755").arg(anyverbs).arg(prefix.join("bin/anyverbs")).run()?;
+    let licences = LICENCES.map(|name| Path::new(cargo::WORKSPACE).join(name));
+    install("644").arg("-t").arg(prefix.join("share/doc/anyverbs")).args(licences).run().map(drop)
+}
+
+/// Writes the tarball into `folder`, and returns its path.
+pub fn tarball(anyverbs: &Path, folder: &Path) -> Result<PathBuf> {
+    let name = format!("anyverbs-{VERSION}-{}-linux", std::env::consts::ARCH);
+    let (tree, archive) = (tempfile::tempdir()?, folder.join(format!("{name}.tar.gz")));
+    lay_out(anyverbs, &tree.path().join(&name))?;
+    let tar = Cmd::line("tar --create --gzip --sort=name --owner=root --group=root --file");
+    tar.arg(&archive).arg("--directory").arg(tree.path()).arg(name).run()?;
+    Ok(archive)
+}
+
+/// Writes the package into `folder`, and returns its path.
+pub fn debian_package(anyverbs: &Path, folder: &Path) -> Result<PathBuf> {
+    let architecture = Cmd::line("dpkg --print-architecture").run()?.stdout.trim().to_owned();
+    let binary = fs::read(anyverbs)?;
+    let (glibc, kibibytes) =
+        (newest_glibc(&binary).context("no glibc is linked")?, binary.len() / 1024);
+    let control = format!(
+        "Package: anyverbs
+Version: {VERSION}
+Architecture: {architecture}
+Maintainer: The anyverbs developers
+Installed-Size: {kibibytes}
+Depends: libc6 (>= 2.{glibc}), libgcc-s1
+Suggests: ibverbs-utils, perftest, rdmacm-utils
+Section: net
+Priority: optional
+Description: RDMA with no NIC, no kernel module and no root
+ `anyverbs run -- CMD` gives an unmodified program a software RDMA device:
+ shared memory on one host, and RoCEv2 between hosts.
+"
+    );
+    let scratch = tempfile::tempdir()?;
+    let tree = scratch.path().join("tree");
+    lay_out(anyverbs, &tree.join("usr"))?;
+    Cmd::line("install -d").arg(tree.join("DEBIAN")).run()?;
+    fs::write(tree.join("DEBIAN/control"), control)?;
+    let package = folder.join(format!("anyverbs_{VERSION}_{architecture}.deb"));
+    Cmd::line("dpkg-deb --root-owner-group --build").arg(tree).arg(&package).run()?;
+    Ok(package)
+}
+
+/// The greatest N of the symbol versions `GLIBC_2.N`. Tools that read ELF would miss those of the
+/// library that the command embeds.
+fn newest_glibc(binary: &[u8]) -> Option<u32> {
+    let minor = |word: &[u8]| str::from_utf8(word.strip_prefix(b"GLIBC_2.")?).ok()?.parse().ok();
+    binary.split(|&byte| byte == 0).filter_map(minor).max()
+}
