@@ -228,9 +228,10 @@ impl CmChannel {
 
 impl Drop for CmChannel {
     fn drop(&mut self) {
-        // If this fails the daemon is gone, or the channel is the parent's.
-        let _ = self.device.call(Request::Close(self.id), None);
+        // Without the line the channel is the parent's. The line is held throughout, since the
+        // daemon gives the channel's number to the next thread that asks.
         if let Ok(mut line) = self.device.line() {
+            let _ = self.device.call_on(&mut line, Request::Close(self.id), None);
             line.views.retain(|_, (channel, _)| *channel != self.id);
         }
     }
