@@ -1,0 +1,260 @@
+//! Who runs the dispatcher: a caller that waits, or else the messenger's own thread.
+//!
+//! Waking a thread costs many times what a message does. So a blocking call takes turns itself for
+//! a while, and during that the thread leaves the completion queues unarmed and only looks in once
+//! a tick, in case the caller has gone for good.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use rustix::buffer::spare_capacity;
+use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
+
+use crate::Options;
+use crate::dispatcher::{Dispatcher, Interest, Key};
+use crate::link::Queues;
+use crate::wait::sleep_on;
+
+const TICK: Duration = Duration::from_millis(1);
+
+/// Turns between two looks at the clock.
+const CLOCK_PERIOD: usize = 16;
+
+/// What the thread's own descriptors are watched under. It is above every queue pair number.
+const OWN: u64 = u64::MAX;
+
+#[derive(Debug)]
+pub(crate) struct Driver {
+    state: Mutex<State>,
+    /// Threads that wait for the lock, which a polling caller would otherwise take again at once.
+    contenders: AtomicUsize,
+    /// A caller is polling. A second one would only take its core or its lock.
+    polling: AtomicBool,
+    epoll: Arc<OwnedFd>,
+    doorbell: OwnedFd,
+}
+
+#[derive(Debug)]
+struct State {
+    dispatcher: Dispatcher,
+    /// Since the thread last looked, a caller has taken a turn, or has left the waiting to it.
+    polled: bool,
+    slept: bool,
+    /// When the thread wakes by itself.
+    alarm: Option<Instant>,
+    /// It is to end once all queue pairs are gone.
+    stopping: bool,
+}
+
+/// The dispatcher, locked.
+pub(crate) struct Locked<'a> {
+    driver: &'a Driver,
+    /// Absent only while it is dropped.
+    guard: Option<MutexGuard<'a, State>>,
+}
+
+impl Locked<'_> {
+    #[inline]
+    fn state(&mut self) -> &mut State {
+        self.guard.as_mut().expect("the lock is held")
+    }
+
+    #[inline]
+    fn poll(&mut self) {
+        self.state().polled = true;
+        self.turn();
+    }
+
+    /// Has the thread woken by the next completion.
+    pub fn hand_over(&mut self) {
+        self.state().slept = true;
+        self.arm();
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Dispatcher;
+
+    #[inline]
+    fn deref(&self) -> &Dispatcher {
+        &self.guard.as_ref().expect("the lock is held").dispatcher
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Dispatcher {
+        &mut self.state().dispatcher
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(deadline) = self.next_deadline()
+            && self.state().alarm.is_none_or(|alarm| deadline < alarm)
+        {
+            self.state().alarm = Some(deadline);
+            self.driver.ring();
+        }
+        // A waker is the program's code, and may drop a stream, so it never runs under the lock.
+        while let Some(mut state) = self.guard.take() {
+            let Some(waker) = state.dispatcher.woken.pop() else { return };
+            let more = !state.dispatcher.woken.is_empty();
+            drop(state);
+            waker.wake();
+            self.guard = more.then(|| self.driver.state());
+        }
+    }
+}
+
+impl Driver {
+    pub fn new(queues: &Queues, options: &Options) -> io::Result<Self> {
+        let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let (device, sends, receives) = (queues.pd.device(), &queues.sends, &queues.receives);
+        for own in [doorbell.as_fd(), device.as_fd(), sends.as_fd(), receives.as_fd()] {
+            // By edge, since a queue that is not armed again stays readable.
+            let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+            epoll::add(&epoll, own, epoll::EventData::new_u64(OWN), flags)?;
+        }
+        let dispatcher = Dispatcher::new(queues.clone(), epoll.clone(), options)?;
+        let state = State { dispatcher, polled: false, slept: false, alarm: None, stopping: false };
+        let (contenders, polling) = Default::default();
+        Ok(Self { state: Mutex::new(state), contenders, polling, epoll, doorbell })
+    }
+
+    #[inline]
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.try_lock().unwrap_or_else(|_| {
+            self.contenders.fetch_add(1, Relaxed);
+            let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+            self.contenders.fetch_sub(1, Relaxed);
+            state
+        })
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Locked<'_> {
+        Locked { driver: self, guard: Some(self.state()) }
+    }
+
+    fn ring(&self) {
+        // Each write is an edge, and the count never gets near its limit.
+        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+    }
+
+    pub fn is_polling(&self) -> bool {
+        self.polling.load(Relaxed)
+    }
+
+    /// Makes a call, and once more after a turn if it would wait.
+    #[inline]
+    pub fn attempt<T>(&self, mut call: impl FnMut(&mut Dispatcher) -> Poll<T>) -> Poll<T> {
+        let mut locked = self.lock();
+        match call(&mut locked) {
+            Poll::Pending => {
+                locked.poll();
+                call(&mut locked)
+            }
+            ready => ready,
+        }
+    }
+
+    /// Makes a call, and if it would wait, has `waker` woken when it would not.
+    pub fn attempt_or_wake<T>(
+        &self,
+        (key, interest): (Key, Interest),
+        waker: &Waker,
+        mut call: impl FnMut(&mut Dispatcher) -> Poll<T>,
+    ) -> Poll<T> {
+        if let ready @ Poll::Ready(_) = self.attempt(&mut call) {
+            return ready;
+        }
+        let mut locked = self.lock();
+        locked.hand_over();
+        let called = call(&mut locked);
+        if called.is_pending() {
+            locked.wake_for(key, interest, waker);
+        }
+        called
+    }
+
+    /// Makes a call until it is ready or `timeout` is over, and for `polling` of that without sleep.
+    #[inline]
+    pub fn wait<T>(
+        &self,
+        waiter: (Key, Interest),
+        polling: Duration,
+        timeout: Option<Duration>,
+        mut call: impl FnMut(&mut Dispatcher) -> Poll<T>,
+    ) -> Poll<T> {
+        let mut called = self.attempt(&mut call);
+        if called.is_ready() {
+            return called;
+        }
+        let (start, polling) = (Instant::now(), polling.min(timeout.unwrap_or(polling)));
+        if !polling.is_zero() && !self.polling.swap(true, Relaxed) {
+            for turn in 1.. {
+                if self.contenders.load(Relaxed) > 0 {
+                    std::thread::yield_now();
+                }
+                called = self.attempt(&mut call);
+                if called.is_ready() || (turn % CLOCK_PERIOD == 0 && start.elapsed() > polling) {
+                    break;
+                }
+            }
+            self.polling.store(false, Relaxed);
+        }
+        if called.is_ready() {
+            return called;
+        }
+        let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
+        sleep_on(deadline, |waker| self.attempt_or_wake(waiter, waker, &mut call))
+    }
+
+    /// Lets [`run`](Self::run) return once every queue pair is gone.
+    pub fn stop(&self) {
+        self.state().stopping = true;
+        self.ring();
+    }
+
+    /// The messenger's thread.
+    pub fn run(&self) {
+        let mut events: Vec<epoll::Event> = Vec::with_capacity(256);
+        loop {
+            let (mut locked, now) = (self.lock(), Instant::now());
+            if !events.is_empty() || locked.next_deadline().is_some_and(|deadline| deadline <= now)
+            {
+                // First, so that news of the peer's end does not overtake what it has sent.
+                locked.turn();
+                locked.take_events();
+                for token in events.drain(..).map(|event| event.data.u64()) {
+                    u32::try_from(token).into_iter().for_each(|number| locked.on_channel(number));
+                }
+                locked.keep_deadlines(now);
+            }
+            let state = locked.state();
+            let defers = std::mem::take(&mut state.polled) & !std::mem::take(&mut state.slept);
+            if !defers {
+                state.dispatcher.arm();
+            }
+            if state.stopping && !state.dispatcher.has_queue_pairs() {
+                return;
+            }
+            let tick = defers.then_some(now + TICK);
+            state.alarm = state.dispatcher.next_deadline().into_iter().chain(tick).min();
+            let timeout = state.alarm.map(|alarm| alarm.saturating_duration_since(now));
+            drop(locked);
+            let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+            // An interrupted wait is a short one.
+            let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), timeout.as_ref());
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! What a stream promises its reader and its writer.
+
+use std::os::fd::AsFd;
+use std::thread;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::*;
+
+fn read_all(mut stream: &Stream) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    stream.read_to_end(&mut bytes).map(|_| bytes)
+}
+
+fn polled(fd: impl AsFd, wanted: PollFlags, within: Duration) -> Result<PollFlags> {
+    let mut fds = [PollFd::new(&fd, wanted)];
+    poll(&mut fds, Some(&within.try_into()?))?;
+    Ok(fds[0].revents())
+}
+
+#[test]
+fn bytes_cross_both_ways_at_once_in_pieces_of_any_size() -> Result<()> {
+    let tiny =
+        Options { chunk_size: 1000, send_chunks: 1, receive_chunks: 1, ..options(Setup::Tcp) };
+    for (options, length) in
+        [(options(SETUPS[0]), 8 << 20), (options(SETUPS[1]), 8 << 20), (tiny, 200_000)]
+    {
+        let (ends, sent) = (Ends::new(&options)?, noise(length));
+        let (client, server) = ends.pair()?;
+        assert_eq!(
+            (client.peer_addr(), client.local_addr()),
+            (server.local_addr(), server.peer_addr())
+        );
+        let piece = || 1 + fastrand::usize(..1 << fastrand::u8(..18));
+        thread::scope(|scope| {
+            for mut stream in [&client, &server] {
+                let (mut rest, mut expected) = (&sent[..], &sent[..]);
+                scope.spawn(move || {
+                    while !rest.is_empty() {
+                        rest = &rest[stream.write(&rest[..piece().min(rest.len())]).unwrap()..];
+                    }
+                    stream.shutdown();
+                });
+                scope.spawn(move || {
+                    let mut buffer = vec![0; 1 << 17];
+                    while let count @ 1.. = stream.read(&mut buffer[..piece()]).unwrap() {
+                        assert!(expected.split_off(..count) == Some(&buffer[..count]));
+                    }
+                    assert!(expected.is_empty());
+                });
+            }
+        });
+        client.close().and(server.close())?;
+        ends.assert_all_returned()?;
+        let counters = ends.server.counters();
+        let seen =
+            ["tx_bytes", "rx_bytes", "rx_fin", "created_queue_pair"].map(|name| counters[name]);
+        assert_eq!(seen, [length as u64, length as u64, 1, 1]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_half_closed_stream_still_reads() -> Result<()> {
+    for setup in SETUPS {
+        let ends = Ends::new(&options(setup))?;
+        let (mut client, server) = ends.pair()?;
+        assert_eq!(client.write(b"")?, 0);
+        client.write_all(b"ask")?;
+        client.shutdown();
+        assert_fails(client.write(b"more"), ErrorKind::BrokenPipe, "shut down");
+        assert_eq!((read_all(&server)?, read_all(&server)?), (b"ask".into(), Vec::new()));
+        assert_carries(&server, &client, 3 << 20)?;
+        drop(server);
+        assert_eq!(read_all(&client)?, b"");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_close_and_a_drop_deliver_what_the_peer_had_no_room_for() -> Result<()> {
+    let bytes = noise(8 << 20);
+    for (setup, waits) in SETUPS.into_iter().flat_map(|setup| [(setup, true), (setup, false)]) {
+        let ends = Ends::new(&options(setup))?;
+        let (mut client, server) = ends.pair()?;
+        let count = clog(&ends, &mut client, &bytes)?;
+        assert!(ends.client.counters()["inflight_tx_chunks"] > 0);
+        // The messenger and its device go too, as when a program returns from `main`.
+        let messenger = ends.client;
+        let closing = thread::spawn(move || {
+            drop(messenger);
+            if waits { client.close() } else { Ok(()) }
+        });
+        assert!(read_all(&server)? == bytes[..count]);
+        closing.join().unwrap()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_drop_that_cannot_deliver_in_time_is_an_error_to_the_peer() -> Result<()> {
+    let ends = Ends::new(&Options { linger: Duration::from_millis(10), ..options(Setup::Tcp) })?;
+    let (mut client, server) = ends.pair()?;
+    clog(&ends, &mut client, &noise(8 << 20))?;
+    drop(client);
+    assert_eq!(leaks(&ends.client)?, [""; 0]);
+    assert_fails(read_all(&server), ErrorKind::ConnectionReset, "gone without closing");
+    Ok(())
+}
+
+#[test]
+fn an_abort_is_an_error_after_the_data_that_had_arrived() -> Result<()> {
+    for setup in SETUPS {
+        let ends = Ends::new(&options(setup))?;
+        let (client, server) = ends.pair()?;
+        (&client).write_all(b"last words")?;
+        wait_until("they arrive", || Ok(ends.server.counters()["rx_bytes"] == 10))?;
+        client.abort();
+        let mut bytes = Vec::new();
+        assert_fails((&server).read_to_end(&mut bytes), ErrorKind::ConnectionReset, "gone");
+        assert_eq!(bytes, b"last words");
+        assert_fails((&server).write(b"?"), ErrorKind::ConnectionReset, "gone");
+        assert_fails(server.close(), ErrorKind::ConnectionReset, "gone");
+    }
+    Ok(())
+}
+
+#[test]
+fn writing_to_a_peer_that_has_closed_fails() -> Result<()> {
+    for setup in SETUPS {
+        let ends = Ends::new(&options(setup))?;
+        let (client, server) = ends.pair()?;
+        server.close()?;
+        let endless = std::io::copy(&mut std::io::repeat(0), &mut &client);
+        assert_fails(endless, ErrorKind::BrokenPipe, "the peer has closed");
+        assert_eq!(read_all(&client)?, b"");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_descriptors_say_when_a_call_would_not_wait() -> Result<()> {
+    let (both, now) = (PollFlags::IN | PollFlags::OUT, Duration::ZERO);
+    let mut ends = Ends::new(&options(Setup::Tcp))?;
+    ends.listener.set_nonblocking(true);
+    assert_fails(ends.listener.accept(), ErrorKind::WouldBlock, "");
+    let mut client = ends.client.connect(ends.listener.local_addr())?;
+    assert_eq!(polled(&ends.listener, PollFlags::IN, PATIENCE)?, PollFlags::IN);
+    let mut server = ends.listener.accept()?;
+    assert!(polled(&ends.listener, PollFlags::IN, now)?.is_empty());
+
+    server.set_timeout(Some(Duration::from_millis(1)));
+    assert_fails((&server).read(&mut [0]), ErrorKind::TimedOut, "");
+    server.set_nonblocking(true);
+    assert_fails((&server).read(&mut [0]), ErrorKind::WouldBlock, "");
+    assert_eq!(polled(server.descriptor()?, both, now)?, PollFlags::OUT);
+
+    client.descriptor()?;
+    let mut left = clog(&ends, &mut client, &noise(8 << 20))?;
+    assert!(polled(client.descriptor()?, both, now)?.is_empty());
+    while left > 0 {
+        assert_eq!(polled(server.descriptor()?, PollFlags::IN, PATIENCE)?, PollFlags::IN);
+        left -= (&server).read(&mut [0; 10_000])?;
+    }
+    assert_eq!(polled(server.descriptor()?, both, now)?, PollFlags::OUT);
+    assert_eq!(polled(client.descriptor()?, both, PATIENCE)?, PollFlags::OUT);
+
+    client.abort();
+    wait_until("it hangs up", || {
+        Ok(polled(server.descriptor()?, both, now)? == both | PollFlags::HUP)
+    })
+}
+
+#[test]
+fn a_failed_device_fails_its_streams() -> Result<()> {
+    let fabric = Fabric::private()?;
+    let device = anyverbs::Device::options().fabric(fabric.name()).open()?;
+    let messenger = Messenger::new(&device, &options(Setup::Tcp))?;
+    let listener = messenger.listen("127.0.0.1:0")?;
+    let (client, server) = (messenger.connect(listener.local_addr())?, listener.accept()?);
+    drop(fabric);
+    for stream in [client, server] {
+        assert_fails(read_all(&stream), ErrorKind::ConnectionAborted, "daemon has ended");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn tasks_echo_through_one_thread() -> Result<()> {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let (ends, sent) = (Ends::new(&options(Setup::ConnectionManager))?, noise(5 << 20));
+    let client = ends.client.connect_async(ends.listener.local_addr()).await?;
+    let (mut from, mut to) = tokio::io::split(ends.listener.accept_async().await?);
+    let echo = tokio::spawn(async move {
+        tokio::io::copy(&mut from, &mut to).await?;
+        from.unsplit(to).close_async().await
+    });
+    let ((mut from, mut to), mut received) = (tokio::io::split(client), Vec::new());
+    let write = async {
+        to.write_all(&sent).await?;
+        to.shutdown().await
+    };
+    tokio::try_join!(write, from.read_to_end(&mut received))?;
+    assert!(received == sent);
+    Ok(echo.await??)
+}
+
+#[test]
+fn options_out_of_range_are_refused_by_name() -> Result<()> {
+    let made = Messenger::new(
+        &Fabric::private()?.open()?,
+        &Options { chunk_size: 0, ..Options::default() },
+    );
+    assert_fails(made, ErrorKind::InvalidInput, "chunk_size must be from 1 to 16777216, not 0");
+    assert_eq!(Options::default().ack_timeout(), 18);
+    Ok(())
+}
