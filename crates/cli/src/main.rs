@@ -3,6 +3,7 @@
 // Rust's own `main` ignores SIGPIPE and reopens closed streams, and the command would inherit both.
 #![no_main]
 
+mod cat;
 mod daemon;
 mod env;
 mod library;
@@ -33,6 +34,8 @@ enum Command {
     Stat(Fabric),
     /// Return once something listens on a port of the connection manager
     Wait(wait::Wait),
+    /// Copy standard input and output over an RDMA stream, as netcat does over TCP
+    Cat(cat::Cat),
     /// Serve the fabric whose socket is standard input
     #[command(hide = true)]
     Daemon,
@@ -57,6 +60,7 @@ extern "C" fn main() -> c_int {
         Command::Env(settings) => env::print(settings).map(|()| 0),
         Command::Stat(fabric) => stat::print(&fabric.name).map(|()| 0),
         Command::Wait(wait) => wait.run(),
+        Command::Cat(cat) => cat.run().map(|()| 0),
         Command::Daemon => daemon::serve().map(|()| 0),
     };
     outcome.unwrap_or_else(|error| {

@@ -25,10 +25,16 @@ pub fn target_folder() -> Result<PathBuf> {
     metadata["target_directory"].as_str().map(PathBuf::from).context("cargo names no target folder")
 }
 
-/// Builds the release binary. Its path comes from cargo, since the target folder can be moved.
+/// Builds the release binary.
 pub fn build_anyverbs() -> Result<PathBuf> {
+    build("anyverbs", &["--package", "anyverbs-cli"])
+}
+
+/// Builds a program for release. Its path comes from cargo, since the target folder can be moved.
+pub fn build(name: &str, selection: &[&str]) -> Result<PathBuf> {
     let output = command()
-        .args(["build", "--release", "--package", "anyverbs-cli"])
+        .args(["build", "--release"])
+        .args(selection)
         .arg("--message-format=json-render-diagnostics")
         .stderr(Stdio::inherit())
         .output()
@@ -37,7 +43,7 @@ pub fn build_anyverbs() -> Result<PathBuf> {
     serde_json::Deserializer::from_slice(&output.stdout)
         .into_iter::<Value>()
         .map_while(Result::ok)
-        .filter(|message| message["target"]["name"] == "anyverbs")
+        .filter(|message| message["target"]["name"] == name)
         .find_map(|message| message["executable"].as_str().map(PathBuf::from))
-        .context("cargo built no program called anyverbs")
+        .with_context(|| format!("cargo built no program called {name}"))
 }

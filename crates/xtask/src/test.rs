@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::Result;
-use anyverbs_rig::Lab;
+use anyverbs_rig::{Lab, ceph};
 
 use crate::{cargo, packages, shell};
 
@@ -26,7 +26,7 @@ const PACKAGES: &[&str] = &[
 const SUDO_RUNNER: &str = r#"target.'cfg(unix)'.runner = ["sudo", "--"]"#;
 
 pub fn run(args: &[OsString]) -> Result<()> {
-    packages::install(&[packages::RIG, PACKAGES].concat())?;
+    packages::install(&[packages::RIG, ceph::PACKAGES, PACKAGES].concat())?;
     prepare_guest()?;
 
     let mut cargo = cargo::command();

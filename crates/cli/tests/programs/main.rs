@@ -40,6 +40,7 @@ mod devinfo;
 mod kernel_peer;
 mod loading;
 mod loss;
+mod messenger;
 mod options;
 mod perftest;
 mod pingpong;

@@ -4,6 +4,7 @@ mod footprint;
 mod race;
 mod report;
 mod rows;
+mod streams;
 mod tools;
 
 use std::env;
@@ -29,6 +30,9 @@ pub struct Options {
     /// Measure this anyverbs binary instead of building one
     #[arg(long)]
     binary: Option<PathBuf>,
+    /// Measure the messenger with this build of its `streams` program instead of building one
+    #[arg(long)]
+    streams: Option<PathBuf>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -38,10 +42,14 @@ pub fn run(options: &Options) -> Result<()> {
 
     packages::install(&[packages::RIG, PACKAGES].concat())?;
     let anyverbs = options.binary.clone().map_or_else(cargo::build_anyverbs, Ok)?;
+    let streams = (chosen.iter().any(|row| row.name.starts_with(streams::ROWS)))
+        .then(|| options.streams.clone().map_or_else(streams::build, Ok))
+        .transpose()?;
     if !shell::is_root() {
         eprintln!("xtask: the benchmarks make network namespaces, so they run with sudo");
         let mut again = shell::as_root(env::current_exe()?);
         again.args(["bench", "--pairs", &options.pairs.to_string(), "--binary"]).arg(anyverbs);
+        again.args(streams.iter().flat_map(|program| [Path::new("--streams"), program]));
         return shell::run(again.args(["--", &options.filter]));
     }
 
@@ -49,7 +57,7 @@ pub fn run(options: &Options) -> Result<()> {
     // A row that cannot be measured does not cost the others their result.
     let mut failed = 0;
     for row in chosen {
-        match measure(row, &anyverbs, options.pairs).with_context(|| row.name) {
+        match measure(row, &anyverbs, streams.as_deref(), options.pairs).with_context(|| row.name) {
             Ok(samples) => println!("{}", report::line(row, &samples)),
             Err(error) => {
                 eprintln!("{error:#}");
@@ -61,11 +69,16 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn measure(row: &Row, anyverbs: &Path, count: u32) -> Result<Samples> {
+fn measure(row: &Row, anyverbs: &Path, streams: Option<&Path>, count: u32) -> Result<Samples> {
+    let hosts = |link| -> Result<Hosts> {
+        let hosts = Hosts::new(anyverbs, link)?;
+        streams.into_iter().try_for_each(|program| streams::stage(&hosts, program))?;
+        Ok(hosts)
+    };
     match row.method {
-        Method::Race(race) => race.run(&Hosts::new(anyverbs, race.link)?, count),
+        Method::Race(race) => race.run(&hosts(race.link)?, count),
         Method::Budget { unit, sample } => {
-            let hosts = Hosts::new(anyverbs, Link::SharedMemory)?;
+            let hosts = hosts(Link::SharedMemory)?;
             let values = (0..count).map(|_| sample(&hosts)).collect::<Result<_>>()?;
             Ok(Samples::Alone { unit, values })
         }

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use anyverbs_rig::{Hosts, Link};
 
-use super::footprint;
 use super::race::Race;
 use super::report::Target::{self, AtLeast, AtMost, Under};
 use super::report::Unit;
 use super::tools::Quantity::{Bandwidth, Latency, MessageRate};
-use super::tools::Tool::{Iperf3, Perftest, Sockperf, UcxShm};
+use super::tools::Tool::{Iperf3, Messenger, Perftest, Sockperf, UcxShm};
+use super::{footprint, streams};
 
 pub struct Row {
     pub name: &'static str,
@@ -100,6 +100,33 @@ pub const ROWS: &[Row] = &[
             peer: Sockperf,
         }),
         target: AtMost(1.5),
+    },
+    Row {
+        name: "messenger-bw-1MiB",
+        method: Method::Race(Race {
+            link: Link::SharedMemory,
+            quantity: Bandwidth,
+            size: MIB,
+            ours: Messenger,
+            peer: Iperf3,
+        }),
+        target: AtLeast(2.0),
+    },
+    Row {
+        name: "messenger-lat-14B",
+        method: Method::Race(Race {
+            link: Link::SharedMemory,
+            quantity: Latency,
+            size: 14,
+            ours: Messenger,
+            peer: Sockperf,
+        }),
+        target: AtMost(0.5),
+    },
+    Row {
+        name: "messenger-1000-memory",
+        method: Method::Budget { unit: Unit::MEBIBYTES, sample: streams::full_streams_bytes },
+        target: Under(64.0),
     },
     Row {
         name: "idle-100-qps-cpu",

@@ -8,6 +8,7 @@ use anyverbs_rig::{Cmd, Host, Hosts, Outputs, Pair};
 use serde_json::Value;
 
 use super::report::Unit;
+use super::streams;
 
 const UCX_PORT: u16 = 13337;
 const IPERF3_PORT: u16 = 5201;
@@ -40,6 +41,8 @@ pub enum Tool {
     Sockperf,
     /// One cubic TCP stream.
     Iperf3,
+    /// One stream of the messenger, with its default options and blocking calls.
+    Messenger,
 }
 
 /// One run of a tool.
@@ -89,6 +92,11 @@ impl Tool {
                 let client = format!("{server} {address} -t {test} -s {size} -n {messages} -f");
                 job.start(Host::plain, server, UCX_PORT, &client)?.finish()
             }
+            Self::Messenger => {
+                let quantity = format!("{:?}", job.quantity).to_lowercase();
+                let [server, client] = streams::lines(job.hosts, &quantity, size, messages);
+                job.start(Host::on_device, &server, streams::PORT, &client)?.finish()
+            }
             Self::Sockperf => {
                 let options = format!("--tcp --nonblocked -i {address}");
                 let server = format!("sockperf sr {options}");
@@ -107,6 +115,7 @@ impl Tool {
         match (self, quantity) {
             (Self::Perftest(_), _) => read_perftest(stdout, quantity),
             (Self::UcxShm(_), _) => read_ucx(stdout, quantity),
+            (Self::Messenger, _) => stdout.trim().parse().ok(),
             (Self::Sockperf, Quantity::Latency) => read_sockperf(stdout),
             (Self::Iperf3, Quantity::Bandwidth) => read_iperf3(stdout),
             (Self::Sockperf | Self::Iperf3, _) => None,
@@ -120,6 +129,7 @@ impl fmt::Display for Tool {
             Self::Perftest(program) => f.write_str(program),
             Self::UcxShm(test) => write!(f, "UCX {test}"),
             Self::Sockperf => f.write_str("sockperf"),
+            Self::Messenger => f.write_str("the messenger"),
             Self::Iperf3 => f.write_str("iperf3"),
         }
     }
