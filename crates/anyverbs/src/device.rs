@@ -1,13 +1,12 @@
 //! The device.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use std::{env, fmt};
 
 use anyverbs_control::Counter;
 use anyverbs_device::{AsyncEvent, Config, Owner, SessionId};
@@ -69,7 +68,7 @@ impl DeviceOptions {
             Config::from_env().map_err(Error::new)?
         };
         config.net = self.net.or(config.net);
-        config.program = config.program.or_else(installed_command);
+        config = config.or_installed_program();
         if let Some(name) = self.fabric {
             config.fabric =
                 name.parse().map_err(|error: anyverbs_control::NameError| Error::new(error))?;
@@ -87,12 +86,6 @@ impl DeviceOptions {
             _fabric: self.hosted,
         })))
     }
-}
-
-fn installed_command() -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?)
-        .map(|folder| folder.join("anyverbs"))
-        .find(|path| path.is_file())
 }
 
 /// Something that happened apart from completions.

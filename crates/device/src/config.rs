@@ -86,6 +86,17 @@ impl Config {
         })
     }
 
+    /// Names the `anyverbs` command that is on the `PATH`, unless there is a program already.
+    #[must_use]
+    pub fn or_installed_program(self) -> Self {
+        let installed = || {
+            env::split_paths(&env::var_os("PATH")?)
+                .map(|folder| folder.join("anyverbs"))
+                .find(|path| path.is_file())
+        };
+        Self { program: self.program.or_else(installed), ..self }
+    }
+
     /// The name of each device. The number at the end of the first one's counts up.
     pub fn device_names(&self) -> impl Iterator<Item = String> {
         let stem = self.device_name.trim_end_matches(|it: char| it.is_ascii_digit());

@@ -127,7 +127,7 @@ impl Port {
     }
 
     /// The addresses on which other hosts reach us. They are the first of the GID table.
-    pub(crate) fn network(&self) -> Vec<NetAddress> {
+    pub fn network(&self) -> Vec<NetAddress> {
         let address = |entry: &GidEntry| NetAddress { ip: entry.gid.ip(), interface: entry.index };
         self.addresses[..self.on_network].iter().skip(self.repeats.into()).map(address).collect()
     }

@@ -1,0 +1,315 @@
+//! A socket as one process has it: its addresses, its options and its registered memory.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use anyverbs_sys::memory::Region;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+
+use super::Line;
+use crate::calls::{Answer, Call, SocketCall};
+use crate::error::os;
+use crate::protocol::header::PROBE_PORT;
+use crate::protocol::message::Cookie;
+use crate::shared::{Block, MAX_LIMIT, Word};
+use crate::{Error, Result, Transport};
+
+/// How the name of every socket's descriptor begins. Its id follows.
+const NAME: &[u8] = b"anyverbs-rds-socket/";
+/// The pages that an unaligned MiB touches.
+const MOST_PAGES: u64 = 257;
+
+pub(super) const UNBOUND: Error = Error::new(Errno::NOTCONN, "the socket is not bound");
+pub(super) const NO_RDMA: Error = Error::new(Errno::OPNOTSUPP, "TCP has no RDMA and no atomics");
+
+/// An option that is on or off.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "they are `RDS_RECVERR`, `RDS_CONG_MONITOR` and `SO_ZEROCOPY`")]
+pub enum Switch {
+    ReportErrors,
+    MonitorCongestion,
+    Zerocopy,
+}
+
+/// `SO_SNDBUF` or `SO_RCVBUF`.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Limit {
+    Send,
+    Receive,
+}
+
+/// One process's view of a socket. It does not keep the socket open: its descriptors do.
+pub struct Handle {
+    pub(super) line: Arc<Line>,
+    block: Arc<Block>,
+    /// Its last datagram went straight to or from another socket, so that an answer may be quick.
+    pub(super) lively: AtomicBool,
+}
+
+/// Whether an address can be that of one host.
+pub(super) fn is_unicast(ip: IpAddr) -> bool {
+    !ip.is_unspecified() && !ip.is_multicast() && ip != IpAddr::from([255; 4])
+}
+
+pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
+fn pair(flags: SocketFlags) -> Result<(OwnedFd, OwnedFd)> {
+    net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).map_err(os)
+}
+
+impl Limit {
+    fn word(self) -> Word {
+        match self {
+            Self::Send => Word::SendLimit,
+            Self::Receive => Word::ReceiveLimit,
+        }
+    }
+
+    /// Asks the kernel, which knows the default and the ceiling, what setting it would give.
+    fn of(self, socket: &OwnedFd, wanted: Option<u32>) -> Result<u64> {
+        type Accessors = (
+            fn(&OwnedFd, usize) -> rustix::io::Result<()>,
+            fn(&OwnedFd) -> rustix::io::Result<usize>,
+        );
+        let (set, get): Accessors = match self {
+            Self::Send => (
+                |it, size| sockopt::set_socket_send_buffer_size(it, size),
+                |it| sockopt::socket_send_buffer_size(it),
+            ),
+            Self::Receive => (
+                |it, size| sockopt::set_socket_recv_buffer_size(it, size),
+                |it| sockopt::socket_recv_buffer_size(it),
+            ),
+        };
+        wanted
+            .map_or(Ok(()), |wanted| set(socket, MAX_LIMIT.min(wanted.into()) as usize))
+            .map_err(os)?;
+        Ok(MAX_LIMIT.min(get(socket).map_err(os)? as u64 / 2))
+    }
+}
+
+impl Switch {
+    fn word(self) -> Word {
+        match self {
+            Self::ReportErrors => Word::ReportErrors,
+            Self::MonitorCongestion => Word::MonitorCongestion,
+            Self::Zerocopy => Word::Zerocopy,
+        }
+    }
+}
+
+impl Handle {
+    /// Makes a socket, and returns it with its descriptor, which is closed on `exec`.
+    pub fn create(line: Arc<Line>) -> Result<(Self, OwnedFd)> {
+        let (near, far) = pair(SocketFlags::CLOEXEC)?;
+        let (send_limit, receive_limit) =
+            (Limit::Send.of(&near, None)?, Limit::Receive.of(&near, None)?);
+        Limit::Send.of(&near, Some(0))?;
+        // The service keeps the top byte for itself.
+        let id = anyverbs_sys::random() >> 8;
+        let name = [NAME, format!("{id:x}").as_bytes()].concat();
+        SocketAddrUnix::new_abstract_name(&name)
+            .and_then(|name| net::bind(&near, &name))
+            .map_err(os)?;
+        let inode = rustix::fs::fstat(&near).map_err(os)?.st_ino;
+        let open = Call::On(id, SocketCall::Open { send_limit, receive_limit, inode });
+        let block = line.hold(line.call(&open, &[far.as_fd()])?)?;
+        Ok((Self { line, block, lively: false.into() }, near))
+    }
+
+    /// The id of the socket behind a descriptor, if it is an RDS socket. This is one system call,
+    /// and knows every copy of a descriptor however it was made.
+    pub fn identify(fd: BorrowedFd<'_>) -> Option<u64> {
+        let address = SocketAddrUnix::try_from(net::getsockname(fd).ok()?).ok()?;
+        u64::from_str_radix(str::from_utf8(address.abstract_name()?.strip_prefix(NAME)?).ok()?, 16)
+            .ok()
+    }
+
+    /// Takes up a socket of which this process has a descriptor.
+    pub fn attach(line: Arc<Line>, id: u64) -> Result<Self> {
+        let block = line.hold(line.call(&Call::On(id, SocketCall::Attach), &[])?)?;
+        Ok(Self { line, block, lively: false.into() })
+    }
+
+    /// Its id.
+    pub fn id(&self) -> u64 {
+        self.block.id
+    }
+
+    /// Whether the socket has ended.
+    pub fn is_closed(&self) -> bool {
+        !self.block().is_ok_and(|block| !block.is(Word::Closed))
+    }
+
+    /// The line that it was taken up on.
+    pub fn line(&self) -> &Line {
+        &self.line
+    }
+
+    pub(super) fn block(&self) -> Result<&Block> {
+        self.line.check_process().map(|()| &*self.block)
+    }
+
+    fn call(&self, call: SocketCall) -> Result<Answer> {
+        Ok(self.line.call(&Call::On(self.id(), call), &[])?.0)
+    }
+
+    /// Ends the socket, whatever descriptors it still has.
+    pub fn close(&self) -> Result<()> {
+        self.call(SocketCall::Close { forced: true }).map(drop)
+    }
+
+    /// Gives it an address of this host. Port 0 picks a free one.
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        let address = canonical(address);
+        if !is_unicast(address.ip()) {
+            return Err(Error::new(
+                Errno::INVAL,
+                "RDS binds to one address of this host, and not to a wildcard or a group",
+            ));
+        }
+        if address.port() == PROBE_PORT {
+            return Err(Error::new(Errno::INVAL, "RDS keeps port 1 for itself"));
+        }
+        self.call(SocketCall::Bind(address)).map(drop)
+    }
+
+    /// Gives it a default destination.
+    pub fn connect(&self, address: SocketAddr) -> Result<()> {
+        match canonical(address) {
+            address if is_unicast(address.ip()) => {
+                self.block().map(|it| it.set_address(Word::Peer, address))
+            }
+            address if address.ip().is_unspecified() => {
+                Err(Error::new(Errno::DESTADDRREQ, "a wildcard is no destination"))
+            }
+            _ => Err(Error::new(Errno::INVAL, "RDS has no broadcast and no multicast")),
+        }
+    }
+
+    /// Its own address and its default destination.
+    pub fn addresses(&self) -> Result<[Option<SocketAddr>; 2]> {
+        self.block().map(|block| [Word::Bound, Word::Peer].map(|word| block.address(word)))
+    }
+
+    pub(super) fn bound(&self) -> Result<SocketAddr> {
+        self.block()?.address(Word::Bound).ok_or(UNBOUND)
+    }
+
+    /// Reads a switch.
+    pub fn switch(&self, switch: Switch) -> Result<bool> {
+        self.block().map(|block| block.is(switch.word()))
+    }
+
+    /// Sets a switch.
+    pub fn set_switch(&self, switch: Switch, on: bool) -> Result<()> {
+        self.block().map(|block| block.set(switch.word(), on))
+    }
+
+    /// A limit in bytes, which is half of what `getsockopt` reports.
+    pub fn limit(&self, limit: Limit) -> Result<u64> {
+        self.block().map(|block| block.get(limit.word()))
+    }
+
+    /// Sets a limit, as far as the kernel would for a socket of its own.
+    pub fn set_limit(&self, fd: BorrowedFd<'_>, limit: Limit, bytes: u32) -> Result<()> {
+        let block = self.block()?;
+        block.set(limit.word(), limit.of(&pair(SocketFlags::CLOEXEC)?.0, Some(bytes))?);
+        block.refresh(self.line.locker, Some(fd));
+        block.area().wake();
+        Ok(())
+    }
+
+    /// The `rds_rx_trace_so` that is in force, as a number.
+    pub fn traces(&self) -> Result<u32> {
+        self.block().map(|block| block.get(Word::Traces) as u32)
+    }
+
+    /// Sets that.
+    pub fn set_traces(&self, traces: u32) -> Result<()> {
+        self.block().map(|block| block.set(Word::Traces, traces))
+    }
+
+    /// What carries its messages to other hosts, once that is chosen.
+    pub fn transport(&self) -> Result<Option<Transport>> {
+        self.block().map(Block::transport)
+    }
+
+    /// Chooses that, before `bind` does.
+    pub fn set_transport(&self, transport: Transport) -> Result<()> {
+        match self.block()?.choose_transport(transport) {
+            true => Ok(()),
+            false => Err(Error::new(Errno::OPNOTSUPP, "the socket has a transport already")),
+        }
+    }
+
+    /// Its type of service.
+    pub fn tos(&self) -> Result<u8> {
+        self.block().map(|block| block.get(Word::Tos) as u8)
+    }
+
+    /// Sets that.
+    pub fn set_tos(&self, tos: u8) -> Result<()> {
+        let block = self.block()?;
+        let transport =
+            block.transport().ok_or(Error::new(Errno::NOTTY, "the socket has no transport yet"))?;
+        if block.is(Word::Tos) || block.is(Word::HasSent) {
+            return Err(Error::new(
+                Errno::INVAL,
+                "the type of service is set once, before the first send",
+            ));
+        }
+        block
+            .word(Word::Tos)
+            .store(if transport == Transport::Tcp { 0 } else { tos.into() }, SeqCst);
+        Ok(())
+    }
+
+    /// Drops the messages for an address that are not acknowledged yet.
+    pub fn cancel(&self, to: SocketAddr) -> Result<()> {
+        self.bound()?;
+        self.call(SocketCall::Cancel(canonical(to))).map(drop)
+    }
+
+    /// Fails unless the socket is one that can do RDMA.
+    pub fn check_rdma(&self) -> Result<()> {
+        self.bound()?;
+        if self.transport()? == Some(Transport::Tcp) { Err(NO_RDMA) } else { Ok(()) }
+    }
+
+    /// Lets peers read, write and update the pages of `memory`, until the cookie is freed or the
+    /// socket is closed. With `once`, the datagram of the first RDMA frees it.
+    pub fn register(&self, memory: &Region, once: bool) -> Result<Cookie> {
+        self.check_rdma()?;
+        let page = rustix::param::page_size() as u64;
+        let slack = memory.address() % page;
+        let pages = (slack + memory.length()).div_ceil(page);
+        if memory.length() == 0 {
+            return Err(Error::new(Errno::INVAL, "the range to register is empty"));
+        }
+        if pages > MOST_PAGES {
+            return Err(Error::new(Errno::MSGSIZE, "one cookie covers at most 257 pages"));
+        }
+        memory.populate(true).map_err(|_| Error::FAULT)?;
+        self.line.lend_memory()?;
+        let call =
+            SocketCall::Register { address: memory.address() - slack, length: pages * page, once };
+        Ok(Cookie(slack << 32 | self.line.number(&Call::On(self.id(), call))?))
+    }
+
+    /// Fails unless a cookie is one of this socket's.
+    pub fn check_cookie(&self, cookie: Cookie) -> Result<()> {
+        self.call(SocketCall::Check(cookie)).map(drop)
+    }
+
+    /// Frees a cookie. When this returns, no peer touches its memory any more.
+    pub fn free(&self, cookie: Cookie) -> Result<()> {
+        self.call(SocketCall::Free(cookie)).map(drop)
+    }
+}

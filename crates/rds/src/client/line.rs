@@ -1,0 +1,252 @@
+//! A process's connection to the RDS service.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use anyverbs_control::{ConnectError, Connection, FabricName};
+use anyverbs_device::Config;
+use anyverbs_sys::address_space::AddressSpace;
+use anyverbs_sys::area::Area;
+use anyverbs_sys::fork::Generation;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{Shutdown, shutdown};
+
+use crate::calls::{Answer, Call, SERVICE, SocketCall, VERSION};
+use crate::error::{of_device, os};
+use crate::info::Info;
+use crate::shared::{Block, Locker, PeerMap, Word};
+use crate::{Error, Result};
+
+/// Each remembered socket of this host takes a descriptor.
+const MOST_ROUTES: usize = 256;
+/// A process that holds a lock for longer has been stopped.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// Where datagrams for an address go.
+#[derive(Clone)]
+pub enum Route {
+    /// Straight into a socket of this host.
+    Socket(Arc<Block>),
+    /// Through the service, to another host.
+    Peer(Arc<PeerMap>),
+    /// To a port of this host that no socket has. The service answers pings, and drops the rest.
+    Nobody,
+}
+
+/// What the thread that waits for the service's end shares.
+struct Watch {
+    connection: Connection,
+    ended: AtomicBool,
+    sockets: Mutex<Vec<Weak<Block>>>,
+}
+
+/// One process's connection to the service of a fabric.
+pub struct Line {
+    watch: Arc<Watch>,
+    /// Held during a call.
+    turn: Mutex<()>,
+    lent: AtomicBool,
+    routes: Mutex<HashMap<SocketAddr, Route>>,
+    pub(super) locker: Locker,
+    made_in: Generation,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn greet(connection: Connection) -> std::io::Result<Option<(Connection, u32)>> {
+    connection.send(&Call::Hello(VERSION), &[])?;
+    Ok(match connection.receive::<Result<Answer>>()?.0 {
+        Ok(Answer::Number(process @ 1..)) => Some((connection, process as u32)),
+        _ => None,
+    })
+}
+
+impl Watch {
+    /// Nothing else would wake the calls that are blocked when the service ends.
+    fn run(&self) {
+        let mut hangup = [PollFd::new(&self.connection, PollFlags::RDHUP)];
+        while rustix::event::poll(&mut hangup, None) == Err(Errno::INTR) {}
+        self.ended.store(true, SeqCst);
+        for block in lock(&self.sockets).iter().filter_map(Weak::upgrade) {
+            block.set(Word::Closed, true);
+            block.area().wake();
+            let _ = shutdown(block.far(), Shutdown::Both);
+        }
+    }
+}
+
+impl Line {
+    /// Connects to the service, which is started if the configuration names a program for that.
+    pub fn open(config: &Config) -> Result<Arc<Self>> {
+        let reached = config.fabric.reach(SERVICE, config.program.as_deref(), greet);
+        Self::over(reached.map_err(of_device)?, config)
+    }
+
+    /// Connects to the service if it is running.
+    pub fn existing(fabric: &FabricName) -> Result<Option<Arc<Self>>> {
+        match fabric.reach(SERVICE, None, greet) {
+            Err(ConnectError::NotRunning(_)) => Ok(None),
+            reached => {
+                let config = Config { fabric: fabric.clone(), ..Config::default() };
+                Self::over(reached.map_err(of_device)?, &config).map(Some)
+            }
+        }
+    }
+
+    fn over((connection, process): (Connection, u32), config: &Config) -> Result<Arc<Self>> {
+        let watch = Arc::new(Watch { connection, ended: false.into(), sockets: Mutex::default() });
+        let line = Self {
+            watch: watch.clone(),
+            turn: Mutex::default(),
+            lent: false.into(),
+            routes: Mutex::default(),
+            locker: Locker { process, patience: PATIENCE },
+            made_in: Generation::current(),
+        };
+        anyverbs_sys::spawn::thread("anyverbs-rds", move || watch.run())?;
+        line.call(
+            &Call::Configure { fabric: config.fabric.to_string(), net: config.net.clone() },
+            &[],
+        )?;
+        Ok(Arc::new(line))
+    }
+
+    /// Whether the service has ended.
+    pub fn has_ended(&self) -> bool {
+        self.watch.ended.load(SeqCst)
+    }
+
+    /// A forked child has none of the memory that its parent mapped.
+    pub(super) fn check_process(&self) -> Result<()> {
+        if self.made_in.is_current() {
+            Ok(())
+        } else {
+            Err(of_device(anyverbs_device::Error::Inherited))
+        }
+    }
+
+    pub(super) fn call(
+        &self,
+        call: &Call,
+        fds: &[BorrowedFd<'_>],
+    ) -> Result<(Answer, Vec<OwnedFd>)> {
+        self.check_process()?;
+        let (_turn, connection) = (lock(&self.turn), &self.watch.connection);
+        match connection.send(call, fds).and_then(|()| connection.receive::<Result<Answer>>()) {
+            Ok((answer, fds)) => Ok((answer?, fds)),
+            Err(_) => {
+                // Answers would no longer match calls.
+                let _ = shutdown(connection, Shutdown::Both);
+                Err(Error::GONE)
+            }
+        }
+    }
+
+    /// Has the service look at a socket.
+    pub(super) fn kick(&self, block: &Block) {
+        if block.word(Word::Kicked).swap(1, SeqCst) == 0 {
+            // If this fails the service has ended, which the next call reports.
+            let _ = self.watch.connection.send(&Call::On(block.id, SocketCall::Kick), &[]);
+        }
+    }
+
+    /// Lets the service reach this process's memory, which RDMA and atomics need.
+    pub(super) fn lend_memory(&self) -> Result<()> {
+        if !self.lent.load(SeqCst) {
+            let space = AddressSpace::own().map_err(|error| {
+                let why = format!("RDMA on an RDS socket needs /proc/thread-self/mem, which cannot be opened: {error}");
+                Error::advice(Errno::OPNOTSUPP, why)
+            })?;
+            self.call(&Call::LendMemory, &[space.as_fd()])?;
+            self.lent.store(true, SeqCst);
+        }
+        Ok(())
+    }
+
+    /// Maps one of this process's own sockets.
+    pub(super) fn hold(&self, answer: (Answer, Vec<OwnedFd>)) -> Result<Arc<Block>> {
+        let Route::Socket(block) = map(answer)? else { return Err(Error::GONE) };
+        let mut sockets = lock(&self.watch.sockets);
+        sockets.retain(|socket| socket.strong_count() > 0);
+        sockets.push(Arc::downgrade(&block));
+        Ok(block)
+    }
+
+    pub(super) fn route(&self, socket: u64, to: SocketAddr) -> Result<Route> {
+        match lock(&self.routes).get(&to) {
+            Some(Route::Socket(block)) if block.is(Word::Closed) => {}
+            Some(Route::Nobody) | None => {}
+            Some(route) => return Ok(route.clone()),
+        }
+        let route = map(self.call(&Call::On(socket, SocketCall::Resolve(to)), &[])?)?;
+        let mut routes = lock(&self.routes);
+        routes.retain(|_, route| !matches!(route, Route::Socket(block) if block.is(Word::Closed)));
+        if routes.len() == MOST_ROUTES {
+            routes.clear();
+        }
+        routes.insert(to, route.clone());
+        Ok(route)
+    }
+
+    /// Says that a descriptor of a socket has been closed. If it was the last, the socket's port is
+    /// free and its memory is no longer touched when this returns.
+    pub fn on_closed(&self, socket: u64) {
+        // The service may have noticed by itself.
+        let _ = self.call(&Call::On(socket, SocketCall::Close { forced: false }), &[]);
+    }
+
+    /// The state of all of the fabric's RDS.
+    pub fn info(&self) -> Result<Info> {
+        let file = self.call(&Call::Info, &[])?.1.pop().ok_or_else(|| os(Errno::MFILE))?;
+        let mut bytes = Vec::new();
+        std::fs::File::from(file).read_to_end(&mut bytes)?;
+        Ok(postcard::from_bytes(&bytes).map_err(std::io::Error::other)?)
+    }
+
+    /// Breaks every connection to another host that is up, and returns their number.
+    pub fn reset(&self) -> Result<u64> {
+        self.number(&Call::Reset)
+    }
+
+    /// Arms the receive queues for every completion, or again for solicited ones only.
+    pub fn wake_always(&self, always: bool) -> Result<()> {
+        self.call(&Call::WakeAlways(always), &[]).map(drop)
+    }
+
+    pub(super) fn number(&self, call: &Call) -> Result<u64> {
+        match self.call(call, &[])?.0 {
+            Answer::Number(number) => Ok(number),
+            _ => Err(Error::GONE),
+        }
+    }
+}
+
+/// Maps what came with an answer.
+fn map((answer, mut fds): (Answer, Vec<OwnedFd>)) -> Result<Route> {
+    let mut next = || fds.pop().ok_or_else(|| os(Errno::MFILE));
+    Ok(match answer {
+        Answer::Socket(id) => {
+            let (far, memory) = (next()?, next()?);
+            Route::Socket(Arc::new(Block::open(id, memory.as_fd(), far)?))
+        }
+        Answer::Peer => Route::Peer(Arc::new(PeerMap(Area::open(next()?.as_fd())?))),
+        Answer::Done | Answer::Number(_) => Route::Nobody,
+    })
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        if self.made_in.is_current() {
+            // This ends the watching thread.
+            let _ = shutdown(&self.watch.connection, Shutdown::Both);
+        }
+    }
+}

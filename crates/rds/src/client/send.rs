@@ -1,0 +1,232 @@
+//! Sending a message: straight into a socket of this host, or to the service.
+
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use anyverbs_device::Device;
+use rustix::io::Errno;
+use rustix::net::sockopt::{self, Timeout};
+use zerocopy::IntoBytes;
+
+use super::handle::{canonical, is_unicast};
+use super::line::Route;
+use super::{Handle, blocks, spin_until};
+use crate::protocol::MAX_MESSAGE;
+use crate::protocol::message::{Cookie, Operation, Vector};
+use crate::shared::queue::{OUTBOX, Window};
+use crate::shared::records::{Datagram, Outgoing};
+use crate::shared::{Block, Word};
+use crate::{Error, Result};
+
+/// A message, but for its payload's bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sending<'a> {
+    /// Where to, if not to the default destination.
+    pub to: Option<SocketAddr>,
+    /// Of the payload.
+    pub length: usize,
+    /// A cookie for the peer.
+    pub cookie: Option<Cookie>,
+    /// Its RDMA and its atomic.
+    pub operations: [Option<Operation>; 2],
+    /// Their local ranges, in that order. The service uses them until the operations have ended.
+    pub vectors: &'a [Vector],
+    /// What is to come back when it has ended.
+    pub zerocopy: Option<u32>,
+    /// `MSG_DONTWAIT`.
+    pub hurried: bool,
+}
+
+/// Why a message was not taken now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stall {
+    Congested,
+    NoRoom,
+    /// A process that has been stopped is in the way. Its going on wakes nobody.
+    Locked,
+}
+
+impl Route {
+    fn is_congested(&self, port: u16) -> bool {
+        match self {
+            Self::Socket(block) => block.is_congested(),
+            Self::Peer(map) => map.is_congested(port),
+            Self::Nobody => false,
+        }
+    }
+}
+
+impl Handle {
+    /// Checks a message's size and addresses, and returns those: its source and its destination.
+    pub fn check_send(&self, to: Option<SocketAddr>, length: usize) -> Result<[SocketAddr; 2]> {
+        let to = to.map(canonical).or(self.block()?.address(Word::Peer));
+        if to.is_some_and(|to| !is_unicast(to.ip())) {
+            return Err(Error::new(
+                Errno::INVAL,
+                "RDS sends to one host, and not to a wildcard or a group",
+            ));
+        }
+        let from = self.bound()?;
+        let to = to.ok_or(Error::new(Errno::NOTCONN, "the message has no destination"))?;
+        if from.is_ipv4() != to.is_ipv4() {
+            return Err(Error::new(
+                Errno::OPNOTSUPP,
+                "the socket and the destination differ in IP version",
+            ));
+        }
+        if length > MAX_MESSAGE || length as u64 > self.block()?.get(Word::SendLimit) {
+            return Err(Error::new(
+                Errno::MSGSIZE,
+                "the message is longer than 1 MiB or than the socket's send limit",
+            ));
+        }
+        Ok([from, to])
+    }
+
+    /// Sends a message, whose payload `fill` writes. It waits as the descriptor's flags say.
+    pub fn send(
+        &self,
+        fd: BorrowedFd<'_>,
+        message: &Sending<'_>,
+        mut fill: impl FnMut(&Window<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let ([from, to], block) = (self.check_send(message.to, message.length)?, self.block()?);
+        if message.operations.iter().any(Option::is_some) {
+            self.check_rdma()?;
+            self.line.lend_memory()?;
+        }
+        if !block.is(Word::HasSent) {
+            block.set(Word::HasSent, true);
+        }
+        // Without a monitor, readability is all that tells of congestion's end, and it has been told.
+        if !block.is(Word::MonitorCongestion) && block.take(Word::Cleared) != 0 {
+            block.refresh(self.line.locker, Some(fd));
+        }
+        let (mut prepared, mut deadline) = (None, None);
+        loop {
+            if block.is(Word::Closed) {
+                return Err(Error::GONE);
+            }
+            let route = self.line.route(block.id, to)?;
+            let Some(stall) = self.attempt(fd, [from, to], &route, message, &mut fill)? else {
+                return Ok(());
+            };
+            let waits = !message.hurried && blocks(fd);
+            let congested = || route.is_congested(to.port());
+            if stall == Stall::Congested {
+                if waits && matches!(route, Route::Socket(_)) && spin_until(|| !congested()) {
+                    continue;
+                }
+                if !waits {
+                    block.note_refusal(to.port());
+                }
+                if let Route::Socket(dest) = &route {
+                    dest.set(Word::Awaited, true);
+                }
+                // It may have cleared before anyone knew that we care.
+                if !congested() {
+                    continue;
+                }
+            }
+            if prepared.is_none() {
+                block.count(match stall {
+                    Stall::Congested if waits => Word::CongestionWaits,
+                    Stall::Congested => Word::CongestionErrors,
+                    Stall::NoRoom | Stall::Locked => Word::QueueFull,
+                });
+            }
+            match stall {
+                _ if waits => {}
+                Stall::Congested => {
+                    return Err(Error::new(Errno::NOBUFS, "the destination's port is congested"));
+                }
+                Stall::NoRoom | Stall::Locked => {
+                    block.refresh(self.line.locker, Some(fd));
+                    return Err(Error::new(Errno::AGAIN, "the socket's send limit is reached"));
+                }
+            }
+            // As in Linux, the wait for a congested port has no time limit.
+            let mut timeout = None;
+            if stall != Stall::Congested {
+                let limit = || {
+                    sockopt::socket_timeout(fd, Timeout::Send).ok()?.map(|it| Instant::now() + it)
+                };
+                timeout = deadline
+                    .get_or_insert_with(limit)
+                    .map(|it| it.saturating_duration_since(Instant::now()));
+                if timeout.is_some_and(|left| left.is_zero()) {
+                    return Err(Error::new(
+                        Errno::TIMEDOUT,
+                        "the socket's send limit is still reached",
+                    ));
+                }
+            }
+            if let Some(prepared) = prepared.filter(|_| stall != Stall::Locked) {
+                let slept = block.area().sleep(prepared, timeout);
+                slept.map_err(|errno| Error::new(errno, "a signal came"))?;
+            }
+            prepared = Some(block.area().prepare_to_sleep());
+        }
+    }
+
+    fn attempt(
+        &self,
+        fd: BorrowedFd<'_>,
+        [from, to]: [SocketAddr; 2],
+        route: &Route,
+        message: &Sending<'_>,
+        fill: &mut impl FnMut(&Window<'_>) -> Result<()>,
+    ) -> Result<Option<Stall>> {
+        let (block, locker) = (self.block()?, self.line.locker);
+        let &Sending { length, cookie, operations, vectors, zerocopy, .. } = message;
+        if matches!(route, Route::Peer(_)) && !block.is(Word::OnNetwork) {
+            return Err(Error::off_network(from.ip(), to.ip()));
+        }
+        if route.is_congested(to.port()) {
+            return Ok(Some(Stall::Congested));
+        }
+        if !block.has_room() {
+            return Ok(Some(Stall::NoRoom));
+        }
+        // It must not overtake what went through the service.
+        let plain = operations == [None; 2] && zerocopy.is_none();
+        let direct = plain && OUTBOX.is_empty(block) && !block.is(Word::HeldLocal);
+        if let (Route::Socket(dest), true) = (route, direct) {
+            let times = dest.is(Word::Traces).then(|| [Device::clock(); 2]);
+            let datagram = Datagram { from, cookie, sequence: 0, times };
+            if dest.deliver(locker, &datagram, length, fill)?.is_err() {
+                return Ok(Some(Stall::Locked));
+            }
+            block.count(Word::SentDirectly);
+            self.lively.store(true, Relaxed);
+            self.announce(dest);
+            return Ok(None);
+        }
+        let head = Outgoing { to, cookie, operations, zerocopy, process: locker.process };
+        let pushed =
+            OUTBOX.push(block, locker, &head, length + size_of_val(vectors), length, |body| {
+                body.write(length, vectors.as_bytes());
+                fill(body)
+            })?;
+        if pushed.is_err() {
+            return Ok(Some(Stall::Locked));
+        }
+        if !block.has_room() {
+            block.refresh(locker, Some(fd));
+        }
+        self.line.kick(block);
+        Ok(None)
+    }
+
+    /// Tells those who care of a datagram that has gone into a socket.
+    fn announce(&self, dest: &Block) {
+        if dest.take(Word::Watched) == 0 {
+            dest.refresh(self.line.locker, None);
+        }
+        if dest.is(Word::OnNetwork) && dest.is_congested() {
+            self.line.kick(dest);
+        }
+    }
+}

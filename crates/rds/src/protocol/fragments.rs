@@ -1,0 +1,68 @@
+//! Putting a message together from the pieces in which it arrives.
+
+use super::Violation;
+use super::header::Header;
+
+/// The payload of a SEND on the IB transport. Only a message's last may be shorter.
+pub const FRAGMENT: usize = 4096;
+
+#[derive(Debug, Default)]
+pub struct Assembly {
+    /// Of the message that is arriving, or that is whole and has not been taken.
+    header: Option<Header>,
+    /// It only grows, so that it is zeroed once.
+    buffer: Vec<u8>,
+    filled: usize,
+}
+
+impl Assembly {
+    /// Whether it is between two messages.
+    pub fn is_empty(&self) -> bool {
+        self.header.is_none()
+    }
+
+    pub fn begin(&mut self, header: Header) {
+        self.buffer.resize(self.buffer.len().max(header.length as usize), 0);
+        (self.header, self.filled) = (Some(header), 0);
+    }
+
+    /// How many bytes the message still lacks.
+    pub fn missing(&self) -> usize {
+        self.header.map_or(0, |header| header.length as usize - self.filled)
+    }
+
+    /// The room for up to `most` further bytes, which the caller must fill.
+    pub fn extend(&mut self, most: usize) -> &mut [u8] {
+        let (start, length) = (self.filled, most.min(self.missing()));
+        self.filled += length;
+        &mut self.buffer[start..start + length]
+    }
+
+    /// Takes a SEND that has `length` bytes after this header, and returns the room for them.
+    pub fn fragment(&mut self, header: Header, length: usize) -> Result<&mut [u8], Violation> {
+        let identity = |it: Header| (it.sequence, it.length, it.source, it.dest);
+        match self.header {
+            None => self.begin(header),
+            Some(first) if identity(first) != identity(header) => {
+                return Err(Violation::Interleaved);
+            }
+            Some(_) => {}
+        }
+        if length < self.missing().min(FRAGMENT) {
+            return Err(Violation::Truncated);
+        }
+        Ok(self.extend(FRAGMENT))
+    }
+
+    /// The message, once it is whole and until it is cleared.
+    pub fn whole(&self) -> Option<(&Header, &[u8])> {
+        self.header
+            .as_ref()
+            .filter(|_| self.missing() == 0)
+            .map(|it| (it, &self.buffer[..self.filled]))
+    }
+
+    pub fn clear(&mut self) {
+        self.header = None;
+    }
+}

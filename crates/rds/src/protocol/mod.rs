@@ -1,0 +1,28 @@
+//! RDS itself: formats and state machines, with no I/O and no clock.
+
+pub mod congestion;
+pub mod connection;
+pub mod credits;
+pub mod fragments;
+pub mod handshake;
+pub mod header;
+pub mod message;
+
+#[cfg(test)]
+mod tests;
+
+/// The longest datagram, and the longest RDMA transfer.
+pub const MAX_MESSAGE: usize = 1 << 20;
+
+/// How a peer has broken the protocol. Its connection is reset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Violation {
+    /// A SEND ends inside its header, or before its fragment does.
+    Truncated,
+    /// The header's checksum is wrong.
+    Checksum,
+    /// The message is longer than [`MAX_MESSAGE`].
+    TooLong,
+    /// A fragment belongs to another message than the one before it.
+    Interleaved,
+}

@@ -1,0 +1,254 @@
+//! Answering the calls of processes.
+
+use std::io::{ErrorKind, Seek, Write};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyverbs_control::Connection;
+use anyverbs_device::Config;
+use anyverbs_sys::memory::Region;
+use anyverbs_sys::seqpacket;
+use rustix::event::epoll::EventFlags;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
+
+use super::link::{Broken, Wire};
+use super::{Service, Source};
+use crate::calls::{Answer, Call, SocketCall, VERSION};
+use crate::error::{of_device, os};
+use crate::info::{Awaits, Info, MessageInfo, SocketInfo, State};
+use crate::shared::Word;
+use crate::shared::queue::INBOX;
+use crate::{Error, Result};
+
+/// Calls of one process that one turn takes.
+const BUDGET: u32 = 64;
+
+pub struct Client {
+    connection: Connection,
+    config: Config,
+}
+
+type Reply = Result<(Answer, Vec<OwnedFd>)>;
+
+fn done(outcome: Result<()>) -> Reply {
+    outcome.map(|()| (Answer::Done, Vec::new()))
+}
+
+fn number(number: impl Into<u64>) -> Reply {
+    Ok((Answer::Number(number.into()), Vec::new()))
+}
+
+impl Service {
+    pub(super) fn on_listener(&mut self, listener: impl AsFd) {
+        while let Ok(socket) = seqpacket::Socket::accept(listener.as_fd()) {
+            // Numbers are not used again, so that none is mistaken for a process that has ended.
+            let process = self.last_process % (u32::MAX - 1) + 1;
+            if let Ok(connection) = Connection::new(socket)
+                && Source::Client
+                    .watch(self.epoll.as_fd(), &connection, process.into(), EventFlags::IN)
+                    .is_ok()
+            {
+                self.last_process = process;
+                let config = Config { program: self.program.clone(), ..Config::default() };
+                self.clients.insert(process, Client { connection, config });
+            }
+        }
+    }
+
+    pub(super) fn on_client(&mut self, process: u32, now: Instant) {
+        let Some(mut client) = self.clients.remove(&process) else { return };
+        for _ in 0..BUDGET {
+            let reply = match client.connection.try_receive() {
+                Ok((Call::On(id, SocketCall::Kick), _)) => {
+                    self.host.touch(id);
+                    continue;
+                }
+                Ok((call, mut fds)) => self.answer(process, &mut client, call, fds.pop(), now),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(_) => return self.forget(process),
+            };
+            let (answer, fds) = reply
+                .map_or_else(|error| (Err(error), Vec::new()), |(answer, fds)| (Ok(answer), fds));
+            // It waits for this answer, so there is room for it.
+            if client
+                .connection
+                .try_send(&answer, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+                .is_err()
+            {
+                return self.forget(process);
+            }
+        }
+        self.clients.insert(process, client);
+    }
+
+    /// A process has ended, perhaps in the middle of a call on any socket.
+    fn forget(&mut self, process: u32) {
+        self.host.memory.spaces.remove(&process);
+        let ids: Vec<_> = self.host.sockets.keys().copied().collect();
+        for id in ids {
+            self.host.sockets[&id].block.release_locks(process);
+            self.host.touch(id);
+        }
+    }
+
+    fn answer(
+        &mut self,
+        process: u32,
+        client: &mut Client,
+        call: Call,
+        fd: Option<OwnedFd>,
+        now: Instant,
+    ) -> Reply {
+        let fd = fd.ok_or_else(|| os(Errno::NFILE));
+        let (id, call) = match call {
+            Call::Hello(version) => return number(if version == VERSION { process } else { 0 }),
+            Call::Configure { fabric, net } => {
+                client.config.net = net;
+                return done(
+                    fabric
+                        .parse()
+                        .map(|fabric| client.config.fabric = fabric)
+                        .map_err(|error: anyverbs_control::NameError| of_device(error)),
+                );
+            }
+            Call::LendMemory => {
+                return done(
+                    fd.map(|fd| drop(self.host.memory.spaces.insert(process, Arc::new(fd.into())))),
+                );
+            }
+            Call::Info => return Ok((Answer::Done, vec![self.write_info(now)?])),
+            Call::Reset => return number(self.reset_all(now)),
+            Call::WakeAlways(always) => {
+                self.host.wake_always = always;
+                return done(Ok(()));
+            }
+            Call::On(id, call) => (id, call),
+        };
+        match call {
+            SocketCall::Open { send_limit, receive_limit, inode } => {
+                let block = self.open(id, fd?, client.connection.peer_pid(), inode)?;
+                block.set(Word::SendLimit, send_limit);
+                block.set(Word::ReceiveLimit, receive_limit);
+                self.share(id)
+            }
+            SocketCall::Attach => self.share(id),
+            SocketCall::Kick => done(Ok(())),
+            SocketCall::Bind(address) => done(self.bind(id, address, &client.config, now)),
+            SocketCall::Resolve(to) => self.resolve(id, to),
+            SocketCall::Register { address, length, once } => {
+                let space = self.host.memory.spaces.get(&process).cloned();
+                let region = space
+                    .and_then(|space| Region::foreign(space, address, length))
+                    .ok_or(Error::FAULT)?;
+                let network = self.socket(id)?.network.clone();
+                number(self.host.memory.register(id, region, once, network)?)
+            }
+            SocketCall::Check(cookie) => done(self.host.memory.check(id, cookie.key())),
+            SocketCall::Free(cookie) => done(self.host.memory.free(id, cookie.key())),
+            SocketCall::Cancel(to) => {
+                self.cancel(id, Some(to), now);
+                done(Ok(()))
+            }
+            SocketCall::Close { forced } => {
+                if forced {
+                    self.close(id, now)
+                } else {
+                    self.close_if_abandoned(id, now)
+                }
+                done(Ok(()))
+            }
+        }
+    }
+
+    fn share(&self, id: u64) -> Reply {
+        let socket = self.socket(id)?;
+        Ok((
+            Answer::Socket(id),
+            vec![socket.memory.try_clone()?, socket.block.far().as_fd().try_clone_to_owned()?],
+        ))
+    }
+
+    fn resolve(&mut self, id: u64, to: SocketAddr) -> Reply {
+        if let Some(&dest) = self.host.ports.get(&to) {
+            return self.share(dest);
+        }
+        if !self.host.peers.contains_key(&to.ip()) && self.is_local(to.ip()) {
+            return done(Ok(()));
+        }
+        let socket = self.socket(id)?;
+        if let (None, Some(from)) = (&socket.network, socket.bound) {
+            return Err(Error::off_network(from.ip(), to.ip()));
+        }
+        Ok((Answer::Peer, vec![self.host.peer(to.ip())?.1.try_clone()?]))
+    }
+
+    fn reset_all(&mut self, now: Instant) -> u32 {
+        let mut broken = 0;
+        for (_, link) in self.links.iter_mut().filter(|(_, link)| link.state() == State::Up) {
+            match &link.wire {
+                Wire::Ib(_) => link.reset(&mut self.host, Broken(None), now),
+                Wire::Tcp(wire) => wire.hang_up(),
+                Wire::Down | Wire::Local(_) => continue,
+            }
+            broken += 1;
+        }
+        broken
+    }
+
+    fn write_info(&mut self, now: Instant) -> Result<OwnedFd> {
+        // Messages that are still in an outbox are listed too.
+        let ids: Vec<_> = self.host.sockets.keys().copied().collect();
+        ids.into_iter().for_each(|id| self.tend(id, now));
+        let mut file = std::fs::File::from(
+            memfd_create("anyverbs-rds-info", MemfdFlags::CLOEXEC).map_err(os)?,
+        );
+        file.write_all(&postcard::to_stdvec(&self.info()).map_err(std::io::Error::other)?)?;
+        file.rewind()?;
+        Ok(file.into())
+    }
+
+    fn info(&self) -> Info {
+        let (mut info, counters) = (Info::default(), self.host.counters.clone());
+        for (_, link) in &self.links {
+            info.connections.push(link.info());
+            info.messages.extend(link.connection.messages().map(|(message, sent)| MessageInfo {
+                awaits: if sent { Awaits::Acknowledgement } else { Awaits::Sending },
+                local: (link.key.local, message.header.source).into(),
+                peer: (link.key.peer, message.header.dest).into(),
+                tos: link.key.tos,
+                sequence: message.header.sequence,
+                length: message.header.length,
+            }));
+        }
+        for socket in self.host.sockets.values() {
+            let block = &socket.block;
+            counters.absorb(block);
+            info.sockets.push(SocketInfo {
+                bound: socket.bound,
+                connected: block.address(Word::Peer),
+                pid: socket.pid,
+                inode: socket.inode,
+                send_limit: block.get(Word::SendLimit),
+                receive_limit: block.get(Word::ReceiveLimit),
+                unacknowledged: block.queued(),
+                unread: INBOX.level(block).bytes,
+                congested: block.is_congested(),
+            });
+            let Some(local) = socket.bound else { continue };
+            info.messages.extend(INBOX.entries(block).map(|entry| MessageInfo {
+                awaits: Awaits::Reading,
+                local,
+                peer: entry.head.from,
+                tos: 0,
+                sequence: entry.head.sequence,
+                length: entry.payload as u32,
+            }));
+        }
+        info.sockets.sort_by_key(|it| (it.bound, it.inode));
+        info.connections.sort_by_key(|it| (it.local, it.peer, it.transport, it.tos));
+        Info { counters: counters.list(), ..info }
+    }
+}

@@ -1,0 +1,88 @@
+//! The counters of `RDS_INFO_COUNTERS`, under Linux's names where it has the same.
+
+use std::cell::Cell;
+
+use strum::VariantArray;
+
+use crate::shared::{Block, Word};
+
+#[derive(Clone, Copy, Debug, strum::IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub enum Counter {
+    ConnReset,
+    RecvDropBadChecksum,
+    RecvDropBadHeader,
+    RecvDropOldSeq,
+    RecvDropNoSock,
+    RecvQueued,
+    RecvDelayedRetry,
+    RecvAckRequired,
+    RecvPing,
+    SendQueueFull,
+    SendQueued,
+    SendDirect,
+    SendRdma,
+    SendRdmaBytes,
+    CongUpdateQueued,
+    CongUpdateReceived,
+    CongSendError,
+    CongSendBlocked,
+    AtomicCswp,
+    AtomicFadd,
+    IbConnectRaced,
+    IbListenClosedStale,
+    IbEvtHandlerCall,
+    IbTxCqEvent,
+    IbTxRingFull,
+    IbTxThrottle,
+    /// As in Linux, this and the one for sends count completions.
+    IbRxCqEvent,
+    /// The events of receive queues.
+    IbRxCqWakeup,
+    IbRxCreditUpdates,
+    IbAckSent,
+    IbAckSendPiggybacked,
+    IbAckReceived,
+    IbAtomicCswp,
+    IbAtomicFadd,
+    TcpSndbufFull,
+    TcpListenClosedStale,
+}
+
+/// What processes count in their sockets.
+const IN_SOCKETS: [(Word, Counter); 6] = [
+    (Word::Delivered, Counter::RecvQueued),
+    (Word::SentDirectly, Counter::SendQueued),
+    (Word::SentDirectly, Counter::SendDirect),
+    (Word::QueueFull, Counter::SendQueueFull),
+    (Word::CongestionErrors, Counter::CongSendError),
+    (Word::CongestionWaits, Counter::CongSendBlocked),
+];
+
+#[derive(Clone)]
+pub struct Counters([Cell<u64>; Counter::VARIANTS.len()]);
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Cell::new(0)))
+    }
+}
+
+impl Counters {
+    pub fn add(&self, counter: Counter, amount: u64) {
+        self.0[counter as usize].update(|count| count.wrapping_add(amount));
+    }
+
+    pub fn count(&self, counter: Counter) {
+        self.add(counter, 1);
+    }
+
+    pub fn absorb(&self, socket: &Block) {
+        IN_SOCKETS.into_iter().for_each(|(word, counter)| self.add(counter, socket.get(word)));
+    }
+
+    pub fn list(&self) -> Vec<(String, u64)> {
+        let names = Counter::VARIANTS.iter().map(|counter| <&str>::from(counter).into());
+        names.zip(self.0.iter().map(Cell::get)).collect()
+    }
+}

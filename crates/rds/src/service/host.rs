@@ -1,0 +1,199 @@
+//! This host's sockets, as connections see them: where datagrams go, and who hears of their end.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use anyverbs_device::Device;
+use anyverbs_sys::area::Area;
+
+use super::counters::{Counter, Counters};
+use super::memory::Memory;
+use super::network::Network;
+use crate::protocol::congestion::{self, Map};
+use crate::protocol::header::Header;
+use crate::protocol::message::{Message, Stage, Status};
+use crate::shared::queue::NOTICES;
+use crate::shared::records::{Datagram, Notice};
+use crate::shared::{Block, Locker, PeerMap, Word};
+
+/// The bytes of buffers that are kept for further messages.
+const SPARE: usize = 8 << 20;
+
+pub struct Socket {
+    pub block: Block,
+    pub memory: OwnedFd,
+    pub pid: Option<u32>,
+    pub inode: u64,
+    pub bound: Option<SocketAddr>,
+    /// If other hosts reach it.
+    pub network: Option<Rc<Network>>,
+    pub held: Held,
+    /// Notices for which its queue has no room.
+    pub backlog: VecDeque<Notice>,
+    pub dirty: bool,
+}
+
+/// What a socket has on its connections.
+#[derive(Clone, Copy, Default)]
+pub struct Held {
+    pub bytes: u64,
+    pub messages: u64,
+    pub local: u64,
+}
+
+impl Socket {
+    /// Tells its holders what the service holds for it.
+    pub fn publish(&self) {
+        self.block.set(Word::HeldBytes, self.held.bytes);
+        self.block.set(Word::HeldEntries, self.held.messages + self.backlog.len() as u64);
+        self.block.set(Word::HeldLocal, self.held.local);
+    }
+
+    /// Hands over the notices that fit.
+    pub fn flush_notices(&mut self) {
+        while let Some(notice) = self.backlog.front()
+            && let Ok(Ok(())) = NOTICES
+                .push(&self.block, Locker::SERVICE, notice, 0, 0, |_| Ok::<_, Infallible>(()))
+        {
+            self.backlog.pop_front();
+        }
+    }
+
+    fn touch(&mut self, dirty: &mut Vec<u64>) {
+        if !std::mem::replace(&mut self.dirty, true) {
+            dirty.push(self.block.id);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Host {
+    pub sockets: HashMap<u64, Socket>,
+    pub ports: HashMap<SocketAddr, u64>,
+    /// The sockets that have to be looked at.
+    pub dirty: Vec<u64>,
+    /// The congestion maps of our addresses, and of other hosts'.
+    pub maps: HashMap<IpAddr, Box<Map>>,
+    pub peers: HashMap<IpAddr, (PeerMap, OwnedFd)>,
+    pub memory: Memory,
+    pub counters: Counters,
+    /// Receive queues are armed for every completion.
+    pub wake_always: bool,
+    spare: Vec<Vec<u8>>,
+    spare_bytes: usize,
+}
+
+impl Host {
+    pub fn touch(&mut self, socket: u64) {
+        self.sockets.get_mut(&socket).into_iter().for_each(|it| it.touch(&mut self.dirty));
+    }
+
+    pub fn map(&self, ip: IpAddr) -> &Map {
+        self.maps.get(&ip).map_or(&congestion::CLEAR, |map| map)
+    }
+
+    pub fn peer(&mut self, ip: IpAddr) -> io::Result<&(PeerMap, OwnedFd)> {
+        Ok(match self.peers.entry(ip) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let file = Area::<0>::create("anyverbs-rds-congestion")?;
+                new.insert((PeerMap(Area::open(file.as_fd())?), file))
+            }
+        })
+    }
+
+    pub fn on_map(&mut self, from: IpAddr, map: &Map) {
+        self.counters.count(Counter::CongUpdateReceived);
+        if self.peers.contains_key(&from) || *map != congestion::CLEAR {
+            let cleared = self.peer(from).map_or(0, |(known, _)| known.update(map));
+            self.release(cleared);
+        }
+    }
+
+    /// Tells those who have met congestion at these groups of ports that it has ended.
+    pub fn release(&mut self, groups: u64) {
+        for socket in self.sockets.values_mut().filter(|_| groups != 0) {
+            let cleared = socket.block.word(Word::Refused).fetch_and(!groups, SeqCst) & groups;
+            if cleared != 0 {
+                socket.block.word(Word::Cleared).fetch_or(cleared, SeqCst);
+                socket.touch(&mut self.dirty);
+            }
+            socket.block.area().wake();
+        }
+    }
+
+    /// Gives a datagram to its socket, if there is one. Returns false if that cannot take it now.
+    /// `began` is when a message from another host began to arrive.
+    pub fn deliver(
+        &mut self,
+        [from, to]: [IpAddr; 2],
+        header: &Header,
+        payload: &[u8],
+        began: Option<u64>,
+    ) -> bool {
+        let socket = self
+            .ports
+            .get(&SocketAddr::new(to, header.dest))
+            .and_then(|id| self.sockets.get_mut(id));
+        let Some(socket) = socket.filter(|it| began.is_none() || it.network.is_some()) else {
+            self.counters.count(Counter::RecvDropNoSock);
+            return true;
+        };
+        let now = socket.block.is(Word::Traces).then(Device::clock);
+        let datagram = Datagram {
+            from: SocketAddr::new(from, header.source),
+            cookie: header.extensions.cookie,
+            sequence: header.sequence,
+            times: now.map(|now| [began.unwrap_or(now), now]),
+        };
+        // Before the datagram, so that its receiver finds the cookie gone.
+        header.extensions.used_key.inspect(|&key| self.memory.on_used(socket.block.id, key));
+        let Ok(pushed) = socket.block.deliver(Locker::SERVICE, &datagram, payload.len(), |body| {
+            body.write(0, payload);
+            Ok::<_, Infallible>(())
+        });
+        socket.touch(&mut self.dirty);
+        pushed.inspect_err(|_| self.counters.count(Counter::RecvDelayedRetry)).is_ok()
+    }
+
+    /// A buffer for a message's body, which [`finish`](Self::finish) takes back.
+    pub fn buffer(&mut self) -> Vec<u8> {
+        self.spare.pop().inspect(|buffer| self.spare_bytes -= buffer.capacity()).unwrap_or_default()
+    }
+
+    /// Settles the account of a message that has ended, and tells its sender.
+    pub fn finish(&mut self, message: Message, status: Status, local: bool) {
+        if let Some(origin) = message.origin
+            && let Some(socket) = self.sockets.get_mut(&origin.socket)
+        {
+            socket.held.bytes -= u64::from(message.header.length);
+            socket.held.messages -= 1;
+            socket.held.local -= u64::from(local);
+            for (_, operation, stage) in message.steps() {
+                // One that failed says why, and takes the message's other operation with it.
+                let status = match stage {
+                    Stage::Ended(own) if own != Status::Success => own,
+                    _ if matches!(status, Status::Success | Status::Cancelled) => status,
+                    _ => Status::Dropped,
+                };
+                if operation.notify
+                    || (status != Status::Success && socket.block.is(Word::ReportErrors))
+                {
+                    socket.backlog.push_back(Notice::Operation(operation.token, status));
+                }
+            }
+            socket.backlog.extend(origin.zerocopy.map(Notice::Zerocopy));
+            socket.touch(&mut self.dirty);
+        }
+        if (1..=SPARE - self.spare_bytes).contains(&message.body.capacity()) {
+            self.spare_bytes += message.body.capacity();
+            self.spare.push(message.body);
+        }
+    }
+}

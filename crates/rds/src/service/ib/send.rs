@@ -1,0 +1,288 @@
+//! The send ring: fragments, acknowledgements, RDMA and atomics. One signalled completion retires
+//! the unsignalled entries before it.
+
+use std::collections::VecDeque;
+
+use anyverbs_transport::{
+    self as verbs, Completion, Data, Destination, Failure, Remote, Request, SendFlags, Sge,
+};
+use anyverbs_wire::{AtomicOp, Rkey, Trailer};
+
+use super::wire::{Account, Queues};
+use super::{SLOT, receive, slot};
+use crate::protocol::MAX_MESSAGE;
+use crate::protocol::connection::Transport;
+use crate::protocol::fragments::FRAGMENT;
+use crate::protocol::header::Header;
+use crate::protocol::message::{Action, Atomic, Message, Operation, Stage, Status};
+use crate::service::counters::Counter;
+use crate::service::host::Host;
+use crate::service::link::{Broken, Ends};
+
+pub const ENTRIES: u32 = 256;
+const MOST_UNSIGNALLED: u32 = 16;
+/// The local bytes of operations pass through here, so that nothing lands in a program's memory
+/// after it has cancelled them or closed its socket.
+const STAGING: u64 = 2 * MAX_MESSAGE as u64;
+const RING: u64 = ENTRIES as u64 * SLOT;
+pub const BYTES: u64 = RING + STAGING;
+
+/// An operation that has been posted.
+#[derive(Clone, Copy)]
+struct Posted {
+    entry: u64,
+    sequence: u64,
+    step: usize,
+    operation: Operation,
+    local: Sge,
+    /// For a masked atomic, the value that the word is taken to have.
+    guess: u64,
+}
+
+#[derive(Default)]
+pub struct Sender {
+    /// Entries are numbered without end. This is the next, and the oldest that is not retired.
+    next: u64,
+    oldest: u64,
+    unsignalled: u32,
+    /// The entries that have not been given to the QP yet.
+    batch: Vec<(u64, verbs::Operation, Sge, SendFlags)>,
+    completions: VecDeque<Completion>,
+    operations: VecDeque<Posted>,
+    staged: u64,
+    scratch: Vec<u8>,
+    /// The last entry that was only an acknowledgement.
+    ack: Option<u64>,
+}
+
+fn is_masked(operation: &Operation) -> bool {
+    matches!(
+        operation.action,
+        Action::Atomic(Atomic::MaskedFetchAdd { .. } | Atomic::MaskedCompareSwap { .. })
+    )
+}
+
+impl Sender {
+    fn has_room(&self) -> bool {
+        self.next - self.oldest < ENTRIES.into()
+    }
+
+    fn add(&mut self, operation: verbs::Operation, local: Sge, mut flags: SendFlags) -> u64 {
+        if self.unsignalled == MOST_UNSIGNALLED {
+            flags |= SendFlags::SIGNALED;
+        }
+        self.unsignalled =
+            if flags.contains(SendFlags::SIGNALED) { 0 } else { self.unsignalled + 1 };
+        self.batch.push((self.next, operation, local, flags));
+        self.next += 1;
+        self.next - 1
+    }
+
+    fn post(&mut self, posted: Posted) {
+        let remote = Remote {
+            address: posted.operation.address(),
+            key: Rkey(posted.operation.cookie.key()),
+        };
+        let swap = |compare, swap| {
+            verbs::Operation::Atomic(remote, AtomicOp::CompareSwap { compare, swap })
+        };
+        let operation = match posted.operation.action {
+            Action::Write => verbs::Operation::Write(remote, None),
+            Action::Read => verbs::Operation::Read(remote),
+            Action::Atomic(Atomic::FetchAdd(add)) => {
+                verbs::Operation::Atomic(remote, AtomicOp::FetchAdd(add))
+            }
+            Action::Atomic(Atomic::CompareSwap { compare, swap: new }) => swap(compare, new),
+            // The standard has no opcode for these. They are tried until the guess is right.
+            Action::Atomic(masked) => swap(posted.guess, masked.apply(posted.guess)),
+        };
+        let entry = self.add(operation, posted.local, SendFlags::SIGNALED);
+        self.operations.push_back(Posted { entry, ..posted });
+    }
+
+    fn scratch(&mut self, local: Sge) -> &mut [u8] {
+        self.scratch.resize(self.scratch.len().max(local.length as usize), 0);
+        &mut self.scratch[..local.length as usize]
+    }
+
+    /// Retires what has completed.
+    pub fn complete(&mut self, queues: &Queues, ends: &mut Ends<'_>) -> Result<(), Broken> {
+        queues.poll(false, &mut self.completions)?;
+        while let Some(Completion { id, failure, .. }) = self.completions.pop_front() {
+            self.oldest = id + 1;
+            ends.host.counters.add(Counter::IbTxCqEvent, failure.is_none().into());
+            if let Some(&posted) = self.operations.front().filter(|posted| posted.entry == id) {
+                self.operations.pop_front();
+                let status = match failure {
+                    None => self.land(queues, ends, posted),
+                    Some(Failure::RefusedAccess) => Some(Status::RemoteError),
+                    Some(Failure::RefusedAsInvalid | Failure::PeerFailed) => {
+                        Some(Status::OtherError)
+                    }
+                    Some(_) => Some(Status::Dropped),
+                };
+                status.inspect(|&status| {
+                    ends.connection.on_operation(posted.sequence, posted.step, status)
+                });
+            }
+            failure.map_or(Ok(()), |_| Err(Broken(None)))?;
+        }
+        Ok(())
+    }
+
+    /// Gives an operation's result to its sender. Returns `None` if it goes on, or nobody wants it.
+    fn land(&mut self, queues: &Queues, ends: &Ends<'_>, posted: Posted) -> Option<Status> {
+        let message = ends.connection.find(posted.sequence)?;
+        if posted.operation.action == Action::Write || message.origin.is_none() {
+            return Some(Status::Success);
+        }
+        let bytes = self.scratch(posted.local);
+        queues.memory.read(posted.local.address, bytes).ok()?;
+        if let (Action::Atomic(atomic), Some(&old)) = (posted.operation.action, bytes.first_chunk())
+        {
+            let old = u64::from_ne_bytes(old);
+            if is_masked(&posted.operation) && old != posted.guess && atomic.apply(old) != old {
+                self.post(Posted { guess: old, ..posted });
+                return None;
+            }
+        }
+        let landed = ends.host.memory.scatter(message, posted.step, bytes);
+        Some(landed.map_or(Status::OtherError, |()| Status::Success))
+    }
+
+    /// Sends what the connection has, and an acknowledgement if one is wanted and nothing took it along.
+    pub fn transmit(
+        &mut self,
+        queues: &Queues,
+        account: &mut Account,
+        ends: &mut Ends<'_>,
+    ) -> Result<(), Broken> {
+        let (host, ack) = (&*ends.host, ends.connection.ack());
+        let mut turn = Turn { sender: self, queues, account, host, ack };
+        ends.connection.transmit(host.map(ends.key.local), &mut turn);
+        let wanted = turn.account.asked || turn.account.credits.are_owed();
+        if wanted
+            && turn.sender.ack.is_none_or(|entry| entry < turn.sender.oldest)
+            && turn.send(&Header::default(), &[], true)
+        {
+            self.ack = Some(self.next - 1);
+            host.counters.count(Counter::IbAckSent);
+        }
+        if self.batch.is_empty() {
+            return Ok(());
+        }
+        Ok(queues.device().post_sends(queues.qp()?, |poster| {
+            self.batch.drain(..).try_for_each(|(id, operation, sge, flags)| {
+                let (data, destination) = (Data::Registered(&[sge]), Destination::Peer);
+                Ok(poster.post(&Request { id, operation, data, destination, flags })?)
+            })
+        })?)
+    }
+}
+
+struct Turn<'a> {
+    sender: &'a mut Sender,
+    queues: &'a Queues,
+    account: &'a mut Account,
+    host: &'a Host,
+    ack: u64,
+}
+
+impl Turn<'_> {
+    /// Adds one SEND, if the ring and the credits allow.
+    fn send(&mut self, header: &Header, payload: &[u8], last: bool) -> bool {
+        let counters = &self.host.counters;
+        if !self.sender.has_room() {
+            counters.count(Counter::IbTxRingFull);
+            return false;
+        }
+        let Some(credits) = self.account.credits.spend() else {
+            counters.count(Counter::IbTxThrottle);
+            return false;
+        };
+        let asked = std::mem::take(&mut self.account.asked);
+        counters.add(Counter::IbAckSendPiggybacked, (asked && !header.is_bare()).into());
+        self.account.told = self.ack;
+        let at = receive::BYTES + slot(self.sender.next % u64::from(ENTRIES));
+        let head = Header { ack: self.ack, credits, ..*header }.encode(true);
+        for (at, bytes) in [(at, &head[..]), (at + Header::LEN as u64, payload)] {
+            self.queues.memory.write(at, bytes).expect("a fragment fits its entry");
+        }
+        let wakes = last || self.account.credits.are_low();
+        let flags =
+            if wakes { SendFlags::SOLICITED | SendFlags::SIGNALED } else { SendFlags::empty() };
+        let local = self.queues.sge(at, Header::LEN + payload.len());
+        self.sender.add(verbs::Operation::Send(Trailer::None), local, flags);
+        true
+    }
+
+    /// Nothing may overtake a masked atomic, which can take several tries.
+    fn is_held_up(&self) -> bool {
+        self.sender.operations.back().is_some_and(|posted| is_masked(&posted.operation))
+    }
+
+    fn start(&mut self, message: &Message, step: usize) -> Stage {
+        let (held_up, sender) = (self.is_held_up(), &mut *self.sender);
+        if sender.operations.is_empty() {
+            sender.staged = 0;
+        }
+        let fits = |it: &Operation| sender.staged + u64::from(it.length) <= STAGING;
+        let operation =
+            message.operations[step].filter(|it| fits(it) && sender.has_room() && !held_up);
+        let Some(operation) = operation else { return Stage::Waiting };
+        let local =
+            self.queues.sge(receive::BYTES + RING + sender.staged, operation.length as usize);
+        if operation.action == Action::Write {
+            let bytes = sender.scratch(local);
+            let gathered = self.host.memory.gather(message, step, bytes);
+            if gathered.and_then(|()| self.queues.memory.write(local.address, bytes).ok()).is_none()
+            {
+                return Stage::Ended(Status::OtherError);
+            }
+        }
+        sender.staged += u64::from(operation.length).next_multiple_of(64);
+        sender.post(Posted {
+            entry: 0,
+            sequence: message.header.sequence,
+            step,
+            operation,
+            local,
+            guess: 0,
+        });
+        Stage::Posted
+    }
+}
+
+impl Transport for Turn<'_> {
+    fn data(&mut self, header: &Header, payload: &[u8], sent: &mut usize) -> bool {
+        while !self.is_held_up() {
+            let end = payload.len().min(*sent + FRAGMENT);
+            if !self.send(header, &payload[*sent..end], end == payload.len()) {
+                break;
+            }
+            *sent = end;
+            if end == payload.len() {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn rdma(&mut self, message: &Message) -> Stage {
+        self.start(message, 0)
+    }
+
+    fn atomic(&mut self, message: &Message) -> Stage {
+        let stage = self.start(message, 1);
+        if let (Stage::Posted, Some(Operation { action: Action::Atomic(atomic), .. })) =
+            (stage, message.operations[1])
+        {
+            self.host.counters.count(if atomic.adds() {
+                Counter::IbAtomicFadd
+            } else {
+                Counter::IbAtomicCswp
+            });
+        }
+        stage
+    }
+}

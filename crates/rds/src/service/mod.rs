@@ -1,0 +1,176 @@
+//! The RDS service: what a kernel would own for the whole host. It has the ports, and one
+//! connection to each peer that all processes share. It is one thread, and a client of the daemon.
+
+mod calls;
+mod counters;
+mod host;
+mod ib;
+mod link;
+mod local;
+mod memory;
+mod network;
+mod sockets;
+mod tcp;
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use slab::Slab;
+use strum::VariantArray;
+
+use self::calls::Client;
+use self::host::Host;
+pub use self::ib::RINGS;
+use self::link::{Key, Link, STALL};
+use self::network::Network;
+use crate::Result;
+use crate::error::os;
+
+/// How long it stays after its last client, for the next one and for what is still under way.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// The kind of a descriptor that is watched. An event carries it above an index.
+#[derive(Clone, Copy, Debug, VariantArray)]
+enum Source {
+    Listener,
+    Client,
+    Socket,
+    Stream,
+    Manager,
+    Completions,
+    Streams,
+}
+
+impl Source {
+    const INDEX: u64 = u64::MAX >> 8;
+
+    fn watch(
+        self,
+        epoll: BorrowedFd<'_>,
+        fd: impl AsFd,
+        index: u64,
+        flags: EventFlags,
+    ) -> io::Result<()> {
+        Ok(epoll::add(epoll, fd, EventData::new_u64((self as u64) << 56 | index), flags)?)
+    }
+}
+
+struct Service {
+    epoll: OwnedFd,
+    /// The `anyverbs` command, to start the daemon with.
+    program: Option<PathBuf>,
+    clients: HashMap<u32, Client>,
+    last_process: u32,
+    host: Host,
+    /// The sockets whose notices wait for room.
+    backlogged: HashSet<u64>,
+    links: Slab<Link>,
+    keys: HashMap<Key, usize>,
+    networks: Vec<Rc<Network>>,
+    generation: u32,
+}
+
+/// Serves those who connect to `listener`, until none has been there for a moment.
+pub fn serve(listener: BorrowedFd<'_>, program: Option<PathBuf>) -> Result<()> {
+    let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(os)?;
+    Source::Listener.watch(epoll.as_fd(), listener, 0, EventFlags::IN | EventFlags::ET)?;
+    let (clients, host, backlogged, links, keys, networks) = Default::default();
+    let generation = (anyverbs_sys::random() as u32).max(1);
+    let mut service = Service {
+        epoll,
+        program,
+        clients,
+        last_process: 0,
+        host,
+        backlogged,
+        links,
+        keys,
+        networks,
+        generation,
+    };
+    let (mut events, mut last_busy) = (Vec::with_capacity(64), Instant::now());
+    loop {
+        let idle = service.clients.is_empty() && service.host.sockets.is_empty();
+        if idle && last_busy.elapsed() >= LINGER {
+            return Ok(());
+        }
+        service.wait(&mut events, idle.then(|| last_busy + LINGER))?;
+        let now = Instant::now();
+        last_busy = if idle { last_busy } else { now };
+        for event in events.drain(..) {
+            service.on_event(listener, event.data.u64(), now)?;
+        }
+        service.tend_dirty(now);
+        service.advance_links(now);
+        service.tend_dirty(now);
+    }
+}
+
+impl Service {
+    fn wait(&mut self, events: &mut Vec<epoll::Event>, leaving: Option<Instant>) -> Result<()> {
+        let now = Instant::now();
+        let own = [
+            leaving,
+            (!self.host.dirty.is_empty()).then_some(now),
+            (!self.backlogged.is_empty()).then(|| now + STALL),
+        ];
+        let deadline = self.links.iter().map(|(_, link)| link.due).chain(own).flatten().min();
+        self.backlogged.drain().for_each(|id| self.host.touch(id));
+        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(now));
+        // `epoll_wait` counts in milliseconds, which is too coarse for TCP's acknowledgements.
+        if let Some(left) =
+            timeout.filter(|it| !it.is_zero()).and_then(|it| Timespec::try_from(it).ok())
+        {
+            let _ =
+                rustix::event::poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&left));
+        }
+        let at_once = timeout.map(|_| Timespec::default());
+        match epoll::wait(&self.epoll, rustix::buffer::spare_capacity(events), at_once.as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+            Err(errno) => Err(os(errno)),
+        }
+    }
+
+    fn on_event(&mut self, listener: BorrowedFd<'_>, data: u64, now: Instant) -> Result<()> {
+        let index = data & Source::INDEX;
+        let network = || self.networks[index as usize].clone();
+        match Source::VARIANTS[(data >> 56) as usize] {
+            Source::Listener => self.on_listener(listener),
+            Source::Client => self.on_client(index as u32, now),
+            Source::Socket => self.close_if_abandoned(index, now),
+            Source::Stream => {
+                self.links.get_mut(index as usize).into_iter().for_each(|link| link.due = Some(now))
+            }
+            Source::Manager => self.on_manager(&network(), now)?,
+            Source::Completions => self.on_completions(&network(), now),
+            Source::Streams => self.on_streams(&network(), now),
+        }
+        Ok(())
+    }
+
+    fn tend_dirty(&mut self, now: Instant) {
+        while let Some(id) = self.host.dirty.pop() {
+            self.tend(id, now);
+        }
+    }
+
+    fn advance_links(&mut self, now: Instant) {
+        for (index, link) in
+            self.links.iter_mut().filter(|(_, link)| link.due.is_some_and(|due| due <= now))
+        {
+            link.advance(index, &mut self.host, self.epoll.as_fd(), now);
+        }
+    }
+
+    /// The index of a link, which is made if need be.
+    fn link(&mut self, key: Key, network: Option<&Rc<Network>>, now: Instant) -> usize {
+        let make = || self.links.insert(Link::new(key, network.cloned(), self.generation, now));
+        *self.keys.entry(key).or_insert_with(make)
+    }
+}

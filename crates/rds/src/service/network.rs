@@ -1,0 +1,177 @@
+//! An interface on which other hosts are reached, and the connections that they ask for.
+
+use std::io;
+use std::net::{IpAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyverbs_control::cm::{Event, News, View};
+use anyverbs_device::Config;
+use anyverbs_mad::{EventKind, Id, Params};
+use rustix::event::epoll::EventFlags;
+
+use super::counters::Counter;
+use super::ib::{self, Adapter};
+use super::link::{Broken, Ends, Key, Wire};
+use super::{Service, Source, tcp};
+use crate::error::of_device;
+use crate::info::State;
+use crate::protocol::handshake::{Greeting, INCOMPATIBLE};
+use crate::{Result, Transport};
+
+/// Beyond this many connections, one that a peer asks for must take the place of an idle one.
+const MOST_LINKS: usize = 1024;
+/// A request of ours that is older has been lost, and does not stand in the way of the peer's.
+const RACE: Duration = Duration::from_millis(100);
+
+pub struct Network {
+    pub name: String,
+    pub adapter: Adapter,
+    /// Its addresses, each with its listener or why it has none: the kernel's RDS may have the port.
+    pub addresses: Vec<(IpAddr, io::Result<TcpListener>)>,
+}
+
+impl Service {
+    /// The network on an interface, which is opened when the first socket is bound there.
+    pub(super) fn network(&mut self, config: &Config, addresses: &[IpAddr]) -> Result<Rc<Network>> {
+        let name = config.net.clone().unwrap_or_default();
+        if let Some(network) = self.networks.iter().find(|network| network.name == name) {
+            return Ok(network.clone());
+        }
+        let adapter = Adapter::open(config).map_err(of_device)?;
+        addresses.iter().try_for_each(|&ip| adapter.listen(ip)).map_err(of_device)?;
+        let addresses = addresses.iter().map(|&ip| (ip, tcp::listen(ip))).collect();
+        let network = Rc::new(Network { name, adapter, addresses });
+        let (epoll, index) = (self.epoll.as_fd(), self.networks.len() as u64);
+        Source::Manager.watch(epoll, &network.adapter.ready, index, EventFlags::IN)?;
+        Source::Completions.watch(epoll, &*network.adapter.notifier, index, EventFlags::IN)?;
+        for listener in network.addresses.iter().filter_map(|(_, listener)| listener.as_ref().ok())
+        {
+            Source::Streams.watch(epoll, listener, index, EventFlags::IN | EventFlags::ET)?;
+        }
+        self.networks.push(network.clone());
+        Ok(network)
+    }
+
+    /// The link for a peer that asks to connect, if it may have one.
+    fn admit(&mut self, network: &Rc<Network>, key: Key, now: Instant) -> Option<usize> {
+        if network.adapter.device.port().is_local(key.peer.into()) {
+            return None;
+        }
+        if !self.keys.contains_key(&key) && self.links.len() >= MOST_LINKS {
+            let idle = self.links.iter().find(|(_, it)| {
+                it.state() == State::Down
+                    && it.connection.messages().all(|(message, _)| message.origin.is_none())
+            });
+            self.keys.remove(&self.links.remove(idle?.0).key);
+        }
+        Some(self.link(key, Some(network), now))
+    }
+
+    pub(super) fn on_completions(&mut self, network: &Network, now: Instant) {
+        while let Some(token) = network.adapter.notifier.pop(|token| token as usize) {
+            let receives = token % 2 == 1;
+            self.host.counters.count(Counter::IbEvtHandlerCall);
+            self.host.counters.add(Counter::IbRxCqWakeup, receives.into());
+            if let Some(link) = self.links.get_mut(token / 2)
+                && let Wire::Ib(wire) = &mut link.wire
+            {
+                wire.on_fired(receives);
+                link.due = Some(now);
+            }
+        }
+    }
+
+    /// Takes an event of the connection manager. It fails if the daemon has ended.
+    pub(super) fn on_manager(&mut self, network: &Rc<Network>, now: Instant) -> Result<()> {
+        let next = network.adapter.channel.next_event().map_err(of_device)?;
+        let Some((Event { id, token, news: News::Cm(kind) }, view)) = next else { return Ok(()) };
+        if let EventKind::ConnectRequest { params, .. } = kind {
+            if let Err(private_data) = self.on_request(network, id, &params, &view, now) {
+                network.adapter.reject(id, private_data);
+            }
+        } else if let Some(link) = self.links.get_mut(token as usize)
+            && let Wire::Ib(wire) = &mut link.wire
+            && wire.id() == id
+        {
+            link.due = Some(now);
+            let mut ends =
+                Ends { key: link.key, connection: &mut link.connection, host: &mut self.host };
+            if let Err(broken) = wire.on_event(&mut ends, kind) {
+                link.reset(&mut self.host, broken, now);
+            }
+        }
+        Ok(())
+    }
+
+    /// The error is the private data with which to reject it.
+    fn on_request(
+        &mut self,
+        network: &Rc<Network>,
+        id: Id,
+        params: &Params,
+        view: &View,
+        now: Instant,
+    ) -> std::result::Result<(), &'static [u8]> {
+        const NO: &[u8] = &[];
+        let (local, peer) = view.info.source.zip(view.info.dest).ok_or(NO)?;
+        let greeting =
+            Greeting::decode(&params.private_data, local.ip()).ok_or(&INCOMPATIBLE[..])?;
+        let key =
+            Key { local: local.ip(), peer: peer.ip(), transport: Transport::Ib, tos: greeting.tos };
+        let index = self.admit(network, key, now).ok_or(NO)?;
+        let (link, host) = (&mut self.links[index], &mut self.host);
+        match link.state() {
+            State::Down => {}
+            // Both ends have asked at once, and the lower address's request stands.
+            State::Connecting => {
+                host.counters.count(Counter::IbConnectRaced);
+                if key.local < key.peer && now < link.since + RACE {
+                    return Err(NO);
+                }
+                link.reset(host, Broken(None), now);
+            }
+            State::Up => {
+                host.counters.count(Counter::IbListenClosedStale);
+                link.reset(host, Broken(None), now);
+            }
+        }
+        let mut ends = Ends { key, connection: &mut link.connection, host };
+        let wire =
+            ib::Wire::accept(network, &mut ends, index, (id, params, greeting)).map_err(|_| NO)?;
+        link.attach(Wire::Ib(wire.into()), now);
+        Ok(())
+    }
+
+    pub(super) fn on_streams(&mut self, network: &Rc<Network>, now: Instant) {
+        for (local, listener) in &network.addresses {
+            while let Ok(Ok((stream, peer))) = listener.as_ref().map(TcpListener::accept) {
+                let key = Key { local: *local, peer: peer.ip(), transport: Transport::Tcp, tos: 0 };
+                self.admit(network, key, now).inspect(|&index| self.on_stream(index, stream, now));
+            }
+        }
+    }
+
+    fn on_stream(&mut self, index: usize, stream: TcpStream, now: Instant) {
+        let link = &mut self.links[index];
+        link.due = Some(now);
+        match &link.wire {
+            // The higher address only asks us to connect.
+            Wire::Down if link.key.local < link.key.peer => {
+                (link.summoned, link.since) = (true, now)
+            }
+            _ if link.key.local < link.key.peer => {}
+            // The old one must be read dry first, and the peer tries again.
+            Wire::Tcp(old) if old.is_up() => {
+                self.host.counters.count(Counter::TcpListenClosedStale);
+                old.hang_up();
+            }
+            _ => {
+                if let Ok(wire) = tcp::Wire::new(stream, index, self.epoll.as_fd()) {
+                    link.attach(Wire::Tcp(wire.accepted().into()), now);
+                }
+            }
+        }
+    }
+}

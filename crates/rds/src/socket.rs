@@ -1,0 +1,282 @@
+//! The socket type for Rust programs.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyverbs_control::FabricName;
+use anyverbs_device::Config;
+use anyverbs_sys::memory::Region;
+use rustix::io::Errno;
+use rustix::net::sockopt::{self, Timeout};
+use slab::Slab;
+
+use crate::calls::SERVICE;
+use crate::client::{Handle, Limit, Line, Manner, Sending, Sink, Switch, blocks};
+use crate::error::{of_device, os};
+use crate::memory::{Memory, Registration, Request};
+use crate::shared::queue::Window;
+use crate::shared::records::{Datagram, Notice};
+use crate::{Cookie, Error, Result, Status, Transport};
+
+/// This process's way into a fabric's RDS. Clones share it, and its sockets keep it open.
+#[derive(Clone)]
+pub struct Stack(Arc<Line>);
+
+impl Stack {
+    /// Joins the fabric, and uses the network interface, that `anyverbs run` has chosen; without
+    /// that, the default fabric and this host only. If RDS is not running there, the `anyverbs`
+    /// command is started as its service.
+    pub fn open() -> Result<Self> {
+        Self::with(&Config::from_env().map_err(of_device)?.or_installed_program())
+    }
+
+    /// An RDS of its own, within this process, which needs no `anyverbs` command. Tests that each
+    /// make one can run in parallel.
+    pub fn private() -> Result<Self> {
+        let name = format!("private-{:016x}", anyverbs_sys::random());
+        let fabric = name.parse::<FabricName>().map_err(of_device)?;
+        let listener = fabric.listen_as(SERVICE)?;
+        anyverbs_sys::spawn::thread("anyverbs-rds", move || {
+            if let Err(error) = crate::service::serve(listener.as_fd(), None) {
+                anyverbs_device::report(format_args!("the RDS service has failed: {error}"));
+            }
+        })?;
+        Self::with(&Config { fabric, ..Config::default() })
+    }
+
+    #[doc(hidden)]
+    pub fn with(config: &Config) -> Result<Self> {
+        Line::open(config).map(Self)
+    }
+
+    #[doc(hidden)]
+    pub fn line(&self) -> &Line {
+        &self.0
+    }
+
+    /// Makes a socket on an address of this host, which reaches other hosts by RDMA. Port 0 picks
+    /// a free one.
+    pub fn bind(&self, address: SocketAddr) -> Result<Socket> {
+        self.bind_over(address, None)
+    }
+
+    /// Makes a socket that reaches other hosts by TCP, and so has no RDMA and no atomics.
+    pub fn bind_tcp(&self, address: SocketAddr) -> Result<Socket> {
+        self.bind_over(address, Some(Transport::Tcp))
+    }
+
+    fn bind_over(&self, address: SocketAddr, transport: Option<Transport>) -> Result<Socket> {
+        let (handle, fd) = Handle::create(self.0.clone())?;
+        transport.map_or(Ok(()), |transport| handle.set_transport(transport))?;
+        handle.set_switch(Switch::MonitorCongestion, true)?;
+        handle.bind(address)?;
+        let address = handle.addresses()?[0].unwrap_or(address);
+        Ok(Socket { handle: Arc::new(handle), fd, address, pending: Mutex::default() })
+    }
+}
+
+/// What a socket receives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Received {
+    /// A datagram, of which the buffer has as much as fits.
+    #[non_exhaustive]
+    Datagram {
+        /// Its whole length.
+        length: usize,
+        /// Its sender. A ping is answered from port 0.
+        from: SocketAddr,
+        /// The cookie that came with it.
+        cookie: Option<Cookie>,
+    },
+    /// A [`Request`] has ended, and its memory is no longer touched.
+    #[non_exhaustive]
+    Completion {
+        /// The request's.
+        token: u64,
+        /// How.
+        status: Status,
+    },
+    /// A port that refused a datagram as congested may take it now.
+    Decongested,
+}
+
+/// A reliable datagram socket. Its descriptor can be polled: it is readable when
+/// [`receive`](Self::receive) has something, and writable below the send limit.
+///
+/// Dropping it discards the messages that its peers have not acknowledged.
+pub struct Socket {
+    handle: Arc<Handle>,
+    fd: OwnedFd,
+    address: SocketAddr,
+    /// The token and the memory of each request under way, which the service may still write to.
+    pending: Mutex<Slab<(u64, Region)>>,
+}
+
+struct Taker<'a> {
+    socket: &'a Socket,
+    buffer: &'a mut [u8],
+    taken: Option<Received>,
+}
+
+impl Sink for Taker<'_> {
+    fn notice(&mut self, notice: Notice) -> Result<bool> {
+        if let Notice::Operation(index, status) = notice {
+            let request = self.socket.pending().try_remove(index as usize);
+            self.taken = request.map(|(token, _)| Received::Completion { token, status });
+        }
+        Ok(false)
+    }
+
+    fn cleared(&mut self, _: u64) -> Result<()> {
+        self.taken = Some(Received::Decongested);
+        Ok(())
+    }
+
+    fn datagram(
+        &mut self,
+        &Datagram { from, cookie, .. }: &Datagram,
+        payload: &Window<'_>,
+    ) -> Result<()> {
+        let (length, room) = (payload.length(), self.buffer.len());
+        payload.read(0, &mut self.buffer[..length.min(room)]);
+        self.taken = Some(Received::Datagram { length, from, cookie });
+        Ok(())
+    }
+}
+
+impl Socket {
+    fn pending(&self) -> MutexGuard<'_, Slab<(u64, Region)>> {
+        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Its address.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Makes calls fail with `WouldBlock` where they would wait.
+    pub fn set_nonblocking(&self, nonblocking: bool) -> Result<()> {
+        rustix::io::ioctl_fionbio(&self.fd, nonblocking).map_err(os)
+    }
+
+    /// Makes a receive, and a send that waits for room, fail with `TimedOut` after this long.
+    pub fn set_timeout(&self, timeout: Option<Duration>) -> Result<()> {
+        [Timeout::Recv, Timeout::Send]
+            .into_iter()
+            .try_for_each(|which| sockopt::set_socket_timeout(&self.fd, which, timeout))
+            .map_err(os)
+    }
+
+    /// Sets how many bytes may await acknowledgement, which is also the longest datagram; and
+    /// beyond how many unread ones the port is congested. The kernel's ceilings for `SO_SNDBUF` and
+    /// `SO_RCVBUF` apply, and 4 MiB.
+    pub fn set_limits(&self, send: u32, receive: u32) -> Result<()> {
+        self.handle.set_limit(self.fd.as_fd(), Limit::Send, send)?;
+        self.handle.set_limit(self.fd.as_fd(), Limit::Receive, receive)
+    }
+
+    fn send(&self, payload: &[u8], to: SocketAddr, message: Sending<'_>) -> Result<()> {
+        let message = Sending { to: Some(to), length: payload.len(), ..message };
+        self.handle.send(self.fd.as_fd(), &message, |body| {
+            body.write(0, payload);
+            Ok(())
+        })
+    }
+
+    /// Sends a datagram, which arrives once and in order, however long the peer is unreachable.
+    /// One for port 0 is a ping.
+    pub fn send_to(&self, payload: &[u8], to: SocketAddr) -> Result<()> {
+        self.send(payload, to, Sending::default())
+    }
+
+    /// Sends a datagram with the cookie of a registration.
+    pub fn send_cookie(
+        &self,
+        payload: &[u8],
+        to: SocketAddr,
+        registration: &Registration,
+    ) -> Result<()> {
+        self.send(
+            payload,
+            to,
+            Sending { cookie: Some(registration.cookie()), ..Sending::default() },
+        )
+    }
+
+    /// Carries out a request at the peer, and then sends it the datagram, if there is one. A
+    /// [`Received::Completion`] tells how both went.
+    pub fn request(&self, request: &Request, payload: Option<&[u8]>, to: SocketAddr) -> Result<()> {
+        let (mut operation, local) = request.checked()?;
+        let vectors = &[[local.address(), local.length()]];
+        let index = self.pending().insert((request.token, local));
+        (operation.token, operation.silent) = (index as u64, payload.is_none());
+        let mut operations = [None; 2];
+        operations[usize::from(request.is_atomic())] = Some(operation);
+        self.send(
+            payload.unwrap_or_default(),
+            to,
+            Sending { operations, vectors, ..Sending::default() },
+        )
+        .inspect_err(|_| drop(self.pending().remove(index)))
+    }
+
+    /// Lets peers that learn the cookie read, write and update `memory`, which is at most 1 MiB.
+    pub fn register(&self, memory: &Memory) -> Result<Registration> {
+        Registration::new(self.handle.clone(), memory)
+    }
+
+    /// Drops the messages for an address that are not acknowledged yet.
+    pub fn cancel(&self, to: SocketAddr) -> Result<()> {
+        self.handle.cancel(to)
+    }
+
+    /// Waits for what comes next. Completions overtake datagrams.
+    pub fn receive(&self, buffer: &mut [u8]) -> Result<Received> {
+        let (fd, mut taker) = (self.fd.as_fd(), Taker { socket: self, buffer, taken: None });
+        loop {
+            let found = self.handle.receive(fd, Manner::default(), &mut taker)?;
+            match taker.taken {
+                Some(received) => return Ok(received),
+                None if found => continue,
+                None => {}
+            }
+            match rustix::net::recv(fd, &mut [0], rustix::net::RecvFlags::PEEK) {
+                Err(Errno::AGAIN) if blocks(fd) => {
+                    return Err(Error::new(Errno::TIMEDOUT, "nothing has arrived in time"));
+                }
+                Err(errno) => return Err(Error::new(errno, "nothing has arrived yet")),
+                Ok(_) => {}
+            }
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.handle.close().is_err() {
+            // The service may only be stopped, and write to this memory when it goes on.
+            std::mem::forget(std::mem::take(&mut self.pending));
+        }
+    }
+}
+
+impl std::fmt::Debug for Socket {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Socket").field("local_addr", &self.address).finish_non_exhaustive()
+    }
+}
+
+impl std::fmt::Debug for Stack {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Stack").finish_non_exhaustive()
+    }
+}
