@@ -6,6 +6,7 @@
 mod cat;
 mod daemon;
 mod env;
+mod fabric;
 mod library;
 mod reach;
 mod run;
@@ -36,6 +37,8 @@ enum Command {
     Wait(wait::Wait),
     /// Copy standard input and output over an RDMA stream, as netcat does over TCP
     Cat(cat::Cat),
+    /// Load, show or recable a virtual InfiniBand fabric
+    Fabric(fabric::Subnet),
     /// Serve the fabric whose socket is standard input
     #[command(hide = true)]
     Daemon,
@@ -61,6 +64,7 @@ extern "C" fn main() -> c_int {
         Command::Stat(fabric) => stat::print(&fabric.name).map(|()| 0),
         Command::Wait(wait) => wait.run(),
         Command::Cat(cat) => cat.run().map(|()| 0),
+        Command::Fabric(subnet) => subnet.run().map(|()| 0),
         Command::Daemon => daemon::serve().map(|()| 0),
     };
     outcome.unwrap_or_else(|error| {

@@ -26,6 +26,10 @@ pub struct Settings {
     #[command(flatten)]
     fabric: Fabric,
 
+    /// Use the InfiniBand adapter of the node with this description or GUID, in place of RoCE
+    #[arg(long, value_name = "NAME", env = Config::NODE)]
+    node: Option<OsString>,
+
     /// Call the device this, in place of anyverbs0
     #[arg(long, value_name = "NAME", env = Config::DEVICE_NAME)]
     device_name: Option<OsString>,
@@ -54,6 +58,7 @@ impl Settings {
             (Config::PROGRAM, Some(program.into())),
             (Config::FABRIC, Some(self.fabric.name.to_string().into())),
             (Config::NET, self.net),
+            (Config::NODE, self.node),
             (Config::DEVICE_NAME, self.device_name),
             (Config::DEVICES, self.devices),
             (Config::GID_INDEX, self.gid_index),
@@ -68,6 +73,7 @@ impl Settings {
             // So that a wrong interface or a taken port is told now, and not as some verb's failure.
             Device::open(&config)?;
         }
+        config.hold_adapter()?;
         Ok(variables)
     }
 }

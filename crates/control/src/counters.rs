@@ -59,6 +59,11 @@ impl Counter {
         board.total(self.index())
     }
 
+    /// The count of the processes that have had one slot.
+    pub fn of(self, board: &Board, row: u8) -> u64 {
+        board.get(row, self.index())
+    }
+
     #[inline(always)]
     fn index(self) -> usize {
         match self {

@@ -3,10 +3,12 @@
 
 #![forbid(unsafe_code)]
 
+pub mod chart;
 pub mod cm;
 mod connection;
 mod counters;
 mod fabric;
+pub mod management;
 mod messages;
 
 pub use connection::Connection;

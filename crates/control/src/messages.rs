@@ -3,18 +3,19 @@
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
+use anyverbs_mad::subnet::PortEvent;
 use anyverbs_transport::limits;
 use anyverbs_wire::{Qpn, UDP_PORT};
 use serde::{Deserialize, Serialize};
 
-use crate::cm;
+use crate::{cm, management};
 
 /// Changes with any message or shared layout. [`ToDaemon::Hello`] and [`ToClient::Hello`] keep
 /// their form for ever, so that two versions can tell each other apart.
 pub const VERSION: u32 = 1;
 
 /// A process's place in its fabric, and the top byte of its QP numbers. The daemon's is 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Slot(pub u8);
 
 impl Slot {
@@ -87,6 +88,8 @@ pub enum ToDaemon {
     Unlink(Slot),
     /// A call to the connection manager. The answer is `Cm`.
     Cm(cm::Request),
+    /// A call about MADs or the InfiniBand subnet. The answer is `Managed`.
+    Manage(management::Request),
 }
 
 /// From the daemon to a process.
@@ -105,6 +108,10 @@ pub enum ToClient {
     Gone(Slot),
     /// The answer to a call to the connection manager.
     Cm(Box<cm::Reply>),
+    /// The answer to a call about MADs or the InfiniBand subnet.
+    Managed(Box<Result<management::Answer, management::Refusal>>),
+    /// The process's port has changed.
+    Port(PortEvent),
 }
 
 /// Why a process cannot join a fabric.

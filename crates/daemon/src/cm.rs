@@ -37,11 +37,11 @@ pub(crate) struct Service {
 
 type Outcome<T> = Result<T, Refusal>;
 
-fn refusal(errno: Errno, message: &str) -> Refusal {
+pub(crate) fn refusal(errno: Errno, message: &str) -> Refusal {
     Refusal { errno: errno.raw_os_error(), message: message.into() }
 }
 
-fn refused(reason: Refused) -> Refusal {
+pub(crate) fn refused(reason: Refused) -> Refusal {
     Refusal { errno: reason.errno(), message: reason.to_string() }
 }
 

@@ -2,13 +2,14 @@
 //!
 //! It gives each process a slot, and with it a range of QP numbers; it holds the UDP port; it
 //! introduces processes to each other, and tells them when one has ended; it runs the connection
-//! manager on QP1. No data passes through
+//! manager on QP1, and the virtual InfiniBand subnet. No data passes through
 //! it, and nothing that a client sends or fails to read can block it.
 
 #![forbid(unsafe_code)]
 
 mod client;
 mod cm;
+mod management;
 mod members;
 mod ports;
 mod qp1;

@@ -34,9 +34,10 @@ pub(crate) struct Qp1 {
     unreachable: HashMap<IpAddr, Duration>,
 }
 
-fn discard(dropped: Dropped) -> Discard {
+pub(crate) fn discard(dropped: Dropped) -> Discard {
     match dropped {
         Dropped::Malformed(_) => Discard::Malformed,
+        Dropped::NoRoute => Discard::NoRoute,
         _ => Discard::UnwantedMad,
     }
 }

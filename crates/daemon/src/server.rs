@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyverbs_control::{
     Connection, Counters, Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION,
+    management,
 };
 use anyverbs_sys::board::{Board, Mark};
 use anyverbs_sys::channel;
@@ -20,6 +21,7 @@ use slab::Slab;
 
 use crate::client::Client;
 use crate::cm::Service;
+use crate::management::{Management, Watcher};
 use crate::members::{Member, Members};
 use crate::ports::Group;
 use crate::qp1::Qp1;
@@ -44,6 +46,7 @@ enum Source {
     Stop,
     // In this order, so that a process that has ended frees its port before the next asks for it.
     Process(usize),
+    Management,
     Client(usize),
     Port(usize),
     Listener,
@@ -57,6 +60,7 @@ impl Source {
             Self::Client(key) => (2, key),
             Self::Process(key) => (3, key),
             Self::Port(key) => (4, key),
+            Self::Management => (5, 0),
         };
         EventData::new_u64((key as u64) << 8 | kind)
     }
@@ -68,6 +72,7 @@ impl Source {
             1 => Self::Listener,
             2 => Self::Client(key),
             3 => Self::Process(key),
+            5 => Self::Management,
             _ => Self::Port(key),
         }
     }
@@ -85,6 +90,7 @@ pub struct Daemon {
     ports: Slab<Group>,
     service: Service,
     qp1: Qp1,
+    management: Management,
     epoch: Instant,
     /// Until then, ports that no process uses stay open for the connection manager's last words.
     grace: Option<Duration>,
@@ -96,8 +102,11 @@ impl Daemon {
         let board = Board::create()?;
         let counters =
             Counters { board: Arc::new(Board::open(board.as_fd())?), slot: Slot::DAEMON };
+        let (epoll, mut service) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Service::new());
+        let watcher = Watcher(epoll.try_clone()?, Source::Management.encode());
         let mut daemon = Self {
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            epoll,
+            management: Management::new(watcher, counters.clone(), service.cm.mad_layer()),
             spare: Some(board.try_clone()?),
             qp1: Qp1::new(counters.clone()),
             counters,
@@ -105,7 +114,7 @@ impl Daemon {
             clients: Slab::new(),
             members: Members::default(),
             ports: Slab::new(),
-            service: Service::new(),
+            service,
             epoch: Instant::now(),
             grace: None,
         };
@@ -117,16 +126,19 @@ impl Daemon {
 
         let (mut events, mut last_busy) = (Vec::with_capacity(1024), Instant::now());
         loop {
-            let idle = daemon.clients.is_empty() && matches!(until, Until::Idle);
+            let idle = daemon.clients.is_empty()
+                && !daemon.management.is_held()
+                && matches!(until, Until::Idle);
             let timeout = idle.then(|| LINGER.saturating_sub(last_busy.elapsed()));
             if timeout == Some(Duration::ZERO) {
                 return Ok(());
             }
             let now = daemon.epoch.elapsed();
-            let due = [daemon.service.cm.poll_timeout(), daemon.grace]
-                .into_iter()
-                .flatten()
-                .map(|due| due.saturating_sub(now));
+            let due =
+                [daemon.service.cm.poll_timeout(), daemon.management.poll_timeout(), daemon.grace]
+                    .into_iter()
+                    .flatten()
+                    .map(|due| due.saturating_sub(now));
             let timeout =
                 due.chain(timeout).min().and_then(|timeout| Timespec::try_from(timeout).ok());
             rustix::io::retry_on_intr(|| {
@@ -138,7 +150,12 @@ impl Daemon {
                     Source::Stop => return Ok(()),
                     Source::Listener => daemon.accept(listener),
                     Source::Client(key) => daemon.serve(key),
-                    Source::Process(key) => daemon.dismiss(key),
+                    Source::Process(key) => {
+                        // What it sent last may be a MAD that asked for no reply.
+                        daemon.serve(key);
+                        daemon.dismiss(key);
+                    }
+                    Source::Management => daemon.management.on_ready(),
                     Source::Port(key) => daemon.receive(key),
                 }
                 daemon.pump();
@@ -246,9 +263,29 @@ impl Daemon {
                 self.clients[key]
                     .tell(ToClient::Cm(reply.into()), fd.into_iter().map(Rc::new).collect());
             }
+            (ToDaemon::Manage(request), true, slot) => self.manage((key, slot), request, fds),
             _ => return false,
         }
         true
+    }
+
+    fn manage(
+        &mut self,
+        client: (usize, Option<Slot>),
+        request: management::Request,
+        fds: Vec<OwnedFd>,
+    ) {
+        if !matches!(request, management::Request::Send(_)) {
+            // The MADs that it has sent before this leave first.
+            self.pump();
+        }
+        let (now, roce) = (self.epoch.elapsed(), self.service.cm.mad_layer());
+        if let Some((reply, fd)) = self.management.call(now, client, request, fds, roce) {
+            // The call has had its effect when it returns.
+            self.pump();
+            let fds = fd.into_iter().map(Rc::new).collect();
+            self.clients[client.0].tell(ToClient::Managed(reply.into()), fds);
+        }
     }
 
     fn join(
@@ -273,6 +310,7 @@ impl Daemon {
         };
         self.members.by_slot.insert(slot, member);
         self.clients[client].slot = Some(slot);
+        self.management.joined(client, slot);
         Ok((slot, sockets))
     }
 
@@ -338,6 +376,7 @@ impl Daemon {
         let now = self.epoch.elapsed();
         self.service.dismiss(now, key);
         self.pump();
+        self.management.dismiss(key, self.service.cm.mad_layer());
         if let Some((slot, member)) =
             client.slot.and_then(|slot| self.members.by_slot.remove_entry(&slot))
         {
@@ -361,10 +400,19 @@ impl Daemon {
         }
     }
 
-    /// Lets the connection manager's messages and events out.
+    /// Lets MADs and events out.
     fn pump(&mut self) {
-        self.qp1.transmit(self.epoch.elapsed(), &mut self.service.cm, &self.ports);
+        let now = self.epoch.elapsed();
+        self.qp1.transmit(now, &mut self.service.cm, &self.ports);
+        while self.management.serve_roce(self.service.cm.mad_layer()) {
+            self.qp1.transmit(now, &mut self.service.cm, &self.ports);
+        }
         self.service.queue_events();
+        for (key, event) in self.management.run(now) {
+            if let Some(client) = self.clients.get_mut(key).filter(|it| !it.is_backlogged()) {
+                client.tell(ToClient::Port(event), Vec::new());
+            }
+        }
     }
 }
 

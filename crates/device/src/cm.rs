@@ -91,6 +91,9 @@ impl Device {
 impl CmChannel {
     /// Opens a channel, and returns it with a descriptor that is readable while it has events.
     pub fn open(device: Arc<Device>) -> Result<(Self, OwnedFd), Error> {
+        if device.port().is_infiniband() {
+            return Err(Error::NoIp);
+        }
         let (number, mut fds) =
             device.call_for_number(Request::Open(device.port().network()), None)?;
         let channel = Self { device, id: ChannelId(number) };

@@ -15,6 +15,8 @@ pub struct Config {
     pub fabric: FabricName,
     /// The interface on which other hosts are reached.
     pub net: Option<String>,
+    /// The description or GUID of the InfiniBand adapter to be. Without one the port is RoCE.
+    pub node: Option<String>,
     /// The `anyverbs` command, to start as the daemon if there is none.
     pub program: Option<PathBuf>,
     /// The name of the first device.
@@ -32,6 +34,7 @@ impl Default for Config {
         Self {
             fabric: FabricName::default(),
             net: None,
+            node: None,
             program: None,
             device_name: "anyverbs0".into(),
             devices: 1,
@@ -46,6 +49,8 @@ impl Config {
     pub const FABRIC: &str = "ANYVERBS_FABRIC";
     /// The variable that holds [`net`](Self::net).
     pub const NET: &str = "ANYVERBS_NET";
+    /// The variable that holds [`node`](Self::node).
+    pub const NODE: &str = "ANYVERBS_NODE";
     /// The variable that holds [`program`](Self::program).
     pub const PROGRAM: &str = "ANYVERBS_PROGRAM";
     /// The variable that holds [`device_name`](Self::device_name).
@@ -69,9 +74,12 @@ impl Config {
     pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, Error> {
         let (given, usual) = (Variables(&lookup), Self::default());
         let fabric = given.get(Self::FABRIC).map(|name| name.to_str().ok_or(NameError)?.parse());
-        Ok(Self {
+        let config = Self {
             fabric: fabric.transpose()?.unwrap_or(usual.fabric),
             net: given.get(Self::NET).map(|name| name.to_string_lossy().into_owned()),
+            node: given.parse(Self::NODE, "a description or a GUID", |text| {
+                (text.len() <= 256).then(|| text.into())
+            })?,
             program: given.get(Self::PROGRAM).map(PathBuf::from),
             device_name: given
                 .parse(Self::DEVICE_NAME, "up to 48 letters, digits, `_` and `-`", device_name)?
@@ -83,7 +91,16 @@ impl Config {
                 .parse(Self::GID_INDEX, "a number from 0 to 31", number(0, 31))?
                 .unwrap_or(usual.gid_index),
             wire: given.switch(Self::WIRE)?,
-        })
+        };
+        let roce_only = [
+            (Self::NET, config.net.is_some()),
+            (Self::WIRE, config.wire),
+            (Self::DEVICES, config.devices > 1),
+        ];
+        match roce_only.into_iter().find(|&(_, chosen)| chosen && config.node.is_some()) {
+            Some((name, _)) => Err(Error::NotOnNode(name)),
+            None => Ok(config),
+        }
     }
 
     /// Names the `anyverbs` command that is on the `PATH`, unless there is a program already.

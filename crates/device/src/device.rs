@@ -20,8 +20,8 @@ use anyverbs_sys::spawn;
 
 use crate::cm::SharedLine;
 use crate::engine::Engine;
-use crate::links::{Links, Shm, Udp};
-use crate::{Config, Error, Port, exit, progress};
+use crate::links::{Gate, Links, Shm, Udp};
+use crate::{Config, Error, Port, exit, node, progress};
 
 /// How long a port may take to come free after the program that held it has ended.
 const HANDOVER: Duration = Duration::from_millis(300);
@@ -106,12 +106,14 @@ impl Device {
         let port = Port::new(config)?;
         let (daemon, board) = config.fabric.connect(config.program.as_deref())?;
         let (daemon, board, doorbell) = (Arc::new(daemon), Arc::new(board), Doorbell::new()?);
+        let chart = config.node.as_deref().map(|name| node::attach(&daemon, name)).transpose()?;
         let (slot, sockets) = join(&daemon, &port.network(), &doorbell)?;
 
         let counters = Counters { board: board.clone(), slot };
         let mut shm = Shm::new(daemon.clone(), counters.clone());
         shm.link_to_self(&doorbell)?;
-        let links = Links::new(shm, Udp::new(&port, sockets, counters.clone())?);
+        let gate = chart.map(|chart| Gate { chart, counters: counters.clone() });
+        let links = Links::new(shm, Udp::new(&port, sockets, counters.clone())?, gate);
         let engine = Lock::new(Engine::new(links, counters));
         let shared = Arc::new(Shared { engine, doorbell, daemon, closing: AtomicBool::new(false) });
         exit::remember(&shared);

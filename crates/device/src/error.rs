@@ -65,6 +65,26 @@ pub enum Error {
     Post(#[from] PostError),
     #[error(transparent)]
     Cm(#[from] cm::Refusal),
+    #[error(transparent)]
+    Mad(#[from] anyverbs_mad::Refused),
+    #[error(transparent)]
+    Management(cm::Refusal),
+    #[error(
+        "{} (or {name}) does not go with --node: an InfiniBand node is one adapter, within this host", crate::config::option_of(.0), name = .0
+    )]
+    NotOnNode(&'static str),
+    #[error(
+        "a RoCE port has no subnet management; for an InfiniBand one, use `anyverbs run --node NAME`"
+    )]
+    NoSubnet,
+    #[error(
+        "a virtual InfiniBand node has no IP over InfiniBand, and so no connection manager (librdmacm); connect by LID, or leave out --node to get a RoCE port"
+    )]
+    NoIp,
+    #[error(
+        "the address has no LID, and InfiniBand needs one; set dlid to the peer's, which a port has once a subnet manager has run"
+    )]
+    NoLid,
     #[error("{0} is not an address of this host")]
     NotLocal(IpAddr),
     #[error("there is no route to {0}; add one through the --net interface")]
@@ -117,7 +137,10 @@ impl Error {
                 Errno::NETUNREACH
             }
             Self::NotLocal(_) => Errno::ADDRNOTAVAIL,
-            Self::Cm(refusal) => return refusal.errno,
+            Self::Cm(refusal) | Self::Management(refusal) => return refusal.errno,
+            Self::Mad(refused) => return refused.errno(),
+            Self::NoSubnet => Errno::PROTONOSUPPORT,
+            Self::NoIp => Errno::NODEV,
             _ => Errno::INVAL,
         };
         errno.raw_os_error()
@@ -125,9 +148,16 @@ impl Error {
 
     /// Whether the cure lies in how the program is started, so that its user should be told.
     pub fn concerns_the_user(&self) -> bool {
+        if let Self::Management(refusal) = self {
+            return refusal.errno == Errno::NODEV.raw_os_error();
+        }
         matches!(
             self,
-            Self::Name(_)
+            Self::NotOnNode(_)
+                | Self::NoSubnet
+                | Self::NoIp
+                | Self::NoLid
+                | Self::Name(_)
                 | Self::Setting { .. }
                 | Self::OffWire(_)
                 | Self::Connect(_)

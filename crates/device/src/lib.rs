@@ -14,6 +14,8 @@ mod engine;
 mod error;
 mod exit;
 mod links;
+mod mad_file;
+mod node;
 mod objects;
 mod port;
 mod progress;
@@ -25,6 +27,7 @@ pub use config::Config;
 pub use device::Device;
 pub use error::Error;
 pub use exit::before_exit;
+pub use mad_file::{Destination, MadFile, Taken};
 pub use objects::{
     AsyncEvent, CqId, Entry, EventKind, Notifier, Owner, QpId, SessionId, SrqId, WindowKind,
 };

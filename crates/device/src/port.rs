@@ -3,9 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use anyverbs_control::NetAddress;
+use anyverbs_mad::subnet::NodeView;
 use anyverbs_sys::interfaces::{self, Address};
 use anyverbs_transport::{Route, limits};
-use anyverbs_wire::{Gid, Mtu};
+use anyverbs_wire::{Gid, LidPath, Mtu};
 
 use crate::{Config, Error};
 
@@ -54,6 +55,8 @@ pub struct Port {
     on_network: usize,
     wire: bool,
     mtu: Mtu,
+    /// On InfiniBand, the adapter.
+    adapter: Option<NodeView>,
 }
 
 fn is_link_local(ip: IpAddr) -> bool {
@@ -61,9 +64,18 @@ fn is_link_local(ip: IpAddr) -> bool {
 }
 
 impl Port {
-    /// Reads the host's addresses.
+    /// Reads the host's addresses, or asks the daemon about the node.
     pub fn new(config: &Config) -> Result<Self, Error> {
         let &Config { gid_index: repeats, wire, .. } = config;
+        if let Some(adapter) = config.adapter()? {
+            let gid = adapter.ports[adapter.data_port].gid();
+            let addresses = vec![
+                GidEntry { gid, interface: String::new(), index: 0 };
+                usize::from(repeats) + 1
+            ];
+            let (mtu, adapter) = (Mtu::B4096, Some(adapter));
+            return Ok(Self { addresses, repeats, on_network: 0, wire, mtu, adapter });
+        }
         let net = config.net.as_deref();
         let mut all = interfaces::addresses()?;
         // Shared memory needs no interface, so this address is there even while loopback is down.
@@ -96,7 +108,24 @@ impl Port {
         }
         let entry =
             |it: Address| GidEntry { gid: it.ip.into(), interface: it.interface, index: it.index };
-        Ok(Self { addresses: all.into_iter().map(entry).collect(), repeats, on_network, wire, mtu })
+        Ok(Self {
+            addresses: all.into_iter().map(entry).collect(),
+            repeats,
+            on_network,
+            wire,
+            mtu,
+            adapter: None,
+        })
+    }
+
+    /// The adapter, if the link layer is InfiniBand.
+    pub fn adapter(&self) -> Option<&NodeView> {
+        self.adapter.as_ref()
+    }
+
+    /// Whether it is.
+    pub fn is_infiniband(&self) -> bool {
+        self.adapter.is_some()
     }
 
     /// The GID table.
@@ -110,8 +139,11 @@ impl Port {
         self.mtu
     }
 
-    /// The node's GUID: locally administered, and made from its first address.
+    /// The node's GUID. On RoCE it is locally administered, and made from the first address.
     pub fn guid(&self) -> u64 {
+        if let Some(adapter) = &self.adapter {
+            return adapter.guid;
+        }
         let address = u128::from_be_bytes(self.addresses[0].gid.0);
         0x02 << 56 | (address as u64 ^ (address >> 72) as u64) & u64::MAX >> 8
     }
@@ -137,14 +169,35 @@ impl Port {
         gid.ip().is_loopback() || self.addresses.iter().any(|entry| entry.gid == gid)
     }
 
+    fn source(&self, index: u8) -> Result<Gid, Error> {
+        let gids = self.gids();
+        Ok(gids.get(usize::from(index)).ok_or(Error::GidIndex(index, gids.len() - 1))?.gid)
+    }
+
+    /// Checks a path on InfiniBand. Whether the subnet carries it is found out for each frame.
+    pub fn route_by_lid(&self, lid: LidPath, path: &Path) -> Result<Route, Error> {
+        let &Path { dest, source_index, flow_label, traffic_class, hop_limit } = path;
+        let source = self.source(source_index)?;
+        let lid = Some(Some(lid).filter(|it| it.lid != 0).ok_or(Error::NoLid)?);
+        Ok(Route {
+            source,
+            dest,
+            flow_label,
+            traffic_class,
+            hop_limit,
+            source_index,
+            local: true,
+            lid,
+        })
+    }
+
     /// Checks a path and chooses its link.
     pub fn route(&self, path: &Path) -> Result<Route, Error> {
+        if self.is_infiniband() {
+            return Err(Error::NoLid);
+        }
         let &Path { dest, source_index, flow_label, traffic_class, hop_limit } = path;
-        let gids = self.gids();
-        let source = gids
-            .get(usize::from(source_index))
-            .ok_or(Error::GidIndex(source_index, gids.len() - 1))?
-            .gid;
+        let (gids, source) = (self.gids(), self.source(source_index)?);
         if dest.ip().is_unspecified() {
             return Err(Error::NoGid);
         }
@@ -167,6 +220,7 @@ impl Port {
                 hop_limit,
                 source_index,
                 local,
+                lid: None,
             }),
             (false, true) => Err(Error::NoNetwork(dest)),
             (false, false) => Err(Error::WrongSource(dest, source)),

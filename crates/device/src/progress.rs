@@ -89,6 +89,7 @@ fn hear_daemon(shared: &Shared, identity: &Identity) -> bool {
             Ok((ToClient::Linked(slot, peer), fds)) => {
                 lock(shared).on_linked(slot, peer.pid_for(identity), fds)
             }
+            Ok((ToClient::Port(event), _)) => lock(shared).on_port_event(event),
             Ok((ToClient::Gone(slot), _)) => lock(shared).on_gone(slot),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
             _ => {

@@ -100,6 +100,18 @@ pub unsafe fn array<'a, T>(items: *const T, count: usize) -> &'a [T] {
     if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(items, count) } }
 }
 
+/// A structure from the start of `bytes`. An older library's is shorter, and the rest is zeros.
+pub fn read_sized<T: Copy + Default>(bytes: &[u8]) -> T {
+    let mut value = T::default();
+    // SAFETY: only structures of plain numbers are read, and no more than their size.
+    unsafe {
+        (&raw mut value)
+            .cast::<u8>()
+            .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len().min(size_of::<T>()))
+    };
+    value
+}
+
 /// Fills the caller's structure of `size` bytes, which may be of an older or a newer release.
 ///
 /// # Safety

@@ -17,4 +17,5 @@ mod object;
 mod process;
 mod signals;
 mod ucma;
+mod umad;
 mod verbs;

@@ -16,29 +16,29 @@ use crate::arch;
 use crate::mapping::{Apart, Mapping, Shareable};
 use crate::memory::{Fault, Region};
 
-/// The number of words in an area.
+/// The number of words in an area, unless it states another.
 pub const WORDS: usize = 1024;
 
 #[repr(C)]
-struct Layout<const BYTES: usize> {
-    words: [AtomicU64; WORDS],
+struct Layout<const BYTES: usize, const N: usize> {
+    words: [AtomicU64; N],
     /// Odd while someone may be asleep on it.
     signal: Apart<AtomicU32>,
     bytes: UnsafeCell<[u8; BYTES]>,
 }
 
 // SAFETY: the bytes are accessed only as the module describes.
-unsafe impl<const BYTES: usize> Sync for Layout<BYTES> {}
+unsafe impl<const BYTES: usize, const N: usize> Sync for Layout<BYTES, N> {}
 // SAFETY: it is atomics and an `UnsafeCell` of bytes.
-unsafe impl<const BYTES: usize> Shareable for Layout<BYTES> {}
+unsafe impl<const BYTES: usize, const N: usize> Shareable for Layout<BYTES, N> {}
 
 /// One process's view of an area. A page takes memory only once it is touched.
-pub struct Area<const BYTES: usize>(Mapping<Layout<BYTES>>);
+pub struct Area<const BYTES: usize, const N: usize = WORDS>(Mapping<Layout<BYTES, N>>);
 
-impl<const BYTES: usize> Area<BYTES> {
+impl<const BYTES: usize, const N: usize> Area<BYTES, N> {
     /// The file of a new area, all zeros.
     pub fn create(name: &str) -> io::Result<OwnedFd> {
-        Mapping::<Layout<BYTES>>::create(name)
+        Mapping::<Layout<BYTES, N>>::create(name)
     }
 
     /// Maps an area.
@@ -48,7 +48,7 @@ impl<const BYTES: usize> Area<BYTES> {
 
     /// The words.
     #[inline]
-    pub fn words(&self) -> &[AtomicU64; WORDS] {
+    pub fn words(&self) -> &[AtomicU64; N] {
         &self.0.words
     }
 

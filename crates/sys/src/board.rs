@@ -64,6 +64,11 @@ impl Board {
         counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
     }
 
+    /// A counter of one row.
+    pub fn get(&self, row: u8, counter: usize) -> u64 {
+        self.row(row).counters[counter].load(Relaxed)
+    }
+
     /// A counter's sum over all rows, those of processes that have ended included.
     pub fn total(&self, counter: usize) -> u64 {
         self.0.rows.iter().fold(0, |sum, row| sum.wrapping_add(row.counters[counter].load(Relaxed)))

@@ -73,6 +73,8 @@ pub struct Route {
     pub source_index: u8,
     /// Whether the peer is on this host.
     pub local: bool,
+    /// On InfiniBand, the LIDs. The GIDs then matter only to a global routing header.
+    pub lid: Option<anyverbs_wire::LidPath>,
 }
 
 /// Declares each attribute once: its value, its place in [`Changes`] and its bit in [`Field`].

@@ -1,6 +1,6 @@
 //! How work ends.
 
-use anyverbs_wire::{AtomicOp, Nak, Qpn, Trailer};
+use anyverbs_wire::{AtomicOp, LidPath, Nak, Qpn, Trailer};
 
 use crate::{Denial, Operation};
 
@@ -41,6 +41,8 @@ pub struct Sender {
     pub qp: Qpn,
     /// Whether the routing header is an IPv4 one.
     pub ipv4: bool,
+    /// On InfiniBand, its LID.
+    pub lid: Option<LidPath>,
 }
 
 /// The kind of work that completed. The values are those of `ibv_wc_opcode`.

@@ -133,6 +133,8 @@ pub enum Discard {
     Undeliverable,
     /// It is a management datagram that fits no request or connection, or repeats one.
     UnwantedMad,
+    /// The InfiniBand subnet has no way to its LID, or that is not the LID of its QP's port.
+    NoRoute,
 }
 
 impl From<Malformed> for Discard {

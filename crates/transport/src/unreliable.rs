@@ -69,7 +69,7 @@ impl Qp {
             self.enter_error(host);
             return Err(Discard::Refused);
         }
-        let sender = Some(Sender { qp: source, ipv4: grh.source.ip().is_ipv4() });
+        let sender = Some(Sender { qp: source, ipv4: grh.source.ip().is_ipv4(), lid: grh.lid });
         let completion = self.received(packet, Work::Receive, length as u32, trailer);
         host.complete(Completion { sender, ..completion });
         Ok(())

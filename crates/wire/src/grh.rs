@@ -2,9 +2,11 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::Gid;
+use crate::{Gid, LidPath};
 
 const UDP: u8 = 17;
+/// What follows the header on InfiniBand.
+const TRANSPORT: u8 = 0x1B;
 pub(crate) const DONT_FRAGMENT: u8 = 0x40;
 
 /// The fields of the IP header that a datagram came under.
@@ -22,6 +24,8 @@ pub struct Grh {
     pub hop_limit: u8,
     /// The length of the UDP header and all that follows it.
     pub length: u16,
+    /// On InfiniBand, the way back to the sender. It is not among the 40 bytes.
+    pub lid: Option<LidPath>,
 }
 
 impl Grh {
@@ -42,9 +46,13 @@ impl Grh {
             ip[10..12].copy_from_slice(&checksum.to_be_bytes());
         } else {
             let first = 6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label & 0xF_FFFF;
-            let [high, low] = self.length.to_be_bytes();
+            let (length, next) = match self.lid {
+                None => (self.length, UDP),
+                Some(_) => (self.length.saturating_sub(8), TRANSPORT),
+            };
+            let [high, low] = length.to_be_bytes();
             out[..4].copy_from_slice(&first.to_be_bytes());
-            out[4..8].copy_from_slice(&[high, low, UDP, self.hop_limit]);
+            out[4..8].copy_from_slice(&[high, low, next, self.hop_limit]);
             out[8..24].copy_from_slice(&self.source.0);
             out[24..].copy_from_slice(&self.dest.0);
         }
@@ -67,6 +75,7 @@ impl Grh {
                 flow_label: 0,
                 hop_limit: bytes[28],
                 length: (word(20) as u16).saturating_sub(20),
+                lid: None,
             });
         }
         is_v6.then(|| Self {
@@ -76,6 +85,7 @@ impl Grh {
             flow_label: word(0) & 0xF_FFFF,
             hop_limit: bytes[7],
             length: (word(4) >> 16) as u16,
+            lid: None,
         })
     }
 }

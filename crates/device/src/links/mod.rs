@@ -1,6 +1,7 @@
 //! The two links, and the choice between them.
 
 mod direct;
+mod gate;
 mod pace;
 mod shm;
 mod udp;
@@ -9,6 +10,7 @@ use anyverbs_control::Slot;
 use anyverbs_transport::{Carriage, Fill, Frame, Link, Route, Unsent, limits};
 use anyverbs_wire::{Qpn, Reth};
 
+pub(crate) use gate::Gate;
 pub(crate) use shm::{Delivery, Shm};
 pub(crate) use udp::Udp;
 
@@ -30,6 +32,8 @@ pub(crate) enum Origin {
 pub(crate) struct Links {
     pub shm: Shm,
     pub udp: Udp,
+    /// Only a process on an InfiniBand adapter has one.
+    gate: Option<Gate>,
     /// What is left of the current turn.
     turn: usize,
     /// Counts the frames sent.
@@ -37,8 +41,8 @@ pub(crate) struct Links {
 }
 
 impl Links {
-    pub fn new(shm: Shm, udp: Udp) -> Self {
-        Self { shm, udp, turn: TURN, frames: 0 }
+    pub fn new(shm: Shm, udp: Udp, gate: Option<Gate>) -> Self {
+        Self { shm, udp, gate, turn: TURN, frames: 0 }
     }
 
     #[inline(always)]
@@ -49,7 +53,7 @@ impl Links {
     /// Sends a datagram to this fabric's members of a group, and to the network's.
     #[cold]
     fn send_to_group(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
-        self.shm.send_to_group(frame, &mut fill)?;
+        self.shm.send_to_group(frame, &mut fill, |_| true)?;
         if frame.route.local { Ok(()) } else { self.udp.send(frame, fill) }
     }
 }
@@ -63,10 +67,11 @@ impl Link for Links {
     #[inline(always)]
     fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
         self.turn = self.turn.checked_sub(frame.length).ok_or(Unsent::Blocked)?;
-        match frame.route.local {
+        match (frame.route.lid, &self.gate) {
+            (Some(path), Some(gate)) => gate.send(&mut self.shm, path, frame, fill)?,
             _ if frame.header.dest == Qpn::MULTICAST => self.send_to_group(frame, fill)?,
-            true => self.shm.send(Slot::of(frame.header.dest), frame, fill)?,
-            false => self.udp.send(frame, fill)?,
+            _ if frame.route.local => self.shm.send(Slot::of(frame.header.dest), frame, fill)?,
+            _ => self.udp.send(frame, fill)?,
         }
         self.frames = self.frames.wrapping_add(1);
         Ok(())
@@ -74,6 +79,9 @@ impl Link for Links {
 
     #[inline(always)]
     fn place(&mut self, route: &Route, dest: Qpn, target: Reth, fill: impl Fill) -> bool {
-        route.local && self.shm.place(dest, target, fill)
+        match (route.lid, &self.gate) {
+            (Some(path), Some(gate)) => gate.place(&mut self.shm, path, dest, target, fill),
+            _ => route.local && self.shm.place(dest, target, fill),
+        }
     }
 }

@@ -11,7 +11,7 @@ use anyverbs_sys::channel::{self, End, Inbound, Outbound};
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::memory::Region;
 use anyverbs_transport::{Carriage, Discard, Fill, Frame, Lag, Packet, Unsent};
-use anyverbs_wire::{Body, Grh, Header, ICRC_LEN, Mtu, Qpn, Reth, Service, padding};
+use anyverbs_wire::{Body, Grh, Header, ICRC_LEN, LidPath, Mtu, Qpn, Reth, Service, padding};
 
 use super::Origin;
 use super::direct::{self, Direct};
@@ -20,12 +20,24 @@ use super::pace::Pace;
 /// Small enough that the two copies of a message overlap, and large enough to hide a frame's cost.
 pub(super) const CARRIAGE: Carriage = Carriage { frame: 16 << 10, window: None };
 
-/// A frame's tag: the sender's MTU code, and two flags.
+/// A frame's tag: the sender's MTU code, and three flags.
 const MTU_BITS: u8 = 7;
 /// The payload starts with a routing header.
 const ADDRESSED: u8 = 1 << 3;
 /// The sender of this WRITE would like to store the next one itself.
 const WANTS_GRANT: u8 = 1 << 4;
+/// The routing header is followed by the LIDs.
+const BY_LID: u8 = 1 << 5;
+
+/// The length of what comes before the payload of a frame with this tag.
+#[inline(always)]
+fn address_length(tag: u8) -> usize {
+    usize::from(tag & ADDRESSED != 0) * Grh::LEN + usize::from(tag & BY_LID != 0) * LidPath::LEN
+}
+
+fn addressed(lid: Option<LidPath>) -> u8 {
+    if lid.is_some() { ADDRESSED | BY_LID } else { ADDRESSED }
+}
 
 /// What one pass takes from one peer, before it answers.
 const PASS_FRAMES: usize = 128;
@@ -189,11 +201,19 @@ impl Shm {
         }
     }
 
-    /// Sends a datagram to every process that is in any group: to all of them now, or to none yet.
-    pub fn send_to_group(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
+    /// Sends a datagram to every process that is in any group and `reached`: to all of them now,
+    /// or to none yet.
+    pub fn send_to_group(
+        &mut self,
+        frame: Frame<'_>,
+        mut fill: impl Fill,
+        reached: impl Fn(Slot) -> bool,
+    ) -> Result<(), Unsent> {
         let (mut members, mut ready) = ([false; 256], true);
+        let length = address_length(addressed(frame.route.lid)) + frame.length;
         for slot in (0..=u8::MAX).map(Slot) {
             if !self.counters.board.has(Mark::Multicast, slot.0)
+                || !reached(slot)
                 || self.contacts[slot.index()] == Contact::Void
             {
                 continue;
@@ -201,7 +221,7 @@ impl Shm {
             members[slot.index()] = true;
             match self.position(slot).map(|at| &mut self.peers[at]) {
                 Some(peer) if !peer.stalled => {
-                    let room = peer.out.ring.has_room(Grh::LEN + frame.length);
+                    let room = peer.out.ring.has_room(length);
                     if !room {
                         peer.out.set_starved(true);
                     }
@@ -229,15 +249,20 @@ impl Shm {
         grh: Grh,
         mut fill: impl Fill,
     ) -> Result<(), Unsent> {
+        let flags = addressed(grh.lid);
         if self.position(slot).is_some_and(|at| {
-            self.peers[at].stalled && !self.peers[at].out.ring.has_room(Grh::LEN + frame.length)
+            self.peers[at].stalled
+                && !self.peers[at].out.ring.has_room(address_length(flags) + frame.length)
         }) {
             self.counters.dropped(Discard::Undeliverable);
             return Ok(());
         }
-        self.push(slot, frame, ADDRESSED, |_, room: &mut [u8]| {
-            let (header, payload) = room.split_at_mut(Grh::LEN);
-            header.copy_from_slice(&grh.encode());
+        self.push(slot, frame, flags, |_, room: &mut [u8]| {
+            let (header, payload) = room.split_at_mut(address_length(flags));
+            header[..Grh::LEN].copy_from_slice(&grh.encode());
+            if let Some(lid) = grh.lid {
+                header[Grh::LEN..].copy_from_slice(&lid.encode());
+            }
             fill(0, payload)
         })
     }
@@ -253,7 +278,7 @@ impl Shm {
         let Some(position) = self.position(slot) else { return self.send_unlinked(slot) };
         let peer = &mut self.peers[position];
         let wish = if peer.direct.take_wish() { WANTS_GRANT } else { 0 };
-        let length = frame.length + if flags & ADDRESSED != 0 { Grh::LEN } else { 0 };
+        let length = frame.length + address_length(flags);
         let urgent = matches!(frame.header.body, Body::Ack(_));
         let pushed = peer.out.ring.push(
             frame.mtu.code() | flags | wish,
@@ -490,6 +515,10 @@ fn unpack<'a>(
     if tag & ADDRESSED != 0 {
         let (bytes, rest) = payload.split_first_chunk().ok_or(Discard::Malformed)?;
         (*grh, payload) = (Grh::decode(bytes), rest);
+        if let Some(grh) = grh.as_mut().filter(|_| tag & BY_LID != 0) {
+            let (&bytes, rest) = payload.split_first_chunk().ok_or(Discard::Malformed)?;
+            (grh.lid, payload) = (Some(LidPath::decode(bytes)), rest);
+        }
     }
     Ok((Packet { header, payload, unit: mtu.bytes(), grh: grh.as_ref() }, mtu))
 }
@@ -504,5 +533,6 @@ pub(super) fn grh(frame: &Frame<'_>) -> Grh {
         flow_label: route.flow_label,
         hop_limit: route.hop_limit,
         length: (8 + headers + frame.length + padding(frame.length) + ICRC_LEN) as u16,
+        lid: route.lid,
     }
 }

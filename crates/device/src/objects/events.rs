@@ -24,10 +24,24 @@ pub enum EventKind {
     SendQueueDrained = 5,
     /// The device has failed.
     DeviceFatal = 8,
+    /// The port has become active.
+    PortActive = 9,
+    /// The port is active no more.
+    PortDown = 10,
+    /// The port has another LID.
+    LidChanged = 11,
+    /// The port's P_Key table has changed.
+    PkeyChanged = 12,
+    /// The port has another subnet manager.
+    ManagerChanged = 13,
     /// A shared receive queue has fallen below its limit.
     SrqLimit = 15,
     /// A stopped QP takes no more receives from its shared queue.
     LastReceive = 16,
+    /// The subnet manager has forgotten what was registered with it.
+    Reregister = 17,
+    /// The port's GID table has changed.
+    GidChanged = 18,
 }
 
 /// An event, and whom it is about.

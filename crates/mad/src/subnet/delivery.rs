@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyverbs_wire::{Gid, LidPath};
 
 use super::forwarding::{Journey, Lane};
-use super::node::{PortId, state};
+use super::node::{self, PortId, state};
 use super::{Subnet, sma};
 use crate::format::smp::{self, Notice};
 use crate::{
@@ -101,8 +101,7 @@ impl Subnet {
         let path_bits = self.network[to].path_bits(path.lid).unwrap_or(0);
         let gid = |id: PortId| {
             let port = &self.network[id];
-            let gid = u128::from(port.info.prefix) << 64 | u128::from(port.guid);
-            if path.global { Gid(gid.to_be_bytes()) } else { Gid::default() }
+            if path.global { node::gid(port.info.prefix, port.guid) } else { Gid::default() }
         };
         let lid = Some(LidPath { lid: source, path_bits, ..path });
         let address = Address { local: gid(to), remote: gid(from), lid, ..asked };

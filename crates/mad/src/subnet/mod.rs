@@ -107,6 +107,17 @@ impl Subnet {
         }
     }
 
+    /// Takes all links down.
+    pub fn pull_all_cables(&mut self) {
+        self.loaded = true;
+        for node in 0..self.network.nodes.len() {
+            for number in 1..=self.network.nodes[node].port_count() {
+                self.set_cable(PortId { node, number }, false);
+            }
+        }
+        self.network.notices.clear();
+    }
+
     /// Says whether a subnet manager runs on a port. Returns false if that is no news.
     pub fn set_manager(&mut self, port: PortId, runs: bool) -> bool {
         let capabilities = &mut self.network[port].info.capabilities;

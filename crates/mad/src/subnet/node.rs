@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use anyverbs_wire::{DEFAULT_PKEY, LidPath, Mtu};
+use anyverbs_wire::{DEFAULT_PKEY, Gid, LidPath, Mtu};
 use serde::{Deserialize, Serialize};
 
 use super::Rate;
@@ -240,6 +240,17 @@ pub struct PortView {
     pub rate: Rate,
     /// Its counters.
     pub counters: PortCounters,
+}
+
+impl PortView {
+    /// Its GID.
+    pub fn gid(&self) -> Gid {
+        gid(self.prefix, self.guid)
+    }
+}
+
+pub(super) fn gid(prefix: u64, guid: u64) -> Gid {
+    Gid((u128::from(prefix) << 64 | u128::from(guid)).to_be_bytes())
 }
 
 /// What programs can know of an adapter.

@@ -38,12 +38,14 @@ mod objects;
 #[cfg(test)]
 mod tests;
 mod ucma;
+mod umad;
 mod work;
 
 pub use attributes::*;
 pub use context::*;
 pub use objects::*;
 pub use ucma::*;
+pub use umad::*;
 pub use work::*;
 
 /// A function in a table. Its signature is that of the function that is stored there.

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use anyverbs_device::SrqReport;
 use anyverbs_transport::{Capacity, Sge};
 
-use super::{attributes, context, objects, ucma, work};
+use super::{attributes, context, objects, ucma, umad, work};
 
 /// A structure's name and size, and the offset of each field.
 pub type Layout = (&'static str, usize, &'static [(&'static str, usize)]);
@@ -39,13 +39,15 @@ const BORROWED: &[Layout] = &[
 
 #[test]
 fn every_field_lies_where_the_header_has_it() {
-    let mut source =
-        String::from("#include <infiniband/verbs.h>\n#include <rdma/rdma_user_cm.h>\n");
+    let mut source = String::from(
+        "#include <infiniband/verbs.h>\n#include <rdma/rdma_user_cm.h>\n#include <rdma/ib_user_mad.h>\n",
+    );
     for (name, size, fields) in [
         attributes::LAYOUTS,
         context::LAYOUTS,
         objects::LAYOUTS,
         ucma::LAYOUTS,
+        umad::LAYOUTS,
         work::LAYOUTS,
         BORROWED,
     ]

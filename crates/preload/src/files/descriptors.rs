@@ -1,14 +1,15 @@
-//! Calls on a descriptor, which may be a connection manager's channel.
+//! Calls on a descriptor, which may be a connection manager's channel or a file of MAD agents.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_ulong};
 
 use super::{missing, next};
 use crate::boundary::array;
-use crate::ucma;
+use crate::{ucma, umad};
 
-// glibc's other names, which need no lookup and so are safe in a signal handler. Both are points
+// glibc's other names, which need no lookup and so are safe in a signal handler. All are points
 // at which a thread can be cancelled.
 unsafe extern "C-unwind" {
+    fn __read(fd: c_int, bytes: *mut u8, length: usize) -> isize;
     fn __write(fd: c_int, bytes: *const u8, length: usize) -> isize;
     fn __close(fd: c_int) -> c_int;
 }
@@ -17,8 +18,10 @@ unsafe extern "C-unwind" {
 unsafe extern "C-unwind" fn write(fd: c_int, bytes: *const u8, length: usize) -> isize {
     // SAFETY: the contract is the same.
     unsafe {
-        if ucma::is_channel(fd) {
+        if ucma::CHANNELS.has(fd) {
             ucma::write(fd, array(bytes, length))
+        } else if umad::FILES.has(fd) {
+            umad::write(fd, array(bytes, length))
         } else {
             __write(fd, bytes, length)
         }
@@ -26,10 +29,48 @@ unsafe extern "C-unwind" fn write(fd: c_int, bytes: *const u8, length: usize) ->
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
-    if ucma::is_channel(fd) {
-        ucma::release(fd);
+unsafe extern "C-unwind" fn read(fd: c_int, bytes: *mut u8, length: usize) -> isize {
+    // SAFETY: the contract is the same.
+    unsafe {
+        if umad::FILES.has(fd) && !bytes.is_null() {
+            umad::read(fd, std::slice::from_raw_parts_mut(bytes, length))
+        } else {
+            __read(fd, bytes, length)
+        }
     }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn __read_chk(
+    fd: c_int,
+    bytes: *mut u8,
+    length: usize,
+    room: usize,
+) -> isize {
+    unsafe extern "C" {
+        safe fn __chk_fail() -> !;
+    }
+    if length > room {
+        __chk_fail();
+    }
+    // SAFETY: the contract is the same.
+    unsafe { read(fd, bytes, length) }
+}
+
+/// The argument travels in the same register whether or not the function is variadic.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> c_int {
+    // SAFETY: the contract is the same, and the system call is all that libc's function makes.
+    unsafe {
+        let ours = umad::FILES.has(fd).then(|| umad::ioctl(fd, request as u32, argument)).flatten();
+        ours.unwrap_or_else(|| libc::syscall(libc::SYS_ioctl, fd, request, argument) as c_int)
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
+    ucma::CHANNELS.release(fd);
+    umad::FILES.release(fd);
     // SAFETY: the contract is the same.
     unsafe { __close(fd) }
 }
@@ -50,7 +91,7 @@ macro_rules! fstat_hooks {
                     return missing(-1);
                 };
                 let status = next($($version,)? fd, out);
-                if status == 0 && ucma::is_channel(fd) {
+                if status == 0 && (ucma::CHANNELS.has(fd) || umad::FILES.has(fd)) {
                     disguise(&mut *out);
                 }
                 status

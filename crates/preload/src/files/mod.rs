@@ -3,8 +3,12 @@
 //! A call about anyone else's file takes no lock, allocates nothing, and goes straight on to libc.
 
 mod descriptors;
+mod emulated;
 mod paths;
+mod ports;
 mod sysfs;
+
+pub(crate) use emulated::Emulated;
 
 /// The next definition of a C function, as a pointer of the given type.
 macro_rules! next {

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 
 use super::{missing, next, sysfs};
-use crate::ucma;
+use crate::{ucma, umad};
 
 /// Every other argument is an integer or a pointer. Those travel in registers of one size, also to
 /// a variadic function, and are passed on as they came.
@@ -28,6 +28,8 @@ macro_rules! hooks {
                 };
                 $(if given == ucma::PATH {
                     return ucma::open($flags as c_int);
+                } else if let Some(fd) = umad::open(given, $flags as c_int) {
+                    return fd;
                 })?
                 sysfs::with_stand_in(given, |path| next($($before,)* path $(, $after)*))
             }

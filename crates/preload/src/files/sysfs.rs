@@ -1,7 +1,8 @@
 //! The device's files in `/sys` and `/dev`.
 //!
 //! They are written to a folder of the user's when first asked for, and calls are sent there. So
-//! every way to read or list them works. The folder is named by its contents, which never change.
+//! every way to read or list them works. A file that changes, such as a counter, is written anew
+//! when a call names it or a folder above it.
 
 use std::ffi::{CStr, CString, OsStr, c_char};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -13,9 +14,13 @@ use std::{fs, io};
 use anyverbs_device::{Config, Port};
 use anyverbs_sys::user_folder;
 
+use super::ports;
 use crate::boundary::{Result, attempt};
 use crate::process::PerProcess;
 use crate::verbs::{PART, VENDOR};
+
+/// The path and the one line of each of some files.
+pub(super) type Files = Vec<(String, String)>;
 
 const PREFIXES: [&str; 3] = ["/sys/class/infiniband", "/sys/class/misc/rdma_cm", "/dev/infiniband"];
 
@@ -27,20 +32,22 @@ pub fn is_ours(path: &CStr) -> bool {
 /// Makes a call on the stand-in of one of our paths, or on the path itself if there can be none.
 #[inline(never)]
 pub fn with_stand_in<T>(path: &CStr, call: impl FnOnce(*const c_char) -> T) -> T {
-    static ROOT: PerProcess<Option<PathBuf>> = PerProcess::new();
+    static TREE: PerProcess<Option<Tree>> = PerProcess::new();
     let stand_in = attempt(|| {
-        let mut known = ROOT.lock();
-        let root = match known.take().filter(|root| root.exists()) {
-            Some(root) => known.insert(root),
-            None => known.insert(write_tree()?),
+        let mut known = TREE.lock();
+        let tree = match known.take().filter(|tree| tree.root.exists()) {
+            Some(tree) => known.insert(tree),
+            None => known.insert(Tree::write()?),
         };
-        let joined = root.join(OsStr::from_bytes(&path.to_bytes()[1..]));
+        let wanted = Path::new(OsStr::from_bytes(&path.to_bytes()[1..]));
+        tree.refresh(wanted)?;
+        let joined = tree.root.join(wanted);
         Ok(CString::new(joined.into_os_string().into_vec()).map_err(io::Error::from)?)
     });
     call(stand_in.as_deref().unwrap_or(path).as_ptr())
 }
 
-fn colon_groups(bytes: &[u8]) -> String {
+pub(super) fn colon_groups(bytes: &[u8]) -> String {
     bytes
         .chunks(2)
         .map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]))
@@ -48,14 +55,18 @@ fn colon_groups(bytes: &[u8]) -> String {
         .join(":")
 }
 
-/// The path and the one line of each file of the device at this position in the list.
-fn files(port: &Port, position: u8, name: &str) -> Vec<(String, String)> {
+/// The files that never change, of the device at this position in the list.
+fn files(port: &Port, position: u8, name: &str) -> Files {
     let device = format!("sys/class/infiniband/{name}");
     let guid = colon_groups(&port.guid_of(position).to_be_bytes());
+    let (description, system_guid) = match port.adapter() {
+        Some(it) => (it.description.as_str(), colon_groups(&it.system_guid.to_be_bytes())),
+        None => ("anyverbs", guid.clone()),
+    };
     let (first, interface) = (format!("{device}/ports/1"), &port.gids()[0]);
     let (vendor, part, index) =
         (format!("{VENDOR:#06x}"), format!("{PART:#06x}"), interface.index.to_string());
-    let folders: [(&str, &[(&str, &str)]); 8] = [
+    let common: [(&str, &[(&str, &str)]); 5] = [
         ("sys/class/misc/rdma_cm", &[("abi_version", "4")]),
         ("sys/class/infiniband_verbs", &[("abi_version", "6")]),
         (
@@ -66,7 +77,8 @@ fn files(port: &Port, position: u8, name: &str) -> Vec<(String, String)> {
             &device,
             &[
                 ("node_type", "1: CA"),
-                ("node_desc", "anyverbs"),
+                ("node_desc", description),
+                ("hca_type", "anyverbs"),
                 ("board_id", "anyverbs"),
                 ("fw_ver", env!("CARGO_PKG_VERSION")),
             ],
@@ -75,11 +87,13 @@ fn files(port: &Port, position: u8, name: &str) -> Vec<(String, String)> {
             &device,
             &[
                 ("node_guid", &guid),
-                ("sys_image_guid", &guid),
+                ("sys_image_guid", &system_guid),
                 ("device/vendor", &vendor),
                 ("device/device", &part),
             ],
         ),
+    ];
+    let roce: [(&str, &[(&str, &str)]); 3] = [
         (
             &format!("{device}/device/net/{}", interface.interface),
             &[("ifindex", &index), ("dev_port", "0")],
@@ -105,9 +119,13 @@ fn files(port: &Port, position: u8, name: &str) -> Vec<(String, String)> {
             ],
         ),
     ];
-    let fixed = folders.iter().flat_map(|(folder, files)| {
+    let folders = common.iter().chain(roce.iter().filter(|_| !port.is_infiniband()));
+    let fixed = folders.flat_map(|(folder, files)| {
         files.iter().map(move |(name, line)| (format!("{folder}/{name}"), line.to_string()))
     });
+    if port.is_infiniband() {
+        return fixed.collect();
+    }
     let gids = port.gids().iter().enumerate().flat_map(|(index, entry)| {
         [
             ("gids", colon_groups(&entry.gid.0)),
@@ -116,37 +134,82 @@ fn files(port: &Port, position: u8, name: &str) -> Vec<(String, String)> {
         ]
         .map(|(folder, line)| (format!("{first}/{folder}/{index}"), line))
     });
-    fixed.chain(gids).collect()
+    fixed.chain(gids).chain(ports::mad_file(&format!("umad{position}"), name, 1)).collect()
 }
 
-fn write_tree() -> Result<PathBuf> {
-    let config = Config::from_env()?;
-    let port = Port::new(&config)?;
-    let devices = (0..).zip(config.device_names());
-    let files: Vec<_> =
-        devices.flat_map(|(position, name)| files(&port, position, &name)).collect();
-    let name =
-        format!("files-{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(&files));
-    let folder =
-        user_folder::candidates().next().ok_or(io::Error::from(io::ErrorKind::NotFound))?;
-    let root = folder.join(name);
-    // Cleaners of temporary folders take files one by one.
-    if files.iter().all(|(path, _)| root.join(path).exists()) {
-        return Ok(root);
+/// The files whose contents change.
+fn changing_files(config: &Config) -> Result<Files> {
+    if let Some(adapter) = config.adapter()? {
+        return Ok(ports::of_adapter(config, &adapter));
     }
-    // Each file appears whole, so that processes can do this at the same time.
-    let scratch = folder.join(format!("scratch-{:016x}", anyverbs_sys::random()));
-    let place = |path: &Path, make: &dyn Fn(&Path) -> io::Result<()>| {
-        fs::create_dir_all(path.parent().unwrap_or(&root))
+    let counters = config.roce_counters();
+    Ok(config.device_names().flat_map(|name| ports::counters(&name, 1, &counters)).collect())
+}
+
+/// The stand-ins of all files.
+struct Tree {
+    root: PathBuf,
+    config: Config,
+    /// The paths of those that change.
+    changing: Vec<String>,
+}
+
+impl Tree {
+    fn write() -> Result<Self> {
+        let config = Config::from_env()?;
+        let (port, changing) = (Port::new(&config)?, changing_files(&config)?);
+        let devices = (0..).zip(config.device_names());
+        let fixed: Files =
+            devices.flat_map(|(position, name)| files(&port, position, &name)).collect();
+        let paths: Vec<_> = changing.iter().map(|(path, _)| path.clone()).collect();
+        let namespace = fs::read_link("/proc/self/ns/net").ok();
+        let identity = (&fixed, &paths, config.fabric.to_string(), namespace);
+        let name =
+            format!("files-{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(identity));
+        let folder =
+            user_folder::candidates().next().ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+
+        let mut nodes = vec!["rdma_cm".to_owned()];
+        nodes.extend((0..config.devices).map(|position| format!("uverbs{position}")));
+        let mad_files = fixed.iter().chain(&changing).filter_map(|(path, _)| {
+            path.strip_prefix("sys/class/infiniband_mad/")?.strip_suffix("/port")
+        });
+        nodes.extend(mad_files.map(String::from));
+        let tree = Self { root: folder.join(name), config, changing: paths };
+        // Cleaners of temporary folders take files one by one, so each is looked for.
+        for node in nodes.iter().map(|node| tree.root.join("dev/infiniband").join(node)) {
+            if !node.exists() {
+                tree.place(&node, |at| symlink("/dev/null", at))?;
+            }
+        }
+        tree.update(fixed.iter().chain(&changing))?;
+        Ok(tree)
+    }
+
+    /// Each file appears whole, so that processes can do this at the same time.
+    fn place(&self, path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
+        let scratch = self.root.with_file_name(format!("scratch-{:016x}", anyverbs_sys::random()));
+        fs::create_dir_all(path.parent().unwrap_or(&self.root))
             .and_then(|()| make(&scratch))
             .and_then(|()| fs::rename(&scratch, path))
-    };
-    let nodes = (0..config.devices).map(|position| format!("uverbs{position}"));
-    for node in nodes.chain(["rdma_cm".into()]) {
-        place(&root.join("dev/infiniband").join(node), &|at| symlink("/dev/null", at))?;
     }
-    for (path, line) in &files {
-        place(&root.join(path), &|at| fs::write(at, format!("{line}\n")))?;
+
+    fn update<'a>(&self, files: impl Iterator<Item = &'a (String, String)>) -> io::Result<()> {
+        for (path, line) in files {
+            let (path, text) = (self.root.join(path), format!("{line}\n"));
+            if !fs::read(&path).is_ok_and(|stored| stored == text.as_bytes()) {
+                self.place(&path, |at| fs::write(at, &text))?;
+            }
+        }
+        Ok(())
     }
-    Ok(root)
+
+    /// Brings the file at a path up to date, or all that are below it.
+    fn refresh(&self, wanted: &Path) -> Result<()> {
+        let concerned = |path: &String| Path::new(path).starts_with(wanted);
+        if self.changing.iter().any(concerned) {
+            self.update(changing_files(&self.config)?.iter().filter(|(path, _)| concerned(path)))?;
+        }
+        Ok(())
+    }
 }

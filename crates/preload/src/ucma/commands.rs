@@ -10,7 +10,7 @@ use anyverbs_wire::Qpn;
 
 use super::{address, events, queries};
 use crate::abi::*;
-use crate::boundary::{Result, array, os, tell, write_sized};
+use crate::boundary::{Result, array, os, read_sized as read, tell, write_sized};
 
 const CREATE_ID: u32 = 0;
 const DESTROY_ID: u32 = 1;
@@ -36,18 +36,6 @@ const RESOLVE_ADDR: u32 = 21;
 const JOIN_MCAST: u32 = 22;
 
 const HEADER: usize = size_of::<rdma_ucm_cmd_hdr>();
-
-/// A structure from the start of `bytes`. An older librdmacm's is shorter, and the rest is zeros.
-fn read<T: Copy + Default>(bytes: &[u8]) -> T {
-    let mut value = T::default();
-    // SAFETY: only structures of plain numbers are read, and no more than their size.
-    unsafe {
-        (&raw mut value)
-            .cast::<u8>()
-            .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len().min(size_of::<T>()))
-    };
-    value
-}
 
 /// Whether a command first waits for an event.
 pub fn waits(command: &[u8]) -> bool {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyverbs_device::{Device, Error, Path, Port};
 use anyverbs_transport::{Domain, Route};
-use anyverbs_wire::{Gid, Grh};
+use anyverbs_wire::{Gid, Grh, LidPath};
 
 use super::cq::WITH_GRH;
 use super::{MaybeContext, Pd, query};
@@ -24,21 +24,22 @@ pub type Ah = Object<ibv_ah, OwnAh>;
 
 /// The LID, service level and rate mean nothing on RoCE, and programs put all sorts there.
 pub fn route(port: &Port, attributes: &ibv_ah_attr) -> Result<Route> {
-    if attributes.is_global == 0 {
+    let global = attributes.is_global != 0;
+    if !global && !port.is_infiniband() {
         return Err(Error::NoGid);
     }
     if attributes.port_num != 1 {
         return Err(Error::Unknown("port"));
     }
     let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } =
-        attributes.grh;
-    port.route(&Path {
-        dest: Gid(dgid.0),
-        source_index: sgid_index,
-        flow_label,
-        traffic_class,
-        hop_limit,
-    })
+        if global { attributes.grh } else { Default::default() };
+    let path =
+        Path { dest: Gid(dgid.0), source_index: sgid_index, flow_label, traffic_class, hop_limit };
+    let &ibv_ah_attr { dlid: lid, src_path_bits: path_bits, sl: service_level, .. } = attributes;
+    match port.is_infiniband() {
+        true => port.route_by_lid(LidPath { lid, path_bits, service_level, global }, &path),
+        false => port.route(&path),
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -64,7 +65,13 @@ fn way_back(
     wc: &ibv_wc,
     grh: Option<&[u8; Grh::LEN]>,
 ) -> Result<ibv_ah_attr> {
-    let gids = query::port(&context, port_num.into())?.gids();
+    let port = query::port(&context, port_num.into())?;
+    let (gids, src_path_bits) = (port.gids(), wc.dlid_path_bits);
+    let local =
+        ibv_ah_attr { dlid: wc.slid, sl: wc.sl, src_path_bits, port_num, ..Default::default() };
+    if port.is_infiniband() && wc.wc_flags & WITH_GRH == 0 {
+        return Ok(local);
+    }
     let grh = grh.filter(|_| wc.wc_flags & WITH_GRH != 0).and_then(Grh::decode);
     let grh = grh.ok_or(Error::Invalid("the completion has no routing header"))?;
     // What was sent to a group is answered from our first address of its kind.
@@ -78,7 +85,7 @@ fn way_back(
         hop_limit: u8::MAX,
         traffic_class: grh.traffic_class,
     };
-    Ok(ibv_ah_attr { grh: route, sl: wc.sl, is_global: 1, port_num, ..Default::default() })
+    Ok(ibv_ah_attr { grh: route, is_global: 1, ..local })
 }
 
 #[unsafe(no_mangle)]

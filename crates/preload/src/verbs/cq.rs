@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use anyverbs_device::{CqId, CqSpec, Device, Entry, Error};
+use anyverbs_transport::Sender;
 use anyverbs_wire::Trailer;
 
 use super::context::VECTORS;
@@ -111,6 +112,14 @@ pub fn work_completion(entry: &Entry) -> ibv_wc {
     };
     match completion.sender {
         None => wc,
+        Some(Sender { qp, lid: Some(path), .. }) => ibv_wc {
+            src_qp: qp.get(),
+            wc_flags: if path.global { flags | WITH_GRH } else { flags },
+            slid: path.lid,
+            sl: path.service_level,
+            dlid_path_bits: path.path_bits,
+            ..wc
+        },
         // Adapters report the kind of routing header in the service level, and UCX relies on it.
         Some(sender) => ibv_wc {
             src_qp: sender.qp.get(),

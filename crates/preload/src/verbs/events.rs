@@ -66,6 +66,14 @@ extern "C" fn ibv_ack_cq_events(cq: &Cq, events: u32) {
     cq.unacknowledged.acknowledge(events);
 }
 
+/// Such an event has the number of the port where others have an object.
+fn is_about_port(kind: u32) -> bool {
+    use EventKind::*;
+    let kinds =
+        [PortActive, PortDown, LidChanged, PkeyChanged, ManagerChanged, Reregister, GidChanged];
+    kinds.map(|kind| kind as u32).contains(&kind)
+}
+
 /// Passes the count of the object that an event is about to `count`.
 ///
 /// # Safety
@@ -76,6 +84,7 @@ unsafe fn with_subject(event: &ibv_async_event, count: impl FnOnce(&Unacknowledg
     // SAFETY: the kind of an event says what its token is, and the device's events have none.
     unsafe {
         match event.event_type {
+            kind if is_about_port(kind) => None,
             CQ_OVERRUN => {
                 Handle::<Cq>::from_token(event.element).find().map(|cq| count(&cq.unacknowledged))
             }
@@ -96,8 +105,8 @@ extern "C-unwind" fn ibv_get_async_event(
         let taken = attempt(|| {
             let events = context.session()?.events;
             let taken = events.pop(|event| {
-                let event = out
-                    .write(ibv_async_event { element: event.token, event_type: event.kind as u32 });
+                let element = if is_about_port(event.kind as u32) { 1 } else { event.token };
+                let event = out.write(ibv_async_event { element, event_type: event.kind as u32 });
                 // SAFETY: an object withdraws its events before it is freed, and then waits for those taken.
                 unsafe { with_subject(event, Unacknowledged::add) };
             });

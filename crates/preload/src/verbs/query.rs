@@ -5,16 +5,18 @@ use std::mem::{MaybeUninit, offset_of};
 
 use anyverbs_control::Counter;
 use anyverbs_device::{Device, Error, Port};
+use anyverbs_mad::subnet::{self, PortView};
 use anyverbs_transport::{Discard, limits};
 use anyverbs_wire::{DEFAULT_PKEY, Mtu};
 
 use super::MaybeContext;
+use super::context::Context;
 use crate::abi::*;
 use crate::boundary::{Result, attempt, c_text, known_bits, minus_one, os, status, write_sized};
 
-/// A locally administered OUI, and a part number that no program takes for a card that it knows.
-pub const VENDOR: u32 = 0x02_A9E5;
-pub const PART: u32 = 0xA9E5;
+pub const VENDOR: u32 = subnet::VENDOR;
+pub const PART: u32 = subnet::DEVICE as u32;
+const INFINIBAND: u32 = 0;
 pub const ROCE_V2: u32 = 2;
 
 const CAPABILITIES: u32 = {
@@ -34,12 +36,13 @@ const CAPABILITIES: u32 = {
         | windows_2b
 };
 
-fn device_attributes(guid: u64) -> ibv_device_attr_ex {
+fn device_attributes(context: &Context) -> ibv_device_attr_ex {
+    let guid = context.guid;
     let reads = u32::from(limits::READS);
     let orig_attr = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: guid.to_be(),
-        sys_image_guid: guid.to_be(),
+        sys_image_guid: context.port.adapter().map_or(guid, |it| it.system_guid).to_be(),
         max_mr_size: u64::MAX,
         page_size_cap: !0xFFF,
         vendor_id: VENDOR,
@@ -95,7 +98,7 @@ pub extern "C" fn ibv_query_device(
     out: &mut MaybeUninit<ibv_device_attr>,
 ) -> c_int {
     status(|| {
-        out.write(device_attributes(context.get()?.guid).orig_attr);
+        out.write(device_attributes(context.get()?).orig_attr);
         Ok(())
     })
 }
@@ -107,7 +110,7 @@ pub unsafe extern "C" fn query_device_ex(
     size: usize,
 ) -> c_int {
     status(|| {
-        let attributes = device_attributes(context.get()?.guid);
+        let attributes = device_attributes(context.get()?);
         // SAFETY: the caller gives its structure's size.
         unsafe { write_sized(out, size, &attributes) };
         Ok(())
@@ -152,10 +155,41 @@ pub unsafe extern "C" fn query_port(
             flags: 1,
             ..Default::default()
         };
+        let attributes = match port.is_infiniband() {
+            true if device.has_failed() => ibv_port_attr { link_layer: 1, flags: 0, ..attributes },
+            _ => device.subnet_port()?.map_or(attributes, |view| in_subnet(attributes, &view)),
+        };
         // SAFETY: the caller gives its structure's size.
         unsafe { write_sized(out, size, &attributes) };
         Ok(())
     })
+}
+
+/// The attributes of an InfiniBand port, which its subnet manager sets.
+fn in_subnet(common: ibv_port_attr, port: &PortView) -> ibv_port_attr {
+    ibv_port_attr {
+        state: port.state.into(),
+        active_mtu: port.mtu.into(),
+        port_cap_flags: port.capabilities,
+        lid: port.lid,
+        sm_lid: port.sm_lid,
+        lmc: port.lmc,
+        max_vl_num: 4,
+        sm_sl: port.sm_service_level,
+        subnet_timeout: port.subnet_timeout,
+        active_width: port.rate.width_code(),
+        active_speed: port.rate.speed_code(),
+        phys_state: port.physical,
+        link_layer: 1,
+        flags: 0,
+        ..common
+    }
+}
+
+/// The one entry of a port's P_Key table.
+fn pkey(context: &MaybeContext, number: u8) -> Result<u16> {
+    port(context, number.into())?;
+    Ok(context.session()?.device.subnet_port()?.map_or(DEFAULT_PKEY, |port| port.pkey).to_be())
 }
 
 /// The entry point of programs that were built before the structure grew.
@@ -174,11 +208,17 @@ fn gid_entry(context: &MaybeContext, port_num: u32, gid_index: u32) -> Result<ib
         .gids()
         .get(gid_index as usize)
         .ok_or(Error::Unknown("GID index"))?;
+    let (gid, gid_type) = match port(context, port_num)?.is_infiniband() {
+        true => {
+            (context.session()?.device.subnet_port()?.map_or(entry.gid, |it| it.gid()), INFINIBAND)
+        }
+        false => (entry.gid, ROCE_V2),
+    };
     Ok(ibv_gid_entry {
-        gid: ibv_gid(entry.gid.0),
+        gid: ibv_gid(gid.0),
         gid_index,
         port_num,
-        gid_type: ROCE_V2,
+        gid_type,
         ndev_ifindex: entry.index,
     })
 }
@@ -205,7 +245,7 @@ extern "C" fn ibv_query_gid_type(
     out: &mut MaybeUninit<u32>,
 ) -> c_int {
     minus_one(|| {
-        out.write(gid_entry(&context, port.into(), index)?.gid_type - 1);
+        out.write(gid_entry(&context, port.into(), index)?.gid_type.saturating_sub(1));
         Ok(())
     })
 }
@@ -267,9 +307,9 @@ extern "C" fn ibv_query_pkey(
     out: &mut MaybeUninit<u16>,
 ) -> c_int {
     minus_one(|| {
-        port(&context, number.into())?;
+        let pkey = pkey(&context, number)?;
         out.write(if index == 0 {
-            DEFAULT_PKEY
+            pkey
         } else {
             return Err(Error::Unknown("partition index"));
         });
@@ -278,14 +318,8 @@ extern "C" fn ibv_query_pkey(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_pkey_index(context: MaybeContext, number: u8, pkey: u16) -> c_int {
-    minus_one(|| {
-        port(&context, number.into()).and(if pkey == DEFAULT_PKEY {
-            Ok(())
-        } else {
-            Err(os(libc::ENOENT))
-        })
-    })
+extern "C" fn ibv_get_pkey_index(context: MaybeContext, number: u8, wanted: u16) -> c_int {
+    minus_one(|| if pkey(&context, number)? == wanted { Ok(()) } else { Err(os(libc::ENOENT)) })
 }
 
 pub extern "C" fn query_rt_values(_: MaybeContext, values: &mut ibv_values_ex) -> c_int {

@@ -167,6 +167,7 @@ impl Udp {
                 (any, listener.warmth) = (true, WARMTH);
                 let flow = Flow { source: batch.source, dest: listener.address };
                 let mut grh = Grh {
+                    lid: None,
                     source: flow.source.ip().into(),
                     dest: flow.dest.ip().into(),
                     traffic_class: batch.marks.traffic_class,

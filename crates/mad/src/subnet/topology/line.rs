@@ -137,7 +137,7 @@ fn description(comment: &str) -> Option<(&str, &str)> {
     let (_, text) = comment.split_once('"')?;
     let mut ends = text.match_indices('"').map(|(at, _)| (&text[..at], &text[at + 1..]));
     let own_words = |after: &str| {
-        Rest(after).comment().is_some() || matches!(Rest(after).word(), "base" | "enhanced")
+        matches!(after.split_whitespace().next(), None | Some("#" | "base" | "enhanced"))
     };
     ends.clone().find(|(_, after)| own_words(after)).or_else(|| ends.next())
 }

@@ -1,1 +1,160 @@
-//! Topologies as users save them.
+use proptest::prelude::*;
+
+use super::*;
+use crate::subnet::{NameError, Subnet};
+
+const CLUSTER: &str = include_str!("../../../../../tests/topologies/cluster.topo");
+
+fn shown(text: &str) -> String {
+    let mut shown = String::new();
+    Subnet::load(text).unwrap().write_topology(&mut shown).unwrap();
+    shown
+}
+
+#[track_caller]
+fn assert_refused(from: &str, to: &str, line: usize, cause: &str) {
+    assert!(CLUSTER.contains(from));
+    let error = read(&CLUSTER.replacen(from, to, 1)).unwrap_err();
+    assert!(error.line == line && error.cause.contains(cause), "{error}");
+}
+
+#[test]
+fn what_is_shown_is_what_was_loaded_but_for_lids_and_states() {
+    let essence = |text: &str| -> Vec<String> {
+        let lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let kept = |word: &&str| word.parse::<u8>().is_err() && *word != "Init";
+        lines.map(|line| line.split_whitespace().filter(kept).collect()).collect()
+    };
+    assert_eq!(essence(&shown(CLUSTER)), essence(CLUSTER));
+    assert_eq!(read(&shown(CLUSTER)), read(CLUSTER));
+}
+
+#[test]
+fn a_file_as_people_save_and_edit_it_reads_like_the_clean_one() {
+    let each_line = |change: fn(&str) -> String| CLUSTER.lines().map(change).collect::<String>();
+    for variant in [
+        CLUSTER.replace('\n', "\r\n"),
+        CLUSTER.replace('\n', "\r"),
+        CLUSTER.replace('\t', "    "),
+        CLUSTER.replace("\n\n", "\n"),
+        CLUSTER.replace('=', " = "),
+        CLUSTER.trim_end().into(),
+        CLUSTER.replace("[35]\t", "[35][ext 9]\t").replace("\nvendid", "Non-Chassis Nodes\nvendid"),
+        each_line(|line| format!("  {line} \t\n\n# a \"note\"\n")),
+        each_line(|line| format!("{line} # the \"old\" 1xSDR one\n")),
+        each_line(|line| {
+            format!("{line}{}\n", if line.starts_with('[') { " s=4 w=2 v=4" } else { "" })
+        }),
+    ] {
+        assert_eq!(read(&variant), read(CLUSTER), "{variant}");
+    }
+}
+
+#[test]
+fn any_link_speed_loads_and_those_that_are_known_are_kept() {
+    for rate in ["1xSDR", "8xDDR", "12xQDR", "4xFDR10", "4xFDR", "2xHDR", "4xNDR", "4xXDR"] {
+        assert!(
+            shown(&CLUSTER.replace("4xEDR", rate)).contains(&format!("mlx5_0\" lid 0 {rate} "))
+        );
+    }
+    for unknown in ["4xGDR", "4x???", "??x???", "4xundefined (16)", ""] {
+        assert_eq!(read(&CLUSTER.replace("4xEDR", unknown)), read(CLUSTER), "{unknown}");
+    }
+}
+
+#[test]
+fn a_dangling_link_is_refused_at_its_line() {
+    assert_refused(
+        "\"H-0002c90300aa0020\"[1]",
+        "\"H-0002c90300aa0099\"[1]",
+        25,
+        "has no node \"H-0002c90300aa0099\"",
+    );
+    assert_refused(
+        "\"H-0002c90300aa0020\"[1]",
+        "\"H-0002c90300aa0020\"[3]",
+        25,
+        "ports 1 to 2, and no port 3",
+    );
+    assert_refused(
+        "\"H-0002c90300aa0020\"[1]",
+        "\"H-0002c90300aa0020\"[2]",
+        25,
+        "on line 46, lists no link at its port 2",
+    );
+    assert_refused("c0ffee\"[1]", "c0ffee\"[2]", 14, "dangling link: line 23 joins port 2");
+    assert_refused("\"S-1c34da0300c0ffee\"[1]", "\"S-7cfe900300f21aa0\"[35]", 14, "to itself");
+}
+
+#[test]
+fn a_repeated_guid_or_port_is_refused_with_both_lines() {
+    assert_refused(
+        "caguid=0x2c90300aa0020",
+        "caguid=0x2c90300aa0010",
+        45,
+        "node GUID 0x0002c90300aa0010 is repeated; line 37",
+    );
+    assert_refused("2 \"H-0002c90300aa0020", "2 \"H-0002c90300aa0010", 46, "is repeated; line 38");
+    assert_refused(
+        "\n[1](2c90300aa0021)",
+        "\n[1](2c90300aa0012)",
+        47,
+        "port GUID 0x0002c90300aa0012 is repeated; line 40",
+    );
+    assert_refused("[8]\t\"H", "[7]\t\"H", 25, "port 7 is repeated; line 24");
+}
+
+#[test]
+fn what_is_no_topology_is_refused_with_the_form_that_was_expected() {
+    assert_refused("Switch\t36", "Switch\t255", 10, "1 to 254 ports");
+    assert_refused("Ca\t1", "Ca\t10", 31, "at most 9 ports");
+    assert_refused("devid=0xcb20", "devid=0xcb200", 7, "16 bits");
+    assert_refused("[3]\t", "[37]\t", 13, "no port 37");
+    assert_refused("Switch\t41", "# Switch\t41", 22, "no Switch or Ca line above");
+    assert_refused("# Topology", "Topology", 2, "cannot read \"Topology file");
+    assert!(read("# nothing\n").unwrap_err().cause.contains("no Switch or Ca line"));
+    let huge: String = (1..2000).map(|it| format!("Switch 254 \"S-{it:x}\"\n")).collect();
+    assert_eq!(read(&huge).unwrap_err().line, MOST_PORTS / 254 + 1);
+}
+
+#[test]
+fn a_node_is_found_by_description_or_by_a_guid_in_any_spelling() {
+    let mut subnet = Subnet::load(CLUSTER).unwrap();
+    let guids =
+        ["0x2c90300a1b2c0", "H-0002c90300a1b2c0", "0002c90300a1b2c0", "0002:c903:00a1:b2c2"];
+    for name in guids.into_iter().chain(["head HCA-1"]) {
+        assert_eq!(subnet.adapter_port(name, None), Ok(PortId { node: 5, number: 2 }), "{name}");
+    }
+    assert_eq!(
+        subnet.adapter("head"),
+        Err(NameError::Unknown("head".into(), "\"head HCA-1\"".into()))
+    );
+    let twins = subnet.adapter("MT4099 ConnectX3 Mellanox Technologies").unwrap_err().to_string();
+    assert!(twins.ends_with("0x0002c90300aa0010, 0x0002c90300aa0020"), "{twins}");
+    assert!(matches!(subnet.adapter("S-1c34da0300c0ffee"), Err(NameError::NotAnAdapter(_))));
+    assert_eq!(
+        subnet.cabled_port("head HCA-1", 1),
+        Err(NameError::NoCable("head HCA-1".into(), 1))
+    );
+}
+
+#[test]
+fn a_drawing_has_each_link_once_and_descriptions_as_text() {
+    let mut drawing = String::new();
+    let subnet = Subnet::load(&CLUSTER.replace("head HCA", "a\\N&lt;")).unwrap();
+    subnet.write_drawing(&mut drawing).unwrap();
+    assert_eq!(drawing.matches(" -- ").count(), 7);
+    assert!(drawing.contains(r#"label="gpu \"a\" #1 mlx5_0\nlid 0""#), "{drawing}");
+    assert!(drawing.contains(r#"label="a\\N&amp;lt;-1\nlid 0""#), "{drawing}");
+}
+
+proptest! {
+    #[test]
+    fn a_damaged_file_is_loaded_or_refused(at in 0..CLUSTER.len(), cut in 0..40usize, put in "[]\\[()\"#=x0-9é\n ]{0,4}") {
+        let text = [&CLUSTER[..at], &put, CLUSTER.get(at + cut..).unwrap_or("")].concat();
+        match Subnet::load(&text) {
+            Ok(subnet) => subnet.write_topology(&mut String::new()).unwrap(),
+            Err(error) => prop_assert!((1..=text.lines().count()).contains(&error.line)),
+        }
+    }
+}

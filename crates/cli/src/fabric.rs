@@ -1,0 +1,109 @@
+//! `anyverbs fabric`: the virtual InfiniBand subnet.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use anyverbs_control::management::{self, LONGEST, Request};
+use anyverbs_control::{ConnectError, Connection, FabricName};
+use anyverbs_device::Config;
+
+#[derive(clap::Args)]
+pub struct Subnet {
+    /// A private fabric: programs in different fabrics share no nodes
+    #[arg(long, global = true, value_name = "NAME", env = Config::FABRIC, default_value_t)]
+    fabric: FabricName,
+
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Load a topology, and leave its ports in Init for a subnet manager
+    Up {
+        /// What ibnetdiscover prints, or - to read that from standard input
+        file: PathBuf,
+    },
+    /// End the topology; programs that still run on it find their ports down
+    Down,
+    /// Pull the cable at a port, or plug it in again
+    Link {
+        /// A node's description or GUID, and the number of its port
+        #[arg(value_name = "NODE:PORT", value_parser = node_and_port)]
+        port: (String, u8),
+        /// What the link is to be
+        state: Link,
+    },
+    /// Print the topology as ibnetdiscover would, with the state of each port
+    Show {
+        /// Print a drawing for Graphviz in its place
+        #[arg(long)]
+        dot: bool,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Link {
+    Down,
+    Up,
+}
+
+/// Descriptions and GUIDs may have colons of their own.
+fn node_and_port(text: &str) -> anyhow::Result<(String, u8)> {
+    let parts =
+        text.rsplit_once(':').and_then(|(node, port)| Some((node.into(), port.parse().ok()?)));
+    parts.context("give a node and a port from 1 to 254, such as leaf0:9")
+}
+
+impl Subnet {
+    pub fn run(self) -> anyhow::Result<()> {
+        let request = match self.action {
+            Action::Up { file } => return up(&self.fabric, &file),
+            Action::Down => Request::Unload,
+            Action::Link { port: (node, port), state } => {
+                Request::Cable(node, port, state == Link::Up)
+            }
+            Action::Show { dot } => Request::Show { drawing: dot },
+        };
+        let (_, fds) = running(&self.fabric)?.manage(request, &[])?;
+        if !fds.is_empty() {
+            let (text, mut out) = (management::unwrap_parcel(fds, usize::MAX)?, io::stdout());
+            out.write_all(&text).and_then(|()| out.flush())?;
+        }
+        Ok(())
+    }
+}
+
+fn running(fabric: &FabricName) -> anyhow::Result<Connection> {
+    match fabric.connect(None) {
+        Err(ConnectError::NotRunning(_)) => bail!(
+            "fabric \"{fabric}\" is not up; load a topology with `anyverbs fabric up`, or start a \
+             program with `anyverbs run --node`"
+        ),
+        connected => Ok(connected?.0),
+    }
+}
+
+fn up(fabric: &FabricName, file: &Path) -> anyhow::Result<()> {
+    let (name, mut bytes) = (file.display(), Vec::new());
+    let source: io::Result<Box<dyn Read>> = match file == Path::new("-") {
+        true => Ok(Box::new(io::stdin())),
+        false => File::open(file).map(|file| Box::new(file) as _),
+    };
+    source
+        .and_then(|source| source.take(LONGEST as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {name}"))?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let fits = bytes.len().max(text.len()) <= LONGEST;
+    ensure!(fits, "{name} is longer than the limit for a topology, {} MiB", LONGEST >> 20);
+
+    let program = std::env::current_exe().context("cannot find this program's own file")?;
+    let (daemon, _) = fabric.connect(Some(&program))?;
+    match daemon.manage(Request::Load, &[management::parcel(text.as_bytes())?.as_fd()]) {
+        Err(fault) if fault.errno == libc::EINVAL => bail!("{name}:{fault}"),
+        loaded => Ok(loaded.map(drop)?),
+    }
+}

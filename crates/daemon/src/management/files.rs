@@ -1,0 +1,222 @@
+//! Programs' files of agents, as `umadN` and `issmN` are.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyverbs_control::management::{self, AGENTS, Arrival, LONGEST, Letter, Place};
+use anyverbs_mad::{
+    Address, AgentEvent, AgentId, Class, Header, MadLayer, Method, Origin, Outcome as End,
+    Patience, Received, Refused, Registration,
+};
+use anyverbs_sys::fork::Private;
+use anyverbs_transport::Discard;
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SendFlags, Shutdown, SocketFlags, SocketType};
+
+use super::{Location, Management, Outcome};
+use crate::cm::{refusal, refused};
+
+/// A file with this many bytes unread gets no more requests.
+const UNREAD_REQUESTS: usize = 4 << 20;
+/// One that has this many is not being read at all, and is shut.
+const UNREAD: usize = 2 * LONGEST;
+
+pub(super) struct File {
+    /// None on the RoCE port.
+    pub location: Option<Location>,
+    /// Other hosts may reach its agents.
+    on_network: bool,
+    /// It marks its port as a subnet manager's.
+    manager: bool,
+    agents: BTreeMap<u8, AgentId>,
+    stream: Private,
+    /// What the stream has had no room for.
+    outbox: VecDeque<u8>,
+}
+
+impl Management {
+    fn file(&mut self, client: usize) -> Outcome<&mut File> {
+        self.files.get_mut(&client).ok_or_else(|| refusal(Errno::BADF, "there is no such file"))
+    }
+
+    fn layer<'a>(&'a mut self, at: Option<Location>, roce: &'a mut MadLayer) -> &'a mut MadLayer {
+        at.map_or(roce, |at| self.sites[at.site].subnet.layer(at.port))
+    }
+
+    /// Returns the program's end of the file's stream.
+    pub(super) fn open(&mut self, client: usize, place: Place) -> Outcome<OwnedFd> {
+        if self.files.contains_key(&client) {
+            return Err(refusal(Errno::INVAL, "the connection is a file already"));
+        }
+        let (reader, stream) =
+            net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+                .map_err(std::io::Error::from)?;
+        let location = match &place {
+            Place::Roce(_) => None,
+            Place::Port(node, port) | Place::Manager(node, port) => {
+                Some(self.locate(node, Some(*port))?)
+            }
+        };
+        let (on_network, manager) =
+            (place == Place::Roce(true), matches!(place, Place::Manager(..)));
+        if let Some(at) = location.filter(|_| manager)
+            && !self.sites[at.site].subnet.set_manager(at.port, true)
+        {
+            return Err(refusal(Errno::AGAIN, "the port has a subnet manager already"));
+        }
+        let (stream, (agents, outbox)) = (stream.into(), Default::default());
+        self.files.insert(client, File { location, on_network, manager, agents, stream, outbox });
+        Ok(reader)
+    }
+
+    pub(super) fn close(&mut self, client: usize, roce: &mut MadLayer) {
+        let Some(file) = self.files.remove(&client) else { return };
+        for id in file.agents.into_values() {
+            self.remove_agent(file.location, id, roce);
+        }
+        if let Some(at) = file.location.filter(|_| file.manager) {
+            self.settle_traffic();
+            self.sites[at.site].subnet.set_manager(at.port, false);
+        }
+    }
+
+    pub(super) fn register(
+        &mut self,
+        client: usize,
+        number: u8,
+        what: Registration,
+        roce: &mut MadLayer,
+    ) -> Outcome<()> {
+        let file = self.file(client)?;
+        if number >= AGENTS || file.agents.contains_key(&number) {
+            return Err(refused(Refused::TooMany("agents")));
+        }
+        let location = file.location;
+        let id = self.layer(location, roce).register(what).map_err(refused)?;
+        self.file(client)?.agents.insert(number, id);
+        self.agents.insert((location, id), (client, number));
+        Ok(())
+    }
+
+    pub(super) fn unregister(
+        &mut self,
+        client: usize,
+        number: u8,
+        roce: &mut MadLayer,
+    ) -> Outcome<()> {
+        let file = self.file(client)?;
+        let id = file
+            .agents
+            .remove(&number)
+            .ok_or_else(|| refusal(Errno::INVAL, "there is no such agent"))?;
+        let location = file.location;
+        self.remove_agent(location, id, roce);
+        Ok(())
+    }
+
+    fn remove_agent(&mut self, location: Option<Location>, id: AgentId, roce: &mut MadLayer) {
+        self.agents.remove(&(location, id));
+        // It was the file's, so it cannot be unknown.
+        let _ = self.layer(location, roce).unregister(id);
+    }
+
+    /// Returns how it went, if the letter asks for that.
+    pub(super) fn send(
+        &mut self,
+        now: Duration,
+        client: usize,
+        letter: Letter,
+        fds: Vec<OwnedFd>,
+        roce: &mut MadLayer,
+    ) -> Option<Outcome<()>> {
+        let Letter { agent, address, patience, message, confirm } = letter;
+        let header = message.as_deref().and_then(|message| Header::decode(message).ok());
+        if header
+            .as_ref()
+            .is_some_and(|it| it.class == Class::PERFORMANCE || it.method == Method::SET)
+        {
+            self.settle_traffic();
+        }
+        let send = || {
+            let message = message.map_or_else(|| management::unwrap_parcel(fds, LONGEST), Ok)?;
+            let file = self.file(client)?;
+            let id = *file.agents.get(&agent).ok_or_else(|| refused(Refused::UnknownAgent))?;
+            let patience = patience.map(|(timeout, retries)| Patience::fixed(timeout, retries));
+            let location = file.location;
+            let layer = self.layer(location, roce);
+            layer.send_message(now, id, address, message, patience).map(drop).map_err(refused)
+        };
+        let outcome = send();
+        if let (Err(refusal), Some(header), false) = (&outcome, header, confirm) {
+            self.write((client, agent), refusal.errno, address, &header.encode());
+        }
+        confirm.then_some(outcome)
+    }
+
+    /// Passes what has happened to an agent on to its program.
+    pub(super) fn deliver(&mut self, location: Option<Location>, id: AgentId, event: AgentEvent) {
+        let Some(&to) = self.agents.get(&(location, id)) else { return };
+        match event {
+            AgentEvent::Received(received) => {
+                let (Received { address, origin, mad, whole }, file) =
+                    (*received, &self.files[&to.0]);
+                let swamped =
+                    file.outbox.len() > UNREAD_REQUESTS && !mad.header.method.is_response();
+                if swamped || (origin == Origin::Network && !file.on_network) {
+                    return self.counters.dropped(Discard::UnwantedMad);
+                }
+                self.write(to, 0, address, whole.as_deref().unwrap_or(&mad.encode()));
+            }
+            AgentEvent::Finished { header, address, outcome, .. } => {
+                let lost_request = outcome == End::Unreachable && !header.method.is_response();
+                if outcome == End::TimedOut || lost_request {
+                    self.write(to, Errno::TIMEDOUT.raw_os_error(), address, &header.encode());
+                }
+            }
+        }
+    }
+
+    fn write(
+        &mut self,
+        (client, agent): (usize, u8),
+        status: i32,
+        address: Address,
+        message: &[u8],
+    ) {
+        let Some(file) = self.files.get_mut(&client) else { return };
+        if file.outbox.is_empty() {
+            self.unflushed.push(client);
+        }
+        Arrival { agent, status, length: message.len() as u32, address }
+            .write(message, &mut file.outbox);
+        if file.outbox.len() > UNREAD {
+            let _ = net::shutdown(&file.stream, Shutdown::Both);
+            file.outbox.clear();
+        }
+    }
+
+    pub(super) fn flush(&mut self) {
+        for client in self.unflushed.drain(..) {
+            let Some(File { stream, outbox, .. }) = self.files.get_mut(&client) else { continue };
+            while !outbox.is_empty() {
+                let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+                match net::send(&stream, outbox.as_slices().0, flags) {
+                    Ok(length) => drop(outbox.drain(..length)),
+                    Err(Errno::AGAIN) if self.watcher.watch(&stream, EventFlags::OUT).is_ok() => {
+                        break;
+                    }
+                    // A program that has missed a part of its stream cannot go on.
+                    Err(_) => {
+                        let _ = net::shutdown(&stream, Shutdown::Both);
+                        outbox.clear();
+                    }
+                }
+            }
+            if outbox.is_empty() {
+                outbox.shrink_to(64 << 10);
+            }
+        }
+    }
+}

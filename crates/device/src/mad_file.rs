@@ -1,0 +1,223 @@
+//! A file of management agents on one port. The agents themselves live in the daemon.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyverbs_control::management::{self, AGENTS, Arrival, Letter, Place, Request};
+use anyverbs_control::{Connection, ToDaemon};
+use anyverbs_mad::subnet::check_directed_route;
+use anyverbs_mad::{Address, Class, Header, Mad, Refused, Registration, Rmpp};
+use anyverbs_wire::{Gid, LidPath, Qpn};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+
+use crate::{Config, Device, Error, Path};
+
+/// How long the daemon may take over the rest of a message that it has begun.
+const PATIENCE: Timespec = Timespec { tv_sec: 20, tv_nsec: 0 };
+
+/// Where a message goes, as a program gives it.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination {
+    /// The peer's QP.
+    pub qp: Qpn,
+    /// The LIDs, and whether `path` is given. On RoCE only the latter counts.
+    pub lids: LidPath,
+    /// The GIDs.
+    pub path: Path,
+}
+
+/// What a read has found.
+#[derive(Debug)]
+pub enum Taken {
+    /// There is no message.
+    Nothing,
+    /// A message, which is now in the buffer.
+    Message(Arrival),
+    /// A message that is longer than the buffer, and stays. Its first MAD is in the buffer.
+    TooLong(Arrival),
+}
+
+/// An agent's number, and a request's class and the half of its transaction that the program chose.
+type Asked = (u8, Class, u32);
+
+fn asked(agent: u8, header: &Header) -> Asked {
+    (agent, header.class, header.transaction as u32)
+}
+
+struct Line {
+    daemon: Connection,
+    agents: [Option<Rmpp>; AGENTS as usize],
+    /// The requests whose end has not been read. Only a repeat of one can be refused for its
+    /// transaction, so all others go without waiting for the daemon's word.
+    open: HashSet<Asked>,
+}
+
+/// An open `umadN` or `issmN`.
+pub struct MadFile {
+    line: Mutex<Line>,
+    /// The start of a message whose rest is still in the stream, and keeps that readable.
+    begun: Mutex<Option<(Arrival, [u8; Mad::LEN])>>,
+    port: u8,
+    /// On RoCE, what has the GID table and keeps the UDP port open.
+    roce: Option<Arc<Device>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Line {
+    fn call(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<Vec<OwnedFd>, Error> {
+        Ok(self.daemon.manage(request, fds).map_err(Error::Management)?.1)
+    }
+}
+
+impl MadFile {
+    /// Opens a file on the RoCE port. The descriptor is readable while messages wait.
+    pub fn on_roce(config: &Config, device: Arc<Device>) -> Result<(Self, OwnedFd), Error> {
+        let place = Place::Roce(!device.port().network().is_empty());
+        Self::open(config, place, 1, Some(device))
+    }
+
+    /// Opens one on a port of an adapter. A `manager`'s marks the port, and only one can.
+    pub fn on_adapter(
+        config: &Config,
+        node: String,
+        port: u8,
+        manager: bool,
+    ) -> Result<(Self, OwnedFd), Error> {
+        let place = if manager { Place::Manager(node, port) } else { Place::Port(node, port) };
+        Self::open(config, place, port, None)
+    }
+
+    fn open(
+        config: &Config,
+        place: Place,
+        port: u8,
+        roce: Option<Arc<Device>>,
+    ) -> Result<(Self, OwnedFd), Error> {
+        let (daemon, _) = config.fabric.connect(config.program.as_deref())?;
+        let line = Line { daemon, agents: Default::default(), open: HashSet::new() };
+        let stream =
+            line.call(Request::Open(place), &[])?.pop().ok_or(io::Error::from(Errno::MFILE))?;
+        Ok((Self { line: Mutex::new(line), begun: Mutex::default(), port, roce }, stream))
+    }
+
+    /// Adds an agent, and returns its number.
+    pub fn register(&self, what: Registration) -> Result<u8, Error> {
+        if what.qp0 && self.roce.is_some() {
+            return Err(Error::NoSubnet);
+        }
+        let mut line = lock(&self.line);
+        let number =
+            line.agents.iter().position(Option::is_none).ok_or(Refused::TooMany("agents"))?;
+        line.call(Request::Register(number as u8, what), &[])?;
+        line.agents[number] = Some(what.rmpp);
+        Ok(number as u8)
+    }
+
+    /// Removes an agent, and cancels its requests.
+    pub fn unregister(&self, number: u8) -> Result<(), Error> {
+        let mut line = lock(&self.line);
+        line.call(Request::Unregister(number), &[])?;
+        line.agents[usize::from(number)] = None;
+        line.open.retain(|&(agent, ..)| agent != number);
+        Ok(())
+    }
+
+    fn address(&self, Destination { qp, lids, path }: Destination) -> Result<Address, Error> {
+        let Some(device) = &self.roce else {
+            let remote = if lids.global { path.dest } else { Gid::default() };
+            return Ok(Address { local: Gid::default(), remote, remote_qpn: qp, lid: Some(lids) });
+        };
+        let route =
+            device.port().route(Some(&path).filter(|_| lids.global).ok_or(Error::NoGid)?)?;
+        Ok(Address { remote_qpn: qp, ..Address::new(route.source, route.dest) })
+    }
+
+    /// The position of one of the port's GIDs in its table.
+    pub fn gid_index(&self, gid: Gid) -> u8 {
+        let gids = self.roce.iter().flat_map(|device| device.port().gids());
+        gids.map(|entry| entry.gid).position(|own| own == gid).unwrap_or(0) as u8
+    }
+
+    /// Sends a message. With a timeout and a number of resends, a request waits for its response.
+    pub fn send(
+        &self,
+        agent: u8,
+        to: Destination,
+        patience: Option<(Duration, u32)>,
+        message: &[u8],
+    ) -> Result<(), Error> {
+        let mut line = lock(&self.line);
+        let rmpp =
+            line.agents.get(usize::from(agent)).copied().flatten().ok_or(Refused::UnknownAgent)?;
+        let segmented = rmpp.segments(message)?;
+        check_directed_route(message, self.port)?;
+        let header = Header::decode(message).map_err(|_| Refused::Length(message.len()))?;
+        let waits = patience.is_some() && !header.method.is_response();
+        let address = self.address(to)?;
+        let confirm =
+            !waits || !line.open.insert(asked(agent, &header)) || segmented || self.roce.is_some();
+        let parcel = (message.len() > Mad::LEN).then(|| management::parcel(message)).transpose()?;
+        let message = parcel.is_none().then(|| message.to_vec());
+        let request = Request::Send(Letter { agent, address, patience, message, confirm });
+        if confirm {
+            return line.call(request, &Vec::from_iter(parcel.as_ref().map(AsFd::as_fd))).map(drop);
+        }
+        line.daemon.send(&ToDaemon::Manage(request), &[]).map_err(|_| Error::Fatal)
+    }
+
+    /// Takes the next message from the file's descriptor, into a buffer of at least one MAD.
+    pub fn take(&self, stream: BorrowedFd<'_>, buffer: &mut [u8]) -> Result<Taken, Error> {
+        let room = buffer.len();
+        let (start, rest) = buffer.split_first_chunk_mut().ok_or(Refused::Length(room))?;
+        let mut begun = lock(&self.begun);
+        let (arrival, first) = match begun.take() {
+            Some(begun) => begun,
+            None => {
+                let mut bytes = [0; Arrival::LEN + Mad::LEN];
+                if !fill(stream, &mut bytes, false)? {
+                    return Ok(Taken::Nothing);
+                }
+                (Arrival::read(&bytes)?, std::array::from_fn(|at| bytes[Arrival::LEN + at]))
+            }
+        };
+        *start = first;
+        let Some(rest) = rest.get_mut(..(arrival.length as usize).saturating_sub(Mad::LEN)) else {
+            *begun = Some((arrival.clone(), first));
+            return Ok(Taken::TooLong(arrival));
+        };
+        fill(stream, rest, true)?;
+        drop(begun);
+        if let Ok(header) = Header::decode(&first)
+            && (arrival.status != 0 || header.method.is_response())
+        {
+            lock(&self.line).open.remove(&asked(arrival.agent, &header));
+        }
+        Ok(Taken::Message(arrival))
+    }
+}
+
+/// Fills a buffer from the stream. Returns false if nothing has come, and nothing is `due`.
+fn fill(stream: BorrowedFd<'_>, mut buffer: &mut [u8], mut due: bool) -> Result<bool, Error> {
+    while !buffer.is_empty() {
+        match rustix::net::recv(stream, &mut *buffer, RecvFlags::DONTWAIT) {
+            Ok((length @ 1.., _)) => (buffer, due) = (&mut buffer[length..], true),
+            Err(Errno::AGAIN) if !due => return Ok(false),
+            Err(Errno::AGAIN) => {
+                let mut watched = [PollFd::from_borrowed_fd(stream, PollFlags::IN)];
+                if rustix::event::poll(&mut watched, Some(&PATIENCE)) == Ok(0) {
+                    return Err(Error::Fatal);
+                }
+            }
+            _ => return Err(Error::Fatal),
+        }
+    }
+    Ok(true)
+}

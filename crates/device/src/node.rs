@@ -1,0 +1,85 @@
+//! Being an adapter of the virtual InfiniBand subnet, and asking the daemon about ports.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyverbs_control::Connection;
+use anyverbs_control::chart::Chart;
+use anyverbs_control::management::{Answer, Request};
+use anyverbs_mad::PortCounters;
+use anyverbs_mad::subnet::{NodeView, PortEvent, PortView};
+
+use crate::engine::Engine;
+use crate::{Config, Device, Error, EventKind};
+
+impl Config {
+    /// Makes one call on a connection of its own, which a program then cannot close by mistake.
+    fn ask(&self, request: Request, fd: Option<OwnedFd>) -> Result<Answer, Error> {
+        let (daemon, _) = self.fabric.connect(self.program.as_deref())?;
+        let fds = Vec::from_iter(fd.as_ref().map(AsFd::as_fd));
+        Ok(daemon.manage(request, &fds).map_err(Error::Management)?.0)
+    }
+
+    /// The adapter that [`node`](Self::node) names, as it is now.
+    pub fn adapter(&self) -> Result<Option<NodeView>, Error> {
+        let Some(node) = self.node.clone() else { return Ok(None) };
+        let Answer::Node(view) = self.ask(Request::Describe(node), None)? else {
+            return Err(Error::Fatal);
+        };
+        Ok(Some(view))
+    }
+
+    /// Checks that there is such an adapter, and keeps it for as long as this process lives.
+    pub fn hold_adapter(&self) -> Result<(), Error> {
+        use rustix::process::{PidfdFlags, getpid, pidfd_open};
+        let Some(node) = self.node.clone() else { return Ok(()) };
+        self.ask(Request::Hold(node), pidfd_open(getpid(), PidfdFlags::empty()).ok()).map(drop)
+    }
+
+    /// The counters of the RoCE port. They are 0 while the fabric does not run.
+    pub fn roce_counters(&self) -> PortCounters {
+        match (Self { program: None, ..self.clone() }).ask(Request::RoceCounters, None) {
+            Ok(Answer::Counters(counters)) => *counters,
+            _ => PortCounters::default(),
+        }
+    }
+}
+
+/// Puts the process that is about to join on an adapter.
+pub(crate) fn attach(daemon: &Connection, node: &str) -> Result<Chart, Error> {
+    let (_, fds) = daemon.manage(Request::Attach(node.into()), &[]).map_err(Error::Management)?;
+    let file = fds.first().ok_or(std::io::Error::from(rustix::io::Errno::MFILE))?;
+    Ok(Chart::open(file.as_fd())?)
+}
+
+impl Device {
+    /// The port as the subnet has it now, if it is an InfiniBand one.
+    pub fn subnet_port(&self) -> Result<Option<PortView>, Error> {
+        if !self.port().is_infiniband() {
+            return Ok(None);
+        }
+        let slot = self.hold_working()?.counters.slot;
+        let config = Config { fabric: self.fabric.clone(), ..Config::default() };
+        let Answer::Port(view) = config.ask(Request::PortOf(slot), None)? else {
+            return Err(Error::Fatal);
+        };
+        Ok(Some(view))
+    }
+}
+
+impl Engine {
+    /// The port has changed.
+    pub fn on_port_event(&mut self, event: PortEvent) {
+        let kind = match event {
+            PortEvent::Active => EventKind::PortActive,
+            PortEvent::Down => EventKind::PortDown,
+            PortEvent::Lid => EventKind::LidChanged,
+            PortEvent::Pkey => EventKind::PkeyChanged,
+            PortEvent::Manager => EventKind::ManagerChanged,
+            PortEvent::Reregister => EventKind::Reregister,
+            PortEvent::Gid => EventKind::GidChanged,
+        };
+        for (_, events) in self.resources.sessions.iter() {
+            events.push(crate::AsyncEvent { kind, token: 0 });
+        }
+    }
+}

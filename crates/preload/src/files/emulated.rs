@@ -1,0 +1,67 @@
+//! Descriptors that stand for a device file, and whose calls we carry out.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use crate::boundary::{Result, os};
+use crate::process::PerProcess;
+
+/// The open files of one kind.
+pub struct Emulated<T> {
+    /// For each descriptor that we handed out, its inode. Hooks read this on every call, with no lock.
+    inodes: [AtomicU64; 1 << 20],
+    /// Each file, with the process that opened it: a child of `vfork` shares this memory.
+    files: PerProcess<HashMap<c_int, (u32, Arc<T>)>>,
+}
+
+fn inode(fd: c_int) -> Option<u64> {
+    // SAFETY: the descriptor is only looked at, and a closed one gives an error.
+    rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) }).ok().map(|stat| stat.st_ino)
+}
+
+impl<T> Emulated<T> {
+    pub const fn new() -> Self {
+        Self { inodes: [const { AtomicU64::new(0) }; 1 << 20], files: PerProcess::new() }
+    }
+
+    /// Whether a descriptor is one of these. There are ways to close one that we do not see.
+    #[inline]
+    pub fn has(&self, fd: c_int) -> bool {
+        let known = self.inodes.get(fd as usize).map_or(0, |inode| inode.load(SeqCst));
+        known != 0 && inode(fd) == Some(known)
+    }
+
+    /// Hands a socket to the program, as the descriptor that `open` gives with these flags.
+    pub fn add(&self, file: T, fd: OwnedFd, flags: c_int) -> Result<c_int> {
+        rustix::io::ioctl_fionbio(&fd, flags & libc::O_NONBLOCK != 0)
+            .map_err(std::io::Error::from)?;
+        let mark = self.inodes.get(fd.as_raw_fd() as usize).ok_or(os(libc::EMFILE))?;
+        let fd = fd.into_raw_fd();
+        mark.store(inode(fd).unwrap_or(0), SeqCst);
+        let closed_unseen = self.files.lock().insert(fd, (std::process::id(), Arc::new(file)));
+        drop(closed_unseen);
+        Ok(fd)
+    }
+
+    /// Only the process that opened a file may use it.
+    pub fn get(&self, fd: c_int) -> Result<Arc<T>> {
+        let known = self.files.lock().get(&fd).cloned();
+        known
+            .filter(|&(opener, _)| opener == std::process::id())
+            .map(|(_, file)| file)
+            .ok_or(os(libc::EACCES))
+    }
+
+    /// The program is about to close a descriptor, which may be one of these.
+    #[inline]
+    pub fn release(&self, fd: c_int) {
+        if self.has(fd) && self.get(fd).is_ok() {
+            self.inodes[fd as usize].store(0, SeqCst);
+            let released = self.files.lock().remove(&fd);
+            drop(released);
+        }
+    }
+}
