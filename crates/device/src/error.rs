@@ -29,6 +29,10 @@ pub enum Error {
         "the MTU of network interface {0:?}, {1}, is too small for RoCEv2; raise it to at least 352"
     )]
     TinyMtu(String, u32),
+    #[error(
+        "no temporary folder can hold the device's files of /sys and /dev, which many programs read; set TMPDIR to one that is writable"
+    )]
+    NoFolder,
     #[error(transparent)]
     Io(#[from] io::Error),
 
@@ -165,6 +169,7 @@ impl Error {
                 | Self::UnknownInterface(..)
                 | Self::NoAddress(..)
                 | Self::TinyMtu(..)
+                | Self::NoFolder
                 | Self::NoGid
                 | Self::GidIndex(..)
                 | Self::NoNetwork(_)

@@ -22,7 +22,7 @@ fn container(hosts: &Hosts, shared_bytes: u32) -> Result<Cmd> {
         .args(["--dev", "/dev", "--perms", "1777", "--size", &shared_bytes.to_string()])
         .args(["--tmpfs", "/dev/shm", "--tmpfs", "/tmp", "--ro-bind"])
         .args([stage, stage])
-        .args("--remount-ro /tmp prlimit --memlock=65536 setpriv --bounding-set=-all".split(' '))
+        .args("--remount-ro /tmp prlimit --memlock=65536".split(' '))
         .arg(confine(hosts)?))
 }
 
@@ -32,10 +32,13 @@ fn locked_down(link: Link) -> Result<()> {
     let container = container(&hosts, 512 << 10)?;
     let inside = |cmd: Cmd| cmd.within(container.clone());
 
-    let facts = "ulimit -l; grep -E '^(CapBnd|Seccomp):' /proc/self/status; echo $$
+    let facts = "ulimit -l; grep -E '^(CapPrm|NoNewPrivs|Seccomp):' /proc/self/status; echo $$
         touch /tmp/a || echo read-only; cat /sys/class/infiniband/*/board_id";
     let facts = hosts.server.on_device(inside(Cmd::line("sh -c").arg(facts))).run()?.stdout;
-    assert_eq!(facts, "64\nCapBnd:\t0000000000000000\nSeccomp:\t2\n2\nread-only\nanyverbs\n");
+    assert_eq!(
+        facts,
+        "64\nCapPrm:\t0000000000000000\nNoNewPrivs:\t1\nSeccomp:\t2\n2\nread-only\nanyverbs\n"
+    );
 
     for name in ["rc_messages", "watched_writes"] {
         assert_passed(

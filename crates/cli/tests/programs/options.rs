@@ -60,7 +60,8 @@ fn several_devices(link: Link) -> Result<()> {
 fn wire_takes_local_traffic_over_udp() -> Result<()> {
     for link in [Link::SharedMemory, ETHERNET] {
         let mut hosts = Hosts::new(ANYVERBS, link)?;
-        hosts.client = hosts.server.clone();
+        // The cable lasts only as long as both of its ends.
+        let _far_end = std::mem::replace(&mut hosts.client, hosts.server.clone());
         let mut keeper = hosts.server.on_device(Cmd::new("ibv_asyncwatch")).spawn()?;
         keeper.wait_for_text("async event FD")?;
         let line = "ibv_rc_pingpong -g 2 -s 512 -n 50 -c";

@@ -11,7 +11,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use anyverbs_device::{Config, Port};
+use anyverbs_device::{Config, Error, Port};
 use anyverbs_sys::user_folder;
 
 use super::ports;
@@ -166,8 +166,6 @@ impl Tree {
         let identity = (&fixed, &paths, config.fabric.to_string(), namespace);
         let name =
             format!("files-{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(identity));
-        let folder =
-            user_folder::candidates().next().ok_or(io::Error::from(io::ErrorKind::NotFound))?;
 
         let mut nodes = vec!["rdma_cm".to_owned()];
         nodes.extend((0..config.devices).map(|position| format!("uverbs{position}")));
@@ -175,15 +173,21 @@ impl Tree {
             path.strip_prefix("sys/class/infiniband_mad/")?.strip_suffix("/port")
         });
         nodes.extend(mad_files.map(String::from));
-        let tree = Self { root: folder.join(name), config, changing: paths };
-        // Cleaners of temporary folders take files one by one, so each is looked for.
-        for node in nodes.iter().map(|node| tree.root.join("dev/infiniband").join(node)) {
-            if !node.exists() {
-                tree.place(&node, |at| symlink("/dev/null", at))?;
-            }
-        }
-        tree.update(fixed.iter().chain(&changing))?;
-        Ok(tree)
+        let written = user_folder::candidates().find_map(|folder| {
+            let tree =
+                Self { root: folder.join(&name), config: config.clone(), changing: paths.clone() };
+            let filled =
+                tree.link(&nodes).and_then(|()| tree.update(fixed.iter().chain(&changing)));
+            filled.ok().map(|()| tree)
+        });
+        written.ok_or(Error::NoFolder)
+    }
+
+    /// Cleaners of temporary folders take files one by one, so each is looked for.
+    fn link(&self, nodes: &[String]) -> io::Result<()> {
+        let paths = nodes.iter().map(|node| self.root.join("dev/infiniband").join(node));
+        let mut missing = paths.filter(|path| !path.exists());
+        missing.try_for_each(|path| self.place(&path, |at| symlink("/dev/null", at)))
     }
 
     /// Each file appears whole, so that processes can do this at the same time.
@@ -192,6 +196,7 @@ impl Tree {
         fs::create_dir_all(path.parent().unwrap_or(&self.root))
             .and_then(|()| make(&scratch))
             .and_then(|()| fs::rename(&scratch, path))
+            .inspect_err(|_| drop(fs::remove_file(&scratch)))
     }
 
     fn update<'a>(&self, files: impl Iterator<Item = &'a (String, String)>) -> io::Result<()> {

@@ -1,5 +1,7 @@
 //! What librdmacm asks about an id.
 
+use std::net::{IpAddr, Ipv4Addr};
+
 use anyverbs_device::{CmChannel, Path, Port};
 use anyverbs_mad::{Id, IdInfo};
 use anyverbs_transport::State;
@@ -16,8 +18,15 @@ const EXACTLY: u8 = 2;
 const RATE: u8 = 16;
 
 /// The device's GUID and the port, or zeros while the id is bound to no single address.
+///
+/// As with the kernel, an id that is only bound to loopback has none: libraries take the address of
+/// one that has a device for one that other hosts can reach. Unless loopback is the device's own.
 fn device(port: &Port, info: &IdInfo) -> (u64, u8) {
-    if info.source.is_some_and(|source| !source.ip().is_unspecified()) {
+    let own = port.gids()[0].gid.ip();
+    let has_device = |ip: IpAddr| {
+        !ip.is_loopback() || info.dest.is_some() || ip == own || own == Ipv4Addr::LOCALHOST
+    };
+    if info.source.is_some_and(|source| !source.ip().is_unspecified() && has_device(source.ip())) {
         (port.guid().to_be(), 1)
     } else {
         (0, 0)

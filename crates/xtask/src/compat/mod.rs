@@ -60,9 +60,7 @@ fn print_table(rows: &[&Row], folder: &Path) -> Result<()> {
             continue;
         };
         let [local, remote] = LINKS.map(|link| match trial::run(row, link, folder) {
-            Ok(None) => "-".into(),
-            Ok(Some(0)) => "passed".into(),
-            Ok(Some(bytes)) => format!("passed, {} kB", bytes / 1000),
+            Ok(result) => result,
             Err(error) => {
                 eprintln!("{} on {link:?}: {error:#}", row.software.name);
                 failed += 1;

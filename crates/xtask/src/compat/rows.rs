@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyverbs_rig::perftest;
 
+use self::Traffic::{Bytes, Packets};
 use super::prepare::{self, Built};
 
 const MIB: u64 = 1 << 20;
@@ -37,6 +38,8 @@ pub enum How {
     Installed(&'static str),
     /// The command is `mpirun`, and two of its four ranks run on each host.
     Ranks,
+    /// As `Against`, between InfiniBand nodes, which exist only within a host.
+    Nodes(&'static str, Port),
 }
 
 pub struct Row {
@@ -45,8 +48,16 @@ pub struct Row {
     pub how: How,
     /// What the command must print, and how many times.
     pub prints: (&'static str, usize),
-    /// The payload that the device must at least have counted.
-    pub bytes: u64,
+    /// What the device must at least have counted.
+    pub traffic: Traffic,
+}
+
+#[derive(Clone, Copy)]
+pub enum Traffic {
+    None,
+    Bytes(u64),
+    /// Atomic operations have no payload.
+    Packets(u64),
 }
 
 const fn debian(name: &'static str, packages: &'static [&'static str]) -> Software {
@@ -88,7 +99,13 @@ const fn ucx(
     size: u64,
 ) -> Row {
     let how = How::Against(server, Port::Tcp(13337));
-    Row { software, command, how, prints: ("Final:", 1), bytes: 100 * size }
+    Row {
+        software,
+        command,
+        how,
+        prints: ("Final:", 1),
+        traffic: if size > 8 { Bytes(100 * size) } else { Packets(2 * 100) },
+    }
 }
 
 macro_rules! ucx {
@@ -114,14 +131,14 @@ macro_rules! ucx {
 
 const fn libfabric(command: &'static str) -> Row {
     let how = How::Mirrored(Port::Tcp(47592));
-    Row { software: &LIBFABRIC, command, how, prints: ("=100 ", 1), bytes: 2 * 100 * 512 }
+    Row { software: &LIBFABRIC, command, how, prints: ("=100 ", 1), traffic: Bytes(2 * 100 * 512) }
 }
 
 const fn fio(command: &'static str) -> Row {
     let server =
         "fio --name=s --ioengine=rdma --port=8998 --rw=read --bs=64k --size=2m --iodepth=16";
     let how = How::Against(server, Port::ConnectionManager(8998));
-    Row { software: &FIO, command, how, prints: ("io=2048KiB", 1), bytes: 2 * MIB }
+    Row { software: &FIO, command, how, prints: ("io=2048KiB", 1), traffic: Bytes(2 * MIB) }
 }
 
 macro_rules! fio {
@@ -135,9 +152,9 @@ macro_rules! fio {
 }
 
 /// Each of the `tests` prints one figure.
-const fn qperf(command: &'static str, tests: usize, bytes: u64) -> Row {
+const fn qperf(command: &'static str, tests: usize, traffic: Traffic) -> Row {
     let how = How::Against("qperf", Port::TcpForEver(19765));
-    Row { software: &QPERF, command, how, prints: ("  =  ", tests), bytes }
+    Row { software: &QPERF, command, how, prints: ("  =  ", tests), traffic }
 }
 
 /// One of the programs in tests/compat, which check their bytes.
@@ -147,13 +164,19 @@ const fn own(software: &'static Software, command: &'static str, bytes: u64) -> 
         command,
         how: How::Mirrored(Port::Tcp(perftest::PORT)),
         prints: ("passed", 1),
-        bytes,
+        traffic: Bytes(bytes),
     }
 }
 
 const fn installed(software: &'static Software, folder: &'static str) -> Row {
     let command = "ib_write_bw -F -n 100 S";
-    Row { software, command, how: How::Installed(folder), prints: (" 65536 ", 1), bytes: 100 << 16 }
+    Row {
+        software,
+        command,
+        how: How::Installed(folder),
+        prints: (" 65536 ", 1),
+        traffic: Bytes(100 << 16),
+    }
 }
 
 #[rustfmt::skip]
@@ -172,7 +195,7 @@ pub const ROWS: &[Row] = &[
         software: &MPI,
         command: "mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml ucx --mca osc ucx --mca btl self \
             --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self ./mpi",
-        how: How::Ranks, prints: ("of 4 passed", 4), bytes: 12 * MIB,
+        how: How::Ranks, prints: ("of 4 passed", 4), traffic: Bytes(12 * MIB),
     },
     libfabric("fi_pingpong -p verbs -e msg -I 100 -S 512 -c S"),
     libfabric("fi_pingpong -p verbs;ofi_rxm -e rdm -I 100 -S 512 -c S"),
@@ -180,17 +203,24 @@ pub const ROWS: &[Row] = &[
     fio!("write"),
     fio!("read"),
     fio!("send"),
-    qperf("qperf S -t 1 -cm1 rc_lat rc_bw rc_rdma_read_bw rc_rdma_write_bw", 4, MIB),
-    qperf("qperf S -t 1 -cm1 rc_compare_swap_mr rc_fetch_add_mr ver_rc_compare_swap ver_rc_fetch_add", 4, 0),
-    Row { software: &CONDA, command: "./conda/bin/ibv_devinfo -v", how: How::Alone, prints: ("PORT_ACTIVE", 1), bytes: 0 },
+    qperf("qperf S -t 1 -cm1 rc_lat rc_bw rc_rdma_read_bw rc_rdma_write_bw", 4, Bytes(MIB)),
+    qperf("qperf S -t 1 -cm1 rc_compare_swap_mr rc_fetch_add_mr ver_rc_compare_swap ver_rc_fetch_add", 4, Packets(200)),
+    Row {
+        software: &QPERF, command: "./anyverbs run --node b -- qperf S -t 1 uc_lat uc_bw uc_rdma_write_bw ud_lat ud_bw",
+        how: How::Nodes("./anyverbs run --node a -- qperf", Port::TcpForEver(19765)),
+        prints: ("  =  ", 8), traffic: Bytes(MIB),
+    },
+    Row { software: &CONDA, command: "./conda/bin/ibv_devinfo -v", how: How::Alone, prints: ("PORT_ACTIVE", 1), traffic: Traffic::None },
     Row {
         software: &CONDA, command: "./conda/bin/rping -c -a S -C 100 -S 4096 -V -v",
         how: How::Against("./conda/bin/rping -s -C 100 -S 4096 -V", Port::ConnectionManager(7174)),
-        prints: ("ping data: rdma-ping-", 100), bytes: 2 * 100 * 4096,
+        prints: ("ping data: rdma-ping-", 100), traffic: Bytes(2 * 100 * 4096),
     },
     ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "tag_bw", 65536),
-    ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_put_bw", 65536),
-    ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_get", 65536),
+    ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_put_lat", 8),
+    // Its strong fence READs with a key that it has itself marked as invalid, on all but mlx5 cards.
+    ucx!(CONDA "UCX_FENCE_MODE=weak ./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_put_bw", 65536),
+    ucx!(CONDA "UCX_FENCE_MODE=weak ./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_get", 65536),
     ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_fadd", 8),
     own(&IBVERBS, "./with-ibverbs S", 2 * MIB),
     own(&SIDEWAY, "./with-sideway S", 2 * MIB),

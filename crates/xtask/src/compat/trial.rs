@@ -7,20 +7,27 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use anyverbs_rig::{Cmd, Host, Hosts, Link, Output, Pair, Process, counter, perftest};
 
-use super::rows::{How, Port, Row};
+use super::rows::{How, Port, Row, Traffic};
 use crate::cargo;
 
-/// The bytes that the link carried, or nothing if the row is not for this link.
-pub fn run(row: &Row, link: Link, folder: &Path) -> Result<Option<u64>> {
+/// The row's result in the table.
+pub fn run(row: &Row, link: Link, folder: &Path) -> Result<String> {
+    if matches!(row.how, How::Nodes(..)) && link != Link::SharedMemory {
+        return Ok("-".into());
+    }
     let binary = match row.how {
         How::Installed(place) => folder.join(place).join("anyverbs"),
         _ => folder.join("anyverbs"),
     };
     let trial = Trial { hosts: Hosts::new(&binary, link)?, folder };
     let Hosts { server, client, .. } = &trial.hosts;
-    let (ends, counters): (&[&Host], &[&str]) = match link {
-        Link::SharedMemory => (&[server], &["shm_bytes_received", "direct_bytes"]),
-        Link::Udp { .. } => (&[server, client], &["udp_bytes_received"]),
+    let (ends, bytes, packets): (&[&Host], &[&str], &[&str]) = match link {
+        Link::SharedMemory => (
+            &[server],
+            &["shm_bytes_received", "direct_bytes"],
+            &["shm_packets_received", "direct_writes"],
+        ),
+        Link::Udp { .. } => (&[server, client], &["udp_bytes_received"], &["udp_packets_received"]),
     };
     let _keepers = ends.iter().map(|host| keep_counters(host)).collect::<Result<Vec<_>>>()?;
 
@@ -28,7 +35,9 @@ pub fn run(row: &Row, link: Link, folder: &Path) -> Result<Option<u64>> {
     let (command, mirrored) = (row.command, &row.command.replace(" S", ""));
     let output = match row.how {
         How::Alone => on(client, command).run()?,
-        How::Against(line, port) => serve(&on(server, line), port, &on(client, command))?,
+        How::Against(line, port) | How::Nodes(line, port) => {
+            serve(&on(server, line), port, &on(client, command))?
+        }
         How::Mirrored(port) => serve(&on(server, mirrored), port, &on(client, command))?,
         How::Installed(_) => serve(
             &trial.without_sources(server, mirrored),
@@ -43,12 +52,18 @@ pub fn run(row: &Row, link: Link, folder: &Path) -> Result<Option<u64>> {
         "{text:?} is not there {times} times\n{output}"
     );
 
-    let total = |names: &[&str]| -> Result<u64> {
-        ends.iter().flat_map(|host| names.iter().map(|name| counter(host, name))).sum()
+    let (least, names, unit) = match row.traffic {
+        Traffic::None => return Ok("passed".into()),
+        Traffic::Bytes(least) => (least, bytes, "bytes"),
+        Traffic::Packets(least) => (least, packets, "packets"),
     };
-    let bytes = total(counters)?;
-    ensure!(bytes >= row.bytes, "the device carried {bytes} bytes, not {}\n{output}", row.bytes);
-    Ok(Some(bytes))
+    let counts = ends.iter().flat_map(|host| names.iter().map(|name| counter(host, name)));
+    let count: u64 = counts.sum::<Result<_>>()?;
+    ensure!(count >= least, "the device carried {count} {unit}, not {least}\n{output}");
+    Ok(match row.traffic {
+        Traffic::Bytes(_) => format!("passed, {:.1} MB", count as f64 / 1e6),
+        _ => format!("passed, {count} {unit}"),
+    })
 }
 
 /// A fabric's counters last only as long as something has its device open.
@@ -106,12 +121,9 @@ impl Trial<'_> {
         Cmd::line("mkfifo -m 666").arg(&pipe).run()?;
         fs::write(&agent, format!("shift; echo \"$@\" > {}", pipe.display()))?;
         let _remote = client.on_device(Cmd::new("sh").arg(pipe).env("TMPDIR", scratch)).spawn()?;
+        let hosts = format!("mpirun --host {}:2,{}:2", server.address(), client.address());
         let mpirun = self
-            .command(&line.replacen(
-                "mpirun",
-                &format!("mpirun --host S:2,{}:2", client.address()),
-                1,
-            ))
+            .command(&line.replacen("mpirun", &hosts, 1))
             .env("OMPI_MCA_plm_rsh_agent", format!("sh {}", agent.display()));
         server.on_device(mpirun).run()
     }
