@@ -35,6 +35,7 @@ pub enum Request {
     /// Plugs in the cable at a node's port, or pulls it.
     Cable(String, u8, bool),
     /// Keeps an adapter, and so its LID, until the process of the pidfd that it carries ends.
+    /// The answer says whether a subnet manager is about to bring it up.
     Hold(String),
     /// Asks about an adapter.
     Describe(String),
@@ -85,6 +86,7 @@ pub struct Letter {
 #[allow(missing_docs, reason = "the requests say it")]
 pub enum Answer {
     Done,
+    Settling(bool),
     Node(NodeView),
     Port(PortView),
     Counters(Box<PortCounters>),

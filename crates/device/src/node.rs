@@ -1,6 +1,7 @@
 //! Being an adapter of the virtual InfiniBand subnet, and asking the daemon about ports.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use anyverbs_control::Connection;
 use anyverbs_control::chart::Chart;
@@ -10,6 +11,9 @@ use anyverbs_mad::subnet::{NodeView, PortEvent, PortView};
 
 use crate::engine::Engine;
 use crate::{Config, Device, Error, EventKind};
+
+/// How long a subnet manager may take over a new node: opensm sweeps at least this often.
+const SETTLING: Duration = Duration::from_secs(10);
 
 impl Config {
     /// Makes one call on a connection of its own, which a program then cannot close by mistake.
@@ -28,11 +32,18 @@ impl Config {
         Ok(Some(view))
     }
 
-    /// Checks that there is such an adapter, and keeps it for as long as this process lives.
+    /// Checks that there is such an adapter, and keeps it for as long as this process lives. If
+    /// it is new and a subnet manager runs, this waits a while for that to bring it up.
     pub fn hold_adapter(&self) -> Result<(), Error> {
         use rustix::process::{PidfdFlags, getpid, pidfd_open};
         let Some(node) = self.node.clone() else { return Ok(()) };
-        self.ask(Request::Hold(node), pidfd_open(getpid(), PidfdFlags::empty()).ok()).map(drop)
+        let (mut process, start) = (pidfd_open(getpid(), PidfdFlags::empty()).ok(), Instant::now());
+        while self.ask(Request::Hold(node.clone()), process.take())? == Answer::Settling(true)
+            && start.elapsed() < SETTLING
+        {
+            std::thread::sleep(SETTLING / 1000);
+        }
+        Ok(())
     }
 
     /// The counters of the RoCE port. They are 0 while the fabric does not run.

@@ -94,6 +94,12 @@ impl Cmd {
         self
     }
 
+    /// Gives `--node` to the `anyverbs run` of [`under`](Self::under).
+    pub fn node(mut self, name: &str) -> Self {
+        self.run_options.extend(["--node", name].map(OsString::from));
+        self
+    }
+
     /// Gives `--fabric` to the `anyverbs run` of [`under`](Self::under).
     pub fn fabric(mut self, name: &str) -> Self {
         self.run_options.extend(["--fabric", name].map(OsString::from));

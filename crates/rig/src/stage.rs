@@ -37,6 +37,13 @@ impl Stage {
         Ok(folder)
     }
 
+    /// Writes a file that any user can read, and returns its path.
+    pub fn file(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<PathBuf> {
+        let path = self.path().join(name);
+        fs::write(&path, contents)?;
+        open_to_all(&path).map(|()| path)
+    }
+
     /// Copies a program in, and returns the path of the copy.
     pub fn copy(&self, program: impl AsRef<Path>) -> Result<PathBuf> {
         let program = program.as_ref();

@@ -37,6 +37,7 @@ mod command;
 mod connections;
 mod containers;
 mod devinfo;
+mod infiniband;
 mod kernel_peer;
 mod loading;
 mod loss;

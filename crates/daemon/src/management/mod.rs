@@ -97,7 +97,7 @@ impl Management {
                 self.show(drawing).and_then(|text| Ok(carry(management::parcel(text.as_bytes())?)))
             }
             Request::Cable(node, port, plugged) => self.set_cable(&node, port, plugged).map(done),
-            Request::Hold(node) => self.hold(&node, fds).map(done),
+            Request::Hold(node) => self.hold(&node, fds).map(Answer::Settling),
             Request::Describe(node) => self
                 .locate(&node, None)
                 .map(|at| Answer::Node(self.sites[at.site].subnet.node(at.port.node))),

@@ -56,13 +56,13 @@ impl Management {
         Ok(Location { site, port })
     }
 
-    pub(super) fn hold(&mut self, node: &str, mut fds: Vec<OwnedFd>) -> Outcome<()> {
-        let site = self.locate(node, None)?.site;
+    pub(super) fn hold(&mut self, node: &str, mut fds: Vec<OwnedFd>) -> Outcome<bool> {
+        let Location { site, port } = self.locate(node, None)?;
         if let Some(process) = fds.pop() {
             self.watcher.watch(&process, EventFlags::IN)?;
             self.sites[site].holders.push(process);
         }
-        Ok(())
+        Ok(self.sites[site].subnet.is_settling(port))
     }
 
     pub(super) fn release_holds(&mut self) {

@@ -46,6 +46,8 @@ impl Subnet {
                 self.drain(now, port, &mut dropped);
             } else if let Some((port, notice)) = self.network.notices.pop_front() {
                 self.trap(port, notice);
+            } else if std::mem::take(&mut self.network.enabled) {
+                self.configure();
             } else {
                 return;
             }

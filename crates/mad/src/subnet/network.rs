@@ -36,6 +36,8 @@ pub(super) struct Network {
     pub notices: VecDeque<(PortId, Notice)>,
     /// Something has changed on which the way of data depends.
     pub rerouted: bool,
+    /// A Set has switched a port on, which is like plugging its cable in.
+    pub enabled: bool,
 }
 
 impl Index<PortId> for Network {

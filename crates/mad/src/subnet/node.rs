@@ -137,6 +137,11 @@ impl Port {
             (info.width_supported, info.speed_supported, info.extended_supported);
     }
 
+    /// Whether it has a link, and waits to be configured.
+    pub fn waits(&self) -> bool {
+        matches!(self.info.state, state::INIT | state::ARMED)
+    }
+
     /// Which of its LIDs this is, if it is one.
     pub fn path_bits(&self, lid: u16) -> Option<u8> {
         let offset = lid.checked_sub(self.info.lid).filter(|_| self.info.lid != 0)?;

@@ -43,15 +43,23 @@ impl Subnet {
         !self.loaded && !ports.any(|port| port.info.capabilities & IS_MANAGER != 0)
     }
 
+    /// Whether a port has just plugged in, and a subnet manager that runs is yet to bring it up.
+    pub fn is_settling(&self, port: PortId) -> bool {
+        !self.loaded && !self.is_self_managed() && self.network[port].waits()
+    }
+
     /// If the subnet is its own manager, gives each port that waits a LID and a route.
     pub(super) fn configure(&mut self) {
         if !self.is_self_managed() {
             return;
         }
         let network = &mut self.network;
-        network.rerouted = true;
         for node in 0..network.nodes.len() {
             let id = network.end_port(PortId { node, number: 1 });
+            if network[id].info.lid != 0 && !network[id].waits() {
+                continue;
+            }
+            network.rerouted = true;
             if network[id].info.lid == 0 {
                 let ports = || network.nodes.iter().flat_map(|node| &node.ports);
                 let free = (1..).find(|&lid| ports().all(|port| port.path_bits(lid).is_none()));
@@ -63,7 +71,7 @@ impl Subnet {
             tables.linear.resize(tables.linear.len().max(usize::from(lid) + 1), NO_PORT);
             tables.linear[usize::from(lid)] = peer.map_or(0, |peer| peer.number);
             for end in peer.into_iter().chain([id]) {
-                if network[end].info.state != state::DOWN {
+                if network[end].waits() {
                     network.change(end, |port| port.info.state = state::ACTIVE);
                 }
             }

@@ -260,6 +260,7 @@ impl Network {
         }
         if retrains {
             self.retrain(id);
+            self.enabled |= given.physical == physical::POLLING;
         }
         Ok(())
     }

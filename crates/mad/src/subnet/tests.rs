@@ -201,7 +201,7 @@ fn a_port_steps_through_its_states_and_carries_data_only_at_the_last() {
     assert_eq!(bench.set(1, PORT_INFO, 2, |data| data[33] = 0x30), 0);
     assert_eq!((bench.subnet.port(B).state, bench.get(1, PORT_INFO, 2)[33] >> 4), (state::DOWN, 3));
     assert_eq!(bench.set(1, PORT_INFO, 2, |data| data[33] = 0x20), 0);
-    assert_eq!(bench.subnet.port(B).state, state::INIT);
+    assert_eq!(bench.subnet.reach(A, 3), [B]);
 }
 
 #[test]

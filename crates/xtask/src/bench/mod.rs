@@ -5,6 +5,7 @@ mod race;
 mod report;
 mod rows;
 mod streams;
+mod subnet;
 mod tools;
 
 use std::env;
@@ -40,7 +41,7 @@ pub fn run(options: &Options) -> Result<()> {
     let names = ROWS.iter().map(|row| row.name).collect::<Vec<_>>().join(", ");
     ensure!(!chosen.is_empty(), "no row has {:?} in its name; there are {names}", options.filter);
 
-    packages::install(&[packages::RIG, PACKAGES].concat())?;
+    packages::install(&[packages::RIG, subnet::PACKAGES, PACKAGES].concat())?;
     let anyverbs = options.binary.clone().map_or_else(cargo::build_anyverbs, Ok)?;
     let streams = (chosen.iter().any(|row| row.name.starts_with(streams::ROWS)))
         .then(|| options.streams.clone().map_or_else(streams::build, Ok))
@@ -77,6 +78,11 @@ fn measure(row: &Row, anyverbs: &Path, streams: Option<&Path>, count: u32) -> Re
     };
     match row.method {
         Method::Race(race) => race.run(&hosts(race.link)?, count),
+        Method::Versus { unit, peer, pair } => {
+            let hosts = hosts(Link::SharedMemory)?;
+            let pairs = (0..count).map(|_| pair(&hosts)).collect::<Result<_>>()?;
+            Ok(Samples::Paired { unit, peer: peer.into(), pairs })
+        }
         Method::Budget { unit, sample } => {
             let hosts = hosts(Link::SharedMemory)?;
             let values = (0..count).map(|_| sample(&hosts)).collect::<Result<_>>()?;

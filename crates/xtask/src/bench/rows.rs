@@ -7,8 +7,8 @@ use super::race::Race;
 use super::report::Target::{self, AtLeast, AtMost, Under};
 use super::report::Unit;
 use super::tools::Quantity::{Bandwidth, Latency, MessageRate};
-use super::tools::Tool::{Iperf3, Messenger, Perftest, Sockperf, UcxShm};
-use super::{footprint, streams};
+use super::tools::Tool::{Iperf3, Messenger, Perftest, PerftestOnNodes, Sockperf, UcxShm};
+use super::{footprint, streams, subnet};
 
 pub struct Row {
     pub name: &'static str,
@@ -20,6 +20,8 @@ pub struct Row {
 pub enum Method {
     /// The target is for the ratio of ours to the peer's.
     Race(Race),
+    /// Likewise, where `pair` takes both figures in a way of its own.
+    Versus { unit: Unit, peer: &'static str, pair: fn(&Hosts) -> Result<(f64, f64)> },
     /// There is no peer. The target is for what `sample` returns, shown in `unit`.
     Budget { unit: Unit, sample: fn(&Hosts) -> Result<f64> },
 }
@@ -127,6 +129,27 @@ pub const ROWS: &[Row] = &[
         name: "messenger-1000-memory",
         method: Method::Budget { unit: Unit::MEBIBYTES, sample: streams::full_streams_bytes },
         target: Under(64.0),
+    },
+    Row {
+        name: "ib-write-bw-64KiB",
+        method: Method::Race(Race {
+            link: Link::SharedMemory,
+            quantity: Bandwidth,
+            size: 64 * KIB,
+            ours: PerftestOnNodes("ib_write_bw"),
+            peer: Perftest("ib_write_bw"),
+        }),
+        target: AtLeast(0.9),
+    },
+    Row {
+        name: "ib-opensm-1000",
+        method: Method::Versus { unit: Unit::MILLISECONDS, peer: "ibsim", pair: subnet::bring_up },
+        target: AtMost(1.0),
+    },
+    Row {
+        name: "ib-1000-memory",
+        method: Method::Budget { unit: Unit::MEBIBYTES, sample: subnet::daemon_bytes },
+        target: Under(256.0),
     },
     Row {
         name: "idle-100-qps-cpu",

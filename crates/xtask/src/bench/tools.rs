@@ -35,6 +35,8 @@ pub enum Quantity {
 pub enum Tool {
     /// This perftest program on anyverbs, as `nobody`.
     Perftest(&'static str),
+    /// The same, between two InfiniBand nodes.
+    PerftestOnNodes(&'static str),
     /// This test of `ucx_perftest`, over shared memory.
     UcxShm(&'static str),
     /// Ping-pong on busy-polling TCP.
@@ -87,6 +89,12 @@ impl Tool {
                 let client = format!("{server} {address}");
                 job.start(Host::on_device, &server, perftest::PORT, &client)?.finish()
             }
+            Self::PerftestOnNodes(program) => {
+                let on =
+                    |node| format!("env ANYVERBS_NODE={node} {program} -F -s {size} -n {messages}");
+                let client = format!("{} {address}", on("client"));
+                job.start(Host::on_device, &on("server"), perftest::PORT, &client)?.finish()
+            }
             Self::UcxShm(test) => {
                 let server = "env UCX_TLS=posix,sysv,cma,self ucx_perftest";
                 let client = format!("{server} {address} -t {test} -s {size} -n {messages} -f");
@@ -113,7 +121,7 @@ impl Tool {
 
     fn read(self, stdout: &str, quantity: Quantity) -> Option<f64> {
         match (self, quantity) {
-            (Self::Perftest(_), _) => read_perftest(stdout, quantity),
+            (Self::Perftest(_) | Self::PerftestOnNodes(_), _) => read_perftest(stdout, quantity),
             (Self::UcxShm(_), _) => read_ucx(stdout, quantity),
             (Self::Messenger, _) => stdout.trim().parse().ok(),
             (Self::Sockperf, Quantity::Latency) => read_sockperf(stdout),
@@ -126,7 +134,7 @@ impl Tool {
 impl fmt::Display for Tool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Perftest(program) => f.write_str(program),
+            Self::Perftest(program) | Self::PerftestOnNodes(program) => f.write_str(program),
             Self::UcxShm(test) => write!(f, "UCX {test}"),
             Self::Sockperf => f.write_str("sockperf"),
             Self::Messenger => f.write_str("the messenger"),

@@ -34,7 +34,7 @@ static bool serving;
 static const char *peer_address;
 static int side_channel = -1;
 
-struct end { union ibv_gid gid; uint32_t qp, key; uint64_t address; };
+struct end { union ibv_gid gid; uint32_t qp, key; uint64_t address, lid; };
 
 static inline void open_device(void)
 {
@@ -101,13 +101,16 @@ static inline struct ibv_qp *new_qp(enum ibv_qp_type type)
 static inline struct end end_of(struct ibv_qp *qp, struct ibv_mr *mr)
 {
 	struct end end = { .qp = qp->qp_num, .key = mr ? mr->rkey : 0, .address = mr ? (uintptr_t)mr->addr : 0 };
+	struct ibv_port_attr port;
 	EQUAL(ibv_query_gid(context, 1, 0, &end.gid), 0);
+	EQUAL(ibv_query_port(context, 1, &port), 0);
+	end.lid = port.lid;
 	return end;
 }
 
 static inline struct ibv_ah_attr way_to(struct end peer)
 {
-	return (struct ibv_ah_attr){ .is_global = 1, .port_num = 1, .grh = { .dgid = peer.gid, .hop_limit = 9 } };
+	return (struct ibv_ah_attr){ .is_global = 1, .port_num = 1, .dlid = peer.lid, .grh = { .dgid = peer.gid, .hop_limit = 9 } };
 }
 
 /* Takes a QP from reset to RTS, and returns the first errno. */
