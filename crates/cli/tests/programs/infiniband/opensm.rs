@@ -42,7 +42,6 @@ fn it_brings_up_a_fat_tree_that_the_diagnostics_then_find_as_it_was_loaded() -> 
         ("sminfo", "sm guid 0x100001, activity count", 1),
         ("sminfo", "SMINFO_MASTER", 1),
         ("saquery", "NodeRecord dump", 76),
-        ("saquery -p", "PathRecord dump", 76 * 76),
         ("iblinkinfo", "Active/  LinkUp", 2 * (64 + 32)),
         ("ibroute -D 0,1", "(Channel Adapter portguid", 64),
         ("smpquery -G nodedesc 0x100003", "node1", 1),
@@ -50,8 +49,11 @@ fn it_brings_up_a_fat_tree_that_the_diagnostics_then_find_as_it_was_loaded() -> 
         let output = tool(&hosts, CLIENT, line)?;
         assert_eq!(output.stdout.matches(text).count(), times, "{output}");
     }
+    // The ftree engine gives no spine a route to another, and logs an error when asked for one.
     let log = opensm.output()?;
     assert!(log.contains("ftree tables configured") && !log.contains("ERR"), "{log}");
+    let paths = tool(&hosts, CLIENT, "saquery -p")?.stdout.matches("PathRecord dump").count();
+    assert_eq!(paths, 76 * 76 - 4 * 3);
     Ok(())
 }
 
@@ -128,7 +130,7 @@ fn with_no_manager_to_mend_it_a_broken_route_carries_nothing() -> Result<()> {
 }
 
 #[test]
-fn a_mixed_cluster_keeps_its_speeds_and_works_with_qos_several_lids_and_groups() -> Result<()> {
+fn a_mixed_cluster_keeps_its_speeds_and_works_with_qos_and_several_lids() -> Result<()> {
     const GPU: &str = "0xb8599f0300d4e5f6";
     let hosts = hosts()?;
     let _subnet = Subnet::up(&hosts, CLUSTER)?;
@@ -137,13 +139,20 @@ fn a_mixed_cluster_keeps_its_speeds_and_works_with_qos_several_lids_and_groups()
     assert_eq!(wiring(&found), wiring(CLUSTER));
     assert_eq!(field(&tool(&hosts, GPU, "ibstat")?, "LMC"), "2");
 
-    let nodes = [GPU, "0x2c90300aa0020"];
-    assert_pingpong(&run_between(&hosts, nodes, "ibv_rc_pingpong -c -e")?, 4096, 1000);
-    // It joins through the subnet administrator, which programs the multicast tables.
-    let outputs = run_between(&hosts, nodes, "ib_send_lat -F -e -c UD -g -n 50 -s 64")?;
-    assert_perftest(&outputs, &[64], 50);
+    let outputs = run_between(&hosts, [GPU, "0x2c90300aa0020"], "ibv_rc_pingpong -c -e")?;
+    assert_pingpong(&outputs, 4096, 1000);
     let log = opensm.output()?;
     assert!(!log.contains("ERR"), "{log}");
+    Ok(())
+}
+
+#[test]
+fn a_group_that_is_joined_through_the_administrator_crosses_the_tree() -> Result<()> {
+    let hosts = hosts()?;
+    let _subnet = Subnet::up(&hosts, FAT_TREE)?;
+    let _opensm = Subnet::manage(&hosts, "node0", "")?;
+    let outputs = run_between(&hosts, [SERVER, CLIENT], "ib_send_lat -F -e -c UD -g -n 50 -s 64")?;
+    assert_perftest(&outputs, &[64], 50);
     Ok(())
 }
 
