@@ -79,7 +79,8 @@ impl Gate {
         Ok(())
     }
 
-    /// Offers a WRITE for storing straight into the peer.
+    /// Offers a WRITE for storing straight into the peer. That stands for its ACK too, so the way
+    /// back must be open.
     #[inline(never)]
     pub fn place(
         &self,
@@ -90,7 +91,9 @@ impl Gate {
         fill: impl Fill,
     ) -> bool {
         let to = Slot::of(dest);
-        let placed = self.admit(to, path.lid).is_some() && shm.place(dest, target, fill);
+        let placed = self.admit(to, path.lid).is_some()
+            && self.chart.row(to).is_open(Way::to(self.counters.slot), path.path_bits)
+            && shm.place(dest, target, fill);
         if placed {
             self.count(Way::to(to), path, Mtu::B4096, target.length as usize);
         }

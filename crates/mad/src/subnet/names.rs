@@ -1,5 +1,7 @@
 //! Finding a node by what a user calls it.
 
+use std::collections::HashSet;
+
 use super::Subnet;
 use super::node::{Kind, Node, PortId};
 use super::one_switch::PORTS;
@@ -62,7 +64,9 @@ impl Subnet {
                 node.cables().any(|(_, port, _)| Some(port.guid) == guid)
             }];
         let list = |found: &[usize], show: fn(&Node) -> String| {
-            found.iter().take(LISTED).map(|&at| show(&nodes[at])).collect::<Vec<_>>().join(", ")
+            let mut seen = HashSet::new();
+            let shown = found.iter().map(|&at| show(&nodes[at]));
+            shown.filter(|it| seen.insert(it.clone())).take(LISTED).collect::<Vec<_>>().join(", ")
         };
         match tests.into_iter().map(matching).find(|found| !found.is_empty()).as_deref() {
             Some(&[only]) => Ok(only),

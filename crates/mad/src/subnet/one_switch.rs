@@ -31,7 +31,12 @@ impl Subnet {
         }
         let (new, network) = (self.network.nodes.len(), &mut self.network);
         let number = u8::try_from(new).ok().filter(|&it| it <= PORTS).ok_or(NameError::Full)?;
-        network.nodes.push(node(Kind::Adapter, 1, name));
+        let mut adapter = node(Kind::Adapter, 1, name);
+        // Its port has the same GUID, so that the next number is free for another node.
+        if let Some(guid) = names::parse_guid(name).filter(|&guid| guid != 0) {
+            (adapter.guid, adapter.system_guid, adapter.ports[1].guid) = (guid, guid, guid);
+        }
+        network.nodes.push(adapter);
         network.connect(PortId { node: SWITCH, number }, PortId { node: new, number: 1 });
         self.configure();
         Ok(new)

@@ -331,6 +331,16 @@ fn the_default_switch_takes_as_many_adapters_as_it_has_ports() {
     );
 }
 
+#[test]
+fn a_guid_that_is_new_to_the_default_switch_is_that_of_the_new_node() {
+    let mut subnet = Subnet::one_switch();
+    for (name, guid) in [("0x1234", 0x1234), ("0x1235", 0x1235), ("0000:0000:0000:1234", 0x1234)] {
+        let port = subnet.adapter_port(name, None).unwrap();
+        assert_eq!([subnet.node(port.node).guid, subnet.port(port).guid], [guid; 2]);
+    }
+    assert_eq!(subnet.network.nodes.len(), 3);
+}
+
 proptest! {
     #[test]
     fn no_smp_can_crash_the_subnet_or_keep_it_busy(

@@ -42,6 +42,7 @@ hooks! { -1 => c_int:
     __open_2 __open64_2: ([path], flags; open flags);
     openat openat64: (folder, [path], flags, mode; open flags);
     __openat_2 __openat64_2: (folder, [path], flags; open flags);
+    chdir: ([path]);
     stat stat64 lstat lstat64 access euidaccess: ([path], second);
     __xstat __xstat64 __lxstat __lxstat64: (version, [path], out);
     fstatat fstatat64 faccessat: (folder, [path], third, flags);

@@ -5,7 +5,7 @@
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 
-enum { SUBNET = 1, COUNTERS = 4, VENDOR = 0x33, DIRECTED = 0x81, GET = 1, RESPONSE = 0x81, MAD = 256 };
+enum { SUBNET = 1, COUNTERS = 4, VENDOR = 0x33, DIRECTED = 0x81, GET = 1, SET = 2, RESPONSE = 0x81, MAD = 256 };
 enum { HEADER = sizeof(struct ib_user_mad_hdr), LONG = 1000000, VENDOR_DATA = 40 };
 #define PORT_FILES "/sys/class/infiniband/anyverbs0/ports/1/"
 #define FAILS(call, error) (EQUAL(call, -1), EQUAL(errno, error))
@@ -171,7 +171,7 @@ static uint64_t received_by(int fd, union ibv_gid gid, uint8_t method)
 
 static void roce_counters(void)
 {
-	enum { SIZE = 1 << 22, SET = 2 };
+	enum { SIZE = 1 << 22 };
 	struct ibv_qp *qp = new_qp(IBV_QPT_RC);
 	struct ibv_mr *mr = region(SIZE, ALL);
 	struct end peer = connect_across(qp, mr);
@@ -192,7 +192,69 @@ static void roce_counters(void)
 	if (serving) CHECK(number_in(PORT_FILES "counters/port_rcv_data") < SIZE / 16);
 }
 
+/* Sends a Get or a Set, and returns its response, which must be a good one. */
+static struct packet exchange(int fd, struct packet p)
+{
+	put(fd, p);
+	p = take(fd, MAD);
+	CHECK(!(p.mad[4] & 0x7f) && !p.mad[5]);
+	return p;
+}
+
+static void one_way_route(void)
+{
+	enum { LINEAR_TABLE = 0x19, DATA = 64 };
+	struct ibv_qp *qp = new_qp(IBV_QPT_RC);
+	struct ibv_mr *mr = region(PAGE, ALL);
+	struct end peer = connect_across(qp, mr);
+	if (serving) return;
+	struct ibv_sge word = entry(mr, 0, 8);
+	/* Slow writes to a peer that makes no calls are the ones that may bypass its ring. */
+	for (int i = 0; i < 20; i++) usleep(2000), GOOD(run(qp, request(IBV_WR_RDMA_WRITE, &word, 1, peer)));
+
+	int fd = open_file();
+	struct packet p = get(add_agent(fd, DIRECTED, 0), DIRECTED, 0xffff, LINEAR_TABLE, 1);
+	p.mad[7] = p.mad[129] = 1;
+	struct packet table = exchange(fd, p);
+	memcpy(p.mad + DATA, table.mad + DATA, 64);
+	p.mad[3] = SET, p.mad[DATA + end_of(qp, mr).lid] = 0xff;
+	exchange(fd, p);
+	EQUAL(run(qp, request(IBV_WR_RDMA_WRITE, &word, 1, peer)).status, IBV_WC_RETRY_EXC_ERR);
+}
+
+static void joined_group(void)
+{
+	enum { ADMINISTRATION = 3, MEMBER_RECORD = 0x38, MASK = 48, DATA = 56 };
+	struct ibv_qp *qp = new_qp(IBV_QPT_UD);
+	struct ibv_mr *mr = region(PAGE, ALL);
+	struct end own = end_of(qp, mr), group = { .gid.raw = { 0xff, 0x12, [15] = 7 } };
+	EQUAL(try_connect(qp, own), 0);
+
+	int fd = open_file();
+	struct packet p = get(add_agent(fd, ADMINISTRATION, 0), ADMINISTRATION, number_in(PORT_FILES "sm_lid"), MEMBER_RECORD, 1);
+	p.mad[2] = 2, p.mad[3] = SET;
+	/* Both GIDs, the Q_Key, traffic class, P_Key, service level, flow label and kind of member. */
+	memcpy(p.mad + MASK, &(uint64_t){ htobe64(0x130c7) }, 8);
+	memcpy(p.mad + DATA, &group.gid, 16), memcpy(p.mad + DATA + 16, &own.gid, 16);
+	memcpy(p.mad + DATA + 32, &(uint32_t){ htonl(QKEY) }, 4);
+	p.mad[DATA + 40] = p.mad[DATA + 41] = 0xff, p.mad[DATA + 48] = 1;
+	p = exchange(fd, p);
+	group.lid = p.mad[DATA + 36] << 8 | p.mad[DATA + 37];
+
+	if (serving) {
+		post_receive(qp, 0, (struct ibv_sge[]){ entry(mr, 0, PAGE) }, 1);
+		EQUAL(ibv_attach_mcast(qp, &group.gid, group.lid), 0);
+		CHECK(GOOD(next_on(cq)).slid != own.lid);
+		return;
+	}
+	/* The manager answers a join before it has set the switches' tables. */
+	struct ibv_ah_attr way = way_to(group);
+	struct ibv_send_wr wr = empty_send();
+	wr.wr.ud = (typeof(wr.wr.ud)){ .ah = MADE(ibv_create_ah(pd, &way)), .remote_qpn = 0xffffff, .remote_qkey = QKEY };
+	while (!poll(&(struct pollfd){ side_channel, POLLIN, 0 }, 1, 5)) GOOD(run(qp, wr));
+}
+
 MAIN(CASE(what_the_kernel_refuses_is_refused), CASE(the_old_header_and_a_blocking_read_work),
      CASE(a_request_nobody_answers_is_resent_and_times_out), CASE(a_long_response_reports_its_size_and_arrives_whole),
      CASE(thousands_of_responses_wait_for_a_slow_reader), CASE(issm_is_exclusive_and_shows_in_the_capabilities),
-     CASE(roce_counters))
+     CASE(roce_counters), CASE(one_way_route), CASE(joined_group))

@@ -1,9 +1,9 @@
 //! Nodes that need no topology and no subnet manager.
 
-use anyverbs_rig::{Cmd, Hosts, Pair, Process, Result, Subnet, perftest};
+use anyverbs_rig::{Cmd, Hosts, Process, Result, Subnet};
 
-use super::{field, hosts, run_between, tool};
-use crate::support::{assert_passed, assert_pingpong, case, passes};
+use super::{case_passes_between, field, hosts, run_between, tool};
+use crate::support::{assert_pingpong, passes};
 
 /// Keeps node `a` plugged in. The switch has LID 1, `a` has 2, and the next node gets 3.
 fn first_node(hosts: &Hosts) -> Result<Process> {
@@ -34,6 +34,7 @@ fn the_diagnostics_see_active_ports_by_lid_and_by_directed_route() -> Result<()>
         assert_eq!(field(&tool(&hosts, "b", line)?, name), value, "{line}");
     }
     for (line, text) in [
+        ("ibstatus", "100 Gb/sec (4X EDR)"),
         ("smpquery pkeys 2", "0xffff"),
         ("ibnetdiscover", "# \"a\" lid 2 4xEDR"),
         ("iblinkinfo", "Active/  LinkUp)==>       2    1[  ] \"a\""),
@@ -106,33 +107,33 @@ fn librdmacm_and_the_network_are_refused_with_the_reason() -> Result<()> {
     Ok(())
 }
 
-fn passes_between_nodes(name: &str) -> Result<()> {
-    let hosts = hosts()?;
-    let case = case(&hosts.stage, "subnet", name)?;
-    let server = hosts.server.on_node("server", case.clone().arg("serve"));
-    let client = hosts.client.on_node("client", case.arg(hosts.server.address()));
-    assert_passed(&Pair::run(&server, perftest::PORT, &client)?);
-    Ok(())
+fn passes_between_nodes(program: &str, name: &str) -> Result<()> {
+    case_passes_between(&hosts()?, ["server", "client"], program, name)
 }
 
 #[test]
 fn a_datagram_names_its_sender_by_lid_and_has_a_routing_header_only_if_asked() -> Result<()> {
-    passes_between_nodes("datagrams")
+    passes_between_nodes("subnet", "datagrams")
 }
 
 #[test]
 fn a_group_reaches_its_members_on_all_nodes() -> Result<()> {
-    passes_between_nodes("multicast")
+    passes_between_nodes("subnet", "multicast")
 }
 
 #[test]
 fn a_pulled_cable_raises_port_events_and_lets_no_byte_through() -> Result<()> {
-    passes_between_nodes("pulled_cable")
+    passes_between_nodes("subnet", "pulled_cable")
 }
 
 #[test]
 fn the_right_qp_at_the_wrong_lid_is_not_reached() -> Result<()> {
-    passes_between_nodes("wrong_lid")
+    passes_between_nodes("subnet", "wrong_lid")
+}
+
+#[test]
+fn a_write_with_no_way_back_for_its_acknowledgement_fails() -> Result<()> {
+    passes_between_nodes("umad", "one_way_route")
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod opensm;
 
 use anyverbs_rig::{Cmd, Hosts, Link, Output, Outputs, Pair, Result, perftest};
 
-use crate::support::ANYVERBS;
+use crate::support::{ANYVERBS, assert_passed, case};
 
 const FAT_TREE: &str = include_str!("../../../../../tests/topologies/fat-tree-64.topo");
 const CLUSTER: &str = include_str!("../../../../../tests/topologies/cluster.topo");
@@ -40,6 +40,15 @@ fn start_between(hosts: &Hosts, [server, client]: [&str; 2], line: &str) -> Resu
 
 fn run_between(hosts: &Hosts, nodes: [&str; 2], line: &str) -> Result<Outputs> {
     start_between(hosts, nodes, line)?.finish()
+}
+
+/// Runs a case of a C program with its serving end on the first node.
+fn case_passes_between(hosts: &Hosts, nodes: [&str; 2], program: &str, name: &str) -> Result<()> {
+    let case = case(&hosts.stage, program, name)?;
+    let server = hosts.server.on_node(nodes[0], case.clone().arg("serve"));
+    let client = hosts.client.on_node(nodes[1], case.arg(hosts.server.address()));
+    assert_passed(&Pair::run(&server, perftest::PORT, &client)?);
+    Ok(())
 }
 
 /// A topology's records in any order, without what a subnet manager assigns.

@@ -2,7 +2,10 @@
 
 use anyverbs_rig::{Cmd, Hosts, Result, SUBNET_UP, Subnet, perftest, wait_until};
 
-use super::{CLUSTER, FAT_TREE, field, hosts, lid_of, run_between, start_between, tool, wiring};
+use super::{
+    CLUSTER, FAT_TREE, case_passes_between, field, hosts, lid_of, run_between, start_between, tool,
+    wiring,
+};
 use crate::support::{assert_perftest, assert_pingpong};
 
 /// On the first leaf, and on the last.
@@ -151,9 +154,7 @@ fn a_group_that_is_joined_through_the_administrator_crosses_the_tree() -> Result
     let hosts = hosts()?;
     let _subnet = Subnet::up(&hosts, FAT_TREE)?;
     let _opensm = Subnet::manage(&hosts, "node0", "")?;
-    let outputs = run_between(&hosts, [SERVER, CLIENT], "ib_send_lat -F -e -c UD -g -n 50 -s 64")?;
-    assert_perftest(&outputs, &[64], 50);
-    Ok(())
+    case_passes_between(&hosts, [SERVER, CLIENT], "umad", "joined_group")
 }
 
 #[test]

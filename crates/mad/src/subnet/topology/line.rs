@@ -107,11 +107,11 @@ pub(super) fn parse(text: &str) -> Result<Line<'_>, String> {
         "switchguid" | "caguid" | "rtguid" | "routerguid" => {
             (setting(Setting::Guid, 64, rest), "a GUID in hexadecimal")
         }
-        _ => (None, "a line as `ibnetdiscover` prints it without options, or a # comment"),
+        _ => (None, "a # comment, or a node or link"),
     };
     line.ok_or_else(|| {
         let start: String = text.trim().replace('\t', " ").chars().take(QUOTED).collect();
-        format!("cannot read {start:?}; expected {form}")
+        format!("cannot read {start:?}; expected {form}, as `ibnetdiscover` prints without options")
     })
 }
 

@@ -112,6 +112,7 @@ fn what_is_no_topology_is_refused_with_the_form_that_was_expected() {
     assert_refused("[3]\t", "[37]\t", 13, "no port 37");
     assert_refused("Switch\t41", "# Switch\t41", 22, "no Switch or Ca line above");
     assert_refused("# Topology", "Topology", 2, "cannot read \"Topology file");
+    assert_refused("Ca\t1", "Ca\t: 0xb8599f0300d4e5f6 ports 1", 31, "prints without options");
     assert!(read("# nothing\n").unwrap_err().cause.contains("no Switch or Ca line"));
     let huge: String = (1..2000).map(|it| format!("Switch 254 \"S-{it:x}\"\n")).collect();
     assert_eq!(read(&huge).unwrap_err().line, MOST_PORTS / 254 + 1);
@@ -129,6 +130,8 @@ fn a_node_is_found_by_description_or_by_a_guid_in_any_spelling() {
         subnet.adapter("head"),
         Err(NameError::Unknown("head".into(), "\"head HCA-1\"".into()))
     );
+    let hints = subnet.adapter("MT4099").unwrap_err().to_string();
+    assert_eq!(hints.matches("ConnectX3").count(), 1, "{hints}");
     let twins = subnet.adapter("MT4099 ConnectX3 Mellanox Technologies").unwrap_err().to_string();
     assert!(twins.ends_with("0x0002c90300aa0010, 0x0002c90300aa0020"), "{twins}");
     assert!(matches!(subnet.adapter("S-1c34da0300c0ffee"), Err(NameError::NotAnAdapter(_))));
