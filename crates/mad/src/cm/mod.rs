@@ -158,7 +158,7 @@ impl Cm {
     ) -> Result<(), Dropped> {
         self.manager.layer.handle_datagram(now, address, origin, payload)?;
         match self.manager.advance(now)? {
-            Some(request) => self.on_request(&request),
+            Some(request) => self.on_request(now, &request),
             None => Ok(()),
         }
     }
