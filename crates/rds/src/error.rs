@@ -79,7 +79,7 @@ impl From<io::Error> for Error {
 }
 
 /// An error of the device, or of reaching a server, tells the user what to change.
-pub(crate) fn of_device(error: impl Into<anyverbs_device::Error>) -> Error {
+pub fn of_device(error: impl Into<anyverbs_device::Error>) -> Error {
     let error = error.into();
     Error::advice(Errno::from_raw_os_error(error.errno()), error)
 }

@@ -50,10 +50,11 @@ pub use socket::{Received, Socket, Stack};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{Handle, Limit, Line, Manner, Sending, Sink, Switch, blocks};
+    pub use crate::error::of_device;
     pub use crate::info::*;
     pub use crate::protocol::MAX_MESSAGE;
     pub use crate::protocol::message::{Action, Operation, Vector};
-    pub use crate::service::{RINGS, serve};
+    pub use crate::service::{MOST_COOKIES, RINGS, serve};
     pub use crate::shared::mapped;
     pub use crate::shared::queue::Window;
     pub use crate::shared::records::{Datagram, Notice};

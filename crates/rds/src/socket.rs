@@ -171,8 +171,7 @@ impl Socket {
     }
 
     /// Sets how many bytes may await acknowledgement, which is also the longest datagram; and
-    /// beyond how many unread ones the port is congested. The kernel's ceilings for `SO_SNDBUF` and
-    /// `SO_RCVBUF` apply, and 4 MiB.
+    /// beyond how many unread ones the port is congested. Each is at most 4 MiB.
     pub fn set_limits(&self, send: u32, receive: u32) -> Result<()> {
         self.handle.set_limit(self.fd.as_fd(), Limit::Send, send)?;
         self.handle.set_limit(self.fd.as_fd(), Limit::Receive, receive)

@@ -19,6 +19,8 @@ use crate::{Error, Result, Transport};
 
 /// How the name of every socket's descriptor begins. Its id follows.
 const NAME: &[u8] = b"anyverbs-rds-socket/";
+/// Linux's smallest send limit. Its smallest receive limit is half of that.
+const LEAST_LIMIT: u64 = 2304;
 /// The pages that an unaligned MiB touches.
 const MOST_PAGES: u64 = 257;
 
@@ -59,38 +61,12 @@ pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
-fn pair(flags: SocketFlags) -> Result<(OwnedFd, OwnedFd)> {
-    net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).map_err(os)
-}
-
 impl Limit {
     fn word(self) -> Word {
         match self {
             Self::Send => Word::SendLimit,
             Self::Receive => Word::ReceiveLimit,
         }
-    }
-
-    /// Asks the kernel, which knows the default and the ceiling, what setting it would give.
-    fn of(self, socket: &OwnedFd, wanted: Option<u32>) -> Result<u64> {
-        type Accessors = (
-            fn(&OwnedFd, usize) -> rustix::io::Result<()>,
-            fn(&OwnedFd) -> rustix::io::Result<usize>,
-        );
-        let (set, get): Accessors = match self {
-            Self::Send => (
-                |it, size| sockopt::set_socket_send_buffer_size(it, size),
-                |it| sockopt::socket_send_buffer_size(it),
-            ),
-            Self::Receive => (
-                |it, size| sockopt::set_socket_recv_buffer_size(it, size),
-                |it| sockopt::socket_recv_buffer_size(it),
-            ),
-        };
-        wanted
-            .map_or(Ok(()), |wanted| set(socket, MAX_LIMIT.min(wanted.into()) as usize))
-            .map_err(os)?;
-        Ok(MAX_LIMIT.min(get(socket).map_err(os)? as u64 / 2))
     }
 }
 
@@ -107,10 +83,14 @@ impl Switch {
 impl Handle {
     /// Makes a socket, and returns it with its descriptor, which is closed on `exec`.
     pub fn create(line: Arc<Line>) -> Result<(Self, OwnedFd)> {
-        let (near, far) = pair(SocketFlags::CLOEXEC)?;
-        let (send_limit, receive_limit) =
-            (Limit::Send.of(&near, None)?, Limit::Receive.of(&near, None)?);
-        Limit::Send.of(&near, Some(0))?;
+        let (near, far) =
+            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+                .map_err(os)?;
+        // The host's defaults, which the kernel reports doubled.
+        let limit = |size: usize| MAX_LIMIT.min(size as u64 / 2);
+        let send_limit = limit(sockopt::socket_send_buffer_size(&near).map_err(os)?);
+        let receive_limit = limit(sockopt::socket_recv_buffer_size(&near).map_err(os)?);
+        sockopt::set_socket_send_buffer_size(&near, 0).map_err(os)?;
         // The service keeps the top byte for itself.
         let id = anyverbs_sys::random() >> 8;
         let name = [NAME, format!("{id:x}").as_bytes()].concat();
@@ -217,10 +197,14 @@ impl Handle {
         self.block().map(|block| block.get(limit.word()))
     }
 
-    /// Sets a limit, as far as the kernel would for a socket of its own.
+    /// Sets a limit, within bounds. The kernel's ceiling, which only root can raise, is not one.
     pub fn set_limit(&self, fd: BorrowedFd<'_>, limit: Limit, bytes: u32) -> Result<()> {
         let block = self.block()?;
-        block.set(limit.word(), limit.of(&pair(SocketFlags::CLOEXEC)?.0, Some(bytes))?);
+        let least = match limit {
+            Limit::Send => LEAST_LIMIT,
+            Limit::Receive => LEAST_LIMIT / 2,
+        };
+        block.set(limit.word(), u64::from(bytes).clamp(least, MAX_LIMIT));
         block.refresh(self.line.locker, Some(fd));
         block.area().wake();
         Ok(())

@@ -13,7 +13,8 @@ use crate::error::of_device;
 use crate::protocol::message::Message;
 use crate::{Error, Result};
 
-const MOST_REGIONS: usize = 1 << 18;
+/// The registrations of all processes together.
+pub const MOST_COOKIES: usize = 1 << 18;
 const UNKNOWN: Error = Error::new(Errno::INVAL, "the cookie is not one of this socket's");
 
 struct Registration {
@@ -47,7 +48,7 @@ impl Memory {
         once: bool,
         network: Option<Rc<Network>>,
     ) -> Result<u32> {
-        if self.registered.len() == MOST_REGIONS {
+        if self.registered.len() == MOST_COOKIES {
             return Err(Error::new(Errno::NOMEM, "the host has its limit of 262,144 cookies"));
         }
         loop {

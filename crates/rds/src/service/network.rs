@@ -26,23 +26,35 @@ const MOST_LINKS: usize = 1024;
 const RACE: Duration = Duration::from_millis(100);
 
 pub struct Network {
-    pub name: String,
     pub adapter: Adapter,
     /// Its addresses, each with its listener or why it has none: the kernel's RDS may have the port.
     pub addresses: Vec<(IpAddr, io::Result<TcpListener>)>,
 }
 
+impl Network {
+    pub fn listener(&self, ip: IpAddr) -> Option<&io::Result<TcpListener>> {
+        self.addresses.iter().find(|(own, _)| *own == ip).map(|(_, listener)| listener)
+    }
+}
+
 impl Service {
-    /// The network on an interface, which is opened when the first socket is bound there.
-    pub(super) fn network(&mut self, config: &Config, addresses: &[IpAddr]) -> Result<Rc<Network>> {
-        let name = config.net.clone().unwrap_or_default();
-        if let Some(network) = self.networks.iter().find(|network| network.name == name) {
+    /// The network that has `ip`. When the first socket is bound there, one is opened for all of the
+    /// interface's `addresses` that have none yet: some may have been added since the last.
+    pub(super) fn network(
+        &mut self,
+        config: &Config,
+        ip: IpAddr,
+        mut addresses: Vec<IpAddr>,
+    ) -> Result<Rc<Network>> {
+        let having = |ip| self.networks.iter().find(|network| network.listener(ip).is_some());
+        if let Some(network) = having(ip) {
             return Ok(network.clone());
         }
+        addresses.retain(|&ip| having(ip).is_none());
         let adapter = Adapter::open(config).map_err(of_device)?;
         addresses.iter().try_for_each(|&ip| adapter.listen(ip)).map_err(of_device)?;
         let addresses = addresses.iter().map(|&ip| (ip, tcp::listen(ip))).collect();
-        let network = Rc::new(Network { name, adapter, addresses });
+        let network = Rc::new(Network { adapter, addresses });
         let (epoll, index) = (self.epoll.as_fd(), self.networks.len() as u64);
         Source::Manager.watch(epoll, &network.adapter.ready, index, EventFlags::IN)?;
         Source::Completions.watch(epoll, &*network.adapter.notifier, index, EventFlags::IN)?;

@@ -117,9 +117,10 @@ impl Service {
         // A link-local address means nothing without its scope, which RDS's headers lack.
         let usable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
         let outward: Vec<_> = port.network().iter().map(|own| own.ip).filter(usable).collect();
-        let network = outward.contains(&ip).then(|| self.network(config, &outward)).transpose()?;
-        let listener = network.iter().flat_map(|it| &it.addresses).find(|(own, _)| *own == ip);
-        if let (Some(Transport::Tcp), Some((_, Err(error)))) = (chosen, listener) {
+        let network =
+            outward.contains(&ip).then(|| self.network(config, ip, outward)).transpose()?;
+        let listener = network.as_ref().and_then(|it| it.listener(ip));
+        if let (Some(Transport::Tcp), Some(Err(error))) = (chosen, listener) {
             let why = format!(
                 "cannot listen on TCP port {} of {ip}, which the kernel's RDS or another fabric may have: {error}",
                 tcp::PORT
