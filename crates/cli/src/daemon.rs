@@ -7,6 +7,11 @@ use anyverbs_daemon::{Daemon, Until};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub fn serve() -> anyhow::Result<()> {
+    Ok(Daemon::run(detach()?.as_fd(), Until::Idle)?)
+}
+
+/// Makes this process a server that is independent of its first client, and returns its listener.
+pub fn detach() -> anyhow::Result<std::io::Stdin> {
     let input = std::io::stdin();
     ensure!(
         rustix::net::sockopt::socket_acceptconn(&input) == Ok(true),
@@ -21,5 +26,5 @@ pub fn serve() -> anyhow::Result<()> {
     std::env::set_current_dir("/")?;
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
-    Ok(Daemon::run(input.as_fd(), Until::Idle)?)
+    Ok(input)
 }

@@ -8,6 +8,7 @@ mod daemon;
 mod env;
 mod fabric;
 mod library;
+mod rds;
 mod reach;
 mod run;
 mod settings;
@@ -39,6 +40,12 @@ enum Command {
     Cat(cat::Cat),
     /// Load, show or recable a virtual InfiniBand fabric
     Fabric(fabric::Subnet),
+    /// Ping, inspect or stress Reliable Datagram Sockets
+    #[command(subcommand)]
+    Rds(rds::Rds),
+    /// Serve the RDS of the fabric whose socket is standard input
+    #[command(hide = true)]
+    RdsService,
     /// Serve the fabric whose socket is standard input
     #[command(hide = true)]
     Daemon,
@@ -65,6 +72,8 @@ extern "C" fn main() -> c_int {
         Command::Wait(wait) => wait.run(),
         Command::Cat(cat) => cat.run().map(|()| 0),
         Command::Fabric(subnet) => subnet.run().map(|()| 0),
+        Command::Rds(rds) => rds.run(),
+        Command::RdsService => rds::serve().map(|()| 0),
         Command::Daemon => daemon::serve().map(|()| 0),
     };
     outcome.unwrap_or_else(|error| {

@@ -26,19 +26,23 @@ pub fn known_bits<T: Into<u64>>(mask: T, known: T, what: &'static str) -> Result
 /// The errno of an error, which is also printed if its cure is the user's.
 #[cold]
 pub fn tell(error: Error) -> c_int {
-    /// Programs try again, or try for each of many QPs. Once is enough to read it.
-    static LAST_TOLD: AtomicU64 = AtomicU64::new(0);
     if error.concerns_the_user() {
-        let message = error.to_string();
-        let digest = std::hash::BuildHasher::hash_one(
-            &std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new(),
-            &message,
-        );
-        if LAST_TOLD.swap(digest, Relaxed) != digest {
-            anyverbs_device::report(message);
-        }
+        tell_once(&error);
     }
     error.errno()
+}
+
+/// Programs try again, or try for each of many QPs. Once is enough to read it.
+pub fn tell_once(error: &dyn std::fmt::Display) {
+    static LAST_TOLD: AtomicU64 = AtomicU64::new(0);
+    let message = error.to_string();
+    let digest = std::hash::BuildHasher::hash_one(
+        &std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new(),
+        &message,
+    );
+    if LAST_TOLD.swap(digest, Relaxed) != digest {
+        anyverbs_device::report(message);
+    }
 }
 
 /// Runs a verb. A failure's errno is both set and returned.

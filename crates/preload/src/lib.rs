@@ -15,6 +15,7 @@ mod interfaces;
 mod loader;
 mod object;
 mod process;
+mod rds;
 mod signals;
 mod ucma;
 mod umad;

@@ -20,7 +20,7 @@ const LIFETIME: &str = "900";
 /// Longer than the script's own limit, so that a failed boot shows the guest's console.
 const BOOT_LIMIT: Duration = Duration::from_secs(150);
 
-/// One booted guest and the host beside it. It holds a [`Turn`] for as long as it lives.
+/// Booted guests and the host beside them. It holds a [`Turn`] for as long as it lives.
 #[derive(Debug)]
 pub struct Lab {
     /// Our end of the guest's network.
@@ -35,7 +35,7 @@ impl Lab {
     pub const SCRIPT: &str =
         concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/kernel-peer/kernel-peer");
 
-    /// The guest's IPv4 address.
+    /// The first guest's IPv4 address.
     pub const GUEST_ADDRESS: &str = "10.77.0.2";
 
     /// The index of that address in the guest's GID table.
@@ -43,6 +43,11 @@ impl Lab {
 
     /// Boots a guest, with the `anyverbs` binary at the given path for the host's side.
     pub fn boot(anyverbs: impl AsRef<Path>) -> Result<Self> {
+        Self::boot_several(anyverbs, 1)
+    }
+
+    /// Boots this many guests, whose addresses follow each other.
+    pub fn boot_several(anyverbs: impl AsRef<Path>, guests: u8) -> Result<Self> {
         let turn = Turn::take()?;
         let stage = Stage::new()?;
         let host = Host {
@@ -54,14 +59,19 @@ impl Lab {
         // Made before the boot, so that half a lab is taken down too.
         let lab = Self { host, stage, _turn: turn };
         let up = lab.script().env("KP_LIFETIME", LIFETIME).args(["up", lab.name()]);
-        let output = up.spawn()?.wait_within(BOOT_LIMIT)?;
+        let output = up.arg(guests.to_string()).spawn()?.wait_within(BOOT_LIMIT)?;
         ensure!(output.succeeded(), "no guest; `cargo xtask test` prepares one\n{output}");
         Ok(lab)
     }
 
-    /// Makes `cmd` run in the guest, as root, on Soft-RoCE.
+    /// Makes `cmd` run in the first guest, as root, on Soft-RoCE.
     pub fn in_guest(&self, cmd: Cmd) -> Cmd {
-        cmd.at(Place::Guest(self.name().to_owned()))
+        self.in_guest_number(1, cmd)
+    }
+
+    /// Makes it run in any guest. They count from 1.
+    pub fn in_guest_number(&self, guest: u8, cmd: Cmd) -> Cmd {
+        cmd.at(Place::Guest(self.name().to_owned(), guest))
     }
 
     fn name(&self) -> &str {
@@ -81,7 +91,9 @@ impl Drop for Lab {
     }
 }
 
-/// The words that run a command in the guest of the lab called `name`.
-pub(crate) fn launcher(name: &str) -> Vec<OsString> {
-    ["env", &format!("KP_LAB={name}"), Lab::SCRIPT, "run"].map(OsString::from).into()
+/// The words that run a command in a guest of the lab called `name`.
+pub(crate) fn launcher(name: &str, guest: u8) -> Vec<OsString> {
+    ["env", &format!("KP_LAB={name}"), Lab::SCRIPT, "run", "-g", &guest.to_string()]
+        .map(OsString::from)
+        .into()
 }

@@ -25,6 +25,7 @@ mod pair;
 pub mod perftest;
 mod place;
 mod process;
+pub mod qperf;
 mod stage;
 mod subnet;
 mod turn;

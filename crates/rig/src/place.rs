@@ -16,8 +16,8 @@ pub(crate) enum Place {
     Here,
     /// The network namespace of this name.
     Namespace(String),
-    /// The guest of the kernel-peer lab of this name.
-    Guest(String),
+    /// The guest of this number in the kernel-peer lab of this name.
+    Guest(String, u8),
 }
 
 impl Place {
@@ -26,7 +26,7 @@ impl Place {
         match self {
             Self::Here => Vec::new(),
             Self::Namespace(name) => ["ip", "netns", "exec", name].map(OsString::from).into(),
-            Self::Guest(name) => lab::launcher(name),
+            Self::Guest(name, guest) => lab::launcher(name, *guest),
         }
     }
 
@@ -36,7 +36,7 @@ impl Place {
         let table = match self {
             Self::Here => own_tcp_table()?,
             Self::Namespace(name) => namespace::enter(name, own_tcp_table)??,
-            Self::Guest(_) => {
+            Self::Guest(..) => {
                 Cmd::line("cat /proc/net/tcp /proc/net/tcp6").at(self.clone()).run()?.stdout
             }
         };

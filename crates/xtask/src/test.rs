@@ -21,6 +21,7 @@ const PACKAGES: &[&str] = &[
     "python3-pyverbs",
     "rdmacm-utils",
     "qemu-system-x86",
+    "qperf",
     "valgrind",
 ];
 
@@ -44,7 +45,7 @@ pub fn run(args: &[OsString]) -> Result<()> {
     shell::run(cargo.args(args))
 }
 
-fn prepare_guest() -> Result<()> {
+pub fn prepare_guest() -> Result<()> {
     // Asked as root, because the cache that the tests will use is root's.
     let is_ready = r#"test -f "${XDG_CACHE_HOME:-$HOME/.cache}/kernel-peer/initramfs""#;
     if shell::succeeds(shell::as_root("sh").args(["-c", is_ready]))? {

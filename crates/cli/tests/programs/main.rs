@@ -46,5 +46,6 @@ mod options;
 mod perftest;
 mod pingpong;
 mod pyverbs;
+mod rds;
 mod support;
 mod verbs;

@@ -1,10 +1,11 @@
-//! Calls on a descriptor, which may be a connection manager's channel or a file of MAD agents.
+//! Calls on a descriptor, which may be a connection manager's channel, a file of MAD agents or an
+//! RDS socket.
 
 use std::ffi::{c_int, c_ulong};
 
 use super::{missing, next};
 use crate::boundary::array;
-use crate::{ucma, umad};
+use crate::{rds, ucma, umad};
 
 // glibc's other names, which need no lookup and so are safe in a signal handler. All are points
 // at which a thread can be cancelled.
@@ -22,6 +23,8 @@ unsafe extern "C-unwind" fn write(fd: c_int, bytes: *const u8, length: usize) ->
             ucma::write(fd, array(bytes, length))
         } else if umad::FILES.has(fd) {
             umad::write(fd, array(bytes, length))
+        } else if let Some(socket) = rds::Socket::of(fd) {
+            socket.write()
         } else {
             __write(fd, bytes, length)
         }
@@ -34,6 +37,8 @@ unsafe extern "C-unwind" fn read(fd: c_int, bytes: *mut u8, length: usize) -> is
     unsafe {
         if umad::FILES.has(fd) && !bytes.is_null() {
             umad::read(fd, std::slice::from_raw_parts_mut(bytes, length))
+        } else if let Some(socket) = rds::Socket::of(fd) {
+            socket.read(bytes, length)
         } else {
             __read(fd, bytes, length)
         }
@@ -63,6 +68,7 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> c_
     // SAFETY: the contract is the same, and the system call is all that libc's function makes.
     unsafe {
         let ours = umad::FILES.has(fd).then(|| umad::ioctl(fd, request as u32, argument)).flatten();
+        let ours = ours.or_else(|| rds::ioctl(fd, request, argument));
         ours.unwrap_or_else(|| libc::syscall(libc::SYS_ioctl, fd, request, argument) as c_int)
     }
 }
@@ -71,8 +77,11 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> c_
 unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
     ucma::CHANNELS.release(fd);
     umad::FILES.release(fd);
+    let socket = rds::Socket::of(fd);
     // SAFETY: the contract is the same.
-    unsafe { __close(fd) }
+    let status = unsafe { __close(fd) };
+    socket.into_iter().for_each(rds::Socket::on_closed);
+    status
 }
 
 /// librdmacm accepts only a character device, and on a machine with a real one only its number.

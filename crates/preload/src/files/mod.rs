@@ -36,7 +36,7 @@ pub(crate) fn find(found: &std::sync::atomic::AtomicUsize, name: &str) -> usize 
 }
 
 /// What a hook returns if libc lacks the function that it stands before.
-fn missing<T>(failure: T) -> T {
+pub(crate) fn missing<T>(failure: T) -> T {
     crate::boundary::set_errno(libc::ENOSYS);
     failure
 }

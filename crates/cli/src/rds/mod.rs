@@ -1,0 +1,87 @@
+//! `anyverbs rds`: what rds-tools would give, and the service behind the sockets.
+
+mod info;
+mod ping;
+mod stress;
+
+use std::ffi::c_int;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
+
+use anyhow::Context;
+use anyverbs_device::Config;
+use anyverbs_rds::{Socket, Stack};
+
+use crate::Fabric;
+
+#[derive(clap::Subcommand)]
+pub enum Rds {
+    /// Time the answers of a host's RDS to pings
+    Ping(ping::Ping),
+    /// Print a fabric's RDS sockets, connections, queued messages and counters
+    Info(info::Info),
+    /// Send numbered datagrams, RDMA and atomics to a server, and verify every byte
+    Stress(stress::Stress),
+}
+
+impl Rds {
+    pub fn run(self) -> anyhow::Result<c_int> {
+        match self {
+            Self::Ping(ping) => ping.run(),
+            Self::Info(info) => info.print().map(|()| 0),
+            Self::Stress(stress) => stress.run().map(|()| 0),
+        }
+    }
+}
+
+pub fn serve() -> anyhow::Result<()> {
+    let (listener, program) = (crate::daemon::detach()?, std::env::current_exe()?);
+    Ok(anyverbs_rds::internal::serve(listener.as_fd(), Some(program))?)
+}
+
+/// Where a socket of ours is.
+#[derive(clap::Args)]
+struct Local {
+    /// Reach other hosts on this interface
+    #[arg(long, value_name = "IFACE", env = Config::NET)]
+    net: Option<String>,
+
+    #[command(flatten)]
+    fabric: Fabric,
+
+    /// Bind to this address of this host
+    #[arg(long, short = 'I', value_name = "ADDRESS")]
+    bind: Option<IpAddr>,
+
+    /// Reach other hosts by TCP, in place of RDMA
+    #[arg(long)]
+    tcp: bool,
+}
+
+impl Local {
+    fn config(&self) -> anyhow::Result<Config> {
+        let program = Some(std::env::current_exe().context("cannot find this program's own file")?);
+        let net = self.net.clone().filter(|net| !net.is_empty());
+        Ok(Config { fabric: self.fabric.name.clone(), net, program, ..Config::default() })
+    }
+
+    /// Opens a socket that can reach `peer`; with none, one on the address of GID 0.
+    fn open(&self, peer: Option<IpAddr>, port: u16) -> anyhow::Result<(Stack, Socket)> {
+        let config = self.config()?;
+        let own = anyverbs_device::Port::new(&config)?;
+        let ip = match (self.bind, peer) {
+            (Some(ip), _) => ip,
+            (None, None) => own.gids()[0].gid.ip(),
+            (None, Some(peer)) if own.is_local(peer.into()) => peer,
+            (None, Some(peer)) => {
+                // Connecting a UDP socket asks the kernel for its route, and sends nothing.
+                let probe = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+                probe.connect((peer, 1)).with_context(|| format!("there is no route to {peer}"))?;
+                probe.local_addr()?.ip()
+            }
+        };
+        let (stack, address) = (Stack::with(&config)?, SocketAddr::new(ip, port));
+        let socket = if self.tcp { stack.bind_tcp(address) } else { stack.bind(address) };
+        Ok((stack, socket.with_context(|| format!("cannot bind to {address}"))?))
+    }
+}

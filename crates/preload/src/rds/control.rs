@@ -1,0 +1,230 @@
+//! The control messages of `sendmsg`, as `<linux/rds.h>` has them.
+
+use anyverbs_rds::internal::{Action, Handle, MAX_MESSAGE, Operation, Sending, Switch, Vector};
+use anyverbs_rds::{Atomic, Cookie, Error, Result};
+use rustix::io::Errno;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::refuse;
+use super::user::Pointer;
+
+pub const SOL_RDS: i32 = 276;
+
+const RDMA_ARGS: i32 = 1;
+pub const RDMA_DEST: i32 = 2;
+const RDMA_MAP: i32 = 3;
+const ATOMIC_FADD: i32 = 6;
+const ATOMIC_CSWP: i32 = 7;
+const MASKED_ATOMIC_FADD: i32 = 8;
+const MASKED_ATOMIC_CSWP: i32 = 9;
+const ZCOPY_COOKIE: i32 = 12;
+
+const READWRITE: u64 = 0x01;
+const FENCE: u64 = 0x02;
+const USE_ONCE: u64 = 0x08;
+const NOTIFY_ME: u64 = 0x20;
+const SILENT: u64 = 0x40;
+
+pub const MOST_VECTORS: usize = 1024;
+
+/// `cmsghdr`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Head {
+    pub length: usize,
+    pub level: i32,
+    pub kind: i32,
+}
+
+/// `rds_get_mr_args`.
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct MapArgs {
+    memory: Pointer,
+    length: usize,
+    cookie: Pointer,
+    flags: u64,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct RdmaArgs {
+    cookie: u64,
+    offset: u64,
+    room: u64,
+    vectors: Pointer,
+    count: usize,
+    flags: u64,
+    token: u64,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct AtomicArgs {
+    cookie: u64,
+    local: u64,
+    offset: u64,
+    operands: [u64; 4],
+    flags: u64,
+    token: u64,
+}
+
+impl MapArgs {
+    pub fn register(self, handle: &Handle) -> Result<Cookie> {
+        handle.check_rdma()?;
+        let memory = self.memory.region(self.length).or_else(|_| refuse(Errno::INVAL))?;
+        let cookie = handle.register(&memory, self.flags & USE_ONCE != 0)?;
+        if !self.cookie.is_null() {
+            self.cookie.write(&cookie.0).inspect_err(|_| drop(handle.free(cookie)))?;
+        }
+        Ok(cookie)
+    }
+}
+
+fn operation(
+    action: Action,
+    [cookie, offset, flags, token]: [u64; 4],
+    local: &[Vector],
+) -> Result<Operation> {
+    for &[address, length] in local {
+        let range = Pointer(address).region(length as usize)?;
+        range.populate(action != Action::Write).map_err(|_| Error::FAULT)?;
+    }
+    let [notify, silent, fence] = [NOTIFY_ME, SILENT, FENCE].map(|flag| flags & flag != 0);
+    let (length, vectors) =
+        (local.iter().map(|[_, length]| length).sum::<u64>() as u32, local.len() as u16);
+    Ok(Operation {
+        action,
+        cookie: Cookie(cookie),
+        offset,
+        length,
+        vectors,
+        token,
+        notify,
+        silent,
+        fence,
+    })
+}
+
+impl RdmaArgs {
+    fn check(&self, room: &mut [Vector]) -> Result<Operation> {
+        if self.count > MOST_VECTORS || self.room > MAX_MESSAGE as u64 {
+            return refuse(Errno::MSGSIZE);
+        }
+        let local = &mut room[..self.count];
+        self.vectors.read_into(local.as_mut_bytes())?;
+        let add = |sum: u64, &[address, length]: &Vector| {
+            address.checked_add(length).filter(|_| length > 0).and(sum.checked_add(length))
+        };
+        if !local.iter().try_fold(0, add).is_some_and(|total| (1..=self.room).contains(&total)) {
+            return refuse(Errno::INVAL);
+        }
+        let action = if self.flags & READWRITE != 0 { Action::Write } else { Action::Read };
+        operation(action, [self.cookie, self.offset, self.flags, self.token], local)
+    }
+}
+
+impl AtomicArgs {
+    fn check(&self, kind: i32) -> Result<Operation> {
+        let [first, second, compare_mask, swap_mask] = self.operands;
+        let atomic = match kind {
+            ATOMIC_FADD => Atomic::FetchAdd(first),
+            ATOMIC_CSWP => Atomic::CompareSwap { compare: first, swap: second },
+            MASKED_ATOMIC_FADD => Atomic::MaskedFetchAdd { add: first, no_carry: second },
+            _ => {
+                Atomic::MaskedCompareSwap { compare: first, swap: second, compare_mask, swap_mask }
+            }
+        };
+        if !self.local.is_multiple_of(8) {
+            return Err(Error::FAULT);
+        }
+        operation(
+            Action::Atomic(atomic),
+            [self.cookie, self.offset, self.flags, self.token],
+            &[[self.local, 8]],
+        )
+    }
+}
+
+/// What a message's control messages ask for. Each kind can be there once.
+#[derive(Default)]
+struct Asked {
+    rdma: Option<RdmaArgs>,
+    atomic: Option<(i32, AtomicArgs)>,
+    cookie: Option<std::result::Result<u64, MapArgs>>,
+    zerocopy: Option<u32>,
+}
+
+impl Asked {
+    fn read(control: Pointer, length: usize) -> Result<Self> {
+        let (mut asked, mut at) = (Self::default(), 0);
+        while length.saturating_sub(at) >= size_of::<Head>() {
+            let head: Head = control.add(at).read()?;
+            if !(size_of::<Head>()..=length - at).contains(&head.length) {
+                return refuse(Errno::INVAL);
+            }
+            let (body, size) =
+                (control.add(at + size_of::<Head>()), head.length - size_of::<Head>());
+            let invalid = match head.kind {
+                _ if head.level != SOL_RDS => false,
+                RDMA_ARGS => asked.rdma.replace(body.read_sized(size)?).is_some(),
+                RDMA_DEST => asked.cookie.replace(Ok(body.read_sized(size)?)).is_some(),
+                RDMA_MAP => asked.cookie.replace(Err(body.read_sized(size)?)).is_some(),
+                ATOMIC_FADD..=MASKED_ATOMIC_CSWP => {
+                    asked.atomic.replace((head.kind, body.read_sized(size)?)).is_some()
+                }
+                ZCOPY_COOKIE => asked.zerocopy.replace(body.read_sized(size)?).is_some(),
+                _ => true,
+            };
+            let operates = asked.rdma.is_some() || asked.atomic.is_some();
+            if invalid || (operates && (asked.cookie.is_some() || asked.zerocopy.is_some())) {
+                return refuse(Errno::INVAL);
+            }
+            at += head.length.next_multiple_of(8);
+        }
+        Ok(asked)
+    }
+}
+
+/// Adds what the control messages ask for to a message, and has `send` send it.
+#[inline(never)]
+pub fn send_with(
+    handle: &Handle,
+    (control, length): (Pointer, usize),
+    flags: i32,
+    message: Sending<'_>,
+    send: impl FnOnce(&Sending<'_>) -> Result<()>,
+) -> Result<()> {
+    handle.check_send(message.to, message.length)?;
+    if length > i32::MAX as usize {
+        return refuse(Errno::NOBUFS);
+    }
+    let Asked { rdma, atomic, cookie, zerocopy } = Asked::read(control, length)?;
+    let lends =
+        flags & libc::MSG_ZEROCOPY != 0 && handle.switch(Switch::Zerocopy)? && message.length > 0;
+    if lends && handle.check_rdma().is_ok() {
+        return refuse(Errno::OPNOTSUPP);
+    }
+    if zerocopy.is_some() && !lends {
+        return refuse(Errno::INVAL);
+    }
+
+    let mut vectors = [[0; 2]; MOST_VECTORS + 1];
+    let rdma = rdma.map(|args| args.check(&mut vectors)).transpose()?;
+    let count = rdma.map_or(0, |it| usize::from(it.vectors));
+    vectors[count] = [atomic.as_ref().map_or(0, |(_, args)| args.local), 8];
+    let atomic = atomic.map(|(kind, args)| args.check(kind)).transpose()?;
+    let vectors = &vectors[..count + usize::from(atomic.is_some())];
+    let message = Sending { operations: [rdma, atomic], vectors, zerocopy, ..message };
+    let with = |cookie| send(&Sending { cookie, ..message });
+    match cookie {
+        None => with(None),
+        Some(Ok(given)) => {
+            handle.check_cookie(Cookie(given)).and_then(|()| with(Some(Cookie(given))))
+        }
+        Some(Err(args)) => {
+            let made = args.register(handle)?;
+            with(Some(made)).inspect_err(|_| drop(handle.free(made)))
+        }
+    }
+}

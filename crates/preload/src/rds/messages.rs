@@ -1,0 +1,310 @@
+//! `sendmsg` and `recvmsg`, which all other ways to send and receive become.
+
+use std::ffi::c_int;
+
+use anyverbs_device::Device;
+use anyverbs_rds::internal::{Datagram, Handle, Manner, Notice, Sending, Sink, Window, blocks};
+use anyverbs_rds::{Error, Result};
+use anyverbs_sys::memory::{Fault, Region};
+use rustix::io::Errno;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::control::{self, Head, MOST_VECTORS, RDMA_DEST, SOL_RDS};
+use super::user::Pointer;
+use super::{Socket, guarded, refuse};
+use crate::boundary::set_errno;
+use crate::files::next;
+
+const RDMA_STATUS: i32 = 4;
+const CONG_UPDATE: i32 = 5;
+const RXPATH_LATENCY: i32 = 11;
+const ZCOPY_COMPLETION: i32 = 13;
+
+/// `msghdr`.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Message {
+    pub name: Pointer,
+    pub name_length: u32,
+    pub _after_name: u32,
+    pub vectors: Pointer,
+    pub count: usize,
+    pub control: Pointer,
+    pub control_length: usize,
+    pub flags: i32,
+    pub _after_flags: u32,
+}
+
+impl Message {
+    /// One with this single `iovec`.
+    pub fn of(vector: &mut [u64; 2]) -> Self {
+        Self { vectors: Pointer::to(vector), count: 1, ..Self::default() }
+    }
+
+    fn buffers(&self) -> Result<impl Iterator<Item = Result<(Pointer, usize)>>> {
+        if self.count > MOST_VECTORS {
+            return refuse(Errno::MSGSIZE);
+        }
+        Ok((0..self.count).map(|index| match self.vectors.add(16 * index).read::<[u64; 2]>()? {
+            [_, length] if length > isize::MAX as u64 => refuse(Errno::INVAL),
+            [start, length] => Ok((Pointer(start), length as usize)),
+        }))
+    }
+
+    /// Has `copy` move up to `most` bytes, buffer by buffer, and returns how many that was.
+    fn copy(
+        &self,
+        most: usize,
+        copy: impl Fn(usize, &Region) -> std::result::Result<(), Fault>,
+    ) -> Result<usize> {
+        self.buffers()?.try_fold(0, |done, buffer| {
+            let (start, length) = buffer?;
+            let length = length.min(most - done);
+            copy(done, &start.region(length)?).map_or(Err(Error::FAULT), |()| Ok(done + length))
+        })
+    }
+}
+
+/// A receive's buffers, as they are filled.
+struct Receiver<'a> {
+    handle: &'a Handle,
+    given: &'a Message,
+    flags: c_int,
+    /// What the program gets back.
+    filled: Message,
+    length: usize,
+}
+
+impl Receiver<'_> {
+    fn room(&self) -> usize {
+        let all = if self.given.control.is_null() { 0 } else { self.given.control_length };
+        all - self.filled.control_length
+    }
+
+    /// Adds a control message, or as much of it as fits.
+    fn add(&mut self, kind: i32, body: &[u64], size: usize) -> Result<()> {
+        let (room, whole) = (self.room(), size_of::<Head>() + size);
+        if room < whole {
+            self.filled.flags |= libc::MSG_CTRUNC;
+        }
+        if room >= size_of::<Head>() {
+            let (at, length) =
+                (self.given.control.add(self.filled.control_length), whole.min(room));
+            at.write(&Head { length, level: SOL_RDS, kind })?;
+            at.add(size_of::<Head>()).write(&body.as_bytes()[..length - size_of::<Head>()])?;
+            self.filled.control_length += whole.next_multiple_of(8).min(room);
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Receiver<'_> {
+    fn notice(&mut self, notice: Notice) -> Result<bool> {
+        match notice {
+            Notice::Operation(token, status) => {
+                self.add(RDMA_STATUS, &[token, status as u64], 16)?
+            }
+            // `rds_zcopy_cookies`, with a count of one.
+            Notice::Zerocopy(cookie) => {
+                self.add(ZCOPY_COMPLETION, &[u64::from(cookie) << 32 | 1, 0, 0, 0, 0], 36)?
+            }
+        }
+        // A socket has one kind of notice or the other: only TCP has this one.
+        Ok(self.room()
+            >= size_of::<Head>() + if matches!(notice, Notice::Zerocopy(_)) { 36 } else { 16 })
+    }
+
+    fn cleared(&mut self, groups: u64) -> Result<()> {
+        self.add(CONG_UPDATE, &[groups], 8)
+    }
+
+    fn datagram(&mut self, datagram: &Datagram, payload: &Window<'_>) -> Result<()> {
+        self.length =
+            self.given.copy(payload.length(), |at, into| payload.read_region(at, into))?;
+        if self.length < payload.length() {
+            self.filled.flags |= libc::MSG_TRUNC;
+            self.length =
+                if self.flags & libc::MSG_TRUNC != 0 { payload.length() } else { self.length };
+        }
+        if let Some(cookie) = datagram.cookie {
+            self.add(RDMA_DEST, &[cookie.0], 8)?;
+        }
+        if let Some([began, whole]) = datagram.times {
+            // A header and its first bytes arrive together, so the first stage takes no time.
+            let stages = [0, whole.saturating_sub(began), Device::clock().saturating_sub(whole)];
+            let traces = self.handle.traces()?;
+            let [count, wanted @ ..] = traces.to_ne_bytes();
+            let mut body = [traces.into(), 0, 0, 0];
+            for (time, stage) in body[1..].iter_mut().zip(wanted).take(count.into()) {
+                *time = stages.get(usize::from(stage)).copied().unwrap_or(0);
+            }
+            self.add(RXPATH_LATENCY, &body, 32)?;
+        }
+        if !self.given.name.is_null() {
+            self.filled.name_length = self
+                .given
+                .name
+                .write_address(self.given.name_length as usize, Some(datagram.from))?;
+        }
+        Ok(())
+    }
+}
+
+impl Socket {
+    pub(super) fn send(self, message: &Message, flags: c_int) -> isize {
+        let sent = self.call(|handle| {
+            if flags & !(libc::MSG_DONTWAIT | libc::MSG_ZEROCOPY) != 0 {
+                return refuse(Errno::OPNOTSUPP);
+            }
+            let length = message
+                .buffers()?
+                .try_fold(0, |sum, it| it.map(|(_, length)| length.saturating_add(sum)))?;
+            let named = !message.name.is_null() && message.name_length > 0;
+            let to = named
+                .then(|| message.name.read_address(message.name_length, Errno::INVAL))
+                .transpose()?;
+            let plain = Sending {
+                to,
+                length,
+                hurried: flags & libc::MSG_DONTWAIT != 0,
+                ..Sending::default()
+            };
+            let fill = |body: &Window<'_>| {
+                message.copy(length, |at, from| body.write_region(at, from)).map(drop)
+            };
+            let send = |sending: &Sending<'_>| handle.send(self.fd(), sending, fill);
+            match message.control_length {
+                0 if flags & libc::MSG_ZEROCOPY == 0 => send(&plain),
+                size => control::send_with(handle, (message.control, size), flags, plain, send),
+            }
+            .map(|()| length as isize)
+        });
+        sent.unwrap_or(-1)
+    }
+
+    /// `sendmsg`.
+    pub(super) fn send_at(self, message: Pointer, flags: c_int) -> isize {
+        guarded(|| message.read()).map_or(-1, |message| self.send(&message, flags))
+    }
+
+    /// Receives into a message's buffers, and updates its lengths and flags.
+    pub(super) fn receive(self, message: &mut Message, flags: c_int) -> isize {
+        let manner = Manner {
+            peek: flags & libc::MSG_PEEK != 0,
+            hurried: flags & (libc::MSG_DONTWAIT | libc::MSG_ERRQUEUE) != 0,
+        };
+        loop {
+            let received = self.call(|handle| {
+                let filled = Message { name_length: 0, control_length: 0, flags: 0, ..*message };
+                let mut receiver = Receiver { handle, given: message, flags, filled, length: 0 };
+                let found = flags & libc::MSG_ERRQUEUE == 0
+                    && handle.receive(self.fd(), manner, &mut receiver)?;
+                match found {
+                    false if manner.hurried => refuse(Errno::AGAIN),
+                    found => Ok(found.then_some((receiver.filled, receiver.length))),
+                }
+            });
+            match received {
+                None => return -1,
+                Some(None) if self.wait() => {}
+                Some(None) => return -1,
+                Some(Some((filled, length))) => {
+                    *message = filled;
+                    return length as isize;
+                }
+            }
+        }
+    }
+
+    /// Waits until the descriptor is readable. Flags, timeouts, signals and cancellation are then
+    /// the kernel's and libc's own.
+    fn wait(self) -> bool {
+        // SAFETY: the buffer has the length that is given.
+        let peeked = unsafe {
+            next!(recv: unsafe extern "C-unwind" fn(c_int, *mut u8, usize, c_int) -> isize)
+                .map_or(-1, |recv| recv(self.fd, &mut 0, 1, libc::MSG_PEEK))
+        };
+        if peeked < 0
+            && std::io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN)
+            && blocks(self.fd())
+        {
+            set_errno(libc::ETIMEDOUT);
+        } else if peeked >= 0 && Self::of(self.fd) != Some(self) {
+            // Another thread has closed it meanwhile.
+            set_errno(libc::EBADF);
+            return false;
+        }
+        peeked >= 0
+    }
+
+    /// `recvmsg`.
+    pub(super) fn receive_at(self, at: Pointer, flags: c_int) -> isize {
+        // Writing it back first finds a header that cannot be written while no datagram is taken yet.
+        let Some(mut message) =
+            guarded(|| at.read::<Message>().and_then(|it| at.write(&it).map(|()| it)))
+        else {
+            return -1;
+        };
+        let length = self.receive(&mut message, flags);
+        if length < 0 { -1 } else { guarded(|| at.write(&message)).map_or(-1, |()| length) }
+    }
+
+    /// `recvfrom`.
+    pub(super) fn receive_from(
+        self,
+        mut vector: [u64; 2],
+        flags: c_int,
+        name: Pointer,
+        length: Pointer,
+    ) -> isize {
+        let mut message = Message { name, ..Message::of(&mut vector) };
+        if name.is_null() {
+            return self.receive(&mut message, flags);
+        }
+        let Some(room) =
+            guarded(|| length.read_length().and_then(|it| length.write(&(it as u32)).map(|()| it)))
+        else {
+            return -1;
+        };
+        message.name_length = room as u32;
+        let received = self.receive(&mut message, flags);
+        if received < 0 {
+            -1
+        } else {
+            guarded(|| length.write(&message.name_length)).map_or(-1, |()| received)
+        }
+    }
+
+    /// `read`.
+    pub fn read(self, buffer: *mut u8, length: usize) -> isize {
+        let (vector, null) = ([Pointer::to(buffer).0, length as u64], Pointer::default());
+        if length == 0 { 0 } else { self.receive_from(vector, 0, null, null) }
+    }
+
+    /// `write`, which Linux refuses because it would end a record.
+    pub fn write(self) -> isize {
+        self.send(&Message::default(), libc::MSG_EOR)
+    }
+
+    /// `sendmmsg` or `recvmmsg`. `one` is told whether its message is the first, and says by `None`
+    /// that there is no time for it.
+    pub(super) fn several(
+        self,
+        messages: Pointer,
+        count: u32,
+        one: impl Fn(Pointer, bool) -> Option<isize>,
+    ) -> c_int {
+        let count = count.min(MOST_VECTORS as u32) as c_int;
+        for done in 0..count {
+            let at = messages.add(done as usize * size_of::<libc::mmsghdr>());
+            let length = one(at, done == 0).and_then(|length| u32::try_from(length).ok());
+            if length
+                .and_then(|length| guarded(|| at.add(size_of::<Message>()).write(&length)))
+                .is_none()
+            {
+                return if done == 0 { -1 } else { done };
+            }
+        }
+        count
+    }
+}

@@ -1,0 +1,154 @@
+//! Socket options and `ioctl`.
+
+use std::ffi::{c_int, c_ulong};
+
+use anyverbs_rds::internal::{Handle, Limit, Switch, Transport};
+use anyverbs_rds::{Cookie, Error, Result};
+use rustix::io::Errno;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::control::{MapArgs, SOL_RDS};
+use super::user::Pointer;
+use super::{Socket, info, refuse};
+
+const CANCEL_SENT_TO: c_int = 1;
+const GET_MR: c_int = 2;
+const FREE_MR: c_int = 3;
+const RECVERR: c_int = 5;
+const CONG_MONITOR: c_int = 6;
+const GET_MR_FOR_DEST: c_int = 7;
+const TRANSPORT: c_int = 8;
+const MSG_RXPATH_LATENCY: c_int = 10;
+
+const SET_TOS: c_ulong = 0x89E0;
+const GET_TOS: c_ulong = 0x89E1;
+
+/// Whether the Unix socket behind the descriptor has an option as an RDS socket would.
+pub fn is_generic(level: c_int, name: c_int) -> bool {
+    level == libc::SOL_SOCKET
+        && limit(name).is_none()
+        && ![libc::SO_DOMAIN, libc::SO_ZEROCOPY].contains(&name)
+}
+
+/// Answers a request, if it is for an RDS socket and the Unix socket behind that would not do.
+pub fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> Option<c_int> {
+    let ours = [SET_TOS, GET_TOS, libc::FIONREAD, libc::TIOCOUTQ].contains(&request);
+    Some(ours.then(|| Socket::of(fd))??.status(|handle| match request {
+        SET_TOS => handle.set_tos(Pointer::to(argument).read()?),
+        GET_TOS => Pointer::to(argument).write(&handle.tos()?),
+        _ => refuse(Errno::NOTTY),
+    }))
+}
+
+fn limit(name: c_int) -> Option<Limit> {
+    match name {
+        libc::SO_SNDBUF | libc::SO_SNDBUFFORCE => Some(Limit::Send),
+        libc::SO_RCVBUF | libc::SO_RCVBUFFORCE => Some(Limit::Receive),
+        _ => None,
+    }
+}
+
+fn exactly<T: FromBytes + IntoBytes>(value: Pointer, length: usize) -> Result<T> {
+    if length == size_of::<T>() { value.read() } else { refuse(Errno::INVAL) }
+}
+
+fn set_rds(handle: &Handle, name: c_int, value: Pointer, length: usize) -> Result<()> {
+    let switch = |switch| handle.set_switch(switch, value.read_sized::<c_int>(length)? != 0);
+    match name {
+        CANCEL_SENT_TO if handle.addresses()?[0].is_none() => refuse(Errno::NOTCONN),
+        CANCEL_SENT_TO => handle.cancel(value.read_address(length as u32, Errno::INVAL)?),
+        GET_MR => exactly::<MapArgs>(value, length)?.register(handle).map(drop),
+        GET_MR_FOR_DEST => {
+            let skipped = size_of::<libc::sockaddr_storage>();
+            exactly::<MapArgs>(value.add(skipped), length.wrapping_sub(skipped))?
+                .register(handle)
+                .map(drop)
+        }
+        FREE_MR => match exactly::<[u64; 2]>(value, length)? {
+            // Freed keys are revoked at once, so there is never anything to flush.
+            [0, _] if handle.transport()? == Some(Transport::Ib) => Ok(()),
+            [cookie, _] => handle.free(Cookie(cookie)),
+        },
+        RECVERR => switch(Switch::ReportErrors),
+        CONG_MONITOR => switch(Switch::MonitorCongestion),
+        TRANSPORT if handle.transport()?.is_some() => refuse(Errno::OPNOTSUPP),
+        TRANSPORT => match exactly::<c_int>(value, length)? {
+            0 => handle.set_transport(Transport::Ib),
+            1 => refuse(Errno::NOPROTOOPT),
+            2 => handle.set_transport(Transport::Tcp),
+            _ => refuse(Errno::INVAL),
+        },
+        MSG_RXPATH_LATENCY => match exactly::<[u8; 4]>(value, length) {
+            Ok([0, ..]) => handle.set_traces(0),
+            Ok(traces @ [count @ ..=3, ..])
+                if traces[1..=count.into()].iter().all(|&stage| stage < 3) =>
+            {
+                handle.set_traces(u32::from_ne_bytes(traces))
+            }
+            _ => Err(Error::FAULT),
+        },
+        _ => refuse(Errno::NOPROTOOPT),
+    }
+}
+
+impl Socket {
+    pub(super) fn set_option(
+        self,
+        level: c_int,
+        name: c_int,
+        value: Pointer,
+        length: u32,
+    ) -> c_int {
+        self.status(|handle| {
+            let length = c_int::try_from(length).or_else(|_| refuse(Errno::INVAL))? as usize;
+            match (level, limit(name)) {
+                (SOL_RDS, _) => set_rds(handle, name, value, length),
+                (libc::SOL_SOCKET, Some(limit)) => {
+                    handle.set_limit(self.fd(), limit, value.read_sized(length)?)
+                }
+                (libc::SOL_SOCKET, _) if name == libc::SO_ZEROCOPY => {
+                    match value.read_sized::<c_int>(length)? {
+                        on @ (0 | 1) => handle.set_switch(Switch::Zerocopy, on == 1),
+                        _ => refuse(Errno::INVAL),
+                    }
+                }
+                _ => refuse(Errno::NOPROTOOPT),
+            }
+        })
+    }
+
+    pub(super) fn get_option(
+        self,
+        level: c_int,
+        name: c_int,
+        value: Pointer,
+        length: Pointer,
+    ) -> c_int {
+        let got = self.call(|handle| {
+            let room = length.read_length()?;
+            let number: c_int = match (level, name, limit(name)) {
+                (libc::SOL_SOCKET, _, Some(limit)) => 2 * handle.limit(limit)? as c_int,
+                (libc::SOL_SOCKET, libc::SO_DOMAIN, _) => libc::AF_RDS,
+                (libc::SOL_SOCKET, ..) => handle.switch(Switch::Zerocopy)?.into(),
+                (SOL_RDS, RECVERR | TRANSPORT, _) if room < size_of::<c_int>() => {
+                    return refuse(Errno::INVAL);
+                }
+                (SOL_RDS, RECVERR, _) => handle.switch(Switch::ReportErrors)?.into(),
+                (SOL_RDS, TRANSPORT, _) => handle.transport()?.map_or(-1, |it| it as c_int),
+                (SOL_RDS, ..) => {
+                    let (size, records) = info::records(handle.line(), name)?;
+                    length.write(&(records.len() as u32))?;
+                    return if records.len() > room {
+                        refuse(Errno::NOSPC)
+                    } else {
+                        value.write(&records[..]).map(|()| size)
+                    };
+                }
+                _ => return refuse(Errno::NOPROTOOPT),
+            };
+            let bytes = &number.as_bytes()[..room.min(size_of::<c_int>())];
+            value.write(bytes).and_then(|()| length.write(&(bytes.len() as u32))).map(|()| 0)
+        });
+        got.unwrap_or(-1)
+    }
+}

@@ -1,0 +1,42 @@
+//! Running `qperf`, and reading its figure.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cmd::Cmd;
+use crate::process::Output;
+
+/// Where its server listens.
+pub const PORT: u16 = 19765;
+
+/// For RDS its server announces a TCP port before it listens there, and the client may be quicker.
+const TRIES: usize = 20;
+
+/// Runs a test for a second. `client` is `qperf` with the server's address and any options.
+pub fn run(client: &Cmd, test: &str) -> Result<Output> {
+    let command = client.clone().args(["-t", "1", "--unify_units", "--precision", "6", test]);
+    let mut output = command.output()?;
+    for _ in 1..TRIES {
+        if output.contains("connect failed") {
+            output = command.output()?;
+        }
+    }
+    ensure!(output.succeeded(), "qperf failed\n{output}");
+    Ok(output)
+}
+
+/// Runs it, and returns its [`figure`].
+pub fn measure(client: &Cmd, test: &str) -> Result<f64> {
+    let output = run(client, test)?;
+    figure(&output.stdout).with_context(|| format!("qperf gave no figure\n{output}"))
+}
+
+/// The figure in what [`run`] prints, in seconds or in bytes a second.
+pub fn figure(stdout: &str) -> Option<f64> {
+    let (number, unit) = stdout.split_once('=')?.1.trim().split_once(' ')?;
+    let number: f64 = number.parse().ok()?;
+    match unit.lines().next()? {
+        "ns" => Some(number / 1e9),
+        "bytes/sec" => Some(number),
+        _ => None,
+    }
+}
