@@ -2,6 +2,7 @@
 
 mod footprint;
 mod race;
+mod rds;
 mod report;
 mod rows;
 mod streams;
@@ -18,7 +19,7 @@ use self::report::Samples;
 use self::rows::{Method, ROWS, Row};
 use crate::{cargo, packages, shell};
 
-const PACKAGES: &[&str] = &["iperf3", "perftest", "sockperf", "ucx-utils"];
+const PACKAGES: &[&str] = &["iperf3", "perftest", "qperf", "sockperf", "ucx-utils"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -83,6 +84,7 @@ fn measure(row: &Row, anyverbs: &Path, streams: Option<&Path>, count: u32) -> Re
             let pairs = (0..count).map(|_| pair(&hosts)).collect::<Result<_>>()?;
             Ok(Samples::Paired { unit, peer: peer.into(), pairs })
         }
+        Method::Elsewhere(pairs) => pairs(anyverbs, count),
         Method::Budget { unit, sample } => {
             let hosts = hosts(Link::SharedMemory)?;
             let values = (0..count).map(|_| sample(&hosts)).collect::<Result<_>>()?;

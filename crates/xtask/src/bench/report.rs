@@ -35,6 +35,8 @@ impl Unit {
     pub const MICROSECONDS: Self = Self { symbol: "µs", size: 1e-6 };
     pub const MILLISECONDS: Self = Self { symbol: "ms", size: 1e-3 };
     pub const GIGABYTES_PER_SECOND: Self = Self { symbol: "GB/s", size: 1e9 };
+    pub const MEGABYTES_PER_SECOND: Self = Self { symbol: "MB/s", size: 1e6 };
+    pub const EVENTS: Self = Self { symbol: "events", size: 1.0 };
     pub const MILLIONS_PER_SECOND: Self = Self { symbol: "M/s", size: 1e6 };
     pub const MEBIBYTES: Self = Self { symbol: "MiB", size: (1 << 20) as f64 };
     pub const PERCENT: Self = Self { symbol: "%", size: 0.01 };

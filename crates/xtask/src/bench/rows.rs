@@ -1,14 +1,18 @@
 //! What is measured, against what, and how good it has to be. A new row needs only an entry.
 
+use std::path::Path;
+
 use anyhow::Result;
 use anyverbs_rig::{Hosts, Link};
 
 use super::race::Race;
 use super::report::Target::{self, AtLeast, AtMost, Under};
-use super::report::Unit;
+use super::report::{Samples, Unit};
 use super::tools::Quantity::{Bandwidth, Latency, MessageRate};
-use super::tools::Tool::{Iperf3, Messenger, Perftest, PerftestOnNodes, Sockperf, UcxShm};
-use super::{footprint, streams, subnet};
+use super::tools::Tool::{
+    Iperf3, Messenger, Perftest, PerftestOnNodes, QperfRds, QperfTcp, Sockperf, UcxShm,
+};
+use super::{footprint, rds, streams, subnet};
 
 pub struct Row {
     pub name: &'static str,
@@ -22,6 +26,8 @@ pub enum Method {
     Race(Race),
     /// Likewise, where `pair` takes both figures in a way of its own.
     Versus { unit: Unit, peer: &'static str, pair: fn(&Hosts) -> Result<(f64, f64)> },
+    /// Likewise, in a setting that it makes from the `anyverbs` binary, for this many pairs.
+    Elsewhere(fn(&Path, u32) -> Result<Samples>),
     /// There is no peer. The target is for what `sample` returns, shown in `unit`.
     Budget { unit: Unit, sample: fn(&Hosts) -> Result<f64> },
 }
@@ -103,6 +109,34 @@ pub const ROWS: &[Row] = &[
         }),
         target: AtMost(1.5),
     },
+    Row {
+        name: "rds-lat-1B",
+        method: Method::Race(Race {
+            link: Link::SharedMemory,
+            quantity: Latency,
+            size: 1,
+            ours: QperfRds,
+            peer: QperfTcp,
+        }),
+        target: AtMost(1.0),
+    },
+    Row {
+        name: "rds-bw-64KiB",
+        method: Method::Race(Race {
+            link: Link::SharedMemory,
+            quantity: Bandwidth,
+            size: 64 * KIB,
+            ours: QperfRds,
+            peer: QperfTcp,
+        }),
+        target: AtLeast(1.0),
+    },
+    Row {
+        name: "rds-guests-bw",
+        method: Method::Elsewhere(rds::between_guests),
+        target: AtLeast(1.0),
+    },
+    Row { name: "rds-wakeups-1MiB", method: Method::Elsewhere(rds::wakeups), target: Under(1.0) },
     Row {
         name: "messenger-bw-1MiB",
         method: Method::Race(Race {

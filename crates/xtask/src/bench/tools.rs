@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 use anyverbs_rig::perftest::{self, Figures};
-use anyverbs_rig::{Cmd, Host, Hosts, Outputs, Pair};
+use anyverbs_rig::{Cmd, Host, Hosts, Outputs, Pair, qperf};
 use serde_json::Value;
 
 use super::report::Unit;
@@ -45,6 +45,10 @@ pub enum Tool {
     Iperf3,
     /// One stream of the messenger, with its default options and blocking calls.
     Messenger,
+    /// qperf on an RDS socket of anyverbs, as `nobody`. Its latency is a mean.
+    QperfRds,
+    /// The same on TCP, without anyverbs.
+    QperfTcp,
 }
 
 /// One run of a tool.
@@ -70,7 +74,7 @@ impl Quantity {
 impl Tool {
     /// Whether it runs for its shortest time, one second, whatever [`Job::messages`] says.
     pub fn runs_by_the_clock(self) -> bool {
-        matches!(self, Self::Sockperf | Self::Iperf3)
+        matches!(self, Self::Sockperf | Self::Iperf3 | Self::QperfRds | Self::QperfTcp)
     }
 
     pub fn measure(self, job: &Job) -> Result<f64> {
@@ -105,6 +109,8 @@ impl Tool {
                 let [server, client] = streams::lines(job.hosts, &quantity, size, messages);
                 job.start(Host::on_device, &server, streams::PORT, &client)?.finish()
             }
+            Self::QperfRds => job.qperf(Host::on_device, "rds"),
+            Self::QperfTcp => job.qperf(Host::plain, "tcp"),
             Self::Sockperf => {
                 let options = format!("--tcp --nonblocked -i {address}");
                 let server = format!("sockperf sr {options}");
@@ -124,6 +130,7 @@ impl Tool {
             (Self::Perftest(_) | Self::PerftestOnNodes(_), _) => read_perftest(stdout, quantity),
             (Self::UcxShm(_), _) => read_ucx(stdout, quantity),
             (Self::Messenger, _) => stdout.trim().parse().ok(),
+            (Self::QperfRds | Self::QperfTcp, _) => qperf::figure(stdout),
             (Self::Sockperf, Quantity::Latency) => read_sockperf(stdout),
             (Self::Iperf3, Quantity::Bandwidth) => read_iperf3(stdout),
             (Self::Sockperf | Self::Iperf3, _) => None,
@@ -138,6 +145,8 @@ impl fmt::Display for Tool {
             Self::UcxShm(test) => write!(f, "UCX {test}"),
             Self::Sockperf => f.write_str("sockperf"),
             Self::Messenger => f.write_str("the messenger"),
+            Self::QperfRds => f.write_str("qperf RDS"),
+            Self::QperfTcp => f.write_str("qperf TCP"),
             Self::Iperf3 => f.write_str("iperf3"),
         }
     }
@@ -154,6 +163,16 @@ impl Job<'_> {
         let server = place(&self.hosts.server, Cmd::line(server)).pinned(self.cores[0]);
         let client = place(&self.hosts.client, Cmd::line(client)).pinned(self.cores[1]);
         Pair::start(&server, port, &client)
+    }
+
+    fn qperf(&self, place: fn(&Host, Cmd) -> Cmd, protocol: &str) -> Result<Outputs> {
+        let server = place(&self.hosts.server, Cmd::new("qperf")).pinned(self.cores[0]);
+        let client = Cmd::line(&format!("qperf {} -m {}", self.hosts.server.address(), self.size));
+        let client = place(&self.hosts.client, client).pinned(self.cores[1]);
+        let test = if matches!(self.quantity, Quantity::Latency) { "lat" } else { "bw" };
+        let mut server = server.serve(qperf::PORT)?;
+        let client = qperf::run(&client, &format!("{protocol}_{test}"))?;
+        Ok(Outputs { server: server.output()?, client })
     }
 }
 
