@@ -21,7 +21,10 @@ use crate::dispatcher::{Dispatcher, Interest, Key};
 use crate::link::Queues;
 use crate::wait::sleep_on;
 
+/// The longest that a sleeper can wait for its completion after another caller has stopped polling.
 const TICK: Duration = Duration::from_millis(1);
+/// With nobody asleep there is no hurry, and each look takes the core from a caller.
+const LONG_TICK: Duration = Duration::from_millis(20);
 
 /// Turns between two looks at the clock.
 const CLOCK_PERIOD: usize = 16;
@@ -248,7 +251,8 @@ impl Driver {
             if state.stopping && !state.dispatcher.has_queue_pairs() {
                 return;
             }
-            let tick = defers.then_some(now + TICK);
+            let tick = if state.dispatcher.has_waiters() { TICK } else { LONG_TICK };
+            let tick = defers.then_some(now + tick);
             state.alarm = state.dispatcher.next_deadline().into_iter().chain(tick).min();
             let timeout = state.alarm.map(|alarm| alarm.saturating_duration_since(now));
             drop(locked);

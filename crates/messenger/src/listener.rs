@@ -191,7 +191,9 @@ impl Listener {
         let mut locked = self.backlog.lock();
         let open = locked.as_mut().expect("the listener has not been dropped");
         let Some(outcome) = open.done.pop_front() else {
-            waker.into_iter().for_each(|waker| enlist(&mut open.wakers, waker));
+            if let Some(waker) = waker {
+                enlist(&mut open.wakers, waker);
+            }
             return Poll::Pending;
         };
         open.signal.show(!open.done.is_empty(), true);

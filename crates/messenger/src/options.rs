@@ -26,13 +26,13 @@ pub struct Options {
     pub chunk_size: usize,
     /// The chunks that all connections send from: 1,280.
     pub send_chunks: usize,
-    /// The chunks that all connections receive into: 1,536.
+    /// The chunks that all connections receive into: 1,344.
     pub receive_chunks: usize,
     /// How long a handshake may take, and a peer stay silent: 10 s.
     pub timeout: Duration,
     /// How long a dropped stream goes on trying to deliver: 60 s.
     pub linger: Duration,
-    /// How long a blocking call polls before it sleeps: 50 µs.
+    /// How long a blocking call polls before it sleeps: 250 µs.
     pub polling: Duration,
 }
 
@@ -42,10 +42,11 @@ impl Default for Options {
             setup: Setup::Tcp,
             chunk_size: 16 << 10,
             send_chunks: 1280,
-            receive_chunks: 1536,
+            receive_chunks: 1344,
             timeout: Duration::from_secs(10),
             linger: Duration::from_secs(60),
-            polling: Duration::from_micros(50),
+            // Longer than a run of chunks takes to cross, or a writer would sleep after each.
+            polling: Duration::from_micros(250),
         }
     }
 }

@@ -63,6 +63,8 @@ pub(crate) struct Dispatcher {
     dead: Vec<Key>,
     deadlines: BTreeSet<(Instant, Key)>,
     completions: Vec<Completion>,
+    /// The wakers and descriptors that connections hold.
+    waiters: usize,
     /// To be woken when the lock is free.
     pub woken: Vec<Waker>,
     pub counters: Counters,
@@ -83,6 +85,7 @@ impl Dispatcher {
             dead: Vec::new(),
             deadlines: BTreeSet::new(),
             completions: Vec::new(),
+            waiters: 0,
             woken: Vec::new(),
             counters: Counters::default(),
         };
@@ -110,15 +113,19 @@ impl Dispatcher {
 
     /// Has `waker` woken when a call of this kind would no longer wait.
     pub fn wake_for(&mut self, key: Key, interest: Interest, waker: &Waker) {
-        enlist(&mut self.connections[key].wakers[interest as usize], waker);
+        let wakers = &mut self.connections[key].wakers[interest as usize];
+        self.waiters += usize::from(enlist(wakers, waker));
     }
 
+    /// Whether anyone may be asleep until a completion is dispatched.
+    pub fn has_waiters(&self) -> bool {
+        self.waiters > 0
+    }
+
+    /// Gives a connection that has no descriptor one.
     pub fn descriptor(&mut self, key: Key) -> io::Result<Descriptor> {
-        let signal = match &mut self.connections[key].signal {
-            Some(signal) => signal,
-            none => none.insert(Signal::new()?),
-        };
-        let descriptor = signal.descriptor();
+        let descriptor = self.connections[key].signal.insert(Signal::new()?).descriptor();
+        self.waiters += 1;
         self.announce(key);
         Ok(descriptor)
     }
@@ -131,6 +138,7 @@ impl Dispatcher {
             if !connection.wakers[interest as usize].is_empty()
                 && connection.is_ready(interest, sends)
             {
+                self.waiters -= connection.wakers[interest as usize].len();
                 self.woken.append(&mut connection.wakers[interest as usize]);
             }
         }
@@ -145,7 +153,9 @@ impl Dispatcher {
         let [readable, writable] =
             [Interest::Read, Interest::Write].map(|it| connection.is_ready(it, sends));
         match &mut connection.signal {
-            signal if connection.life.is_dead() => *signal = None,
+            signal if connection.life.is_dead() => {
+                self.waiters -= usize::from(signal.take().is_some())
+            }
             Some(signal) => signal.show(readable, writable),
             None => {}
         }

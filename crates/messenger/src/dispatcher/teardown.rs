@@ -28,7 +28,9 @@ impl Dispatcher {
         self.connections[key].life.end_by(deadline);
         self.release(key);
         let connection = &mut self.connections[key];
-        (connection.orphan, connection.signal) = (true, None);
+        connection.orphan = true;
+        self.waiters -= usize::from(connection.signal.take().is_some());
+        self.waiters -= connection.wakers.iter().map(Vec::len).sum::<usize>();
         connection.wakers.iter_mut().for_each(|wakers| self.woken.append(wakers));
         self.remove_if_unused(key);
     }

@@ -25,7 +25,7 @@ fn a_thousand_unread_connections_leave_another_its_way_and_lose_nothing() -> Res
     }
     let (sender, receiver) = (ends.client.counters(), ends.server.counters());
     assert!((1000..=1280).contains(&sender["inflight_tx_chunks"]), "{sender:?}");
-    assert!((1000..=1536).contains(&receiver["rx_bufs_in_use"]), "{receiver:?}");
+    assert!((1000..=1344).contains(&receiver["rx_bufs_in_use"]), "{receiver:?}");
     assert_eq!(sender["tx_no_mem"], 0);
 
     unread.iter().for_each(|(_, client, _)| client.shutdown());

@@ -217,3 +217,17 @@ fn options_out_of_range_are_refused_by_name() -> Result<()> {
     assert_eq!(Options::default().ack_timeout(), 18);
     Ok(())
 }
+
+#[test]
+fn every_counter_of_cephs_is_there_under_its_name() -> Result<()> {
+    let names = "polling inflight_tx_chunks rx_bufs_in_use rx_bufs_total tx_total_wc \
+        tx_total_wc_errors tx_retry_errors tx_wr_flush_errors rx_total_wc rx_total_wc_errors rx_fin \
+        total_async_events async_last_wqe_events handshake_errors created_queue_pair \
+        active_queue_pair tx_no_mem tx_parital_mem tx_failed_post tx_chunks tx_bytes rx_chunks \
+        rx_bytes pending_sent_conns";
+    let counters = Messenger::new(&Fabric::private()?.open()?, &Options::default())?.counters();
+    for name in names.split(' ') {
+        assert!(counters.contains_key(name), "{name}");
+    }
+    Ok(())
+}
