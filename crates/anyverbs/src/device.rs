@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyverbs_control::Counter;
-use anyverbs_device::{AsyncEvent, Config, Owner, SessionId};
+use anyverbs_device::{AsyncEvent, Config, Owner, Probes, SessionId};
 use anyverbs_sys::events::EventQueue;
 
 use crate::{CompletionQueue, Error, EventKind, Fabric, ProtectionDomain, Result, lock};
@@ -42,11 +43,18 @@ pub struct DeviceOptions {
     net: Option<String>,
     fabric: Option<String>,
     hosted: Option<Fabric>,
+    address: Option<Ipv4Addr>,
+    explain: bool,
+    check: bool,
+    pcap: Option<PathBuf>,
+    faults: Option<String>,
+    seed: Option<u64>,
+    limits: Option<String>,
 }
 
 impl DeviceOptions {
     pub(crate) fn within(fabric: Fabric) -> Self {
-        Self { net: None, fabric: Some(fabric.name().into()), hosted: Some(fabric) }
+        Self { fabric: Some(fabric.name().into()), hosted: Some(fabric), ..Self::default() }
     }
 
     /// Opens UDP port 4791 on an interface, for peers on other hosts.
@@ -59,20 +67,65 @@ impl DeviceOptions {
         Self { fabric: Some(name.into()), ..self }
     }
 
+    /// Makes the device a host of its own, with this loopback address. See `--address`.
+    pub fn address(self, address: Ipv4Addr) -> Self {
+        Self { address: Some(address), ..self }
+    }
+
+    /// Explains refusals, error completions and stalls on standard error. See `--explain`.
+    pub fn explain(self) -> Self {
+        Self { explain: true, ..self }
+    }
+
+    /// Reports misuse on standard error. See `--check`.
+    pub fn check(self) -> Self {
+        Self { check: true, ..self }
+    }
+
+    /// Appends the device's traffic to a pcap file, which is made if there is none. See `--pcap`.
+    pub fn pcap(self, file: impl Into<PathBuf>) -> Self {
+        Self { pcap: Some(file.into()), ..self }
+    }
+
+    /// Injects faults, such as `"drop=1%,delay=200us"`. See `--fault`.
+    pub fn fault(self, spec: &str) -> Self {
+        Self { faults: Some(spec.into()), ..self }
+    }
+
+    /// Sets the seed that chooses the packets which faults strike.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Lowers limits, such as `"max_cqe=4096,memlock=64M"`. See `--limit`.
+    pub fn limit(self, spec: &str) -> Self {
+        Self { limits: Some(spec.into()), ..self }
+    }
+
+    fn config(&self) -> Result<Config, anyverbs_device::Error> {
+        let mut config = Config::from_env()?;
+        if self.hosted.is_some() {
+            // A fabric of one's own takes no place from outside, such as another fabric's port.
+            config = Config { probes: config.probes, ..Config::default() };
+        }
+        config.net = self.net.clone().or(config.net);
+        config.address = self.address.or(config.address);
+        config.fabric = self.fabric.as_deref().map_or(Ok(config.fabric), str::parse)?;
+        let given = config.probes;
+        config.probes = Probes {
+            explain: self.explain || given.explain,
+            check: self.check || given.check,
+            pcap: self.pcap.clone().or(given.pcap),
+            faults: self.faults.as_deref().map_or(Ok(given.faults), str::parse)?,
+            seed: self.seed.or(given.seed),
+            limits: self.limits.as_deref().map_or(Ok(given.limits), str::parse)?,
+        };
+        Ok(config.or_installed_program())
+    }
+
     /// Opens the device. If the fabric is not running, the `anyverbs` command is started as its daemon.
     pub fn open(self) -> Result<Device> {
-        // A fabric of one's own takes nothing from outside, such as another fabric's port.
-        let mut config = if self.hosted.is_some() {
-            Config::default()
-        } else {
-            Config::from_env().map_err(Error::new)?
-        };
-        config.net = self.net.or(config.net);
-        config = config.or_installed_program();
-        if let Some(name) = self.fabric {
-            config.fabric =
-                name.parse().map_err(|error: anyverbs_control::NameError| Error::new(error))?;
-        }
+        let config = self.config().map_err(Error::new)?;
         let core = Arc::new(anyverbs_device::Device::open(&config).map_err(Error::new)?);
         let events = Arc::new(EventQueue::new().map_err(Error::new)?);
         let session = core.open_session(events.clone()).map_err(Error::new)?;

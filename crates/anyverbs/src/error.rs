@@ -2,6 +2,8 @@
 
 use std::io;
 
+use anyverbs_device::voice;
+
 use crate::Buffer;
 
 /// The result of a call that can be refused.
@@ -19,7 +21,11 @@ impl Error {
     }
 
     pub(crate) fn new(cause: impl Into<anyverbs_device::Error>) -> Self {
-        Self(Box::new(cause.into()))
+        let cause = cause.into();
+        if voice::explains() {
+            voice::refused(|| Some("a call was".into()), &cause);
+        }
+        Self(Box::new(cause))
     }
 
     pub(crate) fn invalid(why: &'static str) -> Self {

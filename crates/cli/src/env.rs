@@ -1,6 +1,5 @@
 //! `anyverbs env`: the variables of `anyverbs run`, for a shell to evaluate.
 
-use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::Context;
@@ -13,10 +12,9 @@ pub fn print(settings: Settings) -> anyhow::Result<()> {
         "no temporary folder can hold the preload library; set TMPDIR to one that is writable and not mounted noexec, or use `anyverbs run`",
     )?;
     let mut script = Vec::new();
-    for (name, value) in settings.variables(&library)? {
+    for (name, value) in settings.variables(&library)?.0 {
         let value = shlex::bytes::try_quote(value.as_bytes())?;
         script.extend([b"export ", name.as_bytes(), b"=", &value, b"\n"].concat());
     }
-    let mut out = std::io::stdout().lock();
-    Ok(out.write_all(&script).and_then(|()| out.flush())?)
+    crate::print(&script)
 }

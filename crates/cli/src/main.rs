@@ -5,21 +5,28 @@
 
 mod cat;
 mod daemon;
+mod doctor;
 mod env;
 mod fabric;
+mod fault;
 mod library;
+mod manual;
+mod ping;
 mod rds;
 mod reach;
 mod run;
 mod settings;
-mod stat;
+mod supervise;
+mod verdict;
 mod wait;
+mod watch;
 
 use std::ffi::c_int;
+use std::io::Write;
 
 use anyverbs_control::FabricName;
 use anyverbs_device::Config;
-use clap::{Args, Parser};
+use clap::{Args, CommandFactory, Parser};
 
 /// The status when anyverbs itself fails, as `env` and `timeout` have it.
 const FAILED: c_int = 125;
@@ -32,8 +39,16 @@ enum Command {
     Run(run::Run),
     /// Print the variables that put a whole shell on the device: eval "$(anyverbs env)"
     Env(settings::Settings),
-    /// Print the counters of a fabric
-    Stat(Fabric),
+    /// Print a fabric's processes, QPs, memory regions, RDS sockets and counters
+    Stat(watch::Stat),
+    /// Watch them live, with graphs of throughput and trouble
+    Top(Fabric),
+    /// Make things go wrong for running programs
+    Fault(fault::Fault),
+    /// Check what this machine allows, and whether a command can be put on the device
+    Doctor(doctor::Doctor),
+    /// Test the path to another host's device
+    Ping(ping::Ping),
     /// Return once something listens on a port of the connection manager
     Wait(wait::Wait),
     /// Copy standard input and output over an RDMA stream, as netcat does over TCP
@@ -43,6 +58,10 @@ enum Command {
     /// Ping, inspect or stress Reliable Datagram Sockets
     #[command(subcommand)]
     Rds(rds::Rds),
+    /// Print a script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page: anyverbs man | man -l -
+    Man,
     /// Serve the RDS of the fabric whose socket is standard input
     #[command(hide = true)]
     RdsService,
@@ -54,8 +73,14 @@ enum Command {
 #[derive(Args)]
 struct Fabric {
     /// A private fabric: programs in different fabrics share no ports, QP numbers or peers
-    #[arg(long = "fabric", value_name = "NAME", env = Config::FABRIC, default_value_t)]
+    #[arg(long = "fabric", value_name = "NAME", env = Config::FABRIC, default_value_t, global = true)]
     name: FabricName,
+}
+
+/// Nothing flushes standard output after a C entry point.
+fn print(bytes: &[u8]) -> anyhow::Result<()> {
+    let mut out = std::io::stdout().lock();
+    Ok(out.write_all(bytes).and_then(|()| out.flush())?)
 }
 
 fn seconds(text: &str) -> anyhow::Result<std::time::Duration> {
@@ -66,9 +91,17 @@ fn seconds(text: &str) -> anyhow::Result<std::time::Duration> {
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
     let outcome = match Command::parse() {
-        Command::Run(run) => run.exec(),
+        Command::Run(run) => run.run(),
         Command::Env(settings) => env::print(settings).map(|()| 0),
-        Command::Stat(fabric) => stat::print(&fabric.name).map(|()| 0),
+        Command::Stat(stat) => stat.run().map(|()| 0),
+        Command::Top(fabric) => watch::top::run(fabric.name).map(|()| 0),
+        Command::Fault(fault) => fault.run().map(|()| 0),
+        Command::Doctor(doctor) => doctor.run(),
+        Command::Ping(ping) => ping.run(),
+        Command::Completions { shell } => {
+            manual::completions(Command::command(), shell).map(|()| 0)
+        }
+        Command::Man => manual::man_page(Command::command()).map(|()| 0),
         Command::Wait(wait) => wait.run(),
         Command::Cat(cat) => cat.run().map(|()| 0),
         Command::Fabric(subnet) => subnet.run().map(|()| 0),

@@ -5,14 +5,19 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::{env, io, ptr};
 
 use anyhow::Context;
+use anyverbs_control::tally::{self, Tally};
 
-use crate::settings::Settings;
-use crate::{library, reach};
+use crate::settings::{Settings, Variables};
+use crate::verdict::Demands;
+use crate::{library, reach, supervise};
 
 #[derive(clap::Args)]
 pub struct Run {
     #[command(flatten)]
     settings: Settings,
+
+    #[command(flatten)]
+    demands: Demands,
 
     /// The command and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
@@ -20,20 +25,37 @@ pub struct Run {
 }
 
 impl Run {
-    /// Returns only if the command cannot be started, with the status that a shell would give.
-    pub fn exec(self) -> anyhow::Result<c_int> {
+    /// Becomes the command, unless it has to be judged when it ends.
+    pub fn run(self) -> anyhow::Result<c_int> {
         let library = library::unpack().context("cannot unpack the preload library")?;
-        let ours = self.settings.variables(&library)?;
-        if let Some(obstacle) = reach::obstacle(&self.command[0]) {
+        let (mut variables, config) = self.settings.variables(&library)?;
+        let command = Program(self.command);
+        if let Some(obstacle) = reach::obstacle(&command.0[0]) {
             anyverbs_device::report(format_args!("warning: {obstacle}"));
         }
+        if !self.demands.any() && !config.probes.check {
+            return command.exec(&variables);
+        }
+        let (tally, _file, path) = Tally::create()?;
+        variables.push((tally::VARIABLE, path.into()));
+        let Some(ending) = supervise::fork()? else { return command.exec(&variables) };
+        tally.pass_on();
+        Ok(ending.pass_on(self.demands.judge(&tally)))
+    }
+}
+
+struct Program(Vec<OsString>);
+
+impl Program {
+    /// Returns only if the command cannot be started, with the status that a shell would give.
+    fn exec(&self, ours: &Variables) -> anyhow::Result<c_int> {
         let inherited =
             env::vars_os().filter(|(name, _)| ours.iter().all(|(ours, _)| name != ours));
         let variables =
             inherited.chain(ours.iter().map(|(name, value)| (name.into(), value.clone())));
         let environment = variables
             .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
-        let arguments = self.command.iter().map(|word| CString::new(word.clone().into_vec()));
+        let arguments = self.0.iter().map(|word| CString::new(word.clone().into_vec()));
 
         let error = exec(
             &arguments.collect::<Result<Vec<_>, _>>()?,
@@ -45,7 +67,7 @@ impl Run {
             }
             _ => (126, error.to_string(), "check that it is an executable file"),
         };
-        anyverbs_device::report(format_args!("cannot run {:?}: {cause}; {cure}", self.command[0]));
+        anyverbs_device::report(format_args!("cannot run {:?}: {cause}; {cure}", self.0[0]));
         Ok(status)
     }
 }

@@ -6,12 +6,15 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use anyhow::Context;
-use anyverbs_device::{Config, Device};
+use anyverbs_control::capture::Capture;
+use anyverbs_device::{Config, Device, Faults, Probes};
 
 use crate::{Fabric, library};
 
 const PRELOAD: &str = "LD_PRELOAD";
 const SANITIZER: &str = "ASAN_OPTIONS";
+
+pub const FINDING: &str = "Finding faults";
 
 /// Names and values, to be added to the environment.
 pub type Variables = Vec<(&'static str, OsString)>;
@@ -46,11 +49,45 @@ pub struct Settings {
     #[arg(long, value_name = "BOOL", env = Config::WIRE)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1")]
     wire: Option<OsString>,
+
+    /// Be a host of its own within this one, with this loopback address
+    #[arg(long, value_name = "127.0.0.N", env = Config::ADDRESS)]
+    address: Option<OsString>,
+
+    /// Explain each refused verb, error completion and stall on standard error
+    #[arg(long, value_name = "BOOL", env = Config::EXPLAIN, help_heading = FINDING)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+    explain: Option<OsString>,
+
+    /// Report misuse that hardware hides, with backtraces; findings fail the run
+    #[arg(long, value_name = "BOOL", env = Config::CHECK, help_heading = FINDING)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+    check: Option<OsString>,
+
+    /// Record the traffic in this file, as RoCEv2 for Wireshark
+    #[arg(long, value_name = "FILE", env = Config::PCAP, help_heading = FINDING)]
+    pcap: Option<OsString>,
+
+    /// Inject faults: drop=1%,reorder=0.5%,duplicate=0.1%,corrupt=0.1%,delay=200us,rate=1Gbit,
+    /// fail=VERB:N:ERRNO (the Nth call fails), complete=N:STATUS (the Nth request fails)
+    #[arg(long, value_name = "SPEC", env = Config::FAULT, help_heading = FINDING)]
+    fault: Option<OsString>,
+
+    /// Choose the same packets for faults as the run that printed this seed
+    #[arg(long, value_name = "N", env = Config::SEED, help_heading = FINDING)]
+    seed: Option<OsString>,
+
+    /// Be as strict as a real adapter: max_cqe=4096,max_sge=4,max_inline=0,memlock=64M
+    #[arg(long, value_name = "SPEC", env = Config::LIMIT, help_heading = FINDING)]
+    limit: Option<OsString>,
 }
 
 impl Settings {
     /// Checks the options, and gives the variables that put a program on the device.
-    pub fn variables(self, library: &Path) -> anyhow::Result<Variables> {
+    pub fn variables(self, library: &Path) -> anyhow::Result<(Variables, Config)> {
+        // Children may work in other folders.
+        let pcap =
+            self.pcap.filter(|file| !file.is_empty()).map(std::path::absolute).transpose()?;
         let program = env::current_exe().context("cannot find this program's own file")?;
         let chosen = [
             (PRELOAD, Some(preload_list(library))),
@@ -63,19 +100,45 @@ impl Settings {
             (Config::DEVICES, self.devices),
             (Config::GID_INDEX, self.gid_index),
             (Config::WIRE, self.wire),
+            (Config::ADDRESS, self.address),
+            (Config::EXPLAIN, self.explain),
+            (Config::CHECK, self.check),
+            (Config::PCAP, pcap.map(Into::into)),
+            (Config::FAULT, self.fault),
+            (Config::SEED, self.seed),
+            (Config::LIMIT, self.limit),
         ];
-        let variables: Variables =
+        let mut variables: Variables =
             chosen.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-        let config = Config::from_variables(|wanted| {
+        let mut config = Config::from_variables(|wanted| {
             variables.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.clone())
         })?;
         if config.net.is_some() || config.wire {
             // So that a wrong interface or a taken port is told now, and not as some verb's failure.
-            Device::open(&config)?;
+            Device::open(&Config { probes: Probes::default(), ..config.clone() })?;
         }
         config.hold_adapter()?;
-        Ok(variables)
+        if config.probes.faults != Faults::default() {
+            variables.retain(|&(name, _)| name != Config::SEED);
+            variables.push((Config::SEED, config.probes.tell_seed().to_string().into()));
+        }
+        if !config.probes.pcap.as_deref().is_none_or(start_capture) {
+            variables.retain(|&(name, _)| name != Config::PCAP);
+            variables.push((Config::PCAP, OsString::new()));
+        }
+        Ok((variables, config))
     }
+}
+
+/// Empties the file, unless an outer `anyverbs run` is filling it. Says whether it can be used.
+fn start_capture(file: &Path) -> bool {
+    let outer = env::var_os(Config::PROGRAM).and(env::var_os(Config::PCAP));
+    let complain = |error: &_| {
+        anyverbs_device::report(format_args!(
+            "there will be no capture, since {file:?} cannot be written: {error}"
+        ));
+    };
+    outer.is_some_and(|outer| outer == file) || Capture::create(file).inspect_err(complain).is_ok()
 }
 
 /// The library gives AddressSanitizer this default too, but a program may have defaults of its own.

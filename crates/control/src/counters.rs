@@ -26,6 +26,8 @@ pub enum Traffic {
     DirectBytes,
     /// Times that a requester went back, after a loss, a timeout or an RNR NAK.
     Retries,
+    /// Those of them that were after an RNR NAK.
+    RnrNaks,
 }
 
 /// One counter.
@@ -54,6 +56,11 @@ impl Counter {
         }
     }
 
+    /// Whether it stays at 0 while all goes smoothly.
+    pub fn is_trouble(self) -> bool {
+        matches!(self, Self::Dropped(_) | Self::Traffic(Traffic::Retries | Traffic::RnrNaks))
+    }
+
     /// The count of all processes since the daemon started.
     pub fn total(self, board: &Board) -> u64 {
         board.total(self.index())
@@ -65,7 +72,7 @@ impl Counter {
     }
 
     #[inline(always)]
-    fn index(self) -> usize {
+    pub(crate) fn index(self) -> usize {
         match self {
             Self::Traffic(traffic) => traffic as usize,
             Self::Dropped(reason) => Traffic::VARIANTS.len() + reason as usize,

@@ -3,15 +3,39 @@
 
 #![forbid(unsafe_code)]
 
+pub mod capture;
 pub mod chart;
 pub mod cm;
 mod connection;
 mod counters;
+pub mod echo;
 mod fabric;
+pub mod inquiry;
 pub mod management;
 mod messages;
+pub mod tally;
 
 pub use connection::Connection;
 pub use counters::{Counter, Counters, Traffic};
 pub use fabric::{ConnectError, FabricName, NameError, Server};
 pub use messages::{Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION};
+
+/// Text of any origin, made safe for a terminal: what could control one is written as an escape.
+pub fn printable(text: &str) -> String {
+    let reorders = |it| matches!(it, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let shown = |it: char| match it.is_control() || reorders(it) {
+        true => it.escape_default().to_string(),
+        false => it.into(),
+    };
+    text.chars().map(shown).collect()
+}
+
+/// Tells the user something on standard error.
+pub fn report(message: impl std::fmt::Display) {
+    let lines: Vec<_> = message.to_string().split('\n').map(printable).collect();
+    // One write, past the standard library's lock, which a fork may have caught held.
+    let _ = rustix::io::write(
+        std::io::stderr(),
+        format!("anyverbs: {}\n", lines.join("\n")).as_bytes(),
+    );
+}

@@ -8,6 +8,7 @@ use anyverbs_transport::limits;
 use anyverbs_wire::{Qpn, UDP_PORT};
 use serde::{Deserialize, Serialize};
 
+use crate::inquiry::{Cut, Order, Surgery};
 use crate::{cm, management};
 
 /// Changes with any message or shared layout. [`ToDaemon::Hello`] and [`ToClient::Hello`] keep
@@ -90,6 +91,14 @@ pub enum ToDaemon {
     Cm(cm::Request),
     /// A call about MADs or the InfiniBand subnet. The answer is `Managed`.
     Manage(management::Request),
+    /// Asks who is in the fabric. The answer is `Roll` and then `Cuts`.
+    Roll,
+    /// An order to pass on, with its two descriptors. There is no answer.
+    Order(Slot, Order),
+    /// Cuts or restores paths. There is no answer.
+    Operate(Surgery),
+    /// Carries a capture file, for the messages of this client's connections. There is no answer.
+    Capture,
 }
 
 /// From the daemon to a process.
@@ -112,6 +121,12 @@ pub enum ToClient {
     Managed(Box<Result<management::Answer, management::Refusal>>),
     /// The process's port has changed.
     Port(PortEvent),
+    /// The processes that have a slot.
+    Roll(Vec<(Slot, Identity)>),
+    /// All paths that are cut now. A process that joins gets this before its slot.
+    Cuts(Vec<Cut>),
+    /// An order, with its two descriptors.
+    Order(Order),
 }
 
 /// Why a process cannot join a fabric.

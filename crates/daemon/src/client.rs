@@ -31,6 +31,11 @@ impl Client {
         self.outbox.len() >= BACKLOG
     }
 
+    /// Whether it has read nearly all that it was sent. One that is stopped must not pile up orders.
+    pub fn is_listening(&self) -> bool {
+        anyverbs_sys::untaken(self.connection.as_fd()).is_ok_and(|bytes| bytes < 16 << 10)
+    }
+
     /// Sends a message now, or when the client has room for it.
     pub fn tell(&mut self, message: ToClient, fds: Vec<Rc<OwnedFd>>) {
         self.outbox.push_back((message, fds));

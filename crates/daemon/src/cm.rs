@@ -64,6 +64,13 @@ impl Service {
         self.channels.iter().any(|(_, channel)| channel.network.contains(&address))
     }
 
+    /// The port of a client's id, if that is a listener which has had a request.
+    pub fn port_served_by(&self, client: usize, id: Id) -> Option<u16> {
+        self.channel_of(client, id).ok()?;
+        let info = self.cm.query(id).ok().filter(|info| info.dest.is_none())?;
+        info.source.filter(|_| self.tags[&id].taken > 0).map(|source| source.port())
+    }
+
     /// Carries out a client's call.
     pub fn call(
         &mut self,

@@ -7,8 +7,10 @@
 
 #![forbid(unsafe_code)]
 
+mod captures;
 mod client;
 mod cm;
+mod latecomers;
 mod management;
 mod members;
 mod ports;

@@ -6,7 +6,8 @@ use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use anyverbs_control::{Counters, Traffic};
+use anyverbs_control::inquiry::Cut;
+use anyverbs_control::{Counters, Traffic, echo};
 use anyverbs_mad::{Address, Cm, Dropped, Mad, Origin, QP1_QKEY, SendStatus, Transmit};
 use anyverbs_sys::interfaces;
 use anyverbs_sys::udp::{self, Inbox, Marks};
@@ -16,6 +17,8 @@ use anyverbs_wire::{
 };
 use slab::Slab;
 
+use crate::captures::Captures;
+use crate::latecomers::{Latecomer, Latecomers};
 use crate::ports::Group;
 
 /// Batches or reports taken from one socket before others get a turn.
@@ -27,11 +30,15 @@ const REMEMBERED: Duration = Duration::from_secs(5);
 
 pub(crate) struct Qp1 {
     counters: Counters,
-    inbox: Inbox,
+    /// Absent while it is being read.
+    inbox: Option<Inbox>,
     verifier: Verifier,
     psn: Psn,
     local: Option<(Duration, HashSet<IpAddr>)>,
     unreachable: HashMap<IpAddr, Duration>,
+    pub captures: Captures,
+    pub latecomers: Latecomers,
+    pub cuts: Vec<Cut>,
 }
 
 pub(crate) fn discard(dropped: Dropped) -> Discard {
@@ -44,8 +51,9 @@ pub(crate) fn discard(dropped: Dropped) -> Discard {
 
 impl Qp1 {
     pub fn new(counters: Counters) -> Self {
-        let (inbox, verifier, psn, local, unreachable) = Default::default();
-        Self { counters, inbox, verifier, psn, local, unreachable }
+        let (inbox, verifier, psn, local, unreachable, captures, latecomers, cuts) =
+            Default::default();
+        Self { counters, inbox, verifier, psn, local, unreachable, captures, latecomers, cuts }
     }
 
     fn is_local(&mut self, now: Duration, ip: IpAddr) -> bool {
@@ -58,21 +66,45 @@ impl Qp1 {
 
     /// Sends all that the connection manager has to send, and what that gives rise to.
     pub fn transmit(&mut self, now: Duration, cm: &mut Cm, ports: &Slab<Group>) {
+        for Latecomer { address, origin, mad, .. } in self.latecomers.release(now, cm) {
+            self.deliver(now, cm, address, origin, &mad);
+        }
         while let Some(transmit) = cm.poll_transmit() {
-            let local = self.is_local(now, transmit.address.remote.ip());
-            let status = if local { SendStatus::Sent } else { self.send(now, &transmit, ports) };
+            let Transmit { address, payload, .. } = &transmit;
+            let local = self.is_local(now, address.remote.ip());
+            let passes = self.passes(address, payload);
+            let status =
+                if local || !passes { SendStatus::Sent } else { self.send(now, &transmit, ports) };
             // It was posted just now, so it cannot be unknown.
             let _ = cm.handle_completion(now, transmit.wr_id, status);
-            if local
-                && let Err(dropped) = cm.handle_datagram(
-                    now,
-                    transmit.address.reversed(),
-                    Origin::Local,
-                    &transmit.payload,
-                )
-            {
-                self.counters.dropped(discard(dropped));
+            if local && passes {
+                self.deliver(now, cm, address.reversed(), Origin::Local, payload);
             }
+        }
+    }
+
+    /// Whether a message on its way to `address` gets there. If so, it is recorded.
+    fn passes(&mut self, address: &Address, mad: &[u8]) -> bool {
+        let cut = self.cuts.contains(&Cut::between(address.local.ip(), address.remote.ip()));
+        match cut {
+            true => self.counters.dropped(Discard::PathDown),
+            false => self.captures.record(address, mad),
+        }
+        !cut
+    }
+
+    fn deliver(
+        &mut self,
+        now: Duration,
+        cm: &mut Cm,
+        address: Address,
+        origin: Origin,
+        mad: &[u8],
+    ) {
+        if !self.latecomers.hold(address, origin, mad)
+            && let Err(dropped) = cm.handle_datagram(now, address, origin, mad)
+        {
+            self.counters.dropped(discard(dropped));
         }
     }
 
@@ -119,28 +151,44 @@ impl Qp1 {
         self.unreachable.retain(|_, at| now < *at + REMEMBERED);
         let reports = std::iter::from_fn(|| udp::take_error(group.sender.as_fd()));
         self.unreachable.extend(reports.take(TURN).map(|ip| (ip, now)));
+        let mut inbox = self.inbox.take().unwrap_or_default();
         for _ in 0..TURN {
-            let Some(batch) = self.inbox.receive(group.own().as_fd()) else { return };
+            let Some(batch) = inbox.receive(group.own().as_fd()) else { break };
             let flow = Flow { source: batch.source, dest: group.endpoint() };
             self.unreachable.remove(&flow.source.ip());
             for packet in batch.packets() {
-                let parsed = self.verifier.verify(&flow, 0, packet).and_then(Header::decode);
-                let taken = parsed.map_err(Discard::from).and_then(|(header, payload)| {
-                    self.counters.add(Traffic::UdpPacketsReceived, 1);
-                    self.counters.add(Traffic::UdpBytesReceived, payload.len() as u64);
-                    let address = Address {
-                        local: flow.dest.ip().into(),
-                        remote: flow.source.ip().into(),
-                        remote_qpn: sender(&header)?,
-                        lid: None,
-                    };
-                    cm.handle_datagram(now, address, Origin::Network, payload).map_err(discard)
-                });
-                if let Err(reason) = taken {
+                if let Some(answer) = echo::answer(packet, flow.source, flow.dest) {
+                    let flags = rustix::net::SendFlags::DONTWAIT;
+                    // The asker takes silence for loss.
+                    let _ = rustix::net::sendto(group.own(), &answer, flags, &flow.source);
+                } else if let Err(reason) = self.take(now, cm, &flow, packet) {
                     self.counters.dropped(reason);
                 }
             }
         }
+        self.inbox = Some(inbox);
+    }
+
+    fn take(
+        &mut self,
+        now: Duration,
+        cm: &mut Cm,
+        flow: &Flow,
+        packet: &[u8],
+    ) -> Result<(), Discard> {
+        let (header, mad) = self.verifier.verify(flow, 0, packet).and_then(Header::decode)?;
+        self.counters.add(Traffic::UdpPacketsReceived, 1);
+        self.counters.add(Traffic::UdpBytesReceived, mad.len() as u64);
+        let address = Address {
+            local: flow.dest.ip().into(),
+            remote: flow.source.ip().into(),
+            remote_qpn: sender(&header)?,
+            lid: None,
+        };
+        if self.passes(&address.reversed(), mad) {
+            self.deliver(now, cm, address, Origin::Network, mad);
+        }
+        Ok(())
     }
 }
 

@@ -6,6 +6,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyverbs_control::cm::{self, Action};
+use anyverbs_control::inquiry::{MOST_CUTS, Surgery};
 use anyverbs_control::{
     Connection, Counters, Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION,
     management,
@@ -134,11 +136,15 @@ impl Daemon {
                 return Ok(());
             }
             let now = daemon.epoch.elapsed();
-            let due =
-                [daemon.service.cm.poll_timeout(), daemon.management.poll_timeout(), daemon.grace]
-                    .into_iter()
-                    .flatten()
-                    .map(|due| due.saturating_sub(now));
+            let due = [
+                daemon.service.cm.poll_timeout(),
+                daemon.management.poll_timeout(),
+                daemon.qp1.latecomers.poll_timeout(),
+                daemon.grace,
+            ]
+            .into_iter()
+            .flatten()
+            .map(|due| due.saturating_sub(now));
             let timeout =
                 due.chain(timeout).min().and_then(|timeout| Timespec::try_from(timeout).ok());
             rustix::io::retry_on_intr(|| {
@@ -240,7 +246,10 @@ impl Daemon {
             {
                 let Some(doorbell) = fds.pop() else { return false };
                 match self.join(key, identity, addresses, doorbell) {
-                    Ok((slot, sockets)) => self.clients[key].tell(ToClient::Joined(slot), sockets),
+                    Ok((slot, sockets)) => {
+                        self.clients[key].tell(ToClient::Cuts(self.qp1.cuts.clone()), Vec::new());
+                        self.clients[key].tell(ToClient::Joined(slot), sockets);
+                    }
                     Err(refusal) => {
                         self.close_unused_ports();
                         self.clients[key].tell(ToClient::Refused(refusal), Vec::new());
@@ -256,17 +265,55 @@ impl Daemon {
                 self.unlink(slot, peer);
                 self.unlink(peer, slot);
             }
-            (ToDaemon::Cm(request), true, _) => {
-                let (reply, fd) = self.service.call(self.epoch.elapsed(), key, request);
-                // The call's events are there when it returns.
-                self.pump();
-                self.clients[key]
-                    .tell(ToClient::Cm(reply.into()), fd.into_iter().map(Rc::new).collect());
-            }
+            (ToDaemon::Cm(request), true, _) => self.call_cm(key, request),
             (ToDaemon::Manage(request), true, slot) => self.manage((key, slot), request, fds),
+            (ToDaemon::Capture, true, _) => {
+                fds.pop().into_iter().for_each(|file| self.qp1.captures.add(key, file.into()));
+            }
+            (ToDaemon::Roll, true, None) => {
+                let members = self.members.by_slot.iter().map(|(&slot, it)| (slot, it.identity));
+                client.tell(ToClient::Roll(members.collect()), Vec::new());
+                client.tell(ToClient::Cuts(self.qp1.cuts.clone()), Vec::new());
+            }
+            (ToDaemon::Order(slot, order), true, None) => {
+                let member = self.members.by_slot.get(&slot).map(|it| &mut self.clients[it.client]);
+                if let Some(member) = member.filter(|member| member.is_listening()) {
+                    member.tell(ToClient::Order(order), fds.into_iter().map(Rc::new).collect());
+                }
+            }
+            (ToDaemon::Operate(surgery), true, None) => self.operate(surgery),
             _ => return false,
         }
         true
+    }
+
+    fn call_cm(&mut self, key: usize, request: cm::Request) {
+        let now = self.epoch.elapsed();
+        let (closed, binds) = match request {
+            cm::Request::On(id, Action::Destroy) => (self.service.port_served_by(key, id), false),
+            _ => (None, matches!(request, cm::Request::On(_, Action::Bind(_)))),
+        };
+        let (reply, fd) = self.service.call(now, key, request);
+        let port = reply.view.as_ref().and_then(|(_, view)| Some(view.info.source?.port()));
+        port.into_iter().for_each(|port| self.qp1.captures.on_bound(key, port));
+        if let Some(port) = closed.or(port.filter(|_| binds)) {
+            self.qp1.latecomers.expect(now, key, port);
+        }
+        // The call's events are there when it returns.
+        self.pump();
+        self.clients[key].tell(ToClient::Cm(reply.into()), fd.into_iter().map(Rc::new).collect());
+    }
+
+    fn operate(&mut self, surgery: Surgery) {
+        let cuts = &mut self.qp1.cuts;
+        match surgery {
+            Surgery::Cut(cut) if cuts.len() < MOST_CUTS && !cuts.contains(&cut) => cuts.push(cut),
+            Surgery::Cut(_) => return,
+            Surgery::Heal(which) => cuts.retain(|&cut| which.is_some_and(|which| which != cut)),
+        }
+        for member in self.members.by_slot.values() {
+            self.clients[member.client].tell(ToClient::Cuts(cuts.clone()), Vec::new());
+        }
     }
 
     fn manage(
@@ -375,7 +422,9 @@ impl Daemon {
         let Some(client) = self.clients.try_remove(key) else { return };
         let now = self.epoch.elapsed();
         self.service.dismiss(now, key);
+        self.qp1.latecomers.dismiss(key);
         self.pump();
+        self.qp1.captures.dismiss(key);
         self.management.dismiss(key, self.service.cm.mad_layer());
         if let Some((slot, member)) =
             client.slot.and_then(|slot| self.members.by_slot.remove_entry(&slot))
@@ -387,9 +436,10 @@ impl Daemon {
     }
 
     fn vacate(&mut self, slot: Slot, member: Member) {
-        for mark in [Mark::OnNetwork, Mark::Multicast] {
+        for mark in [Mark::OnNetwork, Mark::Multicast, Mark::Lossy] {
             self.counters.board.set(mark, slot.0, false);
         }
+        self.counters.board.capture(slot.0).store(0, std::sync::atomic::Ordering::Relaxed);
         member.linked.into_iter().for_each(|peer| self.unlink(peer, slot));
         self.ports.iter().for_each(|(_, group)| group.take_back(slot));
     }

@@ -2,16 +2,16 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyverbs_control::cm::{Action, Answer, ChannelId, Event, Request, View};
 use anyverbs_control::{Connection, ToClient, ToDaemon};
-use anyverbs_mad::{Id, PortSpace, QpAttributes, QpType, RemoteAccess};
+use anyverbs_mad::{Id, IdOption, PortSpace, QpAttributes, QpType, RemoteAccess};
 use anyverbs_transport::{Access, Changes, State};
 use anyverbs_wire::{Gid, Mtu, UDP_PORT};
 
-use crate::{Device, Error, Path, Port};
+use crate::{Device, Error, Path, Port, Verb};
 
 /// The connection on which one device's calls are made, one at a time.
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl Device {
         }
         let connection = match &mut line.connection {
             Some(connection) => connection,
-            none => none.insert(self.fabric.connect(None)?.0),
+            none => none.insert(self.connect_line()?),
         };
         let replied =
             connection.send(&ToDaemon::Cm(request), &[]).and_then(|()| connection.receive());
@@ -74,6 +74,16 @@ impl Device {
             line.views.insert(id, (channel, view));
         }
         Ok((answer, fds))
+    }
+
+    fn connect_line(&self) -> Result<Connection, Error> {
+        let (line, _) = self.fabric.connect(None)?;
+        if let Some(recorder) =
+            self.hold()?.links.tap.as_ref().and_then(|tap| tap.recorder.as_ref())
+        {
+            line.try_send(&ToDaemon::Capture, &[recorder.0.as_fd()])?;
+        }
+        Ok(line)
     }
 
     fn call_for_number(
@@ -107,10 +117,12 @@ impl CmChannel {
 
     /// Makes an id, whose events carry `token`.
     pub fn create(&self, token: u64, space: PortSpace, qp_type: QpType) -> Result<Id, Error> {
-        Ok(Id(self
-            .device
-            .call_for_number(Request::Create(self.id, token, space, qp_type), Some(self.id))?
-            .0))
+        let request = Request::Create(self.id, token, space, qp_type);
+        let id = Id(self.device.call_for_number(request, Some(self.id))?.0);
+        if let Some(host) = self.port().address() {
+            self.act(id, Action::Set(IdOption::Host(host)))?;
+        }
+        Ok(id)
     }
 
     /// Takes the oldest event, if there is one, with its id as it was then: another thread may be
@@ -128,6 +140,18 @@ impl CmChannel {
 
     /// Acts on an id. [`Answer::Number`] says what is returned.
     pub fn act(&self, id: Id, action: Action) -> Result<u32, Error> {
+        let verb = match action {
+            Action::Bind(_) => Some(Verb::RdmaBindAddr),
+            Action::Resolve(..) => Some(Verb::RdmaResolveAddr),
+            Action::ResolveRoute => Some(Verb::RdmaResolveRoute),
+            Action::Listen(_) => Some(Verb::RdmaListen),
+            Action::Connect(_) if self.device.is_port_down() => return Err(Error::PortDown),
+            Action::Connect(_) => Some(Verb::RdmaConnect),
+            Action::Accept(Some(_)) => Some(Verb::RdmaAccept),
+            Action::Disconnect => Some(Verb::RdmaDisconnect),
+            _ => None,
+        };
+        verb.map_or(Ok(()), |verb| self.device.admit(verb))?;
         let destroys = action == Action::Destroy;
         let (number, _) = self.device.call_for_number(Request::On(id, action), None)?;
         if destroys {
@@ -157,7 +181,8 @@ impl CmChannel {
     }
 
     fn check_local(&self, ip: IpAddr) -> Result<(), Error> {
-        if ip.is_unspecified() || self.port().is_local(ip.into()) {
+        let own = self.port().address().is_none_or(|own| own == ip.to_canonical());
+        if ip.is_unspecified() || (own && self.port().is_local(ip.into())) {
             Ok(())
         } else {
             Err(Error::NotLocal(ip))
@@ -259,9 +284,11 @@ impl Port {
 fn way(port: &Port, given: Option<IpAddr>, dest: IpAddr) -> Result<(IpAddr, Mtu), Error> {
     let loopback =
         if dest.is_ipv4() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };
+    let loopback = port.address().unwrap_or(loopback);
     if dest.is_unspecified() || port.is_local(dest.into()) {
         let dest = if dest.is_unspecified() { loopback } else { dest };
-        return checked_way(port, given.unwrap_or(dest), dest);
+        let source = if dest.is_loopback() { loopback } else { dest };
+        return checked_way(port, given.unwrap_or(source), dest);
     }
     let ours: Vec<_> =
         port.network().into_iter().filter(|own| own.ip.is_ipv4() == dest.is_ipv4()).collect();

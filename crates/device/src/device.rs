@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use anyverbs_control::inquiry::Cut;
+use anyverbs_control::tally::{self, Deed};
 use anyverbs_control::{
     Connection, Counter, Counters, FabricName, Identity, NetAddress, Refusal, Slot, ToClient,
     ToDaemon,
@@ -20,8 +22,8 @@ use anyverbs_sys::spawn;
 
 use crate::cm::SharedLine;
 use crate::engine::Engine;
-use crate::links::{Gate, Links, Shm, Udp};
-use crate::{Config, Error, Port, exit, node, progress};
+use crate::links::{Gate, Links, Shm, Tap, Udp, Wires};
+use crate::{Config, Error, Port, Probes, Verb, exit, node, progress, voice};
 
 /// How long a port may take to come free after the program that held it has ended.
 const HANDOVER: Duration = Duration::from_millis(300);
@@ -32,6 +34,7 @@ pub(crate) struct Shared {
     pub doorbell: Doorbell,
     pub daemon: Arc<Connection>,
     pub closing: AtomicBool,
+    pub port: Port,
 }
 
 /// The engine, held by one of the program's calls.
@@ -68,10 +71,9 @@ impl Drop for Held<'_> {
 
 /// One process's membership of a fabric, and all its objects.
 pub struct Device {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
     board: Arc<Board>,
-    port: Port,
     pub(crate) fabric: FabricName,
     pub(crate) cm: SharedLine,
     made_in: Generation,
@@ -82,13 +84,18 @@ fn join(
     daemon: &Connection,
     addresses: &[NetAddress],
     doorbell: &Doorbell,
-) -> Result<(Slot, Vec<OwnedFd>), Error> {
+) -> Result<(Slot, Vec<OwnedFd>, Vec<Cut>), Error> {
     let request = ToDaemon::Join { identity: Identity::current(), addresses: addresses.to_vec() };
     let start = Instant::now();
     loop {
         daemon.send(&request, &[doorbell.as_fd()])?;
         match daemon.receive()? {
-            (ToClient::Joined(slot), sockets) => return Ok((slot, sockets)),
+            (ToClient::Cuts(cuts), _) => {
+                let (ToClient::Joined(slot), sockets) = daemon.receive()? else {
+                    return Err(Error::Fatal);
+                };
+                return Ok((slot, sockets, cuts));
+            }
             (ToClient::Refused(Refusal::OtherFabric(_) | Refusal::PortTaken(_)), _)
                 if start.elapsed() < HANDOVER =>
             {
@@ -103,19 +110,31 @@ fn join(
 impl Device {
     /// Joins a fabric.
     pub fn open(config: &Config) -> Result<Self, Error> {
+        config.check()?;
+        let mut probes = config.probes.clone();
+        voice::tune(&probes);
+        if probes.seed.is_none() {
+            probes.tell_seed();
+        }
         let port = Port::new(config)?;
         let (daemon, board) = config.fabric.connect(config.program.as_deref())?;
         let (daemon, board, doorbell) = (Arc::new(daemon), Arc::new(board), Doorbell::new()?);
         let chart = config.node.as_deref().map(|name| node::attach(&daemon, name)).transpose()?;
-        let (slot, sockets) = join(&daemon, &port.network(), &doorbell)?;
+        let (slot, sockets, cuts) = join(&daemon, &port.network(), &doorbell)?;
 
         let counters = Counters { board: board.clone(), slot };
         let mut shm = Shm::new(daemon.clone(), counters.clone());
         shm.link_to_self(&doorbell)?;
         let gate = chart.map(|chart| Gate { chart, counters: counters.clone() });
-        let links = Links::new(shm, Udp::new(&port, sockets, counters.clone())?, gate);
-        let engine = Lock::new(Engine::new(links, counters));
-        let shared = Arc::new(Shared { engine, doorbell, daemon, closing: AtomicBool::new(false) });
+        let wires = Wires { shm, udp: Udp::new(&port, sockets, counters.clone())?, gate };
+        let Probes { explain, check, pcap, faults, .. } = &probes;
+        let tapped = *explain || *check || pcap.is_some() || faults.packets != Default::default();
+        let links = Links::new(wires, tapped.then(|| Tap::new(counters.clone(), &probes)));
+        let mut engine = Engine::new(links, counters, &probes);
+        engine.on_cuts(cuts);
+        let (engine, closing) = (Lock::new(engine), AtomicBool::new(false));
+        let shared = Arc::new(Shared { engine, doorbell, daemon, closing, port });
+        tally::add(Deed::DevicesOpened, 1);
         exit::remember(&shared);
         let (for_thread, its_board) = (shared.clone(), board.clone());
         let thread = spawn::thread("anyverbs", move || {
@@ -125,7 +144,6 @@ impl Device {
             shared,
             thread: Some(thread),
             board,
-            port,
             fabric: config.fabric.clone(),
             cm: SharedLine::default(),
             made_in: Generation::current(),
@@ -134,7 +152,7 @@ impl Device {
 
     /// The one port.
     pub fn port(&self) -> &Port {
-        &self.port
+        &self.shared.port
     }
 
     /// A counter of the whole fabric.
@@ -159,6 +177,26 @@ impl Device {
         self.hold().is_ok_and(|engine| engine.failed)
     }
 
+    /// Whether `anyverbs fault` has taken the port down.
+    pub fn is_port_down(&self) -> bool {
+        self.hold().is_ok_and(|engine| engine.is_port_down())
+    }
+
+    /// Counts a call that is carried out elsewhere, and fails if `--fault` has chosen it.
+    pub fn admit(&self, verb: Verb) -> Result<(), Error> {
+        self.enter(verb).map(drop)
+    }
+
+    /// The engine, for a verb.
+    #[inline(always)]
+    pub(crate) fn enter(&self, verb: Verb) -> Result<Held<'_>, Error> {
+        let mut engine = self.hold()?;
+        if let Some(probe) = &mut engine.resources.probe {
+            probe.on_call(verb)?;
+        }
+        Ok(engine)
+    }
+
     #[inline(always)]
     pub(crate) fn hold(&self) -> Result<Held<'_>, Error> {
         if self.is_inherited() {
@@ -168,19 +206,30 @@ impl Device {
         Ok(Held { engine, doorbell: &self.shared.doorbell })
     }
 
-    /// The engine, for making or changing an object.
+    /// The engine, for a verb that makes or changes an object.
+    pub(crate) fn enter_working(&self, verb: Verb) -> Result<Held<'_>, Error> {
+        self.enter(verb).and_then(Held::working)
+    }
+
     pub(crate) fn hold_working(&self) -> Result<Held<'_>, Error> {
-        self.hold().and_then(|engine| if engine.failed { Err(Error::Fatal) } else { Ok(engine) })
+        self.hold().and_then(Held::working)
+    }
+}
+
+impl Held<'_> {
+    fn working(self) -> Result<Self, Error> {
+        if self.failed { Err(Error::Fatal) } else { Ok(self) }
     }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
-        if self.hold().map(|mut engine| engine.pay_acks()).is_err() {
+        if self.hold().is_err() {
             // The thread and the shared memory are the parent's, or the interrupted call's.
             let _ = ManuallyDrop::new((self.shared.clone(), self.thread.take()));
             return;
         }
+        self.shared.leave();
         self.shared.closing.store(true, SeqCst);
         self.shared.doorbell.ring();
         if let Some(thread) = self.thread.take() {

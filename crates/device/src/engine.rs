@@ -3,14 +3,18 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use anyverbs_control::{Counters, Slot, Traffic};
+use anyverbs_control::tally;
+use anyverbs_control::{Counter, Counters, Slot, Traffic};
 use anyverbs_sys::board::Mark;
-use anyverbs_transport::{Access, Discard, Frame, Kind, Packet, Place};
-use anyverbs_wire::{Body, Mtu, Qpn};
+use anyverbs_transport::{Discard, Frame};
+use anyverbs_wire::{Mtu, Qpn};
 
+use crate::Probes;
 use crate::attention::Attention;
-use crate::links::{Delivery, Links, Origin};
+use crate::delivery::deliver;
+use crate::links::{Links, Origin, Wires};
 use crate::objects::{AsyncEvent, EventKind, QpId, Qps, Queued, Resources};
+use crate::probe::Lookout;
 use crate::schedule::{List, Schedule};
 
 /// The least time between two sweeps of the timers, and what each running timer adds to it.
@@ -39,7 +43,11 @@ pub(crate) struct Engine {
     pub links: Links,
     pub attention: Attention,
     pub counters: Counters,
-    /// The daemon has ended.
+    /// What the counters stood at when the slot became ours, and when they were last tallied.
+    pub inherited: Vec<u64>,
+    tallied: Vec<u64>,
+    pub lookout: Lookout,
+    /// The daemon has ended, or has been told to say so.
     pub failed: bool,
     epoch: Instant,
     next_sweep: Duration,
@@ -68,71 +76,16 @@ pub(crate) fn transmit(
     }
 }
 
-/// Hands a packet to its queue pair.
-#[inline(always)]
-fn deliver(
-    (qps, resources, schedule): (&mut Qps, &mut Resources, &mut Schedule),
-    packet: &Packet<'_>,
-    origin: Origin,
-    wants_grant: bool,
-) -> Delivery {
-    let Some(queued) = qps.numbered(packet.header.dest) else {
-        return deliver_to_group(qps, resources, packet).map(|()| None);
-    };
-    let (attributes, kind) = (queued.qp.attributes(), queued.qp.kind());
-    let from_peer = match origin {
-        Origin::Local(slot) => attributes.route.local && Slot::of(attributes.dest) == slot,
-        Origin::Addressed => {
-            !attributes.route.local
-                && packet.grh.is_some_and(|grh| grh.source == attributes.route.dest)
-        }
-    };
-    if !from_peer && kind != Kind::Ud && queued.qp.state().receives() {
-        return Err(Discard::WrongSource);
-    }
-    if kind.is_reliable() {
-        schedule.add(List::Ready, queued);
-    }
-    let (qp, mut host) = queued.with(resources);
-    qp.receive(packet, &mut host)?;
-    match packet.header.body {
-        // The WRITE has just passed every check that a grant stands for.
-        Body::Write { target: Some(target), .. }
-            if wants_grant && kind == Kind::Rc && target.length > 0 =>
-        {
-            let (domain, key, address) = (queued.ties.domain, target.key.0, target.address);
-            let place = Place { domain, key, address, length: 1, access: Access::REMOTE_WRITE };
-            let range = resources.keys.resolve(place, queued.ties.number).ok();
-            Ok(range.map(|(memory, offset)| (address - offset, memory.clone())))
-        }
-        _ => Ok(None),
-    }
-}
-
-/// Hands a multicast datagram to each member of its group. It is dropped only if none takes it.
-fn deliver_to_group(
-    qps: &mut Qps,
-    resources: &mut Resources,
-    packet: &Packet<'_>,
-) -> Result<(), Discard> {
-    let grh =
-        packet.grh.filter(|_| packet.header.dest == Qpn::MULTICAST).ok_or(Discard::UnknownQp)?;
-    let mut outcome = Err(Discard::UnknownQp);
-    for &id in qps.groups.members(grh.dest) {
-        if let Some(queued) = qps.table.find_mut(id) {
-            let (qp, mut host) = queued.with(resources);
-            let taken = qp.receive(packet, &mut host);
-            outcome = outcome.or(taken);
-        }
-    }
-    outcome
-}
-
 impl Engine {
-    pub fn new(links: Links, counters: Counters) -> Self {
+    pub fn new(links: Links, counters: Counters, probes: &Probes) -> Self {
+        let inherited: Vec<_> =
+            Counter::all().map(|it| it.of(&counters.board, counters.slot.0)).collect();
         Self {
             qps: Qps::new(counters.slot),
-            resources: Resources::default(),
+            resources: Resources::new(counters.clone(), probes),
+            tallied: inherited.clone(),
+            inherited,
+            lookout: Lookout::default(),
             schedule: Schedule::default(),
             links,
             attention: Attention::default(),
@@ -152,11 +105,12 @@ impl Engine {
     #[inline(always)]
     pub fn pass(&mut self, driver: Driver) -> bool {
         let Self { qps, resources, schedule, links, .. } = self;
-        let mut moved = links.shm.receive(
+        let mut moved = links.release(false);
+        moved |= links.wires.shm.receive(
             driver == Driver::Watch,
             #[inline(always)]
             |packet, origin, wants_grant| {
-                deliver((qps, resources, schedule), packet, origin, wants_grant)
+                deliver((qps, resources, schedule), &mut links.tap, packet, origin, wants_grant)
             },
         );
         if links.udp.is_open() {
@@ -187,14 +141,15 @@ impl Engine {
     fn receive_udp(&mut self, driver: Driver) -> bool {
         self.pay_acks();
         let thorough = driver == Driver::Watch || self.attention.is_leisurely();
-        let Self { qps, resources, schedule, links: Links { shm, udp, .. }, counters, .. } = self;
+        let Self { qps, resources, schedule, links, counters, .. } = self;
+        let Links { wires: Wires { shm, udp, .. }, tap, .. } = links;
         udp.receive(thorough, |packet| {
             let slot = Slot::of(packet.header.dest);
             let Some(&grh) = packet
                 .grh
                 .filter(|_| slot != counters.slot && packet.header.dest != Qpn::MULTICAST)
             else {
-                return deliver((qps, resources, schedule), packet, Origin::Addressed, false)
+                return deliver((qps, resources, schedule), tap, packet, Origin::Addressed, false)
                     .map(drop);
             };
             // It was coalesced behind a packet for us, or its own process has no socket.
@@ -223,6 +178,28 @@ impl Engine {
             transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
         }
         self.links.udp.flush();
+    }
+
+    /// Sends all that peers are owed, before a QP stops or the process leaves.
+    pub fn part(&mut self) {
+        self.pay_acks();
+        self.links.release(true);
+        self.links.udp.flush();
+    }
+
+    /// Whether something that has been posted waits for its channel to be made.
+    pub fn awaits_channel(&self) -> bool {
+        let held = self.links.tap.as_ref().is_some_and(|tap| tap.patience().is_some());
+        (held || self.schedule.len(List::Blocked) > 0) && !self.failed && self.links.shm.is_asking()
+    }
+
+    /// Brings the tally of `anyverbs run` up to date.
+    pub fn tally(&mut self) {
+        for (counter, tallied) in Counter::all().zip(&mut self.tallied).filter(|_| tally::is_kept())
+        {
+            let count = counter.of(&self.counters.board, self.counters.slot.0);
+            tally::add(counter, count.wrapping_sub(std::mem::replace(tallied, count)));
+        }
     }
 
     /// Gives the blocked queue pairs a turn, and says whether any used it. Unless `all` must have
@@ -258,7 +235,7 @@ impl Engine {
     #[inline(always)]
     pub fn settle(&mut self) {
         self.links.udp.flush();
-        if self.resources.overrun || self.resources.grants_stale {
+        if self.resources.troubled || self.resources.grants_stale {
             self.settle_trouble();
         }
     }
@@ -266,7 +243,8 @@ impl Engine {
     #[cold]
     fn settle_trouble(&mut self) {
         while std::mem::take(&mut self.resources.overrun) {
-            for lost in self.resources.lost.drain(..) {
+            for lost in std::mem::take(&mut self.resources.lost) {
+                self.resources.sanitize(|it, resources| it.on_polled(resources, &self.qps, &lost));
                 self.qps.free_sends(&lost);
             }
             let overrun = |cq: Option<_>| {
@@ -279,12 +257,14 @@ impl Engine {
             });
             self.stop_all(victims, Some(EventKind::QpFatal));
         }
+        self.explain_mishaps();
+        self.resources.troubled = false;
         if std::mem::take(&mut self.resources.grants_stale) {
             self.links.shm.revoke_grants();
         }
     }
 
-    fn stop_all(&mut self, victims: Vec<QpId>, event: Option<EventKind>) {
+    pub fn stop_all(&mut self, victims: Vec<QpId>, event: Option<EventKind>) {
         for id in victims {
             let Some(queued) = self.qps.table.find_mut(id) else { continue };
             event
@@ -303,7 +283,8 @@ impl Engine {
         }
         let running = self.schedule.len(List::Timed);
         self.next_sweep = now + SWEEP + SWEEP_PER_TIMER * running as u32;
-        self.deadline = None;
+        self.deadline = self.look_for_stalls(now);
+        let own = self.counters.slot;
         let mut senders = 0;
         for _ in 0..running {
             let Some(queued) = self.schedule.take(List::Timed, |id| self.qps.table.find_mut(id))
@@ -316,6 +297,7 @@ impl Engine {
             let behind = |lag: &mut _| local && self.links.shm.is_behind(slot, lag);
             let expired = qp.tick(now, behind, &mut host);
             self.counters.add(Traffic::Retries, qp.take_resends().into());
+            self.counters.add(Traffic::RnrNaks, qp.take_rnr_naks().into());
             if qp.is_timed() {
                 self.schedule.add(List::Timed, queued);
                 senders += u32::from(!local);
@@ -323,7 +305,8 @@ impl Engine {
             if expired {
                 transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
             }
-            let deadline = queued.qp.deadline(now, !local);
+            let loses = |slot: Slot| self.counters.board.has(Mark::Lossy, slot.0);
+            let deadline = queued.qp.deadline(now, !local || loses(slot) || loses(own));
             self.deadline = self.deadline.into_iter().chain(deadline).min();
         }
         self.links.udp.senders = senders;
@@ -344,6 +327,8 @@ impl Engine {
             self.links.shm.renounce(slot);
             self.abandon(slot);
         }
+        // The program may be waiting to leave until this has gone.
+        self.pass(Driver::Watch);
     }
 
     /// A process has ended, or never was, or its channel to us is lost.
@@ -373,10 +358,12 @@ impl Engine {
         self.settle();
     }
 
-    /// The daemon has ended, and with it any certainty about who holds which QP number.
-    pub fn on_daemon_gone(&mut self) {
-        self.failed = true;
-        self.pay_acks();
+    /// Stops for good, as when the daemon has ended and with it any certainty about QP numbers.
+    pub fn fail(&mut self) {
+        if std::mem::replace(&mut self.failed, true) {
+            return;
+        }
+        self.part();
         self.links.udp.close();
         self.stop_all(self.qps.table.ids_where(|_| true), None);
         for (_, events) in self.resources.sessions.iter() {

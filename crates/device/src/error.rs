@@ -15,8 +15,14 @@ use rustix::io::Errno;
 pub enum Error {
     #[error(transparent)]
     Name(#[from] NameError),
-    #[error("{} (or {name}) takes {takes}, not {value:?}", crate::config::option_of(name))]
+    #[error("{} (or {name}) takes {takes}, not {value:?}", crate::settings::option_of(name))]
     Setting { name: &'static str, takes: &'static str, value: OsString },
+    #[error(transparent)]
+    Spec(#[from] crate::SpecError),
+    #[error(
+        "{} (or {name}) does not go with --address, which makes a host within this one", crate::settings::option_of(.0), name = .0
+    )]
+    NotWithAddress(&'static str),
     #[error(transparent)]
     Connect(#[from] ConnectError),
     #[error(transparent)]
@@ -36,8 +42,14 @@ pub enum Error {
     #[error(transparent)]
     Io(#[from] io::Error),
 
-    #[error("the device has failed, because its daemon has ended")]
+    #[error("the device has failed, because its daemon has ended or by `anyverbs fault fatal`")]
     Fatal,
+    #[error("`anyverbs fault` has taken the port down")]
+    PortDown,
+    #[error("--fault has chosen call {0} of this verb to fail")]
+    Injected(u64, i32),
+    #[error("it would lock {0} bytes of memory in all, and --limit memlock allows {1}")]
+    Memlock(u64, u64),
     #[error("the object was made before this process was forked; make a new one")]
     Inherited,
     #[error("a signal handler has called a verb while its thread was inside another")]
@@ -48,8 +60,8 @@ pub enum Error {
     Busy(&'static str),
     #[error("the process has its limit of {1} objects of the kind: {0}")]
     Exhausted(&'static str, u32),
-    #[error("{0} must be from {1} to {2}")]
-    Size(&'static str, u32, u32),
+    #[error("{0} must be from {1} to {2}, and is {3}")]
+    Size(&'static str, u64, u64, u64),
     #[error("the queue holds {0} entries, more than its new size")]
     Shrink(u32),
     #[error("{0}")]
@@ -74,7 +86,7 @@ pub enum Error {
     #[error(transparent)]
     Management(cm::Refusal),
     #[error(
-        "{} (or {name}) does not go with --node: an InfiniBand node is one adapter, within this host", crate::config::option_of(.0), name = .0
+        "{} (or {name}) does not go with --node: an InfiniBand node is one adapter, within this host", crate::settings::option_of(.0), name = .0
     )]
     NotOnNode(&'static str),
     #[error(
@@ -127,9 +139,12 @@ impl Error {
             | Self::UnknownInterface(..)
             | Self::NoAddress(..)
             | Self::TinyMtu(..) => Errno::NODEV,
-            Self::Refused(Refusal::Full) | Self::Exhausted(..) | Self::Post(PostError::Full) => {
-                Errno::NOMEM
-            }
+            Self::Refused(Refusal::Full)
+            | Self::Exhausted(..)
+            | Self::Memlock(..)
+            | Self::Post(PostError::Full | PostError::Clogged(_)) => Errno::NOMEM,
+            Self::Injected(_, errno) => return *errno,
+            Self::PortDown => Errno::NETDOWN,
             Self::Refused(_) => Errno::ADDRINUSE,
             Self::Fatal | Self::Inherited => Errno::IO,
             Self::Reentered => Errno::DEADLK,
@@ -150,7 +165,7 @@ impl Error {
         errno.raw_os_error()
     }
 
-    /// Whether the cure lies in how the program is started, so that its user should be told.
+    /// Whether the cure lies in how the program is started, or the program would wait for ever, so that its user should be told.
     pub fn concerns_the_user(&self) -> bool {
         if let Self::Management(refusal) = self {
             return refusal.errno == Errno::NODEV.raw_os_error();
@@ -158,6 +173,9 @@ impl Error {
         matches!(
             self,
             Self::NotOnNode(_)
+                | Self::NotWithAddress(_)
+                | Self::Spec(_)
+                | Self::Post(PostError::Clogged(_))
                 | Self::NoSubnet
                 | Self::NoIp
                 | Self::NoLid
@@ -180,12 +198,22 @@ impl Error {
     }
 
     /// Refuses a size outside `least..=most`.
-    pub(crate) fn check_size(
+    pub(crate) fn check_size<T: Into<u64>>(
         what: &'static str,
-        size: u32,
-        least: u32,
-        most: u32,
+        size: T,
+        least: T,
+        most: T,
     ) -> Result<(), Self> {
-        if (least..=most).contains(&size) { Ok(()) } else { Err(Self::Size(what, least, most)) }
+        let [size, least, most] = [size, least, most].map(T::into);
+        if (least..=most).contains(&size) {
+            Ok(())
+        } else {
+            Err(Self::Size(what, least, most, size))
+        }
+    }
+
+    /// Refuses one more of something, of which the process `has` the `most` that it may.
+    pub(crate) fn check_room(noun: &'static str, has: usize, most: u32) -> Result<(), Self> {
+        if has < most as usize { Ok(()) } else { Err(Self::Exhausted(noun, most)) }
     }
 }

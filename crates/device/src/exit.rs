@@ -10,10 +10,13 @@ use crate::device::Shared;
 /// A signal handler may be leaving, on a thread that holds a lock. So none is waited for longer.
 const PATIENCE: Duration = Duration::from_millis(100);
 
+/// The longest wait for a channel.
+const LINGER: Duration = Duration::from_secs(1);
+
 /// Each device with its process. A child of `vfork` shares this memory, but not the descriptors.
 static OPEN: Lock<Vec<(u32, Weak<Shared>)>> = Lock::new(Vec::new());
 
-fn briefly<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
+pub(crate) fn briefly<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
     let start = Instant::now();
     loop {
         match lock.try_lock() {
@@ -32,14 +35,33 @@ pub(crate) fn remember(shared: &Arc<Shared>) {
     }
 }
 
-/// Sends the ACKs that are owed: a program may leave right after its last receive. `exit` calls
-/// this by itself, and `_exit` does not.
+impl Shared {
+    /// Waits a moment for channels that are being made. A program that leaves, or destroys a QP,
+    /// right after posting an unsignalled request expects it to have gone, as it would on hardware.
+    pub fn linger(&self) {
+        let start = Instant::now();
+        while briefly(&self.engine).is_some_and(|engine| engine.awaits_channel())
+            && start.elapsed() < LINGER
+        {
+            std::thread::sleep(LINGER / 5000);
+        }
+    }
+
+    /// Sends what peers are owed, and accounts for what the device has done.
+    pub fn leave(&self) {
+        self.linger();
+        if let Some(mut engine) = briefly(&self.engine) {
+            engine.part();
+            engine.tally();
+            engine.resources.warn_of_leaks("at exit", |_| true);
+        }
+    }
+}
+
+/// A program may leave right after its last receive. `exit` calls this by itself, and `_exit` does not.
 pub extern "C" fn before_exit() {
     let Some(open) = briefly(&OPEN) else { return };
     let ours = open.iter().filter(|(pid, _)| *pid == std::process::id());
-    for shared in ours.filter_map(|(_, shared)| shared.upgrade()) {
-        if let Some(mut engine) = briefly(&shared.engine) {
-            engine.pay_acks();
-        }
-    }
+    ours.filter_map(|(_, shared)| shared.upgrade()).for_each(|shared| shared.leave());
+    crate::voice::conclude();
 }

@@ -8,7 +8,7 @@
 
 mod attention;
 mod cm;
-mod config;
+mod delivery;
 mod device;
 mod engine;
 mod error;
@@ -17,13 +17,17 @@ mod links;
 mod mad_file;
 mod node;
 mod objects;
+mod orders;
 mod port;
+mod probe;
 mod progress;
 mod schedule;
+mod settings;
 mod verbs;
+pub mod voice;
 
+pub use anyverbs_control::report;
 pub use cm::CmChannel;
-pub use config::Config;
 pub use device::Device;
 pub use error::Error;
 pub use exit::before_exit;
@@ -32,10 +36,5 @@ pub use objects::{
     AsyncEvent, CqId, Entry, EventKind, Notifier, Owner, QpId, SessionId, SrqId, WindowKind,
 };
 pub use port::{GidEntry, Path, Port};
+pub use settings::{Config, Faults, Limits, Probes, SpecError, Verb};
 pub use verbs::{CqSpec, Poster, QpReport, QpSpec, SrqReport, SrqSpec};
-
-/// Tells the user, on standard error, of a fault that would otherwise look like a hang.
-pub fn report(message: impl std::fmt::Display) {
-    // One write, past the standard library's lock, which a fork may have caught held.
-    let _ = rustix::io::write(std::io::stderr(), format!("anyverbs: {message}\n").as_bytes());
-}

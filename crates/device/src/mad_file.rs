@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyverbs_control::management::{self, AGENTS, Arrival, Letter, Place, Request};
+use anyverbs_control::tally::{self, Deed};
 use anyverbs_control::{Connection, ToDaemon};
 use anyverbs_mad::subnet::check_directed_route;
 use anyverbs_mad::{Address, Class, Header, Mad, Refused, Registration, Rmpp};
@@ -15,6 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
+use crate::links::Recorder;
 use crate::{Config, Device, Error, Path};
 
 /// How long the daemon may take over the rest of a message that it has begun.
@@ -65,6 +67,7 @@ pub struct MadFile {
     port: u8,
     /// On RoCE, what has the GID table and keeps the UDP port open.
     roce: Option<Arc<Device>>,
+    recorder: Option<Mutex<Recorder>>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -105,7 +108,18 @@ impl MadFile {
         let line = Line { daemon, agents: Default::default(), open: HashSet::new() };
         let stream =
             line.call(Request::Open(place), &[])?.pop().ok_or(io::Error::from(Errno::MFILE))?;
-        Ok((Self { line: Mutex::new(line), begun: Mutex::default(), port, roce }, stream))
+        let recorder = Recorder::open(&config.probes).map(Mutex::new);
+        Ok((Self { line: Mutex::new(line), begun: Mutex::default(), port, roce, recorder }, stream))
+    }
+
+    /// Counts a message on its way to `address`, and records its first MAD.
+    fn account(&self, address: &Address, message: &[u8]) {
+        tally::add(Deed::Mads, 1);
+        if let Some(recorder) = &self.recorder {
+            let mad: [u8; Mad::LEN] =
+                std::array::from_fn(|at| message.get(at).copied().unwrap_or(0));
+            lock(recorder).write(|capture| capture.mad(address, &mad));
+        }
     }
 
     /// Adds an agent, and returns its number.
@@ -162,6 +176,7 @@ impl MadFile {
         let header = Header::decode(message).map_err(|_| Refused::Length(message.len()))?;
         let waits = patience.is_some() && !header.method.is_response();
         let address = self.address(to)?;
+        self.account(&address, message);
         let confirm =
             !waits || !line.open.insert(asked(agent, &header)) || segmented || self.roce.is_some();
         let parcel = (message.len() > Mad::LEN).then(|| management::parcel(message)).transpose()?;
@@ -195,6 +210,11 @@ impl MadFile {
         };
         fill(stream, rest, true)?;
         drop(begun);
+        if arrival.status == 0 {
+            let qp0 = arrival.address.remote_qpn.get() == 0;
+            let remote_qpn = if qp0 { Qpn::new(0) } else { Qpn::GENERAL_SERVICES };
+            self.account(&Address { remote_qpn, ..arrival.address.reversed() }, &first);
+        }
         if let Ok(header) = Header::decode(&first)
             && (arrival.status != 0 || header.method.is_response())
         {

@@ -8,7 +8,7 @@ use anyverbs_sys::interfaces::{self, Address};
 use anyverbs_transport::{Route, limits};
 use anyverbs_wire::{Gid, LidPath, Mtu};
 
-use crate::{Config, Error};
+use crate::{Config, Error, Limits};
 
 /// IPv6, UDP, the longest transport headers that have a payload, and the CRC, rounded up.
 const OVERHEAD: u32 = 96;
@@ -57,6 +57,9 @@ pub struct Port {
     mtu: Mtu,
     /// On InfiniBand, the adapter.
     adapter: Option<NodeView>,
+    /// The one address of a host within this one.
+    address: Option<IpAddr>,
+    limits: Limits,
 }
 
 fn is_link_local(ip: IpAddr) -> bool {
@@ -67,6 +70,7 @@ impl Port {
     /// Reads the host's addresses, or asks the daemon about the node.
     pub fn new(config: &Config) -> Result<Self, Error> {
         let &Config { gid_index: repeats, wire, .. } = config;
+        let (address, limits) = (config.address.map(IpAddr::from), config.probes.limits);
         if let Some(adapter) = config.adapter()? {
             let gid = adapter.ports[adapter.data_port].gid();
             let addresses = vec![
@@ -74,7 +78,16 @@ impl Port {
                 usize::from(repeats) + 1
             ];
             let (mtu, adapter) = (Mtu::B4096, Some(adapter));
-            return Ok(Self { addresses, repeats, on_network: 0, wire, mtu, adapter });
+            return Ok(Self {
+                addresses,
+                repeats,
+                on_network: 0,
+                wire,
+                mtu,
+                adapter,
+                address,
+                limits,
+            });
         }
         let net = config.net.as_deref();
         let mut all = interfaces::addresses()?;
@@ -83,6 +96,9 @@ impl Port {
         let choices = names(&all);
         if !all.iter().any(|address| address.ip == loopback) {
             all.push(Address { ip: loopback, interface: "lo".into(), index: 1 });
+        }
+        if let Some(ip) = address {
+            all = vec![Address { ip, interface: "lo".into(), index: 1 }];
         }
         // An IPv4 alias is listed as "eth0:1".
         let chosen = |address: &Address| {
@@ -102,9 +118,7 @@ impl Port {
             if !chosen(&all[0]) {
                 return Err(Error::NoAddress(net.into(), choices));
             }
-            let fitting =
-                (1..=5).filter_map(Mtu::from_code).rfind(|mtu| mtu.bytes() + OVERHEAD <= bytes);
-            mtu = fitting.ok_or(Error::TinyMtu(net.into(), bytes))?;
+            mtu = Self::mtu_within(bytes).ok_or(Error::TinyMtu(net.into(), bytes))?;
         }
         let entry =
             |it: Address| GidEntry { gid: it.ip.into(), interface: it.interface, index: it.index };
@@ -115,7 +129,14 @@ impl Port {
             wire,
             mtu,
             adapter: None,
+            address,
+            limits,
         })
+    }
+
+    /// The largest RoCE MTU that an interface with this MTU can carry.
+    pub fn mtu_within(bytes: u32) -> Option<Mtu> {
+        (1..=5).filter_map(Mtu::from_code).rfind(|mtu| mtu.bytes() + OVERHEAD <= bytes)
     }
 
     /// The adapter, if the link layer is InfiniBand.
@@ -126,6 +147,16 @@ impl Port {
     /// Whether it is.
     pub fn is_infiniband(&self) -> bool {
         self.adapter.is_some()
+    }
+
+    /// The limits of its device.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// The address that `--address` has given it.
+    pub fn address(&self) -> Option<IpAddr> {
+        self.address
     }
 
     /// The GID table.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use anyverbs_control::{Identity, ToClient};
+use anyverbs_control::{Identity, ToClient, inquiry};
 use anyverbs_sys::fork::Private;
 use anyverbs_sys::lock::Guard;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -42,10 +42,13 @@ pub(crate) fn run(shared: &Shared) {
         let timeout = match plan {
             Plan::Sleep { timeout, network } => {
                 sockets.extend(engine.links.udp.sockets().filter(|_| network));
-                timeout
+                engine.tally();
+                let held = engine.links.tap.as_ref().and_then(|tap| tap.patience());
+                timeout.into_iter().chain(held).min()
             }
             // Under a stream that never ends, the daemon must still be heard.
             Plan::Again if turns.is_multiple_of(64) && last_wait.elapsed() > TICK => {
+                engine.tally();
                 Some(Duration::ZERO)
             }
             Plan::Again => {
@@ -90,11 +93,17 @@ fn hear_daemon(shared: &Shared, identity: &Identity) -> bool {
                 lock(shared).on_linked(slot, peer.pid_for(identity), fds)
             }
             Ok((ToClient::Port(event), _)) => lock(shared).on_port_event(event),
+            Ok((ToClient::Cuts(cuts), _)) => lock(shared).on_cuts(cuts),
+            Ok((ToClient::Order(order), fds)) => {
+                let reply = lock(shared).obey(order, &shared.port);
+                // The one who asked takes silence for a process that is stopped.
+                let _ = inquiry::reply(&reply, fds);
+            }
             Ok((ToClient::Gone(slot), _)) => lock(shared).on_gone(slot),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
             _ => {
                 crate::report(crate::Error::Fatal);
-                lock(shared).on_daemon_gone();
+                lock(shared).fail();
                 return false;
             }
         }

@@ -30,7 +30,7 @@ mod tests;
 
 pub use cm::{Census, Cm, IdInfo, IdOption, PortSpace, QpAttributes, QpState, RemoteAccess};
 pub use event::{Event, EventKind, Failure, Id};
-pub use format::{Class, Header, Mad, Malformed, Method, RejectReason, Timeout};
+pub use format::{Belonging, Class, Header, Mad, Malformed, Method, RejectReason, Timeout};
 pub use layer::{
     Address, AgentEvent, AgentId, LONGEST_MESSAGE, MadLayer, Origin, Outcome, Patience, Received,
     Registration, Released, Rmpp, SendStatus, Transmit, WrId,

@@ -145,9 +145,6 @@ pub enum Dropped {
     /// There is no room for another request now. The peer's resend may find some.
     #[error("the listener's backlog is full")]
     BacklogFull,
-    /// Its port is bound, and may be listened on by the time that the peer resends.
-    #[error("the port is bound, but nobody listens yet")]
-    Early,
     /// It was turned down without asking a program.
     #[error("rejected with reason {}", .0.0)]
     Rejected(RejectReason),

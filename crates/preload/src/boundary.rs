@@ -2,9 +2,8 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use anyverbs_device::Error;
+use anyverbs_device::{Error, voice};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -23,43 +22,60 @@ pub fn known_bits<T: Into<u64>>(mask: T, known: T, what: &'static str) -> Result
     if mask.into() & !known.into() == 0 { Ok(()) } else { Err(Error::Unsupported(what)) }
 }
 
-/// The errno of an error, which is also printed if its cure is the user's.
+/// The errno of an error, which is also explained if that is wanted, or its cure is the user's.
 #[cold]
-pub fn tell(error: Error) -> c_int {
-    if error.concerns_the_user() {
-        tell_once(&error);
-    }
+pub fn tell(call: impl FnOnce() -> Option<String>, error: Error) -> c_int {
+    voice::refused(call, &error);
     error.errno()
 }
 
-/// Programs try again, or try for each of many QPs. Once is enough to read it.
-pub fn tell_once(error: &dyn std::fmt::Display) {
-    static LAST_TOLD: AtomicU64 = AtomicU64::new(0);
-    let message = error.to_string();
-    let digest = std::hash::BuildHasher::hash_one(
-        &std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new(),
-        &message,
-    );
-    if LAST_TOLD.swap(digest, Relaxed) != digest {
-        anyverbs_device::report(message);
-    }
+/// The call whose body is the closure with this type name: the function that it is written in.
+/// What a hook on libc refuses is not a verb, and is not explained.
+#[cold]
+fn call_around(closure: &str) -> Option<String> {
+    let mut path = closure.split("::").skip(1);
+    let call = match path.next()? {
+        "verbs" => path
+            .nth(1)?
+            .trim_start_matches('_')
+            .trim_start_matches("ibv_")
+            .trim_end_matches("_iova2"),
+        "ucma" => "a call of librdmacm",
+        "umad" => "a call of libibumad",
+        _ => return None,
+    };
+    Some(call.into())
+}
+
+#[inline(always)]
+fn attempt_as<T>(
+    call: impl FnOnce() -> Option<String>,
+    verb: impl FnOnce() -> Result<T>,
+) -> std::result::Result<T, c_int> {
+    // The error becomes a number inside, or every call would copy a large `Result` out.
+    let outcome = catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || verb().map_err(|error| tell(call, error)),
+    ));
+    outcome.unwrap_or(Err(libc::EIO)).inspect_err(|&errno| set_errno(errno))
 }
 
 /// Runs a verb. A failure's errno is both set and returned.
 #[inline(always)]
-pub fn attempt<T>(verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
-    // The error becomes a number inside, or every call would copy a large `Result` out.
-    let outcome = catch_unwind(AssertUnwindSafe(
-        #[inline(always)]
-        || verb().map_err(tell),
-    ));
-    outcome.unwrap_or(Err(libc::EIO)).inspect_err(|&errno| set_errno(errno))
+pub fn attempt<T, F: FnOnce() -> Result<T>>(verb: F) -> std::result::Result<T, c_int> {
+    attempt_as(|| call_around(std::any::type_name::<F>()), verb)
 }
 
 /// For verbs that return 0 or an errno.
 #[inline(always)]
 pub fn status(verb: impl FnOnce() -> Result<()>) -> c_int {
     attempt(verb).err().unwrap_or(0)
+}
+
+/// [`status`], where an explanation is to name more than the verb.
+#[inline(always)]
+pub fn status_of(call: impl FnOnce() -> String, verb: impl FnOnce() -> Result<()>) -> c_int {
+    attempt_as(|| Some(call()), verb).err().unwrap_or(0)
 }
 
 /// For verbs that return 0 or -1.

@@ -3,8 +3,9 @@
 use std::cell::UnsafeCell;
 use std::ops::Deref;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use anyverbs_device::Error;
+use anyverbs_device::{Error, voice};
 
 use crate::boundary::Result;
 
@@ -141,8 +142,23 @@ impl Unacknowledged {
         self.none.notify_all();
     }
 
-    pub fn wait(&self) {
-        drop(self.none.wait_while(lock(&self.count), |count| *count > 0));
+    /// Waits, in the verb that destroys `object`, until they are acknowledged with `cure`.
+    pub fn wait<O>(&self, object: Handle<O>, verb: &str, cure: &str) {
+        const PATIENCE: Duration = Duration::from_secs(2);
+        let waited = self.none.wait_timeout_while(lock(&self.count), PATIENCE, |count| *count > 0);
+        let left = *waited.unwrap_or_else(PoisonError::into_inner).0;
+        if left == 0 {
+            return;
+        }
+        voice::hang(format_args!(
+            "{verb} waits for unacknowledged events, {left} of them; call {cure} for each event taken"
+        ));
+        if voice::checks() {
+            // The run is to end with its findings. The object stays, for an acknowledgement to find.
+            std::mem::forget(object.share());
+        } else {
+            drop(self.none.wait_while(lock(&self.count), |count| *count > 0));
+        }
     }
 }
 

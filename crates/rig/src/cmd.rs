@@ -106,6 +106,12 @@ impl Cmd {
         self
     }
 
+    /// Gives more options, split at white space, to the `anyverbs run` of [`under`](Self::under).
+    pub fn options(mut self, line: &str) -> Self {
+        self.run_options.extend(line.split_whitespace().map(OsString::from));
+        self
+    }
+
     /// Starts the command.
     pub fn spawn(&self) -> Result<Process> {
         ensure!(!self.words.is_empty(), "the command line is empty");

@@ -8,6 +8,12 @@ use crate::mapping::{Mapping, Shareable};
 
 /// The number of counters in a row.
 pub const COUNTERS: usize = 63;
+/// The number of notes that a row's process can have up at once, and the bytes of each.
+const NOTES: usize = 32;
+const NOTE_WORDS: usize = 8;
+
+/// A few bytes that one process puts up for any other to read.
+pub type Note = [u8; 8 * NOTE_WORDS];
 
 #[derive(Debug)]
 #[repr(C, align(128))]
@@ -22,8 +28,11 @@ struct Row {
 #[repr(C)]
 struct Layout {
     /// For each mark, a bit for each row.
-    marks: [[AtomicU64; 4]; 2],
+    marks: [[AtomicU64; 4]; 3],
     rows: [Row; 256],
+    /// For each row, what names the file that its process records its traffic in.
+    captures: [AtomicU64; 256],
+    notes: [[[AtomicU64; NOTE_WORDS]; NOTES]; 256],
 }
 
 // SAFETY: it is all atomics.
@@ -36,6 +45,8 @@ pub enum Mark {
     OnNetwork,
     /// It has joined a multicast group.
     Multicast,
+    /// It loses packets on purpose.
+    Lossy,
 }
 
 /// A process's view of the board.
@@ -86,6 +97,28 @@ impl Board {
     /// Whether a row has a mark.
     pub fn has(&self, mark: Mark, row: u8) -> bool {
         self.0.marks[mark as usize][usize::from(row / 64)].load(SeqCst) >> (row % 64) & 1 != 0
+    }
+
+    /// The name of a row's capture file, or 0.
+    pub fn capture(&self, row: u8) -> &AtomicU64 {
+        &self.0.captures[usize::from(row)]
+    }
+
+    fn note(&self, row: u8, topic: usize) -> &[AtomicU64; NOTE_WORDS] {
+        &self.0.notes[usize::from(row)][topic % NOTES]
+    }
+
+    /// Puts up a note. It replaces the last one on its topic, and maybe one on another.
+    pub fn put_up(&self, row: u8, topic: usize, note: &Note) {
+        for (word, bytes) in self.note(row, topic).iter().zip(note.as_chunks().0) {
+            word.store(u64::from_ne_bytes(*bytes), Release);
+        }
+    }
+
+    /// The note in a topic's place. One that is being replaced may be a mix of old and new.
+    pub fn read(&self, row: u8, topic: usize) -> Note {
+        let words = self.note(row, topic).each_ref().map(|word| word.load(Acquire).to_ne_bytes());
+        std::array::from_fn(|at| words[at / 8][at % 8])
     }
 
     /// A value that stays the same, and not 0, for as long as the row's [`Board::live`] call runs.

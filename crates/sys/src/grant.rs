@@ -192,3 +192,14 @@ fn thread_id() -> u32 {
     KNOWN.set(Some((Generation::current(), id)));
     id
 }
+
+/// Whether this process may make the system call that a grant is used with.
+pub fn try_on_self() -> std::io::Result<()> {
+    let mut bytes = [0u8; 2];
+    let [from, to] = bytes
+        .each_mut()
+        .map(|byte| libc::iovec { iov_base: std::ptr::from_mut(byte).cast(), iov_len: 1 });
+    // SAFETY: both ranges are this function's own.
+    crate::checked(unsafe { libc::process_vm_writev(libc::getpid(), &from, 1, &to, 1, 0) })
+        .map(drop)
+}

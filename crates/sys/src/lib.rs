@@ -21,6 +21,7 @@ pub mod memory;
 pub mod ring;
 pub mod seqpacket;
 pub mod spawn;
+pub mod trace;
 pub mod udp;
 pub mod user_folder;
 

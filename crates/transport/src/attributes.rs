@@ -5,7 +5,7 @@ use anyverbs_wire::{Gid, Mtu, Psn, Qpn};
 use crate::Access;
 
 /// The type of a queue pair. The values are those of `ibv_qp_type`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Kind {
     /// Reliable connection.
     Rc = 2,
@@ -28,7 +28,17 @@ impl Kind {
 }
 
 /// The state of a queue pair. The values are those of `ibv_qp_state`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::FromRepr)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    strum::FromRepr,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 #[repr(u32)]
 pub enum State {
     /// New, or emptied.

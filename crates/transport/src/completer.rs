@@ -125,7 +125,7 @@ impl Qp {
             requester.reads = 0;
         }
         (requester.retries, requester.rnr_retries, requester.timer.timeouts) = (0, 0, 0);
-        (requester.recovering, requester.proven) = (false, true);
+        (requester.recovering, requester.turned_away, requester.proven) = (false, false, true);
         requester.window.on_progress(packets);
         let idle = requester.unacked == requester.limit;
         requester.timer.start(if idle { Wait::Nothing } else { Wait::Answer });
@@ -186,6 +186,7 @@ impl Qp {
     #[cold]
     fn on_not_ready(&mut self, code: u8, host: &mut impl Host) {
         let requester = &mut self.requester;
+        requester.turned_away = true;
         if matches!(requester.timer.wait, Wait::Receiver(_)) {
             return;
         }
@@ -195,6 +196,7 @@ impl Qp {
             }
             requester.rnr_retries += 1;
         }
+        requester.rnr_naks += 1;
         // The peer is alive, so the losses of a long wait for a receive must not add up.
         (requester.retries, requester.timer.timeouts) = (0, 0);
         self.rewind(Wait::Receiver(code));

@@ -2,6 +2,8 @@
 
 use anyverbs_wire::{AtomicOp, LidPath, Nak, Qpn, Trailer};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Denial, Operation};
 
 /// The end of one request or receive.
@@ -86,7 +88,7 @@ impl Work {
 }
 
 /// The cause of an error completion, or of a responder's refusal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum Failure {
     #[error("the QP is in the error state")]
@@ -127,12 +129,15 @@ pub enum Failure {
     RequestOverflow,
     #[error("the peer's request names no shared receive queue of this XRC domain")]
     RequestQueue,
+    #[error("--fault has chosen this request to fail")]
+    Injected(Status),
 }
 
 impl Failure {
     /// The status that a completion reports it with.
     pub fn status(self) -> Status {
         match self {
+            Self::Injected(status) => status,
             Self::Flushed => Status::Flushed,
             Self::LocalMemory(_) => Status::LocalProtection,
             Self::TooLong | Self::ReceiveTooShort => Status::LocalLength,
@@ -164,11 +169,13 @@ impl Failure {
 }
 
 /// The error statuses of a completion. The values are those of `ibv_wc_status`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Status {
     /// `IBV_WC_LOC_LEN_ERR`: the message does not fit.
     LocalLength = 1,
+    /// `IBV_WC_LOC_QP_OP_ERR`. Only an injected fault has it.
+    LocalQpOperation = 2,
     /// `IBV_WC_LOC_PROT_ERR`: a local buffer is not registered for this use.
     LocalProtection = 4,
     /// `IBV_WC_WR_FLUSH_ERR`: the QP was in the error state.
@@ -189,4 +196,32 @@ pub enum Status {
     RetryExceeded = 12,
     /// `IBV_WC_RNR_RETRY_EXC_ERR`: the peer posted no receive in time.
     RnrRetryExceeded = 13,
+    /// `IBV_WC_REM_ABORT_ERR`. Only an injected fault has it.
+    RemoteAbort = 16,
+    /// `IBV_WC_FATAL_ERR`. Only an injected fault has it.
+    Fatal = 19,
+    /// `IBV_WC_RESP_TIMEOUT_ERR`. Only an injected fault has it.
+    ResponseTimeout = 20,
+    /// `IBV_WC_GENERAL_ERR`. Only an injected fault has it.
+    General = 21,
 }
+
+/// Each status with its name in C, less the `IBV_WC_`.
+pub const STATUS_NAMES: [(Status, &str); 16] = [
+    (Status::LocalLength, "LOC_LEN_ERR"),
+    (Status::LocalQpOperation, "LOC_QP_OP_ERR"),
+    (Status::LocalProtection, "LOC_PROT_ERR"),
+    (Status::Flushed, "WR_FLUSH_ERR"),
+    (Status::WindowBind, "MW_BIND_ERR"),
+    (Status::BadResponse, "BAD_RESP_ERR"),
+    (Status::LocalAccess, "LOC_ACCESS_ERR"),
+    (Status::RemoteInvalidRequest, "REM_INV_REQ_ERR"),
+    (Status::RemoteAccess, "REM_ACCESS_ERR"),
+    (Status::RemoteOperation, "REM_OP_ERR"),
+    (Status::RetryExceeded, "RETRY_EXC_ERR"),
+    (Status::RnrRetryExceeded, "RNR_RETRY_EXC_ERR"),
+    (Status::RemoteAbort, "REM_ABORT_ERR"),
+    (Status::Fatal, "FATAL_ERR"),
+    (Status::ResponseTimeout, "RESP_TIMEOUT_ERR"),
+    (Status::General, "GENERAL_ERR"),
+];

@@ -2,7 +2,7 @@
 
 use anyverbs_wire::{AtomicOp, Rkey};
 
-use crate::{Bind, Completion, Failure, Receive};
+use crate::{Bind, Completion, Failure, Operation, Receive};
 
 bitflags::bitflags! {
     /// Rights on memory. The values are those of `ibv_access_flags`; reading locally needs none.
@@ -58,7 +58,9 @@ pub struct Place {
 }
 
 /// Why memory may not be touched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize,
+)]
 pub enum Denial {
     /// No region or window has the key.
     #[error("the key names no registered memory")]
@@ -116,6 +118,8 @@ pub trait Host {
     fn take_shared(&mut self, srq: Option<u32>, into: &mut Receive) -> bool;
     /// Delivers a completion.
     fn complete(&mut self, completion: Completion);
+    /// Names the request whose error completion is delivered next.
+    fn failing(&mut self, _operation: &Operation) {}
     /// Reports an event.
     fn event(&mut self, event: Event);
 }

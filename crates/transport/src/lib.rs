@@ -13,6 +13,7 @@ mod attributes;
 mod completer;
 mod completion;
 mod host;
+mod inspection;
 pub mod limits;
 mod link;
 mod qp;
@@ -29,8 +30,9 @@ mod window;
 mod work;
 
 pub use attributes::{Attributes, Changes, Field, Kind, Route, State};
-pub use completion::{Completion, Failure, Sender, Status, Work};
+pub use completion::{Completion, Failure, STATUS_NAMES, Sender, Status, Work};
 pub use host::{Access, Denial, Domain, Event, Host, Place};
+pub use inspection::{Outstanding, Waiting};
 pub use link::{Blocked, Carriage, Discard, Fill, Frame, Lag, Link, Packet, Unsent};
 pub use qp::{Capacity, Qp};
 pub use receive_queue::{Receive, ReceiveQueue};

@@ -135,6 +135,10 @@ pub enum Discard {
     UnwantedMad,
     /// The InfiniBand subnet has no way to its LID, or that is not the LID of its QP's port.
     NoRoute,
+    /// `--fault` has chosen to lose it.
+    ByFault,
+    /// `anyverbs fault` has taken the port down, or cut the path.
+    PathDown,
 }
 
 impl From<Malformed> for Discard {

@@ -209,7 +209,7 @@ impl Qp {
     pub fn check_send(&self, request: &Request<'_>, before: u32) -> Result<(), PostError> {
         self.takes_sends()?;
         self.sends.check(self.kind, request)?;
-        if self.sends.room() > before { Ok(()) } else { Err(PostError::Full) }
+        if self.sends.room() > before { Ok(()) } else { Err(self.sends.why_full(self.signal_all)) }
     }
 
     /// Queues a request; [`transmit`](Self::transmit) sends it.
@@ -220,7 +220,7 @@ impl Qp {
         host: &mut impl Host,
     ) -> Result<(), PostError> {
         self.takes_sends()?;
-        self.sends.post(self.kind, request)?;
+        self.sends.post(self.kind, self.signal_all, request)?;
         if matches!(self.state, State::Sqe | State::Error) {
             self.flush_sends(host);
         }
@@ -331,6 +331,12 @@ impl Qp {
         if self.kind.is_reliable() && self.requester.started > 0 {
             self.fail_oldest(Failure::PeerGone, host);
         }
+    }
+
+    /// How many times it has waited after an RNR NAK, since this was last called.
+    #[inline]
+    pub fn take_rnr_naks(&mut self) -> u32 {
+        std::mem::take(&mut self.requester.rnr_naks)
     }
 
     /// How many times a request has been sent again since this was last called.

@@ -40,7 +40,10 @@ pub(crate) struct Requester {
     pub recovering: bool,
     /// The peer has answered at least once.
     pub proven: bool,
+    /// Its last word was that it has no receive.
+    pub turned_away: bool,
     pub resends: u32,
+    pub rnr_naks: u32,
     pub timer: Timer,
     pub window: Window,
 }

@@ -75,6 +75,17 @@ impl SendQueue {
         self.depth - self.taken
     }
 
+    #[cold]
+    pub fn why_full(&self, signal_all: bool) -> PostError {
+        let all_unreported =
+            self.depth > 0 && self.silent + self.entries.len() as u32 == self.depth;
+        let signalled = |wqe: &Wqe| wqe.flags.contains(SendFlags::SIGNALED);
+        match all_unreported && !signal_all && !self.entries.iter().any(signalled) {
+            true => PostError::Clogged(self.depth),
+            false => PostError::Full,
+        }
+    }
+
     /// Checks all but the room for a request, and returns its length.
     #[inline(always)]
     pub fn check(&self, kind: Kind, request: &Request<'_>) -> Result<u64, PostError> {
@@ -109,10 +120,15 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    pub fn post(&mut self, kind: Kind, request: &Request<'_>) -> Result<(), PostError> {
+    pub fn post(
+        &mut self,
+        kind: Kind,
+        signal_all: bool,
+        request: &Request<'_>,
+    ) -> Result<(), PostError> {
         let length = self.check(kind, request)?;
         if self.room() == 0 {
-            return Err(PostError::Full);
+            return Err(self.why_full(signal_all));
         }
         let slot = self.next_slot;
         self.next_slot = if slot + 1 == self.depth { 0 } else { slot + 1 };
@@ -184,6 +200,9 @@ impl SendQueue {
         let Some(wqe) = self.entries.front() else { return };
         self.silent += 1;
         if signal_all || failure.is_some() || wqe.flags.contains(SendFlags::SIGNALED) {
+            if failure.is_some() {
+                host.failing(&wqe.operation);
+            }
             let completion = Completion::new(wqe.id, Work::of(&wqe.operation), failure, wqe.length);
             host.complete(Completion { frees: std::mem::take(&mut self.silent), ..completion });
         }

@@ -8,15 +8,15 @@ use crate::{Changes, Field, Kind, State, limits};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum ModifyError {
-    #[error("a QP cannot go from {0:?} to {1:?}")]
+    #[error("a QP cannot go from {0} to {1}; the order is RESET, INIT, RTR, RTS")]
     Transition(State, State),
-    #[error("{0:?} to {1:?} needs {2}")]
+    #[error("{2} is missing from the mask")]
     Missing(State, State, Field),
-    #[error("{0:?} to {1:?} does not take {2}")]
+    #[error("{2} does not belong in the mask from {0} to {1}, for this type of QP")]
     Unexpected(State, State, Field),
     #[error("the value of {0} is out of range")]
     Value(Field),
-    #[error("the QP is in state {0:?}, not in the one given as current")]
+    #[error("the QP is in state {0}, not in the one given as current")]
     Assumed(State),
     #[error("the send queue has not drained yet")]
     Draining,

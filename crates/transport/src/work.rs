@@ -77,7 +77,7 @@ impl Operation {
 
     /// Whether its data is written rather than read.
     #[inline]
-    pub(crate) fn fetches(&self) -> bool {
+    pub fn fetches(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..))
     }
 
@@ -154,10 +154,15 @@ pub struct Request<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PostError {
     /// The ring has no free entry.
-    #[error("the queue is full; send entries are freed by polling a signalled completion")]
+    #[error("the queue is full; make it larger, or poll its completions before posting more")]
     Full,
+    /// It has none, and no completion is coming that would free one.
+    #[error(
+        "the send queue is full of unsignalled requests, and only a polled completion frees them; set IBV_SEND_SIGNALED on at least one in every {0}"
+    )]
+    Clogged(u32),
     /// The QP's state does not take this kind of work.
-    #[error("a QP in state {0:?} does not take this request")]
+    #[error("a QP in state {0} does not take this request")]
     State(State),
     /// More entries than the queue was made for.
     #[error("the request has more scatter-gather entries than the queue's limit of {0}")]
@@ -166,7 +171,7 @@ pub enum PostError {
     #[error("the inline data is longer than the queue's limit of {0} bytes")]
     InlineTooLong(u32),
     /// The operation, or the form of its data or destination, is not one of this kind of QP.
-    #[error("a QP of type {0:?} cannot do this operation")]
+    #[error("a QP of type {0} cannot do this operation")]
     Operation(Kind),
     /// An atomic has too little room for its result, or an atomic write is not eight bytes.
     #[error("an atomic operation takes 8 bytes")]

@@ -83,6 +83,11 @@ impl Flow {
     }
 }
 
+/// Makes the CRC of a sealed packet wrong.
+pub fn spoil(packet: &mut [u8]) {
+    packet.last_mut().into_iter().for_each(|byte| *byte ^= 1);
+}
+
 /// Checks received packets. It remembers what makes the next check cheap.
 #[derive(Clone, Debug, Default)]
 pub struct Verifier {

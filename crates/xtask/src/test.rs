@@ -15,13 +15,17 @@ const PACKAGES: &[&str] = &[
     "ibverbs-utils",
     "infiniband-diags",
     "libjemalloc2",
+    "man-db",
     "nftables",
     "opensm",
     "perftest",
     "python3-pyverbs",
+    "python3-scapy",
     "rdmacm-utils",
     "qemu-system-x86",
     "qperf",
+    "tmux",
+    "tshark",
     "valgrind",
 ];
 

@@ -1,6 +1,7 @@
 //! The Rust API, between devices of a private fabric.
 
 mod connections;
+mod faults;
 mod lifetimes;
 mod shared_queues;
 mod support;

@@ -36,6 +36,7 @@ mod bystanders;
 mod command;
 mod connections;
 mod containers;
+mod debugging;
 mod devinfo;
 mod infiniband;
 mod kernel_peer;

@@ -2,8 +2,11 @@
 
 mod direct;
 mod gate;
+mod impairment;
 mod pace;
 mod shm;
+mod tap;
+mod trail;
 mod udp;
 
 use anyverbs_control::Slot;
@@ -12,6 +15,7 @@ use anyverbs_wire::{Qpn, Reth};
 
 pub(crate) use gate::Gate;
 pub(crate) use shm::{Delivery, Shm};
+pub(crate) use tap::{Recorder, Tap};
 pub(crate) use udp::Udp;
 
 /// The most sockets that packets arrive on.
@@ -19,6 +23,9 @@ pub(crate) const MOST_SOCKETS: usize = limits::GIDS + limits::GROUPS as usize;
 
 /// One queue pair sends at most this many bytes before others, and the other direction, get a turn.
 const TURN: usize = 256 << 10;
+
+/// What a QP may have in flight on shared memory, when packets are lost on purpose.
+const LOSSY_WINDOW: u32 = 256 << 10;
 
 /// Where a packet came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,25 +36,68 @@ pub(crate) enum Origin {
     Addressed,
 }
 
-pub(crate) struct Links {
+pub(crate) struct Wires {
     pub shm: Shm,
     pub udp: Udp,
     /// Only a process on an InfiniBand adapter has one.
-    gate: Option<Gate>,
+    pub gate: Option<Gate>,
+}
+
+pub(crate) struct Links {
+    pub wires: Wires,
+    pub tap: Option<Box<Tap>>,
     /// What is left of the current turn.
     turn: usize,
     /// Counts the frames sent.
     pub frames: u32,
 }
 
+impl std::ops::Deref for Links {
+    type Target = Wires;
+
+    #[inline(always)]
+    fn deref(&self) -> &Wires {
+        &self.wires
+    }
+}
+
+impl std::ops::DerefMut for Links {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Wires {
+        &mut self.wires
+    }
+}
+
 impl Links {
-    pub fn new(shm: Shm, udp: Udp, gate: Option<Gate>) -> Self {
-        Self { shm, udp, gate, turn: TURN, frames: 0 }
+    pub fn new(wires: Wires, tap: Option<Box<Tap>>) -> Self {
+        Self { wires, tap, turn: TURN, frames: 0 }
     }
 
     #[inline(always)]
     pub fn start_turn(&mut self) {
         self.turn = TURN;
+    }
+
+    /// Sends what the tap has held back until now, or `all`, and says whether there was any.
+    #[inline(always)]
+    pub fn release(&mut self, all: bool) -> bool {
+        self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.wires, all))
+    }
+
+    pub fn trail(&self) -> Option<&trail::Trail> {
+        self.tap.as_ref()?.trail.as_ref()
+    }
+}
+
+impl Wires {
+    #[inline(always)]
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
+        match (frame.route.lid, &self.gate) {
+            (Some(path), Some(gate)) => gate.send(&mut self.shm, path, frame, fill),
+            _ if frame.header.dest == Qpn::MULTICAST => self.send_to_group(frame, fill),
+            _ if frame.route.local => self.shm.send(Slot::of(frame.header.dest), frame, fill),
+            _ => self.udp.send(frame, fill),
+        }
     }
 
     /// Sends a datagram to this fabric's members of a group, and to the network's.
@@ -61,17 +111,19 @@ impl Links {
 impl Link for Links {
     #[inline(always)]
     fn carriage(&self, route: &Route) -> Carriage {
-        if route.local { shm::CARRIAGE } else { self.udp.carriage() }
+        match &self.tap {
+            _ if !route.local => self.udp.carriage(),
+            Some(tap) if tap.is_lossy() => Carriage { window: Some(LOSSY_WINDOW), ..shm::CARRIAGE },
+            _ => shm::CARRIAGE,
+        }
     }
 
     #[inline(always)]
     fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
         self.turn = self.turn.checked_sub(frame.length).ok_or(Unsent::Blocked)?;
-        match (frame.route.lid, &self.gate) {
-            (Some(path), Some(gate)) => gate.send(&mut self.shm, path, frame, fill)?,
-            _ if frame.header.dest == Qpn::MULTICAST => self.send_to_group(frame, fill)?,
-            _ if frame.route.local => self.shm.send(Slot::of(frame.header.dest), frame, fill)?,
-            _ => self.udp.send(frame, fill)?,
+        match &mut self.tap {
+            None => self.wires.send(frame, fill)?,
+            Some(tap) => tap.send(&mut self.wires, frame, fill)?,
         }
         self.frames = self.frames.wrapping_add(1);
         Ok(())
@@ -79,9 +131,11 @@ impl Link for Links {
 
     #[inline(always)]
     fn place(&mut self, route: &Route, dest: Qpn, target: Reth, fill: impl Fill) -> bool {
-        match (route.lid, &self.gate) {
-            (Some(path), Some(gate)) => gate.place(&mut self.shm, path, dest, target, fill),
-            _ => route.local && self.shm.place(dest, target, fill),
+        let Wires { shm, gate, .. } = &mut self.wires;
+        match (route.lid, gate) {
+            _ if self.tap.is_some() => false,
+            (Some(path), Some(gate)) => gate.place(shm, path, dest, target, fill),
+            _ => route.local && shm.place(dest, target, fill),
         }
     }
 }

@@ -124,6 +124,11 @@ impl Shm {
         }
     }
 
+    /// Whether a channel has been asked for and has not come.
+    pub fn is_asking(&self) -> bool {
+        self.contacts.contains(&Contact::Asked)
+    }
+
     /// Makes the channel on which this process's queue pairs reach each other.
     pub fn link_to_self(&mut self, doorbell: &Doorbell) -> io::Result<()> {
         let doorbell = doorbell.as_fd().try_clone_to_owned()?.into();

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyverbs_sys::events::EventQueue;
-use anyverbs_transport::{Completion, limits};
+use anyverbs_transport::Completion;
 use anyverbs_wire::Qpn;
 
 use super::{CqId, EventKind, Owner, QpId, Resources, Users};
@@ -48,12 +48,12 @@ pub(crate) struct Cq {
 impl Cq {
     /// Makes room for at least `wanted` entries. Like an adapter's, the ring has a power of two of
     /// them, one of which stays empty. Its memory is touched only as it fills.
-    pub fn resize(&mut self, wanted: u32) -> Result<u32, Error> {
-        Error::check_size("a completion queue's size", wanted, 1, limits::COMPLETIONS)?;
+    pub fn resize(&mut self, wanted: u32, most: u32) -> Result<u32, Error> {
+        Error::check_size("a completion queue's size", wanted, 1, most)?;
         if (wanted as usize) < self.entries.len() {
             return Err(Error::Shrink(self.entries.len() as u32));
         }
-        let capacity = (wanted + 1).next_power_of_two() - 1;
+        let capacity = ((wanted + 1).next_power_of_two() - 1).min(most);
         let mut entries = VecDeque::new();
         entries
             .try_reserve_exact(capacity as usize)
@@ -73,7 +73,7 @@ impl Resources {
                 return self.overflow(id);
             }
             self.lost.extend(cq.entries.pop_front());
-            self.overrun = true;
+            (self.overrun, self.troubled) = (true, true);
         }
         let timestamp = if cq.timestamps { crate::Device::clock() } else { 0 };
         cq.entries.push_back(Entry { completion, number, timestamp, qp });
@@ -93,7 +93,7 @@ impl Resources {
     #[cold]
     fn overflow(&mut self, id: CqId) {
         let Some(cq) = self.cqs.find_mut(id).filter(|cq| !cq.overrun) else { return };
-        (cq.overrun, self.overrun) = (true, true);
+        (cq.overrun, self.overrun, self.troubled) = (true, true, true);
         cq.owner.raise(&self.sessions, EventKind::CqOverrun);
         crate::report(format_args!(
             "a completion queue of {} entries has overflowed, and its QPs have stopped; make it larger, or poll it sooner",

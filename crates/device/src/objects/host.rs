@@ -1,6 +1,9 @@
 //! The device as the transport sees it from one queue pair.
 
-use anyverbs_transport::{Bind, Completion, Denial, Domain, Event, Failure, Host, Place, Receive};
+use anyverbs_sys::memory::{Fault, Region};
+use anyverbs_transport::{
+    Bind, Completion, Denial, Domain, Event, Failure, Host, Operation, Place, Receive,
+};
 use anyverbs_wire::{AtomicOp, Qpn, Rkey};
 
 use super::keys::denial;
@@ -32,31 +35,52 @@ pub(crate) struct QpHost<'a> {
     pub ties: &'a mut Ties,
 }
 
+impl QpHost<'_> {
+    /// Checks a place and lets `touch` have its memory, at an offset.
+    #[inline(always)]
+    fn reach<T>(
+        &self,
+        place: Place,
+        touch: impl FnOnce(&Region, u64) -> Result<T, Fault>,
+    ) -> Result<T, Denial> {
+        let (resources, qp) = (&*self.resources, self.ties.number);
+        match resources.keys.resolve(place, qp) {
+            Ok((memory, offset)) => touch(memory, offset).map_err(denial),
+            Err(denial) => Err(denial),
+        }
+        .map_err(|denial| resources.witness.on_denial(qp, place, denial))
+    }
+}
+
 impl Host for QpHost<'_> {
     #[inline(always)]
     fn check(&self, place: Place) -> Result<(), Denial> {
-        self.resources.keys.resolve(place, self.ties.number).map(drop)
+        self.reach(place, |_, _| Ok(()))
     }
 
     #[inline(always)]
     fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial> {
-        let (memory, offset) = self.resources.keys.resolve(place, self.ties.number)?;
-        memory.read(offset, into).map_err(denial)
+        self.reach(
+            place,
+            #[inline(always)]
+            |memory, offset| memory.read(offset, into),
+        )
     }
 
     #[inline(always)]
     fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial> {
-        let (memory, offset) = self.resources.keys.resolve(place, self.ties.number)?;
-        memory.write(offset, from).map_err(denial)
+        self.reach(
+            place,
+            #[inline(always)]
+            |memory, offset| memory.write(offset, from),
+        )
     }
 
     fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial> {
-        let (memory, offset) = self.resources.keys.resolve(place, self.ties.number)?;
-        match op {
+        self.reach(place, |memory, offset| match op {
             AtomicOp::FetchAdd(add) => memory.fetch_add(offset, add),
             AtomicOp::CompareSwap { compare, swap } => memory.compare_swap(offset, compare, swap),
-        }
-        .map_err(denial)
+        })
     }
 
     fn bind(&mut self, domain: Domain, bind: &Bind) -> Result<(), Denial> {
@@ -91,6 +115,9 @@ impl Host for QpHost<'_> {
     #[inline(always)]
     fn complete(&mut self, completion: Completion) {
         let ties = &self.ties;
+        if let Some(failure) = completion.failure {
+            self.resources.on_failure(ties, failure, Some(completion));
+        }
         let cq =
             if completion.work.is_receive() { ties.receives_complete_to() } else { ties.send_cq };
         if let Some(cq) = cq {
@@ -98,7 +125,14 @@ impl Host for QpHost<'_> {
         }
     }
 
+    fn failing(&mut self, operation: &Operation) {
+        self.resources.witness.failing = Some(*operation);
+    }
+
     fn event(&mut self, event: Event) {
+        if let Event::Refused(failure) = event {
+            self.resources.on_failure(self.ties, failure, None);
+        }
         self.resources.grants_stale |= event == Event::Stopped;
         let kind = match event {
             Event::Established => EventKind::Established,

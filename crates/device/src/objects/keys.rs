@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
+use anyverbs_control::inquiry::RegionDescription;
 use anyverbs_sys::memory::{Fault, Region};
 use anyverbs_transport::{Access, Bind, Denial, Domain, Place, limits};
 use anyverbs_wire::{Qpn, Rkey};
 
-use crate::Error;
+use crate::{Error, Limits};
 
 /// A freed position rests until this many others have been freed after it.
 const REST: usize = 256;
@@ -42,13 +43,21 @@ pub(crate) struct Keys {
     entries: Vec<Option<Entry>>,
     freed: VecDeque<usize>,
     mask: u32,
+    /// The bytes that an adapter would have pinned.
+    locked: u64,
     random: fastrand::Rng,
 }
 
 impl Default for Keys {
     fn default() -> Self {
         let mut random = fastrand::Rng::with_seed(anyverbs_sys::random());
-        Self { entries: Vec::new(), freed: VecDeque::new(), mask: random.u32(..), random }
+        Self {
+            entries: Vec::new(),
+            freed: VecDeque::new(),
+            mask: random.u32(..),
+            locked: 0,
+            random,
+        }
     }
 }
 
@@ -63,6 +72,19 @@ pub(crate) fn denial(fault: Fault) -> Denial {
 /// What a peer may change, this process must be allowed to.
 fn needs_local_write(access: Access) -> bool {
     access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+}
+
+/// The bytes of the whole pages that an adapter would pin for a region.
+fn pinned(memory: &Region, access: Access) -> u64 {
+    const PAGE: u64 = 4096;
+    let span = (memory.address() % PAGE).saturating_add(memory.length());
+    if access.contains(Access::ON_DEMAND) { 0 } else { span.div_ceil(PAGE).saturating_mul(PAGE) }
+}
+
+impl Entry {
+    fn pinned(&self) -> u64 {
+        if matches!(self.role, Role::Region { .. }) { pinned(&self.memory, self.access) } else { 0 }
+    }
 }
 
 impl Keys {
@@ -106,6 +128,38 @@ impl Keys {
         if inside || place.length == 0 { Ok((&entry.memory, offset)) } else { Err(Denial::Range) }
     }
 
+    /// The first address and the length that a key covers.
+    pub fn extent(&self, key: u32) -> Option<(u64, u64)> {
+        let entry = self.entries.get(self.position(key))?.as_ref().filter(|it| it.key == key)?;
+        Some((entry.start, entry.memory.length()))
+    }
+
+    pub fn regions(&self) -> impl Iterator<Item = RegionDescription> {
+        let regions =
+            self.entries.iter().flatten().filter(|it| matches!(it.role, Role::Region { .. }));
+        regions.map(|it| RegionDescription {
+            start: it.start,
+            length: it.memory.length(),
+            access: it.access.bits(),
+        })
+    }
+
+    /// Refuses a region that is past `limits`, if it is new or in the place of the one at `old`.
+    pub fn check_limits(
+        &mut self,
+        limits: &Limits,
+        memory: &Region,
+        access: Access,
+        old: Option<u32>,
+    ) -> Result<(), Error> {
+        let held = (self.entries.len() - self.freed.len()).saturating_sub(old.is_some().into());
+        Error::check_room("memory region or window", held, limits.max_mr)?;
+        Error::check_size("a memory region's length", memory.length(), 0, limits.max_mr_size)?;
+        let freed = old.and_then(|key| self.named(key)).map_or(0, |entry| entry.pinned());
+        let locked = self.locked.saturating_sub(freed).saturating_add(pinned(memory, access));
+        if locked > limits.memlock { Err(Error::Memlock(locked, limits.memlock)) } else { Ok(()) }
+    }
+
     fn insert(
         &mut self,
         domain: Domain,
@@ -128,7 +182,9 @@ impl Keys {
         let masked = (position as u32 ^ self.mask) % limits::KEYS;
         // Programs use 0 and all ones for "no key".
         let key = self.random.u32(1..15) << 28 | masked << 8 | self.random.u32(..256);
-        self.entries[position] = Some(Entry { key, domain, access, start, memory, role });
+        let entry =
+            self.entries[position].insert(Entry { key, domain, access, start, memory, role });
+        self.locked = self.locked.saturating_add(entry.pinned());
         Ok(key)
     }
 
@@ -167,8 +223,11 @@ impl Keys {
         access: Access,
     ) -> Result<Domain, Error> {
         let entry = self.unshared(key)?;
-        (entry.memory, entry.start, entry.access) = (memory, start, access);
-        Ok(std::mem::replace(&mut entry.domain, domain))
+        let (freed, old) = (entry.pinned(), entry.domain);
+        *entry = Entry { domain, memory, start, access, ..*entry };
+        let pinned = entry.pinned();
+        self.locked = self.locked.saturating_sub(freed).saturating_add(pinned);
+        Ok(old)
     }
 
     pub fn create_window(&mut self, domain: Domain, kind: WindowKind) -> Result<u32, Error> {
@@ -193,7 +252,8 @@ impl Keys {
         let domain = self.unshared(key)?.domain;
         self.unbind(key);
         let position = self.position(key);
-        self.entries[position] = None;
+        let freed = self.entries[position].take().map_or(0, |entry| entry.pinned());
+        self.locked = self.locked.saturating_sub(freed);
         self.freed.push_back(position);
         Ok(domain)
     }

@@ -8,8 +8,11 @@ mod keys;
 mod qps;
 mod table;
 
+use anyverbs_control::Counters;
 use anyverbs_transport::{Domain, ReceiveQueue};
 
+use crate::Probes;
+use crate::probe::{Probe, Witness};
 pub(crate) use cq::{Arming, Cq};
 pub use cq::{Entry, Notifier};
 pub(crate) use events::Sessions;
@@ -39,8 +42,11 @@ pub(crate) struct Srq {
 }
 
 /// All that queue pairs share.
-#[derive(Default)]
 pub(crate) struct Resources {
+    pub witness: Witness,
+    pub probe: Option<Box<Probe>>,
+    /// There is an overflow to act on, or a mishap to explain, before the lock is released.
+    pub troubled: bool,
     pub sessions: Sessions,
     pub domains: Table<Domain, Protection>,
     pub keys: Keys,
@@ -60,6 +66,27 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
+    pub fn new(counters: Counters, probes: &Probes) -> Self {
+        let (sessions, domains, keys, cqs, srqs, lost) = Default::default();
+        let (troubled, grants_stale, overrun, notifications, armed) = Default::default();
+        let (witness, probe) = (Witness::new(counters, probes.explain), Probe::new(probes));
+        Self {
+            witness,
+            probe,
+            troubled,
+            sessions,
+            domains,
+            keys,
+            cqs,
+            srqs,
+            grants_stale,
+            overrun,
+            lost,
+            notifications,
+            armed,
+        }
+    }
+
     /// Counts one more, or one fewer, user of each of these; or of none, if any does not exist.
     pub fn count_users(
         &mut self,

@@ -7,6 +7,7 @@ use anyverbs_wire::Qpn;
 use super::groups::Groups;
 use super::{Entry, QpHost, QpId, Resources, Table, Ties};
 use crate::Error;
+use crate::probe::Stall;
 use crate::schedule::Lists;
 
 /// A queue pair with its place in the device.
@@ -15,6 +16,7 @@ pub(crate) struct Queued {
     pub ties: Ties,
     /// The schedule's lists that it is on.
     pub lists: Lists,
+    pub stall: Stall,
 }
 
 impl Queued {

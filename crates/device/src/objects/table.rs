@@ -56,10 +56,7 @@ impl<I, T> Default for Table<I, T> {
 impl<I: Id, T> Table<I, T> {
     /// The id that the next object will get.
     pub fn next_id(&self) -> Result<I, Error> {
-        if self.0.len() >= I::LIMIT as usize {
-            return Err(Error::Exhausted(I::NOUN, I::LIMIT));
-        }
-        Ok(I::new(self.0.vacant_key()))
+        self.check_room(I::LIMIT).map(|()| I::new(self.0.vacant_key()))
     }
 
     pub fn insert(&mut self, object: T) -> Result<I, Error> {
@@ -99,6 +96,15 @@ impl<I: Id, T> Table<I, T> {
 
     pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
         self.0.iter().map(|(key, object)| (I::new(key), object))
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (I, &mut T)> {
+        self.0.iter_mut().map(|(key, object)| (I::new(key), object))
+    }
+
+    /// Refuses one more object, where a limit has been lowered to `most`.
+    pub fn check_room(&self, most: u32) -> Result<(), Error> {
+        Error::check_room(I::NOUN, self.len(), most)
     }
 
     pub fn ids_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<I> {

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::objects::{Arming, Cq, Users};
-use crate::{CqId, Device, Entry, Error, Notifier, Owner};
+use crate::probe::Object;
+use crate::{CqId, Device, Entry, Error, Notifier, Owner, Verb};
 
 /// What a completion queue is to be.
 #[derive(Clone, Debug)]
@@ -35,19 +36,29 @@ impl Device {
             overrun: false,
             users: Users::default(),
         };
-        let capacity = cq.resize(spec.entries)?;
-        Ok((self.hold_working()?.resources.cqs.insert(cq)?, capacity))
+        let limits = self.port().limits();
+        let capacity = cq.resize(spec.entries, limits.max_cqe)?;
+        let resources = &mut self.enter_working(Verb::CreateCq)?.resources;
+        resources.cqs.check_room(limits.max_cq)?;
+        let id = resources.cqs.insert(cq)?;
+        resources.on_made(Object::Cq(id.0));
+        Ok((id, capacity))
     }
 
     /// Changes a queue's size and keeps its completions in order. Returns the true size.
     pub fn resize_cq(&self, id: CqId, entries: u32) -> Result<u32, Error> {
-        self.hold_working()?.resources.cqs.get(id)?.resize(entries)
+        self.enter_working(Verb::ResizeCq)?
+            .resources
+            .cqs
+            .get(id)?
+            .resize(entries, self.port().limits().max_cqe)
     }
 
     /// Destroys a queue that nothing completes to. Its events that are still queued go with it.
     pub fn destroy_cq(&self, id: CqId) -> Result<(), Error> {
-        let resources = &mut self.hold()?.resources;
+        let resources = &mut self.enter(Verb::DestroyCq)?.resources;
         let cq = resources.cqs.remove_unused(id, |cq| &cq.users)?;
+        resources.on_destroyed(Object::Cq(id.0));
         resources.armed -= u32::from(cq.arming != Arming::Off);
         cq.owner.withdraw(&resources.sessions);
         cq.notifier
@@ -58,7 +69,7 @@ impl Device {
 
     /// Asks for one event: at the next completion, or at the next solicited or failed one.
     pub fn arm_cq(&self, id: CqId, solicited_only: bool) -> Result<(), Error> {
-        let mut engine = self.hold()?;
+        let mut engine = self.enter(Verb::ReqNotifyCq)?;
         let cq = engine.resources.cqs.get(id)?;
         if cq.notifier.is_some() {
             let before = cq.arming;
@@ -77,11 +88,15 @@ impl Device {
         most: usize,
         mut take: impl FnMut(usize, &Entry),
     ) -> Result<usize, Error> {
-        let mut held = self.hold()?;
+        let mut held = self.enter(Verb::PollCq)?;
         let engine = &mut *held;
         if engine.resources.cqs.get(id)?.entries.is_empty() || engine.attention.is_pass_due() {
             engine.program_pass();
         }
+        engine.resources.sanitize(|sanitizer, resources| {
+            let entries = resources.cqs.find(id).into_iter().flat_map(|cq| &cq.entries);
+            entries.take(most).for_each(|entry| sanitizer.on_polled(resources, &engine.qps, entry));
+        });
         let cq = engine.resources.cqs.get(id)?;
         let count = most.min(cq.entries.len());
         if cq.overrun && cq.entries.is_empty() {

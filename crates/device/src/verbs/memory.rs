@@ -5,7 +5,8 @@ use anyverbs_transport::{Access, Denial, Domain, Place, Sge};
 use anyverbs_wire::Qpn;
 
 use crate::objects::Keys;
-use crate::{Device, Error, WindowKind};
+use crate::probe::Object;
+use crate::{Device, Error, Verb, WindowKind};
 
 /// Checks a region and brings its pages in, which may take long and so holds no lock.
 fn prepare(memory: &Region, start: u64, access: Access) -> Result<u64, Error> {
@@ -26,9 +27,13 @@ impl Device {
         access: Access,
     ) -> Result<u32, Error> {
         let start = prepare(&memory, start, access)?;
-        let resources = &mut self.hold_working()?.resources;
+        let resources = &mut self.enter_working(Verb::RegMr)?.resources;
         let users = &mut resources.domains.get(domain)?.users;
-        resources.keys.register(domain, memory, start, access).inspect(|_| users.count(true))
+        resources.keys.check_limits(self.port().limits(), &memory, access, None)?;
+        let key = resources.keys.register(domain, memory, start, access)?;
+        users.count(true);
+        resources.on_made(Object::Mr(key));
+        Ok(key)
     }
 
     /// Changes a region, which keeps its key.
@@ -41,8 +46,9 @@ impl Device {
         access: Access,
     ) -> Result<(), Error> {
         let start = prepare(&memory, start, access)?;
-        let resources = &mut self.hold_working()?.resources;
+        let resources = &mut self.enter_working(Verb::ReregMr)?.resources;
         resources.domains.get(domain)?;
+        resources.keys.check_limits(self.port().limits(), &memory, access, Some(key))?;
         let old = resources.keys.reregister(key, domain, memory, start, access)?;
         resources.grants_stale = true;
         resources.domains.get(old)?.users.count(false);
@@ -73,17 +79,20 @@ impl Device {
 
     /// Makes an unbound window, and returns its key.
     pub fn create_window(&self, domain: Domain, kind: WindowKind) -> Result<u32, Error> {
-        let resources = &mut self.hold_working()?.resources;
+        let resources = &mut self.enter_working(Verb::AllocMw)?.resources;
         let users = &mut resources.domains.get(domain)?.users;
         resources.keys.create_window(domain, kind).inspect(|_| users.count(true))
     }
 
     /// Removes a region or a window. When this returns, no byte is touched through it any more.
     pub fn remove_key(&self, key: u32) -> Result<(), Error> {
-        let mut engine = self.hold()?;
+        let mut held = self.enter(Verb::DeregMr)?;
+        let engine = &mut *held;
         // This comes first, since the key may be what keeps the memory mapped.
         engine.links.shm.revoke_grants();
         let domain = engine.resources.keys.remove(key)?;
+        engine.resources.sanitize(|it, resources| it.on_key_gone(resources, &engine.qps, key));
+        engine.resources.on_destroyed(Object::Mr(key));
         engine.resources.domains.get(domain)?.users.count(false);
         Ok(())
     }

@@ -5,12 +5,12 @@ use anyverbs_transport::Kind;
 use anyverbs_wire::Gid;
 
 use crate::engine::Engine;
-use crate::{Device, Error, QpId};
+use crate::{Device, Error, QpId, Verb};
 
 impl Device {
     /// Lets a UD queue pair receive what is sent to a group. Joining again changes nothing.
     pub fn attach(&self, id: QpId, group: Gid) -> Result<(), Error> {
-        let mut engine = self.hold_working()?;
+        let mut engine = self.enter_working(Verb::AttachMcast)?;
         if engine.qps.table.get(id)?.qp.kind() != Kind::Ud || !group.ip().is_multicast() {
             return Err(Error::Invalid(
                 "only a UD QP can be attached, and only to a multicast GID",

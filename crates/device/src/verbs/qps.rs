@@ -2,13 +2,14 @@
 
 use anyverbs_control::Slot;
 use anyverbs_transport::{
-    Attributes, Capacity, Changes, Domain, Kind, PostError, Qp, Request, Sge, State, limits,
+    Attributes, Capacity, Changes, Domain, Kind, PostError, Qp, Request, Sge, State,
 };
 use anyverbs_wire::Qpn;
 
 use crate::engine::{Engine, transmit};
 use crate::objects::{QpHost, Queued, Resources, Ties};
-use crate::{CqId, Device, Error, Owner, QpId, SrqId};
+use crate::probe::Object;
+use crate::{CqId, Device, Error, Limits, Owner, QpId, SrqId, Verb};
 
 /// What a queue pair is to be.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +53,11 @@ impl Poster<'_> {
     /// Adds a request.
     #[inline(always)]
     pub fn post(&mut self, request: &Request<'_>) -> Result<(), PostError> {
-        self.qp.post_send(request, &mut self.host)
+        self.qp.post_send(request, &mut self.host)?;
+        if self.host.resources.probe.is_some() {
+            self.host.resources.on_posted(self.qp, self.host.ties, request);
+        }
+        Ok(())
     }
 
     /// Whether `request` could be added, after `before` others that could.
@@ -63,7 +68,7 @@ impl Poster<'_> {
 
 impl QpSpec {
     /// Checks the sizes, and returns those that the queues will have.
-    fn true_capacity(&self) -> Result<Capacity, Error> {
+    fn true_capacity(&self, limits: &Limits) -> Result<Capacity, Error> {
         let (sends, receives) =
             (self.kind != Kind::XrcReceive, matches!(self.kind, Kind::Rc | Kind::Uc | Kind::Ud));
         if (sends && self.send_cq.is_none()) || (receives && self.receive_cq.is_none()) {
@@ -72,20 +77,16 @@ impl QpSpec {
         let (wanted, mut capacity) = (self.capacity, Capacity::default());
         let size = |what, size, most| Error::check_size(what, size, 0, most).map(|()| size);
         if sends {
-            capacity.sends = size("a send queue's size", wanted.sends, limits::QUEUE_DEPTH)?;
-            capacity.send_sges =
-                size("the number of scatter-gather entries", wanted.send_sges, limits::SGES)?
-                    .max(1);
+            capacity.sends = size("max_send_wr", wanted.sends, limits.max_qp_wr)?;
+            capacity.send_sges = size("max_send_sge", wanted.send_sges, limits.max_sge)?.max(1);
             // An atomic write is inline data.
-            capacity.inline =
-                size("the length of inline data", wanted.inline, limits::INLINE)?.max(8);
+            capacity.inline = size("max_inline_data", wanted.inline, limits.max_inline)?
+                .max(limits.max_inline.min(8));
         }
         if receives && self.srq.is_none() {
-            capacity.receives =
-                size("a receive queue's size", wanted.receives, limits::QUEUE_DEPTH)?;
+            capacity.receives = size("max_recv_wr", wanted.receives, limits.max_qp_wr)?;
             capacity.receive_sges =
-                size("the number of scatter-gather entries", wanted.receive_sges, limits::SGES)?
-                    .max(1);
+                size("max_recv_sge", wanted.receive_sges, limits.max_sge)?.max(1);
         }
         Ok(capacity)
     }
@@ -103,14 +104,14 @@ fn purge(resources: &mut Resources, ties: &Ties) {
 impl Device {
     /// Makes a queue pair, and returns it with its number and the true sizes of its queues.
     pub fn create_qp(&self, spec: &QpSpec) -> Result<(QpId, Qpn, Capacity), Error> {
-        let capacity = spec.true_capacity()?;
+        let capacity = spec.true_capacity(self.port().limits())?;
         let &QpSpec { owner, kind, domain, send_cq, receive_cq, srq, signal_all, .. } = spec;
-        let mut held = self.hold_working()?;
+        let mut held = self.enter_working(Verb::CreateQp)?;
         let Engine { qps, resources, schedule, .. } = &mut *held;
         if srq.and_then(|id| resources.srqs.find(id)).is_some_and(|srq| srq.xrc.is_some()) {
             return Err(Error::Invalid("an XRC shared receive queue is not attached to QPs"));
         }
-        qps.table.next_id()?;
+        qps.table.check_room(self.port().limits().max_qp)?;
         resources.count_users([Some(domain), None], [send_cq, receive_cq], srq, true)?;
         schedule.reserve(qps.table.len() + 1);
         let queued = qps.insert(|id, number| Queued {
@@ -125,15 +126,27 @@ impl Device {
             ),
             ties: Ties { id, number, owner, domain, send_cq, receive_cq, srq, xrc: None },
             lists: Default::default(),
+            stall: Default::default(),
         })?;
+        resources.on_made(Object::Qp(queued.ties.id.0));
+        resources
+            .sanitize(|it, resources| it.on_new_qp(resources, &queued.qp, &queued.ties, &capacity));
         Ok((queued.ties.id, queued.ties.number, capacity))
     }
 
     /// Sets attributes and changes state, or refuses and changes nothing.
     pub fn modify_qp(&self, id: QpId, changes: &Changes) -> Result<State, Error> {
         let closing = matches!(changes.state, Some(State::Reset | State::Error));
-        let mut held = if closing { self.hold()? } else { self.hold_working()? };
-        held.pay_acks();
+        let mut held =
+            if closing { self.enter(Verb::ModifyQp)? } else { self.enter_working(Verb::ModifyQp)? };
+        let most = self.port().limits().max_qp_rd_atom;
+        Error::check_size("max_rd_atomic", changes.reads_out.unwrap_or(0), 0, most)?;
+        Error::check_size("max_dest_rd_atomic", changes.reads_in.unwrap_or(0), 0, most)?;
+        if closing {
+            held.part()
+        } else {
+            held.pay_acks()
+        }
         let Engine { qps, resources, links, schedule, attention, .. } = &mut *held;
         let queued = qps.table.get(id)?;
         if let Some(route) = changes.route {
@@ -154,6 +167,11 @@ impl Device {
         }
         if changes.state == Some(State::Reset) {
             purge(resources, &queued.ties);
+            resources.sanitize(|sanitizer, _| sanitizer.forget(Object::Qp(id.0)));
+        }
+        if changes.state == Some(State::Rtr) {
+            resources.witness.withdraw(queued.ties.number);
+            queued.stall = Default::default();
         }
         transmit(queued, resources, links, schedule);
         if queued.qp.is_timed() || changes.state == Some(State::Rts) {
@@ -164,23 +182,32 @@ impl Device {
 
     /// A queue pair's state and attributes.
     pub fn query_qp(&self, id: QpId) -> Result<QpReport, Error> {
-        let mut engine = self.hold()?;
+        let mut engine = self.enter(Verb::QueryQp)?;
         let qp = &engine.qps.table.get(id)?.qp;
         Ok(QpReport { state: qp.state(), attributes: qp.query(), draining: qp.is_draining() })
     }
 
+    /// A queue pair's state. This is no verb, and no fault strikes it.
+    pub fn state_of(&self, id: QpId) -> Result<State, Error> {
+        Ok(self.hold()?.qps.table.get(id)?.qp.state())
+    }
+
     /// Destroys a queue pair. Its work ends without completions, and its queued events go too.
     pub fn destroy_qp(&self, id: QpId) -> Result<(), Error> {
-        let mut engine = self.hold()?;
+        if self.hold()?.awaits_channel() {
+            self.shared.linger();
+        }
+        let mut engine = self.enter(Verb::DestroyQp)?;
         if !engine.qps.groups.of(id).is_empty() {
             return Err(Error::Busy("QP, which is attached to a multicast group,"));
         }
-        engine.pay_acks();
+        engine.part();
         let queued = engine.qps.remove(id)?;
         engine.schedule.forget(&queued);
         let (resources, ties) = (&mut engine.resources, &queued.ties);
         resources.grants_stale = true;
         purge(resources, ties);
+        resources.on_destroyed(Object::Qp(id.0));
         ties.owner.withdraw(&resources.sessions);
         resources.count_users(
             [Some(ties.domain), None],
@@ -197,7 +224,7 @@ impl Device {
         id: QpId,
         post: impl FnOnce(&mut Poster<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut held = self.hold()?;
+        let mut held = self.enter(Verb::PostSend)?;
         let Engine { qps, resources, links, schedule, attention, .. } = &mut *held;
         let queued = qps.table.get(id)?;
         let (qp, host) = queued.with(resources);
@@ -218,10 +245,13 @@ impl Device {
         id: QpId,
         receives: impl Iterator<Item = (u64, &'a [Sge])>,
     ) -> Result<(), Error> {
-        let mut held = self.hold()?;
+        let mut held = self.enter(Verb::PostRecv)?;
         let Engine { qps, resources, .. } = &mut *held;
         let (qp, mut host) = qps.table.get(id)?.with(resources);
-        receives.into_iter().try_for_each(|(id, sges)| qp.post_receive(id, sges, &mut host))?;
+        for (id, sges) in receives {
+            qp.post_receive(id, sges, &mut host)?;
+            host.resources.sanitize(|it, resources| it.on_receive(resources, host.ties, id, sges));
+        }
         Ok(())
     }
 }

@@ -6,12 +6,13 @@ use anyverbs_sys::events::EventQueue;
 use anyverbs_transport::Domain;
 
 use crate::objects::{Protection, Users};
-use crate::{AsyncEvent, Device, Error, SessionId};
+use crate::probe::Object;
+use crate::{AsyncEvent, Device, Error, SessionId, Verb};
 
 impl Device {
     /// Opens a context, whose asynchronous events go to `events`.
     pub fn open_session(&self, events: Arc<EventQueue<AsyncEvent>>) -> Result<SessionId, Error> {
-        self.hold_working()?.resources.sessions.insert(events)
+        self.enter_working(Verb::OpenDevice)?.resources.sessions.insert(events)
     }
 
     /// Closes a context, and destroys what is left in it.
@@ -26,6 +27,13 @@ impl Device {
         let cqs = resources.cqs.ids_where(|cq| cq.owner.session == session);
         let domains = resources.domains.ids_where(|domain| domain.session == session);
         let keys = resources.keys.of_domains(&domains);
+        engine.resources.warn_of_leaks("when the device is closed", |object| match *object {
+            Object::Qp(id) => qps.iter().any(|it| it.0 == id),
+            Object::Srq(id) => srqs.iter().any(|it| it.0 == id),
+            Object::Cq(id) => cqs.iter().any(|it| it.0 == id),
+            Object::Mr(key) => keys.contains(&key),
+            Object::Pd(id) => domains.contains(&Domain(id)),
+        });
         drop(engine);
 
         // What another context still uses stays, until the device closes.
@@ -39,15 +47,19 @@ impl Device {
 
     /// Makes a protection domain or an XRC domain.
     pub fn create_domain(&self, session: SessionId) -> Result<Domain, Error> {
-        self.hold_working()?
-            .resources
-            .domains
-            .insert(Protection { session, users: Users::default() })
+        let resources = &mut self.enter_working(Verb::AllocPd)?.resources;
+        resources.domains.check_room(self.port().limits().max_pd)?;
+        let domain = resources.domains.insert(Protection { session, users: Users::default() })?;
+        resources.on_made(Object::Pd(domain.0));
+        Ok(domain)
     }
 
     /// Destroys a domain that holds nothing.
     pub fn destroy_domain(&self, domain: Domain) -> Result<(), Error> {
-        self.hold()?.resources.domains.remove_unused(domain, |domain| &domain.users).map(drop)
+        let resources = &mut self.enter(Verb::DeallocPd)?.resources;
+        resources.domains.remove_unused(domain, |domain| &domain.users)?;
+        resources.on_destroyed(Object::Pd(domain.0));
+        Ok(())
     }
 
     /// Counts an object that the caller keeps in a domain, such as an address handle, or its end.

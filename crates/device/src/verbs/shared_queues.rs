@@ -1,10 +1,11 @@
 //! Shared receive queues.
 
-use anyverbs_transport::{Domain, ReceiveQueue, Sge, limits};
+use anyverbs_transport::{Domain, ReceiveQueue, Sge};
 
 use crate::engine::Engine;
 use crate::objects::{Resources, Srq, Users};
-use crate::{CqId, Device, Error, Owner, SrqId};
+use crate::probe::Object;
+use crate::{CqId, Device, Error, Limits, Owner, SrqId, Verb};
 
 /// What a shared receive queue is to be.
 #[derive(Clone, Copy, Debug)]
@@ -33,26 +34,29 @@ pub struct SrqReport {
     pub limit: u32,
 }
 
-fn check_depth(depth: u32) -> Result<(), Error> {
-    Error::check_size("a shared receive queue's size", depth, 1, limits::SHARED_QUEUE_DEPTH)
+fn check_depth(depth: u32, limits: &Limits) -> Result<(), Error> {
+    Error::check_size("a shared receive queue's size", depth, 1, limits.max_srq_wr)
 }
 
 impl Device {
     /// Makes a shared receive queue.
     pub fn create_srq(&self, spec: &SrqSpec) -> Result<SrqId, Error> {
-        check_depth(spec.depth)?;
-        Error::check_size("the number of scatter-gather entries", spec.sges, 0, limits::SGES)?;
+        let limits = self.port().limits();
+        check_depth(spec.depth, limits)?;
+        Error::check_size("the number of scatter-gather entries", spec.sges, 0, limits.max_sge)?;
         let queue = ReceiveQueue::new(spec.domain, spec.depth, spec.sges.max(1));
-        let resources = &mut self.hold_working()?.resources;
-        resources.srqs.next_id()?;
+        let resources = &mut self.enter_working(Verb::CreateSrq)?.resources;
+        resources.srqs.check_room(limits.max_srq)?;
         count_users(resources, spec.domain, spec.xrc, true)?;
-        resources.srqs.insert(Srq {
+        let id = resources.srqs.insert(Srq {
             queue,
             owner: spec.owner,
             limit: 0,
             xrc: spec.xrc,
             users: Users::default(),
-        })
+        })?;
+        resources.on_made(Object::Srq(id.0));
+        Ok(id)
     }
 
     /// Changes a queue's size, keeping its receives in order, or arms its limit.
@@ -62,11 +66,11 @@ impl Device {
         depth: Option<u32>,
         limit: Option<u32>,
     ) -> Result<(), Error> {
-        let mut engine = self.hold_working()?;
+        let mut engine = self.enter_working(Verb::ModifySrq)?;
         let srq = engine.resources.srqs.get(id)?;
         let (new_depth, new_limit) =
             (depth.unwrap_or(srq.queue.depth()), limit.unwrap_or(srq.limit));
-        check_depth(new_depth)?;
+        check_depth(new_depth, self.port().limits())?;
         Error::check_size("a shared receive queue's limit", new_limit, 0, new_depth)?;
         if depth.is_some() {
             srq.queue.resize(new_depth).map_err(|_| Error::Shrink(srq.queue.held()))?;
@@ -84,7 +88,7 @@ impl Device {
 
     /// Destroys a queue that no QP uses.
     pub fn destroy_srq(&self, id: SrqId) -> Result<(), Error> {
-        let mut engine = self.hold()?;
+        let mut engine = self.enter(Verb::DestroySrq)?;
         let Engine { qps, resources, .. } = &mut *engine;
         let srq = resources.srqs.remove_unused(id, |srq| &srq.users)?;
         if srq.xrc.is_some() {
@@ -92,6 +96,7 @@ impl Device {
                 qps.table.get(qp)?.ties.xrc = None;
             }
         }
+        resources.on_destroyed(Object::Srq(id.0));
         srq.owner.withdraw(&resources.sessions);
         count_users(resources, srq.queue.domain(), srq.xrc, false)
     }
@@ -103,9 +108,11 @@ impl Device {
         id: SrqId,
         receives: impl Iterator<Item = (u64, &'a [Sge])>,
     ) -> Result<(), Error> {
-        let mut engine = self.hold()?;
-        let queue = &mut engine.resources.srqs.get(id)?.queue;
-        receives.into_iter().try_for_each(|(id, sges)| queue.post(id, sges))?;
+        let resources = &mut self.enter(Verb::PostSrqRecv)?.resources;
+        for (receive, sges) in receives {
+            resources.srqs.get(id)?.queue.post(receive, sges)?;
+            resources.sanitize(|sanitizer, _| sanitizer.on_shared_receive(id, receive, sges));
+        }
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Giving an id its addresses, options and path.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyverbs_wire::Mtu;
 
@@ -21,6 +21,8 @@ pub enum IdOption {
     ReuseAddress(bool),
     /// Keeps the IPv6 wildcard from covering IPv4.
     FamilyOnly(bool),
+    /// Makes a wildcard cover this one address, for a host within this one.
+    Host(IpAddr),
 }
 
 /// What an id has come to so far.
@@ -40,6 +42,13 @@ pub struct IdInfo {
     pub path: Option<Path>,
 }
 
+impl Options {
+    /// What a binding to `ip` covers.
+    fn scope(&self, ip: IpAddr) -> Scope {
+        Scope::new(self.host.filter(|_| ip.is_unspecified()).unwrap_or(ip), self.family_only)
+    }
+}
+
 impl Cm {
     /// Takes a port, or with port 0 an ephemeral one. The caller has checked that the address is
     /// a wildcard or one of the host's.
@@ -50,7 +59,7 @@ impl Cm {
             0 => self.ports.ephemeral(endpoint.space, &mut self.manager.random)?,
             number => Port { space: endpoint.space, number },
         };
-        let scope = Scope::new(address.ip(), endpoint.options.family_only);
+        let scope = endpoint.options.scope(address.ip());
         let binding = Binding { port, scope, shared: endpoint.options.reuse_address };
         self.ports.hold(binding)?;
         address.set_port(port.number);
@@ -131,15 +140,14 @@ impl Cm {
             (IdOption::FamilyOnly(family_only), Stage::Idle | Stage::Bound) => {
                 Options { family_only, ..old }
             }
+            (IdOption::Host(ip), Stage::Idle) => Options { host: Some(ip), ..old },
             _ => return Err(Refused::WrongState),
         };
         if let (Some(held), Some(source)) = (endpoint.binding, endpoint.source) {
             let wanted = match option {
                 IdOption::ReuseAddress(shared) => Some(Binding { shared, ..held }),
-                IdOption::FamilyOnly(only) => {
-                    Some(Binding { scope: Scope::new(source.ip(), only), ..held })
-                }
-                IdOption::Tos(_) | IdOption::AckTimeout(_) => None,
+                IdOption::FamilyOnly(_) => Some(Binding { scope: new.scope(source.ip()), ..held }),
+                IdOption::Tos(_) | IdOption::AckTimeout(_) | IdOption::Host(_) => None,
             };
             if let Some(wanted) = wanted {
                 self.ports.exchange(id, held, wanted)?;

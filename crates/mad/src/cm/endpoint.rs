@@ -34,6 +34,7 @@ pub(super) struct Options {
     pub ack_timeout: Option<Timeout>,
     pub reuse_address: bool,
     pub family_only: bool,
+    pub host: Option<std::net::IpAddr>,
 }
 
 pub(super) struct Endpoint {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::time::Duration;
 
 use anyverbs_wire::Mtu;
 
@@ -66,16 +65,17 @@ impl Cm {
         }
     }
 
-    pub(super) fn on_request(&mut self, now: Duration, request: &Request) -> Result<(), Dropped> {
-        let offered = self.offer(now, request);
+    pub(super) fn on_request(&mut self, request: &Request) -> Result<(), Dropped> {
+        let offered = self.offer(request);
         if let Err(Dropped::Rejected(reason)) = offered {
             self.manager.turn_away(request, reason);
         }
         offered
     }
 
-    fn offer(&mut self, now: Duration, request: &Request) -> Result<(), Dropped> {
-        let (listener, port) = self.find_listener(now, request)?;
+    fn offer(&mut self, request: &Request) -> Result<(), Dropped> {
+        let (listener, port) =
+            self.find_listener(request).ok_or(Dropped::Rejected(RejectReason::NO_LISTENER))?;
         let Endpoint { owner, qp_type, .. } = *self.endpoints[&listener];
         let (header, terms, params) = read(request, qp_type)?;
 
@@ -99,24 +99,19 @@ impl Cm {
     }
 
     /// Goes by the address that the packet came to, not by what it says inside.
-    fn find_listener(&mut self, now: Duration, request: &Request) -> Result<(Id, Port), Dropped> {
-        const NOBODY: Dropped = Dropped::Rejected(RejectReason::NO_LISTENER);
-        let service = match &request.kind {
+    fn find_listener(&self, request: &Request) -> Option<(Id, Port)> {
+        let port = Port::from_service(match &request.kind {
             RequestKind::Connect(req) => req.service,
             RequestKind::Lookup(req) => req.service,
-        };
-        let port = Port::from_service(service).ok_or(NOBODY)?;
+        })?;
         let local = request.envelope.address.local.ip();
-        let Some(id) = self.ports.listener(port, local) else {
-            let early = self.ports.may_listen_soon(now, port, local);
-            return Err(if early { Dropped::Early } else { NOBODY });
-        };
-        let listener = self.listener_mut(id).ok_or(NOBODY)?;
+        let id = self.ports.listener(port, local)?;
+        let Stage::Listening(listener) = &self.endpoints.get(&id)?.stage else { return None };
         let reachable = match request.envelope.origin {
             Origin::Local => true,
             Origin::Network => listener.network.iter().any(|ip| ip.to_canonical() == local),
         };
-        reachable.then_some((id, port)).ok_or(NOBODY)
+        reachable.then_some((id, port))
     }
 }
 

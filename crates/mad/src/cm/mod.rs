@@ -158,7 +158,7 @@ impl Cm {
     ) -> Result<(), Dropped> {
         self.manager.layer.handle_datagram(now, address, origin, payload)?;
         match self.manager.advance(now)? {
-            Some(request) => self.on_request(now, &request),
+            Some(request) => self.on_request(&request),
             None => Ok(()),
         }
     }

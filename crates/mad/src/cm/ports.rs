@@ -3,17 +3,12 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
-use std::time::Duration;
 
 use crate::random::Random;
 use crate::{Id, QpType, Refused};
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
-
-/// How long requests wait for the holder of a port to listen. Programs that tell their peer the
-/// port between `bind` and `listen` win that race against a network, but not against this host.
-const TIME_TO_LISTEN: Duration = Duration::from_secs(2);
 
 /// A set of port numbers. None of them has anything to do with the host's sockets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -103,8 +98,6 @@ struct Holders {
     /// Counted by kind, so that a thousand ids which share a port are checked as one.
     counts: HashMap<(Scope, bool), usize>,
     listeners: Vec<(Scope, Id)>,
-    /// When the first request came that found the port bound and no listener.
-    first_asked: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -165,14 +158,6 @@ impl Ports {
 
     pub fn listeners(&self, port: Port) -> usize {
         self.0.get(&port).map_or(0, |holders| holders.listeners.len())
-    }
-
-    /// Whether a request that found no listener may soon find one.
-    pub fn may_listen_soon(&mut self, now: Duration, port: Port, ip: IpAddr) -> bool {
-        self.0.get_mut(&port).is_some_and(|holders| {
-            holders.counts.keys().any(|(scope, _)| scope.includes(Scope::One(ip)))
-                && now < *holders.first_asked.get_or_insert(now) + TIME_TO_LISTEN
-        })
     }
 
     pub fn listener(&self, port: Port, ip: IpAddr) -> Option<Id> {

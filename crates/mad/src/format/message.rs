@@ -6,7 +6,7 @@
 use anyverbs_wire::{Gid, Mtu, Psn, Qpn};
 
 use super::field::{Field, bits, bytes, layout};
-use super::{Class, CommId, Mad, Malformed, Method, RejectReason, Subject, Timeout};
+use super::{Class, CommId, IpHeader, Mad, Malformed, Method, RejectReason, Subject, Timeout};
 use crate::{QpType, Refused};
 
 layout! {
@@ -228,4 +228,47 @@ pub(crate) fn padded<const N: usize>(offset: usize, data: &[u8]) -> Result<[u8; 
         .ok_or(Refused::PrivateData { length: data.len(), room: N - offset })?
         .copy_from_slice(data);
     Ok(field)
+}
+
+/// Which connection a message of the connection manager belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Belonging {
+    /// It asks for a new one.
+    Request {
+        /// The asker's communication ID.
+        id: u32,
+        /// The asker's port.
+        from: u16,
+        /// The port that it asks for.
+        to: u16,
+    },
+    /// The communication IDs that it names; an absent one is 0.
+    Named([u32; 2]),
+}
+
+impl Belonging {
+    /// `None` for any other MAD.
+    pub fn of(payload: &[u8]) -> Option<Self> {
+        let mad = Mad::decode(payload).ok().filter(|mad| mad.header.class == Class::CONNECTION)?;
+        let request = |sender: CommId, service: u64, header: Result<(IpHeader, _), _>| {
+            let from = header.ok()?.0.source.port();
+            Some(Self::Request { id: sender.0, from, to: service as u16 })
+        };
+        let (sender, receiver) = match Message::decode(&mad).ok()? {
+            Message::Req(it) => {
+                return request(it.sender, it.service, IpHeader::split(&it.private_data));
+            }
+            Message::SidrReq(it) => {
+                return request(it.sender, it.service, IpHeader::split(&it.private_data));
+            }
+            Message::SidrRep(it) => return Some(Self::Named([0, it.receiver.0])),
+            Message::Mra(Mra { sender, receiver, .. })
+            | Message::Rej(Rej { sender, receiver, .. })
+            | Message::Rep(Rep { sender, receiver, .. })
+            | Message::Rtu(Rtu { sender, receiver })
+            | Message::Dreq(Dreq { sender, receiver, .. })
+            | Message::Drep(Drep { sender, receiver }) => (sender, receiver),
+        };
+        Some(Self::Named([sender.0, receiver.0]))
+    }
 }

@@ -10,6 +10,7 @@ pub(crate) mod smp;
 use field::{Field, layout};
 pub(crate) use field::{Place, bits, bytes};
 pub(crate) use ip::IpHeader;
+pub use message::Belonging;
 pub(crate) use message::{Drep, Dreq, Message, Mra, Rej, Rep, Req, Rtu, SidrRep, SidrReq, padded};
 pub use numbers::{Class, Method, RejectReason, Timeout};
 pub(crate) use numbers::{CommId, Status, Subject};

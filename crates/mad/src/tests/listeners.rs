@@ -14,39 +14,6 @@ fn with_no_listener_the_reason_is_8_at_once() {
     world.finish();
 }
 
-/// Binds the server's port, and dials it.
-fn dial_a_bound_port(world: &mut World) -> (Id, Id) {
-    let cm = &mut world.hosts[SERVER];
-    let bound = cm.create(SERVER_OWNER, PortSpace::Tcp, QpType::Rc).unwrap();
-    cm.bind(bound, socket("0.0.0.0:7174")).unwrap();
-    (bound, world.dial(1))
-}
-
-#[test]
-fn a_request_between_bind_and_listen_gets_in() {
-    let mut world = World::new();
-    let (bound, _) = dial_a_bound_port(&mut world);
-    world.wait(ms(50));
-    assert_eq!(world.dropped, [Dropped::Early]);
-    world.hosts[SERVER].listen(bound, 0, vec![socket(SERVICE).ip()]).unwrap();
-    world.wait(ms(100));
-    assert_eq!(world.request().1.qpn.get(), 1);
-    world.expect_silence(CLIENT);
-    world.finish();
-}
-
-#[test]
-fn a_port_that_stays_without_a_listener_is_waited_for_only_once() {
-    let mut world = World::new();
-    let (_, first) = dial_a_bound_port(&mut world);
-    world.wait(ms(4000));
-    world.expect(CLIENT, first, rejected(RejectReason::NO_LISTENER));
-    let (asked, second) = (world.now, world.dial(2));
-    world.expect(CLIENT, second, rejected(RejectReason::NO_LISTENER));
-    assert_eq!(world.now, asked);
-    world.finish();
-}
-
 #[test]
 fn the_network_reaches_a_listener_only_on_the_addresses_that_it_opened() {
     let mut world = World::new();

@@ -23,7 +23,7 @@ use anyverbs_rds::{Error, Result};
 use rustix::io::{Errno, FdFlags};
 
 pub use self::options::ioctl;
-use crate::boundary::{attempt, os, tell_once};
+use crate::boundary::{attempt, os};
 use crate::process::PerProcess;
 
 static USED: AtomicBool = AtomicBool::new(false);
@@ -64,7 +64,7 @@ impl Sockets {
 fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Option<T> {
     let errno = |error: Error| {
         if error.concerns_the_user() {
-            tell_once(&error);
+            anyverbs_device::voice::say(&error);
         }
         os(error.errno())
     };

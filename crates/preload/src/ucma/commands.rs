@@ -213,7 +213,10 @@ fn resolve(
 ) -> Result<()> {
     match channel.resolve(id, source, dest)? {
         Ok(()) => Ok(()),
-        Err(no_way) => channel.act(id, Action::Unresolvable(tell(no_way))).map(drop),
+        Err(no_way) => {
+            let errno = tell(|| Some("rdma_resolve_addr".into()), no_way);
+            channel.act(id, Action::Unresolvable(errno)).map(drop)
+        }
     }
 }
 

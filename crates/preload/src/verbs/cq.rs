@@ -85,7 +85,9 @@ extern "C" fn ibv_resize_cq(cq: &Cq, entries: u32) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_destroy_cq(cq: Handle<Cq>) -> c_int {
-    status(|| cq.destroy(|cq| cq.device.destroy_cq(cq.id).map(|()| cq.unacknowledged.wait())))
+    let cure = "ibv_ack_cq_events (or ibv_ack_async_event)";
+    let wait = |own: &Cq| own.unacknowledged.wait(cq, "destroy_cq", cure);
+    status(|| cq.destroy(|cq| cq.device.destroy_cq(cq.id).map(|()| wait(cq))))
 }
 
 pub extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int {

@@ -1,5 +1,6 @@
 //! Posting lists of work requests.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 
 use anyverbs_device::{Error, Poster};
@@ -10,10 +11,10 @@ use anyverbs_transport::{
 use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
 
 use super::memory::{TYPE_1, TYPE_2};
-use super::qp::Qp;
+use super::qp::{Qp, call_on};
 use super::{Mw, Srq};
 use crate::abi::*;
-use crate::boundary::{Result, array, status};
+use crate::boundary::{Result, array, status, status_of};
 
 const INLINE: u32 = 1 << 3;
 
@@ -153,16 +154,24 @@ unsafe fn post_one(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> 
 }
 
 /// Runs `post`, which moves `current` along its list, and on failure reports where it stopped.
+/// `call` names the verb, given the words for that request.
 #[inline(always)]
 fn reporting<W>(
-    mut current: *const W,
+    list: *const W,
     bad: *mut *const W,
-    post: impl FnOnce(&mut *const W) -> Result<()>,
+    call: impl FnOnce(&str) -> String,
+    post: impl FnOnce(&Cell<*const W>) -> Result<()>,
 ) -> c_int {
-    let errno = status(|| post(&mut current));
+    let current = Cell::new(list);
+    let request = || {
+        // SAFETY: the list is valid, and both kinds of request begin with their number.
+        let id = unsafe { current.get().cast::<u64>().as_ref() };
+        call(&id.map(|id| format!(" of wr_id {id}")).unwrap_or_default())
+    };
+    let errno = status_of(request, || post(&current));
     if errno != 0 && !bad.is_null() {
         // SAFETY: the caller of the verb passes room for a pointer.
-        unsafe { bad.write(current) };
+        unsafe { bad.write(current.get()) };
     }
     errno
 }
@@ -172,13 +181,14 @@ pub unsafe extern "C" fn post_send(
     list: *const ibv_send_wr,
     bad: *mut *const ibv_send_wr,
 ) -> c_int {
-    reporting(list, bad, |current| {
+    let call = |request: &str| call_on(qp, format_args!("post_send{request}"));
+    reporting(list, bad, call, |current| {
         qp.device.post_sends(qp.id, |poster| {
-            while !current.is_null() {
+            while !current.get().is_null() {
                 // SAFETY: the caller passes a valid list.
                 unsafe {
-                    post_one(qp, poster, *current)?;
-                    *current = (**current).next;
+                    post_one(qp, poster, current.get())?;
+                    current.set((*current.get()).next);
                 }
             }
             Ok(())
@@ -191,15 +201,15 @@ pub unsafe extern "C" fn post_send(
 /// # Safety
 /// The list must be valid.
 #[inline(always)]
-unsafe fn receives(current: &mut *const ibv_recv_wr) -> impl Iterator<Item = (u64, &[Sge])> {
+unsafe fn receives(current: &Cell<*const ibv_recv_wr>) -> impl Iterator<Item = (u64, &[Sge])> {
     /// More entries than any queue takes stand for a count that must not be believed.
     static TOO_MANY: [Sge; limits::SGES as usize + 1] =
         [Sge { address: 0, length: 0, key: Lkey(0) }; _];
-    let mut next = *current;
+    let mut next = current.get();
     std::iter::from_fn(move || {
         // SAFETY: the caller's promise.
         let wr = unsafe { next.as_ref() }?;
-        (*current, next) = (next, wr.next);
+        current.set(std::mem::replace(&mut next, wr.next));
         let sges = if wr.num_sge > limits::SGES {
             &TOO_MANY
         } else {
@@ -215,8 +225,11 @@ pub unsafe extern "C" fn post_recv(
     list: *const ibv_recv_wr,
     bad: *mut *const ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the caller passes a valid list.
-    reporting(list, bad, |current| qp.device.post_receives(qp.id, unsafe { receives(current) }))
+    let call = |request: &str| call_on(qp, format_args!("post_recv{request}"));
+    reporting(list, bad, call, |current| {
+        // SAFETY: the caller passes a valid list.
+        qp.device.post_receives(qp.id, unsafe { receives(current) })
+    })
 }
 
 pub unsafe extern "C" fn post_srq_recv(
@@ -224,8 +237,11 @@ pub unsafe extern "C" fn post_srq_recv(
     list: *const ibv_recv_wr,
     bad: *mut *const ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the caller passes a valid list.
-    reporting(list, bad, |current| srq.device.post_shared(srq.id, unsafe { receives(current) }))
+    let call = |request: &str| format!("post_srq_recv{request}");
+    reporting(list, bad, call, |current| {
+        // SAFETY: the caller passes a valid list.
+        srq.device.post_shared(srq.id, unsafe { receives(current) })
+    })
 }
 
 pub extern "C" fn bind_mw(qp: &Qp, mw: &Mw, wanted: &ibv_mw_bind) -> c_int {

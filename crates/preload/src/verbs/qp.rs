@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use anyverbs_device::{Device, Error, QpId, QpSpec};
 use anyverbs_transport::{Capacity, Kind};
-use anyverbs_wire::Gid;
+use anyverbs_wire::{Gid, Qpn};
 
 use super::domains::XrcDomain;
 use super::qp_ex::{self, Batch};
@@ -65,6 +65,12 @@ impl OwnQp {
             handles: AtomicU32::new(1),
         }
     }
+}
+
+/// A call on a QP, as an explanation names it.
+#[cold]
+pub fn call_on(qp: &Qp, call: impl std::fmt::Display) -> String {
+    format!("{call} on QP {}", Qpn::new(qp.public(|c| c.ex.qp_base.qp_num)))
 }
 
 fn kind(code: u32) -> Result<Kind> {
@@ -202,7 +208,7 @@ pub extern "C" fn open_qp(context: MaybeContext, attributes: &ibv_qp_open_attr) 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_destroy_qp(qp: Handle<Qp>) -> c_int {
+extern "C" fn ibv_destroy_qp(handle: Handle<Qp>) -> c_int {
     let destroy = |qp: &Qp| {
         let first = qp.first.as_deref().unwrap_or(qp);
         let mut targets = first.xrc_domain.as_ref().map(|domain| lock(&domain.targets));
@@ -214,10 +220,10 @@ extern "C" fn ibv_destroy_qp(qp: Handle<Qp>) -> c_int {
         if let Some(mut targets) = targets.take() {
             targets.remove(&first.public(|c| c.ex.qp_base.qp_num));
         }
-        first.unacknowledged.wait();
+        first.unacknowledged.wait(handle, "destroy_qp", "ibv_ack_async_event");
         Ok(())
     };
-    status(|| qp.destroy(destroy))
+    status(|| handle.destroy(destroy))
 }
 
 #[unsafe(no_mangle)]

@@ -8,9 +8,9 @@ use anyverbs_transport::{Access, Changes, Field, ModifyError, State};
 use anyverbs_wire::{Mtu, Psn, Qpn};
 
 use super::address;
-use super::qp::Qp;
+use super::qp::{Qp, call_on};
 use crate::abi::*;
-use crate::boundary::{Result, known_bits, status};
+use crate::boundary::{Result, known_bits, status, status_of};
 use crate::object::lock;
 
 const STATE: u32 = 1;
@@ -61,7 +61,12 @@ fn changes(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<Changes> {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_modify_qp(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> c_int {
-    status(|| {
+    let call = || {
+        let from = qp.device.state_of(qp.id).unwrap_or_default();
+        let to = State::from_repr(given.qp_state).filter(|_| mask & STATE != 0).unwrap_or(from);
+        call_on(qp, format_args!("modify_qp {from}->{to}"))
+    };
+    status_of(call, || {
         let changes = changes(qp, given, mask)?;
         let state = qp.device.modify_qp(qp.id, &changes)?;
         qp.publish(|c| c.ex.qp_base.state = state as u32);

@@ -12,10 +12,10 @@ use anyverbs_transport::{
 use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
 
 use super::memory::TYPE_2;
-use super::qp::{PublicQp, Qp};
+use super::qp::{PublicQp, Qp, call_on};
 use super::{Ah, Mw, post};
 use crate::abi::*;
-use crate::boundary::{Result, array, status};
+use crate::boundary::{Result, array, status_of};
 
 pub type Flush = extern "C" fn(&Qp, u32, u64, usize, u8, u8);
 
@@ -258,7 +258,7 @@ extern "C" fn complete(qp: &Qp) -> c_int {
             Ok(requests().try_for_each(|request| poster.post(&request))?)
         })
     };
-    let errno = status(|| qp.batch.with(post));
+    let errno = status_of(|| call_on(qp, "wr_complete"), || qp.batch.with(post));
     abort(qp);
     errno
 }

@@ -38,26 +38,27 @@ const CAPABILITIES: u32 = {
 
 fn device_attributes(context: &Context) -> ibv_device_attr_ex {
     let guid = context.guid;
-    let reads = u32::from(limits::READS);
+    let most = context.port.limits();
+    let reads = u32::from(most.max_qp_rd_atom);
     let orig_attr = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: guid.to_be(),
         sys_image_guid: context.port.adapter().map_or(guid, |it| it.system_guid).to_be(),
-        max_mr_size: u64::MAX,
+        max_mr_size: most.max_mr_size,
         page_size_cap: !0xFFF,
         vendor_id: VENDOR,
         vendor_part_id: PART,
-        max_qp: limits::QPS,
-        max_qp_wr: limits::QUEUE_DEPTH,
+        max_qp: most.max_qp,
+        max_qp_wr: most.max_qp_wr,
         device_cap_flags: CAPABILITIES,
-        max_sge: limits::SGES,
-        max_sge_rd: limits::SGES,
-        max_cq: limits::OBJECTS,
-        max_cqe: limits::COMPLETIONS,
-        max_mr: limits::KEYS,
-        max_pd: limits::OBJECTS,
+        max_sge: most.max_sge,
+        max_sge_rd: most.max_sge,
+        max_cq: most.max_cq,
+        max_cqe: most.max_cqe,
+        max_mr: most.max_mr,
+        max_pd: most.max_pd,
         max_qp_rd_atom: reads,
-        max_res_rd_atom: reads * limits::QPS,
+        max_res_rd_atom: reads * most.max_qp,
         max_qp_init_rd_atom: reads,
         // Atomic with respect to the processor too, but programs test for this weaker value.
         atomic_cap: 1,
@@ -66,9 +67,9 @@ fn device_attributes(context: &Context) -> ibv_device_attr_ex {
         max_mcast_qp_attach: limits::GROUP_MEMBERS,
         max_total_mcast_qp_attach: limits::GROUPS * limits::GROUP_MEMBERS,
         max_ah: limits::OBJECTS,
-        max_srq: limits::OBJECTS,
-        max_srq_wr: limits::SHARED_QUEUE_DEPTH,
-        max_srq_sge: limits::SGES,
+        max_srq: most.max_srq,
+        max_srq_wr: most.max_srq_wr,
+        max_srq_sge: most.max_sge,
         max_pkeys: 1,
         local_ca_ack_delay: limits::MIN_TIMEOUT,
         phys_port_cnt: 1,
@@ -159,6 +160,8 @@ pub unsafe extern "C" fn query_port(
             true if device.has_failed() => ibv_port_attr { link_layer: 1, flags: 0, ..attributes },
             _ => device.subnet_port()?.map_or(attributes, |view| in_subnet(attributes, &view)),
         };
+        let disabled = ibv_port_attr { state: DOWN, phys_state: 3, ..attributes };
+        let attributes = if device.is_port_down() { disabled } else { attributes };
         // SAFETY: the caller gives its structure's size.
         unsafe { write_sized(out, size, &attributes) };
         Ok(())

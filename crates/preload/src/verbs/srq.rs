@@ -111,5 +111,6 @@ extern "C" fn ibv_query_srq(srq: &Srq, out: &mut MaybeUninit<SrqReport>) -> c_in
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_destroy_srq(srq: Handle<Srq>) -> c_int {
-    status(|| srq.destroy(|srq| srq.device.destroy_srq(srq.id).map(|()| srq.unacknowledged.wait())))
+    let wait = |own: &Srq| own.unacknowledged.wait(srq, "destroy_srq", "ibv_ack_async_event");
+    status(|| srq.destroy(|srq| srq.device.destroy_srq(srq.id).map(|()| wait(srq))))
 }

@@ -156,3 +156,34 @@ pub fn reset_member(socket: BorrowedFd<'_>, in_use: bool) -> io::Result<()> {
 pub fn receive_buffer(socket: BorrowedFd<'_>) -> io::Result<usize> {
     Ok(sockopt::socket_recv_buffer_size(socket)?)
 }
+
+/// What this kernel gives a UDP socket.
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    /// One call can send many packets.
+    pub segmentation: bool,
+    /// One call can receive many.
+    pub coalescing: bool,
+    /// The receive buffer that a socket is granted, and the one that it asks for, in bytes.
+    pub buffer: (usize, usize),
+}
+
+/// Tries the options on a socket that is never bound.
+pub fn abilities() -> io::Result<Abilities> {
+    let socket = socket((Ipv4Addr::UNSPECIFIED, 0).into())?;
+    sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
+    Ok(Abilities {
+        segmentation: set(&socket, libc::IPPROTO_UDP, libc::UDP_SEGMENT, 1024).is_ok(),
+        coalescing: set(&socket, libc::IPPROTO_UDP, libc::UDP_GRO, 1).is_ok(),
+        // The kernel reports twice what it has granted.
+        buffer: (receive_buffer(socket.as_fd())? / 2, BUFFER),
+    })
+}
+
+/// A blocking socket to `dest` whose packets, like RoCE's, are never fragmented.
+pub fn unfragmented(dest: SocketAddr) -> io::Result<std::net::UdpSocket> {
+    let socket = std::net::UdpSocket::from(socket(dest)?);
+    socket.set_nonblocking(false)?;
+    socket.connect(dest)?;
+    Ok(socket)
+}

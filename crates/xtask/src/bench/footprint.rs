@@ -1,4 +1,4 @@
-//! What anyverbs costs a program that moves no data.
+//! What anyverbs costs a program that moves no data: to start, to connect and to idle.
 
 use std::time::Instant;
 
@@ -9,22 +9,34 @@ use super::report::median;
 
 const IDLE_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/idle.c");
 
+const CONNECTIONS_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/connections.c");
+
 /// One start takes a few milliseconds, which is too short to be a sample.
 const STARTS: usize = 21;
 
 /// The share of one core that an idle process with 100 connected QPs uses.
 pub fn idle_core_share(hosts: &Hosts) -> Result<f64> {
-    idle(hosts, "core_share")
+    figure(hosts, IDLE_SOURCE, &[], "core_share")
 }
 
 /// The anonymous and shared memory that such a process keeps resident.
 pub fn idle_bytes(hosts: &Hosts) -> Result<f64> {
-    idle(hosts, "own_bytes")
+    figure(hosts, IDLE_SOURCE, &[], "own_bytes")
 }
 
-fn idle(hosts: &Hosts, name: &str) -> Result<f64> {
-    let program = hosts.stage.compile(IDLE_SOURCE)?;
-    let output = hosts.client.on_device(Cmd::new(program)).run()?;
+/// The seconds in which 1,000 connections are made and torn down.
+pub fn connecting(hosts: &Hosts) -> Result<f64> {
+    figure(hosts, CONNECTIONS_SOURCE, &[], "seconds")
+}
+
+/// The bytes that each of them leaves behind in both processes and the daemon.
+pub fn left_by_a_connection(hosts: &Hosts) -> Result<f64> {
+    figure(hosts, CONNECTIONS_SOURCE, &["again"], "growth")
+}
+
+fn figure(hosts: &Hosts, source: &str, arguments: &[&str], name: &str) -> Result<f64> {
+    let program = hosts.stage.compile(source)?;
+    let output = hosts.client.on_device(Cmd::new(program).args(arguments)).run()?;
     let figure =
         output.stdout.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
     figure.with_context(|| format!("no {name} in\n{output}"))

@@ -39,6 +39,7 @@ impl Unit {
     pub const EVENTS: Self = Self { symbol: "events", size: 1.0 };
     pub const MILLIONS_PER_SECOND: Self = Self { symbol: "M/s", size: 1e6 };
     pub const MEBIBYTES: Self = Self { symbol: "MiB", size: (1 << 20) as f64 };
+    pub const BYTES: Self = Self { symbol: "B", size: 1.0 };
     pub const PERCENT: Self = Self { symbol: "%", size: 0.01 };
 
     fn show(self, value: f64) -> String {

@@ -110,6 +110,17 @@ pub const ROWS: &[Row] = &[
         target: AtMost(1.5),
     },
     Row {
+        name: "cm-1000-connections",
+        method: Method::Budget { unit: Unit::MILLISECONDS, sample: footprint::connecting },
+        target: Under(2000.0),
+    },
+    // The least that a leak could be is the allocator's smallest block.
+    Row {
+        name: "cm-memory-left",
+        method: Method::Budget { unit: Unit::BYTES, sample: footprint::left_by_a_connection },
+        target: Under(32.0),
+    },
+    Row {
         name: "rds-lat-1B",
         method: Method::Race(Race {
             link: Link::SharedMemory,

@@ -113,16 +113,20 @@ static inline struct ibv_ah_attr way_to(struct end peer)
 	return (struct ibv_ah_attr){ .is_global = 1, .port_num = 1, .dlid = peer.lid, .grh = { .dgid = peer.gid, .hop_limit = 9 } };
 }
 
-/* Takes a QP from reset to RTS, and returns the first errno. */
-static inline int try_connect(struct ibv_qp *qp, struct end peer)
+static inline struct ibv_qp_attr attributes_for(struct end peer)
 {
 	struct ibv_port_attr port;
 	EQUAL(ibv_query_port(context, 1, &port), 0);
-	struct ibv_qp_attr a = {
+	return (struct ibv_qp_attr){
 		.port_num = 1, .qkey = QKEY, .qp_access_flags = REMOTE, .ah_attr = way_to(peer), .path_mtu = port.active_mtu,
 		.dest_qp_num = peer.qp, .rq_psn = FIRST_PSN, .sq_psn = FIRST_PSN, .max_dest_rd_atomic = 8, .max_rd_atomic = 8,
 		.min_rnr_timer = 12, .timeout = 16, .retry_cnt = 7, .rnr_retry = 7,
 	};
+}
+
+/* Takes a QP from reset to `state`, and returns the first errno. */
+static inline int bring_up(struct ibv_qp *qp, struct ibv_qp_attr a, enum ibv_qp_state state)
+{
 	bool ud = qp->qp_type == IBV_QPT_UD, reliable = !ud && qp->qp_type != IBV_QPT_UC;
 	int masks[] = {
 		IBV_QP_PKEY_INDEX | IBV_QP_PORT | (ud ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS),
@@ -131,10 +135,12 @@ static inline int try_connect(struct ibv_qp *qp, struct end peer)
 		IBV_QP_SQ_PSN | (reliable ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0),
 	};
 	int error = 0;
-	for (a.qp_state = IBV_QPS_INIT; a.qp_state <= IBV_QPS_RTS && !error; a.qp_state++)
+	for (a.qp_state = IBV_QPS_INIT; a.qp_state <= state && !error; a.qp_state++)
 		error = ibv_modify_qp(qp, &a, masks[a.qp_state - 1] | IBV_QP_STATE);
 	return error;
 }
+
+static inline int try_connect(struct ibv_qp *qp, struct end peer) { return bring_up(qp, attributes_for(peer), IBV_QPS_RTS); }
 
 /* Connects to the other process's QP, and returns its end. */
 static inline struct end connect_across(struct ibv_qp *qp, struct ibv_mr *mr)

@@ -132,6 +132,11 @@ impl Udp {
         self.outbox.add(source, frame, fill)
     }
 
+    /// Gives the packet that has just been added a wrong CRC.
+    pub fn spoil_last(&mut self) {
+        self.outbox.spoil_last();
+    }
+
     /// Sends the batch that is being built.
     #[inline(always)]
     pub fn flush(&mut self) {

@@ -120,6 +120,10 @@ impl Outbox {
         Ok(())
     }
 
+    pub fn spoil_last(&mut self) {
+        anyverbs_wire::spoil(&mut self.buffer[..self.batch.as_ref().map_or(0, |it| it.length)]);
+    }
+
     #[inline(always)]
     pub fn flush(&mut self) {
         if self.batch.is_some() {

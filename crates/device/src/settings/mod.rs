@@ -1,12 +1,50 @@
 //! What a device is opened with, and how `anyverbs run` passes that to its command.
 
+mod faults;
+mod limits;
+mod spec;
+
 use std::env;
 use std::ffi::OsString;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use anyverbs_control::{FabricName, NameError};
 
 use crate::Error;
+pub(crate) use faults::Impairment;
+pub use faults::{Faults, Verb};
+pub use limits::Limits;
+pub use spec::SpecError;
+
+/// The choices that are for finding faults, and not about where the device is.
+#[derive(Clone, Debug, Default)]
+pub struct Probes {
+    /// Whether refusals, error completions and stalls are explained.
+    pub explain: bool,
+    /// Whether misuse is looked for.
+    pub check: bool,
+    /// The file that traffic is recorded in.
+    pub pcap: Option<PathBuf>,
+    /// What is to go wrong.
+    pub faults: Faults,
+    /// What chooses the packets that it happens to.
+    pub seed: Option<u64>,
+    /// How strict the device is.
+    pub limits: Limits,
+}
+
+impl Probes {
+    /// The seed, which is chosen now unless it has been, and told if it matters.
+    pub fn tell_seed(&mut self) -> u64 {
+        let seed = *self.seed.get_or_insert_with(|| anyverbs_sys::random() % 1_000_000);
+        if self.faults != Faults::default() {
+            crate::report(format_args!("faults are chosen with --seed {seed}"));
+        }
+        seed
+    }
+}
 
 /// The choices that hold for the whole of a process.
 #[derive(Clone, Debug)]
@@ -27,6 +65,10 @@ pub struct Config {
     pub gid_index: u8,
     /// Whether peers on this host are reached over UDP too.
     pub wire: bool,
+    /// The one address of a host of its own, on loopback.
+    pub address: Option<Ipv4Addr>,
+    /// The means of finding faults.
+    pub probes: Probes,
 }
 
 impl Default for Config {
@@ -40,6 +82,8 @@ impl Default for Config {
             devices: 1,
             gid_index: 0,
             wire: false,
+            address: None,
+            probes: Probes::default(),
         }
     }
 }
@@ -61,6 +105,20 @@ impl Config {
     pub const GID_INDEX: &str = "ANYVERBS_GID_INDEX";
     /// The variable that holds [`wire`](Self::wire).
     pub const WIRE: &str = "ANYVERBS_WIRE";
+    /// The variable that holds [`Self::address`].
+    pub const ADDRESS: &str = "ANYVERBS_ADDRESS";
+    /// The variable that holds [`Probes::explain`].
+    pub const EXPLAIN: &str = "ANYVERBS_EXPLAIN";
+    /// The variable that holds [`Probes::check`].
+    pub const CHECK: &str = "ANYVERBS_CHECK";
+    /// The variable that holds [`Probes::pcap`].
+    pub const PCAP: &str = "ANYVERBS_PCAP";
+    /// The variable that holds [`Probes::faults`].
+    pub const FAULT: &str = "ANYVERBS_FAULT";
+    /// The variable that holds [`Probes::seed`].
+    pub const SEED: &str = "ANYVERBS_SEED";
+    /// The variable that holds [`Probes::limits`].
+    pub const LIMIT: &str = "ANYVERBS_LIMIT";
 
     /// The limit on [`devices`](Self::devices).
     pub const MOST_DEVICES: u8 = 16;
@@ -91,15 +149,39 @@ impl Config {
                 .parse(Self::GID_INDEX, "a number from 0 to 31", number(0, 31))?
                 .unwrap_or(usual.gid_index),
             wire: given.switch(Self::WIRE)?,
+            address: given.parse(Self::ADDRESS, Self::ADDRESSES, |text| text.parse().ok())?,
+            probes: Probes {
+                explain: given.switch(Self::EXPLAIN)?,
+                check: given.switch(Self::CHECK)?,
+                pcap: given.get(Self::PCAP).map(PathBuf::from),
+                faults: given.spec(Self::FAULT)?,
+                seed: given.parse(Self::SEED, "a whole number", |text| text.parse().ok())?,
+                limits: given.spec(Self::LIMIT)?,
+            },
         };
+        config.check().map(|()| config)
+    }
+
+    const ADDRESSES: &str = "a loopback address, such as 127.0.0.2";
+
+    /// Refuses choices that do not go together.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if let Some(address) = self.address.filter(|address| !address.is_loopback()) {
+            let value = address.to_string().into();
+            return Err(Error::Setting { name: Self::ADDRESS, takes: Self::ADDRESSES, value });
+        }
         let roce_only = [
-            (Self::NET, config.net.is_some()),
-            (Self::WIRE, config.wire),
-            (Self::DEVICES, config.devices > 1),
+            (Self::NET, self.net.is_some()),
+            (Self::WIRE, self.wire),
+            (Self::ADDRESS, self.address.is_some()),
+            (Self::DEVICES, self.devices > 1),
         ];
-        match roce_only.into_iter().find(|&(_, chosen)| chosen && config.node.is_some()) {
-            Some((name, _)) => Err(Error::NotOnNode(name)),
-            None => Ok(config),
+        match roce_only.into_iter().find(|&(_, chosen)| chosen) {
+            Some((name, _)) if self.node.is_some() => Err(Error::NotOnNode(name)),
+            Some((name @ (Self::NET | Self::WIRE), _)) if self.address.is_some() => {
+                Err(Error::NotWithAddress(name))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -146,6 +228,10 @@ impl Variables<'_> {
             value.to_str().and_then(&parse).ok_or(Error::Setting { name, takes, value })
         };
         self.get(name).map(parsed).transpose()
+    }
+
+    fn spec<T: FromStr<Err = SpecError>>(&self, name: &str) -> Result<T, Error> {
+        Ok(self.get(name).unwrap_or_default().to_string_lossy().parse()?)
     }
 
     fn switch(&self, name: &'static str) -> Result<bool, Error> {

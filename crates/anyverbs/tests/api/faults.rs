@@ -1,0 +1,43 @@
+//! The options for finding faults, without `anyverbs run`.
+
+use anyverbs::*;
+
+use crate::support::{End, Outcome, noise};
+
+fn connected(fabric: &Fabric, options: DeviceOptions) -> Outcome<(End, End)> {
+    let (a, b) = (End::new(options.open()?, QpType::Rc)?, End::new(fabric.open()?, QpType::Rc)?);
+    a.qp.connect(&b.qp.endpoint())?;
+    b.qp.connect(&a.qp.endpoint())?;
+    Ok((a, b))
+}
+
+#[test]
+fn a_message_crosses_a_bad_network_whole_and_is_recorded() -> Outcome {
+    let (fabric, folder, message) = (Fabric::private()?, tempfile::tempdir()?, noise(1 << 20));
+    let file = folder.path().join("capture");
+    let options = fabric.options().fault("drop=5%,reorder=5%").seed(3).pcap(&file).check();
+    let (a, b) = connected(&fabric, options)?;
+    b.qp.post_receive(1, b.pd.buffer(message.len())?)?;
+    a.run(Request::send(a.pd.buffer_from(&message)?))?.ok()?;
+    assert!(b.next()?.ok()?.buffer[..] == message[..]);
+    assert!(a.device.counters()?["dropped_by_fault"] > 0);
+    assert!(std::fs::metadata(file)?.len() > 1 << 20);
+    Ok(())
+}
+
+#[test]
+fn chosen_calls_and_requests_fail_and_limits_hold() -> Outcome {
+    let fabric = Fabric::private()?;
+    let options =
+        fabric.options().fault("fail=alloc_pd:2:ENOSPC,complete=1:FATAL_ERR").limit("max_cq=1");
+    let (a, _b) = connected(&fabric, options.address([127, 0, 0, 2].into()))?;
+    assert_eq!(a.device.addresses(), [std::net::IpAddr::from([127, 0, 0, 2])]);
+    assert_eq!(a.device.create_pd().err().map(|error| error.errno()), Some(28));
+    assert_eq!(a.device.create_cq(1).err().map(|error| error.errno()), Some(12));
+    let failure = a.run(Request::send(a.pd.buffer(1)?))?.ok().expect_err("it was chosen");
+    assert_eq!(failure.status(), Status::Fatal);
+
+    let refusal = fabric.options().fault("drop=lots").open().expect_err("it is no share");
+    assert!(refusal.to_string().contains("\"lots\" is not a share"), "{refusal}");
+    Ok(())
+}

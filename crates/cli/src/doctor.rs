@@ -1,0 +1,161 @@
+//! `anyverbs doctor`: what this machine allows, and what to change.
+
+use std::ffi::{OsString, c_int};
+use std::io::ErrorKind;
+use std::net::UdpSocket;
+
+use anyverbs_control::printable;
+use anyverbs_device::{Config, Device, Port};
+use anyverbs_sys::{interfaces, udp};
+use anyverbs_wire::{Mtu, UDP_PORT};
+use bytesize::ByteSize;
+
+use crate::{Fabric, library, reach};
+
+#[derive(clap::Args)]
+pub struct Doctor {
+    /// Look at this interface only, and open the device on it
+    #[arg(long, value_name = "IFACE", env = Config::NET)]
+    net: Option<String>,
+
+    #[command(flatten)]
+    fabric: Fabric,
+
+    /// A command to check. It is not run
+    #[arg(value_name = "CMD", trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// What one check has found.
+enum Finding {
+    Fine(String),
+    /// It works, and could work better.
+    Advice(String),
+    Fault(String),
+}
+
+use Finding::{Advice, Fault, Fine};
+
+impl Doctor {
+    /// The status is 1 if something keeps programs from the device.
+    pub fn run(self) -> anyhow::Result<c_int> {
+        let mut findings = vec![
+            ("device", self.device()),
+            ("library", unpacking()),
+            ("cross-process copy", copying()),
+        ];
+        findings.extend(sockets()?);
+        let mut addresses = interfaces::addresses()?;
+        addresses.retain(|it| {
+            self.net.as_ref().map_or(!it.ip.is_loopback(), |net| it.interface == *net)
+        });
+        addresses.sort_by_key(|it| (it.index, it.ip));
+        addresses.dedup_by_key(|it| it.index);
+        for address in &addresses {
+            findings.push(("MTU", mtu(&address.interface)));
+            findings.extend(self.net.is_none().then(|| ("port", port(address))));
+        }
+        findings.extend(self.command.first().map(|command| ("command", preloading(command))));
+
+        let line = |(topic, finding): &(&str, Finding)| {
+            let (mark, text) = match finding {
+                Fine(text) => ("ok", text),
+                Advice(text) => ("advice", text),
+                Fault(text) => ("FAULT", text),
+            };
+            format!("{mark:<8}{topic}: {}\n", printable(text))
+        };
+        crate::print(findings.iter().map(line).collect::<String>().as_bytes())?;
+        Ok(findings.iter().any(|(_, finding)| matches!(finding, Fault(_))).into())
+    }
+
+    fn device(&self) -> Finding {
+        let (fabric, net, program) =
+            (self.fabric.name.clone(), self.net.clone(), std::env::current_exe().ok());
+        match (Device::open(&Config { fabric, net, program, ..Config::default() }), &self.net) {
+            (Ok(_), Some(net)) => Fine(format!("it opens, with UDP port {UDP_PORT} on {net}")),
+            (Ok(_), None) => Fine("it opens, and its daemon runs".into()),
+            (Err(error), _) => Fault(error.to_string()),
+        }
+    }
+}
+
+fn unpacking() -> Finding {
+    match library::on_disk() {
+        Some(path) => Fine(format!("it is unpacked as {}", path.display())),
+        None => Advice(
+            "no temporary folder is writable and executable, so `anyverbs run` keeps it in memory and `anyverbs env` fails; set TMPDIR to such a folder".into(),
+        ),
+    }
+}
+
+fn copying() -> Finding {
+    const LOSS: &str = "so a WRITE to a process that is not polling waits for that to wake up";
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let most = if rustix::process::geteuid().is_root() { 2 } else { 0 };
+    match (anyverbs_sys::grant::try_on_self(), scope.trim().parse::<u8>()) {
+        (Err(error), _) => Advice(format!(
+            "process_vm_writev fails ({error}), {LOSS}; allow it in the seccomp profile"
+        )),
+        (_, Ok(scope)) if scope > most => Advice(format!(
+            "kernel.yama.ptrace_scope is {scope}, {LOSS}; 0 allows it, and lets all of a user's processes inspect each other"
+        )),
+        _ => Fine("process_vm_writev is allowed".into()),
+    }
+}
+
+fn sockets() -> std::io::Result<[(&'static str, Finding); 2]> {
+    let udp::Abilities { segmentation, coalescing, buffer: (granted, wanted) } = udp::abilities()?;
+    let offloads = match (segmentation, coalescing) {
+        (true, true) => Fine("UDP_SEGMENT and UDP_GRO are there".into()),
+        (false, _) => Advice(
+            "UDP_SEGMENT is missing, so each packet takes a system call; use Linux 5.0 or later"
+                .into(),
+        ),
+        (_, false) => Advice(
+            "UDP_GRO is missing, so each packet takes a system call; use Linux 5.0 or later".into(),
+        ),
+    };
+    let size = ByteSize(granted as u64);
+    let buffers = match granted >= wanted {
+        true => Fine(format!("a socket gets {size}")),
+        false => Advice(format!(
+            "a socket gets {size}, which bounds the bytes in flight between hosts; for more, run `sysctl net.core.rmem_max={wanted} net.core.wmem_max={wanted}`"
+        )),
+    };
+    Ok([("offloads", offloads), ("socket buffers", buffers)])
+}
+
+fn mtu(interface: &str) -> Finding {
+    let bytes = interfaces::mtu(interface).unwrap_or(0);
+    match Port::mtu_within(bytes) {
+        Some(Mtu::B4096) => Fine(format!("{interface} has {bytes}, for a RoCE MTU of 4096")),
+        Some(mtu) => Advice(format!(
+            "{interface} has {bytes}, for a RoCE MTU of {}; 4096 is faster, and takes 4200 or more along the whole path",
+            mtu.bytes()
+        )),
+        None => Advice(format!(
+            "{interface} has {bytes}, too little for RoCEv2; raise it to use --net there"
+        )),
+    }
+}
+
+fn port(interfaces::Address { ip, interface, index }: &interfaces::Address) -> Finding {
+    match UdpSocket::bind(udp::endpoint(*ip, UDP_PORT, *index)) {
+        Ok(_) => Fine(format!("UDP {UDP_PORT} is free on {interface} ({ip})")),
+        Err(error) if error.kind() == ErrorKind::AddrInUse => Advice(format!(
+            "UDP {UDP_PORT} is taken on {interface} ({ip}); `anyverbs doctor --net {interface}` tells whether this fabric has it"
+        )),
+        Err(error) => {
+            Advice(format!("UDP {UDP_PORT} cannot be opened on {interface} ({ip}): {error}"))
+        }
+    }
+}
+
+fn preloading(command: &OsString) -> Finding {
+    match (which::which(command), reach::obstacle(command)) {
+        (Err(_), _) => Fault(format!("{command:?} is not found; check its spelling and PATH")),
+        (_, Some(obstacle)) => Fault(obstacle.to_string()),
+        (Ok(path), None) => Fine(format!("{path:?} can be preloaded")),
+    }
+}

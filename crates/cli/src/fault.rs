@@ -1,0 +1,139 @@
+//! `anyverbs fault`: making things go wrong for programs that are running.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use anyverbs_control::inquiry::{Cut, MOST_CUTS, Order, Reply, Surgery};
+use anyverbs_control::{Connection, Identity, Slot, ToDaemon};
+use anyverbs_wire::Qpn;
+
+use crate::Fabric;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Fault {
+    #[command(subcommand)]
+    what: What,
+
+    #[command(flatten)]
+    fabric: Fabric,
+}
+
+#[derive(clap::Subcommand)]
+enum What {
+    /// Take the port down, or bring it up: IBV_EVENT_PORT_ERR, IBV_EVENT_PORT_ACTIVE
+    Port {
+        state: PortState,
+        #[command(flatten)]
+        whom: Whom,
+    },
+    /// Put a QP into the error state: IBV_EVENT_QP_FATAL
+    Qp {
+        /// Its number, as `anyverbs stat` shows it
+        #[arg(value_parser = qp_number)]
+        number: Qpn,
+    },
+    /// Make the device fail for good: IBV_EVENT_DEVICE_FATAL
+    Fatal(Whom),
+    /// Cut the path between two addresses, in both directions
+    Partition { a: IpAddr, b: IpAddr },
+    /// Restore the path between two addresses, or all paths
+    Heal {
+        #[arg(requires = "b")]
+        a: Option<IpAddr>,
+        b: Option<IpAddr>,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum PortState {
+    Down,
+    Up,
+}
+
+#[derive(clap::Args)]
+struct Whom {
+    /// Only this process and its descendants, in place of all in the fabric
+    #[arg(long)]
+    pid: Option<u32>,
+}
+
+fn qp_number(text: &str) -> anyhow::Result<Qpn> {
+    let number =
+        text.strip_prefix("0x").map_or(text.parse(), |hex| u32::from_str_radix(hex, 16))?;
+    Some(Qpn::new(number)).filter(|qp| qp.get() == number).context("a QP number has 24 bits")
+}
+
+fn parent(pid: &u32) -> Option<u32> {
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|it| it.strip_prefix("PPid:")?.trim().parse().ok())
+}
+
+impl Fault {
+    /// Returns when the fault is in force.
+    pub fn run(self) -> anyhow::Result<()> {
+        let (daemon, _) = self.fabric.name.connect(None)?;
+        match self.what {
+            What::Port { state, whom } => whom.order(&daemon, Order::Port(state == PortState::Up)),
+            What::Fatal(whom) => whom.order(&daemon, Order::Fail),
+            What::Qp { number } => {
+                let exists = daemon.roll()?.0.iter().any(|(slot, _)| *slot == Slot::of(number));
+                let slots = Vec::from_iter(exists.then_some(Slot::of(number)));
+                let replies = deliver(&daemon, &slots, Order::StopQp(number))?;
+                ensure!(
+                    matches!(replies[..], [Reply::Done]),
+                    "there is no QP {number}; `anyverbs stat` lists them"
+                );
+                Ok(())
+            }
+            What::Partition { a, b } => {
+                ensure!(a != b, "a partition is between two different addresses");
+                let cuts = operate(&daemon, Surgery::Cut(Cut::between(a, b)))?;
+                ensure!(
+                    cuts.contains(&Cut::between(a, b)),
+                    "{MOST_CUTS} paths are cut already, which is the limit"
+                );
+                Ok(())
+            }
+            What::Heal { a, b } => {
+                operate(&daemon, Surgery::Heal(a.zip(b).map(|(a, b)| Cut::between(a, b)))).map(drop)
+            }
+        }
+    }
+}
+
+/// Returns the cuts, once every process that runs knows of them. The others will when they do.
+fn operate(daemon: &Connection, surgery: Surgery) -> anyhow::Result<Vec<Cut>> {
+    daemon.send(&ToDaemon::Operate(surgery), &[])?;
+    let (members, cuts) = daemon.roll()?;
+    daemon.order(&Vec::from_iter(members.iter().map(|it| it.0)), Order::Listen, PATIENCE)?;
+    Ok(cuts)
+}
+
+fn deliver(daemon: &Connection, slots: &[Slot], order: Order) -> anyhow::Result<Vec<Reply>> {
+    let replies = daemon.order(slots, order, PATIENCE)?.into_iter().collect::<Option<_>>();
+    replies.context("a process does not answer; it has ended, or is stopped and will get the fault when it goes on")
+}
+
+impl Whom {
+    fn order(&self, daemon: &Connection, order: Order) -> anyhow::Result<()> {
+        let viewer = Identity::current();
+        let meant = |member: &Identity| {
+            let mut line = std::iter::successors(member.pid_for(&viewer), parent);
+            self.pid.is_none_or(|pid| line.any(|ancestor| ancestor == pid))
+        };
+        let members = daemon.roll()?.0.into_iter().filter(|(_, member)| meant(member));
+        let slots: Vec<_> = members.map(|(slot, _)| slot).collect();
+        match self.pid {
+            _ if !slots.is_empty() => deliver(daemon, &slots, order).map(drop),
+            Some(pid) => bail!(
+                "pid {pid} does not have the device open; `anyverbs stat` lists those that do"
+            ),
+            None => bail!("no process of this fabric has the device open"),
+        }
+    }
+}

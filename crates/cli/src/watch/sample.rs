@@ -1,0 +1,172 @@
+//! A fabric at one moment. The names here are those of `anyverbs stat --json`.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use anyverbs_control::inquiry::{Description, Order, QpDescription, RegionDescription, Reply};
+use anyverbs_control::{Counter, FabricName, Identity, Slot, Traffic, printable};
+use anyverbs_sys::board::Board;
+use anyverbs_transport::Access;
+use serde::Serialize;
+
+/// A process that takes longer than this to describe itself is shown as not answering.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+type Counts = BTreeMap<String, u64>;
+
+#[derive(Serialize)]
+pub struct Sample {
+    pub fabric: String,
+    pub processes: Vec<Process>,
+    pub rds_sockets: Vec<RdsSocket>,
+    pub partitions: Vec<[IpAddr; 2]>,
+    /// Of all processes since the fabric started.
+    pub counters: Counts,
+}
+
+#[derive(Serialize)]
+pub struct Process {
+    /// Absent in another pid namespace.
+    pub pid: Option<u32>,
+    pub name: Option<String>,
+    pub address: Option<IpAddr>,
+    /// "active", "down", or "unknown" if the process does not answer.
+    pub port: &'static str,
+    pub sent_bytes_per_second: u64,
+    pub received_bytes_per_second: u64,
+    pub counters: Counts,
+    pub qps: Vec<Qp>,
+    pub mr_count: u64,
+    pub mr_bytes: u64,
+    pub mrs: Vec<Mr>,
+}
+
+#[derive(Serialize)]
+pub struct Qp {
+    pub number: u32,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub state: String,
+    pub peer: Option<Peer>,
+    pub outstanding_sends: u32,
+    pub posted_receives: u32,
+}
+
+#[derive(Serialize)]
+pub struct Peer {
+    pub qp: u32,
+    pub address: IpAddr,
+    pub lid: Option<u16>,
+    /// "shm" or "udp".
+    pub path: &'static str,
+}
+
+#[derive(Serialize)]
+pub struct Mr {
+    pub address: u64,
+    pub length: u64,
+    pub access: Vec<&'static str>,
+}
+
+#[derive(Serialize)]
+pub struct RdsSocket {
+    pub pid: Option<u32>,
+    pub bound: Option<SocketAddr>,
+    pub connected: Option<SocketAddr>,
+    pub unacknowledged_bytes: u64,
+    pub unread_bytes: u64,
+    pub congested: bool,
+}
+
+/// The payload that a slot has sent and received.
+fn bytes(board: &Board, slot: Slot) -> [u64; 2] {
+    use Traffic::*;
+    let sum = |kinds: &[_]| {
+        kinds.iter().map(|&it| Counter::Traffic(it).of(board, slot.0)).fold(0, u64::wrapping_add)
+    };
+    [sum(&[ShmBytesSent, UdpBytesSent, DirectBytes]), sum(&[ShmBytesReceived, UdpBytesReceived])]
+}
+
+impl Sample {
+    /// Takes at least `period`, over which the rates are measured.
+    pub fn take(fabric: &FabricName, period: Duration) -> anyhow::Result<Self> {
+        let (daemon, board) = fabric.connect(None)?;
+        let ((members, cuts), viewer) = (daemon.roll()?, Identity::current());
+        let slots: Vec<_> = members.iter().map(|(slot, _)| *slot).collect();
+        let traffic =
+            || (Instant::now(), Vec::from_iter(slots.iter().map(|&it| bytes(&board, it))));
+        let (start, before) = traffic();
+        let replies = daemon.order(&slots, Order::Describe, PATIENCE)?;
+        std::thread::sleep(period.saturating_sub(start.elapsed()));
+        let (end, after) = traffic();
+        let process = |(at, reply): (usize, _)| {
+            let moved = |way: usize| u64::wrapping_sub(after[at][way], before[at][way]);
+            let rates = [0, 1].map(|way| (moved(way) as f64 / (end - start).as_secs_f64()) as u64);
+            Process::new(Identity::pid_for(&members[at].1, &viewer), reply, rates)
+        };
+        let socket = |it: anyverbs_rds::internal::SocketInfo| RdsSocket {
+            pid: it.pid,
+            bound: it.bound,
+            connected: it.connected,
+            unacknowledged_bytes: it.unacknowledged,
+            unread_bytes: it.unread,
+            congested: it.congested,
+        };
+        Ok(Self {
+            fabric: printable(&fabric.to_string()),
+            processes: replies.into_iter().enumerate().map(process).collect(),
+            rds_sockets: anyverbs_rds::internal::sockets(fabric)?.into_iter().map(socket).collect(),
+            partitions: cuts.into_iter().map(|cut| cut.ends()).collect(),
+            counters: Counter::all().map(|it| (it.name(), it.total(&board))).collect(),
+        })
+    }
+}
+
+impl Process {
+    fn new(pid: Option<u32>, reply: Option<Reply>, [sent, received]: [u64; 2]) -> Self {
+        let (port, it) = match reply {
+            Some(Reply::Described(it)) => (if it.active { "active" } else { "down" }, *it),
+            _ => ("unknown", Description::default()),
+        };
+        let name = pid.and_then(|pid| std::fs::read(format!("/proc/{pid}/comm")).ok());
+        Self {
+            pid,
+            name: name.map(|name| printable(&String::from_utf8_lossy(name.trim_ascii_end()))),
+            address: it.address,
+            port,
+            sent_bytes_per_second: sent,
+            received_bytes_per_second: received,
+            counters: Counter::all().map(Counter::name).zip(it.counters).collect(),
+            qps: it.qps.into_iter().map(Qp::from).collect(),
+            mr_count: it.registered.0,
+            mr_bytes: it.registered.1,
+            mrs: it.regions.into_iter().map(Mr::from).collect(),
+        }
+    }
+}
+
+impl From<QpDescription> for Qp {
+    fn from(qp: QpDescription) -> Self {
+        Self {
+            number: qp.number.get(),
+            kind: qp.kind.to_string(),
+            state: qp.state.to_string(),
+            peer: qp.peer.map(|peer| Peer {
+                qp: peer.number.get(),
+                address: peer.address,
+                lid: peer.lid,
+                path: if peer.local { "shm" } else { "udp" },
+            }),
+            outstanding_sends: qp.sends,
+            posted_receives: qp.receives,
+        }
+    }
+}
+
+impl From<RegionDescription> for Mr {
+    fn from(region: RegionDescription) -> Self {
+        let access = Access::from_bits_truncate(region.access).iter_names().map(|(name, _)| name);
+        Self { address: region.start, length: region.length, access: access.collect() }
+    }
+}

@@ -1,0 +1,109 @@
+//! Classic mistakes, and what is said about each.
+
+use std::path::Path;
+
+use anyverbs_rig::{Cmd, Hosts, Link, Result};
+
+use super::{has_line, rping, run_pair, start_case, status};
+use crate::support::{ANYVERBS, ETHERNET};
+
+on_both_links! {
+    correct_programs_get_no_finding => no_finding();
+}
+
+/// Runs one program as its first comment says.
+fn exhibit(hosts: &Hosts, source: &Path) -> Result<()> {
+    let text = std::fs::read_to_string(source)?;
+    let field = |name| text.lines().filter_map(move |line| line.strip_prefix(name)).map(str::trim);
+    let (options, says): (String, Vec<_>) =
+        (field(" * Options:").collect(), field(" * Says:").collect());
+    assert!(!says.is_empty(), "{source:?} expects nothing");
+    let program = hosts.stage.compile(source)?;
+    let mut process = hosts.server.on_device(Cmd::new(program)).options(&options).spawn()?;
+    process.wait_for(&format!("it says {says:?}"), |output| {
+        Ok(says.iter().all(|line| has_line(&output.stderr, line)))
+    })?;
+    let output = match field(" * Status:").next() {
+        Some(wanted) => {
+            let output = process.wait()?;
+            assert_eq!(status(&output), Some(wanted.parse()?), "{output}");
+            output
+        }
+        None => process.kill()?,
+    };
+    assert!(!options.is_empty() || output.stderr.lines().count() == 1, "{output}");
+    Ok(())
+}
+
+#[test]
+fn each_mistake_is_named() -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/c/gallery");
+    let mut sources: Vec<_> =
+        std::fs::read_dir(folder)?.flatten().map(|entry| entry.path()).collect();
+    sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
+    assert!(sources.len() >= 20);
+    // Several of them only wait, so they run side by side.
+    let failures: Vec<_> = std::thread::scope(|scope| {
+        let hosts = &hosts;
+        let share = |some| {
+            scope.spawn(move || {
+                <[_]>::iter(some)
+                    .filter_map(|it: &std::path::PathBuf| exhibit(hosts, it).err())
+                    .collect::<Vec<_>>()
+            })
+        };
+        let threads: Vec<_> = sources.chunks(6).map(share).collect();
+        threads.into_iter().flat_map(|thread| thread.join().expect("an exhibit is wrong")).collect()
+    });
+    assert!(failures.is_empty(), "{failures:?}");
+    Ok(())
+}
+
+#[test]
+fn a_local_peer_gives_its_reason_without_being_asked_to_explain() -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
+    let pair = start_case(&hosts, ["", "--explain"], "failures", "bad_remote_memory")?;
+    let (pid, outputs) = (pair.server.id(), pair.finish()?);
+    for reason in ["bytes * end 8 past", "bytes * start 8 before", "bytes * of"] {
+        let line = format!("WRITE wr_id 0 failed: {reason} MR 0x* of pid {pid}*");
+        assert!(has_line(&outputs.client.stderr, &line), "no {line:?} in {outputs}");
+    }
+    assert_eq!(outputs.server.stderr, "");
+    Ok(())
+}
+
+#[test]
+fn across_the_network_each_end_says_what_it_knows() -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
+    let outputs =
+        start_case(&hosts, ["--explain"; 2], "failures", "bad_remote_memory")?.finish()?;
+    let asked = "READ wr_id 0 failed: the peer refused * 12288 bytes at 0x* with rkey 0x* at *198.18.0.1; --explain there*";
+    assert!(has_line(&outputs.client.stderr, asked), "{outputs}");
+    let refused = "QP 0x* has stopped over its peer's request: bytes * end 8 past MR 0x*";
+    assert!(has_line(&outputs.server.stderr, refused), "{outputs}");
+    Ok(())
+}
+
+fn no_finding(link: Link) -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, link)?;
+    let pingpongs =
+        ["rc_pingpong -c", "uc_pingpong -e", "ud_pingpong", "srq_pingpong", "xsrq_pingpong"];
+    let pingpongs = pingpongs.map(|program| format!("ibv_{program} -g 0 -n 200"));
+    let perftests = [
+        "send_bw",
+        "write_bw -b -q 2",
+        "read_bw",
+        "atomic_bw",
+        "send_lat -s 4096",
+        "write_lat -s 4096",
+        "read_lat",
+    ];
+    let perftests = perftests.map(|program| format!("ib_{program} -F -n 200"));
+    let runs = pingpongs.iter().chain(&perftests).map(|line| run_pair(&hosts, "--check", line));
+    for outputs in runs.chain([rping(&hosts, ["--check"; 2], 100)]) {
+        let outputs = outputs?;
+        assert!(!outputs.to_string().contains("anyverbs: check"), "{outputs}");
+    }
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! The means of finding faults: explanations, checks, captures, injected faults and views.
+
+mod captures;
+mod diagnosis;
+mod faults;
+mod gallery;
+mod verdicts;
+mod views;
+
+use anyverbs_rig::{Cmd, Host, Hosts, Output, Outputs, Pair, Result, perftest};
+
+use crate::support::case;
+
+/// Whether some line of `text` has the form `pattern`, in which `*` stands for any text.
+fn has_line(text: &str, pattern: &str) -> bool {
+    let pattern = wildmatch::WildMatch::new(pattern);
+    text.lines().any(|line| pattern.matches(line.trim_start_matches("anyverbs:").trim()))
+}
+
+/// Runs a subcommand of `anyverbs`, as the user of the programs.
+fn tool(host: &Host, line: &str) -> Result<Output> {
+    host.plain(Cmd::new(host.anyverbs()).args(line.split_whitespace())).as_nobody().output()
+}
+
+fn status(output: &Output) -> Option<i32> {
+    output.status?.code()
+}
+
+/// Starts a program that meets its peer by TCP, with options for the server and for the client.
+fn start(hosts: &Hosts, [server, client]: [&str; 2], cmd: Cmd, role: &[&str]) -> Result<Pair> {
+    let serving = hosts.server.on_device(cmd.clone().args(role)).options(server);
+    let asking = hosts.client.on_device(cmd.arg(hosts.server.address())).options(client);
+    Pair::start(&serving, perftest::PORT, &asking)
+}
+
+fn start_case(hosts: &Hosts, options: [&str; 2], program: &str, name: &str) -> Result<Pair> {
+    start(hosts, options, case(&hosts.stage, program, name)?, &["serve"])
+}
+
+fn run_pair(hosts: &Hosts, options: &str, line: &str) -> Result<Outputs> {
+    start(hosts, [options; 2], Cmd::line(line), &[])?.finish()
+}
+
+fn rping(hosts: &Hosts, [server, client]: [&str; 2], count: usize) -> Result<Outputs> {
+    let line = |role| Cmd::line(&format!("rping {role} -V -v -S 5000 -C {count}"));
+    let server = hosts.server.on_device(line("-s")).options(server).serve_rdma(7174)?;
+    let asking = line("-c").args(["-a", hosts.server.address()]);
+    let client = hosts.client.on_device(asking).options(client).spawn()?;
+    let outputs = Pair { server, client }.finish()?;
+    crate::support::assert_rping(&outputs, count);
+    Ok(outputs)
+}

@@ -1,0 +1,174 @@
+//! A pcap file of RoCEv2 packets, to which any number of processes append.
+//!
+//! Each append is one `write` of whole records, so theirs never mix.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyverbs_mad::{Address, QP1_QKEY};
+use anyverbs_wire::{
+    Body, Flow, Gid, Grh, Header, ICRC_LEN, Mtu, Position, Psn, Qpn, Service, Trailer, UDP_PORT,
+    padding,
+};
+use pcap_file::pcap::{PcapPacket, PcapWriter};
+use rustix::fs::OFlags;
+
+const FILE_HEADER: usize = 24;
+const SOURCE_PORT: u16 = 49_152;
+
+/// The addresses and marks of an IP header.
+#[derive(Clone, Copy)]
+struct Envelope(Grh);
+
+/// An open capture.
+#[derive(Debug)]
+pub struct Capture {
+    file: File,
+    /// A write has failed, so no more are tried.
+    broken: bool,
+}
+
+impl Capture {
+    /// Empties a file, or makes it, and writes its header.
+    pub fn create(path: &Path) -> io::Result<()> {
+        open_file(File::options().write(true).create(true).truncate(true), path)?
+            .write_all(&writer()?.into_writer())
+    }
+
+    /// Opens a file to append to, and makes it if there is none.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        if !path.exists() {
+            Self::create(path)?;
+        }
+        Ok(OwnedFd::from(open_file(File::options().append(true), path)?).into())
+    }
+
+    /// The same for all who have this file open, and never 0.
+    pub fn name(&self) -> u64 {
+        self.file.metadata().map_or(1, |file| (file.dev().rotate_left(40) ^ file.ino()).max(1))
+    }
+
+    /// Appends the packets of a frame. With `spoilt`, their invariant CRCs are wrong. Only the
+    /// first failure is returned, and the file then ends with the last whole record.
+    pub fn frame(
+        &mut self,
+        ip: Grh,
+        (header, mtu): (Header, Mtu),
+        payload: &[u8],
+        spoilt: bool,
+    ) -> io::Result<()> {
+        if self.broken {
+            return Ok(());
+        }
+        let (mut records, time) = (writer()?, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        for segment in header.segments(payload.len(), mtu) {
+            let bytes = Envelope(ip).around(&segment.header, &payload[segment.payload], spoilt);
+            let record = PcapPacket::new(time, bytes.len() as u32, &bytes);
+            records.write_packet(&record).map_err(io::Error::other)?;
+        }
+        self.append(&records.into_writer()[FILE_HEADER..]).inspect_err(|_| self.broken = true)
+    }
+
+    /// Appends a management datagram that is sent to `address`.
+    pub fn mad(&mut self, address: &Address, mad: &[u8]) -> io::Result<()> {
+        let source =
+            if address.remote_qpn.get() == 0 { Qpn::new(0) } else { Qpn::GENERAL_SERVICES };
+        let service = Service::Ud { qkey: if source.get() == 0 { 0 } else { QP1_QKEY }, source };
+        let body = Body::Send(Position::ONLY, Trailer::None);
+        let header = Header::new(service, body, address.remote_qpn, Psn::default());
+        let (source, dest, lid) = (address.local, address.remote, address.lid);
+        self.frame(Grh { source, dest, lid, ..Grh::default() }, (header, Mtu::B4096), mad, false)
+    }
+
+    fn append(&mut self, records: &[u8]) -> io::Result<()> {
+        use rustix::process::{Resource, getrlimit};
+        // Past this limit the kernel would end the program with SIGXFSZ.
+        if let Some(limit) = getrlimit(Resource::Fsize).current
+            && self.file.metadata()?.len() + records.len() as u64 > limit
+        {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        let written = self.file.write(records)?;
+        if written < records.len() {
+            let end = io::Seek::stream_position(&mut self.file)?;
+            self.file.set_len(end.saturating_sub(written as u64))?;
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
+        Ok(())
+    }
+}
+
+fn writer() -> io::Result<PcapWriter<Vec<u8>>> {
+    PcapWriter::new(Vec::new()).map_err(io::Error::other)
+}
+
+/// A pipe would hold up the program when its reader does, and end it when the reader leaves.
+fn open_file(options: &mut std::fs::OpenOptions, path: &Path) -> io::Result<File> {
+    use std::os::unix::fs::FileTypeExt;
+    let file = options.custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
+    match file.metadata()?.file_type().is_fifo() {
+        true => Err(io::Error::other("it is a pipe, and a capture needs a file")),
+        false => Ok(file),
+    }
+}
+
+impl From<OwnedFd> for Capture {
+    fn from(file: OwnedFd) -> Self {
+        Self { file: file.into(), broken: false }
+    }
+}
+
+impl AsFd for Capture {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl Envelope {
+    /// The two addresses, of one IP version. An InfiniBand port without a GID is `fe80::LID`.
+    fn addresses(&self) -> [IpAddr; 2] {
+        let lid = self.0.lid.map_or(0, |path| path.lid);
+        let known = |gid: Gid, lid| match gid == Gid::default() {
+            true => IpAddr::from(Ipv6Addr::new(0xFE80, 0, 0, 0, 0, 0, 0, lid)),
+            false => gid.ip(),
+        };
+        match [known(self.0.source, 0), known(self.0.dest, lid)] {
+            [source, dest] if source.is_ipv4() == dest.is_ipv4() => [source, dest],
+            mixed => mixed.map(|ip| match ip {
+                IpAddr::V4(ip) => ip.to_ipv6_compatible().into(),
+                IpAddr::V6(_) => ip,
+            }),
+        }
+    }
+
+    /// A whole Ethernet frame.
+    fn around(&self, header: &Header, payload: &[u8], spoilt: bool) -> Vec<u8> {
+        let [source, dest] = self.addresses();
+        let (mut headers, pad) = ([0; Header::MAX_LEN], padding(payload.len()));
+        let length = header.encode(pad, &mut headers);
+        let mut packet =
+            [&headers[..length], payload, &[0; 3 + ICRC_LEN][..pad + ICRC_LEN]].concat();
+        let flow = Flow {
+            source: SocketAddr::new(source, SOURCE_PORT),
+            dest: SocketAddr::new(dest, UDP_PORT),
+        };
+        flow.seal(0, &mut packet);
+        if spoilt {
+            anyverbs_wire::spoil(&mut packet);
+        }
+
+        let (source, dest, length) = (Gid::from(source), Gid::from(dest), 8 + packet.len() as u16);
+        let hop_limit = if self.0.hop_limit == 0 { 64 } else { self.0.hop_limit };
+        let ip = Grh { source, dest, length, hop_limit, lid: None, ..self.0 }.encode();
+        let (kind, ip) =
+            if flow.source.is_ipv4() { (0x0800, &ip[20..]) } else { (0x86DD, &ip[..]) };
+        let mac = |gid: Gid| [2, 0, gid.0[12], gid.0[13], gid.0[14], gid.0[15]];
+        let udp = [SOURCE_PORT, UDP_PORT, length, 0].map(u16::to_be_bytes).concat();
+        [&mac(dest)[..], &mac(source), &u16::to_be_bytes(kind), ip, &udp, &packet].concat()
+    }
+}

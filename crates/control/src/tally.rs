@@ -1,0 +1,133 @@
+//! What a command and all its children have done on the device, for `anyverbs run` to judge.
+//!
+//! The tally is a page that the launcher makes, and that each process finds through a variable.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Once, OnceLock};
+
+use anyverbs_sys::area::Area;
+use anyverbs_sys::board;
+use anyverbs_sys::fork::Generation;
+use strum::VariantArray;
+
+use crate::Counter;
+
+/// The variable that holds the tally's path.
+pub const VARIABLE: &str = "ANYVERBS_TALLY";
+
+const WORDS: usize = board::COUNTERS + Deed::VARIANTS.len();
+
+/// What is tallied beside the counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Deed {
+    DevicesOpened,
+    QpsMade,
+    RegionsRegistered,
+    ErrorCompletions,
+    /// Sent or received by a program itself, through libibumad.
+    Mads,
+    /// Sent or received.
+    RdsMessages,
+    RdsBytes,
+    Findings,
+    Leaks,
+}
+
+/// One word of the tally.
+#[derive(Clone, Copy, Debug)]
+pub struct Item(usize);
+
+impl From<Counter> for Item {
+    fn from(counter: Counter) -> Self {
+        Self(counter.index())
+    }
+}
+
+impl From<Deed> for Item {
+    fn from(deed: Deed) -> Self {
+        Self(board::COUNTERS + deed as usize)
+    }
+}
+
+/// One process's view of a tally.
+pub struct Tally(Area<0, WORDS>);
+
+impl Tally {
+    /// A new tally, and the path by which children find it for as long as the file is open.
+    pub fn create() -> io::Result<(Self, OwnedFd, PathBuf)> {
+        let file = Area::<0, WORDS>::create("anyverbs-tally")?;
+        let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+        Ok((Self(Area::open(file.as_fd())?), file, path.into()))
+    }
+
+    fn open(path: &Path) -> io::Result<Self> {
+        Area::open(File::options().read(true).write(true).open(path)?.as_fd()).map(Self)
+    }
+
+    /// One of its numbers.
+    pub fn get(&self, item: impl Into<Item>) -> u64 {
+        self.0.words()[item.into().0].load(Relaxed)
+    }
+
+    /// Adds all of it to the tally that this process is under.
+    pub fn pass_on(&self) {
+        (0..WORDS).map(Item).for_each(|item| add(item, self.get(item)));
+    }
+}
+
+fn path() -> Option<&'static Path> {
+    static PATH: OnceLock<Option<PathBuf>> = OnceLock::new();
+    let given = || std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+    PATH.get_or_init(given).as_deref()
+}
+
+/// Whether this process is under a tally.
+#[inline]
+pub fn is_kept() -> bool {
+    path().is_some()
+}
+
+/// Adds to the tally that this process is under, if it is under one.
+#[inline]
+pub fn add(item: impl Into<Item>, amount: u64) {
+    if let Some(path) = path().filter(|_| amount > 0) {
+        add_at(path, item.into(), amount);
+    }
+}
+
+#[cold]
+fn add_at(path: &Path, item: Item, amount: u64) {
+    thread_local! {
+        /// A view for each thread takes no lock that a fork could catch held.
+        static VIEW: RefCell<Option<(Generation, Option<Tally>)>> = const { RefCell::new(None) };
+    }
+    let open = || {
+        static TOLD: Once = Once::new();
+        let tell = |error: &io::Error| {
+            TOLD.call_once(|| crate::report(format_args!(
+                "what pid {} does is not counted, since it cannot open {path:?}: {error}; `anyverbs run` has ended, or is of another user or pid namespace",
+                std::process::id()
+            )));
+        };
+        Tally::open(path).inspect_err(tell).ok()
+    };
+    let add = |tally: &Option<Tally>| {
+        tally.iter().for_each(|tally| _ = tally.0.words()[item.0].fetch_add(amount, Relaxed));
+    };
+    let cached = VIEW.try_with(|view| {
+        let mut view = view.try_borrow_mut().ok()?;
+        view.take_if(|(made_in, _)| !made_in.is_current());
+        add(&view.get_or_insert_with(|| (Generation::current(), open())).1);
+        Some(())
+    });
+    // The thread is ending, or this is a signal handler.
+    if cached != Ok(Some(())) {
+        add(&open());
+    }
+}

@@ -1,0 +1,67 @@
+//! Recording the connection manager's messages for the clients that have asked for it.
+
+use std::collections::{HashMap, HashSet};
+
+use anyverbs_control::capture::Capture;
+use anyverbs_mad::{Address, Belonging};
+
+/// The connections that one capture follows. Past this it starts again with those that are new.
+const MOST_IDS: usize = 1 << 18;
+
+struct Recording {
+    capture: Capture,
+    /// The clients that share the file.
+    clients: HashSet<usize>,
+    /// The ports that they have bound, and the communication IDs of requests from or to those.
+    ports: HashSet<u16>,
+    ids: HashSet<u32>,
+}
+
+/// By the name of the file.
+#[derive(Default)]
+pub(crate) struct Captures(HashMap<u64, Recording>);
+
+impl Captures {
+    pub fn add(&mut self, client: usize, capture: Capture) {
+        let (name, (clients, ports, ids)) = (capture.name(), Default::default());
+        let recording = self.0.entry(name).or_insert(Recording { capture, clients, ports, ids });
+        recording.clients.insert(client);
+    }
+
+    pub fn on_bound(&mut self, client: usize, port: u16) {
+        for recording in self.0.values_mut().filter(|it| it.clients.contains(&client)) {
+            recording.ports.insert(port);
+        }
+    }
+
+    pub fn dismiss(&mut self, client: usize) {
+        self.0.retain(|_, recording| {
+            recording.clients.remove(&client);
+            !recording.clients.is_empty()
+        });
+    }
+
+    /// Takes a message on its way to `address`.
+    pub fn record(&mut self, address: &Address, mad: &[u8]) {
+        let Some(belonging) = (!self.0.is_empty()).then(|| Belonging::of(mad)).flatten() else {
+            return;
+        };
+        for Recording { capture, ports, ids, .. } in self.0.values_mut() {
+            let named = match belonging {
+                Belonging::Request { id, from, to }
+                    if ports.contains(&from) || ports.contains(&to) =>
+                {
+                    [id, 0]
+                }
+                Belonging::Named(named) if named.iter().any(|id| ids.contains(id)) => named,
+                _ => continue,
+            };
+            if ids.len() >= MOST_IDS {
+                ids.clear();
+            }
+            ids.extend(named.into_iter().filter(|&id| id != 0));
+            // The daemon has nowhere to complain. The client's own next write fails too, and it does.
+            let _ = capture.mad(address, mad);
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The way of a packet from its link to its queue pair.
+
+use anyverbs_control::Slot;
+use anyverbs_transport::{Access, Discard, Kind, Packet, Place};
+use anyverbs_wire::{Body, Qpn, Service};
+
+use crate::links::{Delivery, Origin, Tap};
+use crate::objects::{Qps, Resources};
+use crate::probe;
+use crate::schedule::{List, Schedule};
+
+/// Hands a packet to its queue pair.
+#[inline(always)]
+pub(crate) fn deliver(
+    (qps, resources, schedule): (&mut Qps, &mut Resources, &mut Schedule),
+    tap: &mut Option<Box<Tap>>,
+    packet: &Packet<'_>,
+    origin: Origin,
+    mut wants_grant: bool,
+) -> Delivery {
+    if let Some(tap) = tap {
+        // What a peer stores by itself would not come past the tap.
+        wants_grant = false;
+        pass_tap(tap, qps, resources, packet, origin)?;
+    }
+    let delivery = hand_over((qps, resources, schedule), packet, origin, wants_grant);
+    if let Err(reason) = delivery {
+        probe::on_drop(qps, resources, packet, reason);
+    }
+    delivery
+}
+
+#[cold]
+fn pass_tap(
+    tap: &mut Tap,
+    qps: &mut Qps,
+    resources: &mut Resources,
+    packet: &Packet<'_>,
+    origin: Origin,
+) -> Result<(), Discard> {
+    let own = qps.numbered(packet.header.dest).map(|it| *it.qp.attributes()).unwrap_or_default();
+    let here = packet.grh.is_some_and(|grh| {
+        grh.lid.is_some() || grh.source == grh.dest || grh.source.ip().is_loopback()
+    });
+    let peer = match (origin, packet.header.service) {
+        (Origin::Local(slot), _) => Some(slot),
+        (_, Service::Ud { source, .. }) => here.then_some(Slot::of(source)),
+        _ => here.then_some(Slot::of(own.dest)),
+    };
+    tap.admit(packet, &own.route, peer)?;
+    let echo = peer == Some(resources.witness.counters.slot) && !packet.header.body.is_response();
+    if !echo && !matches!(packet.header.body, Body::Ack(_)) {
+        resources.sanitize(probe::Sanitizer::on_news);
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn hand_over(
+    (qps, resources, schedule): (&mut Qps, &mut Resources, &mut Schedule),
+    packet: &Packet<'_>,
+    origin: Origin,
+    wants_grant: bool,
+) -> Delivery {
+    let Some(queued) = qps.numbered(packet.header.dest) else {
+        return deliver_to_group(qps, resources, packet).map(|()| None);
+    };
+    let (attributes, kind) = (queued.qp.attributes(), queued.qp.kind());
+    let from_peer = match origin {
+        Origin::Local(slot) => attributes.route.local && Slot::of(attributes.dest) == slot,
+        Origin::Addressed => {
+            !attributes.route.local
+                && packet.grh.is_some_and(|grh| grh.source == attributes.route.dest)
+        }
+    };
+    if !from_peer && kind != Kind::Ud && queued.qp.state().receives() {
+        return Err(Discard::WrongSource);
+    }
+    if kind.is_reliable() {
+        schedule.add(List::Ready, queued);
+    }
+    let (qp, mut host) = queued.with(resources);
+    qp.receive(packet, &mut host)?;
+    match packet.header.body {
+        // The WRITE has just passed every check that a grant stands for.
+        Body::Write { target: Some(target), .. }
+            if wants_grant && kind == Kind::Rc && target.length > 0 =>
+        {
+            let (domain, key, address) = (queued.ties.domain, target.key.0, target.address);
+            let place = Place { domain, key, address, length: 1, access: Access::REMOTE_WRITE };
+            let range = resources.keys.resolve(place, queued.ties.number).ok();
+            Ok(range.map(|(memory, offset)| (address - offset, memory.clone())))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// Hands a multicast datagram to each member of its group. It is dropped only if none takes it.
+fn deliver_to_group(
+    qps: &mut Qps,
+    resources: &mut Resources,
+    packet: &Packet<'_>,
+) -> Result<(), Discard> {
+    let grh =
+        packet.grh.filter(|_| packet.header.dest == Qpn::MULTICAST).ok_or(Discard::UnknownQp)?;
+    let mut outcome = Err(Discard::UnknownQp);
+    for &id in qps.groups.members(grh.dest) {
+        if let Some(queued) = qps.table.find_mut(id) {
+            let (qp, mut host) = queued.with(resources);
+            let taken = qp.receive(packet, &mut host);
+            outcome = outcome.or(taken);
+        }
+    }
+    outcome
+}

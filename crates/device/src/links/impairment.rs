@@ -1,0 +1,159 @@
+//! A bad network, as a queue between a process and its links. It reads no clock.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use anyverbs_transport::Route;
+use anyverbs_wire::{Body, Gid, Header, Mtu, Qpn};
+
+use crate::settings::Impairment;
+
+/// A packet that waits to be overtaken goes on after this long, if none comes.
+const OVERTAKING: Duration = Duration::from_micros(500);
+/// Senders are held back while the queue has this many packets, or takes this long at its rate.
+const MOST_PACKETS: usize = 8192;
+const LONGEST_BACKLOG: Duration = Duration::from_millis(2);
+/// Ethernet, IPv4, UDP and the base transport header with the CRC.
+const OVERHEAD: usize = 58;
+
+#[derive(Clone, Debug)]
+pub(super) struct Parcel {
+    pub header: Header,
+    pub route: Route,
+    pub mtu: Mtu,
+    pub payload: Vec<u8>,
+    pub spoilt: bool,
+}
+
+pub(super) struct Line {
+    terms: Impairment,
+    /// For requests and for responses. How many ACKs there are depends on timing, and must not
+    /// change which requests are chosen.
+    dice: [fastrand::Rng; 2],
+    /// Each with the time at which it leaves. Those never decrease.
+    queue: VecDeque<(Duration, Parcel)>,
+    overtaken: Option<(Duration, Parcel)>,
+    /// When all that is queued will have been sent at the rate.
+    idle_at: Duration,
+    /// For each peer, its last ACK if that was lost.
+    lost_acks: HashMap<(Gid, Qpn), Parcel>,
+}
+
+impl Line {
+    pub fn new(terms: Impairment, seed: u64) -> Self {
+        let mut dice = fastrand::Rng::with_seed(seed);
+        let (queue, overtaken, idle_at, lost_acks) = Default::default();
+        Self { terms, dice: [dice.fork(), dice.fork()], queue, overtaken, idle_at, lost_acks }
+    }
+
+    pub fn is_full(&self, now: Duration) -> bool {
+        self.queue.len() >= MOST_PACKETS || self.idle_at > now + LONGEST_BACKLOG
+    }
+
+    /// Takes a packet, and says whether it is dropped.
+    pub fn add(&mut self, now: Duration, mut parcel: Parcel) -> bool {
+        let Impairment { drop, corrupt, duplicate, reorder, delay, rate } = self.terms;
+        let dice = &mut self.dice[usize::from(parcel.header.body.is_response())];
+        let [drop, corrupt, duplicate, reorder] =
+            [drop, corrupt, duplicate, reorder].map(|share| dice.f64() < share);
+        if parcel.header.body.is_response() {
+            let peer = (parcel.route.dest, parcel.header.dest);
+            self.lost_acks.remove(&peer);
+            let hopeless = self.terms.drop >= 1.0 || self.terms.corrupt >= 1.0;
+            if (drop || corrupt) && !hopeless && matches!(parcel.header.body, Body::Ack(_)) {
+                self.lost_acks.insert(peer, parcel.clone());
+            }
+        }
+        let bytes = (OVERHEAD + parcel.payload.len()) as f64;
+        self.idle_at = self.idle_at.max(now)
+            + rate.map_or(Duration::ZERO, |rate| Duration::from_secs_f64(bytes / rate as f64));
+        let due = self.idle_at + delay;
+        if drop {
+            return true;
+        }
+        parcel.spoilt = corrupt;
+        self.queue.extend(duplicate.then(|| (due, parcel.clone())));
+        if reorder && self.overtaken.is_none() {
+            self.overtaken = Some((due + OVERTAKING, parcel));
+        } else {
+            self.queue.push_back((due, parcel));
+            self.queue.extend(self.overtaken.take().map(|(_, parcel)| (due, parcel)));
+        }
+        false
+    }
+
+    /// The next packet whose time has come.
+    pub fn take(&mut self, now: Duration) -> Option<Parcel> {
+        match self.queue.front() {
+            Some(&(due, _)) if due <= now => self.queue.pop_front(),
+            Some(_) => None,
+            None => self.overtaken.take_if(|(due, _)| *due <= now),
+        }
+        .map(|(_, parcel)| parcel)
+    }
+
+    /// When there is next something to take, or room again.
+    pub fn deadline(&self, now: Duration) -> Option<Duration> {
+        let room = self.idle_at.checked_sub(LONGEST_BACKLOG).filter(|&room| room > now);
+        self.queue
+            .front()
+            .or(self.overtaken.as_ref())
+            .map(|(due, _)| *due)
+            .into_iter()
+            .chain(room)
+            .min()
+    }
+
+    /// Everything, at once: the process or a QP is leaving. A lost last ACK comes after all, since
+    /// nobody would be there to repeat it, and a correct peer would fail by chance.
+    pub fn drain(&mut self) -> impl Iterator<Item = Parcel> {
+        let queued = self.queue.drain(..).chain(self.overtaken.take()).map(|(_, parcel)| parcel);
+        queued.chain(self.lost_acks.drain().map(|(_, parcel)| parcel))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyverbs_wire::{Position, Psn, Service, Trailer};
+
+    use super::*;
+
+    /// When each of `count` packets of 942 bytes, all sent at time 0, arrives unspoilt.
+    fn arrivals(terms: Impairment, seed: u64, count: u32) -> Vec<(Duration, u32)> {
+        let mut line = Line::new(terms, seed);
+        for psn in 0..count {
+            let body = Body::Send(Position::ONLY, Trailer::None);
+            let header = Header::new(Service::Rc, body, Qpn::new(2), Psn::new(psn));
+            let (route, mtu, payload) = (Route::default(), Mtu::B1024, vec![0; 942]);
+            line.add(Duration::ZERO, Parcel { header, route, mtu, payload, spoilt: false });
+        }
+        let (mut now, mut arrived) = (Duration::ZERO, Vec::new());
+        while let Some(deadline) = line.deadline(now) {
+            now = deadline;
+            let whole = std::iter::from_fn(|| line.take(now)).filter(|parcel| !parcel.spoilt);
+            arrived.extend(whole.map(|parcel| (now, parcel.header.psn.get())));
+        }
+        arrived
+    }
+
+    #[test]
+    fn each_fault_strikes_its_share_and_the_seed_chooses_where() {
+        let none = Impairment::default();
+        let count = |terms| arrivals(terms, 7, 10_000).len();
+        assert!((8850..9150).contains(&count(Impairment { drop: 0.1, ..none })));
+        assert!((8850..9150).contains(&count(Impairment { corrupt: 0.1, ..none })));
+        assert!((10_850..11_150).contains(&count(Impairment { duplicate: 0.1, ..none })));
+        let shuffle = |seed| arrivals(Impairment { reorder: 0.1, ..none }, seed, 10_000);
+        let swaps = shuffle(7).windows(2).filter(|pair| pair[0].1 > pair[1].1).count();
+        assert!(shuffle(7).len() == 10_000 && (800..1050).contains(&swaps), "{swaps}");
+        assert!(shuffle(7) == shuffle(7) && shuffle(7) != shuffle(8));
+    }
+
+    #[test]
+    fn packets_leave_at_the_rate_and_arrive_after_the_delay() {
+        let millis = Duration::from_millis;
+        let terms =
+            Impairment { delay: millis(10), rate: Some(1_000_000), ..Impairment::default() };
+        assert_eq!(arrivals(terms, 0, 3), [(millis(11), 0), (millis(12), 1), (millis(13), 2)]);
+    }
+}

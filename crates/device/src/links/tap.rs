@@ -1,0 +1,238 @@
+//! What stands between queue pairs and the links when packets are to be recorded, harmed or cut off.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyverbs_control::capture::Capture;
+use anyverbs_control::inquiry::Cut;
+use anyverbs_control::{Counters, Slot};
+use anyverbs_sys::board::Mark;
+use anyverbs_transport::{Discard, Fill, Frame, Packet, Route, Unsent};
+use anyverbs_wire::{Gid, Grh, Header, Mtu};
+
+use super::Wires;
+use super::impairment::{Line, Parcel};
+use super::trail::{Direction, Trail};
+use crate::Probes;
+use crate::settings::Impairment;
+
+/// How soon a packet is offered again to a link that had no room for it.
+const RETRY: Duration = Duration::from_micros(200);
+/// Packets that wait for such links. Past this they are lost, as a switch would lose them.
+const MOST_WAITING: usize = 4096;
+
+/// A capture, and its name for the one message that says it has failed.
+pub(crate) struct Recorder(pub Capture, PathBuf);
+
+impl Recorder {
+    /// A file that cannot be opened is reported, and the program goes on without.
+    pub fn open(probes: &Probes) -> Option<Self> {
+        let path = probes.pcap.clone()?;
+        Capture::open(&path)
+            .inspect_err(|error| Self::complain(&path, error))
+            .ok()
+            .map(|it| Self(it, path))
+    }
+
+    fn complain(path: &std::path::Path, error: &std::io::Error) {
+        crate::voice::say(format_args!(
+            "the capture stops here, since {path:?} cannot be written: {error}"
+        ));
+    }
+
+    pub fn write(&mut self, write: impl FnOnce(&mut Capture) -> std::io::Result<()>) {
+        write(&mut self.0).unwrap_or_else(|error| Self::complain(&self.1, &error));
+    }
+}
+
+pub(crate) struct Tap {
+    counters: Counters,
+    epoch: Instant,
+    pub down: bool,
+    pub cuts: Vec<Cut>,
+    pub trail: Option<Trail>,
+    pub recorder: Option<Recorder>,
+    /// Frames that were recorded and then found no room, so that their next try is not.
+    recorded: VecDeque<Header>,
+    payload: Vec<u8>,
+    line: Option<Line>,
+    /// Packets that have left the line and found no room.
+    waiting: VecDeque<Parcel>,
+}
+
+impl Tap {
+    pub fn new(counters: Counters, probes: &Probes) -> Box<Self> {
+        let (recorder, terms) = (Recorder::open(probes), probes.faults.packets);
+        let line =
+            (terms != Impairment::default()).then(|| Line::new(terms, probes.seed.unwrap_or(0)));
+        let name = recorder.as_ref().map_or(0, |recorder| recorder.0.name());
+        counters.board.capture(counters.slot.0).store(name, Relaxed);
+        counters.board.set(Mark::Lossy, counters.slot.0, line.is_some());
+        let (down, cuts, recorded, payload, waiting) = Default::default();
+        let (epoch, trail) = (Instant::now(), probes.explain.then(Trail::default));
+        Box::new(Self {
+            counters,
+            epoch,
+            down,
+            cuts,
+            trail,
+            recorder,
+            recorded,
+            payload,
+            line,
+            waiting,
+        })
+    }
+
+    pub fn is_lossy(&self) -> bool {
+        self.line.is_some()
+    }
+
+    fn is_cut(&self, source: Gid, dest: Gid) -> bool {
+        self.down || self.cuts.contains(&Cut::between(source.ip(), dest.ip()))
+    }
+
+    #[inline(never)]
+    pub(super) fn send(
+        &mut self,
+        wires: &mut Wires,
+        frame: Frame<'_>,
+        mut fill: impl Fill,
+    ) -> Result<(), Unsent> {
+        let now = self.epoch.elapsed();
+        if self.line.as_ref().is_some_and(|line| line.is_full(now)) {
+            return Err(Unsent::Blocked);
+        }
+        let mut payload = std::mem::take(&mut self.payload);
+        payload.resize(frame.length, 0);
+        fill(0, &mut payload).map_err(|denial| Unsent::Denied(denial, 0))?;
+        let sent = match &mut self.line {
+            None => self.pass_on(wires, frame, &payload, false),
+            Some(line) => {
+                for segment in frame.header.segments(frame.length, frame.mtu) {
+                    let (header, payload) = (segment.header, payload[segment.payload].to_vec());
+                    if line.add(
+                        now,
+                        Parcel {
+                            header,
+                            route: *frame.route,
+                            mtu: frame.mtu,
+                            payload,
+                            spoilt: false,
+                        },
+                    ) {
+                        self.counters.dropped(Discard::ByFault);
+                    }
+                }
+                self.release(wires, false);
+                Ok(())
+            }
+        };
+        self.payload = payload;
+        if let Some(trail) = self.trail.as_mut().filter(|_| sent.is_ok()) {
+            trail.add(Direction::Sent, &frame.header, frame.length);
+        }
+        sent
+    }
+
+    /// Records a frame before it is sent, so that its answer cannot come first in the file.
+    fn pass_on(
+        &mut self,
+        wires: &mut Wires,
+        frame: Frame<'_>,
+        payload: &[u8],
+        spoilt: bool,
+    ) -> Result<(), Unsent> {
+        let Frame { header, route, mtu, .. } = frame;
+        if self.is_cut(route.source, route.dest) {
+            self.counters.dropped(Discard::PathDown);
+            return Ok(());
+        }
+        let earlier = self.recorded.iter().position(|recorded| *recorded == header);
+        match (earlier, &mut self.recorder) {
+            (Some(at), _) => drop(self.recorded.remove(at)),
+            (None, Some(recorder)) => {
+                recorder
+                    .write(|it| it.frame(super::shm::grh(&frame), (header, mtu), payload, spoilt));
+            }
+            (None, None) => {}
+        }
+        // Shared memory has no CRC that the receiver could find wrong.
+        if spoilt && route.local {
+            self.counters.dropped(Discard::BadIcrc);
+            return Ok(());
+        }
+        let sent = wires.send(frame, |at, into: &mut [u8]| {
+            into.copy_from_slice(&payload[at..][..into.len()]);
+            Ok(())
+        });
+        match sent {
+            Ok(()) if spoilt => wires.udp.spoil_last(),
+            Err(_) if self.recorder.is_some() => {
+                self.recorded.push_front(header);
+                self.recorded.truncate(MOST_WAITING);
+            }
+            _ => {}
+        }
+        sent
+    }
+
+    /// Sends the packets whose time has come, or `all`, and says whether any left.
+    pub(super) fn release(&mut self, wires: &mut Wires, all: bool) -> bool {
+        let Some(line) = &mut self.line else { return false };
+        let (now, mut due) = (self.epoch.elapsed(), std::mem::take(&mut self.waiting));
+        match all {
+            true => due.extend(line.drain()),
+            false => due.extend(std::iter::from_fn(|| line.take(now))),
+        }
+        let (before, mut full) = (due.len(), [false; 256]);
+        due.retain(|Parcel { header, route, mtu, payload, spoilt }| {
+            let frame = Frame { header: *header, route, length: payload.len(), mtu: *mtu };
+            let full = &mut full[Slot::of(header.dest).index()];
+            *full = *full || self.pass_on(wires, frame, payload, *spoilt).is_err();
+            *full
+        });
+        (MOST_WAITING..due.len()).for_each(|_| self.counters.dropped(Discard::Undeliverable));
+        due.truncate(MOST_WAITING);
+        self.waiting = due;
+        self.waiting.len() < before
+    }
+
+    /// How long [`release`](Self::release) has nothing to do.
+    pub fn patience(&self) -> Option<Duration> {
+        let now = self.epoch.elapsed();
+        let line = self.line.as_ref()?.deadline(now).map(|due| due.saturating_sub(now));
+        line.into_iter().chain((!self.waiting.is_empty()).then_some(RETRY)).min()
+    }
+
+    /// Takes note of a packet that has come along `route` from `peer`, which is known if local.
+    pub fn admit(
+        &mut self,
+        packet: &Packet<'_>,
+        route: &Route,
+        peer: Option<Slot>,
+    ) -> Result<(), Discard> {
+        let ip = packet.grh.copied().unwrap_or(Grh {
+            source: route.dest,
+            dest: route.source,
+            ..Grh::default()
+        });
+        if self.is_cut(ip.source, ip.dest) {
+            return Err(Discard::PathDown);
+        }
+        let file = |slot: Slot| self.counters.board.capture(slot.0).load(Relaxed);
+        let recorded = peer.is_some_and(|peer| file(peer) == file(self.counters.slot));
+        if let Some(recorder) = self.recorder.as_mut().filter(|_| !recorded) {
+            let mtu = (1..=5).filter_map(Mtu::from_code).find(|mtu| mtu.bytes() == packet.unit);
+            recorder.write(|it| {
+                it.frame(ip, (packet.header, mtu.unwrap_or(Mtu::B4096)), packet.payload, false)
+            });
+        }
+        self.trail
+            .iter_mut()
+            .for_each(|it| it.add(Direction::Received, &packet.header, packet.payload.len()));
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! What `anyverbs stat` asks of a running process, and what `anyverbs fault` does to it.
+
+use anyverbs_control::Counter;
+use anyverbs_control::inquiry::{
+    Cut, Description, MOST_REGIONS, Order, Peer, QpDescription, Reply,
+};
+use anyverbs_mad::subnet::PortEvent;
+use anyverbs_transport::{Kind, Qp, ReceiveQueue, State};
+
+use crate::engine::Engine;
+use crate::links::Tap;
+use crate::{EventKind, Port, Probes};
+
+impl Engine {
+    pub fn obey(&mut self, order: Order, port: &Port) -> Reply {
+        match order {
+            Order::Listen => {}
+            Order::Describe => return Reply::Described(self.describe(port).into()),
+            Order::Port(up) if up == self.is_port_down() => {
+                self.tap().down = !up;
+                self.on_port_event(if up { PortEvent::Active } else { PortEvent::Down });
+            }
+            Order::Port(_) => {}
+            Order::StopQp(number) => {
+                let Some(id) = self.qps.numbered(number).map(|queued| queued.ties.id) else {
+                    return Reply::NoSuchQp;
+                };
+                self.stop_all(vec![id], Some(EventKind::QpFatal));
+            }
+            Order::Fail => self.fail(),
+        }
+        self.settle();
+        Reply::Done
+    }
+
+    pub fn on_cuts(&mut self, cuts: Vec<Cut>) {
+        if !cuts.is_empty() || self.links.tap.is_some() {
+            self.tap().cuts = cuts;
+        }
+    }
+
+    pub fn is_port_down(&self) -> bool {
+        self.links.tap.as_ref().is_some_and(|tap| tap.down)
+    }
+
+    fn tap(&mut self) -> &mut Tap {
+        self.links.shm.revoke_grants();
+        self.links.tap.get_or_insert_with(|| Tap::new(self.counters.clone(), &Probes::default()))
+    }
+
+    fn describe(&self, port: &Port) -> Description {
+        let count = |(counter, &before): (Counter, _)| {
+            counter.of(&self.counters.board, self.counters.slot.0).wrapping_sub(before)
+        };
+        let regions = || self.resources.keys.regions();
+        let total = |(count, bytes): (u64, u64), length| (count + 1, bytes.saturating_add(length));
+        Description {
+            address: port.gids().first().map(|entry| entry.gid.ip()),
+            active: !self.failed && !self.is_port_down(),
+            counters: Counter::all().zip(&self.inherited).map(count).collect(),
+            qps: self.qps.table.iter().map(|(_, queued)| describe(&queued.qp)).collect(),
+            regions: regions().take(MOST_REGIONS).collect(),
+            registered: regions().map(|region| region.length).fold((0, 0), total),
+        }
+    }
+}
+
+fn describe(qp: &Qp) -> QpDescription {
+    let (number, route) = (qp.attributes().dest, qp.attributes().route);
+    let connected = qp.kind() != Kind::Ud && !matches!(qp.state(), State::Reset | State::Init);
+    let lid = route.lid.map(|path| path.lid);
+    QpDescription {
+        number: qp.number(),
+        kind: qp.kind(),
+        state: qp.state(),
+        peer: (connected && number.get() != 0).then_some(Peer {
+            number,
+            address: route.dest.ip(),
+            lid,
+            local: route.local,
+        }),
+        sends: qp.outstanding().len() as u32,
+        receives: qp.receive_queue().map_or(0, ReceiveQueue::held),
+    }
+}

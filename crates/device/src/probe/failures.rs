@@ -1,0 +1,136 @@
+//! A line for each error completion.
+
+use anyverbs_transport::{Failure, Kind, Operation, Qp, Remote, STATUS_NAMES};
+
+use super::sighting::{Mishap, Note, Sighting, Witness};
+use crate::engine::Engine;
+use crate::voice;
+
+impl Engine {
+    pub fn explain_mishaps(&mut self) {
+        for mishap in std::mem::take(&mut self.resources.witness.mishaps) {
+            let Some(qp) = self.qps.table.find(mishap.qp).map(|queued| &queued.qp) else {
+                continue;
+            };
+            let (number, cause) = (qp.number(), self.resources.witness.cause(qp, &mishap));
+            let Some(completion) = mishap.completion else {
+                voice::say(format_args!(
+                    "QP {number} has stopped over its peer's request: {cause}"
+                ));
+                continue;
+            };
+            let work = mishap.operation.map_or("RECV", |operation| operation.name());
+            let status = STATUS_NAMES.iter().find(|(status, _)| *status == mishap.failure.status());
+            voice::say(format_args!(
+                "{work} wr_id {} failed: {cause} (QP {number}, IBV_WC_{})",
+                completion.id,
+                status.map_or("", |(_, name)| name)
+            ));
+        }
+    }
+}
+
+fn remote(operation: Operation) -> Option<Remote> {
+    use Operation::*;
+    match operation {
+        Write(remote, _)
+        | Read(remote)
+        | Atomic(remote, _)
+        | AtomicWrite(remote)
+        | Flush { remote, .. } => Some(remote),
+        Send(_) | Bind(_) | Invalidate(_) => None,
+    }
+}
+
+/// "its peer 0x20c", with as much as is known of where that is.
+pub(super) fn its_peer(qp: &Qp) -> String {
+    match qp.attributes() {
+        it if it.route.local => format!("its peer {}", it.dest),
+        it => format!("its peer {} at {}", it.dest, it.route.dest),
+    }
+}
+
+impl Witness {
+    fn peers_note(&self, qp: &Qp) -> Option<Note> {
+        let it = qp.attributes();
+        // A QP number says nothing about another host's processes.
+        (it.route.local || it.route.dest == it.route.source).then(|| self.read(it.dest))?
+    }
+
+    /// Why a QP's requests go unanswered.
+    pub(super) fn silence(&self, qp: &Qp) -> String {
+        let explains = |note: &Note| match note.sighting {
+            Sighting::Psn { .. } => !qp.has_been_answered(),
+            Sighting::NoReceive => false,
+            _ => true,
+        };
+        let (number, peer) = (qp.number(), its_peer(qp));
+        match self.peers_note(qp).filter(explains) {
+            Some(note) => {
+                format!("QP {number} gets no answer: {peer} {}", note.sighting.predicate())
+            }
+            None if qp.has_been_answered() => format!(
+                "QP {number} gets no answer any more: {peer} is stopped or cut off, or every packet is lost"
+            ),
+            None if qp.attributes().route.local => format!(
+                "QP {number} gets no answer: {peer} is stopped, cut off, or sends its answers elsewhere; check the dest_qp_num that it was given"
+            ),
+            None => format!(
+                "QP {number} gets no answer from {peer}; check its state, the QP numbers, PSNs and GID index at both ends, and the path (`anyverbs ping {}`)",
+                qp.attributes().route.dest.ip()
+            ),
+        }
+    }
+
+    fn cause(&self, qp: &Qp, mishap: &Mishap) -> String {
+        let &Mishap { failure, operation, trespass, completion, .. } = mishap;
+        let (peer, length) = (its_peer(qp), completion.map_or(0, |it| it.length));
+        let refusal = |note: &Note| note.sighting.is_refusal();
+        match (failure, trespass) {
+            (Failure::Flushed, _) => "it was flushed, since the QP is in the error state".into(),
+            (_, Some(trespass)) => trespass.in_process(None).to_string(),
+            _ if operation.is_none() => {
+                match self.read(qp.number()).filter(refusal).map(|it| it.sighting) {
+                    Some(Sighting::ShortReceive(room)) if qp.kind() == Kind::Ud => format!(
+                        "the datagram and its 40 bytes of GRH are longer than the receive's {room} bytes"
+                    ),
+                    Some(Sighting::ShortReceive(room)) => {
+                        format!("the message is longer than the receive's {room} bytes")
+                    }
+                    Some(Sighting::Refused(_)) | None => failure.to_string(),
+                    Some(sighting) => format!("this QP {}", sighting.predicate()),
+                }
+            }
+            (Failure::TooLong, _) if qp.kind() == Kind::Ud => format!(
+                "a datagram of {length} bytes is longer than the MTU, {}",
+                qp.attributes().mtu.bytes()
+            ),
+            (Failure::NoAnswer, _) => self.silence(qp),
+            (Failure::PeerGone, _) => {
+                format!("no process has {peer}; it has ended, or dest_qp_num is wrong")
+            }
+            (Failure::PeerNotReady, _) => format!(
+                "{peer} has no receive posted, and rnr_retry is {}; post receives first, or raise it",
+                qp.attributes().rnr_retries
+            ),
+            (Failure::RefusedAccess | Failure::RefusedAsInvalid | Failure::PeerFailed, _) => {
+                match (self.peers_note(qp).filter(refusal), operation.and_then(remote)) {
+                    (Some(Note { sighting: Sighting::Memory(trespass), pid, .. }), _) => {
+                        trespass.in_process(Some(pid)).to_string()
+                    }
+                    (Some(Note { sighting, pid, .. }), _) => {
+                        format!("{peer} of pid {pid} {}", sighting.predicate())
+                    }
+                    (None, Some(Remote { address, key })) => format!(
+                        "{failure}: {length} bytes at {address:#x} with rkey {:#x}, to {peer}; --explain there says why",
+                        key.0
+                    ),
+                    (None, None) => {
+                        format!("{failure}: {length} bytes to {peer}; --explain there says why")
+                    }
+                }
+            }
+            _ => failure.to_string(),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Looking into what goes wrong: explanations, stall reports, the sanitizer and failing calls.
+//!
+//! The [`Witness`] is always there, and is reached only on the paths of errors. The [`Probe`] is
+//! there when asked for, and costs the data path one untaken branch otherwise.
+
+mod drops;
+mod failures;
+mod leaks;
+mod sanitizer;
+mod sighting;
+mod stalls;
+mod trespass;
+
+use anyverbs_transport::{Qp, Request, Status};
+use strum::VariantArray;
+
+use crate::objects::{Resources, Ties};
+use crate::{Error, Probes, Verb};
+pub(crate) use drops::on_drop;
+pub(crate) use leaks::Object;
+pub(crate) use sanitizer::Sanitizer;
+pub(crate) use sighting::Witness;
+pub(crate) use stalls::{Lookout, Stall};
+
+pub(crate) struct Probe {
+    /// The calls of each verb so far, and those that are to fail.
+    calls: [u64; Verb::VARIANTS.len()],
+    failing_calls: Vec<(Verb, u64, i32)>,
+    requests: u64,
+    failing_requests: Vec<(u64, Status)>,
+    pub sanitizer: Option<Sanitizer>,
+}
+
+impl Probe {
+    pub fn new(Probes { check, faults, .. }: &Probes) -> Option<Box<Self>> {
+        let wanted = *check || !faults.calls.is_empty() || !faults.requests.is_empty();
+        wanted.then(|| {
+            Box::new(Self {
+                calls: [0; _],
+                failing_calls: faults.calls.clone(),
+                requests: 0,
+                failing_requests: faults.requests.clone(),
+                sanitizer: check.then(Sanitizer::default),
+            })
+        })
+    }
+
+    /// Counts a call, and fails it if it is one of those chosen.
+    #[cold]
+    pub fn on_call(&mut self, verb: Verb) -> Result<(), Error> {
+        let count = &mut self.calls[verb as usize];
+        *count += 1;
+        match self.failing_calls.iter().find(|&&(which, nth, _)| (which, nth) == (verb, *count)) {
+            Some(&(_, nth, errno)) => Err(Error::Injected(nth, errno)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Resources {
+    /// A request has been posted, and has not left yet.
+    #[cold]
+    pub fn on_posted(&mut self, qp: &mut Qp, ties: &Ties, request: &Request<'_>) {
+        let Some(probe) = &mut self.probe else { return };
+        probe.requests += 1;
+        if let Some(&(_, status)) = probe.failing_requests.iter().find(|it| it.0 == probe.requests)
+        {
+            qp.doom_newest(status);
+        }
+        self.sanitize(|sanitizer, resources| sanitizer.on_send(resources, qp, ties, request));
+    }
+
+    /// Lets the sanitizer, if there is one, look at all else.
+    #[inline(always)]
+    pub fn sanitize(&mut self, look: impl FnOnce(&mut Sanitizer, &Self)) {
+        if self.probe.is_some() {
+            self.lend_sanitizer(look);
+        }
+    }
+
+    #[cold]
+    fn lend_sanitizer(&mut self, look: impl FnOnce(&mut Sanitizer, &Self)) {
+        let mut probe = self.probe.take();
+        if let Some(sanitizer) = probe.as_mut().and_then(|probe| probe.sanitizer.as_mut()) {
+            look(sanitizer, self);
+        }
+        self.probe = probe;
+    }
+}

@@ -1,0 +1,246 @@
+//! `--check`: following each request from its posting to the poll that gives its memory back.
+
+use std::collections::{HashMap, VecDeque};
+
+use anyverbs_sys::trace::Trace;
+use anyverbs_transport::{
+    Access, Capacity, Data, Denial, Domain, Failure, Place, Qp, ReceiveQueue, Request, SendFlags,
+    Sge,
+};
+use anyverbs_wire::Qpn;
+
+use super::Object;
+use super::leaks::Origins;
+use crate::objects::{Qps, Resources, Ties};
+use crate::{CqId, Entry, SrqId, voice};
+
+/// A request or a receive whose completion has not been polled.
+struct Posted {
+    name: &'static str,
+    id: u64,
+    sges: Vec<Sge>,
+    /// The checksum of what is to be sent, until the program could know that it has been.
+    sum: Option<u32>,
+    /// The queue that is sure to get a completion for it.
+    pledge: Option<CqId>,
+    trace: Trace,
+}
+
+impl Posted {
+    fn blame(&self, queue: impl std::fmt::Display, misuse: impl std::fmt::Display) {
+        let Self { name, id, trace, .. } = self;
+        voice::finding(format_args!("{name} wr_id {id} on {queue}: {misuse}"), "posted by", trace);
+    }
+
+    fn verify(&mut self, resources: &Resources, (number, domain): (Qpn, Domain)) {
+        let Some(sum) = self.sum.take() else { return };
+        match checksum(resources, domain, &self.sges) {
+            Ok(now) if now != sum => {
+                self.blame(
+                    format_args!("QP {number}"),
+                    "its send buffer was changed before its completion was polled",
+                );
+            }
+            Err(Denial::Unmapped) => self.blame(format_args!("QP {number}"), UNMAPPED),
+            _ => {}
+        }
+    }
+}
+
+const UNMAPPED: &str = "its memory was unmapped or protected before its completion was polled";
+
+/// What has been posted to one QP, oldest first.
+#[derive(Default)]
+struct Book {
+    owner: (Qpn, Domain),
+    sends: VecDeque<Posted>,
+    receives: VecDeque<Posted>,
+}
+
+#[derive(Default)]
+pub(crate) struct Sanitizer {
+    /// By id.
+    qps: HashMap<u32, Book>,
+    srqs: HashMap<u32, VecDeque<Posted>>,
+    pledges: HashMap<u32, u32>,
+    /// The QPs that may have a request with a checksum.
+    summed: Vec<u32>,
+    pub(super) origins: Origins,
+}
+
+fn checksum(resources: &Resources, domain: Domain, sges: &[Sge]) -> Result<u32, Denial> {
+    let (mut hasher, mut piece) = (crc32fast::Hasher::new(), [0; 4096]);
+    for &Sge { address, length, key } in sges {
+        let place = Place { domain, key: key.0, address, length, access: Access::empty() };
+        let (memory, offset) = resources.keys.resolve(place, Qpn::default())?;
+        for at in (0..length as usize).step_by(piece.len()) {
+            let piece = &mut piece[..(length as usize - at).min(4096)];
+            memory.read(offset + at as u64, piece).map_err(|_| Denial::Unmapped)?;
+            hasher.update(piece);
+        }
+    }
+    Ok(hasher.finalize())
+}
+
+impl Sanitizer {
+    fn book(&mut self, ties: &Ties) -> &mut Book {
+        let owner = (ties.number, ties.domain);
+        self.qps.entry(ties.id.0).or_insert_with(|| Book { owner, ..Book::default() })
+    }
+
+    fn pledge(&mut self, resources: &Resources, ties: &Ties, posted: &Posted) {
+        let Some((id, cq)) = posted.pledge.and_then(|id| Some((id, resources.cqs.find(id)?)))
+        else {
+            return;
+        };
+        let pledged = self.pledges.entry(id.0).or_default();
+        *pledged += 1;
+        if *pledged == cq.capacity + 1 && !cq.forgiving {
+            let misuse = format_args!(
+                "its CQ is too small: it holds {} completions, and {pledged} are now due",
+                cq.capacity
+            );
+            posted.blame(format_args!("QP {}", ties.number), misuse);
+        }
+    }
+
+    fn redeem(pledges: &mut HashMap<u32, u32>, posted: &Posted) {
+        if let Some(pledged) = posted.pledge.and_then(|cq| pledges.get_mut(&cq.0)) {
+            *pledged = pledged.saturating_sub(1);
+        }
+    }
+
+    /// Looks at the queues of which every entry gives a completion.
+    pub fn on_new_qp(&self, resources: &Resources, qp: &Qp, ties: &Ties, capacity: &Capacity) {
+        let send_cq = ties.send_cq.filter(|_| qp.signals(SendFlags::empty()));
+        let queues =
+            [("send", capacity.sends, send_cq), ("receive", capacity.receives, ties.receive_cq)];
+        for (name, depth, cq) in queues {
+            if let Some(cq) = cq
+                .and_then(|id| resources.cqs.find(id))
+                .filter(|cq| depth > cq.capacity && !cq.forgiving)
+            {
+                let misuse = format_args!(
+                    "the CQ of QP {} is too small: it holds {} completions, and the {name} queue can give {depth}",
+                    ties.number, cq.capacity
+                );
+                voice::finding(misuse, "made by", &Trace::here());
+            }
+        }
+    }
+
+    pub fn on_send(&mut self, resources: &Resources, qp: &Qp, ties: &Ties, request: &Request<'_>) {
+        let sges = match request.data {
+            Data::Registered(sges) => sges.to_vec(),
+            Data::Inline(_) => Vec::new(),
+        };
+        let sends = !request.operation.fetches() && !sges.is_empty();
+        let sum = sends.then(|| checksum(resources, ties.domain, &sges).ok()).flatten();
+        let pledge = ties.send_cq.filter(|_| qp.signals(request.flags));
+        let (name, id) = (request.operation.name(), request.id);
+        let posted = Posted { name, id, sges, sum, pledge, trace: Trace::here() };
+        self.pledge(resources, ties, &posted);
+        if sum.is_some() && !self.summed.contains(&ties.id.0) {
+            self.summed.push(ties.id.0);
+        }
+        self.book(ties).sends.push_back(posted);
+    }
+
+    fn receive(id: u64, sges: &[Sge], pledge: Option<CqId>) -> Posted {
+        Posted { name: "RECV", id, sges: sges.into(), sum: None, pledge, trace: Trace::here() }
+    }
+
+    pub fn on_receive(&mut self, resources: &Resources, ties: &Ties, id: u64, sges: &[Sge]) {
+        let posted = Self::receive(id, sges, ties.receive_cq);
+        self.pledge(resources, ties, &posted);
+        self.book(ties).receives.push_back(posted);
+    }
+
+    pub fn on_shared_receive(&mut self, srq: SrqId, id: u64, sges: &[Sge]) {
+        self.srqs.entry(srq.0).or_default().push_back(Self::receive(id, sges, None));
+    }
+
+    /// Something has come from another process. It may land in a send buffer, or tell the program
+    /// that its messages have arrived, so a change after this proves nothing.
+    pub fn on_news(&mut self, resources: &Resources) {
+        for id in self.summed.drain(..) {
+            let Some(Book { owner, sends, .. }) = self.qps.get_mut(&id) else { continue };
+            sends.iter_mut().for_each(|posted| posted.verify(resources, *owner));
+        }
+    }
+
+    /// A completion leaves its queue.
+    pub fn on_polled(&mut self, resources: &Resources, qps: &Qps, entry: &Entry) {
+        let Some(queued) = qps.table.find(entry.qp) else { return };
+        let (ties, completion) = (&queued.ties, &entry.completion);
+        let ended: Vec<_> = if completion.work.is_receive() {
+            let queue = match ties.srq.or(ties.xrc.map(|(srq, _)| srq)) {
+                Some(srq) => self.srqs.entry(srq.0).or_default(),
+                None => &mut self.book(ties).receives,
+            };
+            let position = queue.iter().position(|posted| posted.id == completion.id);
+            position.and_then(|at| queue.remove(at)).into_iter().collect()
+        } else {
+            let sends = &mut self.book(ties).sends;
+            sends.drain(..sends.len().min(completion.frees as usize)).collect()
+        };
+        if let Some(posted) = ended
+            .last()
+            .filter(|_| completion.failure == Some(Failure::LocalMemory(Denial::Unmapped)))
+        {
+            posted.blame(format_args!("QP {}", ties.number), UNMAPPED);
+        }
+        for mut posted in ended {
+            Self::redeem(&mut self.pledges, &posted);
+            if completion.failure.is_none() {
+                posted.verify(resources, (ties.number, ties.domain));
+            }
+        }
+    }
+
+    /// A region has been deregistered.
+    pub fn on_key_gone(&self, resources: &Resources, qps: &Qps, key: u32) {
+        let uses =
+            |posted: &&Posted| posted.sges.iter().any(|sge| sge.key.0 == key && sge.length > 0);
+        let misuse = format!("its MR {key:#x} was deregistered while it was posted");
+        for (id, queued) in qps.table.iter() {
+            let (Some(book), qp) = (self.qps.get(&id.0), &queued.qp) else { continue };
+            let (completed, held) = (
+                book.sends.len().saturating_sub(qp.outstanding().len()),
+                qp.receive_queue().map_or(0, ReceiveQueue::held),
+            );
+            // One that has completed still counts if the program cannot know that it has.
+            let unknown = |posted: &&Posted| {
+                posted.sum.is_some() && posted.pledge.is_some() && qp.state().receives()
+            };
+            let sends =
+                book.sends.range(..completed).filter(unknown).chain(book.sends.range(completed..));
+            if let Some(posted) =
+                sends.chain(book.receives.iter().rev().take(held as usize)).find(uses)
+            {
+                posted.blame(format_args!("QP {}", qp.number()), &misuse);
+            }
+        }
+        for (id, srq) in resources.srqs.iter() {
+            let in_use =
+                qps.table.iter().any(|(_, it)| it.ties.srq == Some(id) && it.qp.state().receives());
+            let receives = self.srqs.get(&id.0).filter(|_| in_use).into_iter().flatten();
+            if let Some(posted) = receives.rev().take(srq.queue.held() as usize).find(uses) {
+                posted.blame("an SRQ", &misuse);
+            }
+        }
+    }
+
+    /// A queue is gone, or has been reset.
+    pub fn forget(&mut self, object: Object) {
+        match object {
+            Object::Qp(id) => {
+                let Some(Book { sends, receives, .. }) = self.qps.remove(&id) else { return };
+                sends.iter().chain(&receives).for_each(|it| Self::redeem(&mut self.pledges, it));
+            }
+            Object::Srq(id) => drop(self.srqs.remove(&id)),
+            Object::Cq(id) => drop(self.pledges.remove(&id)),
+            Object::Mr(_) | Object::Pd(_) => {}
+        }
+    }
+}

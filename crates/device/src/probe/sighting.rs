@@ -1,0 +1,193 @@
+//! What a responder has seen wrong, put where a requester of the same host can read it.
+//!
+//! A NAK has two bits for its reason, and a dropped packet none. So each process notes on the board
+//! why it last turned a packet away, whether or not it has been asked to explain anything.
+
+use std::cell::Cell;
+
+use anyverbs_control::{Counters, Slot};
+use anyverbs_transport::{Access, Completion, Denial, Failure, Kind, Operation, Place, State};
+use anyverbs_wire::{Gid, Qpn};
+use serde::{Deserialize, Serialize};
+
+use super::trespass::{self, Trespass};
+use crate::QpId;
+use crate::objects::{Resources, Ties};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Sighting {
+    NoQp,
+    State(State),
+    OtherType(Kind),
+    OtherPeer(Qpn, Gid),
+    Psn {
+        expected: u32,
+        got: u32,
+    },
+    Qkey {
+        own: u32,
+        got: u32,
+    },
+    NoReceive,
+    Mtu {
+        own: u32,
+        got: u32,
+    },
+    ShortReceive(u64),
+    NotEnabled(u32),
+    /// The memory that the request names.
+    Memory(Trespass),
+    /// The memory of the receive.
+    Buffer(Trespass),
+    Refused(Failure),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Note {
+    qp: Qpn,
+    pub pid: u32,
+    pub sighting: Sighting,
+}
+
+impl Sighting {
+    /// What follows "the QP" in a sentence.
+    pub fn predicate(self) -> String {
+        match self {
+            Self::NoQp => "does not exist; it has been destroyed, or the number is wrong".into(),
+            Self::State(state @ (State::Reset | State::Init)) => {
+                format!("is still in {state}; bring it to RTR before anything is sent to it")
+            }
+            Self::State(state) => format!("is in {state}"),
+            Self::OtherType(kind) => format!("is of another type, {kind}"),
+            Self::OtherPeer(qp, gid) => format!(
+                "is connected to another peer, QP {qp} at {gid}; check dest_qp_num, and the GID index at both ends"
+            ),
+            Self::Psn { expected, got } => format!(
+                "expects PSN {expected:#x} and gets {got:#x}; its rq_psn must equal the sender's sq_psn"
+            ),
+            Self::Qkey { own, got } => {
+                format!(
+                    "has Q_Key {own:#x}, and the datagram has {got:#x}; set remote_qkey to match"
+                )
+            }
+            Self::NoReceive => "has no receive posted".into(),
+            Self::Mtu { own, got } => {
+                format!(
+                    "has a path MTU of {own} and gets packets of {got} bytes; set the same path_mtu at both ends"
+                )
+            }
+            Self::ShortReceive(room) => format!("has posted a receive of only {room} bytes"),
+            Self::NotEnabled(right) => {
+                format!(
+                    "lacks {} in its qp_access_flags",
+                    trespass::flags(Access::from_bits_truncate(right))
+                )
+            }
+            Self::Memory(trespass) => format!("denies the access: {}", trespass.in_process(None)),
+            Self::Buffer(trespass) => {
+                format!("has posted a bad receive: {}", trespass.in_process(None))
+            }
+            Self::Refused(failure) => format!("refuses the request: {failure}"),
+        }
+    }
+
+    /// Whether it is the reason of a NAK that ends a connection.
+    pub fn is_refusal(self) -> bool {
+        use Sighting::*;
+        matches!(
+            self,
+            Mtu { .. } | ShortReceive(_) | NotEnabled(_) | Memory(_) | Buffer(_) | Refused(_)
+        )
+    }
+}
+
+/// An error that is yet to be explained.
+pub(crate) struct Mishap {
+    pub qp: QpId,
+    pub failure: Failure,
+    /// Absent if only an asynchronous event reports it.
+    pub completion: Option<Completion>,
+    pub operation: Option<Operation>,
+    pub trespass: Option<Trespass>,
+}
+
+pub(crate) struct Witness {
+    pub counters: Counters,
+    pub explains: bool,
+    /// The last access that was denied, and to which QP.
+    denied: Cell<Option<(Qpn, Place, Denial)>>,
+    /// The request whose error completion comes next.
+    pub failing: Option<Operation>,
+    pub mishaps: Vec<Mishap>,
+    /// Why the packet that is being delivered was refused.
+    pub refusal: Option<Failure>,
+}
+
+impl Witness {
+    pub fn new(counters: Counters, explains: bool) -> Self {
+        let (denied, failing, mishaps, refusal) = Default::default();
+        Self { counters, explains, denied, failing, mishaps, refusal }
+    }
+
+    #[cold]
+    pub fn on_denial(&self, qp: Qpn, place: Place, denial: Denial) -> Denial {
+        self.denied.set(Some((qp, place, denial)));
+        denial
+    }
+
+    pub fn note(&self, qp: Qpn, sighting: Sighting) {
+        let (note, mut bytes) = (Note { qp, pid: std::process::id(), sighting }, [0; _]);
+        if postcard::to_slice(&note, &mut bytes).is_ok() {
+            self.counters.board.put_up(self.counters.slot.0, qp.get() as usize, &bytes);
+        }
+    }
+
+    /// What a QP of this host has last seen.
+    pub fn read(&self, qp: Qpn) -> Option<Note> {
+        let bytes = self.counters.board.read(Slot::of(qp).0, qp.get() as usize);
+        postcard::from_bytes(&bytes).ok().filter(|note: &Note| note.qp == qp && qp.get() != 0)
+    }
+
+    /// One of our QPs starts afresh.
+    pub fn withdraw(&self, qp: Qpn) {
+        if self.read(qp).is_some() {
+            self.counters.board.put_up(self.counters.slot.0, qp.get() as usize, &[0; _]);
+        }
+    }
+}
+
+impl Resources {
+    /// The access that has just been denied to a QP.
+    pub fn trespass(&self, qp: Qpn) -> Option<Trespass> {
+        let (_, place, denial) = self.witness.denied.get().filter(|denied| denied.0 == qp)?;
+        Some(Trespass::new(place, denial, &self.keys))
+    }
+
+    /// A QP has failed some work, or with no `completion` has refused a request.
+    #[cold]
+    pub fn on_failure(&mut self, ties: &Ties, failure: Failure, completion: Option<Completion>) {
+        let about_memory = matches!(failure, Failure::LocalMemory(_) | Failure::RequestAccess(_));
+        let trespass = self.trespass(ties.number).filter(|_| about_memory);
+        let witness = &mut self.witness;
+        let operation = witness.failing.take();
+        if failure != Failure::Flushed {
+            anyverbs_control::tally::add(
+                anyverbs_control::tally::Deed::ErrorCompletions,
+                completion.is_some().into(),
+            );
+            if operation.is_none() {
+                witness.refusal = Some(failure);
+                let sighting = match (failure, trespass) {
+                    (Failure::LocalMemory(_), Some(trespass)) => Sighting::Buffer(trespass),
+                    (_, Some(trespass)) => Sighting::Memory(trespass),
+                    (_, None) => Sighting::Refused(failure),
+                };
+                witness.note(ties.number, sighting);
+            }
+        }
+        if witness.explains {
+            witness.mishaps.push(Mishap { qp: ties.id, failure, completion, operation, trespass });
+            self.troubled = true;
+        }
+    }
+}

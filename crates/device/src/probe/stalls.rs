@@ -1,0 +1,134 @@
+//! Noticing queue pairs that get nowhere, and reporting what they wait for.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use anyverbs_transport::{ReceiveQueue, Waiting};
+use anyverbs_wire::Psn;
+
+use super::failures::its_peer;
+use crate::engine::Engine;
+use crate::objects::Queued;
+use crate::schedule::List;
+use crate::voice;
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// The looks, a period apart, that must find no progress.
+const STALLED: u8 = 3;
+/// A report names no more QPs than this, and no more requests of each.
+const MOST_QPS: usize = 8;
+const MOST_REQUESTS: usize = 4;
+
+/// A count of progress, and for how many looks it has stood still.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Stall<T = Psn>(Option<T>, u8);
+
+impl<T: PartialEq> Stall<T> {
+    /// Whether this look is the one that finds a stall. `None` is not waiting at all.
+    fn begins(&mut self, progress: Option<T>) -> bool {
+        let still = progress.is_some() && progress == self.0;
+        *self = Self(progress, if still { self.1.saturating_add(1) } else { 0 });
+        self.1 == STALLED
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Lookout {
+    next: Duration,
+    device: Stall<u64>,
+}
+
+impl Engine {
+    /// Looks for stalls if it is time to, and returns when it next will be.
+    pub fn look_for_stalls(&mut self, now: Duration) -> Option<Duration> {
+        if self.schedule.len(List::Timed) == 0 && !self.resources.witness.explains {
+            return None;
+        }
+        if now >= self.lookout.next {
+            self.lookout.next = now + PERIOD;
+            self.look();
+        }
+        Some(self.lookout.next)
+    }
+
+    #[cold]
+    fn look(&mut self) {
+        let mut stalled = Vec::new();
+        for (id, queued) in self.qps.table.iter_mut() {
+            if queued.stall.begins(queued.qp.waiting().map(|waiting| waiting.psn)) {
+                stalled.push(id);
+            }
+        }
+        let Some(trail) = self.links.trail() else {
+            for queued in stalled.into_iter().filter_map(|id| self.qps.table.find(id)) {
+                // A receiver that has taken messages before is just holding its sender back.
+                let held_back = queued.qp.waiting().is_some_and(|waiting| waiting.for_receive);
+                if !(held_back && queued.qp.has_been_answered()) {
+                    voice::say(self.awaited(queued));
+                }
+            }
+            return;
+        };
+        if self.lookout.device.begins(Some(trail.messages)) && !self.any_stalled_before() {
+            let idle = self
+                .qps
+                .table
+                .ids_where(|it| it.qp.waiting().is_none() && self.receives_of(it) > 0);
+            stalled.extend(idle);
+        }
+        if stalled.is_empty() {
+            return;
+        }
+        let mut report = format!(
+            "stall: pid {} has waiting QPs, and no progress for {STALLED} s",
+            std::process::id()
+        );
+        for queued in stalled.iter().take(MOST_QPS).filter_map(|&id| self.qps.table.find(id)) {
+            let (qp, receives) = (&queued.qp, self.receives_of(queued));
+            let (kind, state, requests) = (qp.kind(), qp.state(), qp.outstanding().len());
+            let _ = write!(report, "\n  {}", self.awaited(queued));
+            let _ = write!(
+                report,
+                "\n    {kind} in {state}; requests outstanding: {requests}; receives posted: {receives}"
+            );
+            for it in qp.outstanding().take(MOST_REQUESTS) {
+                let _ = write!(
+                    report,
+                    "\n    {} wr_id {} of {} bytes",
+                    it.operation.name(),
+                    it.id,
+                    it.length
+                );
+            }
+            trail.of(qp).for_each(|packet| _ = write!(report, "\n    {packet}"));
+        }
+        if stalled.len() > MOST_QPS {
+            let _ = write!(report, "\n  and {} more QPs", stalled.len() - MOST_QPS);
+        }
+        crate::report(report);
+    }
+
+    /// Whether a requester's own report has covered the silence already.
+    fn any_stalled_before(&self) -> bool {
+        self.qps.table.iter().any(|(_, queued)| queued.stall.1 > STALLED)
+    }
+
+    fn receives_of(&self, queued: &Queued) -> u32 {
+        let shared =
+            queued.ties.srq.and_then(|id| self.resources.srqs.find(id)).map(|it| &it.queue);
+        queued.qp.receive_queue().or(shared).map_or(0, ReceiveQueue::held)
+    }
+
+    fn awaited(&self, Queued { qp, .. }: &Queued) -> String {
+        match qp.waiting() {
+            Some(Waiting { for_receive: true, .. }) => {
+                format!("QP {} waits: {} has no receive posted", qp.number(), its_peer(qp))
+            }
+            Some(_) if qp.attributes().timeout == 0 => {
+                format!("{}. With timeout 0 it waits for ever", self.resources.witness.silence(qp))
+            }
+            Some(_) => self.resources.witness.silence(qp),
+            None => format!("QP {} waits for a message", qp.number()),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Lists such as `drop=1%,delay=200us`, and errors that point at the bad word.
+
+use std::fmt;
+
+use anyverbs_control::printable;
+
+/// Longer than any list that makes sense.
+const LONGEST: usize = 4096;
+
+/// What is wrong with a list. `Display` shows the list, with a mark under the word.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct SpecError {
+    option: &'static str,
+    /// The list before the word, the word, and the rest.
+    parts: Box<[String; 3]>,
+    complaint: String,
+}
+
+impl fmt::Display for SpecError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { option, parts, complaint } = self;
+        let [before, word, after] = &**parts;
+        let (gap, mark) = (before.chars().count(), "^".repeat(word.chars().count().max(1)));
+        write!(f, "{option}: \"{word}\" {complaint}\n  {before}{word}{after}\n  {:gap$}{mark}", "")
+    }
+}
+
+/// A word, which is a slice of its list, and the rest of a sentence about it.
+pub(super) struct Bad<'a>(pub &'a str, pub String);
+
+/// `value`, or the complaint that `word` is not what is `wanted`.
+pub(super) fn must_be<'a, T>(word: &'a str, wanted: &str, value: Option<T>) -> Result<T, Bad<'a>> {
+    value.ok_or_else(|| Bad(word, format!("is not {wanted}")))
+}
+
+/// The value that goes with a name, whatever its case.
+pub(super) fn one_of<'a, 'n, T>(
+    word: &'a str,
+    noun: &str,
+    choices: impl Iterator<Item = (&'n str, T)> + Clone,
+) -> Result<T, Bad<'a>> {
+    choices.clone().find(|(name, _)| name.eq_ignore_ascii_case(word)).map(|it| it.1).ok_or_else(
+        || {
+            let names: Vec<_> = choices.map(|(name, _)| name).collect();
+            Bad(word, format!("is not {noun}; use one of {}", names.join(", ")))
+        },
+    )
+}
+
+/// Passes each `name=value` of a list to `take`.
+pub(super) fn read<'a>(
+    option: &'static str,
+    list: &'a str,
+    mut take: impl FnMut(&'a str, &'a str) -> Result<(), Bad<'a>>,
+) -> Result<(), SpecError> {
+    let fail = |list: &str, Bad(word, complaint)| {
+        let (before, rest) = list.split_at(word.as_ptr().addr() - list.as_ptr().addr());
+        let parts = Box::new([before, word, &rest[word.len()..]].map(printable));
+        SpecError { option, parts, complaint }
+    };
+    if list.len() > LONGEST {
+        let start = &list[..list.char_indices().nth(20).map_or(0, |(at, _)| at)];
+        return Err(fail(start, Bad(start, format!("begins a list of over {LONGEST} bytes"))));
+    }
+    let mut items = list.split(',').map(str::trim).filter(|item| !item.is_empty());
+    let taken = items.try_for_each(|item| {
+        let (name, value) = must_be(item, "of the form NAME=VALUE", item.split_once('='))?;
+        take(name.trim(), value.trim())
+    });
+    taken.map_err(|bad| fail(list, bad))
+}

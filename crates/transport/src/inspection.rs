@@ -1,0 +1,114 @@
+//! What a queue pair is in the middle of, for those who have to explain it.
+
+use std::fmt;
+
+use anyverbs_wire::{AtomicOp, Psn, Trailer};
+
+use crate::timer::Wait;
+use crate::{Failure, Kind, Operation, Qp, ReceiveQueue, SendFlags, Sge, State, Status};
+
+/// A request that has been posted and has not completed.
+#[derive(Clone, Copy, Debug)]
+pub struct Outstanding<'a> {
+    /// The number that it was posted with.
+    pub id: u64,
+    /// What it does.
+    pub operation: Operation,
+    /// The length of its message.
+    pub length: u32,
+    /// Its registered memory.
+    pub sges: &'a [Sge],
+}
+
+/// What a requester waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Waiting {
+    /// The oldest PSN without an answer.
+    pub psn: Psn,
+    /// The peer has said that it has no receive, and nothing since.
+    pub for_receive: bool,
+}
+
+impl Qp {
+    /// Its requests, oldest first.
+    pub fn outstanding(&self) -> impl ExactSizeIterator<Item = Outstanding<'_>> {
+        self.sends.entries.iter().map(|wqe| Outstanding {
+            id: wqe.id,
+            operation: wqe.operation,
+            length: wqe.length,
+            sges: self.sends.buffer(wqe).sges,
+        })
+    }
+
+    /// Its own receive queue.
+    pub fn receive_queue(&self) -> Option<&ReceiveQueue> {
+        self.receives.as_ref()
+    }
+
+    /// The size of the receive that it took last.
+    pub fn last_receive_room(&self) -> u64 {
+        self.responder.receive.length
+    }
+
+    /// What it waits for, if anything.
+    pub fn waiting(&self) -> Option<Waiting> {
+        let requester = &self.requester;
+        (requester.timer.wait != Wait::Nothing)
+            .then_some(Waiting { psn: requester.unacked, for_receive: requester.turned_away })
+    }
+
+    /// Whether any request of its has ever been acknowledged.
+    pub fn has_been_answered(&self) -> bool {
+        self.requester.proven
+    }
+
+    /// Whether a request with these flags gives a completion.
+    pub fn signals(&self, flags: SendFlags) -> bool {
+        self.signal_all || flags.contains(SendFlags::SIGNALED)
+    }
+
+    /// Makes the request that has just been posted fail, when its turn comes.
+    pub fn doom_newest(&mut self, status: Status) {
+        if let Some(wqe) = self.sends.entries.back_mut() {
+            wqe.failure = Some(Failure::Injected(status));
+        }
+    }
+}
+
+impl Operation {
+    /// Its name in the specification.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Send(Trailer::None) => "SEND",
+            Self::Send(Trailer::Immediate(_)) => "SEND_WITH_IMM",
+            Self::Send(Trailer::Invalidate(_)) => "SEND_WITH_INV",
+            Self::Write(_, None) => "WRITE",
+            Self::Write(_, Some(_)) => "WRITE_WITH_IMM",
+            Self::Read(_) => "READ",
+            Self::Atomic(_, AtomicOp::FetchAdd(_)) => "FETCH_AND_ADD",
+            Self::Atomic(..) => "CMP_AND_SWP",
+            Self::AtomicWrite(_) => "ATOMIC_WRITE",
+            Self::Flush { .. } => "FLUSH",
+            Self::Bind(_) => "BIND_MW",
+            Self::Invalidate(_) => "LOCAL_INV",
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][*self as usize])
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Rc => "RC",
+            Self::Uc => "UC",
+            Self::Ud => "UD",
+            Self::XrcSend => "XRC_SEND",
+            Self::XrcReceive => "XRC_RECV",
+        })
+    }
+}
