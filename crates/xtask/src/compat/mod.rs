@@ -10,7 +10,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use anyverbs_rig::{Link, Stage};
+use anyverbs_rig::{Link, Stage, Turn};
 
 use self::rows::{ROWS, Row};
 use crate::{cargo, shell};
@@ -51,6 +51,7 @@ pub fn run(options: Options) -> Result<()> {
 }
 
 fn print_table(rows: &[&Row], folder: &Path) -> Result<()> {
+    let _turn = Turn::take()?;
     println!("| Program | Version | Command | One host | Two namespaces |\n|---|---|---|---|---|");
     // A row that fails does not cost the others their result.
     let mut failed = 0;

@@ -104,10 +104,12 @@ pub fn client(bindings: &str, folder: &Path) -> Built {
     let cargo = |action| {
         let mut command = cargo::command();
         command.args([action, "--quiet", "--locked", "--manifest-path"]);
-        command.arg(source("clients/Cargo.toml"));
+        command.arg(source("clients/Cargo.toml")).env("CMAKE", source("clients/cmake"));
         command
     };
-    shell::run(cargo("build").args(["--bin", &program, "--target-dir"]).arg(&target))?;
+    shell::run(
+        cargo("build").args(["--workspace", "--bin", &program, "--target-dir"]).arg(&target),
+    )?;
     fs::copy(target.join("debug").join(&program), folder.join(&program))?;
     let id = String::from_utf8(cargo("pkgid").arg(bindings).output()?.stdout)?;
     Ok(Some(id.trim().rsplit_once('@').context("cargo gave no version")?.1.into()))

@@ -129,6 +129,11 @@ macro_rules! ucx {
     };
 }
 
+const fn mpi(command: &'static str) -> Row {
+    let (prints, traffic) = (("of 4 passed", 4), Bytes(12 * MIB));
+    Row { software: &MPI, command, how: How::Ranks, prints, traffic }
+}
+
 const fn libfabric(command: &'static str) -> Row {
     let how = How::Mirrored(Port::Tcp(47592));
     Row { software: &LIBFABRIC, command, how, prints: ("=100 ", 1), traffic: Bytes(2 * 100 * 512) }
@@ -191,14 +196,17 @@ pub const ROWS: &[Row] = &[
     ucx!(UCX "ucx_perftest", "ud_verbs", "ucp_put_bw", 65536),
     ucx!(UCX "ucx_perftest", "ud_verbs", "ucp_get", 65536),
     ucx!(UCX "ucx_perftest", "ud_verbs", "ucp_fadd", 8),
-    Row {
-        software: &MPI,
-        command: "mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml ucx --mca osc ucx --mca btl self \
-            --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self ./mpi",
-        how: How::Ranks, prints: ("of 4 passed", 4), traffic: Bytes(12 * MIB),
-    },
+    ucx!(
+        UCX "UCX_NET_DEVICES=mlx5_0:1,mlx5_1:1 UCX_IB_GID_INDEX=3 \
+            ./anyverbs run --device-name mlx5_0 --devices 2 --gid-index 3 -- ucx_perftest",
+        "rc", "tag_bw", 65536
+    ),
+    mpi("mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml ucx --mca osc ucx --mca btl self \
+        --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self ./mpi"),
+    mpi("mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml cm --mca mtl ofi --mca osc pt2pt \
+        --mca btl self --mca mtl_ofi_provider_include verbs ./mpi"),
     libfabric("fi_pingpong -p verbs -e msg -I 100 -S 512 -c S"),
-    libfabric("fi_pingpong -p verbs;ofi_rxm -e rdm -I 100 -S 512 -c S"),
+    libfabric("fi_pingpong -p verbs -e rdm -I 100 -S 512 -c S"),
     libfabric("fi_pingpong -p verbs -e dgram -I 100 -S 512 -c S"),
     fio!("write"),
     fio!("read"),
