@@ -84,6 +84,18 @@ fn the_callers_preloaded_library_stays() -> Result<()> {
     transfers_under(&hosts, preloading(Cmd::new(hosts.stage.compile(source("transfer"))?)))
 }
 
+#[test]
+fn a_real_devices_files_are_hidden_until_the_library_is_left_out() -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
+    let card =
+        r#"mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/mlx5_7; exec "$@""#;
+    let machine = Cmd::line("unshare --mount sh -ec").args([card, "sh"]);
+    let list = "ls /sys/class/infiniband; env -u LD_PRELOAD ls /sys/class/infiniband";
+    let output = hosts.server.on_device(Cmd::line("sh -c").arg(list)).within(machine).run()?;
+    assert_eq!(output.stdout, "anyverbs0\nmlx5_7\n");
+    Ok(())
+}
+
 /// A program that prints `ran`.
 fn trivial(stage: &Stage, name: &str, flags: &str) -> Result<PathBuf> {
     let (source, program) = (stage.path().join("trivial.c"), stage.path().join(name));
