@@ -66,6 +66,34 @@ std::arch::global_asm!(
     9:  mov eax, 1
         ret
 
+    // For more than 136 bytes. The stores are aligned, but for the first 32 bytes and the last 72.
+    .p2align 6
+    anyverbs_entry anyverbs_guarded_copy_wide
+        lea r9, [rdi + rdx - 8]
+        mov r8, [rsi + rdx - 8]
+        vmovups ymm0, [rsi]
+        vmovups [rdi], ymm0
+        sub rsi, rdi
+        add rdi, 32
+        and rdi, -32
+        lea rcx, [r9 - 64]
+    2:  prefetcht0 [rsi + rdi + 1024]
+        vmovups ymm0, [rsi + rdi]
+        vmovups ymm1, [rsi + rdi + 32]
+        vmovaps [rdi], ymm0
+        vmovaps [rdi + 32], ymm1
+        add rdi, 64
+        cmp rdi, rcx
+        jb 2b
+        vmovups ymm0, [rsi + rcx]
+        vmovups ymm1, [rsi + rcx + 32]
+        vmovups [rcx], ymm0
+        vmovups [rcx + 32], ymm1
+        vzeroupper
+        mov [r9], r8
+        mov eax, 1
+        ret
+
     anyverbs_entry anyverbs_guarded_fetch_add
         lock xadd [rdi], rsi
         mov [rdx], rsi
@@ -89,7 +117,9 @@ std::arch::global_asm!(
 
 unsafe extern "C" {
     #[link_name = "anyverbs_guarded_copy"]
-    pub fn copy(to: *mut u8, from: *const u8, length: usize) -> bool;
+    fn copy_narrow(to: *mut u8, from: *const u8, length: usize) -> bool;
+    #[link_name = "anyverbs_guarded_copy_wide"]
+    fn copy_wide(to: *mut u8, from: *const u8, length: usize) -> bool;
     #[link_name = "anyverbs_guarded_fetch_add"]
     pub fn fetch_add(at: *mut u64, add: u64, old: &mut u64) -> bool;
     #[link_name = "anyverbs_guarded_compare_swap"]
@@ -97,9 +127,29 @@ unsafe extern "C" {
     fn anyverbs_guarded_fault();
 }
 
+/// Copies, with the last eight bytes last and in one store, or returns false after a fault.
+///
+/// Into memory that another core has last read, vector stores are up to half again as fast as
+/// `rep movsb`.
+///
+/// # Safety
+/// The ranges must not overlap, and the program must allow the accesses where they do not fault.
+#[inline(always)]
+pub unsafe fn copy(to: *mut u8, from: *const u8, length: usize) -> bool {
+    // SAFETY: the caller's promise, and the wide routine's conditions are checked.
+    unsafe {
+        if length > 512 && std::arch::is_x86_feature_detected!("avx") {
+            copy_wide(to, from, length)
+        } else {
+            copy_narrow(to, from, length)
+        }
+    }
+}
+
 /// If the thread faulted in a guarded routine, makes that routine fail and returns true.
 pub fn recover(context: &mut libc::ucontext_t) -> bool {
-    let (start, exit) = (copy as *const () as i64, anyverbs_guarded_fault as *const () as i64);
+    let (start, exit) =
+        (copy_narrow as *const () as i64, anyverbs_guarded_fault as *const () as i64);
     let counter = &mut context.uc_mcontext.gregs[libc::REG_RIP as usize];
     let guarded = (start..exit).contains(counter);
     if guarded {

@@ -9,13 +9,13 @@ use rustix::mm::{MprotectFlags, mprotect};
 #[test]
 fn a_copy_of_any_length_moves_exactly_its_bytes() {
     let source: Vec<u8> = (0..1200u32).map(|n| (n % 251 + 1) as u8).collect();
-    for length in 0..1100 {
+    for (length, at) in (0..1100).flat_map(|length| [0, 3, 31].map(|at| (length, at))) {
         let region = Region::allocate(1200).unwrap();
-        region.write(3, &source[..length]).unwrap();
+        region.write(at as u64, &source[..length]).unwrap();
         let mut whole = [0xFF; 1200];
         region.read(0, &mut whole).unwrap();
-        assert_eq!(whole[3..3 + length], source[..length]);
-        assert!(whole[..3].iter().chain(&whole[3 + length..]).all(|&byte| byte == 0), "{length}");
+        assert_eq!(whole[at..at + length], source[..length]);
+        assert!(whole[..at].iter().chain(&whole[at + length..]).all(|&byte| byte == 0), "{length}");
     }
 }
 
