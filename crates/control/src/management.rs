@@ -1,5 +1,6 @@
 //! Calls about management datagrams and the virtual InfiniBand subnet, which live in the daemon.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -110,11 +111,11 @@ impl Arrival {
     pub const LEN: usize = 64;
 
     /// Adds it and its message to a stream.
-    pub fn write(&self, message: &[u8], stream: &mut impl Extend<u8>) {
+    pub fn write(&self, message: &[u8], stream: &mut VecDeque<u8>) {
         let mut head = [0; Self::LEN];
         postcard::to_slice(self, &mut head).expect("its longest form is shorter");
-        let padding = std::iter::repeat_n(0, Mad::LEN.saturating_sub(message.len()));
-        stream.extend(head.into_iter().chain(message.iter().copied()).chain(padding));
+        let padding = &[0; Mad::LEN][message.len().min(Mad::LEN)..];
+        [&head, message, padding].into_iter().for_each(|part| stream.extend(part));
     }
 
     /// Reads it.

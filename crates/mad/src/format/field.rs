@@ -23,11 +23,14 @@ pub(crate) const fn bytes(byte: usize, count: usize) -> Place {
     bits(byte, 0, count * 8)
 }
 
+// Places are constants, so that inlining makes each access a load or a store.
 impl Place {
+    #[inline(always)]
     fn span(self) -> Range<usize> {
         self.start / 8..(self.start + self.width).div_ceil(8)
     }
 
+    #[inline(always)]
     fn bits_after(self) -> usize {
         self.span().end * 8 - self.start - self.width
     }
@@ -37,12 +40,14 @@ impl Place {
         u64::MAX >> (64 - self.width)
     }
 
+    #[inline(always)]
     pub fn get(self, data: &[u8]) -> u64 {
         let word = data[self.span()].iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
         word >> self.bits_after() & self.mask()
     }
 
     /// The field must still be zero.
+    #[inline(always)]
     pub fn put(self, data: &mut [u8], value: u64) {
         let word = (value & self.mask()) << self.bits_after();
         for (byte, part) in data[self.span()].iter_mut().rev().zip(word.to_le_bytes()) {
@@ -81,11 +86,13 @@ impl Field for Gid {
 macro_rules! numbers {
     ($($type:ty: |$number:ident| $read:expr, |$value:ident| $write:expr;)*) => {$(
         impl Field for $type {
+            #[inline(always)]
             fn read(data: &[u8], place: Place) -> Result<Self, Malformed> {
                 let $number = place.get(data);
                 $read
             }
 
+            #[inline(always)]
             fn write(&self, data: &mut [u8], place: Place) {
                 let $value = *self;
                 place.put(data, $write);
