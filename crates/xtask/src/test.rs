@@ -1,6 +1,7 @@
 //! `cargo xtask test`: everything that the tests need, and then the tests.
 
 use std::ffi::OsString;
+use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use anyverbs_rig::{Lab, ceph};
@@ -33,23 +34,38 @@ const PACKAGES: &[&str] = &[
 const SUDO_RUNNER: &str = r#"target.'cfg(unix)'.runner = ["sudo", "--"]"#;
 
 pub fn run(args: &[OsString]) -> Result<()> {
-    packages::install(&[packages::RIG, ceph::PACKAGES, PACKAGES].concat())?;
-    prepare_guest()?;
+    // Compiling needs no package, so it goes on while they are downloaded.
+    let mut build =
+        cargo_test(args, &["--no-run"]).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    let prepared = packages::install(&[packages::RIG, ceph::PACKAGES, PACKAGES].concat())
+        .and_then(|()| prepare_guest());
+    eprintln!("xtask: compiling the tests");
+    // If it has failed, the next call says why.
+    build.wait()?;
+    prepared?;
 
+    if !shell::is_root() {
+        eprintln!("xtask: the tests make network namespaces, so they run with sudo");
+    }
+    shell::run(&mut cargo_test(args, &["--no-fail-fast"]))
+}
+
+/// The preload library, where all data moves, is optimised whatever the profile.
+fn cargo_test(args: &[OsString], options: &[&str]) -> Command {
     let mut cargo = cargo::command();
-    cargo.args(["test", "--release"]);
+    cargo.arg("test").args(options);
     // Beside `--workspace`, cargo would ignore a choice of packages.
     if !names_a_package(args) {
         cargo.arg("--workspace");
     }
     if !shell::is_root() {
-        eprintln!("xtask: the tests make network namespaces, so they run with sudo");
         cargo.args(["--config", SUDO_RUNNER]);
     }
-    shell::run(cargo.args(args))
+    cargo.args(args);
+    cargo
 }
 
-pub fn prepare_guest() -> Result<()> {
+fn prepare_guest() -> Result<()> {
     // Asked as root, because the cache that the tests will use is root's.
     let is_ready = r#"test -f "${XDG_CACHE_HOME:-$HOME/.cache}/kernel-peer/initramfs""#;
     if shell::succeeds(shell::as_root("sh").args(["-c", is_ready]))? {
