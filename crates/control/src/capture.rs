@@ -111,8 +111,8 @@ fn writer() -> io::Result<PcapWriter<Vec<u8>>> {
 fn open_file(options: &mut std::fs::OpenOptions, path: &Path) -> io::Result<File> {
     use std::os::unix::fs::FileTypeExt;
     let file = options.custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
-    match file.metadata()?.file_type().is_fifo() {
-        true => Err(io::Error::other("it is a pipe, and a capture needs a file")),
+    match file.metadata()?.file_type().is_fifo() || io::IsTerminal::is_terminal(&file) {
+        true => Err(io::Error::other("it is a pipe or a terminal, and a capture needs a file")),
         false => Ok(file),
     }
 }

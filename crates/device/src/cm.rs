@@ -132,7 +132,8 @@ impl CmChannel {
         match self.device.call_on(line, Request::NextEvent(self.id), Some(self.id))? {
             (Answer::Event(event), _) => {
                 let view = event.as_ref().and_then(|event| line.views.get(&event.id));
-                Ok(event.zip(view.map(|(_, view)| view.clone())))
+                let taken = event.zip(view.map(|(_, view)| view.clone()));
+                Ok(taken.inspect(|(event, view)| crate::probe::explain_event(event, view)))
             }
             _ => Err(Error::Fatal),
         }

@@ -12,7 +12,7 @@ use anyverbs_wire::{Mtu, Qpn};
 use crate::Probes;
 use crate::attention::Attention;
 use crate::delivery::deliver;
-use crate::links::{Links, Origin, Wires};
+use crate::links::{Haste, Links, Origin, Wires};
 use crate::objects::{AsyncEvent, EventKind, QpId, Qps, Queued, Resources};
 use crate::probe::Lookout;
 use crate::schedule::{List, Schedule};
@@ -105,7 +105,7 @@ impl Engine {
     #[inline(always)]
     pub fn pass(&mut self, driver: Driver) -> bool {
         let Self { qps, resources, schedule, links, .. } = self;
-        let mut moved = links.release(false);
+        let mut moved = links.release(Haste::None);
         moved |= links.wires.shm.receive(
             driver == Driver::Watch,
             #[inline(always)]
@@ -181,10 +181,16 @@ impl Engine {
     }
 
     /// Sends all that peers are owed, before a QP stops or the process leaves.
-    pub fn part(&mut self) {
+    pub fn part(&mut self, haste: Haste) {
         self.pay_acks();
-        self.links.release(true);
+        self.links.release(haste);
         self.links.udp.flush();
+    }
+
+    /// [`part`](Self::part), for one QP.
+    pub fn part_with(&mut self, id: QpId) {
+        let peer = self.qps.table.find(id).map(|queued| queued.qp.attributes().dest);
+        self.part(peer.map_or(Haste::None, Haste::AnswersTo));
     }
 
     /// Whether something that has been posted waits for its channel to be made.
@@ -363,7 +369,7 @@ impl Engine {
         if std::mem::replace(&mut self.failed, true) {
             return;
         }
-        self.part();
+        self.part(Haste::All);
         self.links.udp.close();
         self.stop_all(self.qps.table.ids_where(|_| true), None);
         for (_, events) in self.resources.sessions.iter() {

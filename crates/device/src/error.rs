@@ -46,8 +46,8 @@ pub enum Error {
     Fatal,
     #[error("`anyverbs fault` has taken the port down")]
     PortDown,
-    #[error("--fault has chosen call {0} of this verb to fail")]
-    Injected(u64, i32),
+    #[error("--fault has chosen call {1} of {verb} to fail", verb = <&str>::from(.0))]
+    Injected(crate::Verb, u64, i32),
     #[error("it would lock {0} bytes of memory in all, and --limit memlock allows {1}")]
     Memlock(u64, u64),
     #[error("the object was made before this process was forked; make a new one")]
@@ -143,7 +143,7 @@ impl Error {
             | Self::Exhausted(..)
             | Self::Memlock(..)
             | Self::Post(PostError::Full | PostError::Clogged(_)) => Errno::NOMEM,
-            Self::Injected(_, errno) => return *errno,
+            Self::Injected(.., errno) => return *errno,
             Self::PortDown => Errno::NETDOWN,
             Self::Refused(_) => Errno::ADDRINUSE,
             Self::Fatal | Self::Inherited => Errno::IO,

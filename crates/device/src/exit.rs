@@ -51,7 +51,7 @@ impl Shared {
     pub fn leave(&self) {
         self.linger();
         if let Some(mut engine) = briefly(&self.engine) {
-            engine.part();
+            engine.part(crate::links::Haste::All);
             engine.tally();
             engine.resources.warn_of_leaks("at exit", |_| true);
         }

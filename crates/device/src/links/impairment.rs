@@ -25,6 +25,16 @@ pub(super) struct Parcel {
     pub spoilt: bool,
 }
 
+/// The packets that cannot wait for their time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Haste {
+    None,
+    /// Their QP is stopping, and the news of that must not overtake them.
+    AnswersTo(Qpn),
+    /// The process is leaving.
+    All,
+}
+
 pub(super) struct Line {
     terms: Impairment,
     /// For requests and for responses. How many ACKs there are depends on timing, and must not
@@ -104,11 +114,23 @@ impl Line {
             .min()
     }
 
-    /// Everything, at once: the process or a QP is leaving. A lost last ACK comes after all, since
-    /// nobody would be there to repeat it, and a correct peer would fail by chance.
-    pub fn drain(&mut self) -> impl Iterator<Item = Parcel> {
-        let queued = self.queue.drain(..).chain(self.overtaken.take()).map(|(_, parcel)| parcel);
-        queued.chain(self.lost_acks.drain().map(|(_, parcel)| parcel))
+    /// Takes packets before their time. A lost last ACK comes after all, since nobody would be
+    /// there to repeat it, and a correct peer would fail by chance.
+    pub fn hasten(&mut self, haste: Haste) -> Vec<Parcel> {
+        let hurried = |Parcel { header, .. }: &Parcel| match haste {
+            Haste::None => false,
+            Haste::AnswersTo(peer) => header.dest == peer && header.body.is_response(),
+            Haste::All => true,
+        };
+        if haste == Haste::None {
+            return Vec::new();
+        }
+        let (mut taken, kept) =
+            self.queue.drain(..).partition::<VecDeque<_>, _>(|it| hurried(&it.1));
+        self.queue = kept;
+        taken.extend(self.overtaken.take_if(|(_, parcel)| hurried(parcel)));
+        let lost = self.lost_acks.extract_if(|_, parcel| hurried(parcel));
+        taken.into_iter().map(|(_, parcel)| parcel).chain(lost.map(|(_, parcel)| parcel)).collect()
     }
 }
 

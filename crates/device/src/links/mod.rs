@@ -14,6 +14,7 @@ use anyverbs_transport::{Carriage, Fill, Frame, Link, Route, Unsent, limits};
 use anyverbs_wire::{Qpn, Reth};
 
 pub(crate) use gate::Gate;
+pub(crate) use impairment::Haste;
 pub(crate) use shm::{Delivery, Shm};
 pub(crate) use tap::{Recorder, Tap};
 pub(crate) use udp::Udp;
@@ -78,10 +79,10 @@ impl Links {
         self.turn = TURN;
     }
 
-    /// Sends what the tap has held back until now, or `all`, and says whether there was any.
+    /// Sends what the tap has held back until now, or is in `haste`, and says whether there was any.
     #[inline(always)]
-    pub fn release(&mut self, all: bool) -> bool {
-        self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.wires, all))
+    pub fn release(&mut self, haste: Haste) -> bool {
+        self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.wires, haste))
     }
 
     pub fn trail(&self) -> Option<&trail::Trail> {

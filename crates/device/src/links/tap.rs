@@ -13,7 +13,7 @@ use anyverbs_transport::{Discard, Fill, Frame, Packet, Route, Unsent};
 use anyverbs_wire::{Gid, Grh, Header, Mtu};
 
 use super::Wires;
-use super::impairment::{Line, Parcel};
+use super::impairment::{Haste, Line, Parcel};
 use super::trail::{Direction, Trail};
 use crate::Probes;
 use crate::settings::Impairment;
@@ -94,6 +94,15 @@ impl Tap {
         self.down || self.cuts.contains(&Cut::between(source.ip(), dest.ip()))
     }
 
+    /// What has been done on purpose to the packets along a route.
+    pub fn handicap(&self, route: &Route) -> Option<&'static str> {
+        match self.is_cut(route.source, route.dest) {
+            true if self.down => Some("`anyverbs fault` has taken the port down"),
+            true => Some("`anyverbs fault` has cut the path"),
+            false => self.is_lossy().then_some("--fault loses or delays its packets"),
+        }
+    }
+
     #[inline(never)]
     pub(super) fn send(
         &mut self,
@@ -126,7 +135,7 @@ impl Tap {
                         self.counters.dropped(Discard::ByFault);
                     }
                 }
-                self.release(wires, false);
+                self.release(wires, Haste::None);
                 Ok(())
             }
         };
@@ -179,14 +188,12 @@ impl Tap {
         sent
     }
 
-    /// Sends the packets whose time has come, or `all`, and says whether any left.
-    pub(super) fn release(&mut self, wires: &mut Wires, all: bool) -> bool {
+    /// Sends the packets whose time has come, and those that are in `haste`, and says whether any left.
+    pub(super) fn release(&mut self, wires: &mut Wires, haste: Haste) -> bool {
         let Some(line) = &mut self.line else { return false };
         let (now, mut due) = (self.epoch.elapsed(), std::mem::take(&mut self.waiting));
-        match all {
-            true => due.extend(line.drain()),
-            false => due.extend(std::iter::from_fn(|| line.take(now))),
-        }
+        due.extend(std::iter::from_fn(|| line.take(now)));
+        due.extend(line.hasten(haste));
         let (before, mut full) = (due.len(), [false; 256]);
         due.retain(|Parcel { header, route, mtu, payload, spoilt }| {
             let frame = Frame { header: *header, route, length: payload.len(), mtu: *mtu };

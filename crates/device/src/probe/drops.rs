@@ -1,11 +1,14 @@
 //! Packets that a queue pair has turned away: noting why, and saying so where nothing else will.
 
 use anyverbs_transport::{Access, Discard, Failure, Kind, Packet, Qp, State};
-use anyverbs_wire::{Body, Service};
+use anyverbs_wire::{Body, Psn, Service};
 
-use super::sighting::Sighting;
+use super::sighting::{Note, Sighting};
 use crate::objects::{Qps, Resources};
 use crate::voice;
+
+/// A packet that is ahead by less than this may just follow a lost one.
+const FLIGHT: u32 = 4096;
 
 #[cold]
 pub(crate) fn on_drop(
@@ -25,8 +28,13 @@ pub(crate) fn on_drop(
     let sighting =
         qp.map_or(Some(Sighting::NoQp), |qp| sighting(qp, resources, packet, reason, refusal));
     let (Some(sighting), witness) = (sighting, &resources.witness) else { return };
-    let aftermath = matches!(sighting, Sighting::NoQp | Sighting::State(State::Error));
-    if aftermath && witness.read(number).is_some_and(|note| note.sighting.is_refusal()) {
+    // The packets behind one that was turned away must not hide its reason.
+    let aftermath = |note: Note| match sighting {
+        Sighting::NoQp | Sighting::State(State::Error) => note.sighting.is_refusal(),
+        Sighting::Psn { .. } => note.sighting == Sighting::NoReceive,
+        _ => false,
+    };
+    if witness.read(number).is_some_and(aftermath) {
         return;
     }
     witness.note(number, sighting);
@@ -35,7 +43,8 @@ pub(crate) fn on_drop(
     // A completion or an event tells of these, or the sender just tries again.
     let told = refusal.is_some() || (reliable && sighting == Sighting::NoReceive);
     let unnoticed = matches!(sighting, Sighting::Qkey { .. }) || sighting.is_refusal();
-    if !told && (witness.explains || unnoticed) {
+    let loss = matches!(sighting, Sighting::Psn { expected, got } if Psn::new(got).since(Psn::new(expected)) < FLIGHT);
+    if !told && !loss && (witness.explains || unnoticed) {
         let sender = match (packet.header.service, packet.grh) {
             (Service::Ud { source, .. }, _) => format!(" from QP {source}"),
             (_, Some(grh)) => format!(" from {}", grh.source),

@@ -4,6 +4,7 @@ use anyverbs_transport::{Failure, Kind, Operation, Qp, Remote, STATUS_NAMES};
 
 use super::sighting::{Mishap, Note, Sighting, Witness};
 use crate::engine::Engine;
+use crate::links::Links;
 use crate::voice;
 
 impl Engine {
@@ -12,7 +13,8 @@ impl Engine {
             let Some(qp) = self.qps.table.find(mishap.qp).map(|queued| &queued.qp) else {
                 continue;
             };
-            let (number, cause) = (qp.number(), self.resources.witness.cause(qp, &mishap));
+            let (number, cause) =
+                (qp.number(), self.resources.witness.cause(qp, &mishap, &self.links));
             let Some(completion) = mishap.completion else {
                 voice::say(format_args!(
                     "QP {number} has stopped over its peer's request: {cause}"
@@ -58,31 +60,34 @@ impl Witness {
     }
 
     /// Why a QP's requests go unanswered.
-    pub(super) fn silence(&self, qp: &Qp) -> String {
-        let explains = |note: &Note| match note.sighting {
-            Sighting::Psn { .. } => !qp.has_been_answered(),
-            Sighting::NoReceive => false,
-            _ => true,
-        };
-        let (number, peer) = (qp.number(), its_peer(qp));
-        match self.peers_note(qp).filter(explains) {
-            Some(note) => {
-                format!("QP {number} gets no answer: {peer} {}", note.sighting.predicate())
+    pub(super) fn silence(&self, qp: &Qp, links: &Links) -> String {
+        let (number, peer, attributes) = (qp.number(), its_peer(qp), qp.attributes());
+        let seen = self.peers_note(qp).and_then(|note| match note.sighting {
+            Sighting::Psn { expected, .. } => {
+                let got = attributes.send_psn.get();
+                (got != expected && !qp.has_been_answered())
+                    .then_some(Sighting::Psn { expected, got })
             }
-            None if qp.has_been_answered() => format!(
+            Sighting::NoReceive => None,
+            other => Some(other),
+        });
+        match (seen, links.tap.as_ref().and_then(|tap| tap.handicap(&attributes.route))) {
+            (Some(seen), _) => format!("QP {number} gets no answer: {peer} {}", seen.predicate()),
+            (_, Some(handicap)) => format!("QP {number} gets no answer from {peer}: {handicap}"),
+            _ if qp.has_been_answered() => format!(
                 "QP {number} gets no answer any more: {peer} is stopped or cut off, or every packet is lost"
             ),
-            None if qp.attributes().route.local => format!(
+            _ if attributes.route.local => format!(
                 "QP {number} gets no answer: {peer} is stopped, cut off, or sends its answers elsewhere; check the dest_qp_num that it was given"
             ),
-            None => format!(
+            _ => format!(
                 "QP {number} gets no answer from {peer}; check its state, the QP numbers, PSNs and GID index at both ends, and the path (`anyverbs ping {}`)",
                 qp.attributes().route.dest.ip()
             ),
         }
     }
 
-    fn cause(&self, qp: &Qp, mishap: &Mishap) -> String {
+    fn cause(&self, qp: &Qp, mishap: &Mishap, links: &Links) -> String {
         let &Mishap { failure, operation, trespass, completion, .. } = mishap;
         let (peer, length) = (its_peer(qp), completion.map_or(0, |it| it.length));
         let refusal = |note: &Note| note.sighting.is_refusal();
@@ -105,7 +110,11 @@ impl Witness {
                 "a datagram of {length} bytes is longer than the MTU, {}",
                 qp.attributes().mtu.bytes()
             ),
-            (Failure::NoAnswer, _) => self.silence(qp),
+            (Failure::NoAnswer, _) => self.silence(qp, links),
+            (Failure::BadResponse, _) if matches!(operation, Some(Operation::Read(_))) => format!(
+                "{failure}; set the same path_mtu at both ends, here {}",
+                qp.attributes().mtu.bytes()
+            ),
             (Failure::PeerGone, _) => {
                 format!("no process has {peer}; it has ended, or dest_qp_num is wrong")
             }

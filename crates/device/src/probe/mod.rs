@@ -3,6 +3,7 @@
 //! The [`Witness`] is always there, and is reached only on the paths of errors. The [`Probe`] is
 //! there when asked for, and costs the data path one untaken branch otherwise.
 
+mod connections;
 mod drops;
 mod failures;
 mod leaks;
@@ -11,11 +12,13 @@ mod sighting;
 mod stalls;
 mod trespass;
 
+use anyverbs_control::tally;
 use anyverbs_transport::{Qp, Request, Status};
 use strum::VariantArray;
 
 use crate::objects::{Resources, Ties};
 use crate::{Error, Probes, Verb};
+pub(crate) use connections::explain_event;
 pub(crate) use drops::on_drop;
 pub(crate) use leaks::Object;
 pub(crate) use sanitizer::Sanitizer;
@@ -29,11 +32,14 @@ pub(crate) struct Probe {
     requests: u64,
     failing_requests: Vec<(u64, Status)>,
     pub sanitizer: Option<Sanitizer>,
+    /// Polls that are still to bring the tally up to date. Later the thread alone does.
+    pub prompt_tallies: u32,
 }
 
 impl Probe {
     pub fn new(Probes { check, faults, .. }: &Probes) -> Option<Box<Self>> {
-        let wanted = *check || !faults.calls.is_empty() || !faults.requests.is_empty();
+        let wanted =
+            *check || !faults.calls.is_empty() || !faults.requests.is_empty() || tally::is_kept();
         wanted.then(|| {
             Box::new(Self {
                 calls: [0; _],
@@ -41,6 +47,7 @@ impl Probe {
                 requests: 0,
                 failing_requests: faults.requests.clone(),
                 sanitizer: check.then(Sanitizer::default),
+                prompt_tallies: 1000,
             })
         })
     }
@@ -51,7 +58,7 @@ impl Probe {
         let count = &mut self.calls[verb as usize];
         *count += 1;
         match self.failing_calls.iter().find(|&&(which, nth, _)| (which, nth) == (verb, *count)) {
-            Some(&(_, nth, errno)) => Err(Error::Injected(nth, errno)),
+            Some(&(_, nth, errno)) => Err(Error::Injected(verb, nth, errno)),
             None => Ok(()),
         }
     }

@@ -113,8 +113,11 @@ impl Sanitizer {
     /// Looks at the queues of which every entry gives a completion.
     pub fn on_new_qp(&self, resources: &Resources, qp: &Qp, ties: &Ties, capacity: &Capacity) {
         let send_cq = ties.send_cq.filter(|_| qp.signals(SendFlags::empty()));
-        let queues =
-            [("send", capacity.sends, send_cq), ("receive", capacity.receives, ties.receive_cq)];
+        let shared = ties.srq.and_then(|id| resources.srqs.find(id)).map(|srq| srq.queue.depth());
+        let queues = [
+            ("send", capacity.sends, send_cq),
+            ("receive", shared.unwrap_or(capacity.receives), ties.receive_cq),
+        ];
         for (name, depth, cq) in queues {
             if let Some(cq) = cq
                 .and_then(|id| resources.cqs.find(id))
@@ -160,7 +163,7 @@ impl Sanitizer {
         self.srqs.entry(srq.0).or_default().push_back(Self::receive(id, sges, None));
     }
 
-    /// Something has come from another process. It may land in a send buffer, or tell the program
+    /// A receive has been polled, or another process has sent something. That may land in a send buffer, or tell the program
     /// that its messages have arrived, so a change after this proves nothing.
     pub fn on_news(&mut self, resources: &Resources) {
         for id in self.summed.drain(..) {
@@ -174,6 +177,7 @@ impl Sanitizer {
         let Some(queued) = qps.table.find(entry.qp) else { return };
         let (ties, completion) = (&queued.ties, &entry.completion);
         let ended: Vec<_> = if completion.work.is_receive() {
+            self.on_news(resources);
             let queue = match ties.srq.or(ties.xrc.map(|(srq, _)| srq)) {
                 Some(srq) => self.srqs.entry(srq.0).or_default(),
                 None => &mut self.book(ties).receives,
@@ -229,6 +233,13 @@ impl Sanitizer {
                 posted.blame("an SRQ", &misuse);
             }
         }
+    }
+
+    /// A QP is destroyed. Requests that it has not finished were still the device's.
+    pub fn on_abandoned(&mut self, resources: &Resources, qp: &Qp, ties: &Ties) {
+        let Book { owner, sends, .. } = self.book(ties);
+        let unfinished = sends.iter_mut().rev().take(qp.outstanding().len());
+        unfinished.for_each(|posted| posted.verify(resources, *owner));
     }
 
     /// A queue is gone, or has been reset.

@@ -125,9 +125,12 @@ impl Engine {
                 format!("QP {} waits: {} has no receive posted", qp.number(), its_peer(qp))
             }
             Some(_) if qp.attributes().timeout == 0 => {
-                format!("{}. With timeout 0 it waits for ever", self.resources.witness.silence(qp))
+                format!(
+                    "{}. With timeout 0 it waits for ever",
+                    self.resources.witness.silence(qp, &self.links)
+                )
             }
-            Some(_) => self.resources.witness.silence(qp),
+            Some(_) => self.resources.witness.silence(qp, &self.links),
             None => format!("QP {} waits for a message", qp.number()),
         }
     }

@@ -112,6 +112,13 @@ impl Device {
             // This moves the ring back to its start, so a large one uses little of its memory.
             cq.entries.clear();
         }
+        // A short run that ends by a signal must not look like one without traffic.
+        if let Some(probe) =
+            engine.resources.probe.as_mut().filter(|it| count > 0 && it.prompt_tallies > 0)
+        {
+            probe.prompt_tallies -= 1;
+            engine.tally();
+        }
         if engine.after_poll(count > 0) {
             drop(held);
             std::thread::yield_now();

@@ -143,7 +143,7 @@ impl Device {
         Error::check_size("max_rd_atomic", changes.reads_out.unwrap_or(0), 0, most)?;
         Error::check_size("max_dest_rd_atomic", changes.reads_in.unwrap_or(0), 0, most)?;
         if closing {
-            held.part()
+            held.part_with(id)
         } else {
             held.pay_acks()
         }
@@ -201,12 +201,13 @@ impl Device {
         if !engine.qps.groups.of(id).is_empty() {
             return Err(Error::Busy("QP, which is attached to a multicast group,"));
         }
-        engine.part();
+        engine.part_with(id);
         let queued = engine.qps.remove(id)?;
         engine.schedule.forget(&queued);
         let (resources, ties) = (&mut engine.resources, &queued.ties);
         resources.grants_stale = true;
         purge(resources, ties);
+        resources.sanitize(|it, resources| it.on_abandoned(resources, &queued.qp, ties));
         resources.on_destroyed(Object::Qp(id.0));
         ties.owner.withdraw(&resources.sessions);
         resources.count_users(

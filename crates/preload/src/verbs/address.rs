@@ -47,6 +47,9 @@ extern "C" fn ibv_create_ah(pd: Handle<Pd>, attributes: &ibv_ah_attr) -> Handle<
     or_null(|| {
         let owner = pd.get()?;
         let route = route(owner.device.port(), attributes)?;
+        if owner.device.has_failed() {
+            return Err(Error::Fatal);
+        }
         owner.device.admit(anyverbs_device::Verb::CreateAh)?;
         owner.device.count_in_domain(owner.domain, true)?;
         let own = OwnAh { device: owner.device.clone(), domain: owner.domain, route };

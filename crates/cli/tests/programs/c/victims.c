@@ -109,4 +109,23 @@ static void endless_writes(void)
 	}
 }
 
-MAIN(CASE(chosen_failures), CASE(total_loss), CASE(survivors), CASE(ordered_faults), CASE(endless_writes))
+/* Correct, with things that look like mistakes: messages wait for their receives, and an unsignalled
+ * request's buffer is reused once its message has been seen to arrive. It ends by a signal. */
+static void unusual_but_right(void)
+{
+	struct ibv_qp *a = new_qp(IBV_QPT_RC), *b = new_qp(IBV_QPT_RC);
+	connect_both(a, b);
+	struct ibv_mr *mr = region(PAGE, ALL);
+	struct ibv_sge from = entry(mr, 0, 8), into = entry(mr, 8, 8);
+	struct ibv_send_wr wr = request(IBV_WR_SEND, &from, 1, (struct end){0});
+	wr.send_flags = 0;
+	post(a, wr), post(a, wr);
+	EQUAL(ibv_poll_cq(cq, 1, &(struct ibv_wc){0}), 0);
+	for (int i = 0; i < 3; i++) post_receive(b, 0, &into, 1);
+	GOOD(next_on(cq)), GOOD(next_on(cq));
+	memset(mr->addr, 1, 8);
+	GOOD(run(a, empty_send())), GOOD(next_on(cq));
+	raise(SIGKILL);
+}
+
+MAIN(CASE(unusual_but_right), CASE(chosen_failures), CASE(total_loss), CASE(survivors), CASE(ordered_faults), CASE(endless_writes))

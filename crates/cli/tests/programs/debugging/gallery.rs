@@ -107,3 +107,26 @@ fn no_finding(link: Link) -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn what_only_looks_like_a_mistake_gets_no_word_and_a_killed_programs_traffic_counts() -> Result<()>
+{
+    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
+    let program =
+        hosts.stage.compile(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/c/victims.c"))?;
+    let killed = Cmd::line("sh -c").arg("$0 unusual_but_right; test $? = 137").arg(program);
+    let output =
+        hosts.server.on_device(killed).options("--explain --check --require-traffic").run()?;
+    assert!(!output.contains("anyverbs:"), "{output}");
+    Ok(())
+}
+
+#[test]
+fn a_connection_to_nobody_is_explained() -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
+    let output =
+        hosts.client.on_device(Cmd::line("rping -c -a 127.0.0.1")).options("--explain").output()?;
+    let told = "the connection with 127.0.0.1:7174 failed: nothing listens on that port*";
+    assert!(has_line(&output.stderr, told), "{output}");
+    Ok(())
+}
