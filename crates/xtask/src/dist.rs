@@ -10,6 +10,13 @@ use crate::cargo;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
+/// What the command prints of itself, and where under `share` each is looked for.
+const PRINTED: [(&str, &str); 4] = [
+    ("man", "man/man1/anyverbs.1"),
+    ("completions bash", "bash-completion/completions/anyverbs"),
+    ("completions zsh", "zsh/vendor-completions/_anyverbs"),
+    ("completions fish", "fish/vendor_completions.d/anyverbs.fish"),
+];
 
 pub fn run() -> Result<()> {
     let (anyverbs, folder) = (cargo::build_anyverbs()?, cargo::target_folder()?.join("dist"));
@@ -19,10 +26,15 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Lays the command and its licences out as they lie under `/usr`.
+/// Lays the command, its man page, completions and licences out as they lie under `/usr`.
 fn lay_out(anyverbs: &Path, prefix: &Path) -> Result<()> {
     let install = |mode| Cmd::line("install -D -m").arg(mode);
     install("755").arg(anyverbs).arg(prefix.join("bin/anyverbs")).run()?;
+    let text = tempfile::NamedTempFile::new()?;
+    for (arguments, place) in PRINTED {
+        fs::write(&text, Cmd::new(anyverbs).args(arguments.split(' ')).run()?.stdout)?;
+        install("644").arg(text.path()).arg(prefix.join("share").join(place)).run()?;
+    }
     let licences = LICENCES.map(|name| Path::new(cargo::WORKSPACE).join(name));
     install("644").arg("-t").arg(prefix.join("share/doc/anyverbs")).args(licences).run().map(drop)
 }
