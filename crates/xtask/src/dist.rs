@@ -76,7 +76,8 @@ Description: RDMA with no NIC, no kernel module and no root
     Cmd::line("install -d").arg(tree.join("DEBIAN")).run()?;
     fs::write(tree.join("DEBIAN/control"), control)?;
     let package = folder.join(format!("anyverbs_{VERSION}_{architecture}.deb"));
-    Cmd::line("dpkg-deb --root-owner-group --build").arg(tree).arg(&package).run()?;
+    // The default, xz, takes minutes over an unoptimised binary.
+    Cmd::line("dpkg-deb -Zgzip --root-owner-group --build").arg(tree).arg(&package).run()?;
     Ok(package)
 }
 
