@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 /// A kind of management.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct Class(pub u8);
 
 impl Class {

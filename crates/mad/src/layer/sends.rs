@@ -47,7 +47,7 @@ pub enum Outcome {
 }
 
 /// What a response shares with its request.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Transaction(u64, Class);
 
 impl Transaction {

@@ -5,7 +5,7 @@ mod outgoing;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyverbs_wire::Gid;
@@ -24,7 +24,7 @@ const MOST_TRANSFERS: usize = 1024;
 const MOST_BYTES: usize = 2 * LONGEST_MESSAGE;
 
 /// Names a transfer, by the headers of its data segments.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
     peer: (u16, Gid),
     transaction: Transaction,
@@ -43,10 +43,11 @@ impl Key {
     }
 }
 
+/// Ordered, so that those which expire together do so in the same order in every run.
 #[derive(Default)]
 pub(super) struct Transfers {
-    pub outgoing: HashMap<Key, (WrId, Outgoing)>,
-    incoming: HashMap<Key, Incoming>,
+    pub outgoing: BTreeMap<Key, (WrId, Outgoing)>,
+    incoming: BTreeMap<Key, Incoming>,
     /// What all of `incoming` hold.
     incoming_bytes: usize,
 }
