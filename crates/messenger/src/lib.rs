@@ -35,7 +35,9 @@ mod link;
 mod listener;
 mod messenger;
 mod options;
-mod protocol;
+/// For the simulator. No part of the API.
+#[doc(hidden)]
+pub mod protocol;
 mod stream;
 #[cfg(test)]
 mod tests;

@@ -35,7 +35,9 @@ mod client;
 mod error;
 mod info;
 mod memory;
-mod protocol;
+/// For the simulator. No part of the API.
+#[doc(hidden)]
+pub mod protocol;
 mod service;
 mod shared;
 mod socket;

@@ -7,7 +7,7 @@
 ///
 /// One send at a time is marked, and only a short run may follow it until it has completed.
 #[derive(Debug, Default)]
-pub(crate) struct Pacer {
+pub struct Pacer {
     /// The sends that have been posted behind the marked one, while that is out.
     run: Option<usize>,
 }
@@ -40,7 +40,7 @@ impl Pacer {
 
 /// The chunks of unread data that each connection may hold. It halves as the surplus runs out.
 #[derive(Debug)]
-pub(crate) struct Share {
+pub struct Share {
     surplus: usize,
     chunks: usize,
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyverbs::{Failure, Status};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Fault {
+pub enum Fault {
     #[error("the stream has been shut down for writing")]
     ShutDown,
     #[error("the peer has closed the stream")]

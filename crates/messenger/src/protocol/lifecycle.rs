@@ -16,7 +16,7 @@ const SETTLING: Duration = Duration::from_millis(2);
 
 /// What the dispatcher is to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+pub enum Step {
     PostFin,
     HangUp,
     /// Move the queue pair to the error state, and post the beacon.
@@ -46,7 +46,7 @@ enum Fin {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Lifecycle {
+pub struct Lifecycle {
     phase: Phase,
     fin: Fin,
     /// The program will neither read nor write again.

@@ -5,7 +5,7 @@ mod fault;
 mod lifecycle;
 mod record;
 
-pub(crate) use fairness::{Pacer, Share};
-pub(crate) use fault::Fault;
-pub(crate) use lifecycle::{Lifecycle, Step};
-pub(crate) use record::Record;
+pub use fairness::{Pacer, Share};
+pub use fault::Fault;
+pub use lifecycle::{Lifecycle, Step};
+pub use record::Record;

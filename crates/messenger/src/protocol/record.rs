@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Record {
+pub struct Record {
     pub qp: u32,
     /// The first PSN that the sender of the record sends.
     pub psn: u32,
@@ -13,7 +13,7 @@ pub(crate) struct Record {
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Garbled {
+pub enum Garbled {
     #[error("the peer's record is garbled: byte {0} is '{byte}', where {2} belongs", byte = .1.escape_ascii())]
     Byte(usize, u8, &'static str),
     #[error("the peer's record is garbled: {0:#x} is no {1}")]

@@ -1,0 +1,82 @@
+//! The deterministic simulator: several hosts in one thread, on a virtual clock.
+//!
+//! A seed chooses the work and the faults. The hosts run the product's protocol cores, and each
+//! scenario holds what they do against a model of what a program may expect. A broken rule is a
+//! panic, whether the model or the product raises it. Nothing here does I/O but the trace.
+
+#![forbid(unsafe_code)]
+
+mod end;
+mod memory;
+mod scenarios;
+mod weather;
+mod world;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use clap::ValueEnum;
+
+/// What the hosts run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Subject {
+    /// RC, XRC, UC and UD queue pairs
+    Verbs,
+    /// The connection manager
+    Connections,
+    /// The MAD layer, with messages of many segments
+    Mads,
+    /// The core of RDS, on RC
+    Rds,
+    /// The core of the messenger, on RC
+    Streams,
+}
+
+/// What happened in a run that kept every rule.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// A hash of every packet and its time.
+    pub digest: u64,
+    /// How often each fault struck and each outcome was checked.
+    pub counts: BTreeMap<&'static str, u64>,
+}
+
+impl Report {
+    /// Takes in another run's counts.
+    pub fn add(&mut self, other: Self) {
+        self.digest ^= other.digest;
+        other.counts.into_iter().for_each(|(what, n)| *self.counts.entry(what).or_default() += n);
+    }
+}
+
+/// A run that broke a rule. The panic has said which.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Broken(Subject, u64);
+
+impl fmt::Debug for Broken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(subject, seed) = self;
+        write!(f, "seed {seed} fails; replay it with: ")?;
+        write!(f, "cargo run -p anyverbs-sim -- {subject} --seed {seed} --trace")
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+impl Subject {
+    /// Runs one seed. With `trace`, it prints each packet, fault and completion.
+    pub fn run(self, seed: u64, trace: bool) -> Result<Report, Broken> {
+        let run = match self {
+            Self::Verbs => world::run::<scenarios::Verbs>,
+            Self::Connections => world::run::<scenarios::Connections>,
+            Self::Mads => world::run::<scenarios::Mads>,
+            Self::Rds => world::run::<scenarios::Rds>,
+            Self::Streams => world::run::<scenarios::Streams>,
+        };
+        std::panic::catch_unwind(|| run(seed, trace)).map_err(|_| Broken(self, seed))
+    }
+}

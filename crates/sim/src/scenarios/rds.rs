@@ -1,0 +1,421 @@
+//! Datagrams, WRITEs and atomics through the core of RDS, on queue pairs that break and are made anew.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyverbs_rds::protocol::congestion::{self, Map};
+use anyverbs_rds::protocol::connection::{Arrival, Connection, Transport};
+use anyverbs_rds::protocol::credits::Credits;
+use anyverbs_rds::protocol::fragments::{Assembly, FRAGMENT};
+use anyverbs_rds::protocol::header::{Flags, Header};
+use anyverbs_rds::protocol::message::*;
+use anyverbs_transport::{
+    self as verbs, Access, Data, Discard, Kind, Packet, SendFlags, Sge, State,
+};
+use anyverbs_wire::{AtomicOp, Trailer};
+
+use crate::end::{End, Plan};
+use crate::memory::remote;
+use crate::world::{Scenario, World, pattern};
+
+const RING: u32 = 24;
+const ACK_DELAY: Duration = Duration::from_millis(20);
+
+/// Hosts 0 and 1 talk. Each one's letters are numbered by their sequence, less one.
+pub struct Rds {
+    stacks: [Stack; 2],
+    letters: [Vec<Letter>; 2],
+}
+
+/// What the model knows of a message.
+struct Letter {
+    payload: Vec<u8>,
+    socket: u64,
+    /// Its operation's memory at the peer, and the operand or the bytes.
+    operation: Option<(Action, Sge, u64)>,
+    has_datagram: bool,
+    may_be_cancelled: bool,
+    delivered: bool,
+    ended: bool,
+}
+
+struct Stack {
+    connection: Connection,
+    wire: Option<Wire>,
+    /// When it learns that its wire is broken.
+    breaks_at: Option<Duration>,
+    has_broken: bool,
+    map: Box<Map>,
+    /// The other's map, as it has last arrived.
+    peers_map: Vec<u8>,
+    left: usize,
+    next_send: Duration,
+}
+
+struct Wire {
+    end: End,
+    credits: Credits,
+    has_credits: bool,
+    assembly: Assembly,
+    receives: Vec<Sge>,
+    /// By entry: its buffer, and the sequence and step of its operation.
+    sends: BTreeMap<u64, (Sge, Option<(u64, usize)>)>,
+    entries: u64,
+    /// The acknowledgement that the peer has, and when it is to get a newer one.
+    told: u64,
+    ack_due: Option<Duration>,
+}
+
+struct Turn<'a> {
+    world: &'a mut World,
+    wire: &'a mut Wire,
+    letters: &'a [Letter],
+    ack: u64,
+}
+
+impl Turn<'_> {
+    fn has_room(&self) -> bool {
+        self.wire.sends.len() < RING as usize
+    }
+
+    fn post(&mut self, operation: verbs::Operation, bytes: &[u8], of: Option<(u64, usize)>) {
+        let wire = &mut *self.wire;
+        let buffer = self.world.memory.register(wire.end.way[0], bytes, Access::LOCAL_WRITE);
+        wire.entries += 1;
+        wire.sends.insert(wire.entries, (buffer, of));
+        let data = Data::Registered(&[buffer]);
+        wire.end.post(self.world, wire.entries, operation, data, SendFlags::SIGNALED);
+    }
+
+    fn send(&mut self, header: &Header, payload: &[u8]) -> bool {
+        let Some(credits) = self.has_room().then(|| self.wire.credits.spend()).flatten() else {
+            return false;
+        };
+        let head = Header { ack: self.ack, credits, ..*header }.encode(true);
+        self.post(verbs::Operation::Send(Trailer::None), &[&head, payload].concat(), None);
+        (self.wire.told, self.wire.ack_due) = (self.ack, None);
+        true
+    }
+
+    fn start(&mut self, message: &Message, step: usize) -> Stage {
+        if !self.has_room() {
+            return Stage::Waiting;
+        }
+        let sequence = message.header.sequence;
+        let (action, target, unique) = self.letters[sequence as usize - 1].operation.unwrap();
+        let operation = match action {
+            Action::Write => verbs::Operation::Write(remote(target), None),
+            Action::Read => verbs::Operation::Read(remote(target)),
+            Action::Atomic(_) => {
+                verbs::Operation::Atomic(remote(target), AtomicOp::FetchAdd(unique))
+            }
+        };
+        self.post(operation, &unique.to_ne_bytes(), Some((sequence, step)));
+        Stage::Posted
+    }
+}
+
+impl Transport for Turn<'_> {
+    fn data(&mut self, header: &Header, payload: &[u8], sent: &mut usize) -> bool {
+        while self.send(header, &payload[*sent..payload.len().min(*sent + FRAGMENT)]) {
+            *sent = payload.len().min(*sent + FRAGMENT);
+            if *sent == payload.len() {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn rdma(&mut self, message: &Message) -> Stage {
+        self.start(message, 0)
+    }
+
+    fn atomic(&mut self, message: &Message) -> Stage {
+        self.start(message, 1)
+    }
+}
+
+impl Letter {
+    /// Whether its operation has stored at the peer, which it may do only once.
+    fn has_operated(&self, world: &World) -> bool {
+        self.operation.is_none_or(|(action, target, unique)| {
+            assert!(world.memory.stored(target) <= 8, "an operation happens twice");
+            action == Action::Read || world.memory.word(target) == unique
+        })
+    }
+}
+
+impl Rds {
+    /// Does what the connection manager would, once both ends have let go of the last wire.
+    fn connect(&mut self, world: &mut World) {
+        let plan = Plan { kind: Kind::Rc, hosts: [0, 1], sends: RING, shared: false };
+        // A greeting that acknowledges nothing, as on TCP, makes for duplicates.
+        let greets = u64::from(world.rng.bool());
+        let acks = self.stacks.each_ref().map(|stack| greets * stack.connection.ack());
+        let has_credits = !world.one_in(4);
+        let credits = Credits::new(if has_credits { RING } else { 0 });
+        for (host, mut end) in End::pair(world, plan).into_iter().enumerate() {
+            let room = |_| world.memory.room(host, Header::LEN + FRAGMENT);
+            let receives: Vec<_> = (0..RING).map(room).collect();
+            (0..).zip(&receives).for_each(|(id, &room)| end.post_receive(world, id, &[room]));
+            let (assembly, sends, entries, ack_due) = Default::default();
+            let (stack, told) = (&mut self.stacks[host], acks[host]);
+            stack.wire = Some(Wire {
+                end,
+                credits,
+                has_credits,
+                assembly,
+                receives,
+                sends,
+                entries,
+                told,
+                ack_due,
+            });
+            stack.connection.on_ack(acks[1 - host]);
+            stack.breaks_at = None;
+            world.wake(host, world.now);
+        }
+    }
+
+    fn write_a_letter(&mut self, world: &mut World, host: usize) {
+        let length = match world.rng.u8(..4) {
+            0 => 0,
+            1 => FRAGMENT * world.rng.usize(1..3) + world.rng.usize(..3) - 1,
+            _ => world.rng.usize(..6000),
+        };
+        let (unique, socket) = (world.rng.u64(..), world.rng.u64(..3));
+        let actions = [Action::Write, Action::Read, Action::Atomic(Atomic::FetchAdd(unique))];
+        let action = actions.get(world.rng.usize(..9)).copied();
+        let mut message = Message {
+            header: Header { length: length as u32, source: 4000, dest: 4001, ..Header::default() },
+            body: pattern(unique, length),
+            origin: Some(Origin { socket, process: 0, zerocopy: None }),
+            ..Message::default()
+        };
+        let (silent, fence) = (world.rng.bool(), world.rng.bool());
+        message.operations[usize::from(matches!(action, Some(Action::Atomic(_))))] =
+            action.map(|action| {
+                let (cookie, notify) = (Cookie(0), true);
+                Operation {
+                    action,
+                    cookie,
+                    offset: 0,
+                    length: 8,
+                    vectors: 0,
+                    token: 0,
+                    notify,
+                    silent,
+                    fence,
+                }
+            });
+        self.letters[host].push(Letter {
+            payload: message.body.clone(),
+            socket,
+            operation: action
+                .map(|it| (it, world.memory.register(1 - host, &[0; 8], Access::REMOTE), unique)),
+            has_datagram: length > 0 || action.is_none() || !silent,
+            may_be_cancelled: false,
+            delivered: false,
+            ended: false,
+        });
+        self.stacks[host].connection.send(message, world.one_in(4));
+    }
+
+    fn run_program(&mut self, world: &mut World, host: usize) {
+        while self.stacks[host].left > 0 && self.stacks[host].next_send <= world.now {
+            self.write_a_letter(world, host);
+            let stack = &mut self.stacks[host];
+            stack.left -= 1;
+            match world.rng.u8(..60) {
+                0 => {
+                    let cancelled = self.letters[host].iter_mut().filter(|it| it.socket == 0);
+                    cancelled.for_each(|letter| letter.may_be_cancelled = true);
+                    stack.connection.cancel(0, None);
+                }
+                1 | 2 => {
+                    congestion::set(&mut stack.map, world.rng.u16(..), true);
+                    stack.connection.on_map_changed();
+                }
+                3..6 => stack.breaks_at = Some(world.soon(1000)),
+                6..20 => stack.next_send = world.soon(2000),
+                20..26 => stack.next_send = world.soon(5),
+                _ => {}
+            }
+        }
+        world.wake(host, Some(self.stacks[host].next_send).filter(|_| self.stacks[host].left > 0));
+    }
+
+    fn take_completions(&mut self, world: &mut World, host: usize) {
+        let Stack { connection, wire: Some(wire), peers_map, .. } = &mut self.stacks[host] else {
+            return;
+        };
+        while let Some(completion) = wire.end.poll(world) {
+            let succeeded = completion.failure.is_none();
+            if !completion.work.is_receive() {
+                let (buffer, of) = wire.sends.remove(&completion.id).unwrap();
+                world.memory.release(&[buffer]);
+                let status = if succeeded { Status::Success } else { Status::Dropped };
+                of.inspect(|&(sequence, step)| connection.on_operation(sequence, step, status));
+                continue;
+            } else if !succeeded {
+                continue;
+            }
+            let room = wire.receives[completion.id as usize];
+            let bytes = &world.memory.bytes(room)[..completion.length as usize];
+            let (head, fragment) = bytes.split_first_chunk().unwrap();
+            let header = Header::decode(*head, true).unwrap();
+            connection.on_ack(header.ack);
+            wire.credits.on_received(header.credits);
+            if !header.is_bare() {
+                wire.assembly.fragment(header, fragment.len()).unwrap().copy_from_slice(fragment);
+            }
+            if let Some((header, payload)) = wire.assembly.whole() {
+                match connection.classify(header) {
+                    Arrival::CongestionMap => *peers_map = payload.into(),
+                    Arrival::Duplicate => world.count("duplicates dropped"),
+                    _ => deliver(world, &mut self.letters[1 - host], header.sequence, payload),
+                }
+                connection.on_message(header);
+                let wait = if header.flags.contains(Flags::ACK_REQUIRED) {
+                    Duration::ZERO
+                } else {
+                    ACK_DELAY
+                };
+                wire.ack_due = Some(wire.ack_due.unwrap_or(Duration::MAX).min(world.now + wait));
+                wire.assembly.clear();
+            }
+            wire.end.post_receive(world, completion.id, &[room]);
+        }
+    }
+
+    fn reset(&mut self, world: &mut World, host: usize) {
+        let Some(wire) = &mut self.stacks[host].wire else { return };
+        wire.end.move_to(world, State::Error);
+        self.take_completions(world, host);
+        let stack = &mut self.stacks[host];
+        assert_eq!(stack.wire.take().unwrap().sends.len(), 0, "a send is not flushed");
+        stack.connection.on_reset();
+        stack.has_broken = true;
+        world.count("transports broken");
+
+        let peer = &mut self.stacks[1 - host];
+        if peer.wire.is_none() {
+            return self.connect(world);
+        }
+        peer.breaks_at = Some(world.soon(50));
+        world.wake(1 - host, peer.breaks_at);
+    }
+
+    fn transmit(&mut self, world: &mut World, host: usize) {
+        let Stack { connection, wire: Some(wire), map, .. } = &mut self.stacks[host] else {
+            return;
+        };
+        let (now, ack) = (world.now, connection.ack());
+        let mut turn = Turn { world, wire, letters: &self.letters[host], ack };
+        connection.transmit(map, &mut turn);
+        let asked = turn.wire.told != ack && turn.wire.ack_due.is_some_and(|due| due <= now);
+        if asked || turn.wire.credits.are_owed() {
+            turn.send(&Header::default(), &[]);
+        }
+        wire.end.drive(world);
+        world.wake(host, wire.ack_due.filter(|&due| due > now));
+    }
+
+    fn take_endings(&mut self, world: &mut World, host: usize) {
+        while let Some((message, status)) = self.stacks[host].connection.next_finished() {
+            let sequence = message.header.sequence;
+            let letter = &mut self.letters[host][sequence as usize - 1];
+            // A message that has lost its origin is reported to no one.
+            if message.origin.is_none() {
+                continue;
+            }
+            assert!(!std::mem::replace(&mut letter.ended, true), "message {sequence} ends twice");
+            let (fits, outcome) = match status {
+                Status::Success => (
+                    letter.delivered == letter.has_datagram && letter.has_operated(world),
+                    "messages done",
+                ),
+                Status::Cancelled => (letter.may_be_cancelled, "messages cancelled"),
+                Status::Dropped => (
+                    letter.operation.is_some() && self.stacks[host].has_broken,
+                    "operations dropped",
+                ),
+                _ => (false, ""),
+            };
+            assert!(fits, "message {sequence} ends with {status:?}");
+            world.count(outcome);
+        }
+    }
+}
+
+fn deliver(world: &World, letters: &mut [Letter], sequence: u64, payload: &[u8]) {
+    let from_here = &mut letters[sequence as usize - 1..];
+    assert!(!from_here.iter().any(|it| it.delivered), "{sequence} comes twice or out of order");
+    assert!(from_here[0].payload == payload, "datagram {sequence} is damaged");
+    assert!(from_here[0].has_operated(world), "datagram {sequence} overtakes its operation");
+    from_here[0].delivered = true;
+}
+
+impl Scenario for Rds {
+    const SPAN: Duration = Duration::from_millis(400);
+
+    fn new(world: &mut World) -> Self {
+        let stacks = [1, 2].map(|generation| Stack {
+            connection: Connection::new(generation),
+            wire: None,
+            breaks_at: None,
+            has_broken: false,
+            map: congestion::CLEAR.into(),
+            peers_map: Vec::new(),
+            left: world.rng.usize(..60),
+            next_send: Duration::ZERO,
+        });
+        let mut rds = Self { stacks, letters: Default::default() };
+        rds.connect(world);
+        rds
+    }
+
+    fn arrive(&mut self, world: &mut World, [_, to]: [usize; 2], packet: &Packet<'_>) {
+        let Some(wire) = &mut self.stacks[to].wire else { return };
+        let taken = wire.end.take(world, packet);
+        assert!(
+            taken != Some(Err(Discard::NoReceive)) || !wire.has_credits,
+            "a SEND had no credit"
+        );
+    }
+
+    fn turn(&mut self, world: &mut World, host: usize) {
+        let Some(stack) = self.stacks.get(host) else { return };
+        let has_failed = stack.wire.as_ref().is_some_and(|wire| wire.end.has_failed());
+        if has_failed || stack.breaks_at.is_some_and(|at| at <= world.now) {
+            self.reset(world, host);
+        }
+        self.take_completions(world, host);
+        self.run_program(world, host);
+        self.transmit(world, host);
+        self.take_endings(world, host);
+        let stack = &self.stacks[host];
+        world.wake(host, stack.breaks_at.filter(|_| stack.wire.is_some()));
+    }
+
+    /// The device restarts under a stack that goes on.
+    fn restart(&mut self, world: &mut World, host: usize) {
+        self.reset(world, host % 2);
+        world.wake(host % 2, world.now);
+    }
+
+    fn finish(self, world: &mut World) {
+        for (host, stack) in self.stacks.iter().enumerate() {
+            assert_eq!(
+                (stack.left, stack.connection.messages().len()),
+                (0, 0),
+                "messages are stuck"
+            );
+            assert!(stack.peers_map == *self.stacks[1 - host].map, "a congestion map is stale");
+            for letter in &self.letters[host] {
+                assert!(letter.ended, "a message never ends");
+                letter.has_operated(world);
+            }
+        }
+    }
+}
