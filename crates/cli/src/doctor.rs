@@ -84,7 +84,7 @@ fn unpacking() -> Finding {
     match library::on_disk() {
         Some(path) => Fine(format!("it is unpacked as {}", path.display())),
         None => Advice(
-            "no temporary folder is writable and executable, so `anyverbs run` keeps it in memory and `anyverbs env` fails; set TMPDIR to such a folder".into(),
+            "no temporary folder is writable, executable and safe from other users, so `anyverbs run` keeps it in memory and `anyverbs env` fails; set TMPDIR to such a folder".into(),
         ),
     }
 }

@@ -9,7 +9,7 @@ use crate::settings::Settings;
 
 pub fn print(settings: Settings) -> anyhow::Result<()> {
     let library = library::on_disk().context(
-        "no temporary folder can hold the preload library; set TMPDIR to one that is writable and not mounted noexec, or use `anyverbs run`",
+        "no temporary folder can hold the preload library; set TMPDIR to one that is writable, not mounted noexec, and either sticky or closed to other users, or use `anyverbs run`",
     )?;
     let mut script = Vec::new();
     for (name, value) in settings.variables(&library)?.0 {

@@ -3,17 +3,21 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    sockopt,
 };
 
 use crate::fork::Private;
 
 /// The most descriptors in one message.
 pub const MAX_FDS: usize = 80;
+/// Any user can take a name, and keep its queue of callers full for ever.
+const LONGEST_CONNECT: Duration = Duration::from_secs(3);
 
 fn socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
@@ -42,8 +46,14 @@ impl Socket {
     /// Connects to a name.
     pub fn connect(name: &[u8]) -> io::Result<Self> {
         let (socket, address) = (socket()?, SocketAddrUnix::new_abstract_name(name)?);
-        retry_on_intr(|| net::connect(&socket, &address))?;
-        Ok(Self(socket.into()))
+        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(LONGEST_CONNECT))?;
+        match retry_on_intr(|| net::connect(&socket, &address)) {
+            Ok(()) => Ok(Self(socket.into())),
+            Err(Errno::AGAIN) => {
+                Err(io::Error::new(io::ErrorKind::TimedOut, "its socket takes no connections"))
+            }
+            Err(errno) => Err(errno.into()),
+        }
     }
 
     /// Takes the next connection.
