@@ -48,5 +48,7 @@ mod perftest;
 mod pingpong;
 mod pyverbs;
 mod rds;
+mod security;
+mod strikes;
 mod support;
 mod verbs;
