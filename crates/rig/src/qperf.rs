@@ -11,9 +11,16 @@ pub const PORT: u16 = 19765;
 /// For RDS its server announces a TCP port before it listens there, and the client may be quicker.
 const TRIES: usize = 20;
 
-/// Runs a test for a second. `client` is `qperf` with the server's address and any options.
-pub fn run(client: &Cmd, test: &str) -> Result<Output> {
-    let command = client.clone().args(["-t", "1", "--unify_units", "--precision", "6", test]);
+/// Runs a test. `client` is `qperf` with the server's address and any options.
+pub fn run(client: &Cmd, test: &str, seconds: u32) -> Result<Output> {
+    let command = client.clone().args([
+        "-t",
+        &seconds.to_string(),
+        "--unify_units",
+        "--precision",
+        "6",
+        test,
+    ]);
     let mut output = command.output()?;
     for _ in 1..TRIES {
         if output.contains("connect failed") {
@@ -25,8 +32,8 @@ pub fn run(client: &Cmd, test: &str) -> Result<Output> {
 }
 
 /// Runs it, and returns its [`figure`].
-pub fn measure(client: &Cmd, test: &str) -> Result<f64> {
-    let output = run(client, test)?;
+pub fn measure(client: &Cmd, test: &str, seconds: u32) -> Result<f64> {
+    let output = run(client, test, seconds)?;
     figure(&output.stdout).with_context(|| format!("qperf gave no figure\n{output}"))
 }
 

@@ -95,8 +95,8 @@ fn measures(link: Link) -> Result<()> {
     let _server = hosts.server.on_device(Cmd::new("qperf")).serve(qperf::PORT)?;
     let client = hosts.client.on_device(Cmd::new("qperf").arg(hosts.server.address()));
     // Seconds, and bytes a second.
-    assert!(qperf::measure(&client, "rds_lat")? < 1.0);
-    assert!(qperf::measure(&client, "rds_bw")? > 1.0);
+    assert!(qperf::measure(&client, "rds_lat", 1)? < 1.0);
+    assert!(qperf::measure(&client, "rds_bw", 1)? > 1.0);
     Ok(())
 }
 
@@ -169,20 +169,23 @@ fn ipv6_carries_both_transports_through_resets() -> Result<()> {
 #[test]
 fn linuxs_rds_and_ours_talk_whichever_starts_and_whichever_address_is_lower() -> Result<()> {
     let lab = Lab::boot(ANYVERBS)?;
+    for transport in ["", "--tcp"] {
+        let ping = rds(&lab.host, &format!("ping -c 1 --timeout 60 {transport} fd77::2"));
+        assert_says(&ping.output()?, 0, &["fd77::2 answered"]);
+    }
     let guest = "10.77.0.100";
     let script = format!("ip -4 address flush dev eth0 && ip address add {guest}/24 dev eth0");
     lab.in_guest(Cmd::line("sh -c").arg(script)).run()?;
     for (ours, we_start, cases) in [
-        ("10.77.0.10", true, "ib tcp rdma"),
-        ("10.77.0.11", false, "tcp"),
-        ("10.77.0.200", true, "tcp"),
-        ("10.77.0.201", false, "ib tcp rdma"),
+        ("10.77.0.10", true, "datagrams_ib datagrams_tcp rdma refused_atomic"),
+        ("10.77.0.11", false, "datagrams_tcp"),
+        ("10.77.0.200", true, "datagrams_tcp"),
+        ("10.77.0.201", false, "datagrams_ib datagrams_tcp rdma"),
     ] {
         lab.host.namespace().ip("-4 address flush dev kp0")?;
         lab.host.namespace().ip(&format!("address add {ours}/24 dev kp0"))?;
         for name in cases.split(' ') {
-            let prefix = if name == "rdma" { "" } else { "datagrams_" };
-            let case = case(&lab.stage, "rds_pair", &format!("{prefix}{name}"))?;
+            let case = case(&lab.stage, "rds_pair", name)?;
             let (here, there) = (lab.host.on_device(case.clone()), lab.in_guest(case));
             let (server, client) =
                 if we_start { (there, here.arg(guest)) } else { (here, there.arg(ours)) };

@@ -171,7 +171,7 @@ impl Job<'_> {
         let client = place(&self.hosts.client, client).pinned(self.cores[1]);
         let test = if matches!(self.quantity, Quantity::Latency) { "lat" } else { "bw" };
         let mut server = server.serve(qperf::PORT)?;
-        let client = qperf::run(&client, &format!("{protocol}_{test}"))?;
+        let client = qperf::run(&client, &format!("{protocol}_{test}"), 1)?;
         Ok(Outputs { server: server.output()?, client })
     }
 }
