@@ -143,6 +143,27 @@ fn commands(link: Link) -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn stat_lists_a_socket_and_its_datagrams_count_as_traffic() -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
+    let (host, _server) = (&hosts.server, stress_server(&hosts.server, "")?);
+    let anyverbs = |line: &str| {
+        host.plain(Cmd::new(host.anyverbs()).args(line.split_whitespace())).as_nobody()
+    };
+    assert_says(&anyverbs("stat").output()?, 0, &["127.0.0.1:4000"]);
+    let python = |script: &str| {
+        let open =
+            "from socket import *; s = socket(AF_RDS, SOCK_SEQPACKET); s.bind(('127.0.0.1', 9))";
+        let run = anyverbs("run --summary --require-traffic -- /usr/bin/python3 -c");
+        run.arg(format!("{open}; {script}")).output()
+    };
+    let idle = python("pass")?;
+    assert!(!idle.succeeded() && !idle.contains("Traceback"), "{idle}");
+    let busy = python("s.sendto(b'hello', s.getsockname()); s.recv(9, MSG_PEEK); s.recv(9)")?;
+    assert_says(&busy, 0, &["RDS messages: 2, with 10 bytes"]);
+    Ok(())
+}
+
 fn stress(server_options: &str, options: &str, texts: &[&str]) -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
     let _server = stress_server(&hosts.server, server_options)?;

@@ -9,6 +9,7 @@ mod send;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use anyverbs_control::tally::{self, Deed};
 pub use handle::{Handle, Limit, Switch};
 pub use line::Line;
 pub use receive::{Manner, Sink};
@@ -31,6 +32,12 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
         }
     }
     true
+}
+
+/// Counts a message that was sent or received, for `--summary` and `--require-traffic`.
+fn tally(bytes: usize) {
+    tally::add(Deed::RdsMessages, 1);
+    tally::add(Deed::RdsBytes, bytes as u64);
 }
 
 /// Whether calls on a descriptor wait.

@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::{Handle, blocks, spin_until};
+use super::{Handle, blocks, spin_until, tally};
 use crate::shared::queue::{INBOX, NOTICES, Window};
 use crate::shared::records::{Datagram, Notice};
 use crate::shared::{Block, Word};
@@ -80,10 +80,11 @@ impl Handle {
         let datagram = INBOX.as_reader(block, locker, || {
             let entry = INBOX.front(block)?;
             self.lively.store(entry.head.sequence == 0, Relaxed);
-            Some(
-                sink.datagram(&entry.head, &entry.body)
-                    .map(|()| !manner.peek && INBOX.pop(block, &entry)),
-            )
+            let take = || {
+                tally(entry.payload);
+                INBOX.pop(block, &entry)
+            };
+            Some(sink.datagram(&entry.head, &entry.body).map(|()| !manner.peek && take()))
         });
         let Some(relieved) = datagram.transpose()? else { return Ok(false) };
         if relieved && (block.is(Word::OnNetwork) || block.is(Word::Awaited)) {

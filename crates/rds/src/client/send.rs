@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::handle::{canonical, is_unicast};
 use super::line::Route;
-use super::{Handle, blocks, spin_until};
+use super::{Handle, blocks, spin_until, tally};
 use crate::protocol::MAX_MESSAGE;
 use crate::protocol::message::{Cookie, Operation, Vector};
 use crate::shared::queue::{OUTBOX, Window};
@@ -111,6 +111,8 @@ impl Handle {
             }
             let route = self.line.route(block.id, to)?;
             let Some(stall) = self.attempt(fd, [from, to], &route, message, &mut fill)? else {
+                let moved = message.operations.iter().flatten().map(|it| it.length as usize);
+                tally(message.length + moved.sum::<usize>());
                 return Ok(());
             };
             let waits = !message.hurried && blocks(fd);
