@@ -1,6 +1,8 @@
 //! `AF_RDS` programs and `anyverbs rds`: against themselves, a peer that misbehaves, and Linux.
 
-use anyverbs_rig::{Cmd, Host, Hosts, Lab, Link, Output, Pair, Process, Result, perftest, qperf};
+use anyverbs_rig::{
+    Cmd, Host, Hosts, Lab, Link, Output, PATIENCE, Pair, Process, Result, perftest, qperf,
+};
 
 use crate::support::*;
 
@@ -167,7 +169,9 @@ fn stat_lists_a_socket_and_its_datagrams_count_as_traffic() -> Result<()> {
 fn stress(server_options: &str, options: &str, texts: &[&str]) -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
     let _server = stress_server(&hosts.server, server_options)?;
-    assert_says(&rds(&hosts.client, &format!("stress {options}")).output()?, 0, texts);
+    // Unoptimised, a million take minutes. The client gives up by itself if they stop moving.
+    let client = rds(&hosts.client, &format!("stress {options}")).spawn()?;
+    assert_says(&client.wait_within(8 * PATIENCE)?, 0, texts);
     Ok(())
 }
 
