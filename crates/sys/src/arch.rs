@@ -48,8 +48,12 @@ std::arch::global_asm!(
         movups xmm0, [rsi + rdx]
         movups [rdi + rdx], xmm0
         jmp 1b
-    5:  mov rcx, rdx
-        rep movsb
+    // Where strings of bytes are fast, so are those of words; elsewhere words are far faster.
+    5:  mov rax, [rsi + rdx - 8]
+        lea rcx, [rdx - 1]
+        shr rcx, 3
+        rep movsq
+        mov [r9 - 8], rax
         jmp 1b
     6:  cmp rdx, 4
         jne 7f
