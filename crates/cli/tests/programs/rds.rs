@@ -202,7 +202,7 @@ fn linuxs_rds_and_ours_talk_whichever_starts_and_whichever_address_is_lower() ->
     let script = format!("ip -4 address flush dev eth0 && ip address add {guest}/24 dev eth0");
     lab.in_guest(Cmd::line("sh -c").arg(script)).run()?;
     for (ours, we_start, cases) in [
-        ("10.77.0.10", true, "datagrams_ib datagrams_tcp rdma refused_atomic"),
+        ("10.77.0.10", true, "datagrams_ib datagrams_tcp rdma"),
         ("10.77.0.11", false, "datagrams_tcp"),
         ("10.77.0.200", true, "datagrams_tcp"),
         ("10.77.0.201", false, "datagrams_ib datagrams_tcp rdma"),

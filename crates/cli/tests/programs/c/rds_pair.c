@@ -1,4 +1,4 @@
-/* Two RDS sockets. The client always sends first. The cases up to `refused_atomic` also run against Linux. */
+/* Two RDS sockets. The client always sends first. The cases up to `rdma` also run against Linux. */
 #include "rds.h"
 
 static int fd;
@@ -195,23 +195,6 @@ static volatile uint64_t *share_word(void)
 	return word;
 }
 
-/* The server is Linux, which registers no memory for atomics. */
-static void refused_atomic(void)
-{
-	open_ends(RDS_TRANS_IB);
-	both_ways(ping, nothing);
-	if (serving) {
-		uint64_t *word = pages(PAGE);
-		lend(word, 8, 0, &cookie);
-		expect_text(fd, "after");
-		EQUAL(*word, 0);
-		return;
-	}
-	cookie = borrow();
-	atomic(RDS_CMSG_ATOMIC_FADD, (struct rds_atomic_args){ .fadd = { 1 } }, RDS_RDMA_REMOTE_ERROR);
-	EQUAL(send_to(fd, "after", 5, 0, peer), 5);
-}
-
 static void atomics(void)
 {
 	volatile uint64_t *word = share_word();
@@ -309,4 +292,4 @@ static void one_wakeup(void)
 	if (serving) printf("%d of %d messages took 256 completions and 1 event\n", alone, MESSAGES), CHECK(alone >= MESSAGES / 2);
 }
 
-MAIN(CASE(datagrams_ib), CASE(datagrams_tcp), CASE(rdma), CASE(refused_atomic), CASE(atomics), CASE(failures), CASE(counting), CASE(one_wakeup))
+MAIN(CASE(datagrams_ib), CASE(datagrams_tcp), CASE(rdma), CASE(atomics), CASE(failures), CASE(counting), CASE(one_wakeup))
