@@ -91,7 +91,27 @@ fn bytes(board: &Board, slot: Slot) -> [u64; 2] {
 impl Sample {
     /// Takes at least `period`, over which the rates are measured.
     pub fn take(fabric: &FabricName, period: Duration) -> anyhow::Result<Self> {
-        let (daemon, board) = fabric.connect(None)?;
+        let socket = |it: anyverbs_rds::internal::SocketInfo| RdsSocket {
+            pid: it.pid,
+            bound: it.bound,
+            connected: it.connected,
+            unacknowledged_bytes: it.unacknowledged,
+            unread_bytes: it.unread,
+            congested: it.congested,
+        };
+        let rds_sockets =
+            Vec::from_iter(anyverbs_rds::internal::sockets(fabric)?.into_iter().map(socket));
+        let name = printable(&fabric.to_string());
+        let (daemon, board) = match fabric.connect(None) {
+            // RDS within one host needs no daemon.
+            Err(anyverbs_control::ConnectError::NotRunning(_)) if !rds_sockets.is_empty() => {
+                std::thread::sleep(period);
+                let (processes, partitions) = Default::default();
+                let counters = Counter::all().map(|it| (it.name(), 0)).collect();
+                return Ok(Self { fabric: name, processes, rds_sockets, partitions, counters });
+            }
+            connected => connected?,
+        };
         let ((members, cuts), viewer) = (daemon.roll()?, Identity::current());
         let slots: Vec<_> = members.iter().map(|(slot, _)| *slot).collect();
         let traffic =
@@ -105,18 +125,10 @@ impl Sample {
             let rates = [0, 1].map(|way| (moved(way) as f64 / (end - start).as_secs_f64()) as u64);
             Process::new(Identity::pid_for(&members[at].1, &viewer), reply, rates)
         };
-        let socket = |it: anyverbs_rds::internal::SocketInfo| RdsSocket {
-            pid: it.pid,
-            bound: it.bound,
-            connected: it.connected,
-            unacknowledged_bytes: it.unacknowledged,
-            unread_bytes: it.unread,
-            congested: it.congested,
-        };
         Ok(Self {
-            fabric: printable(&fabric.to_string()),
+            fabric: name,
             processes: replies.into_iter().enumerate().map(process).collect(),
-            rds_sockets: anyverbs_rds::internal::sockets(fabric)?.into_iter().map(socket).collect(),
+            rds_sockets,
             partitions: cuts.into_iter().map(|cut| cut.ends()).collect(),
             counters: Counter::all().map(|it| (it.name(), it.total(&board))).collect(),
         })
