@@ -92,10 +92,9 @@ impl Direct {
             return false;
         }
         // A program that comes back much faster than we can write is streaming.
-        let start = Instant::now();
-        if self
-            .last
-            .is_some_and(|(ended, took)| start - ended < (took / 4).min(Duration::from_nanos(250)))
+        // The last write may have been preempted, so its time counts only as far as it is plausible.
+        let (start, most) = (Instant::now(), Duration::from_nanos(500 + bytes.len() as u64 / 16));
+        if self.last.is_some_and(|(ended, took)| start - ended < (took / 4).min(most))
             || fill(0, bytes).is_err()
         {
             return false;
