@@ -65,7 +65,7 @@ fn cargo_test(args: &[OsString], options: &[&str]) -> Command {
     cargo
 }
 
-fn prepare_guest() -> Result<()> {
+pub fn prepare_guest() -> Result<()> {
     // Asked as root, because the cache that the tests will use is root's.
     let is_ready = r#"test -f "${XDG_CACHE_HOME:-$HOME/.cache}/kernel-peer/initramfs""#;
     if shell::succeeds(shell::as_root("sh").args(["-c", is_ready]))? {
