@@ -30,6 +30,9 @@ use crate::qp1::Qp1;
 
 /// How long the daemon waits for another client after the last has left.
 const LINGER: Duration = Duration::from_secs(1);
+/// How long it looks for a client's next request before it sleeps. Requests come in runs, and waking
+/// from sleep takes longer than serving one.
+const SPIN: Duration = Duration::from_micros(100);
 /// Messages taken from one client before the others get a turn.
 const TURN: usize = 64;
 
@@ -127,6 +130,7 @@ impl Daemon {
         }
 
         let (mut events, mut last_busy) = (Vec::with_capacity(1024), Instant::now());
+        let mut spin_until = Duration::ZERO;
         loop {
             let idle = daemon.clients.is_empty()
                 && !daemon.management.is_held()
@@ -141,6 +145,7 @@ impl Daemon {
                 daemon.management.poll_timeout(),
                 daemon.qp1.latecomers.poll_timeout(),
                 daemon.grace,
+                (now < spin_until).then_some(now),
             ]
             .into_iter()
             .flatten()
@@ -150,12 +155,18 @@ impl Daemon {
             rustix::io::retry_on_intr(|| {
                 epoll::wait(&daemon.epoll, spare_capacity(&mut events), timeout.as_ref())
             })?;
+            if events.is_empty() && now < spin_until {
+                std::thread::yield_now();
+            }
             events.sort_by_key(|event| Source::decode(event.data));
             for event in events.drain(..) {
                 match Source::decode(event.data) {
                     Source::Stop => return Ok(()),
                     Source::Listener => daemon.accept(listener),
-                    Source::Client(key) => daemon.serve(key),
+                    Source::Client(key) => {
+                        daemon.serve(key);
+                        spin_until = daemon.epoch.elapsed() + SPIN;
+                    }
                     Source::Process(key) => {
                         // What it sent last may be a MAD that asked for no reply.
                         daemon.serve(key);

@@ -21,6 +21,10 @@ const CLOCK_PERIOD: u32 = 64;
 const WAITING: u32 = 16;
 /// Idle passes after which a polling program offers its core to others, who may be its peer.
 const YIELDING: u32 = 256;
+/// A pass that reads a socket counts as this many.
+const SYSTEM_CALL: u32 = 4;
+/// A yield that is shorter has run nobody else, and one that is longer has lost a whole time slice.
+const HANDOVER: std::ops::Range<Duration> = Duration::from_micros(3)..Duration::from_micros(200);
 /// Passes after which a program that has armed a completion queue is taken to be polling anyway.
 const UNSLEEPING: u32 = 256;
 /// Posts, and polls that are answered from the queue alone, before the links are looked at again.
@@ -56,6 +60,7 @@ pub(crate) struct Attention {
     since_arming: u32,
     empty_polls: u32,
     idle_passes: u32,
+    shares_core: bool,
     coasted: u32,
     /// The program's call must ring the thread's doorbell.
     kick: bool,
@@ -143,10 +148,17 @@ impl Engine {
     #[inline(always)]
     pub fn program_pass(&mut self) {
         let moved = self.pass(Driver::Program);
+        self.count_program_pass(moved);
+    }
+
+    #[inline(always)]
+    pub fn count_program_pass(&mut self, moved: bool) {
+        let weight = if self.links.udp.is_warm() { SYSTEM_CALL } else { 1 };
         let attention = &mut self.attention;
         attention.passes = attention.passes.wrapping_add(1);
         attention.since_arming = attention.since_arming.saturating_add(1);
-        attention.idle_passes = if moved { 0 } else { attention.idle_passes.saturating_add(1) };
+        attention.idle_passes =
+            if moved { 0 } else { attention.idle_passes.saturating_add(weight) };
         attention.coasted = 0;
         if moved {
             attention.on_post();
@@ -162,9 +174,14 @@ impl Engine {
         let attention = &mut self.attention;
         attention.empty_polls = if fruitful { 0 } else { attention.empty_polls.saturating_add(1) };
         self.links.shm.set_polling(attention.empty_polls >= WAITING);
-        !fruitful
-            && attention.idle_passes >= YIELDING
-            && attention.passes.is_multiple_of(CLOCK_PERIOD)
+        let patience = if attention.shares_core { 1 } else { YIELDING };
+        !fruitful && attention.idle_passes >= patience
+    }
+
+    /// Learns from a yield. If others have run and soon given way again, so should we.
+    pub fn after_yield(&mut self, took: Duration) {
+        self.attention.shares_core = HANDOVER.contains(&took);
+        self.attention.idle_passes = YIELDING - YIELDING / 4;
     }
 
     /// One turn of the thread. `rung` says that its doorbell woke it.

@@ -30,6 +30,18 @@ pub(crate) fn deliver(
     delivery
 }
 
+/// [`deliver`], where speed is not worth another copy of its code.
+#[inline(never)]
+pub(crate) fn deliver_by_call(
+    objects: (&mut Qps, &mut Resources, &mut Schedule),
+    tap: &mut Option<Box<Tap>>,
+    packet: &Packet<'_>,
+    origin: Origin,
+    wants_grant: bool,
+) -> Delivery {
+    deliver(objects, tap, packet, origin, wants_grant)
+}
+
 #[cold]
 fn pass_tap(
     tap: &mut Tap,

@@ -11,7 +11,7 @@ use anyverbs_wire::{Mtu, Qpn};
 
 use crate::Probes;
 use crate::attention::Attention;
-use crate::delivery::deliver;
+use crate::delivery::{deliver, deliver_by_call};
 use crate::links::{Haste, Links, Origin, Wires};
 use crate::objects::{AsyncEvent, EventKind, QpId, Qps, Queued, Resources};
 use crate::probe::Lookout;
@@ -63,16 +63,28 @@ pub(crate) fn transmit(
     links: &mut Links,
     schedule: &mut Schedule,
 ) {
-    links.start_turn();
-    let (qp, mut host) = queued.with(resources);
-    if qp.transmit(&mut host, links).is_err() {
-        schedule.add(List::Blocked, queued);
+    if queued.qp.has_output() {
+        send_output(queued, resources, links, schedule);
     }
     if queued.qp.is_timed()
         && schedule.add(List::Timed, queued)
         && !queued.qp.attributes().route.local
     {
         links.udp.senders += 1;
+    }
+}
+
+#[inline(never)]
+fn send_output(
+    queued: &mut Queued,
+    resources: &mut Resources,
+    links: &mut Links,
+    schedule: &mut Schedule,
+) {
+    links.start_turn();
+    let (qp, mut host) = queued.with(resources);
+    if qp.transmit(&mut host, links).is_err() {
+        schedule.add(List::Blocked, queued);
     }
 }
 
@@ -102,18 +114,36 @@ impl Engine {
     }
 
     /// Takes in what has arrived and sends what can go. Says whether anything moved.
-    #[inline(always)]
+    #[inline(never)]
     pub fn pass(&mut self, driver: Driver) -> bool {
+        if self.links.tap.is_some() {
+            return self.tapped_pass(driver);
+        }
         let Self { qps, resources, schedule, links, .. } = self;
-        let mut moved = links.release(Haste::None);
-        moved |= links.wires.shm.receive(
+        let moved = links.wires.shm.receive(
             driver == Driver::Watch,
             #[inline(always)]
             |packet, origin, wants_grant| {
-                deliver((qps, resources, schedule), &mut links.tap, packet, origin, wants_grant)
+                deliver((qps, resources, schedule), &mut None, packet, origin, wants_grant)
             },
         );
-        if links.udp.is_open() {
+        self.finish_pass(driver, moved)
+    }
+
+    #[cold]
+    fn tapped_pass(&mut self, driver: Driver) -> bool {
+        let Self { qps, resources, schedule, links, .. } = self;
+        let mut moved = links.release(Haste::None);
+        moved |= links.wires.shm.receive(driver == Driver::Watch, |packet, origin, wants_grant| {
+            deliver_by_call((qps, resources, schedule), &mut links.tap, packet, origin, wants_grant)
+        });
+        self.finish_pass(driver, moved)
+    }
+
+    /// What is left of a pass after the rings have been read.
+    #[inline(always)]
+    pub fn finish_pass(&mut self, driver: Driver, mut moved: bool) -> bool {
+        if self.links.udp.is_open() {
             moved |= self.receive_udp(driver);
         }
         if self.schedule.len(List::Blocked) > 0 {

@@ -212,6 +212,18 @@ impl Error {
         }
     }
 
+    /// Refuses an object of this size if the process is near a cap on its memory, since an
+    /// allocation that fails would end it. The margin is for the small ones that go with an object.
+    pub(crate) fn check_memory(bytes: usize) -> Result<(), Self> {
+        const MARGIN: usize = 2 << 20;
+        Ok(anyverbs_sys::memory::Region::allocate(bytes + MARGIN).map(drop)?)
+    }
+
+    /// [`check_memory`](Self::check_memory), for one more `T` in a vector that doubles when full.
+    pub(crate) fn check_growth<T>(length: usize, capacity: usize) -> Result<(), Self> {
+        Self::check_memory(if length < capacity { 0 } else { 2 * length * size_of::<T>() })
+    }
+
     /// Refuses one more of something, of which the process `has` the `most` that it may.
     pub(crate) fn check_room(noun: &'static str, has: usize, most: u32) -> Result<(), Self> {
         if has < most as usize { Ok(()) } else { Err(Self::Exhausted(noun, most)) }

@@ -95,7 +95,9 @@ fn hear_daemon(shared: &Shared, identity: &Identity) -> bool {
             Ok((ToClient::Port(event), _)) => lock(shared).on_port_event(event),
             Ok((ToClient::Cuts(cuts), _)) => lock(shared).on_cuts(cuts),
             Ok((ToClient::Order(order), fds)) => {
-                let reply = lock(shared).obey(order, &shared.port);
+                // A program that leaves at the order's event waits for the lock, and so for the reply.
+                let mut engine = lock(shared);
+                let reply = engine.obey(order, &shared.port);
                 // The one who asked takes silence for a process that is stopped.
                 let _ = inquiry::reply(&reply, fds);
             }

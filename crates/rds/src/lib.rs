@@ -56,7 +56,7 @@ pub mod internal {
     pub use crate::info::*;
     pub use crate::protocol::MAX_MESSAGE;
     pub use crate::protocol::message::{Action, Operation, Vector};
-    pub use crate::service::{MOST_COOKIES, RINGS, serve};
+    pub use crate::service::{RINGS, serve};
     pub use crate::shared::mapped;
     pub use crate::shared::queue::Window;
     pub use crate::shared::records::{Datagram, Notice};

@@ -82,6 +82,7 @@ std::arch::global_asm!(
         and rdi, -32
         lea rcx, [r9 - 64]
     2:  prefetcht0 [rsi + rdi + 1024]
+        prefetchw [rdi + 1024]
         vmovups ymm0, [rsi + rdi]
         vmovups ymm1, [rsi + rdi + 32]
         vmovaps [rdi], ymm0

@@ -3,20 +3,15 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::*};
 
+pub use crate::flags::Flags;
 use crate::grant::{Grantee, Grantor, Table};
 use crate::mapping::{Apart, Mapping, Shareable};
 use crate::ring::{Consumer, Producer, Ring};
 
 #[repr(C)]
 pub(crate) struct Lane {
-    /// The receiver sleeps, and wants its doorbell rung.
-    armed: Apart<AtomicU32>,
-    /// The sender waits for room.
-    starved: Apart<AtomicU32>,
-    /// The receiver is in a loop that watches the ring.
-    polling: Apart<AtomicU32>,
+    flags: Flags,
     pub grants: Apart<Table>,
     pub ring: Ring,
 }
@@ -102,49 +97,17 @@ pub fn open(file: BorrowedFd<'_>, end: End) -> io::Result<(Outbound, Inbound)> {
 }
 
 impl Outbound {
-    /// Whether the peer sleeps and the caller must now ring its doorbell.
-    ///
-    /// No fence orders this after the frame just pushed, because one would cost more than the
-    /// frame. A receiver that arms must therefore look at its rings once more, a moment later.
+    /// The flags of the lane to the peer.
     #[inline(always)]
-    pub fn take_armed(&self) -> bool {
-        self.lane.armed.0.load(Relaxed) != 0 && self.lane.armed.0.swap(0, SeqCst) != 0
-    }
-
-    /// Whether the peer is watching the ring at this moment.
-    #[inline]
-    pub fn peer_is_polling(&self) -> bool {
-        self.lane.polling.0.load(Relaxed) != 0
-    }
-
-    /// Says whether we want to be woken when there is room.
-    #[inline]
-    pub fn set_starved(&self, starved: bool) {
-        if self.lane.starved.0.load(Relaxed) != u32::from(starved) {
-            self.lane.starved.0.store(starved.into(), SeqCst);
-        }
+    pub fn flags(&self) -> &Flags {
+        &self.lane.flags
     }
 }
 
 impl Inbound {
-    /// Says whether we want our doorbell rung for the next frame. Returns true if that is a change.
-    pub fn set_armed(&self, armed: bool) -> bool {
-        let change = self.lane.armed.0.load(Relaxed) != u32::from(armed);
-        if change {
-            self.lane.armed.0.store(armed.into(), SeqCst);
-        }
-        change
-    }
-
-    /// Says whether we are watching the ring.
-    #[inline]
-    pub fn set_polling(&self, polling: bool) {
-        self.lane.polling.0.store(polling.into(), Relaxed);
-    }
-
-    /// Whether the peer waits for room.
-    #[inline]
-    pub fn peer_is_starved(&self) -> bool {
-        self.lane.starved.0.load(Relaxed) != 0
+    /// The flags of the lane from the peer.
+    #[inline(always)]
+    pub fn flags(&self) -> &Flags {
+        &self.lane.flags
     }
 }

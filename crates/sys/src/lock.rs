@@ -6,18 +6,16 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::*};
+use std::sync::atomic::Ordering::*;
 
-use rustix::thread::futex;
+use crate::primitives::{self, AtomicU32, AtomicUsize, SPINS};
 
 const FREE: usize = 0;
 /// Set beside the holder, whose address is even, when another thread may be asleep.
 const WANTED: usize = 1;
-/// Tries before a thread sleeps. Most holders are done sooner than a system call would be.
-const SPINS: u32 = 100;
 
 /// A value that one thread has at a time.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Lock<T> {
     holder: AtomicUsize,
     /// Counts the releases that had to wake someone. Threads sleep on it.
@@ -40,6 +38,7 @@ pub struct Guard<'a, T> {
 
 impl<T> Lock<T> {
     /// A lock that is free.
+    #[cfg(not(test))] // The model's atomics cannot be made in a constant.
     pub const fn new(value: T) -> Self {
         Self {
             holder: AtomicUsize::new(FREE),
@@ -89,7 +88,7 @@ impl<T> Lock<T> {
                     if self.holder.compare_exchange(holder, holder | WANTED, SeqCst, SeqCst).is_ok()
                     {
                         // However the sleep ends, the next try tells.
-                        let _ = futex::wait(&self.wakings, futex::Flags::PRIVATE, seen, None);
+                        primitives::sleep(&self.wakings, seen);
                     }
                 }
             }
@@ -99,7 +98,7 @@ impl<T> Lock<T> {
     #[cold]
     fn wake(&self) {
         self.wakings.fetch_add(1, SeqCst);
-        let _ = futex::wake(&self.wakings, futex::Flags::PRIVATE, 1);
+        primitives::wake(&self.wakings);
     }
 }
 
@@ -127,30 +126,5 @@ impl<T> Drop for Guard<'_, T> {
         if self.lock.holder.swap(FREE, SeqCst) & WANTED != 0 {
             self.lock.wake();
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn its_holder_is_refused_and_others_wait_their_turn() {
-        let lock = Lock::new(0u32);
-        std::thread::scope(|scope| {
-            for _ in 0..8 {
-                scope.spawn(|| {
-                    for round in 0..20_000 {
-                        let mut guard = lock.lock().unwrap();
-                        assert_eq!(lock.lock().err(), Some(Reentered));
-                        if round % 1000 == 0 {
-                            std::thread::yield_now();
-                        }
-                        *guard += 1;
-                    }
-                });
-            }
-        });
-        assert_eq!(*lock.try_lock().unwrap(), 160_000);
     }
 }

@@ -51,6 +51,14 @@ fn outcome(done: bool) -> Result<(), Fault> {
     if done { Ok(()) } else { Err(Fault::Unmapped) }
 }
 
+/// `copy_from_slice`, but faster where either side is not in this core's cache.
+#[inline]
+pub fn copy(to: &mut [u8], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    // SAFETY: slices are mapped, and these two cannot overlap.
+    assert!(unsafe { arch::copy(to.as_mut_ptr(), from.as_ptr(), from.len()) });
+}
+
 impl Region {
     /// Memory that the caller lends, or `None` if the range wraps around the address space.
     ///

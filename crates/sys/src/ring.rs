@@ -9,19 +9,17 @@
 //! from lengths that it has bounded, so no content of the ring can lead outside it. A head is
 //! copied out before anyone looks at it; a long payload is only ever copied, never interpreted.
 
-use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicU64, Ordering::*};
+use std::sync::atomic::Ordering::*;
 
 use crate::channel::LaneRef;
 use crate::mapping::Apart;
+use crate::primitives::{AtomicU64, Bytes, RING_BYTES as BYTES, RING_SLOTS as SLOTS};
 
-const SLOTS: u32 = 1024;
-/// Well above a core's own cache. Bytes then pass through the shared cache, which is four times as
-/// fast as taking each line from the other core.
-const BYTES: u32 = 4 << 20;
 const LINE: u32 = 64;
 /// Slots that only urgent frames may take.
-const RESERVE: u32 = 128;
+const RESERVE: u32 = SLOTS / 8;
+/// Set beside a payload's length if it lies at the start of the ring, and the rest is skipped.
+const REWOUND: u32 = 1 << 31;
 
 /// The room in a slot for a head and a short payload.
 pub const SLOT_ROOM: usize = 56;
@@ -33,17 +31,17 @@ pub const PIECE: usize = 8 << 10;
 pub const MAX_PAYLOAD: usize = 64 << 10;
 
 #[repr(C, align(64))]
-struct Slot {
+pub(crate) struct Slot {
     /// From the top: the lap (16 bits), tag (8), head length (8) and payload length (32).
-    word: AtomicU64,
-    body: UnsafeCell<[u8; SLOT_ROOM]>,
+    pub word: AtomicU64,
+    pub body: Bytes<SLOT_ROOM>,
 }
 
 #[repr(C, align(4096))]
 pub(crate) struct Ring {
-    bytes: UnsafeCell<[u8; BYTES as usize]>,
-    slots: [Slot; SLOTS as usize],
-    consumed: Apart<AtomicU64>,
+    pub bytes: Bytes<CAPACITY>,
+    pub slots: [Slot; SLOTS as usize],
+    pub consumed: Apart<AtomicU64>,
 }
 
 // SAFETY: the cells are accessed only as the module's contract describes.
@@ -64,13 +62,13 @@ impl Position {
 
     /// Where the next frame's payload starts if it is too long for the slot, and the position after.
     #[inline(always)]
-    fn after(self, head: usize, length: usize) -> (Option<usize>, Self) {
+    fn after(self, head: usize, length: usize, rewound: bool) -> (Option<usize>, Self) {
         let slots = self.slots.wrapping_add(1);
         if head + length <= SLOT_ROOM {
             return (None, Self { slots, ..self });
         }
         let (size, to_end) = ((length as u32).next_multiple_of(LINE), BYTES - self.bytes % BYTES);
-        let start = self.bytes.wrapping_add(if size > to_end { to_end } else { 0 });
+        let start = self.bytes.wrapping_add(if size > to_end || rewound { to_end } else { 0 });
         (Some((start % BYTES) as usize), Self { slots, bytes: start.wrapping_add(size) })
     }
 }
@@ -96,11 +94,25 @@ pub struct Producer {
     produced: Position,
     /// The consumer's position when it was last read.
     consumed: Position,
+    /// How many of the ring's bytes it uses.
+    depth: u32,
 }
 
 impl Producer {
     pub(crate) fn new(lane: LaneRef) -> Self {
-        Self { lane, produced: Position::default(), consumed: Position::default() }
+        Self { lane, produced: Position::default(), consumed: Position::default(), depth: BYTES }
+    }
+
+    /// Keeps long payloads to the first `bytes` of the ring, or to as many as one needs.
+    pub fn set_depth(&mut self, bytes: usize) {
+        self.depth = bytes.min(CAPACITY) as u32;
+    }
+
+    /// Whether a long payload has to go back to the start of the ring.
+    #[inline(always)]
+    fn rewinds(&self, length: usize) -> bool {
+        let offset = self.produced.bytes % BYTES;
+        offset + length as u32 > self.depth && offset >= length as u32
     }
 
     fn refresh(&mut self) {
@@ -123,7 +135,7 @@ impl Producer {
 
     /// Whether a frame with any head and this payload would be taken now.
     pub fn has_room(&mut self, length: usize) -> bool {
-        self.reaches(self.produced.after(SLOT_ROOM, length).1, false)
+        self.reaches(self.produced.after(SLOT_ROOM, length, self.rewinds(length)).1, false)
     }
 
     /// Adds a frame, or returns `Ok(false)` if there is no room. `head` writes the head and returns
@@ -142,30 +154,29 @@ impl Producer {
     ) -> Result<bool, E> {
         const { assert!(HEAD <= SLOT_ROOM) };
         assert!(length <= MAX_PAYLOAD);
+        let rewound = HEAD + length > SLOT_ROOM && self.rewinds(length);
         // The head's length is not known yet, so ask for the room that the longest would need.
-        if !self.reaches(self.produced.after(HEAD, length).1, urgent) {
+        if !self.reaches(self.produced.after(HEAD, length, rewound).1, urgent) {
             return Ok(false);
         }
         let ring = &self.lane.ring;
         let slot = &ring.slots[(self.produced.slots % SLOTS) as usize];
         // SAFETY: the consumer has passed this slot, and does not read it until it is published.
-        let body = unsafe { &mut *slot.body.get() };
+        let body = unsafe { &mut *slot.body.to_write(0, SLOT_ROOM) };
         let head = head(body.first_chunk_mut().expect("HEAD fits the slot"));
-        let (start, next) = self.produced.after(head, length);
+        let (start, next) = self.produced.after(head, length, rewound);
         let room = match start {
             None => &mut body[head..head + length],
             // SAFETY: `after` keeps the range within the ring, and the consumer has passed it.
-            Some(start) => unsafe {
-                std::slice::from_raw_parts_mut(ring.bytes.get().cast::<u8>().add(start), length)
-            },
+            Some(start) => unsafe { &mut *ring.bytes.to_write(start, length) },
         };
         if bypass && length >= PIECE / 4 {
             fill_around_caches(room, fill)?
         } else {
             fill(0, room)?
         }
-        let word =
-            self.produced.lap() << 48 | u64::from(tag) << 40 | (head as u64) << 32 | length as u64;
+        let length = u64::from(length as u32 | if rewound { REWOUND } else { 0 });
+        let word = self.produced.lap() << 48 | u64::from(tag) << 40 | (head as u64) << 32 | length;
         slot.word.store(word, Release);
         self.produced = next;
         crate::arch::prefetch_for_writing(
@@ -225,27 +236,25 @@ impl Consumer {
         if word >> 48 != self.consumed.lap() {
             return Ok(None);
         }
-        let (tag, head, length) =
-            ((word >> 40) as u8, usize::from((word >> 32) as u8), word as u32 as usize);
+        let (tag, head, length) = (
+            (word >> 40) as u8,
+            usize::from((word >> 32) as u8),
+            (word as u32 & !REWOUND) as usize,
+        );
         if head > SLOT_ROOM || length > MAX_PAYLOAD {
             return Err(Corrupt);
         }
         // SAFETY: the slot is published. A volatile copy is read once, whatever the peer does.
         let body = unsafe {
             std::mem::transmute::<[u64; 7], [u8; SLOT_ROOM]>(
-                slot.body.get().cast::<[u64; 7]>().read_volatile(),
+                slot.body.to_read(0, SLOT_ROOM).cast::<[u64; 7]>().read_volatile(),
             )
         };
-        let (start, next) = self.consumed.after(head, length);
+        let (start, next) = self.consumed.after(head, length, word as u32 & REWOUND != 0);
         let payload = match start {
             None => &body[head..head + length],
             // SAFETY: `after` keeps the range within the ring, and the producer has published it.
-            Some(start) => unsafe {
-                std::slice::from_raw_parts(
-                    self.lane.ring.bytes.get().cast::<u8>().add(start),
-                    length,
-                )
-            },
+            Some(start) => unsafe { &*self.lane.ring.bytes.to_read(start, length) },
         };
         take(tag, &body[..head], payload);
         self.consumed = next;

@@ -1,7 +1,7 @@
 //! Rings and grants, with both ends in one process.
 
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use anyverbs_sys::channel::{self, End, Inbound, Outbound};
 use anyverbs_sys::memory::Region;
@@ -33,6 +33,7 @@ fn frames_of_every_size_cross_threads_whole_and_in_order() {
         |n: u32| if n.is_multiple_of(50) { n as usize * 31 % MAX_PAYLOAD } else { n as usize % 70 };
     let producer = std::thread::spawn(move || {
         for n in 0..100_000 {
+            out.ring.set_depth([0, 100_000, usize::MAX][n as usize / 5000 % 3]);
             while !push(&mut out, n, length(n), false) {
                 std::thread::yield_now();
             }
@@ -49,6 +50,19 @@ fn frames_of_every_size_cross_threads_whole_and_in_order() {
         into.ring.release();
     }
     producer.join().unwrap();
+}
+
+#[test]
+fn a_shallow_ring_leaves_most_of_its_pages_untouched() {
+    let (mut out, mut into, file) = lane();
+    out.ring.set_depth(128 << 10);
+    for n in 0..1000 {
+        assert!(push(&mut out, n, 16 << 10, false));
+        into.ring.pop(|_, _, payload| assert_eq!(payload, [n as u8; 16 << 10])).unwrap().unwrap();
+        into.ring.release();
+    }
+    let touched = file.metadata().unwrap().blocks() * 512;
+    assert!(touched < 256 << 10, "{touched} bytes");
 }
 
 #[test]

@@ -17,6 +17,7 @@ impl Qp {
     ) -> Result<(), Discard> {
         let (psn, requester) = (packet.header.psn, &self.requester);
         if psn.since(requester.unacked) >= requester.limit.since(requester.unacked) {
+            self.requester.timer.on_second_answer();
             return Err(Discard::StaleResponse);
         }
         // An ACK covers its own PSN. Every other response covers those before its own.
@@ -116,7 +117,12 @@ impl Qp {
         requester.unacked += packets;
         let overtaken = requester.next.precedes(requester.unacked);
         if requester.timer.timeouts > 0 {
-            requester.timer.learn(!overtaken);
+            // An answer for more than was sent again, but not for all, is from a peer still at work.
+            let has_all = requester.unacked == requester.limit;
+            requester.timer.on_recovery(overtaken && !has_all);
+            if overtaken && has_all {
+                requester.window.undo_timeout();
+            }
         }
         if overtaken {
             (requester.next, requester.cursor) = (requester.unacked, 0);

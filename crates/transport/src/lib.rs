@@ -14,7 +14,6 @@ mod completer;
 mod completion;
 mod host;
 mod inspection;
-pub mod limits;
 mod link;
 mod qp;
 mod receive_queue;
@@ -29,6 +28,7 @@ mod unreliable;
 mod window;
 mod work;
 
+pub use anyverbs_wire::limits;
 pub use attributes::{Attributes, Changes, Field, Kind, Route, State};
 pub use completion::{Completion, Failure, STATUS_NAMES, Sender, Status, Work};
 pub use host::{Access, Denial, Domain, Event, Host, Place};

@@ -65,6 +65,11 @@ pub trait Link {
     /// Sends one frame.
     fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent>;
 
+    /// Whether [`place`](Self::place) might take a WRITE for this QP.
+    fn may_place(&self, _dest: Qpn) -> bool {
+        true
+    }
+
     /// Offers a WRITE that has nothing outstanding before it, on a connection known to work.
     /// A link that holds the responder's permission may store it itself and return true. The
     /// WRITE is then complete, and takes no PSN.

@@ -7,7 +7,7 @@ use anyverbs_wire::{Mtu, Qpn, Service};
 use crate::replies::Replies;
 use crate::requester::Requester;
 use crate::responder::Responder;
-use crate::send_queue::SendQueue;
+use crate::send_queue::{Addressee, SendQueue, Wqe};
 use crate::timer::Wait;
 use crate::{
     Attributes, Blocked, Changes, Completion, Discard, Domain, Event, Failure, Host, Kind, Lag,
@@ -29,6 +29,15 @@ pub struct Capacity {
     pub receive_sges: u32,
     /// Bytes of inline data in a request.
     pub inline: u32,
+}
+
+impl Capacity {
+    /// The most memory that queues of these sizes reserve.
+    pub fn bytes(&self) -> usize {
+        let data = self.send_sges as usize * size_of::<Sge>() + self.inline as usize;
+        self.sends as usize * (size_of::<Wqe>() + size_of::<Addressee>() + data)
+            + ReceiveQueue::bytes(self.receives, self.receive_sges)
+    }
 }
 
 /// One end of a connection, or a datagram endpoint.
@@ -282,6 +291,12 @@ impl Qp {
         let data = self.send_responses(host, link);
         let requests = self.send_requests(host, link);
         data.and_then(|()| self.send_verdict(link)).and(requests)
+    }
+
+    /// Whether [`transmit`](Self::transmit) may have anything to send.
+    #[inline(always)]
+    pub fn has_output(&self) -> bool {
+        !self.replies.is_empty() || self.requester.cursor < self.sends.entries.len()
     }
 
     /// Whether a plain ACK is all that there is to send.

@@ -30,6 +30,8 @@ struct Entry {
     id: u64,
     slot: u32,
     count: u32,
+    /// A list of one is kept here, and leaves the pages for longer ones untouched.
+    only: Sge,
 }
 
 /// Posted receives, oldest first.
@@ -46,7 +48,18 @@ impl ReceiveQueue {
     /// A queue for `depth` receives of up to `sges` entries each.
     pub fn new(domain: Domain, depth: u32, sges: u32) -> Self {
         let entries = VecDeque::with_capacity(depth as usize);
-        Self { domain, depth, entries, sges: Slots::new(depth, sges), next_slot: 0 }
+        Self {
+            domain,
+            depth,
+            entries,
+            sges: Slots::new(if sges > 1 { depth } else { 0 }, sges),
+            next_slot: 0,
+        }
+    }
+
+    /// The memory that such a queue reserves.
+    pub fn bytes(depth: u32, sges: u32) -> usize {
+        depth as usize * (size_of::<Entry>() + sges as usize * size_of::<Sge>())
     }
 
     /// The domain of its buffers.
@@ -71,7 +84,7 @@ impl ReceiveQueue {
     }
 
     /// Adds a receive.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<(), PostError> {
         if sges.len() > self.sges() as usize {
             return Err(PostError::TooManySges(self.sges()));
@@ -81,16 +94,28 @@ impl ReceiveQueue {
         }
         let slot = self.next_slot;
         self.next_slot = if slot + 1 == self.depth { 0 } else { slot + 1 };
-        self.sges.put(slot, sges);
-        self.entries.push_back(Entry { id, slot, count: sges.len() as u32 });
+        if sges.len() > 1 {
+            self.sges.put(slot, sges);
+        }
+        let only = sges.first().copied().unwrap_or_default();
+        self.entries.push_back(Entry { id, slot, count: sges.len() as u32, only });
         Ok(())
     }
 
+    #[inline(always)]
+    fn list<'a>(&'a self, entry: &'a Entry) -> &'a [Sge] {
+        match entry.count {
+            0 => &[],
+            1 => std::slice::from_ref(&entry.only),
+            count => self.sges.get(entry.slot, count as usize),
+        }
+    }
+
     /// Moves the oldest receive into `into`, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, into: &mut Receive) -> bool {
         let Some(entry) = self.entries.pop_front() else { return false };
-        let sges = self.sges.get(entry.slot, entry.count as usize);
+        let sges = self.list(&entry);
         (into.id, into.domain, into.length) = (entry.id, self.domain, scatter::total(sges));
         into.sges.clear();
         match sges {
@@ -105,7 +130,7 @@ impl ReceiveQueue {
     pub fn resize(&mut self, depth: u32) -> Result<(), PostError> {
         let mut resized = Self::new(self.domain, depth, self.sges());
         for entry in &self.entries {
-            resized.post(entry.id, self.sges.get(entry.slot, entry.count as usize))?;
+            resized.post(entry.id, self.list(entry))?;
         }
         *self = resized;
         Ok(())

@@ -125,6 +125,11 @@ impl Replies {
     }
 
     #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty() && self.verdict.is_none()
+    }
+
+    #[inline]
     pub fn is_plain_ack(&self) -> bool {
         self.pending.is_empty() && matches!(self.verdict, Some((_, Syndrome::Ack(_))))
     }

@@ -6,8 +6,8 @@ use crate::send_queue::Wqe;
 use crate::timer::{Timer, Wait};
 use crate::window::Window;
 use crate::{
-    Access, Blocked, Carriage, Failure, Frame, Host, Kind, Link, Operation, Qp, Remote, SendFlags,
-    State, Unsent,
+    Access, Blocked, Carriage, Failure, Frame, Host, Kind, Link, Operation, Qp, Remote, Request,
+    SendFlags, State, Unsent,
 };
 
 /// Nothing paces a READ's response, so on a lossy link a long READ is asked for in pieces of this
@@ -15,6 +15,8 @@ use crate::{
 const READ_PIECE: u32 = 1 << 16;
 /// A receiver's buffer is charged about this much for a packet, however small it is.
 const SMALLEST_CHARGE: u32 = 1024;
+/// Half the number space would make new packets look like duplicates.
+const MOST_IN_FLIGHT: u32 = Psn::HALF / 2;
 
 /// The sending side's progress through the send queue. `unacked <= next <= limit`.
 #[derive(Debug, Default)]
@@ -53,6 +55,18 @@ impl Requester {
         Self { unacked: psn, next: psn, limit: psn, ..Self::default() }
     }
 
+    /// Records that the next `packets` PSNs have been sent.
+    #[inline(always)]
+    fn on_sent(&mut self, packets: u32, reliable: bool) {
+        self.next += packets;
+        self.reach(self.next);
+        if !reliable {
+            self.unacked = self.next;
+        } else if self.timer.wait == Wait::Nothing {
+            self.timer.start(Wait::Answer);
+        }
+    }
+
     /// Records that all before `end` has been sent.
     #[inline(always)]
     fn reach(&mut self, end: Psn) {
@@ -69,6 +83,50 @@ enum Step {
 }
 
 impl Qp {
+    /// Sends the request that has just been posted, if it is a SEND or WRITE of one packet that
+    /// nothing holds up. This is a short cut for [`transmit`](Self::transmit), which takes every
+    /// other case and finds any error again.
+    #[inline(always)]
+    pub fn send_at_once(&mut self, request: &Request<'_>, host: &impl Host, link: &mut impl Link) {
+        let Self { requester, attributes, sends, .. } = self;
+        let (route, mtu, cursor) = (&attributes.route, attributes.mtu, requester.cursor);
+        let is_free = self.kind == Kind::Rc
+            && self.state == State::Rts
+            && cursor + 1 == sends.entries.len()
+            && cursor == requester.started
+            && !matches!(requester.timer.wait, Wait::Receiver(_))
+            && !request.flags.contains(SendFlags::FENCE)
+            && link.carriage(route).window.is_none()
+            && requester.next.since(requester.unacked) < MOST_IN_FLIGHT;
+        let Some(length) = request.data.only_length().filter(|&it| is_free && it <= mtu.bytes())
+        else {
+            return;
+        };
+        let (body, consumes_receive) = match request.operation {
+            Operation::Write(_, None) if cursor == 0 && link.may_place(attributes.dest) => return,
+            Operation::Send(_) | Operation::Write(..) => {
+                body(&request.operation, length, Position::ONLY, 0, length)
+            }
+            _ => return,
+        };
+        let header = Header {
+            solicited: consumes_receive && request.flags.contains(SendFlags::SOLICITED),
+            ack_request: true,
+            ..Header::new(Service::Rc, body, attributes.dest, requester.next)
+        };
+        let domain = self.domain;
+        let sent = link.send(
+            Frame { header, route, length: length as usize, mtu },
+            #[inline(always)]
+            |at, into: &mut [u8]| request.data.gather(domain, host, at, into),
+        );
+        if let (Ok(()), Some(wqe)) = (sent, sends.entries.back_mut()) {
+            (wqe.first, wqe.packets) = (requester.next, 1);
+            (requester.started, requester.cursor) = (cursor + 1, cursor + 1);
+            requester.on_sent(1, true);
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn send_requests(
         &mut self,
@@ -164,8 +222,7 @@ impl Qp {
                 let charge = self.attributes.mtu.bytes().max(SMALLEST_CHARGE);
                 (bytes / charge).clamp(1, self.requester.window.size())
             }
-            // Half the number space would make new packets look like duplicates.
-            _ => Psn::HALF / 2,
+            _ => MOST_IN_FLIGHT,
         }
     }
 
@@ -188,7 +245,8 @@ impl Qp {
             let resource = requester.reads < self.attributes.reads_out.max(1);
             return (resource && (wanted <= room || in_flight == 0)).then_some(wanted);
         }
-        let wanted = left.min(mtu.packets(carriage.frame));
+        // After loss, several frames are kept in flight, so that a later one makes good a lost ACK.
+        let wanted = left.min(mtu.packets(carriage.frame)).min(requester.window.size().div_ceil(4));
         // A short frame costs as much as a full one, so wait for room if the window can give it.
         (room > 0 && (wanted <= room || window < 2 * wanted)).then_some(wanted.min(room))
     }
@@ -223,7 +281,7 @@ impl Qp {
         let offset = sent * mtu.bytes();
         let span = (wqe.length - offset).min(packets * mtu.bytes());
         let position = Position { first: sent == 0, last: sent + packets == wqe.packets };
-        let (body, consumes_receive) = body(wqe, position, offset, span);
+        let (body, consumes_receive) = body(&wqe.operation, wqe.length, position, offset, span);
         // Within a message, an ACK is asked for often enough to keep the window open.
         let unasked = self.requester.unasked + packets;
         let asks = position.last
@@ -245,14 +303,8 @@ impl Qp {
         let requester = &mut self.requester;
         requester.reads += u8::from(wqe.operation.awaits_response());
         requester.cursor += usize::from(position.last);
-        requester.next += packets;
         requester.unasked = if asks { 0 } else { unasked };
-        requester.reach(requester.next);
-        if !self.kind.is_reliable() {
-            requester.unacked = requester.next;
-        } else if requester.timer.wait == Wait::Nothing {
-            requester.timer.start(Wait::Answer);
-        }
+        requester.on_sent(packets, self.kind.is_reliable());
         Ok(Step::Advanced)
     }
 }
@@ -264,14 +316,20 @@ fn reth(remote: Remote, offset: u32, length: u32) -> Reth {
 
 /// The body of the frame for `span` bytes from `offset` on, and whether it completes a receive.
 #[inline(always)]
-fn body(wqe: &Wqe, position: Position, offset: u32, span: u32) -> (Body, bool) {
+fn body(
+    operation: &Operation,
+    whole: u32,
+    position: Position,
+    offset: u32,
+    span: u32,
+) -> (Body, bool) {
     let Position { first, last } = position;
-    match wqe.operation {
+    match *operation {
         Operation::Send(trailer) => {
             (Body::Send(position, if last { trailer } else { Trailer::None }), last)
         }
         Operation::Write(remote, immediate) => {
-            let target = first.then(|| reth(remote, 0, wqe.length));
+            let target = first.then(|| reth(remote, 0, whole));
             let immediate = immediate.filter(|_| last);
             (Body::Write { target, last, immediate }, immediate.is_some())
         }

@@ -5,8 +5,8 @@ use anyverbs_wire::{Body, Nak, Position, Psn, Reth, Service, Syndrome, Trailer};
 
 use crate::replies::Reply;
 use crate::{
-    Access, Completion, Denial, Discard, Domain, Event, Failure, Host, Packet, Place, Qp, Receive,
-    State, Work, limits,
+    Access, Completion, Denial, Discard, Domain, Event, Failure, Host, Kind, Packet, Place, Qp,
+    Receive, State, Work, limits,
 };
 
 /// The message that is arriving.
@@ -126,6 +126,24 @@ impl Qp {
     /// the peer is told to wait as if the queue were empty.
     pub fn limit_shared_receives(&mut self, total: u64) {
         self.responder.ration.limit = Some(total);
+    }
+
+    /// Takes a whole, plain SEND that is next in sequence, and leaves its payload to the caller.
+    /// Returns false, and changes nothing, for any other packet.
+    #[inline]
+    pub fn receive_directly(&mut self, packet: &Packet<'_>) -> bool {
+        let (header, responder, mtu) = (&packet.header, &mut self.responder, self.attributes.mtu);
+        let takes = (self.kind, self.state, header.service) == (Kind::Rc, State::Rts, Service::Rc)
+            && header.body == Body::Send(Position::ONLY, Trailer::None)
+            && header.in_default_partition()
+            && (header.psn, Incoming::Nothing) == (responder.expected, responder.incoming)
+            && packet.fits(mtu, true);
+        if takes {
+            responder.expected += mtu.packets(packet.payload.len() as u32);
+            responder.naked = false;
+            self.replies.executed(responder.expected.previous(), true, true);
+        }
+        takes
     }
 
     /// Takes a request of a reliable connection.

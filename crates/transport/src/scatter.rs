@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Access, Denial, Domain, Host, Place, Sge};
+use crate::{Access, Data, Denial, Domain, Host, Place, Sge};
 
 /// The local memory of one request or receive.
 #[derive(Clone, Copy)]
@@ -76,6 +76,37 @@ impl Buffer<'_> {
             #[inline(always)]
             |place, share| host.write(place, &from[share]),
         )
+    }
+}
+
+impl Data<'_> {
+    /// Its length, if it is in one piece or none.
+    #[inline(always)]
+    pub(crate) fn only_length(&self) -> Option<u32> {
+        match *self {
+            Self::Registered([]) => Some(0),
+            Self::Registered([only]) => Some(only.length),
+            Self::Registered(_) => None,
+            Self::Inline(bytes) => Some(bytes.len() as u32),
+        }
+    }
+
+    /// Copies it out, from `offset` on.
+    #[inline(always)]
+    pub(crate) fn gather(
+        &self,
+        domain: Domain,
+        host: &impl Host,
+        offset: usize,
+        into: &mut [u8],
+    ) -> Result<(), Denial> {
+        match *self {
+            Self::Registered(sges) => Buffer { domain, sges }.gather(host, offset, into),
+            Self::Inline(bytes) => {
+                into.copy_from_slice(&bytes[offset..][..into.len()]);
+                Ok(())
+            }
+        }
     }
 }
 

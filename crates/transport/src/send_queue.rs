@@ -187,11 +187,11 @@ impl SendQueue {
         offset: usize,
         into: &mut [u8],
     ) -> Result<(), Denial> {
-        if wqe.sges.is_some() {
-            return self.buffer(wqe).gather(host, offset, into);
-        }
-        into.copy_from_slice(&self.inline.get(wqe.slot, offset + into.len())[offset..]);
-        Ok(())
+        let data = match wqe.sges {
+            Some(_) => Data::Registered(self.buffer(wqe).sges),
+            None => Data::Inline(self.inline.get(wqe.slot, wqe.length as usize)),
+        };
+        data.gather(self.domain, host, offset, into)
     }
 
     /// Ends the oldest request. A failed one gives a completion, signalled or not.

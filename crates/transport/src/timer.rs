@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use crate::{Attributes, Lag, limits};
 
-/// The first resend on a lossy link comes this soon, unless the peer has proved to be slower.
-const EAGER: Duration = Duration::from_millis(1);
-const MOST_PATIENCE: u32 = 5;
+/// The soonest that the first resend on a lossy link comes. It doubles for a peer that is slower.
+const EAGER: Duration = Duration::from_micros(125);
+const FIRST_PATIENCE: u32 = 3;
+const MOST_PATIENCE: u32 = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Wait {
@@ -20,7 +21,7 @@ pub(crate) enum Wait {
     Receiver(u8),
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Timer {
     pub wait: Wait,
     pub deadline: Option<Duration>,
@@ -29,6 +30,15 @@ pub(crate) struct Timer {
     pub timeouts: u32,
     /// Doublings of [`EAGER`].
     patience: u32,
+    /// The last timeout has been taken for a loss.
+    presumed_loss: bool,
+}
+
+impl Default for Timer {
+    fn default() -> Self {
+        let (wait, deadline, lag, timeouts, presumed_loss) = Default::default();
+        Self { wait, deadline, lag, timeouts, patience: FIRST_PATIENCE, presumed_loss }
+    }
 }
 
 impl Timer {
@@ -37,12 +47,21 @@ impl Timer {
         (self.wait, self.deadline, self.lag) = (wait, None, Lag::Unknown);
     }
 
-    /// Learns from a timeout that has ended in progress, and whether the resend was needed.
-    pub fn learn(&mut self, needed: bool) {
-        self.patience = match needed {
-            true => self.patience.saturating_sub(1),
-            false => (self.patience + 1).min(MOST_PATIENCE),
+    /// A timeout has ended in progress. Unless the peer is known to be slow, or a second answer
+    /// follows, something was lost.
+    pub fn on_recovery(&mut self, is_slow: bool) {
+        self.presumed_loss = !is_slow;
+        self.patience = match is_slow {
+            true => (self.patience + 1).min(MOST_PATIENCE),
+            false => self.patience.saturating_sub(1),
         };
+    }
+
+    /// The peer has answered a packet twice, so it was slow and nothing was lost.
+    pub fn on_second_answer(&mut self) {
+        if std::mem::take(&mut self.presumed_loss) {
+            self.patience = (self.patience + 3).min(MOST_PATIENCE);
+        }
     }
 
     /// How long the current wait lasts, or `None` if it has no end.

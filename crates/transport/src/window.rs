@@ -15,11 +15,13 @@ pub(crate) struct Window {
     /// Below this the window doubles with each round trip.
     threshold: u32,
     credit: u32,
+    /// The size and the threshold before the last timeout.
+    before: (u32, u32),
 }
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: CEILING, threshold: CEILING, credit: 0 }
+        Self { size: CEILING, threshold: CEILING, credit: 0, before: (CEILING, CEILING) }
     }
 }
 
@@ -51,8 +53,14 @@ impl Window {
     /// Silence may be a slow peer rather than loss, so one packet asks how far it has come.
     pub fn on_timeout(&mut self, in_flight: u32) {
         if self.size > 1 {
+            self.before = (self.size, self.threshold);
             self.on_loss(in_flight);
         }
         self.size = 1;
+    }
+
+    /// The peer turns out to have had all that was in flight.
+    pub fn undo_timeout(&mut self) {
+        (self.size, self.threshold) = self.before;
     }
 }

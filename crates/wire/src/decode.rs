@@ -120,8 +120,27 @@ impl Header {
     /// Splits a packet, without its CRC, into headers and payload. The padding is cut off.
     #[inline(always)]
     pub fn decode(packet: &[u8]) -> Result<(Self, &[u8]), Malformed> {
+        Self::decode_as(packet.first().copied().unwrap_or(0), packet)
+    }
+
+    /// [`decode`](Self::decode), and `then`. An inlined `then` is compiled once more for each of
+    /// the commonest opcodes, and there its choices by operation and position fall away.
+    #[inline(always)]
+    pub fn decode_then<T>(
+        packet: &[u8],
+        then: impl FnOnce(Result<(Self, &[u8]), Malformed>) -> T,
+    ) -> T {
+        match packet.first() {
+            Some(&SEND_ONLY) => then(Self::decode_as(RC | SEND_ONLY, packet)),
+            Some(&WRITE_ONLY) => then(Self::decode_as(RC | WRITE_ONLY, packet)),
+            _ => then(Self::decode(packet)),
+        }
+    }
+
+    #[inline(always)]
+    fn decode_as(opcode: u8, packet: &[u8]) -> Result<(Self, &[u8]), Malformed> {
         let mut reader = Reader(packet);
-        let [opcode, flags, pkey @ ..] = reader.take::<4>()?;
+        let [_, flags, pkey @ ..] = reader.take::<4>()?;
         let (dest, sequence) = (reader.u32()?, reader.u32()?);
         if flags & 15 != 0 {
             return Err(Malformed::Version(flags & 15));

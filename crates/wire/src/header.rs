@@ -225,6 +225,7 @@ pub(crate) mod opcode {
     pub const SEND_ONLY: u8 = 0x04;
     pub const SEND_ONLY_IMMEDIATE: u8 = 0x05;
     pub const WRITE_FIRST: u8 = 0x06;
+    pub const WRITE_ONLY: u8 = 0x0A;
     pub const WRITE_ONLY_IMMEDIATE: u8 = 0x0B;
     pub const READ: u8 = 0x0C;
     pub const RESPONSE_FIRST: u8 = 0x0D;

@@ -1,5 +1,7 @@
 //! RoCEv2 as bytes: headers, the invariant CRC, and the numbers that they carry.
 //!
+//! Every other crate stands on this one, so the [`limits`] of all are here too.
+//!
 //! This crate does no I/O, reads no clock and keeps no connection state.
 
 #![forbid(unsafe_code)]
@@ -10,6 +12,7 @@ mod grh;
 mod header;
 mod icrc;
 mod lid;
+pub mod limits;
 mod numbers;
 mod segment;
 

@@ -82,7 +82,7 @@ impl Direct {
         else {
             return false;
         };
-        if out.peer_is_polling() {
+        if out.flags().is_polling() {
             self.absent = false;
             return false;
         }

@@ -85,6 +85,13 @@ impl Links {
         self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.wires, haste))
     }
 
+    /// The shared-memory link, if frames along `route` go straight to it.
+    #[inline(always)]
+    pub fn straight(&mut self, route: &Route) -> Option<&mut Shm> {
+        (route.local && self.tap.is_none() && self.wires.gate.is_none())
+            .then_some(&mut self.wires.shm)
+    }
+
     pub fn trail(&self) -> Option<&trail::Trail> {
         self.tap.as_ref()?.trail.as_ref()
     }

@@ -1,61 +1,93 @@
-//! Choosing whether bulk data goes to a peer through the caches or around them.
+//! Choosing the way by which bulk data goes to a peer.
 //!
-//! Between cores that share a cache, going through it is three times as fast. Between chiplets or
-//! sockets it is three times as slow. A virtual machine can neither see which it has nor keep it,
-//! so a stream is timed, and now and then tried the other way.
+//! Which is fastest, by up to four times, depends on the processor and on whether the two cores share
+//! a cache. A virtual machine can neither see that nor keep it, so a stream is timed, and now and
+//! then tried another way.
 
 use std::time::{Duration, Instant};
 
 use anyverbs_sys::ring;
 
-/// Laps of the ring that take between these times are worth trying around the caches. Faster ones
-/// cannot gain, and slower ones are held up by the program.
-const SLOW: std::ops::Range<Duration> = Duration::from_micros(450)..Duration::from_millis(10);
+/// A lap is as many bytes as the whole ring holds. Only laps that take between these times are worth
+/// a trial. Faster ones cannot gain, and slower ones are held up by the program.
+const SLOW: std::ops::Range<Duration> = Duration::from_micros(120)..Duration::from_millis(10);
 /// Laps between trials; the pause doubles each time that a trial loses.
 const FIRST_PAUSE: u32 = 8;
 const LAST_PAUSE: u32 = 256;
 
+/// In the order of what they cost other programs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Way {
+    /// From one core's cache into the other's. Most of the ring's pages are never touched.
+    #[default]
+    Near,
+    /// Through the shared cache, since the whole ring is more than a core's own holds.
+    Shared,
+    /// Around the caches.
+    Around,
+}
+
+impl Way {
+    const ALL: [Self; 3] = [Self::Near, Self::Shared, Self::Around];
+
+    /// The bytes of the ring that it uses.
+    pub fn depth(self) -> usize {
+        if self == Self::Near { ring::CAPACITY / 8 } else { ring::CAPACITY }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Pace {
-    /// Whether to write around the caches.
-    pub bypass: bool,
+    pub way: Way,
     bytes: usize,
     lap_start: Option<Instant>,
     /// Laps since the last change of way. The first still finds the ring as the other way left it.
     laps: u32,
+    /// The lap before counts if it was faster, since one may have been interrupted.
+    previous: Duration,
     pause: u32,
-    /// During a trial, the lap time to beat.
-    rival: Option<Duration>,
+    trials: usize,
+    /// During a trial, the way to beat and its lap time.
+    rival: Option<(Way, Duration)>,
 }
 
 impl Pace {
+    /// Says whether the way may have changed.
     #[inline(always)]
-    pub fn on_payload(&mut self, length: usize) {
+    pub fn on_payload(&mut self, length: usize) -> bool {
         self.bytes += length;
-        if self.bytes >= ring::CAPACITY {
-            let now = Instant::now();
-            if let Some(start) = self.lap_start.replace(now) {
-                self.on_lap(now - start);
-            }
-            self.bytes = 0;
+        let lapped = self.bytes >= ring::CAPACITY;
+        if lapped {
+            self.end_lap();
         }
+        lapped
+    }
+
+    #[cold]
+    fn end_lap(&mut self) {
+        let now = Instant::now();
+        if let Some(start) = self.lap_start.replace(now) {
+            self.on_lap(now - start);
+        }
+        self.bytes = 0;
     }
 
     fn on_lap(&mut self, time: Duration) {
         self.laps = self.laps.saturating_add(1);
-        if self.laps < 2 {
+        let time = time.min(std::mem::replace(&mut self.previous, time));
+        if self.laps < 3 {
             return;
         }
-        if let Some(rival) = self.rival.take() {
-            // Going around the caches costs memory bandwidth, so it has to win clearly.
-            let (around, through) = if self.bypass { (time, rival) } else { (rival, time) };
-            let better = around < through * 4 / 5;
-            let lost = better != self.bypass;
-            self.pause =
-                if lost { (self.pause * 2).clamp(FIRST_PAUSE, LAST_PAUSE) } else { FIRST_PAUSE };
-            (self.bypass, self.laps) = (better, 0);
-        } else if self.laps > self.pause && (self.bypass || SLOW.contains(&time)) {
-            (self.bypass, self.laps, self.rival) = (!self.bypass, 0, Some(time));
+        if let Some((rival, its_time)) = self.rival.take() {
+            // The dearer way has to win clearly.
+            let won =
+                if self.way > rival { time < its_time * 4 / 5 } else { time * 4 / 5 <= its_time };
+            self.pause = if won { 0 } else { (self.pause * 2).clamp(FIRST_PAUSE, LAST_PAUSE) };
+            (self.way, self.laps) = (if won { self.way } else { rival }, 0);
+        } else if self.laps > self.pause && (self.way != Way::Near || SLOW.contains(&time)) {
+            let other = Way::ALL[(self.way as usize + 1 + self.trials % 2) % 3];
+            self.trials += 1;
+            (self.rival, self.way, self.laps) = (Some((self.way, time)), other, 0);
         }
     }
 }
@@ -64,21 +96,27 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// The share of 1,000 laps that go around the caches, given each way's lap time in µs.
-    fn share(pace: &mut Pace, through: u64, around: u64) -> usize {
-        let mut lap = |_: &u32| {
-            pace.on_lap(Duration::from_micros(if pace.bypass { around } else { through }));
-            pace.bypass
-        };
-        (0..1000).filter(&mut lap).count()
+    /// How many of 5,000 laps go each way, given each way's lap time in µs.
+    fn shares(pace: &mut Pace, times: [u64; 3]) -> [u32; 3] {
+        let mut shares = [0; 3];
+        for _ in 0..5000 {
+            shares[pace.way as usize] += 1;
+            pace.on_lap(Duration::from_micros(times[pace.way as usize]));
+        }
+        shares
     }
 
     #[test]
-    fn the_faster_way_is_used_and_followed_when_it_changes() {
+    fn the_fastest_way_is_used_and_followed_when_it_changes() {
         let mut pace = Pace::default();
-        assert_eq!(share(&mut pace, 150, 380), 0);
-        assert!(share(&mut pace, 1200, 380) > 950);
-        assert!(share(&mut pace, 150, 380) < 300);
-        assert!(share(&mut pace, 3000, 3000) < 50);
+        assert_eq!(shares(&mut pace, [100, 150, 380]), [5000, 0, 0]);
+        assert!(shares(&mut pace, [1200, 1200, 380])[2] > 4800);
+        assert!(shares(&mut pace, [600, 150, 380])[1] > 4400);
+        assert!(shares(&mut pace, [3000, 3000, 3000])[0] > 4400);
+    }
+
+    #[test]
+    fn a_trickle_stays_in_the_first_pages() {
+        assert_eq!(shares(&mut Pace::default(), [20_000; 3]), [5000, 0, 0]);
     }
 }

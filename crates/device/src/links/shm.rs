@@ -10,15 +10,15 @@ use anyverbs_sys::board::Mark;
 use anyverbs_sys::channel::{self, End, Inbound, Outbound};
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::memory::Region;
-use anyverbs_transport::{Carriage, Discard, Fill, Frame, Lag, Packet, Unsent};
+use anyverbs_transport::{Carriage, Discard, Fill, Frame, Lag, Link, Packet, Route, Unsent};
 use anyverbs_wire::{Body, Grh, Header, ICRC_LEN, LidPath, Mtu, Qpn, Reth, Service, padding};
 
 use super::Origin;
 use super::direct::{self, Direct};
-use super::pace::Pace;
+use super::pace::{Pace, Way};
 
 /// Small enough that the two copies of a message overlap, and large enough to hide a frame's cost.
-pub(super) const CARRIAGE: Carriage = Carriage { frame: 16 << 10, window: None };
+pub(super) const CARRIAGE: Carriage = Carriage { frame: 32 << 10, window: None };
 
 /// A frame's tag: the sender's MTU code, and three flags.
 const MTU_BITS: u8 = 7;
@@ -147,8 +147,9 @@ impl Shm {
             std::cmp::Ordering::Equal => End::Both,
             std::cmp::Ordering::Greater => End::Second,
         };
-        let (out, into) = channel::open(channel, end)?;
-        into.set_polling(self.polling);
+        let (mut out, into) = channel::open(channel, end)?;
+        out.ring.set_depth(Way::default().depth());
+        into.flags().set_polling(self.polling);
         self.contacts[slot.index()] = Contact::Linked(self.peers.len() as u8);
         let direct = Direct::new(pid);
         self.peers.push(Peer {
@@ -228,7 +229,7 @@ impl Shm {
                 Some(peer) if !peer.stalled => {
                     let room = peer.out.ring.has_room(length);
                     if !room {
-                        peer.out.set_starved(true);
+                        peer.out.flags().set_starved(true);
                     }
                     ready &= room;
                 }
@@ -288,7 +289,7 @@ impl Shm {
         let pushed = peer.out.ring.push(
             frame.mtu.code() | flags | wish,
             urgent,
-            peer.pace.bypass,
+            peer.pace.way == Way::Around,
             #[inline(always)]
             |room| frame.header.encode(0, room),
             length,
@@ -296,12 +297,14 @@ impl Shm {
         );
         if !pushed.map_err(|denial| Unsent::Denied(denial, 0))? {
             peer.full = true;
-            peer.out.set_starved(true);
+            peer.out.flags().set_starved(true);
             return Err(Unsent::Blocked);
         }
-        peer.pace.on_payload(length);
+        if peer.pace.on_payload(length) {
+            peer.out.ring.set_depth(peer.pace.way.depth());
+        }
         peer.asking |= !frame.header.body.is_response();
-        if peer.out.take_armed() {
+        if peer.out.flags().take_armed() {
             peer.doorbell.ring();
             peer.direct.peer_was_absent();
         }
@@ -331,7 +334,7 @@ impl Shm {
         for peer in &mut self.peers {
             peer.full = false;
             if !any_blocked {
-                peer.out.set_starved(false);
+                peer.out.flags().set_starved(false);
             }
         }
     }
@@ -424,18 +427,36 @@ impl Shm {
 
     /// Tells all peers whether to ring our doorbell, and says if that is news to any.
     pub fn set_armed(&self, armed: bool) -> bool {
-        self.peers.iter().fold(false, |news, peer| peer.into.set_armed(armed) | news)
+        self.peers.iter().fold(false, |news, peer| peer.into.flags().set_armed(armed) | news)
     }
 
     #[inline(always)]
     pub fn set_polling(&mut self, polling: bool) {
         if std::mem::replace(&mut self.polling, polling) != polling {
-            self.peers.iter().for_each(|peer| peer.into.set_polling(polling));
+            self.peers.iter().for_each(|peer| peer.into.flags().set_polling(polling));
         }
     }
 
     pub fn revoke_grants(&mut self) {
         self.peers.iter_mut().for_each(|peer| peer.into.grants.revoke());
+    }
+}
+
+/// The way of a QP whose peer is local, where there is neither a tap nor a subnet.
+impl Link for Shm {
+    #[inline(always)]
+    fn carriage(&self, _: &Route) -> Carriage {
+        CARRIAGE
+    }
+
+    #[inline(always)]
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
+        self.send(Slot::of(frame.header.dest), frame, fill)
+    }
+
+    #[inline(always)]
+    fn may_place(&self, dest: Qpn) -> bool {
+        self.position(Slot::of(dest)).is_some_and(|at| self.peers[at].direct.is_worth_trying())
     }
 }
 
@@ -458,10 +479,12 @@ impl Peer {
             let popped = ring.pop(
                 #[inline(always)]
                 |tag, head, payload| {
-                    let mut grh = None;
-                    let delivered = unpack(tag, head, payload, &mut grh).and_then(
+                    let delivered = Header::decode_then(
+                        head,
                         #[inline(always)]
-                        |(packet, mtu)| {
+                        |decoded| {
+                            let mut grh = None;
+                            let (packet, mtu) = unpack(tag, decoded?.0, payload, &mut grh)?;
                             requests += usize::from(!packet.header.body.is_response());
                             packets += u64::from(mtu.packets(packet.payload.len() as u32));
                             bytes += packet.payload.len();
@@ -500,7 +523,7 @@ impl Peer {
             }
         }
         self.into.ring.release();
-        if self.into.peer_is_starved() && self.out.take_armed() {
+        if self.into.flags().is_starved() && self.out.flags().take_armed() {
             self.doorbell.ring();
         }
         counters.add(Traffic::ShmPacketsReceived, packets);
@@ -511,11 +534,10 @@ impl Peer {
 #[inline(always)]
 fn unpack<'a>(
     tag: u8,
-    head: &[u8],
+    header: Header,
     mut payload: &'a [u8],
     grh: &'a mut Option<Grh>,
 ) -> Result<(Packet<'a>, Mtu), Discard> {
-    let (header, _) = Header::decode(head)?;
     let mtu = Mtu::from_code(tag & MTU_BITS).ok_or(Discard::Malformed)?;
     if tag & ADDRESSED != 0 {
         let (bytes, rest) = payload.split_first_chunk().ok_or(Discard::Malformed)?;

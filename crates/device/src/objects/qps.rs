@@ -67,12 +67,12 @@ impl Qps {
     }
 
     pub fn insert(&mut self, make: impl FnOnce(QpId, Qpn) -> Queued) -> Result<&mut Queued, Error> {
-        let id = self.table.next_id()?;
+        let id = self.table.next_id();
         // The limit on QPs is below 2^16, so there is a free number.
         while self.by_number[usize::from(self.cursor)] != 0 {
             self.cursor = self.cursor.wrapping_add(1);
         }
-        self.table.insert(Box::new(make(id, self.slot.qp(self.cursor))))?;
+        self.table.insert(Box::new(make(id, self.slot.qp(self.cursor))));
         self.by_number[usize::from(self.cursor)] = id.0 as u16 + 1;
         self.cursor = self.cursor.wrapping_add(1);
         self.table.get(id).map(Box::as_mut)

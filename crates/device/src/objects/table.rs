@@ -55,12 +55,13 @@ impl<I, T> Default for Table<I, T> {
 
 impl<I: Id, T> Table<I, T> {
     /// The id that the next object will get.
-    pub fn next_id(&self) -> Result<I, Error> {
-        self.check_room(I::LIMIT).map(|()| I::new(self.0.vacant_key()))
+    pub fn next_id(&self) -> I {
+        I::new(self.0.vacant_key())
     }
 
-    pub fn insert(&mut self, object: T) -> Result<I, Error> {
-        self.next_id().map(|_| I::new(self.0.insert(object)))
+    /// Adds an object, for which [`check_room`](Self::check_room) has found room.
+    pub fn insert(&mut self, object: T) -> I {
+        I::new(self.0.insert(object))
     }
 
     #[inline(always)]
@@ -102,9 +103,10 @@ impl<I: Id, T> Table<I, T> {
         self.0.iter_mut().map(|(key, object)| (I::new(key), object))
     }
 
-    /// Refuses one more object, where a limit has been lowered to `most`.
+    /// Refuses one more object past the limit, which may have been lowered to `most`.
     pub fn check_room(&self, most: u32) -> Result<(), Error> {
-        Error::check_room(I::NOUN, self.len(), most)
+        Error::check_room(I::NOUN, self.len(), most.min(I::LIMIT))?;
+        Error::check_growth::<(usize, T)>(self.len(), self.0.capacity())
     }
 
     pub fn ids_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<I> {

@@ -40,7 +40,7 @@ impl Device {
         let capacity = cq.resize(spec.entries, limits.max_cqe)?;
         let resources = &mut self.enter_working(Verb::CreateCq)?.resources;
         resources.cqs.check_room(limits.max_cq)?;
-        let id = resources.cqs.insert(cq)?;
+        let id = resources.cqs.insert(cq);
         resources.on_made(Object::Cq(id.0));
         Ok((id, capacity))
     }
@@ -93,9 +93,10 @@ impl Device {
         if engine.resources.cqs.get(id)?.entries.is_empty() || engine.attention.is_pass_due() {
             engine.program_pass();
         }
-        engine.resources.sanitize(|sanitizer, resources| {
+        let qps = &engine.qps;
+        engine.resources.sanitize(move |sanitizer, resources| {
             let entries = resources.cqs.find(id).into_iter().flat_map(|cq| &cq.entries);
-            entries.take(most).for_each(|entry| sanitizer.on_polled(resources, &engine.qps, entry));
+            entries.take(most).for_each(|entry| sanitizer.on_polled(resources, qps, entry));
         });
         let cq = engine.resources.cqs.get(id)?;
         let count = most.min(cq.entries.len());
@@ -121,8 +122,15 @@ impl Device {
         }
         if engine.after_poll(count > 0) {
             drop(held);
-            std::thread::yield_now();
+            self.give_way()?;
         }
         Ok(count)
+    }
+
+    #[cold]
+    fn give_way(&self) -> Result<(), Error> {
+        let start = std::time::Instant::now();
+        std::thread::yield_now();
+        self.hold().map(|mut engine| engine.after_yield(start.elapsed()))
     }
 }

@@ -7,6 +7,7 @@ mod qps;
 mod sessions;
 mod shared_queues;
 mod sharers;
+mod streaming;
 
 pub use completions::CqSpec;
 pub use qps::{Poster, QpReport, QpSpec};

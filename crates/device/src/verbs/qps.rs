@@ -7,6 +7,7 @@ use anyverbs_transport::{
 use anyverbs_wire::Qpn;
 
 use crate::engine::{Engine, transmit};
+use crate::links::Links;
 use crate::objects::{QpHost, Queued, Resources, Ties};
 use crate::probe::Object;
 use crate::{CqId, Device, Error, Limits, Owner, QpId, SrqId, Verb};
@@ -43,10 +44,11 @@ pub struct QpReport {
     pub draining: bool,
 }
 
-/// Adds requests to one send queue. They leave together, when the last has been added.
+/// Adds requests to one send queue. On the network they leave together, after the last.
 pub struct Poster<'a> {
     qp: &'a mut Qp,
     host: QpHost<'a>,
+    links: &'a mut Links,
 }
 
 impl Poster<'_> {
@@ -55,7 +57,9 @@ impl Poster<'_> {
     pub fn post(&mut self, request: &Request<'_>) -> Result<(), PostError> {
         self.qp.post_send(request, &mut self.host)?;
         if self.host.resources.probe.is_some() {
-            self.host.resources.on_posted(self.qp, self.host.ties, request);
+            self.host.resources.on_posted(self.qp, self.host.ties, &{ *request });
+        } else if let Some(shm) = self.links.straight(&self.qp.attributes().route) {
+            self.qp.send_at_once(request, &self.host, shm);
         }
         Ok(())
     }
@@ -101,6 +105,20 @@ fn purge(resources: &mut Resources, ties: &Ties) {
     }
 }
 
+#[cold]
+#[inline(never)]
+fn post_probed<'a>(
+    qp: &mut Qp,
+    mut host: QpHost<'_>,
+    receives: impl Iterator<Item = (u64, &'a [Sge])>,
+) -> Result<(), Error> {
+    for (id, sges) in receives {
+        qp.post_receive(id, sges, &mut host)?;
+        host.resources.sanitize(|it, resources| it.on_receive(resources, host.ties, id, sges));
+    }
+    Ok(())
+}
+
 impl Device {
     /// Makes a queue pair, and returns it with its number and the true sizes of its queues.
     pub fn create_qp(&self, spec: &QpSpec) -> Result<(QpId, Qpn, Capacity), Error> {
@@ -112,6 +130,7 @@ impl Device {
             return Err(Error::Invalid("an XRC shared receive queue is not attached to QPs"));
         }
         qps.table.check_room(self.port().limits().max_qp)?;
+        Error::check_memory(capacity.bytes())?;
         resources.count_users([Some(domain), None], [send_cq, receive_cq], srq, true)?;
         schedule.reserve(qps.table.len() + 1);
         let queued = qps.insert(|id, number| Queued {
@@ -229,7 +248,7 @@ impl Device {
         let Engine { qps, resources, links, schedule, attention, .. } = &mut *held;
         let queued = qps.table.get(id)?;
         let (qp, host) = queued.with(resources);
-        let posted = post(&mut Poster { qp, host });
+        let posted = post(&mut Poster { qp, host, links });
         transmit(queued, resources, links, schedule);
         attention.on_post();
         // A program that posts much and polls little need not leave its ACKs to the thread.
@@ -249,9 +268,11 @@ impl Device {
         let mut held = self.enter(Verb::PostRecv)?;
         let Engine { qps, resources, .. } = &mut *held;
         let (qp, mut host) = qps.table.get(id)?.with(resources);
+        if host.resources.probe.is_some() {
+            return post_probed(qp, host, receives);
+        }
         for (id, sges) in receives {
             qp.post_receive(id, sges, &mut host)?;
-            host.resources.sanitize(|it, resources| it.on_receive(resources, host.ties, id, sges));
         }
         Ok(())
     }

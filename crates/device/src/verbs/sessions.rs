@@ -12,7 +12,8 @@ use crate::{AsyncEvent, Device, Error, SessionId, Verb};
 impl Device {
     /// Opens a context, whose asynchronous events go to `events`.
     pub fn open_session(&self, events: Arc<EventQueue<AsyncEvent>>) -> Result<SessionId, Error> {
-        self.enter_working(Verb::OpenDevice)?.resources.sessions.insert(events)
+        let sessions = &mut self.enter_working(Verb::OpenDevice)?.resources.sessions;
+        sessions.check_room(u32::MAX).map(|()| sessions.insert(events))
     }
 
     /// Closes a context, and destroys what is left in it.
@@ -49,7 +50,7 @@ impl Device {
     pub fn create_domain(&self, session: SessionId) -> Result<Domain, Error> {
         let resources = &mut self.enter_working(Verb::AllocPd)?.resources;
         resources.domains.check_room(self.port().limits().max_pd)?;
-        let domain = resources.domains.insert(Protection { session, users: Users::default() })?;
+        let domain = resources.domains.insert(Protection { session, users: Users::default() });
         resources.on_made(Object::Pd(domain.0));
         Ok(domain)
     }

@@ -44,6 +44,7 @@ impl Device {
         let limits = self.port().limits();
         check_depth(spec.depth, limits)?;
         Error::check_size("the number of scatter-gather entries", spec.sges, 0, limits.max_sge)?;
+        Error::check_memory(ReceiveQueue::bytes(spec.depth, spec.sges.max(1)))?;
         let queue = ReceiveQueue::new(spec.domain, spec.depth, spec.sges.max(1));
         let resources = &mut self.enter_working(Verb::CreateSrq)?.resources;
         resources.srqs.check_room(limits.max_srq)?;
@@ -54,7 +55,7 @@ impl Device {
             limit: 0,
             xrc: spec.xrc,
             users: Users::default(),
-        })?;
+        });
         resources.on_made(Object::Srq(id.0));
         Ok(id)
     }
@@ -73,6 +74,7 @@ impl Device {
         check_depth(new_depth, self.port().limits())?;
         Error::check_size("a shared receive queue's limit", new_limit, 0, new_depth)?;
         if depth.is_some() {
+            Error::check_memory(ReceiveQueue::bytes(new_depth, srq.queue.sges()))?;
             srq.queue.resize(new_depth).map_err(|_| Error::Shrink(srq.queue.held()))?;
         }
         srq.limit = new_limit;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use anyverbs_wire::Mtu;
+use anyverbs_wire::{Mtu, limits};
 
 use super::endpoint::Listener;
 use super::ports::{Binding, Port, PortSpace};
@@ -11,9 +11,6 @@ use super::{Cm, Endpoint, Stage};
 use crate::connection::{Request, RequestKind, Terms};
 use crate::format::IpHeader;
 use crate::{Dropped, EventKind, Id, Origin, Params, Path, QpType, Refused, RejectReason};
-
-/// The largest backlog, which is also the default.
-const MAX_BACKLOG: usize = 1024;
 
 impl Cm {
     /// Starts to take requests. An unbound id gets an ephemeral port on the IPv4 wildcard.
@@ -32,7 +29,8 @@ impl Cm {
         let alone = Binding { shared: false, ..held };
         self.ports.exchange(id, held, alone)?;
         self.ports.listen(id, alone);
-        let backlog = if backlog == 0 { MAX_BACKLOG } else { MAX_BACKLOG.min(backlog as usize) };
+        let backlog =
+            if backlog == 0 { limits::BACKLOG } else { limits::BACKLOG.min(backlog as usize) };
         endpoint.binding = Some(alone);
         endpoint.stage = Stage::Listening(Listener { backlog, pending: BTreeSet::new(), network });
         Ok(())

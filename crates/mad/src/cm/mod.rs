@@ -13,6 +13,8 @@ mod qp;
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
+use anyverbs_wire::limits;
+
 use crate::connection::Manager;
 use crate::random::Random;
 use crate::{
@@ -24,8 +26,6 @@ use endpoint::{Endpoint, Stage};
 pub use ports::PortSpace;
 use ports::Ports;
 pub use qp::{QpAttributes, QpState, RemoteAccess};
-
-const MAX_IDS: usize = 1 << 16;
 
 /// The connection manager of one device, with the MAD layer under it.
 ///
@@ -220,7 +220,7 @@ impl Cm {
     }
 
     fn unused_id(&mut self) -> Result<Id, Refused> {
-        if self.endpoints.len() >= MAX_IDS {
+        if self.endpoints.len() >= limits::CM_IDS {
             return Err(Refused::TooMany("ids"));
         }
         loop {

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
+use anyverbs_wire::limits;
+
 use super::{Ending, Envelope, Manager, Name, State, timing};
 use crate::format::{CommId, Drep, Dreq, Message, Rej, SidrRep, Subject, padded};
 use crate::{Dropped, EventKind, Failure, Refused, RejectReason};
-
-/// The most connections that linger. Beyond it, those nearest to their end are forgotten early.
-const MAX_LINGERING: usize = 1 << 14;
 
 impl Rej {
     pub(super) fn event(&self) -> EventKind {
@@ -229,7 +228,7 @@ impl Manager {
     }
 
     pub(super) fn linger(&mut self, id: CommId, until: Duration, ending: Ending) {
-        if self.lingering.len() >= MAX_LINGERING {
+        if self.lingering.len() >= limits::LINGERING {
             self.forget_next();
         }
         // The peer may reconnect with the same QP at once. Duplicates are known by their ID.

@@ -2,15 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
+use anyverbs_wire::limits;
 use serde::{Deserialize, Serialize};
 
 use super::{Address, Outcome, Received, WrId};
 use crate::{Class, Dropped, Header, Mad, Method, Refused};
-
-const MAX_AGENTS: usize = 1 << 16;
-
-/// The most incoming MADs that one agent may leave unread.
-pub(super) const MAX_UNREAD: usize = 4096;
 
 /// An agent's name: 24 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -148,7 +144,7 @@ impl Agents {
         if self.server(service, registration.methods).is_some() {
             return Err(Refused::MethodsTaken);
         }
-        if self.all.len() >= MAX_AGENTS {
+        if self.all.len() >= limits::AGENTS {
             return Err(Refused::TooMany("agents"));
         }
         let id = loop {
@@ -197,7 +193,7 @@ impl Agents {
 
     pub fn deliver(&mut self, id: AgentId, received: Received) -> Result<(), Dropped> {
         let agent = self.all.get_mut(&id).ok_or(Dropped::Unmatched)?;
-        if agent.received >= MAX_UNREAD {
+        if agent.received >= limits::UNREAD_MADS {
             return Err(Dropped::InboxFull);
         }
         agent.received += 1;

@@ -11,7 +11,7 @@ mod tests;
 
 use std::time::Duration;
 
-use anyverbs_wire::{Gid, LidPath, Qpn};
+use anyverbs_wire::{Gid, LidPath, Qpn, limits};
 
 use crate::format::Status;
 use crate::format::rmpp::Segment;
@@ -23,12 +23,6 @@ pub use rmpp::LONGEST_MESSAGE;
 use rmpp::{Outgoing, Transfers};
 pub use sends::{Outcome, SendStatus, Transmit, WrId};
 use sends::{Send, Sends, Transaction};
-
-/// The most sends that one agent may have unfinished or unreported.
-const MAX_SENDS: usize = 1 << 17;
-
-/// The most answers of the port's own that may be unfinished.
-const MAX_RESPONSES: usize = 8192;
 
 /// The two ends of a MAD's way, seen from this port in both directions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -232,7 +226,7 @@ impl MadLayer {
     /// [`handle_completion`](Self::handle_completion) names it; one that cannot be queued gives
     /// both up at once.
     pub fn respond(&mut self, address: Address, response: Mad) -> Result<WrId, Refused> {
-        if self.sends.count(None) >= MAX_RESPONSES {
+        if self.sends.count(None) >= limits::MAD_RESPONSES {
             return Err(Refused::TooMany("unfinished responses"));
         }
         Ok(self.sends.add(Send::new(None, address, response)))
@@ -243,7 +237,7 @@ impl MadLayer {
         if mad.header.class.belongs_on_qp0() && !self.has_qp0 {
             return Err(Refused::Class(mad.header.class));
         }
-        if unreported + self.sends.count(Some(agent)) >= MAX_SENDS {
+        if unreported + self.sends.count(Some(agent)) >= limits::MAD_SENDS {
             return Err(Refused::TooMany("unfinished sends"));
         }
         Ok(())

@@ -1,7 +1,6 @@
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
-use super::agents::MAX_UNREAD;
 use super::*;
 use crate::{Class, Header};
 
@@ -195,17 +194,17 @@ fn a_posted_send_outlives_its_agent_until_its_completion() {
 fn neither_a_peer_nor_an_agent_can_make_the_queues_grow_without_end() {
     let (mut layer, agent) = with_agent(&[Method::GET]);
     let taken = (0..).take_while(|&n| receive(&mut layer, peer(2), &mad(Method::GET, n)).is_ok());
-    assert_eq!(taken.count(), MAX_UNREAD);
+    assert_eq!(taken.count(), limits::UNREAD_MADS);
     assert_eq!(receive(&mut layer, peer(2), &mad(Method::GET, 0)), Err(Dropped::InboxFull));
 
     for n in 0..10_000 {
         assert_eq!(receive(&mut layer, peer(2), &mad(Method::SET, n)), Err(Dropped::Unclaimed));
     }
-    assert_eq!(layer.unfinished_sends(), MAX_RESPONSES);
+    assert_eq!(layer.unfinished_sends(), limits::MAD_RESPONSES);
 
     let sent =
         (0..).take_while(|&n| layer.send(agent, peer(2), mad(Method::SEND, n), None).is_ok());
-    assert_eq!(sent.count(), MAX_SENDS - MAX_UNREAD);
+    assert_eq!(sent.count(), limits::MAD_SENDS - limits::UNREAD_MADS);
 }
 
 #[test]

@@ -46,19 +46,16 @@ impl<T> Emulated<T> {
         Ok(fd)
     }
 
-    /// Only the process that opened a file may use it.
+    /// A forked child cannot use its parent's files.
     pub fn get(&self, fd: c_int) -> Result<Arc<T>> {
-        let known = self.files.lock().get(&fd).cloned();
-        known
-            .filter(|&(opener, _)| opener == std::process::id())
-            .map(|(_, file)| file)
-            .ok_or(os(libc::EACCES))
+        self.files.lock().get(&fd).map(|(_, file)| file.clone()).ok_or(os(libc::EACCES))
     }
 
     /// The program is about to close a descriptor, which may be one of these.
     #[inline]
     pub fn release(&self, fd: c_int) {
-        if self.has(fd) && self.get(fd).is_ok() {
+        let is_own = |&(opener, _): &(u32, _)| opener == std::process::id();
+        if self.has(fd) && self.files.lock().get(&fd).is_some_and(is_own) {
             self.inodes[fd as usize].store(0, SeqCst);
             let released = self.files.lock().remove(&fd);
             drop(released);

@@ -4,9 +4,8 @@ use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 
 use anyverbs_rds::Result;
-use anyverbs_rds::internal::{
-    Awaits, Info, Line, MAX_MESSAGE, MOST_COOKIES, RINGS, State, Transport, mapped,
-};
+use anyverbs_rds::internal::{Awaits, Info, Line, MAX_MESSAGE, RINGS, State, Transport, mapped};
+use anyverbs_wire::limits;
 use rustix::io::Errno;
 use zerocopy::{Immutable, IntoBytes};
 
@@ -106,7 +105,7 @@ impl Table {
                     .put([it.local, it.peer].map(|ip| mapped(ip).octets()));
                 let pages = MAX_MESSAGE / rustix::param::page_size();
                 self.put(RINGS)
-                    .put([1, MOST_COOKIES as u32, pages as u32])
+                    .put([1, limits::RDS_COOKIES as u32, pages as u32])
                     .put([it.tos, it.tos & 15, 0, 0])
                     .put(0u32);
             }

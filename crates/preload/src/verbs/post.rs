@@ -17,6 +17,8 @@ use crate::abi::*;
 use crate::boundary::{Result, array, status, status_of};
 
 const INLINE: u32 = 1 << 3;
+const WRITE: u32 = 0;
+const SEND: u32 = 2;
 
 #[inline(always)]
 pub fn flags(bits: u32) -> SendFlags {
@@ -43,7 +45,7 @@ pub fn bind(mw: &Mw, kind: u32, key: u32, to: &ibv_mw_bind_info) -> Result<Opera
 /// The fields that the opcode calls for must be valid. Programs built with old headers pass
 /// shorter structures, so no others are read.
 #[inline(always)]
-unsafe fn operation(wr: *const ibv_send_wr) -> Result<Operation> {
+unsafe fn operation(wr: *const ibv_send_wr, opcode: u32) -> Result<Operation> {
     // SAFETY: the caller's promise.
     unsafe {
         let remote = || Remote { address: (*wr).wr.rdma.0, key: Rkey((*wr).wr.rdma.1) };
@@ -54,10 +56,10 @@ unsafe fn operation(wr: *const ibv_send_wr) -> Result<Operation> {
                 op,
             )
         };
-        Ok(match (*wr).opcode {
-            0 => Operation::Write(remote(), None),
+        Ok(match opcode {
+            WRITE => Operation::Write(remote(), None),
             1 => Operation::Write(remote(), Some(immediate())),
-            2 => Operation::Send(Trailer::None),
+            SEND => Operation::Send(Trailer::None),
             3 => Operation::Send(Trailer::Immediate(immediate())),
             4 => Operation::Read(remote()),
             5 => atomic(AtomicOp::CompareSwap {
@@ -90,7 +92,7 @@ unsafe fn inline_bytes<'a>(sge: &Sge) -> &'a [u8] {
 unsafe fn post_gathered(
     qp: &Qp,
     poster: &mut Poster<'_>,
-    request: &Request<'_>,
+    request: Request<'_>,
     sges: &[Sge],
 ) -> Result<()> {
     let (mut room, mut length) = ([0; limits::INLINE as usize], 0);
@@ -102,26 +104,43 @@ unsafe fn post_gathered(
         part.copy_from_slice(unsafe { inline_bytes(sge) });
         length += part.len();
     }
-    Ok(poster.post(&Request { data: Data::Inline(&room[..length]), ..*request })?)
+    Ok(poster.post(&Request { data: Data::Inline(&room[..length]), ..request })?)
 }
 
 /// # Safety
 /// `wr` must be a valid request for this type of QP.
 #[inline(always)]
 unsafe fn post_one(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Result<()> {
+    // The commonest requests are compiled once more, with their choices made.
+    // SAFETY: the caller's promise.
+    unsafe {
+        match ((*wr).opcode, (*wr).num_sge, qp.kind) {
+            (WRITE, 1, Kind::Rc) => post_as(qp, poster, wr, (WRITE, 1, Kind::Rc)),
+            (SEND, 1, Kind::Rc) => post_as(qp, poster, wr, (SEND, 1, Kind::Rc)),
+            shape => post_as(qp, poster, wr, shape),
+        }
+    }
+}
+
+/// # Safety
+/// That of [`post_one`], and the shape must be the request's.
+#[inline(always)]
+unsafe fn post_as(
+    qp: &Qp,
+    poster: &mut Poster<'_>,
+    wr: *const ibv_send_wr,
+    (opcode, count, kind): (u32, u32, Kind),
+) -> Result<()> {
     // SAFETY: the caller's promise. The count is bounded before the list is touched.
     unsafe {
-        let operation = operation(wr)?;
-        let count = if matches!(operation, Operation::Bind(_) | Operation::Invalidate(_)) {
-            0
-        } else {
-            (*wr).num_sge
-        };
+        let operation = operation(wr, opcode)?;
+        let has_data = !matches!(operation, Operation::Bind(_) | Operation::Invalidate(_));
+        let count = if has_data { count } else { 0 };
         if count > qp.capacity.send_sges {
             return Err(PostError::TooManySges(qp.capacity.send_sges).into());
         }
         let sges = array((*wr).sg_list, count as usize);
-        let destination = match qp.kind {
+        let destination = match kind {
             Kind::Ud if matches!(operation, Operation::Send(_)) => {
                 let Fields(ah, number, qkey) = &(*wr).wr.ud;
                 Destination::Datagram {
@@ -146,7 +165,7 @@ unsafe fn post_one(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> 
         {
             match sges {
                 [only] => request.data = Data::Inline(inline_bytes(only)),
-                _ => return post_gathered(qp, poster, &request, sges),
+                _ => return post_gathered(qp, poster, request, sges),
             }
         }
         Ok(poster.post(&request)?)

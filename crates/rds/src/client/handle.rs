@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyverbs_sys::memory::Region;
+use anyverbs_wire::limits;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
@@ -14,7 +15,7 @@ use crate::calls::{Answer, Call, SocketCall};
 use crate::error::os;
 use crate::protocol::header::PROBE_PORT;
 use crate::protocol::message::Cookie;
-use crate::shared::{Block, MAX_LIMIT, Word};
+use crate::shared::{Block, Word};
 use crate::{Error, Result, Transport};
 
 /// How the name of every socket's descriptor begins. Its id follows.
@@ -87,7 +88,7 @@ impl Handle {
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
                 .map_err(os)?;
         // The host's defaults, which the kernel reports doubled.
-        let limit = |size: usize| MAX_LIMIT.min(size as u64 / 2);
+        let limit = |size: usize| limits::RDS_BUFFER.min(size as u64 / 2);
         let send_limit = limit(sockopt::socket_send_buffer_size(&near).map_err(os)?);
         let receive_limit = limit(sockopt::socket_recv_buffer_size(&near).map_err(os)?);
         sockopt::set_socket_send_buffer_size(&near, 0).map_err(os)?;
@@ -204,7 +205,7 @@ impl Handle {
             Limit::Send => LEAST_LIMIT,
             Limit::Receive => LEAST_LIMIT / 2,
         };
-        block.set(limit.word(), u64::from(bytes).clamp(least, MAX_LIMIT));
+        block.set(limit.word(), u64::from(bytes).clamp(least, limits::RDS_BUFFER));
         block.refresh(self.line.locker, Some(fd));
         block.area().wake();
         Ok(())

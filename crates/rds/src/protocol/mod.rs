@@ -12,7 +12,7 @@ pub mod message;
 mod tests;
 
 /// The longest datagram, and the longest RDMA transfer.
-pub const MAX_MESSAGE: usize = 1 << 20;
+pub const MAX_MESSAGE: usize = anyverbs_wire::limits::RDS_MESSAGE;
 
 /// How a peer has broken the protocol. Its connection is reset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyverbs_sys::address_space::AddressSpace;
 use anyverbs_sys::memory::Region;
+use anyverbs_wire::limits;
 use rustix::io::Errno;
 
 use super::network::Network;
@@ -13,8 +14,6 @@ use crate::error::of_device;
 use crate::protocol::message::Message;
 use crate::{Error, Result};
 
-/// The registrations of all processes together.
-pub const MOST_COOKIES: usize = 1 << 18;
 const UNKNOWN: Error = Error::new(Errno::INVAL, "the cookie is not one of this socket's");
 
 struct Registration {
@@ -48,7 +47,7 @@ impl Memory {
         once: bool,
         network: Option<Rc<Network>>,
     ) -> Result<u32> {
-        if self.registered.len() == MOST_COOKIES {
+        if self.registered.len() == limits::RDS_COOKIES {
             return Err(Error::new(Errno::NOMEM, "the host has its limit of 262,144 cookies"));
         }
         loop {

@@ -28,7 +28,6 @@ use self::calls::Client;
 use self::host::Host;
 pub use self::ib::RINGS;
 use self::link::{Key, Link, STALL};
-pub use self::memory::MOST_COOKIES;
 use self::network::Network;
 use crate::Result;
 use crate::error::os;

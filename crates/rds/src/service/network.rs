@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyverbs_control::cm::{Event, News, View};
 use anyverbs_device::Config;
 use anyverbs_mad::{EventKind, Id, Params};
+use anyverbs_wire::limits;
 use rustix::event::epoll::EventFlags;
 
 use super::counters::Counter;
@@ -20,8 +21,6 @@ use crate::info::State;
 use crate::protocol::handshake::{Greeting, INCOMPATIBLE};
 use crate::{Result, Transport};
 
-/// Beyond this many connections, one that a peer asks for must take the place of an idle one.
-const MOST_LINKS: usize = 1024;
 /// A request of ours that is older has been lost, and does not stand in the way of the peer's.
 const RACE: Duration = Duration::from_millis(100);
 
@@ -71,7 +70,7 @@ impl Service {
         if network.adapter.device.port().is_local(key.peer.into()) {
             return None;
         }
-        if !self.keys.contains_key(&key) && self.links.len() >= MOST_LINKS {
+        if !self.keys.contains_key(&key) && self.links.len() >= limits::RDS_CONNECTIONS {
             let idle = self.links.iter().find(|(_, it)| {
                 it.state() == State::Down
                     && it.connection.messages().all(|(message, _)| message.origin.is_none())

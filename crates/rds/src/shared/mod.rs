@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use anyverbs_sys::area::Area;
 use anyverbs_sys::fork::Private;
+use anyverbs_wire::limits;
 
 use crate::Transport;
 use crate::protocol::MAX_MESSAGE;
@@ -23,11 +24,6 @@ use crate::protocol::congestion;
 pub use lock::Locker;
 use queue::{Full, INBOX, NOTICES, OUTBOX, Window};
 use records::Datagram;
-
-/// The most that `SO_SNDBUF` and `SO_RCVBUF` can be set to.
-pub const MAX_LIMIT: u64 = 4 << 20;
-/// A socket has no room while this many of its messages and notifications are with the service.
-const MAX_HELD: u64 = 1 << 16;
 
 /// The words of a block. Those that are written often have a pair of cache lines to themselves.
 #[derive(Clone, Copy, Debug)]
@@ -170,7 +166,7 @@ impl Block {
     /// Whether a message of any size would be admitted.
     pub fn has_room(&self) -> bool {
         self.queued() < self.get(Word::SendLimit)
-            && self.get(Word::HeldEntries) < MAX_HELD
+            && self.get(Word::HeldEntries) < limits::RDS_HELD
             && OUTBOX.free(self) > 2 * MAX_MESSAGE
     }
 
@@ -182,7 +178,7 @@ impl Block {
     /// and programs that talk to themselves rely on that, so these get the most that there is.
     pub fn congestion_limit(&self) -> u64 {
         let loopback = self.address(Word::Bound).is_some_and(|bound| bound.ip().is_loopback());
-        if loopback { MAX_LIMIT } else { self.get(Word::ReceiveLimit) }
+        if loopback { limits::RDS_BUFFER } else { self.get(Word::ReceiveLimit) }
     }
 
     /// Adds a datagram to the inbox.

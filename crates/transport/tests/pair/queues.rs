@@ -14,7 +14,7 @@ fn a_refused_modify_names_the_attribute_and_changes_nothing() {
     end.modify(init).unwrap();
     let before = end.qp.query();
     let missing = end.modify(Changes { rnr_timer: None, ..rtr }).unwrap_err();
-    assert_eq!(missing.to_string(), "Init to Rtr needs IBV_QP_MIN_RNR_TIMER");
+    assert_eq!(missing.to_string(), "IBV_QP_MIN_RNR_TIMER is missing from the mask");
     let extra = end.modify(Changes { qkey: Some(1), ..rtr });
     assert_eq!(extra, Err(ModifyError::Unexpected(State::Init, State::Rtr, Field::QKEY)));
     let value = end.modify(Changes { reads_in: Some(255), ..rtr });

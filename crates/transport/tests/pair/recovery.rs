@@ -154,3 +154,36 @@ fn a_retry_does_not_repeat_a_local_operation() {
     assert_eq!(pair.a.host.outcomes(), [(1, None), (2, None), (3, None)]);
     assert_eq!(pair.a.host.invalidated, [Rkey(5)]);
 }
+
+/// The packets that A sends for a mebibyte of WRITEs, and the time until they are complete.
+fn stream(weather: Weather) -> (usize, Duration) {
+    let mut pair = Pair::new(Kind::Rc);
+    pair.weather = weather;
+    (0..16).for_each(|id| pair.a.post(id, Operation::Write(remote(0), None), &[sge(0, 1 << 16)]));
+    pair.run();
+    assert!(pair.a.host.outcomes().into_iter().eq((0..16).map(|id| (id, None))));
+    (pair.log.iter().filter(|sent| sent.from_a).count(), pair.log.last().unwrap().time)
+}
+
+#[test]
+fn a_slow_peer_is_not_buried_in_duplicates() {
+    let mut busy = Duration::ZERO;
+    let (packets, _) = stream(Box::new(move |sent| {
+        if !sent.from_a {
+            return vec![Duration::ZERO];
+        }
+        busy = busy.max(sent.time) + Duration::from_micros(200);
+        vec![busy - sent.time]
+    }));
+    assert!(packets < 1024 * 3 / 2, "{packets} packets");
+}
+
+#[test]
+fn lost_acks_do_not_make_the_requester_patient() {
+    let mut acks = 0;
+    let (_, time) = stream(Box::new(move |sent| {
+        acks += u32::from(!sent.from_a);
+        if !sent.from_a && acks % 2 == 1 { vec![] } else { vec![Duration::from_micros(5)] }
+    }));
+    assert!(time < Duration::from_millis(5), "{time:?}");
+}

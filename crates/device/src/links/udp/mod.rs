@@ -92,6 +92,12 @@ impl Udp {
         !self.listeners.is_empty()
     }
 
+    /// Whether a socket is read in every pass.
+    #[inline(always)]
+    pub fn is_warm(&self) -> bool {
+        self.listeners.iter().any(|listener| listener.warmth > 0)
+    }
+
     /// Starts to take a group's packets from the network, if we are on one of its IP version.
     pub fn join(&mut self, group: Gid) -> io::Result<()> {
         let Some(own) = self.addresses.iter().find(|own| own.ip.is_ipv4() == group.ip().is_ipv4())

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Key, LONGEST_MESSAGE, MOST_BYTES, MOST_TRANSFERS, failure};
+use anyverbs_wire::limits;
+
+use super::{Key, LONGEST_MESSAGE, failure};
 use crate::format::rmpp::{ACK, END, Fault, Segment};
 use crate::{Dropped, Mad, MadLayer, Received};
 
@@ -60,7 +62,7 @@ impl MadLayer {
         let stated = (segment.length as usize).checked_sub(headers - END).filter(|_| segment.last);
         let data = stated.and_then(|length| data.get(..length)).unwrap_or(data);
         if message.len() + data.len() > LONGEST_MESSAGE
-            || self.transfers.incoming_bytes + data.len() > MOST_BYTES
+            || self.transfers.incoming_bytes + data.len() > limits::RMPP_BYTES
         {
             self.give_up_incoming(key, Fault::NoResources);
             return Err(Dropped::InboxFull);
@@ -92,10 +94,10 @@ impl MadLayer {
         headers: usize,
     ) -> Result<(), Dropped> {
         let incoming = &mut self.transfers.incoming;
-        if incoming.len() >= MOST_TRANSFERS {
+        if incoming.len() >= limits::RMPP_TRANSFERS {
             incoming.retain(|_, transfer| transfer.message.is_some());
         }
-        if incoming.len() >= MOST_TRANSFERS {
+        if incoming.len() >= limits::RMPP_TRANSFERS {
             self.tell_sender(first.address, &first.mad, &failure(Fault::NoResources));
             return Err(Dropped::InboxFull);
         }

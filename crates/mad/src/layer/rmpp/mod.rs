@@ -8,7 +8,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyverbs_wire::Gid;
+use anyverbs_wire::{Gid, limits};
 
 use super::{Address, MadLayer, Outcome, Received, Rmpp, Transaction, WrId};
 use crate::format::rmpp::{ABORT, ACK, DATA, END, Fault, STOP, Segment, VERSION};
@@ -17,11 +17,7 @@ use incoming::Incoming;
 pub(super) use outgoing::Outgoing;
 
 /// The most bytes in one message.
-pub const LONGEST_MESSAGE: usize = 32 << 20;
-/// The most transfers under way at a port, in each direction.
-const MOST_TRANSFERS: usize = 1024;
-/// The most bytes that they hold, in each direction.
-const MOST_BYTES: usize = 2 * LONGEST_MESSAGE;
+pub const LONGEST_MESSAGE: usize = limits::RMPP_MESSAGE;
 
 /// Names a transfer, by the headers of its data segments.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,7 +51,8 @@ pub(super) struct Transfers {
 impl Transfers {
     pub fn make_room_for(&self, bytes: usize) -> Result<(), Refused> {
         let held: usize = self.outgoing.values().map(|(_, transfer)| transfer.len()).sum();
-        let fits = self.outgoing.len() < MOST_TRANSFERS && held + bytes <= MOST_BYTES;
+        let fits =
+            self.outgoing.len() < limits::RMPP_TRANSFERS && held + bytes <= limits::RMPP_BYTES;
         if fits { Ok(()) } else { Err(Refused::TooMany("unfinished transfers")) }
     }
 

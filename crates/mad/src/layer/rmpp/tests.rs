@@ -205,3 +205,30 @@ fn lengths_outside_the_limits_are_refused() {
     assert_eq!(Rmpp::None.segments(&long[..257]), Err(Refused::Length(257)));
     assert_eq!(Rmpp::None.segments(&long[..36]), Ok(false));
 }
+
+#[test]
+fn a_flood_of_first_segments_takes_bounded_memory_and_other_peers_are_served() {
+    let mut pair = Pair::new(Rmpp::Layer);
+    let patience = Some(Patience::fixed(SECOND, 0));
+    let request = message(GET_TABLE, 0, 20_000);
+    pair.layers[0].send_message(pair.now, pair.agents[0], peer_of(0), request, patience).unwrap();
+    let mut first = pair.layers[0].poll_transmit().unwrap().payload;
+    let (flooder, server) = (Address::by_lid(9, Class::ADMINISTRATION), &mut pair.layers[1]);
+    for transaction in 0..3 * limits::RMPP_TRANSFERS as u64 {
+        first[8..16].copy_from_slice(&transaction.to_be_bytes());
+        let _ = server.handle_datagram(pair.now, flooder, Origin::Network, &first);
+        while let Some(ack) = server.poll_transmit() {
+            server.handle_completion(pair.now, ack.wr_id, SendStatus::Sent).unwrap();
+        }
+    }
+    assert_eq!(server.transfers.incoming.len(), limits::RMPP_TRANSFERS);
+    assert!(server.transfers.incoming_bytes <= limits::RMPP_TRANSFERS * Mad::LEN);
+
+    (pair.layers[0], pair.agents[0]) = {
+        let Pair { layers: [client, _], agents, .. } = Pair::new(Rmpp::Layer);
+        (client, agents[0])
+    };
+    let table = pair.ask(20_000);
+    pair.carry(|| true);
+    pair.assert_delivered(&table);
+}

@@ -7,13 +7,13 @@ mod tests;
 
 use std::collections::HashMap;
 
+use anyverbs_wire::limits;
+
 use super::names::{self, parse_guid};
 use super::network::Network;
 use super::node::{Kind, Node, PortId};
 use line::{Cable, Heading, Line, Setting};
 
-/// The most ports in a topology, cabled or not.
-const MOST_PORTS: usize = 1 << 18;
 /// libibumad knows no adapter with more.
 const MOST_ADAPTER_PORTS: u8 = 9;
 
@@ -118,8 +118,11 @@ impl<'a> Reader<'a> {
             return Err(format!("the GUID or name {name:?} is repeated; line {first} has it too"));
         }
         self.ports += usize::from(ports);
-        if self.ports > MOST_PORTS {
-            return Err(format!("the topology has more than its limit of {MOST_PORTS} ports"));
+        if self.ports > limits::TOPOLOGY_PORTS {
+            return Err(format!(
+                "the topology has more than its limit of {} ports",
+                limits::TOPOLOGY_PORTS
+            ));
         }
         if kind != Kind::Switch && ports > MOST_ADAPTER_PORTS {
             return Err(format!("an adapter has at most {MOST_ADAPTER_PORTS} ports, not {ports}"));

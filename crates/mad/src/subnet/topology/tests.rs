@@ -115,7 +115,7 @@ fn what_is_no_topology_is_refused_with_the_form_that_was_expected() {
     assert_refused("Ca\t1", "Ca\t: 0xb8599f0300d4e5f6 ports 1", 31, "prints without options");
     assert!(read("# nothing\n").unwrap_err().cause.contains("no Switch or Ca line"));
     let huge: String = (1..2000).map(|it| format!("Switch 254 \"S-{it:x}\"\n")).collect();
-    assert_eq!(read(&huge).unwrap_err().line, MOST_PORTS / 254 + 1);
+    assert_eq!(read(&huge).unwrap_err().line, limits::TOPOLOGY_PORTS / 254 + 1);
 }
 
 #[test]

@@ -1,0 +1,52 @@
+//! Receiving SENDs into a caller's own bytes, with neither a receive nor a completion.
+
+use anyverbs_control::Slot;
+
+use crate::delivery::deliver_by_call;
+use crate::engine::{Driver, Engine};
+use crate::links::Origin;
+use crate::schedule::List;
+use crate::{Device, Error, QpId};
+
+impl Device {
+    /// Runs a pass in which a queue pair's plain SENDs of up to `longest` bytes go into `into`,
+    /// until one cannot. Returns how many did, and their bytes.
+    pub fn receive_directly(
+        &self,
+        id: QpId,
+        into: &mut [u8],
+        longest: usize,
+    ) -> Result<(usize, usize), Error> {
+        let mut held = self.hold()?;
+        let Engine { qps, resources, schedule, links, .. } = &mut *held;
+        let queued = qps.table.get(id)?;
+        let (number, attributes) = (queued.ties.number, queued.qp.attributes());
+        let peer = Origin::Local(Slot::of(attributes.dest));
+        let cq = queued.ties.receive_cq.and_then(|cq| resources.cqs.find(cq));
+        let is_first_in_line = cq.is_some_and(|cq| cq.entries.is_empty() && !cq.overrun);
+        let is_watched = resources.probe.is_some() || links.tap.is_some();
+        if !is_first_in_line || is_watched || !attributes.route.local {
+            return Ok((0, 0));
+        }
+        let (mut messages, mut filled, mut open) = (0, 0, true);
+        let moved = links.wires.shm.receive(false, |packet, origin, wants_grant| {
+            if open && packet.header.dest == number && !packet.header.body.is_response() {
+                let room = into[filled..].get_mut(..packet.payload.len());
+                if let Some(room) = room.filter(|room| (1..=longest).contains(&room.len()))
+                    && let Some(queued) = qps.table.find_mut(id).filter(|_| origin == peer)
+                    && queued.qp.receive_directly(packet)
+                {
+                    anyverbs_sys::memory::copy(room, packet.payload);
+                    (messages, filled) = (messages + 1, filled + room.len());
+                    schedule.add(List::Ready, queued);
+                    return Ok(None);
+                }
+                open = false;
+            }
+            deliver_by_call((qps, resources, schedule), &mut links.tap, packet, origin, wants_grant)
+        });
+        let moved = held.finish_pass(Driver::Program, moved);
+        held.count_program_pass(moved);
+        Ok((messages, filled))
+    }
+}

@@ -1,0 +1,182 @@
+//! Runs of RoCEv2 packets, into a connected queue pair that has work of every kind outstanding.
+
+use anyverbs_transport::*;
+use anyverbs_wire::{
+    Aeth, AtomicOp, Body, Flow, Grh, Header, ICRC_LEN, Lkey, Mtu, Position, Psn, Qpn, Reth, Rkey,
+    Service, Trailer, Verifier, padding,
+};
+
+const MTU: Mtu = Mtu::B256;
+const KEY: u32 = 7;
+/// The memory that the key covers, from address 0.
+const SIZE: u32 = 1024;
+const REMOTE: Remote = Remote { address: 0, key: Rkey(KEY) };
+const RECEIVES: u64 = 3;
+const REQUESTS: [(Operation, u32); 4] = [
+    (Operation::Send(Trailer::None), 300),
+    (Operation::Read(REMOTE), 260),
+    (Operation::Atomic(REMOTE, AtomicOp::FetchAdd(1)), 8),
+    (Operation::Write(REMOTE, None), 4),
+];
+
+/// The device: it checks places, and keeps the ids that complete.
+#[derive(Default)]
+struct Around {
+    sends: Vec<u64>,
+    receives: Vec<u64>,
+}
+
+impl Host for Around {
+    fn check(&self, place: Place) -> Result<(), Denial> {
+        let inside = place.address.saturating_add(place.length.into()) <= SIZE.into();
+        if place.key == KEY && inside { Ok(()) } else { Err(Denial::Range) }
+    }
+
+    fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial> {
+        assert_eq!(into.len(), place.length as usize);
+        self.check(place)
+    }
+
+    fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial> {
+        assert_eq!(from.len(), place.length as usize);
+        self.check(place)
+    }
+
+    fn update(&mut self, place: Place, _: AtomicOp) -> Result<u64, Denial> {
+        assert!(place.length == 8 && place.address.is_multiple_of(8));
+        self.check(place).map(|()| 0)
+    }
+
+    fn bind(&mut self, _: Domain, _: &Bind) -> Result<(), Denial> {
+        Err(Denial::Window)
+    }
+
+    fn invalidate(&mut self, _: Domain, key: Rkey) -> Result<(), Denial> {
+        if key.0 == KEY { Err(Denial::Window) } else { Ok(()) }
+    }
+
+    fn shared_domain(&self, _: u32) -> Option<Domain> {
+        None
+    }
+
+    fn take_shared(&mut self, _: Option<u32>, _: &mut Receive) -> bool {
+        false
+    }
+
+    fn complete(&mut self, completion: Completion) {
+        let ids = if completion.work.is_receive() { &mut self.receives } else { &mut self.sends };
+        ids.push(completion.id);
+    }
+
+    fn event(&mut self, _: Event) {}
+}
+
+struct Nowhere;
+
+impl Link for Nowhere {
+    fn carriage(&self, _: &Route) -> Carriage {
+        Carriage { frame: 512, window: Some(1 << 16) }
+    }
+
+    fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
+        fill(0, &mut [0; 512][..frame.length]).map_err(|denial| Unsent::Denied(denial, 0))
+    }
+}
+
+fn connected(host: &mut Around) -> Qp {
+    let capacity = Capacity { sends: 4, receives: 4, send_sges: 1, receive_sges: 1, inline: 0 };
+    let mut qp = Qp::new(Qpn::new(2), Kind::Rc, Domain(0), &capacity, false, true, MTU);
+    let to = |state| Changes { state: Some(state), ..Changes::default() };
+    let (access, psn) = (Some(Access::REMOTE), Some(Psn::new(0)));
+    let init = Changes { port: Some(1), pkey_index: Some(0), access, ..to(State::Init) };
+    let (route, mtu, dest) = (Some(Route::default()), Some(MTU), Some(Qpn::new(3)));
+    let (reads_in, rnr_timer) = (Some(2), Some(1));
+    let rtr = Changes { route, mtu, dest, receive_psn: psn, reads_in, rnr_timer, ..to(State::Rtr) };
+    let (timeout, retries, rnr_retries, reads_out) = (Some(14), Some(2), Some(2), Some(2));
+    let rts = Changes { send_psn: psn, timeout, retries, rnr_retries, reads_out, ..to(State::Rts) };
+    [init, rtr, rts].iter().for_each(|changes| qp.modify(changes, host).unwrap());
+    let sges = |length| [Sge { address: 0, length, key: Lkey(KEY) }];
+    (0..RECEIVES).for_each(|id| qp.post_receive(id, &sges(SIZE), host).unwrap());
+    for (id, (operation, length)) in (0..).zip(REQUESTS) {
+        let (destination, flags) = (Destination::Peer, SendFlags::empty());
+        let data = Data::Registered(&sges(length));
+        qp.post_send(&Request { id, operation, data, destination, flags }, host).unwrap();
+    }
+    qp
+}
+
+fn encode(header: Header, payload: &[u8]) -> Vec<u8> {
+    let (mut headers, pad) = ([0; Header::MAX_LEN], padding(payload.len()));
+    let length = header.encode(pad, &mut headers);
+    [&headers[..length], payload, &[0; 3][..pad]].concat()
+}
+
+pub fn samples() -> Vec<Vec<u8>> {
+    let packet = |(psn, body, length): (u32, Body, usize)| {
+        encode(Header::new(Service::Rc, body, Qpn::new(2), Psn::new(psn)), &vec![1; length])
+    };
+    let (range, aeth) = (Reth { address: 8, key: Rkey(KEY), length: 260 }, Aeth::default());
+    let requests = [
+        (0, Body::Send(Position::FIRST, Trailer::None), 0),
+        (1, Body::Send(Position::LAST, Trailer::Immediate(1)), 5),
+        (2, Body::Write { target: Some(range), last: false, immediate: None }, 0),
+        (3, Body::Write { target: None, last: true, immediate: Some(1) }, 4),
+        (4, Body::Read(range), 0),
+        (6, Body::Atomic(8, Rkey(KEY), AtomicOp::FetchAdd(1)), 0),
+        (7, Body::AtomicWrite(Reth { length: 8, ..range }), 8),
+        (8, Body::Flush(1, range), 0),
+    ];
+    let responses = [
+        (1, Body::Ack(aeth), 0),
+        (2, Body::ReadResponse(Position::FIRST, aeth), 0),
+        (3, Body::ReadResponse(Position::LAST, aeth), 4),
+        (4, Body::AtomicAck(aeth, 1), 0),
+        (5, Body::Ack(aeth), 0),
+    ];
+    vec![crate::join(requests.map(packet)), crate::join(responses.map(packet))]
+}
+
+/// Whatever arrives, each request and each receive completes once, and in order.
+pub fn accepts(bytes: &[u8]) -> bool {
+    check_envelope(bytes);
+    let mut host = Around::default();
+    let (mut qp, mut all) = (connected(&mut host), true);
+    for packet in crate::split(bytes) {
+        let Ok((header, mut payload)) = Header::decode(packet) else {
+            all = false;
+            continue;
+        };
+        assert_eq!(Header::decode(&encode(header, payload)), Ok((header, payload)));
+        // An input has no room for full packets, so an empty one that must be full stands for one.
+        if payload.is_empty() && !header.body.position().last {
+            payload = &[0; 256];
+        }
+        // The flag means nothing to a receiver, so it can choose whether packets come together.
+        if !header.migrated {
+            qp.transmit(&mut host, &mut Nowhere).unwrap();
+        }
+        let packet = Packet { header, payload, unit: u32::MAX, grh: None };
+        all &= qp.receive(&packet, &mut host).is_ok();
+    }
+    qp.transmit(&mut host, &mut Nowhere).unwrap();
+    qp.stop(&mut host);
+    assert!(host.sends.iter().copied().eq(0..REQUESTS.len() as u64), "{:?}", host.sends);
+    assert!(host.receives.iter().copied().eq(0..RECEIVES), "{:?}", host.receives);
+    all
+}
+
+/// The same bytes, as a routing header and as a packet with an ICRC.
+fn check_envelope(bytes: &[u8]) {
+    if let Some(grh) = bytes.first_chunk().and_then(Grh::decode) {
+        let again = Grh::decode(&grh.encode()).unwrap();
+        assert_eq!((again.source, again.dest), (grh.source, grh.dest));
+    }
+    let flow = Flow { source: ([10, 0, 0, 1], 50000).into(), dest: ([10, 0, 0, 2], 4791).into() };
+    let mut verifier = Verifier::default();
+    if bytes.len() < 12 + ICRC_LEN {
+        return assert!(verifier.verify(&flow, 0, bytes).is_err());
+    }
+    let mut sealed = bytes.to_vec();
+    flow.seal(u16::from_le_bytes([bytes[0], bytes[1]]), &mut sealed);
+    assert_eq!(verifier.verify(&flow, 0, &sealed), Ok(&bytes[..bytes.len() - ICRC_LEN]));
+}
