@@ -58,7 +58,14 @@ impl ProtectionDomain {
 
     fn register(&self, length: usize, access: transport::Access) -> Result<Registered> {
         let memory = Region::allocate(length).map_err(Error::new)?;
-        let rights = access | transport::Access::LOCAL_WRITE;
+        self.register_as(memory, access | transport::Access::LOCAL_WRITE)
+    }
+
+    pub(crate) fn register_as(
+        &self,
+        memory: Region,
+        rights: transport::Access,
+    ) -> Result<Registered> {
         let key = self
             .core()
             .register(self.0.id, memory.clone(), memory.address(), rights)

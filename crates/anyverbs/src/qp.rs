@@ -228,13 +228,24 @@ impl QueuePair {
         self.pd.core().limit_shared_receives(self.id, total).map_err(Error::new)
     }
 
+    /// Makes progress, and puts the SENDs that arrive meanwhile straight into `into`, one behind the
+    /// other. Returns how many there were, and their bytes. They take no receive and give no
+    /// completion, which saves a stream's reader a copy. Adapters have no such verb.
+    ///
+    /// It takes only plain SENDs of 1 to `longest` bytes from a peer on this host, and only while the
+    /// completion queue for receives is empty. From the first message that it does not take, all
+    /// arrive as usual, so the order is kept.
+    pub fn receive_directly(&self, into: &mut [u8], longest: usize) -> Result<(usize, usize)> {
+        self.pd.core().receive_directly(self.id, into, longest).map_err(Error::new)
+    }
+
     fn posted(&self, id: u64, buffer: Buffer) -> Posted {
         Posted { id, queue: Queue::Own(self.id), buffer, local: Some(self.local) }
     }
 
     /// Posts a request. Its completion carries `id`.
     pub fn post(&self, id: u64, request: Request) -> Result<(), PostError> {
-        let Request { operation, buffer, flags, to } = request;
+        let Request { operation, buffer, flags, to, lent } = request;
         self.cqs[0].lend(&self.pd, self.posted(id, buffer), false, |id, sge| {
             let route = to.as_ref().map(|to| self.route(to)).transpose()?;
             let destination = match to.zip(route.as_ref()) {
@@ -246,7 +257,7 @@ impl QueuePair {
             let request = transport::Request {
                 id,
                 operation,
-                data: Data::Registered(&[sge]),
+                data: Data::Registered(&[lent.unwrap_or(sge)]),
                 destination,
                 flags,
             };

@@ -1,9 +1,11 @@
 //! Work for a send queue.
 
-use anyverbs_transport::{Operation, SendFlags};
+use std::ops::Range;
+
+use anyverbs_transport::{Operation, SendFlags, Sge};
 use anyverbs_wire::{AtomicOp, Trailer};
 
-use crate::{Buffer, Endpoint, RemoteAddress};
+use crate::{Buffer, Endpoint, Loan, RemoteAddress};
 
 /// A request for [`QueuePair::post`](crate::QueuePair::post). Each gives one completion, which
 /// returns its buffer.
@@ -14,11 +16,13 @@ pub struct Request {
     pub(crate) buffer: Buffer,
     pub(crate) flags: SendFlags,
     pub(crate) to: Option<Endpoint>,
+    /// What is sent in place of the buffer.
+    pub(crate) lent: Option<Sge>,
 }
 
 impl Request {
     fn new(operation: Operation, buffer: Buffer) -> Self {
-        Self { operation, buffer, flags: SendFlags::SIGNALED, to: None }
+        Self { operation, buffer, flags: SendFlags::SIGNALED, to: None, lent: None }
     }
 
     /// Sends the buffer to the peer's next receive.
@@ -29,6 +33,14 @@ impl Request {
     /// The same, with a number for the receive's completion.
     pub fn send_with_immediate(buffer: Buffer, immediate: u32) -> Self {
         Self::new(Operation::Send(Trailer::Immediate(immediate)), buffer)
+    }
+
+    /// Sends a range of a loan. The buffer is only carried to the completion, and may be empty.
+    ///
+    /// # Panics
+    /// If the range ends past the loan.
+    pub fn send_lent(buffer: Buffer, loan: &Loan<'_>, range: Range<usize>) -> Self {
+        Self { lent: Some(loan.sge(range)), ..Self::send(buffer) }
     }
 
     /// Stores the buffer in the peer's memory.

@@ -31,7 +31,10 @@ fn main() -> Result<()> {
             fill(&messenger, &mut streams, &message)?;
             // Neither may let go before both have filled theirs.
             told.write_all(&[0]).and_then(|()| told.read_exact(&mut [0]))?;
-            resident_bytes()?
+            let bytes = resident_bytes()?;
+            // Nor leave before its word has arrived. It fails if the peer has left first.
+            let _ = told.close();
+            bytes
         }
         _ => bail!("there is no quantity {quantity}"),
     };

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::dispatcher::{Dispatcher, Interest};
+use crate::dispatcher::{Dispatcher, Interest, Source};
 use crate::{Listener, Messenger, Stream};
 
 impl Messenger {
@@ -70,7 +70,9 @@ impl AsyncWrite for Stream {
         context: &mut Context<'_>,
         from: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.poll(context, Interest::Write, |dispatcher| dispatcher.write(self.key, from))
+        self.poll(context, Interest::Write, |dispatcher| {
+            dispatcher.write(self.key, Source::Copied(from))
+        })
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

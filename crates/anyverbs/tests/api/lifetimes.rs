@@ -13,7 +13,7 @@ fn a_refused_request_returns_its_buffer() -> Outcome {
     let refused = a.qp.post(1, Request::read(a.pd.buffer_from(b"mine")?, at)).unwrap_err();
     assert_eq!(
         (&refused.buffer[..], refused.to_string()),
-        (&b"mine"[..], "a QP of type Uc cannot do this operation".into())
+        (&b"mine"[..], "a QP of type UC cannot do this operation".into())
     );
     let foreign = a.qp.post_receive(1, b.pd.buffer(8)?).unwrap_err();
     assert_eq!(foreign.to_string(), "the buffer is of another protection domain");
@@ -87,5 +87,21 @@ fn a_fabric_has_one_host() -> Outcome {
     let joined = Device::options().fabric(fabric.name()).open()?;
     drop(fabric);
     assert_eq!(joined.next_event(PATIENCE).map(|event| event.kind), Some(EventKind::DeviceFatal));
+    Ok(())
+}
+
+#[test]
+fn lent_bytes_are_sent_during_the_loan_and_never_read_after_it() -> Outcome {
+    let (a, b) = pair(QpType::Rc)?;
+    let post = |loan: &Loan<'_>| -> Outcome {
+        Ok(a.qp.post(0, Request::send_lent(a.pd.buffer(0)?, loan, 1..4))?)
+    };
+    b.qp.post_receive(0, b.pd.buffer(8)?)?;
+    a.pd.lend(b"bytes", |loan| post(loan).and_then(|()| a.next()))??.ok()?;
+    assert_eq!(&b.next()?.buffer[..], b"yte");
+
+    // With no receive at the peer, it has to be sent again.
+    a.pd.lend(b"bytes", post)??;
+    assert_eq!(a.next()?.failure.map(Failure::status), Some(Status::LocalProtection));
     Ok(())
 }

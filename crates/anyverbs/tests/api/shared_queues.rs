@@ -87,3 +87,34 @@ fn an_armed_queue_becomes_readable_with_its_next_completion() -> Outcome {
     assert!(!is_readable(Duration::ZERO)? && cq.poll()?.is_some());
     Ok(())
 }
+
+#[test]
+fn sends_that_are_taken_directly_keep_their_order_with_those_that_are_not() -> Outcome {
+    let fabric = Fabric::private()?;
+    let end = End::new(fabric.open()?, QpType::Rc)?;
+    let sent = end.pd.device().create_cq(16)?;
+    let sender = end.pd.create_qp(QpType::Rc, &sent, &sent, &QpOptions::default())?;
+    end.qp.connect(&sender.endpoint())?;
+    sender.connect(&end.qp.endpoint())?;
+    let (texts, mut posted) = ([&b"one"[..], b"two", b"too long", b"four"], 0);
+    // The device's thread may be there first, and then fewer are taken directly.
+    wait_until("two are taken directly", || {
+        for _ in posted..texts.len() {
+            end.qp.post_receive(0, end.pd.buffer(8)?)?;
+        }
+        for text in texts {
+            sender.post(0, Request::send(end.pd.buffer_from(text)?))?;
+        }
+        let mut bytes = vec![0; 64];
+        let (messages, length) = end.qp.receive_directly(&mut bytes, 4)?;
+        bytes.truncate(length);
+        for _ in messages..texts.len() {
+            bytes.extend(&end.cq.wait()?.ok()?.buffer[..]);
+        }
+        texts.iter().try_for_each(|_| sent.wait().map(drop))?;
+        assert_eq!(bytes, texts.concat());
+        posted = messages;
+        Ok(messages == 2)
+    })?;
+    Ok(())
+}

@@ -51,13 +51,16 @@ impl Dispatcher {
 
     #[inline]
     fn on_send(&mut self, completion: Completion) {
-        let (key, sent) = (self.key_of(&completion), Sent::from_repr(completion.id));
+        let (key, sent) = (self.key_of(&completion), Sent::of(completion.id));
         let is_data = matches!(sent, Some(Sent::Data | Sent::MarkedData));
         if is_data {
             self.send_pool.put(completion.buffer);
         }
         self.counters.add(Counter::TxTotalWc, 1);
         let Some(key) = key else { return };
+        if self.connections[key].last_lent.take_if(|id| *id == completion.id).is_some() {
+            self.announce(key);
+        }
         match (sent, completion.failure) {
             (Some(Sent::Beacon), _) => self.dead.push(key),
             (_, Some(failure)) => {

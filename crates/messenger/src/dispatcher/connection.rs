@@ -17,6 +17,8 @@ pub(crate) enum Interest {
     Read,
     Write,
     Close,
+    /// The end of the last send of lent bytes.
+    Return,
 }
 
 /// It stays until both its queue pair and its stream are gone.
@@ -32,6 +34,8 @@ pub(crate) struct Connection {
     /// The receives that have completed, and how many the queue pair may take, both in all.
     pub received: u64,
     pub limit: u64,
+    /// The id of its last send of lent bytes, until that completes.
+    pub last_lent: Option<u64>,
     /// Its stream has been dropped.
     pub orphan: bool,
     /// It is on the list of those that wait for the send pool.
@@ -39,7 +43,7 @@ pub(crate) struct Connection {
     /// Its entry among the deadlines.
     pub deadline: Option<Instant>,
     /// By [`Interest`].
-    pub wakers: [Vec<Waker>; 3],
+    pub wakers: [Vec<Waker>; 4],
     pub signal: Option<Signal>,
 }
 
@@ -66,6 +70,7 @@ impl Connection {
                 other => other.is_ready(),
             },
             Interest::Close => self.life.closing().is_ready(),
+            Interest::Return => self.last_lent.is_none() || self.link.is_none(),
         }
     }
 

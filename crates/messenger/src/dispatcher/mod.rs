@@ -23,6 +23,7 @@ use slab::Slab;
 use self::connection::Connection;
 pub(crate) use self::connection::Interest;
 use self::pool::Pool;
+pub(crate) use self::transfer::Source;
 use crate::Options;
 use crate::counters::{Counter, Counters};
 use crate::descriptor::{Descriptor, Signal};
@@ -33,7 +34,7 @@ use crate::wait::enlist;
 /// A connection's position in the dispatcher.
 pub(crate) type Key = usize;
 
-/// What a send is. It is the id that the send is posted with.
+/// What a send is. It is the low byte of the id that the send is posted with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u64)]
 enum Sent {
@@ -42,6 +43,17 @@ enum Sent {
     MarkedData,
     Fin,
     Beacon,
+}
+
+impl Sent {
+    /// An id that no other send has.
+    fn numbered(self, number: u64) -> u64 {
+        number << 8 | self as u64
+    }
+
+    fn of(id: u64) -> Option<Self> {
+        Self::from_repr(id & 0xFF)
+    }
 }
 
 #[derive(Debug)]
@@ -57,6 +69,8 @@ pub(crate) struct Dispatcher {
     /// The chunks in the shared receive queue.
     posted: usize,
     share: Share,
+    /// Numbers the sends of lent bytes.
+    lent_pieces: u64,
     /// Those that wait for the send pool.
     starved: Vec<Key>,
     /// Those whose beacon has completed.
@@ -81,6 +95,7 @@ impl Dispatcher {
             connections: Slab::new(),
             keys: HashMap::new(),
             posted: 0,
+            lent_pieces: 0,
             starved: Vec::new(),
             dead: Vec::new(),
             deadlines: BTreeSet::new(),
@@ -134,7 +149,7 @@ impl Dispatcher {
     #[inline]
     fn announce(&mut self, key: Key) {
         let (connection, sends) = (&mut self.connections[key], &self.send_pool);
-        for interest in [Interest::Read, Interest::Write, Interest::Close] {
+        for interest in [Interest::Read, Interest::Write, Interest::Close, Interest::Return] {
             if !connection.wakers[interest as usize].is_empty()
                 && connection.is_ready(interest, sends)
             {

@@ -1,12 +1,30 @@
 //! Bytes into chunks and out of them.
 
 use std::io;
+use std::ops::Range;
 use std::task::{Poll, ready};
 
-use anyverbs::Request;
+use anyverbs::{Loan, Request};
 
-use super::{Dispatcher, Key, Sent};
+use super::{Dispatcher, Interest, Key, Sent};
 use crate::counters::Counter;
+
+/// What a write sends.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    Copied(&'a [u8]),
+    /// The bytes of a loan, from this offset to that.
+    Lent(&'a Loan<'a>, usize, usize),
+}
+
+impl Source<'_> {
+    fn range(self) -> Range<usize> {
+        match self {
+            Self::Copied(bytes) => 0..bytes.len(),
+            Self::Lent(_, start, end) => start..end,
+        }
+    }
+}
 
 impl Dispatcher {
     #[cfg(feature = "tokio")]
@@ -20,8 +38,10 @@ impl Dispatcher {
         if into.is_empty() {
             return Poll::Ready(Ok(0));
         } else if connection.inbox.chunks() == 0 {
-            ready!(connection.life.reading())?;
-            return Poll::Ready(Ok(0));
+            return match connection.life.reading() {
+                Poll::Pending => self.read_directly(key, into),
+                end => end.map(|end| Ok(end.map(|()| 0)?)),
+            };
         }
         let count = connection.inbox.read(into, &mut self.receive_pool);
         self.settle_receives();
@@ -30,9 +50,24 @@ impl Dispatcher {
         Poll::Ready(Ok(count))
     }
 
+    /// Lets a reader with room for whole messages have them as they arrive, without a chunk.
+    #[inline]
+    fn read_directly(&mut self, key: Key, into: &mut [u8]) -> Poll<io::Result<usize>> {
+        let (longest, link) = (self.receive_pool.chunk_size, self.connections[key].link.as_ref());
+        let qp = link.filter(|_| into.len() >= longest).map(|link| link.channel.qp());
+        // If it fails, so does the next turn, which deals with that.
+        let Some(Ok((messages @ 1.., bytes))) = qp.map(|qp| qp.receive_directly(into, longest))
+        else {
+            return Poll::Pending;
+        };
+        self.counters.add(Counter::RxChunks, messages);
+        self.counters.add(Counter::RxBytes, bytes);
+        Poll::Ready(Ok(bytes))
+    }
+
     /// Posts as much as there is room for. Nothing is kept back, so the fin can follow at any time.
     #[inline]
-    pub fn write(&mut self, key: Key, from: &[u8]) -> Poll<io::Result<usize>> {
+    pub fn write(&mut self, key: Key, from: Source<'_>) -> Poll<io::Result<usize>> {
         let written = self.post(key, from);
         if self.send_pool.is_exhausted() {
             match written {
@@ -40,7 +75,7 @@ impl Dispatcher {
                     self.counters.add(Counter::TxNoMem, 1);
                     self.starve(key);
                 }
-                Poll::Ready(Ok(count)) if count < from.len() => {
+                Poll::Ready(Ok(count)) if count < from.range().len() => {
                     self.counters.add(Counter::TxPartialMem, 1);
                 }
                 _ => {}
@@ -51,10 +86,11 @@ impl Dispatcher {
     }
 
     #[inline]
-    fn post(&mut self, key: Key, from: &[u8]) -> Poll<io::Result<usize>> {
+    fn post(&mut self, key: Key, from: Source<'_>) -> Poll<io::Result<usize>> {
         let (connection, mut count) = (&mut self.connections[key], 0);
         ready!(connection.life.writing())?;
-        for piece in from.chunks(self.send_pool.chunk_size) {
+        let (whole, size) = (from.range(), self.send_pool.chunk_size);
+        for piece in whole.clone().step_by(size).map(|start| start..whole.end.min(start + size)) {
             let Some(link) =
                 connection.link.as_ref().filter(|_| connection.has_room(&self.send_pool))
             else {
@@ -65,10 +101,21 @@ impl Dispatcher {
                 Err(_) if count > 0 => break,
                 Err(error) => return Poll::Ready(Err(error.into())),
             };
-            chunk.set_len(piece.len());
-            chunk.copy_from_slice(piece);
             let sent = if connection.pacer.on_post() { Sent::MarkedData } else { Sent::Data };
-            if let Err(refused) = link.channel.qp().post(sent as u64, Request::send(chunk)) {
+            // A lent piece takes a chunk too, so that the pool bounds what is in flight.
+            let (id, request) = match from {
+                Source::Copied(bytes) => {
+                    chunk.set_len(piece.len());
+                    chunk.copy_from_slice(&bytes[piece.clone()]);
+                    (sent as u64, Request::send(chunk))
+                }
+                Source::Lent(loan, ..) => {
+                    self.lent_pieces += 1;
+                    let id = *connection.last_lent.insert(sent.numbered(self.lent_pieces));
+                    (id, Request::send_lent(chunk, loan, piece.clone()))
+                }
+            };
+            if let Err(refused) = link.channel.qp().post(id, request) {
                 self.send_pool.put(refused.buffer);
                 self.counters.add(Counter::TxFailedPost, 1);
                 self.fail(key, refused.error.into());
@@ -78,7 +125,12 @@ impl Dispatcher {
             self.counters.add(Counter::TxChunks, 1);
         }
         self.counters.add(Counter::TxBytes, count);
-        if count > 0 || from.is_empty() { Poll::Ready(Ok(count)) } else { Poll::Pending }
+        if count > 0 || whole.is_empty() { Poll::Ready(Ok(count)) } else { Poll::Pending }
+    }
+
+    /// Whether the queue pair has done with all that was lent to it.
+    pub fn has_returned_loans(&self, key: Key) -> bool {
+        self.connections[key].is_ready(Interest::Return, &self.send_pool)
     }
 
     /// Replaces every receive that has completed, whatever became of it.

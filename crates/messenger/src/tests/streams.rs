@@ -62,6 +62,29 @@ fn bytes_cross_both_ways_at_once_in_pieces_of_any_size() -> Result<()> {
 }
 
 #[test]
+fn a_long_write_leaves_nothing_in_the_callers_bytes_when_it_returns_or_fails() -> Result<()> {
+    let (ends, sent) = (Ends::new(&options(Setup::Tcp))?, noise(6 << 20));
+    let (mut client, mut server) = ends.pair()?;
+    client.set_timeout(None);
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for part in sent.chunks(3 << 20) {
+                let mut bytes = part.to_vec();
+                client.write_all(&bytes)?;
+                bytes.fill(0);
+            }
+            (0..100).try_for_each(|_| client.write_all(&sent))
+        });
+        let mut received = vec![0; sent.len()];
+        server.read_exact(&mut received)?;
+        assert!(received == sent);
+        server.abort();
+        assert!(writer.join().unwrap().is_err());
+        Ok(())
+    })
+}
+
+#[test]
 fn a_half_closed_stream_still_reads() -> Result<()> {
     for setup in SETUPS {
         let ends = Ends::new(&options(setup))?;
