@@ -9,13 +9,15 @@ fn main() {
     let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}"));
     let (out, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
     let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("../..");
-    // The outer build holds the lock on its own folder. One beside the profiles serves them all,
-    // since the library is always optimised.
+    // The outer build holds the lock on its own folder.
     let folder = out.ancestors().nth(4).expect("OUT_DIR lies in a target folder").join("preload");
+    let profile = variable("PROFILE");
 
     let built = Command::new(variable("CARGO"))
-        .args(["build", "--release", "--package", "anyverbs-preload", "--target"])
+        .args(["build", "--package", "anyverbs-preload", "--target"])
         .arg(&target)
+        // Valgrind finds fault with Rust that is not optimised at all.
+        .arg(if profile == "release" { "--release" } else { "--config=profile.dev.opt-level=1" })
         .arg("--target-dir")
         .arg(&folder)
         .current_dir(&workspace)
@@ -23,7 +25,7 @@ fn main() {
         .status();
     assert!(built.expect("cargo runs").success(), "the preload library did not build");
 
-    let library = folder.join(target).join("release/libanyverbs_preload.so");
+    let library = folder.join(target).join(profile).join("libanyverbs_preload.so");
     let bytes = fs::read(&library).expect("the library was built");
     let mut hasher = DefaultHasher::new();
     hasher.write(&bytes);

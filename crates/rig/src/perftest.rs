@@ -28,10 +28,14 @@ pub enum Figures {
         /// Messages completed.
         messages_per_second: f64,
     },
-    /// From a `_lat` program.
+    /// From a `_lat` program: one way for SEND and WRITE, a round trip for READ and atomics.
     Latency {
-        /// The median: one way for SEND and WRITE, a round trip for READ and atomics.
+        /// The median.
         typical_seconds: f64,
+        /// The mean.
+        mean_seconds: f64,
+        /// The 99th percentile.
+        tail_seconds: f64,
     },
 }
 
@@ -49,8 +53,10 @@ fn row(line: &str) -> Option<Row> {
         [_peak, average, mpps] => {
             Figures::Bandwidth { bytes_per_second: average * MIB, messages_per_second: mpps * 1e6 }
         }
-        [_min, _max, typical, _mean, _deviation, _p99, _p999] => {
-            Figures::Latency { typical_seconds: typical / 1e6 }
+        [_min, _max, typical, mean, _deviation, p99, _p999] => {
+            let [typical_seconds, mean_seconds, tail_seconds] =
+                [typical, mean, p99].map(|it| it / 1e6);
+            Figures::Latency { typical_seconds, mean_seconds, tail_seconds }
         }
         _ => return None,
     };
@@ -73,9 +79,10 @@ mod tests {
     }
 
     #[test]
-    fn latency_is_the_typical_one() {
-        let table = " 8   1000   3042.10   7507.13   4000.00 \t 4119.99 \t461.01 \t6089.15 7507.13";
-        let figures = Figures::Latency { typical_seconds: 0.004 };
+    fn latency_has_its_median_mean_and_tail() {
+        let table = " 8   1000   3042.10   7507.13   4000.00 \t 4500.00 \t461.01 \t6000.00 7507.13";
+        let figures =
+            Figures::Latency { typical_seconds: 0.004, mean_seconds: 0.0045, tail_seconds: 0.006 };
         assert_eq!(rows(table), [Row { size: 8, iterations: 1000, figures }]);
     }
 

@@ -1,8 +1,10 @@
 //! A folder from which any user can run programs.
 
+use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
@@ -58,8 +60,22 @@ impl Stage {
     pub fn compile(&self, source: impl AsRef<Path>) -> Result<PathBuf> {
         let source = source.as_ref();
         let program = self.path().join(source.file_stem().context("the source has no name")?);
-        let cc = Cmd::line("cc -O2 -g -Wall -Wextra -Werror -pthread -o");
-        cc.arg(&program).arg(source).args(["-libverbs", "-Wl,--as-needed", "-lrdmacm"]).run()?;
+        // Hundreds of tests use the same few programs, and compiling one takes longer than most.
+        static COMPILED: Mutex<BTreeMap<PathBuf, Vec<u8>>> = Mutex::new(BTreeMap::new());
+        let compiled = || COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = compiled().get(source).cloned();
+        if let Some(bytes) = known {
+            // Another process writes it, for the reason that `copy` gives.
+            let draft = self.file(&format!("draft-{:x}", fastrand::u64(..)), bytes)?;
+            Cmd::line("install").arg(draft).arg(&program).run()?;
+        } else {
+            let cc = Cmd::line("cc -O2 -g -Wall -Wextra -Werror -pthread -o");
+            cc.arg(&program)
+                .arg(source)
+                .args(["-libverbs", "-Wl,--as-needed", "-lrdmacm"])
+                .run()?;
+            compiled().insert(source.into(), fs::read(&program)?);
+        }
         open_to_all(&program)?;
         Ok(program)
     }

@@ -13,11 +13,11 @@ thread_local! {
     static HELD: RefCell<Weak<File>> = const { RefCell::new(Weak::new()) };
 }
 
-/// The right to keep two cores busy, until dropped.
+/// The right to run a pair of programs, until dropped.
 ///
-/// Two busy-polling ends that share a core need a scheduler tick for every message, so more
-/// pairs than the machine has room for take far longer together than one after another. The
-/// locks are files, so the limit also holds across test processes.
+/// Ends that spin without calling a verb need a scheduler tick for every message when they share
+/// a core, so there is one turn for each core. The locks are files, so the limit also holds across
+/// test processes.
 #[derive(Debug)]
 pub struct Turn {
     _lock: Arc<File>,
@@ -37,7 +37,7 @@ impl Turn {
 }
 
 fn lock_a_slot() -> Result<File> {
-    let slots = (thread::available_parallelism()?.get() / 2).max(1);
+    let slots = thread::available_parallelism()?.get();
     for slot in 0..slots {
         let file = open(slot)?;
         if flock(&file, FlockOperation::NonBlockingLockExclusive).is_ok() {

@@ -49,7 +49,8 @@ fn soft_roce_and_anyverbs_complete_every_operation() -> Result<()> {
         }
         for (program, size) in [("ib_write_bw", 65536), ("ib_read_bw", 65536), ("ib_atomic_bw", 8)]
         {
-            assert_perftest(&run(&format!("{program} -F"), "-x")?, &[size], COUNT);
+            // A guest that shares its core can be silent for longer than the default timeout.
+            assert_perftest(&run(&format!("{program} -F -u 17"), "-x")?, &[size], COUNT);
         }
         Ok(())
     })

@@ -44,6 +44,7 @@ mod loading;
 mod loss;
 mod messenger;
 mod options;
+mod overload;
 mod perftest;
 mod pingpong;
 mod pyverbs;

@@ -82,7 +82,9 @@ fn check_ud_stream(link: Link) -> Result<()> {
 fn check_table(link: Link, program: &str, sizes: &[u64], count: u64) -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, link)?;
     // Without -F, perftest gives up when a busy machine spoils its estimate of the clock rate.
-    let outputs = run_both_ends(&hosts, &format!("{program} -F"))?;
+    // Without -N, it searches for the peak in a time that grows with the square of the count.
+    let quiet = if program.contains("_bw") { "-F -N" } else { "-F" };
+    let outputs = run_both_ends(&hosts, &format!("{program} {quiet}"))?;
     assert_perftest(&outputs, sizes, count);
     Ok(())
 }

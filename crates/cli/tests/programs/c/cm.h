@@ -12,10 +12,14 @@ static unsigned char told[256];
 
 static inline struct sockaddr *address(const char *text, int port)
 {
+	/* A few are in use at a time. */
+	static struct sockaddr_storage kept[16];
+	static unsigned next;
 	struct addrinfo *found;
 	EQUAL(getaddrinfo(text, NULL, &(struct addrinfo){ .ai_flags = AI_NUMERICHOST }, &found), 0);
 	((struct sockaddr_in *)found->ai_addr)->sin_port = htons(port);
-	return found->ai_addr;
+	struct sockaddr *copy = memcpy(&kept[next++ % COUNT(kept)], found->ai_addr, found->ai_addrlen);
+	return freeaddrinfo(found), copy;
 }
 
 static inline struct rdma_cm_id *new_id(enum rdma_port_space space)

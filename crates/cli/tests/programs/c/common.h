@@ -15,6 +15,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define FAIL(...) (fprintf(stderr, "%s:%d: ", __FILE__, __LINE__), fprintf(stderr, __VA_ARGS__), exit(1))
@@ -219,6 +220,25 @@ static inline int entries(const char *folder)
 	int count = 0;
 	while (readdir(listing)) count++;
 	return closedir(listing), count;
+}
+
+static inline double seconds(void)
+{
+	struct timespec time;
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+/* The bytes that a line of a process's status gives, such as "RssAnon". */
+static inline long resident(int pid, const char *kind)
+{
+	char text[256];
+	long kibibytes = 0;
+	snprintf(text, sizeof text, "/proc/%d/status", pid);
+	FILE *status = MADE(fopen(text, "r"));
+	while (fgets(text, sizeof text, status))
+		if (!strncmp(text, kind, strlen(kind))) kibibytes = atol(text + strlen(kind) + 1);
+	return fclose(status), kibibytes * 1024;
 }
 
 /* The only `anyverbs` that runs in this network namespace. */
