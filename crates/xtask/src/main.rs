@@ -9,6 +9,7 @@ mod ceph;
 mod compat;
 mod demo;
 mod dist;
+mod fuzz;
 mod packages;
 mod shell;
 mod test;
@@ -37,6 +38,8 @@ enum Task {
     Ceph(ceph::Options),
     /// Run UCX, Open MPI, libfabric and others on the device, as root or through sudo
     Compat(compat::Options),
+    /// Fuzz the parsers with libFuzzer
+    Fuzz(fuzz::Options),
     /// Build a tarball and a Debian package, in target/dist
     Dist,
 }
@@ -49,6 +52,7 @@ fn main() -> Result<()> {
         Task::Bench(options) => bench::run(&options),
         Task::Ceph(options) => ceph::run(options),
         Task::Compat(options) => compat::run(options),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Dist => dist::run(),
     }
 }

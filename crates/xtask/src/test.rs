@@ -35,8 +35,8 @@ const SUDO_RUNNER: &str = r#"target.'cfg(unix)'.runner = ["sudo", "--"]"#;
 
 pub fn run(args: &[OsString]) -> Result<()> {
     // Compiling needs no package, so it goes on while they are downloaded.
-    let mut build =
-        cargo_test(args, &["--no-run"]).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    let no_run: &[_] = if args.iter().any(|arg| arg == "--no-run") { &[] } else { &["--no-run"] };
+    let mut build = cargo_test(args, no_run).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     let prepared = packages::install(&[packages::RIG, ceph::PACKAGES, PACKAGES].concat())
         .and_then(|()| prepare_guest());
     eprintln!("xtask: compiling the tests");
@@ -50,7 +50,6 @@ pub fn run(args: &[OsString]) -> Result<()> {
     shell::run(&mut cargo_test(args, &["--no-fail-fast"]))
 }
 
-/// The preload library, where all data moves, is optimised whatever the profile.
 fn cargo_test(args: &[OsString], options: &[&str]) -> Command {
     let mut cargo = cargo::command();
     cargo.arg("test").args(options);

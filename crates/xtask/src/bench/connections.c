@@ -1,10 +1,10 @@
 /*
  * Makes 1,000 connections between two processes with librdmacm, all open at once, and tears them
  * down. Prints the seconds that this takes. With an argument it goes on for more rounds, and prints
- * by how much the memory of both processes and the daemon grows for each connection.
+ * the most by which either process or the daemon grows for each connection.
  */
 #include "../../../cli/tests/programs/c/cm.h"
-#include <time.h>
+#include <malloc.h>
 
 /* The daemon keeps a closed connection's last answer for 20 seconds. */
 enum { CONNECTIONS = 1000, ROUNDS = 5, LINGER = 22 };
@@ -30,23 +30,6 @@ static void round_trip(void)
 	meet();
 }
 
-static double now(void)
-{
-	struct timespec time;
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return time.tv_sec + time.tv_nsec / 1e9;
-}
-
-static long resident(int pid)
-{
-	char text[256];
-	long kibibytes = 0;
-	snprintf(text, sizeof text, "/proc/%d/status", pid);
-	FILE *status = MADE(fopen(text, "r"));
-	while (fgets(text, sizeof text, status) && sscanf(text, "RssAnon: %ld", &kibibytes) != 1) {}
-	return fclose(status), kibibytes * 1024;
-}
-
 int main(int argc, char **argv)
 {
 	(void)argv;
@@ -55,16 +38,23 @@ int main(int argc, char **argv)
 	serving = !server, side_channel = ends[serving];
 	if (serving) listen_on("0.0.0.0", CM_PORT);
 	meet();
-	double start = now();
+	double start = seconds();
 	round_trip();
-	if (!serving) printf("seconds %f\n", now() - start);
+	if (!serving) printf("seconds %f\n", seconds() - start);
 
-	long after[2];
+	long before[3] = {0};
 	for (int batch = 0; argc > 1 && batch < 2; batch++) {
 		sleep(batch * LINGER);
 		for (int round = 0; round < ROUNDS; round++) round_trip();
-		if (!serving) after[batch] = resident(getpid()) + resident(server) + resident(daemon_pid());
-		if (!serving && batch) printf("growth %f\n", (double)(after[1] - after[0]) / (ROUNDS * CONNECTIONS));
+		/* What is resident goes on rising as queues land on pages of the heap that were never touched. */
+		long in_use = mallinfo2().uordblks + mallinfo2().hblkhd, bytes[3] = { in_use, in_use }, most = 0;
+		swap(&bytes[1], sizeof *bytes);
+		if (!serving) bytes[2] = resident(daemon_pid(), "RssAnon");
+		for (int i = 0; i < 3; i++) {
+			if (batch && bytes[i] - before[i] > most) most = bytes[i] - before[i];
+			before[i] = bytes[i];
+		}
+		if (!serving && batch) printf("growth %f\n", (double)most / (ROUNDS * CONNECTIONS));
 		meet();
 	}
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use anyverbs_rig::{Cmd, Hosts};
+use anyverbs_rig::{Cmd, Hosts, Output};
 
 use super::report::median;
 
@@ -29,14 +29,18 @@ pub fn connecting(hosts: &Hosts) -> Result<f64> {
     figure(hosts, CONNECTIONS_SOURCE, &[], "seconds")
 }
 
-/// The bytes that each of them leaves behind in both processes and the daemon.
+/// The most bytes that each of them leaves behind in either process or the daemon.
 pub fn left_by_a_connection(hosts: &Hosts) -> Result<f64> {
     figure(hosts, CONNECTIONS_SOURCE, &["again"], "growth")
 }
 
-fn figure(hosts: &Hosts, source: &str, arguments: &[&str], name: &str) -> Result<f64> {
+/// Runs a C program on the device, and reads the figure that it prints behind `name`.
+pub fn figure(hosts: &Hosts, source: &str, arguments: &[&str], name: &str) -> Result<f64> {
     let program = hosts.stage.compile(source)?;
-    let output = hosts.client.on_device(Cmd::new(program).args(arguments)).run()?;
+    named(&hosts.client.on_device(Cmd::new(program).args(arguments)).run()?, name)
+}
+
+pub fn named(output: &Output, name: &str) -> Result<f64> {
     let figure =
         output.stdout.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
     figure.with_context(|| format!("no {name} in\n{output}"))

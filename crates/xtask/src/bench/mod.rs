@@ -1,31 +1,37 @@
 //! `cargo xtask bench`: anyverbs against its peers, and against its budgets.
 
+mod chart;
 mod footprint;
+mod guests;
+mod loss;
 mod race;
 mod rds;
 mod report;
 mod rows;
+mod scale;
+mod soak;
 mod streams;
 mod subnet;
 mod tools;
 
-use std::env;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use anyverbs_rig::{Hosts, Link};
+use serde_json::json;
 
-use self::report::Samples;
+use self::report::{Samples, Summary};
 use self::rows::{Method, ROWS, Row};
 use crate::{cargo, packages, shell};
 
-const PACKAGES: &[&str] = &["iperf3", "perftest", "qperf", "sockperf", "ucx-utils"];
+const PACKAGES: &[&str] = &["iperf3", "nftables", "perftest", "qperf", "sockperf", "ucx-utils"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run only the rows whose name contains this
+    /// Run only the rows whose name contains one of these; `soak` runs only by name
     #[arg(default_value = "", hide_default_value = true)]
-    filter: String,
+    filters: Vec<String>,
     /// How many times to run anyverbs and its peer, in turn, for each row
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     pairs: u32,
@@ -35,37 +41,60 @@ pub struct Options {
     /// Measure the messenger with this build of its `streams` program instead of building one
     #[arg(long)]
     streams: Option<PathBuf>,
+    /// Write bench.json and bench.svg here instead of in the target folder
+    #[arg(long, value_name = "FOLDER")]
+    out: Option<PathBuf>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let chosen: Vec<_> = ROWS.iter().filter(|row| row.name.contains(&options.filter)).collect();
+    let wanted = |name: &str| {
+        let names = |filter: &String| {
+            if name == soak::NAME { name == filter } else { name.contains(filter) }
+        };
+        options.filters.iter().any(names)
+    };
+    let chosen: Vec<_> = ROWS.iter().filter(|row| wanted(row.name)).collect();
     let names = ROWS.iter().map(|row| row.name).collect::<Vec<_>>().join(", ");
-    ensure!(!chosen.is_empty(), "no row has {:?} in its name; there are {names}", options.filter);
+    ensure!(!chosen.is_empty() || wanted(chart::NAME), "there is no such row; there are {names}");
 
     packages::install(&[packages::RIG, subnet::PACKAGES, PACKAGES].concat())?;
     let anyverbs = options.binary.clone().map_or_else(cargo::build_anyverbs, Ok)?;
     let streams = (chosen.iter().any(|row| row.name.starts_with(streams::ROWS)))
         .then(|| options.streams.clone().map_or_else(streams::build, Ok))
         .transpose()?;
+    let out = options.out.clone().map_or_else(cargo::target_folder, Ok)?;
+    fs::create_dir_all(&out).with_context(|| format!("cannot make {}", out.display()))?;
     if !shell::is_root() {
         eprintln!("xtask: the benchmarks make network namespaces, so they run with sudo");
         let mut again = shell::as_root(env::current_exe()?);
         again.args(["bench", "--pairs", &options.pairs.to_string(), "--binary"]).arg(anyverbs);
         again.args(streams.iter().flat_map(|program| [Path::new("--streams"), program]));
-        return shell::run(again.args(["--", &options.filter]));
+        return shell::run(again.arg("--out").arg(out).arg("--").args(&options.filters));
     }
 
     println!("{}", report::heading(options.pairs));
     // A row that cannot be measured does not cost the others their result.
-    let mut failed = 0;
+    let (mut rows, mut failed) = (Vec::new(), 0);
     for row in chosen {
         match measure(row, &anyverbs, streams.as_deref(), options.pairs).with_context(|| row.name) {
-            Ok(samples) => println!("{}", report::line(row, &samples)),
+            Ok(samples) => {
+                let summary = Summary::new(row, samples);
+                println!("{summary}");
+                rows.push(summary.json());
+            }
             Err(error) => {
                 eprintln!("{error:#}");
                 failed += 1;
             }
         }
+    }
+    let (picture, figures) = (out.join("bench.svg"), out.join("bench.json"));
+    let chart = wanted(chart::NAME).then(|| chart::run(&anyverbs, options.pairs, &picture));
+    let points = chart.as_ref().and_then(|chart| chart.as_ref().ok());
+    fs::write(&figures, format!("{:#}\n", json!({ "rows": rows, "chart": points })))?;
+    println!("\nThe figures are in {}", figures.display());
+    if chart.transpose().context(chart::NAME)?.is_some() {
+        println!("The chart is in {}", picture.display());
     }
     ensure!(failed == 0, "{failed} of the rows could not be measured");
     Ok(())

@@ -2,7 +2,7 @@
 //! so only the ratio of neighbouring samples means anything.
 
 use anyhow::{Result, bail};
-use anyverbs_rig::{Hosts, Link};
+use anyverbs_rig::{Cmd, Hosts, Link, Pair, perftest};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::report::Samples;
@@ -17,6 +17,7 @@ const TRIAL_BYTES: u64 = 512 << 20;
 #[derive(Clone, Copy)]
 pub struct Race {
     pub link: Link,
+    pub seating: Seating,
     pub quantity: Quantity,
     /// Bytes in a message.
     pub size: u64,
@@ -24,11 +25,28 @@ pub struct Race {
     pub peer: Tool,
 }
 
+/// Who has which core.
+#[derive(Clone, Copy)]
+pub enum Seating {
+    /// Each end has its own.
+    Apart,
+    /// Both ends have the same.
+    OneCore,
+    /// Each end shares its core with one end of another pair, which never sleeps.
+    Crowded,
+}
+
 impl Race {
     pub fn run(&self, hosts: &Hosts, pairs: u32) -> Result<Samples> {
         give_tcp_cubic(hosts)?;
-        let ours = self.sized_job(self.ours, hosts)?;
-        let peer = self.sized_job(self.peer, hosts)?;
+        let apart = two_cores()?;
+        let (cores, _crowd) = match self.seating {
+            Seating::Apart => (apart, None),
+            Seating::OneCore => ([apart[0]; 2], None),
+            Seating::Crowded => (apart, Some(crowd(hosts, apart)?)),
+        };
+        let job = |tool| sized_job(tool, hosts, cores, self.quantity, self.size);
+        let (ours, peer) = (job(self.ours)?, job(self.peer)?);
         let pair = |_| Ok((self.ours.measure(&ours)?, self.peer.measure(&peer)?));
         Ok(Samples::Paired {
             unit: self.quantity.unit(),
@@ -36,30 +54,47 @@ impl Race {
             pairs: (0..pairs).map(pair).collect::<Result<_>>()?,
         })
     }
+}
 
-    /// A job that keeps `tool` busy for about [`SAMPLE_SECONDS`] on this machine.
-    fn sized_job<'a>(&self, tool: Tool, hosts: &'a Hosts) -> Result<Job<'a>> {
-        let Self { quantity, size, .. } = *self;
-        let messages = TRIAL_MESSAGES.min(TRIAL_BYTES / size);
-        let trial = Job { hosts, cores: two_cores()?, quantity, size, messages };
-        if tool.runs_by_the_clock() {
-            return Ok(trial);
-        }
-        let figure = tool.measure(&trial)?;
-        let per_second = match quantity {
-            Quantity::Latency => 1.0 / (2.0 * figure),
-            Quantity::Bandwidth => figure / size as f64,
-            Quantity::MessageRate => figure,
-        };
-        // perftest asks for a completion every hundred small messages.
-        let messages = ((per_second * SAMPLE_SECONDS).ceil() as u64).next_multiple_of(100);
-        Ok(Job { messages, ..trial })
+/// A job that keeps `tool` busy for about [`SAMPLE_SECONDS`] on this machine.
+pub fn sized_job(
+    tool: Tool,
+    hosts: &Hosts,
+    cores: [usize; 2],
+    quantity: Quantity,
+    size: u64,
+) -> Result<Job<'_>> {
+    // perftest takes no fewer than five, asks for a completion every hundred small messages, and
+    // posts whole lists.
+    let rounded =
+        |messages: u64| messages.max(5).next_multiple_of(if size <= 8192 { 800 } else { 1 });
+    let messages = rounded(TRIAL_MESSAGES.min(TRIAL_BYTES / size));
+    let job = Job { hosts, cores, quantity, size, messages };
+    if tool.runs_by_the_clock() {
+        return Ok(job);
     }
+    let trial = |quantity| tool.measure(&Job { quantity, ..job });
+    let per_second = match quantity {
+        Quantity::Latency | Quantity::TailLatency => 0.5 / trial(Quantity::Latency)?,
+        Quantity::MeanLatency => 0.5 / trial(quantity)?,
+        Quantity::RoundTrip => 1.0 / trial(quantity)?,
+        Quantity::Bandwidth | Quantity::Cost => trial(Quantity::Bandwidth)? / size as f64,
+        Quantity::MessageRate => trial(quantity)?,
+    };
+    Ok(Job { messages: rounded((per_second * SAMPLE_SECONDS).ceil() as u64), ..job })
+}
+
+/// A ping-pong that lasts until it is dropped.
+fn crowd(hosts: &Hosts, cores: [usize; 2]) -> Result<Pair> {
+    const PORT: u16 = perftest::PORT + 1;
+    let end = |core| Cmd::line(&format!("ib_send_lat -F -D 3600 -p {PORT}")).pinned(core);
+    let client = hosts.client.on_device(end(cores[1]).arg(hosts.server.address()));
+    Pair::start(&hosts.server.on_device(end(cores[0])), PORT, &client)
 }
 
 /// Makes connections cubic from their first packet. Where BBR is the default, one that changes
 /// over later, as with `iperf3 -C`, often runs at a quarter of the speed and flatters anyverbs.
-fn give_tcp_cubic(hosts: &Hosts) -> Result<()> {
+pub fn give_tcp_cubic(hosts: &Hosts) -> Result<()> {
     for (from, to) in [(&hosts.server, &hosts.client), (&hosts.client, &hosts.server)] {
         let route = match from.interface() {
             Some(interface) => format!("{} dev {interface}", to.address()),
@@ -70,7 +105,7 @@ fn give_tcp_cubic(hosts: &Hosts) -> Result<()> {
     Ok(())
 }
 
-fn two_cores() -> Result<[usize; 2]> {
+pub fn two_cores() -> Result<[usize; 2]> {
     let allowed = sched_getaffinity(None)?;
     let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
     match cores[..] {

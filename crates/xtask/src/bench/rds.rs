@@ -1,48 +1,11 @@
-//! The RDS rows that are no race between two tools on this host.
+//! The wake-ups that RDS saves by arming for solicited completions only.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use anyverbs_rig::{Cmd, Host, Hosts, Lab, Link, qperf};
+use anyverbs_rig::{Cmd, Host, Hosts, Link};
 
 use super::report::{Samples, Unit};
-
-/// A second is only a few hundred messages there.
-const GUEST_SECONDS: u32 = 3;
-
-/// `qperf rds_bw` between two guests, on anyverbs and on Linux's RDS over Soft-RoCE. Each has its
-/// own two of four alike, since Soft-RoCE takes the UDP port.
-pub fn between_guests(anyverbs: &Path, pairs: u32) -> Result<Samples> {
-    crate::test::prepare_guest()?;
-    let lab = Lab::boot_several(anyverbs, 4)?;
-    for guest in [3, 4] {
-        let unload = "rmmod rds_rdma rds_tcp rds && rdma link delete rxe0 && rmmod rdma_rxe";
-        lab.in_guest_number(guest, Cmd::line("sh -c").arg(unload)).run()?;
-    }
-    let linux = |guest, cmd| lab.in_guest_number(guest, cmd);
-    let ours = |guest, cmd| linux(guest, cmd).under(lab.host.anyverbs()).net("eth0");
-    // Linux keeps its connection between two runs, and so do we while any socket is open.
-    let open = [3, 4].map(|guest| {
-        let mut idle =
-            ours(guest, Cmd::new(lab.host.anyverbs()).args(["rds", "stress"])).spawn()?;
-        idle.wait_for_text("serving on").map(|()| idle)
-    });
-    let _open = open.into_iter().collect::<Result<Vec<_>>>()?;
-    let qperf = || Cmd::new("qperf");
-    let _servers = [linux(1, qperf()).serve(qperf::PORT)?, ours(3, qperf()).serve(qperf::PORT)?];
-    let measure =
-        |client: Cmd, server| qperf::measure(&client.arg(server), "rds_bw", GUEST_SECONDS);
-    let pair = |_| {
-        Ok((
-            measure(ours(4, qperf()), "10.77.0.4")?,
-            measure(linux(2, qperf()), Lab::GUEST_ADDRESS)?,
-        ))
-    };
-    // Unmeasured, while the guests load the programs and the emulator translates them.
-    pair(0)?;
-    let pairs = (0..pairs).map(pair).collect::<Result<_>>()?;
-    Ok(Samples::Paired { unit: Unit::MEGABYTES_PER_SECOND, peer: "Linux's RDS".into(), pairs })
-}
 
 /// The events of the receive CQ for each 1 MiB message, as it is armed and armed for every completion.
 pub fn wakeups(anyverbs: &Path, pairs: u32) -> Result<Samples> {

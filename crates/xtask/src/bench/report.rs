@@ -1,6 +1,8 @@
-//! Turns samples into a line of the table, with its verdict.
+//! Turns samples into a line of the table and a JSON object, with their verdict.
 
 use std::fmt;
+
+use serde_json::{Value, json};
 
 use super::rows::Row;
 
@@ -16,6 +18,8 @@ pub enum Target {
     AtLeast(f64),
     AtMost(f64),
     Under(f64),
+    /// It is only reported.
+    None,
 }
 
 pub enum Samples {
@@ -39,22 +43,24 @@ impl Unit {
     pub const EVENTS: Self = Self { symbol: "events", size: 1.0 };
     pub const MILLIONS_PER_SECOND: Self = Self { symbol: "M/s", size: 1e6 };
     pub const MEBIBYTES: Self = Self { symbol: "MiB", size: (1 << 20) as f64 };
+    pub const KIBIBYTES: Self = Self { symbol: "KiB", size: 1024.0 };
+    pub const MILLISECONDS_PER_GIGABYTE: Self = Self { symbol: "ms/GB", size: 1e-12 };
     pub const BYTES: Self = Self { symbol: "B", size: 1.0 };
     pub const PERCENT: Self = Self { symbol: "%", size: 0.01 };
 
-    fn show(self, value: f64) -> String {
-        format!("{:.2} {}", value / self.size, self.symbol)
+    pub fn scale(self, value: f64) -> f64 {
+        value / self.size
     }
 }
 
 impl Target {
-    fn verdict(self, value: f64) -> &'static str {
-        let met = match self {
-            Self::AtLeast(limit) => value >= limit,
-            Self::AtMost(limit) => value <= limit,
-            Self::Under(limit) => value < limit,
-        };
-        if met { "met" } else { "short" }
+    fn is_met(self, value: f64) -> Option<bool> {
+        match self {
+            Self::AtLeast(limit) => Some(value >= limit),
+            Self::AtMost(limit) => Some(value <= limit),
+            Self::Under(limit) => Some(value < limit),
+            Self::None => None,
+        }
     }
 }
 
@@ -64,6 +70,7 @@ impl fmt::Display for Target {
             Self::AtLeast(limit) => write!(f, ">= {limit}"),
             Self::AtMost(limit) => write!(f, "<= {limit}"),
             Self::Under(limit) => write!(f, "< {limit}"),
+            Self::None => Ok(()),
         }
     }
 }
@@ -76,47 +83,78 @@ pub fn heading(pairs: u32) -> String {
     )
 }
 
-pub fn line(row: &Row, samples: &Samples) -> String {
-    match samples {
-        Samples::Paired { unit, peer, pairs } => {
-            let ratios: Vec<_> = pairs.iter().map(|(ours, peer)| ours / peer).collect();
-            let ratio = median(ratios.iter().copied());
-            columns([
-                row.name,
-                &unit.show(median(pairs.iter().map(|pair| pair.0))),
-                &unit.show(median(pairs.iter().map(|pair| pair.1))),
-                peer,
-                &format!("{ratio:.2}"),
-                &spread(&ratios),
-                &row.target.to_string(),
-                row.target.verdict(ratio),
-            ])
+/// One row's outcome, in the unit that is shown.
+pub struct Summary<'a> {
+    row: &'a Row,
+    unit: &'static str,
+    ours: f64,
+    /// Its name and its figure.
+    peer: Option<(String, f64)>,
+    /// What the target is for: the ratios, or without a peer our own figures.
+    judged: Vec<f64>,
+}
+
+impl<'a> Summary<'a> {
+    pub fn new(row: &'a Row, samples: Samples) -> Self {
+        match samples {
+            Samples::Paired { unit, peer, pairs } => Self {
+                row,
+                unit: unit.symbol,
+                ours: unit.scale(median(pairs.iter().map(|pair| pair.0))),
+                peer: Some((peer, unit.scale(median(pairs.iter().map(|pair| pair.1))))),
+                judged: pairs.iter().map(|(ours, peer)| ours / peer).collect(),
+            },
+            Samples::Alone { unit, values } => {
+                let judged: Vec<_> = values.into_iter().map(|value| unit.scale(value)).collect();
+                Self { row, unit: unit.symbol, ours: median(judged.clone()), peer: None, judged }
+            }
         }
-        Samples::Alone { unit, values } => {
-            let value = median(values.iter().copied());
-            columns([
-                row.name,
-                &unit.show(value),
-                "",
-                "",
-                "",
-                &spread(&values.iter().map(|value| value / unit.size).collect::<Vec<_>>()),
-                &format!("{} {}", row.target, unit.symbol),
-                row.target.verdict(value / unit.size),
-            ])
-        }
+    }
+
+    fn figure(&self) -> f64 {
+        median(self.judged.clone())
+    }
+
+    fn spread(&self) -> [f64; 2] {
+        [f64::min, f64::max].map(|pick| self.judged.iter().copied().fold(f64::NAN, pick))
+    }
+
+    pub fn json(&self) -> Value {
+        json!({
+            "name": self.row.name,
+            "unit": self.unit,
+            "ours": self.ours,
+            "peer": self.peer.as_ref().map(|(name, figure)| json!({ "name": name, "figure": figure })),
+            "ratio": self.peer.as_ref().map(|_| self.figure()),
+            "spread": self.spread(),
+            "target": self.row.target.to_string(),
+            "met": self.row.target.is_met(self.figure()),
+        })
+    }
+}
+
+impl fmt::Display for Summary<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Row { name, target, .. }, unit) = (self.row, self.unit);
+        let verdict =
+            target.is_met(self.figure()).map_or("", |met| if met { "met" } else { "short" });
+        let (theirs, peer, ratio, target) = match &self.peer {
+            Some((peer, figure)) => {
+                let ratio = format!("{:.2}", self.figure());
+                (format!("{figure:.2} {unit}"), peer.as_str(), ratio, target.to_string())
+            }
+            None => (String::new(), "", String::new(), format!("{target} {unit}")),
+        };
+        let [lowest, highest] = self.spread();
+        let (ours, spread) =
+            (format!("{:.2} {unit}", self.ours), format!("{lowest:.2}-{highest:.2}"));
+        f.write_str(&columns([name, &ours, &theirs, peer, &ratio, &spread, &target, verdict]))
     }
 }
 
 fn columns([name, ours, theirs, peer, ratio, spread, target, verdict]: [&str; 8]) -> String {
-    let figures = format!("{ours:>11} {theirs:>11} {peer:<12} {ratio:>6} {spread:>12}");
-    format!("{name:<20} {figures}  {target:<9} {verdict}").trim_end().to_owned()
-}
-
-fn spread(values: &[f64]) -> String {
-    let lowest = values.iter().copied().fold(f64::INFINITY, f64::min);
-    let highest = values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    format!("{lowest:.2}-{highest:.2}")
+    let figures = format!("{ours:>13} {theirs:>13} {peer:<12} {ratio:>6} {spread:>12}");
+    format!("{name:<26} {figures}  {target:<9} {verdict}").trim_end().to_owned()
 }
 
 /// The median of at least one value.
@@ -131,25 +169,28 @@ mod tests {
     use super::*;
     use crate::bench::rows::ROWS;
 
-    fn words(target: Target, samples: &Samples) -> String {
+    fn shown(target: Target, samples: Samples) -> (String, Value) {
         let row = Row { name: "name", method: ROWS[0].method, target };
-        line(&row, samples).split_whitespace().collect::<Vec<_>>().join(" ")
+        let summary = Summary::new(&row, samples);
+        (summary.to_string().split_whitespace().collect::<Vec<_>>().join(" "), summary.json())
     }
 
     #[test]
     fn the_verdict_is_on_the_median_of_ratios_not_the_ratio_of_medians() {
         let pairs = vec![(1e9, 1e9), (4e9, 2e9), (5e9, 5e9)];
         let samples = Samples::Paired { unit: Unit::GIGABYTES_PER_SECOND, peer: "x".into(), pairs };
-        assert_eq!(
-            words(Target::AtLeast(1.5), &samples),
-            "name 4.00 GB/s 2.00 GB/s x 1.00 1.00-2.00 >= 1.5 short"
-        );
+        let (line, json) = shown(Target::AtLeast(1.5), samples);
+        assert_eq!(line, "name 4.00 GB/s 2.00 GB/s x 1.00 1.00-2.00 >= 1.5 short");
+        assert_eq!([&json["ratio"], &json["met"]], [&json!(1.0), &json!(false)]);
     }
 
     #[test]
     fn a_budget_is_judged_in_the_unit_that_is_shown() {
-        let samples = Samples::Alone { unit: Unit::MILLISECONDS, values: vec![0.013, 0.011] };
-        assert_eq!(words(Target::Under(10.0), &samples), "name 12.00 ms 11.00-13.00 < 10 ms short");
-        assert_eq!(words(Target::Under(15.0), &samples), "name 12.00 ms 11.00-13.00 < 15 ms met");
+        let line = |limit| {
+            let samples = Samples::Alone { unit: Unit::MILLISECONDS, values: vec![0.013, 0.011] };
+            shown(Target::Under(limit), samples).0
+        };
+        assert_eq!(line(10.0), "name 12.00 ms 11.00-13.00 < 10 ms short");
+        assert_eq!(line(15.0), "name 12.00 ms 11.00-13.00 < 15 ms met");
     }
 }

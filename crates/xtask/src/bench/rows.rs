@@ -5,14 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 use anyverbs_rig::{Hosts, Link};
 
-use super::race::Race;
+use super::race::{Race, Seating};
 use super::report::Target::{self, AtLeast, AtMost, Under};
 use super::report::{Samples, Unit};
-use super::tools::Quantity::{Bandwidth, Latency, MessageRate};
-use super::tools::Tool::{
-    Iperf3, Messenger, Perftest, PerftestOnNodes, QperfRds, QperfTcp, Sockperf, UcxShm,
-};
-use super::{footprint, rds, streams, subnet};
+use super::scale::{self, MRS, PROCESSES, QPS};
+use super::tools::Quantity::{self, *};
+use super::tools::Tool::{self, *};
+use super::{footprint, guests, loss, rds, soak, streams, subnet};
 
 pub struct Row {
     pub name: &'static str,
@@ -35,180 +34,107 @@ pub enum Method {
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
-/// Shared-memory bandwidth, whatever the operation, has one peer.
-const fn bulk_on_one_host(program: &'static str) -> Method {
-    Method::Race(Race {
-        link: Link::SharedMemory,
-        quantity: Bandwidth,
-        size: 64 * KIB,
-        ours: Perftest(program),
-        peer: UcxShm("tag_bw"),
-    })
+const SHM: Link = Link::SharedMemory;
+const JUMBO: Link = Link::udp(9000);
+const ETHERNET: Link = Link::udp(1500);
+
+const SEND_LAT: Tool = Perftest("ib_send_lat");
+const WRITE_LAT: Tool = Perftest("ib_write_lat");
+const SEND_BW: Tool = Perftest("ib_send_bw");
+const WRITE_BW: Tool = Perftest("ib_write_bw");
+const READ_BW: Tool = Perftest("ib_read_bw");
+const TAG_BW: Tool = UcxShm("tag_bw");
+
+const REPORTED: Target = Target::None;
+
+const fn row(name: &'static str, method: Method, target: Target) -> Row {
+    Row { name, method, target }
 }
 
+const fn race(link: Link, quantity: Quantity, size: u64, ours: Tool, peer: Tool) -> Method {
+    Method::Race(Race { link, seating: Seating::Apart, quantity, size, ours, peer })
+}
+
+/// Latency where ends cannot each spin on a core of their own, beside TCP that blocks.
+const fn contended(seating: Seating, ours: Tool) -> Method {
+    Method::Race(Race { link: SHM, seating, quantity: MeanLatency, size: 8, ours, peer: QperfTcp })
+}
+
+const fn budget(unit: Unit, sample: fn(&Hosts) -> Result<f64>) -> Method {
+    Method::Budget { unit, sample }
+}
+
+const fn growth(unit: Unit, pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
+    Method::Versus { unit, peer: "a tenth", pair }
+}
+
+#[rustfmt::skip]
 pub const ROWS: &[Row] = &[
-    Row {
-        name: "shm-send-lat-8B",
-        method: Method::Race(Race {
-            link: Link::SharedMemory,
-            quantity: Latency,
-            size: 8,
-            ours: Perftest("ib_send_lat"),
-            peer: UcxShm("tag_lat"),
-        }),
-        target: AtMost(3.0),
-    },
-    Row {
-        name: "shm-write-lat-8B",
-        method: Method::Race(Race {
-            link: Link::SharedMemory,
-            quantity: Latency,
-            size: 8,
-            ours: Perftest("ib_write_lat"),
-            peer: Sockperf,
-        }),
-        target: AtMost(0.6),
-    },
-    Row { name: "shm-send-bw-64KiB", method: bulk_on_one_host("ib_send_bw"), target: AtLeast(1.5) },
-    Row {
-        name: "shm-write-bw-64KiB",
-        method: bulk_on_one_host("ib_write_bw"),
-        target: AtLeast(1.5),
-    },
-    Row { name: "shm-read-bw-64KiB", method: bulk_on_one_host("ib_read_bw"), target: AtLeast(1.5) },
-    Row {
-        name: "shm-send-rate-8B",
-        method: Method::Race(Race {
-            link: Link::SharedMemory,
-            quantity: MessageRate,
-            size: 8,
-            ours: Perftest("ib_send_bw"),
-            peer: UcxShm("tag_bw"),
-        }),
-        target: AtLeast(0.4),
-    },
-    Row {
-        name: "veth-write-bw-1MiB",
-        method: Method::Race(Race {
-            link: Link::udp(9000),
-            quantity: Bandwidth,
-            size: MIB,
-            ours: Perftest("ib_write_bw"),
-            peer: Iperf3,
-        }),
-        target: AtLeast(0.6),
-    },
-    Row {
-        name: "veth-send-lat-8B",
-        method: Method::Race(Race {
-            link: Link::udp(9000),
-            quantity: Latency,
-            size: 8,
-            ours: Perftest("ib_send_lat"),
-            peer: Sockperf,
-        }),
-        target: AtMost(1.5),
-    },
-    Row {
-        name: "cm-1000-connections",
-        method: Method::Budget { unit: Unit::MILLISECONDS, sample: footprint::connecting },
-        target: Under(2000.0),
-    },
+    row("shm-send-lat-8B", race(SHM, Latency, 8, SEND_LAT, UcxShm("tag_lat")), AtMost(1.3)),
+    row("shm-write-lat-8B", race(SHM, Latency, 8, WRITE_LAT, Sockperf), AtMost(0.5)),
+    row("shm-write-lat-8B-p99", race(SHM, TailLatency, 8, WRITE_LAT, Sockperf), AtMost(1.0)),
+    row("shm-read-lat-8B", race(SHM, RoundTrip, 8, Perftest("ib_read_lat"), Sockperf), AtMost(0.25)),
+    row("shm-atomic-lat", race(SHM, RoundTrip, 8, Perftest("ib_atomic_lat"), Sockperf), AtMost(0.25)),
+    row("shm-send-bw-64KiB", race(SHM, Bandwidth, 64 * KIB, SEND_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-write-bw-64KiB", race(SHM, Bandwidth, 64 * KIB, WRITE_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-read-bw-64KiB", race(SHM, Bandwidth, 64 * KIB, READ_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-send-bw-1MiB", race(SHM, Bandwidth, MIB, SEND_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-write-bw-1MiB", race(SHM, Bandwidth, MIB, WRITE_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-read-bw-1MiB", race(SHM, Bandwidth, MIB, READ_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-send-rate-8B", race(SHM, MessageRate, 8, SEND_BW, TAG_BW), AtLeast(1.0)),
+    row("shm-write-rate-8B", race(SHM, MessageRate, 8, WRITE_BW, TAG_BW), AtLeast(1.0)),
+    row("shm-1000-qps-4KiB", race(SHM, Bandwidth, 4 * KIB, PerftestOnQps("ib_write_bw", 1000), WRITE_BW), AtLeast(0.7)),
+
+    row("veth-write-bw-9000", race(JUMBO, Bandwidth, MIB, WRITE_BW, Iperf3), AtLeast(0.85)),
+    row("veth-read-bw-9000", race(JUMBO, Bandwidth, MIB, READ_BW, Iperf3), AtLeast(0.85)),
+    row("veth-write-bw-1500", race(ETHERNET, Bandwidth, MIB, WRITE_BW, Iperf3), AtLeast(0.75)),
+    row("veth-read-bw-1500", race(ETHERNET, Bandwidth, MIB, READ_BW, Iperf3), AtLeast(0.75)),
+    row("veth-send-lat-8B", race(JUMBO, Latency, 8, SEND_LAT, Sockperf), AtMost(1.1)),
+    row("veth-write-rate-8B", race(JUMBO, MessageRate, 8, Perftest("ib_write_bw -l 32"), UcxTcp("tag_bw")), AtLeast(20.0)),
+    row("veth-loss-1%", Method::Elsewhere(|binary, pairs| loss::bandwidth(binary, 1, pairs)), AtLeast(0.3)),
+    row("veth-loss-5%", Method::Elsewhere(|binary, pairs| loss::bandwidth(binary, 5, pairs)), AtLeast(0.08)),
+
+    row("guest-write-bw-within", Method::Elsewhere(guests::write_within), AtLeast(5.0)),
+    row("guest-write-bw-between", Method::Elsewhere(guests::write_between), AtLeast(1.2)),
+    row("guest-rds-bw-between", Method::Elsewhere(guests::rds_between), AtLeast(1.0)),
+
+    row("also-ucx-tuned-64KiB", race(SHM, Bandwidth, 64 * KIB, WRITE_BW, UcxTuned("tag_bw")), REPORTED),
+    row("also-bare-ring-64KiB", race(SHM, Bandwidth, 64 * KIB, WRITE_BW, BareRing), REPORTED),
+    row("also-past-cache-128MiB", race(SHM, Bandwidth, 128 * MIB, WRITE_BW, TAG_BW), REPORTED),
+    row("also-confined-write-lat", race(SHM, Latency, 8, PerftestConfined("ib_write_lat"), Sockperf), REPORTED),
+    row("also-cpu-shm-64KiB", race(SHM, Cost, 64 * KIB, WRITE_BW, TAG_BW), REPORTED),
+    row("also-cpu-veth-1MiB", race(JUMBO, Cost, MIB, WRITE_BW, Iperf3), REPORTED),
+    row("also-one-core-lat", contended(Seating::OneCore, SEND_LAT), REPORTED),
+    row("also-four-processes-lat", contended(Seating::Crowded, SEND_LAT), REPORTED),
+    row("also-events-lat", contended(Seating::Apart, Perftest("ib_send_lat -e")), REPORTED),
+
+    row("cm-1000-connections", budget(Unit::MILLISECONDS, footprint::connecting), Under(2000.0)),
     // The least that a leak could be is the allocator's smallest block.
-    Row {
-        name: "cm-memory-left",
-        method: Method::Budget { unit: Unit::BYTES, sample: footprint::left_by_a_connection },
-        target: Under(32.0),
-    },
-    Row {
-        name: "rds-lat-1B",
-        method: Method::Race(Race {
-            link: Link::SharedMemory,
-            quantity: Latency,
-            size: 1,
-            ours: QperfRds,
-            peer: QperfTcp,
-        }),
-        target: AtMost(1.0),
-    },
-    Row {
-        name: "rds-bw-64KiB",
-        method: Method::Race(Race {
-            link: Link::SharedMemory,
-            quantity: Bandwidth,
-            size: 64 * KIB,
-            ours: QperfRds,
-            peer: QperfTcp,
-        }),
-        target: AtLeast(1.0),
-    },
-    Row {
-        name: "rds-guests-bw",
-        method: Method::Elsewhere(rds::between_guests),
-        target: AtLeast(1.0),
-    },
-    Row { name: "rds-wakeups-1MiB", method: Method::Elsewhere(rds::wakeups), target: Under(1.0) },
-    Row {
-        name: "messenger-bw-1MiB",
-        method: Method::Race(Race {
-            link: Link::SharedMemory,
-            quantity: Bandwidth,
-            size: MIB,
-            ours: Messenger,
-            peer: Iperf3,
-        }),
-        target: AtLeast(2.0),
-    },
-    Row {
-        name: "messenger-lat-14B",
-        method: Method::Race(Race {
-            link: Link::SharedMemory,
-            quantity: Latency,
-            size: 14,
-            ours: Messenger,
-            peer: Sockperf,
-        }),
-        target: AtMost(0.5),
-    },
-    Row {
-        name: "messenger-1000-memory",
-        method: Method::Budget { unit: Unit::MEBIBYTES, sample: streams::full_streams_bytes },
-        target: Under(64.0),
-    },
-    Row {
-        name: "ib-write-bw-64KiB",
-        method: Method::Race(Race {
-            link: Link::SharedMemory,
-            quantity: Bandwidth,
-            size: 64 * KIB,
-            ours: PerftestOnNodes("ib_write_bw"),
-            peer: Perftest("ib_write_bw"),
-        }),
-        target: AtLeast(0.9),
-    },
-    Row {
-        name: "ib-opensm-1000",
-        method: Method::Versus { unit: Unit::MILLISECONDS, peer: "ibsim", pair: subnet::bring_up },
-        target: AtMost(1.0),
-    },
-    Row {
-        name: "ib-1000-memory",
-        method: Method::Budget { unit: Unit::MEBIBYTES, sample: subnet::daemon_bytes },
-        target: Under(256.0),
-    },
-    Row {
-        name: "idle-100-qps-cpu",
-        method: Method::Budget { unit: Unit::PERCENT, sample: footprint::idle_core_share },
-        target: Under(1.0),
-    },
-    Row {
-        name: "idle-100-qps-memory",
-        method: Method::Budget { unit: Unit::MEBIBYTES, sample: footprint::idle_bytes },
-        target: Under(16.0),
-    },
-    Row {
-        name: "added-start-up",
-        method: Method::Budget { unit: Unit::MILLISECONDS, sample: footprint::added_start_up },
-        target: Under(10.0),
-    },
+    row("cm-memory-left", budget(Unit::BYTES, footprint::left_by_a_connection), Under(32.0)),
+
+    row("rds-lat-1B", race(SHM, Latency, 1, QperfRds, QperfTcp), AtMost(1.0)),
+    row("rds-bw-64KiB", race(SHM, Bandwidth, 64 * KIB, QperfRds, QperfTcp), AtLeast(1.0)),
+    row("rds-wakeups-1MiB", Method::Elsewhere(rds::wakeups), Under(1.0)),
+
+    row("messenger-bw-1MiB", race(SHM, Bandwidth, MIB, Messenger, Iperf3), AtLeast(2.0)),
+    row("messenger-lat-14B", race(SHM, Latency, 14, Messenger, Sockperf), AtMost(0.5)),
+    row("messenger-1000-memory", budget(Unit::MEBIBYTES, streams::full_streams_bytes), Under(64.0)),
+
+    row("ib-write-bw-64KiB", race(SHM, Bandwidth, 64 * KIB, PerftestOnNodes("ib_write_bw"), WRITE_BW), AtLeast(0.9)),
+    row("ib-opensm-1000", Method::Versus { unit: Unit::MILLISECONDS, peer: "ibsim", pair: subnet::bring_up }, AtMost(1.0)),
+    row("ib-1000-memory", budget(Unit::MEBIBYTES, subnet::daemon_bytes), Under(256.0)),
+
+    row("idle-100-qps-cpu", budget(Unit::PERCENT, footprint::idle_core_share), Under(1.0)),
+    row("idle-100-qps-memory", budget(Unit::MEBIBYTES, footprint::idle_bytes), Under(16.0)),
+    row("added-start-up", budget(Unit::MILLISECONDS, footprint::added_start_up), Under(10.0)),
+
+    row("scale-qps-idle", budget(Unit::KIBIBYTES, scale::idle_qp_bytes), Under(16.0)),
+    row("scale-qps-time", growth(Unit::MICROSECONDS, |hosts| QPS.seconds(hosts)), Under(1.5)),
+    row("scale-qps-memory", growth(Unit::KIBIBYTES, |hosts| QPS.bytes(hosts)), Under(1.5)),
+    row("scale-mrs-time", growth(Unit::MICROSECONDS, |hosts| MRS.seconds(hosts)), Under(1.5)),
+    row("scale-mrs-memory", growth(Unit::BYTES, |hosts| MRS.bytes(hosts)), Under(1.5)),
+    row("scale-processes-time", growth(Unit::MICROSECONDS, |hosts| PROCESSES.seconds(hosts)), Under(1.5)),
+    row("scale-processes-memory", growth(Unit::KIBIBYTES, |hosts| PROCESSES.bytes(hosts)), Under(1.5)),
+    row("scale-incast-time", Method::Elsewhere(scale::incast), Under(1.5)),
+    row(soak::NAME, Method::Elsewhere(soak::memory), Under(1.05)),
 ];

@@ -1,6 +1,6 @@
 //! The measuring programs: how to start each, and how to read its answer.
 
-use std::fmt;
+use std::{fmt, fs};
 
 use anyhow::{Context, Result};
 use anyverbs_rig::perftest::{self, Figures};
@@ -17,28 +17,50 @@ const SOCKPERF_PORT: u16 = 11111;
 /// sockperf's own header takes this much.
 const SOCKPERF_SMALLEST: u64 = 14;
 
+const CONFINE_SOURCE: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/../cli/tests/programs/c/confine.c");
+const RING_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/ring.c");
+
 /// UCX's "MB".
 const MIB: f64 = (1 << 20) as f64;
 
 /// What a figure is. Every tool's own units are converted to these.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantity {
     /// Median seconds, one way.
     Latency,
+    /// Mean seconds, one way, which a few long waits do not leave untouched.
+    MeanLatency,
+    /// Our 99th percentile, beside the peer's median.
+    TailLatency,
+    /// Median seconds, there and back.
+    RoundTrip,
     /// Bytes per second.
     Bandwidth,
     /// Messages per second.
     MessageRate,
+    /// The processor seconds of both ends, for each byte of a stream.
+    Cost,
 }
 
 #[derive(Clone, Copy)]
 pub enum Tool {
-    /// This perftest program on anyverbs, as `nobody`.
+    /// This perftest program, with its options, on anyverbs and as `nobody`.
     Perftest(&'static str),
+    /// The same, with the messages spread over this many QPs.
+    PerftestOnQps(&'static str, u64),
+    /// The same, where seccomp denies `process_vm_writev`.
+    PerftestConfined(&'static str),
     /// The same, between two InfiniBand nodes.
     PerftestOnNodes(&'static str),
     /// This test of `ucx_perftest`, over shared memory.
     UcxShm(&'static str),
+    /// The same, with the settings at which its long messages are fastest.
+    UcxTuned(&'static str),
+    /// The same, over TCP.
+    UcxTcp(&'static str),
+    /// Two threads that copy into a ring and out of it, and do nothing else.
+    BareRing,
     /// Ping-pong on busy-polling TCP.
     Sockperf,
     /// One cubic TCP stream.
@@ -52,6 +74,7 @@ pub enum Tool {
 }
 
 /// One run of a tool.
+#[derive(Clone, Copy)]
 pub struct Job<'a> {
     pub hosts: &'a Hosts,
     /// The server's core and the client's.
@@ -64,7 +87,10 @@ pub struct Job<'a> {
 impl Quantity {
     pub fn unit(self) -> Unit {
         match self {
-            Self::Latency => Unit::MICROSECONDS,
+            Self::Latency | Self::MeanLatency | Self::TailLatency | Self::RoundTrip => {
+                Unit::MICROSECONDS
+            }
+            Self::Cost => Unit::MILLISECONDS_PER_GIGABYTE,
             Self::Bandwidth => Unit::GIGABYTES_PER_SECOND,
             Self::MessageRate => Unit::MILLIONS_PER_SECOND,
         }
@@ -78,31 +104,58 @@ impl Tool {
     }
 
     pub fn measure(self, job: &Job) -> Result<f64> {
+        if let Quantity::Cost = job.quantity {
+            return self.cost(&Job { quantity: Quantity::Bandwidth, ..*job });
+        }
         let outputs = self.run(job)?;
         self.read(&outputs.client.stdout, job.quantity)
             .filter(|figure| figure.is_finite() && *figure > 0.0)
             .with_context(|| format!("{self} gave no {:?}\n{outputs}", job.quantity))
     }
 
+    fn cost(self, job: &Job) -> Result<f64> {
+        let spent = |messages| -> Result<(f64, f64)> {
+            let before = childrens_seconds()?;
+            let bandwidth = self.measure(&Job { messages, ..*job })?;
+            Ok((childrens_seconds()? - before, bandwidth))
+        };
+        let (seconds, bandwidth) = spent(job.messages)?;
+        if self.runs_by_the_clock() {
+            return Ok(seconds / bandwidth);
+        }
+        // Starting costs the same in a longer run.
+        Ok((spent(3 * job.messages)?.0 - seconds) / (2 * job.messages * job.size) as f64)
+    }
+
     fn run(self, job: &Job) -> Result<Outputs> {
         let Job { size, messages, .. } = *job;
         let address = job.hosts.server.address();
         match self {
-            Self::Perftest(program) => {
-                let server = format!("{program} -F -s {size} -n {messages}");
-                let client = format!("{server} {address}");
-                job.start(Host::on_device, &server, perftest::PORT, &client)?.finish()
+            Self::Perftest(program) => job.perftest([program; 2], messages),
+            Self::PerftestOnQps(program, qps) => {
+                job.perftest([&format!("{program} -q {qps}"); 2], (messages / qps).max(5))
+            }
+            Self::PerftestConfined(program) => {
+                let confine = job.hosts.stage.compile(CONFINE_SOURCE)?;
+                job.perftest([&format!("{} {program}", confine.display()); 2], messages)
             }
             Self::PerftestOnNodes(program) => {
-                let on =
-                    |node| format!("env ANYVERBS_NODE={node} {program} -F -s {size} -n {messages}");
-                let client = format!("{} {address}", on("client"));
-                job.start(Host::on_device, &on("server"), perftest::PORT, &client)?.finish()
+                let on = |node| format!("env ANYVERBS_NODE={node} {program}");
+                job.perftest([&on("server"), &on("client")], messages)
             }
-            Self::UcxShm(test) => {
-                let server = "env UCX_TLS=posix,sysv,cma,self ucx_perftest";
-                let client = format!("{server} {address} -t {test} -s {size} -n {messages} -f");
-                job.start(Host::plain, server, UCX_PORT, &client)?.finish()
+            Self::UcxShm(test) => job.ucx("UCX_TLS=posix,sysv,cma,self", test),
+            Self::UcxTuned(test) => {
+                job.ucx("UCX_TLS=posix,sysv,cma,self UCX_RNDV_THRESH=inf UCX_MM_SEG_SIZE=32k", test)
+            }
+            Self::UcxTcp(test) => {
+                let interface = job.hosts.server.interface().unwrap_or("lo");
+                job.ucx(&format!("UCX_TLS=tcp UCX_NET_DEVICES={interface}"), test)
+            }
+            Self::BareRing => {
+                let numbers = [job.cores[0] as u64, job.cores[1] as u64, size, messages];
+                let ring = Cmd::new(job.hosts.stage.compile(RING_SOURCE)?);
+                let client = ring.args(numbers.map(|it| it.to_string())).run()?;
+                Ok(Outputs { server: client.clone(), client })
             }
             Self::Messenger => {
                 let quantity = format!("{:?}", job.quantity).to_lowercase();
@@ -126,23 +179,43 @@ impl Tool {
     }
 
     fn read(self, stdout: &str, quantity: Quantity) -> Option<f64> {
-        match (self, quantity) {
-            (Self::Perftest(_) | Self::PerftestOnNodes(_), _) => read_perftest(stdout, quantity),
-            (Self::UcxShm(_), _) => read_ucx(stdout, quantity),
-            (Self::Messenger, _) => stdout.trim().parse().ok(),
-            (Self::QperfRds | Self::QperfTcp, _) => qperf::figure(stdout),
-            (Self::Sockperf, Quantity::Latency) => read_sockperf(stdout),
-            (Self::Iperf3, Quantity::Bandwidth) => read_iperf3(stdout),
-            (Self::Sockperf | Self::Iperf3, _) => None,
+        match self {
+            Self::Perftest(_)
+            | Self::PerftestOnQps(..)
+            | Self::PerftestConfined(_)
+            | Self::PerftestOnNodes(_) => read_perftest(stdout, quantity),
+            Self::UcxShm(_) | Self::UcxTuned(_) | Self::UcxTcp(_) => read_ucx(stdout, quantity),
+            Self::Messenger | Self::BareRing => stdout.trim().parse().ok(),
+            Self::QperfRds | Self::QperfTcp => qperf::figure(stdout),
+            Self::Sockperf => match quantity {
+                Quantity::Latency | Quantity::TailLatency => read_sockperf(stdout),
+                Quantity::RoundTrip => read_sockperf(stdout).map(|one_way| 2.0 * one_way),
+                _ => None,
+            },
+            Self::Iperf3 => read_iperf3(stdout).filter(|_| quantity == Quantity::Bandwidth),
         }
     }
+}
+
+/// The processor time of all the children that this process has waited for.
+fn childrens_seconds() -> Result<f64> {
+    let stat = fs::read_to_string("/proc/self/stat")?;
+    let (_, fields) = stat.rsplit_once(')').context("no name in /proc/self/stat")?;
+    let ticks = fields.split_whitespace().skip(13).take(2).map(str::parse::<u64>);
+    Ok(ticks.sum::<Result<u64, _>>()? as f64 / rustix::param::clock_ticks_per_second() as f64)
 }
 
 impl fmt::Display for Tool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Perftest(program) | Self::PerftestOnNodes(program) => f.write_str(program),
+            Self::Perftest(program)
+            | Self::PerftestOnQps(program, _)
+            | Self::PerftestConfined(program)
+            | Self::PerftestOnNodes(program) => f.write_str(program),
             Self::UcxShm(test) => write!(f, "UCX {test}"),
+            Self::UcxTuned(_) => f.write_str("UCX, tuned"),
+            Self::UcxTcp(_) => f.write_str("UCX on TCP"),
+            Self::BareRing => f.write_str("a bare ring"),
             Self::Sockperf => f.write_str("sockperf"),
             Self::Messenger => f.write_str("the messenger"),
             Self::QperfRds => f.write_str("qperf RDS"),
@@ -165,21 +238,42 @@ impl Job<'_> {
         Pair::start(&server, port, &client)
     }
 
+    /// `programs` are the server's and the client's.
+    fn perftest(&self, programs: [&str; 2], messages: u64) -> Result<Outputs> {
+        let [server, client] = programs.map(|it| format!("{it} -F -s {} -n {messages}", self.size));
+        let client = format!("{client} {}", self.hosts.server.address());
+        self.start(Host::on_device, &server, perftest::PORT, &client)?.finish()
+    }
+
+    fn ucx(&self, settings: &str, test: &str) -> Result<Outputs> {
+        let Self { size, messages, .. } = *self;
+        let (server, address) =
+            (format!("env {settings} ucx_perftest"), self.hosts.server.address());
+        let options = format!("-t {test} -s {size} -n {messages} -f");
+        self.start(Host::plain, &server, UCX_PORT, &format!("{server} {address} {options}"))?
+            .finish()
+    }
+
     fn qperf(&self, place: fn(&Host, Cmd) -> Cmd, protocol: &str) -> Result<Outputs> {
         let server = place(&self.hosts.server, Cmd::new("qperf")).pinned(self.cores[0]);
         let client = Cmd::line(&format!("qperf {} -m {}", self.hosts.server.address(), self.size));
         let client = place(&self.hosts.client, client).pinned(self.cores[1]);
-        let test = if matches!(self.quantity, Quantity::Latency) { "lat" } else { "bw" };
+        let test = if self.quantity == Quantity::Bandwidth { "bw" } else { "lat" };
         let mut server = server.serve(qperf::PORT)?;
         let client = qperf::run(&client, &format!("{protocol}_{test}"), 1)?;
         Ok(Outputs { server: server.output()?, client })
     }
 }
 
-fn read_perftest(stdout: &str, quantity: Quantity) -> Option<f64> {
+pub fn read_perftest(stdout: &str, quantity: Quantity) -> Option<f64> {
     match (quantity, perftest::rows(stdout).last()?.figures) {
-        (Quantity::Latency, Figures::Latency { typical_seconds }) => Some(typical_seconds),
-        (Quantity::Bandwidth, Figures::Bandwidth { bytes_per_second: figure, .. })
+        (
+            Quantity::Latency | Quantity::RoundTrip,
+            Figures::Latency { typical_seconds: figure, .. },
+        )
+        | (Quantity::MeanLatency, Figures::Latency { mean_seconds: figure, .. })
+        | (Quantity::TailLatency, Figures::Latency { tail_seconds: figure, .. })
+        | (Quantity::Bandwidth, Figures::Bandwidth { bytes_per_second: figure, .. })
         | (Quantity::MessageRate, Figures::Bandwidth { messages_per_second: figure, .. }) => {
             Some(figure)
         }
@@ -194,11 +288,12 @@ fn read_ucx(stdout: &str, quantity: Quantity) -> Option<f64> {
     };
     // The columns left out cover only the last reporting interval, or are means.
     let [_, median_micros, _, _, _, mebibytes, _, messages] = stdout.lines().rev().find_map(row)?;
-    Some(match quantity {
-        Quantity::Latency => median_micros / 1e6,
-        Quantity::Bandwidth => mebibytes * MIB,
-        Quantity::MessageRate => messages,
-    })
+    match quantity {
+        Quantity::Latency => Some(median_micros / 1e6),
+        Quantity::Bandwidth => Some(mebibytes * MIB),
+        Quantity::MessageRate => Some(messages),
+        _ => None,
+    }
 }
 
 /// sockperf halves the round trip itself.

@@ -8,6 +8,7 @@ mod trial;
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use anyverbs_rig::{Link, Stage, Turn};
@@ -22,32 +23,46 @@ pub struct Options {
     /// Run only the rows whose program's name contains this
     #[arg(default_value = "", hide_default_value = true)]
     filter: String,
+    /// Leave out the rows whose program's name contains this
+    #[arg(long, value_name = "NAME")]
+    except: Option<String>,
     /// Test this anyverbs binary instead of building one
     #[arg(long)]
     binary: Option<PathBuf>,
-    /// The folder of programs that the calling user has built, for the part that runs as root
-    #[arg(long, hide = true)]
+    /// Only install and build the programs, into this new folder, which any user must be able to reach
+    #[arg(long, value_name = "FOLDER")]
+    prepare: Option<PathBuf>,
+    /// Only run the programs that --prepare has put into this folder
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["binary", "prepare"])]
     prepared: Option<PathBuf>,
 }
 
 pub fn run(options: Options) -> Result<()> {
-    let wanted = |row: &&Row| row.software.name.contains(&options.filter);
+    let wanted = |row: &&Row| {
+        let has = |text: &String| row.software.name.contains(text);
+        has(&options.filter) && !options.except.as_ref().is_some_and(has)
+    };
     let chosen: Vec<_> = ROWS.iter().filter(wanted).collect();
     let mut software: Vec<_> = chosen.iter().map(|row| row.software).collect();
     software.dedup_by_key(|software| software.name);
     ensure!(!chosen.is_empty(), "no program has {:?} in its name", options.filter);
-    if let Some(folder) = &options.prepared {
+    let stage = Stage::new()?;
+    let folder = options.prepare.as_deref().or(options.prepared.as_deref()).unwrap_or(stage.path());
+    if options.prepared.is_none() {
+        let binary = options.binary.map_or_else(cargo::build_anyverbs, Ok)?;
+        shell::run(Command::new("install").arg("-D").arg(binary).arg(folder.join("anyverbs")))?;
+        prepare::all(&software, folder)?;
+    }
+    if options.prepare.is_some() {
+        return Ok(());
+    }
+    if shell::is_root() {
         return print_table(&chosen, folder);
     }
-
-    let stage = Stage::new()?;
-    stage.copy(options.binary.map_or_else(cargo::build_anyverbs, Ok)?)?;
-    prepare::all(&software, stage.path())?;
-    if !shell::is_root() {
-        eprintln!("xtask: the programs run in network namespaces, which are made with sudo");
-    }
+    eprintln!("xtask: the programs run in network namespaces, which are made with sudo");
     let mut again = shell::as_root(env::current_exe()?);
-    shell::run(again.args(["compat", "--prepared"]).arg(stage.path()).args(["--", &options.filter]))
+    again.arg("compat").args(options.except.map(|name| format!("--except={name}")));
+    shell::run(again.arg("--prepared").arg(folder).args(["--", &options.filter]))
 }
 
 fn print_table(rows: &[&Row], folder: &Path) -> Result<()> {
