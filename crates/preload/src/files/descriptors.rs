@@ -80,6 +80,8 @@ unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
     let socket = rds::Socket::of(fd);
     // SAFETY: the contract is the same.
     let status = unsafe { __close(fd) };
+    ucma::CHANNELS.forget(fd);
+    umad::FILES.forget(fd);
     socket.into_iter().for_each(rds::Socket::on_closed);
     status
 }

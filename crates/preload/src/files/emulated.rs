@@ -9,6 +9,10 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use crate::boundary::{Result, os};
 use crate::process::PerProcess;
 
+/// Set beside an inode while its descriptor is being closed. Another thread's write is then still
+/// ours to answer: on the socket itself, whose peer has gone, it would raise SIGPIPE.
+const CLOSING: u64 = 1 << 63;
+
 /// The open files of one kind.
 pub struct Emulated<T> {
     /// For each descriptor that we handed out, its inode. Hooks read this on every call, with no lock.
@@ -30,8 +34,18 @@ impl<T> Emulated<T> {
     /// Whether a descriptor is one of these. There are ways to close one that we do not see.
     #[inline]
     pub fn has(&self, fd: c_int) -> bool {
-        let known = self.inodes.get(fd as usize).map_or(0, |inode| inode.load(SeqCst));
+        let known = self.mark(fd) & !CLOSING;
         known != 0 && inode(fd) == Some(known)
+    }
+
+    /// Whether it is one of these, and nobody has begun to close it.
+    pub fn is_open(&self, fd: c_int) -> bool {
+        self.mark(fd) & CLOSING == 0 && self.has(fd)
+    }
+
+    #[inline]
+    fn mark(&self, fd: c_int) -> u64 {
+        self.inodes.get(fd as usize).map_or(0, |inode| inode.load(SeqCst))
     }
 
     /// Hands a socket to the program, as the descriptor that `open` gives with these flags.
@@ -56,9 +70,18 @@ impl<T> Emulated<T> {
     pub fn release(&self, fd: c_int) {
         let is_own = |&(opener, _): &(u32, _)| opener == std::process::id();
         if self.has(fd) && self.files.lock().get(&fd).is_some_and(is_own) {
-            self.inodes[fd as usize].store(0, SeqCst);
+            self.inodes[fd as usize].fetch_or(CLOSING, SeqCst);
             let released = self.files.lock().remove(&fd);
             drop(released);
+        }
+    }
+
+    /// It has closed it. Another thread may have been given the number already.
+    #[inline]
+    pub fn forget(&self, fd: c_int) {
+        let mark = self.mark(fd);
+        if mark & CLOSING != 0 {
+            let _ = self.inodes[fd as usize].compare_exchange(mark, 0, SeqCst, SeqCst);
         }
     }
 }

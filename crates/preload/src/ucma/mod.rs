@@ -36,7 +36,7 @@ pub unsafe fn write(fd: c_int, command: &[u8]) -> isize {
     loop {
         if commands::waits(command) && !await_event(fd) {
             // Closing the kernel's descriptor does not end a wait on it, and programs rely on that.
-            while !CHANNELS.has(fd) {
+            while !CHANNELS.is_open(fd) {
                 crate::boundary::pause();
             }
             return -1;
