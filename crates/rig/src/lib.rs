@@ -17,6 +17,7 @@
 
 pub mod ceph;
 mod cmd;
+pub mod conda;
 mod hosts;
 mod lab;
 mod loss;
