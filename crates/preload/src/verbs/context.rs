@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use anyverbs_device::{AsyncEvent, Config, Device, Error, Owner, Port, SessionId};
 use anyverbs_sys::events::EventQueue;
 
-use super::{cq, cq_ex, device_memory, domains, memory, post, qp, query, srq};
+use super::{cq, cq_ex, device_memory, domains, memory, post, qp, query, srq, xrc};
 use crate::abi::*;
 use crate::boundary::{Result, attempt, c_text, minus_one, or_null};
 use crate::object::{Handle, Object};
@@ -209,12 +209,12 @@ fn tables(device: *const ibv_device, cmd_fd: c_int) -> verbs_context {
         create_cq_ex: cq_ex::create_cq_ex as Op,
         private: stock_table(device),
         query_device_ex: query::query_device_ex as Op,
-        open_qp: qp::open_qp as Op,
+        open_qp: xrc::open_qp as Op,
         create_qp_ex: qp::create_qp_ex as Op,
         get_srq_num: srq::get_srq_num as Op,
         create_srq_ex: srq::create_srq_ex as Op,
-        open_xrcd: domains::open_xrcd as Op,
-        close_xrcd: domains::close_xrcd as Op,
+        open_xrcd: xrc::open_xrcd as Op,
+        close_xrcd: xrc::close_xrcd as Op,
         sz: size_of::<verbs_context>(),
         context: ibv_context {
             device,

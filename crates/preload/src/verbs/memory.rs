@@ -39,7 +39,7 @@ pub fn access(flags: u32) -> Result<Access> {
 
 fn lend(address: *mut u8, length: usize, access: Access) -> Result<Region> {
     // Null with the greatest length is the whole address space, on demand.
-    if length == 0 || (length == usize::MAX && !access.contains(Access::ON_DEMAND)) {
+    if length == usize::MAX && !access.contains(Access::ON_DEMAND) {
         return Err(Error::Invalid("a region cannot have this length"));
     }
     // SAFETY: registering is the program's permission for the device to use the memory at any time.
@@ -73,6 +73,10 @@ pub extern "C" fn ibv_reg_mr_iova2(
 ) -> Handle<Mr> {
     or_null(|| {
         let access = access(flags)?;
+        // An adapter translates whole pages, so `ib_uverbs_reg_mr` demands this of every driver.
+        if !(start ^ address.addr() as u64).is_multiple_of(rustix::param::page_size() as u64) {
+            return Err(Error::Invalid("the iova and the address have different page offsets"));
+        }
         register(pd, address, Terms { memory: lend(address, length, access)?, start, access }, None)
     })
 }

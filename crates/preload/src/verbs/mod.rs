@@ -16,12 +16,14 @@ mod query;
 mod recent;
 mod srq;
 mod unsupported;
+mod xrc;
 
 pub use address::Ah;
 pub use context::MaybeContext;
 pub use cq::Cq;
-pub use domains::{Pd, Xrcd};
+pub use domains::Pd;
 pub use events::Channel;
 pub use memory::{Mr, Mw};
 pub use query::{PART, VENDOR};
 pub use srq::Srq;
+pub use xrc::Xrcd;

@@ -8,8 +8,8 @@ use anyverbs_device::{Device, Error, QpId, QpSpec};
 use anyverbs_transport::{Capacity, Kind};
 use anyverbs_wire::{Gid, Qpn};
 
-use super::domains::XrcDomain;
 use super::qp_ex::{self, Batch};
+use super::xrc::XrcDomain;
 use super::{MaybeContext, Pd};
 use crate::abi::*;
 use crate::boundary::{Result, known_bits, or_null, status};
