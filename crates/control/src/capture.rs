@@ -6,17 +6,18 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::SystemTime;
 
 use anyverbs_mad::{Address, QP1_QKEY};
+use anyverbs_sys::fork::Private;
 use anyverbs_wire::{
     Body, Flow, Gid, Grh, Header, ICRC_LEN, Mtu, Position, Psn, Qpn, Service, Trailer, UDP_PORT,
     padding,
 };
 use pcap_file::pcap::{PcapPacket, PcapWriter};
-use rustix::fs::OFlags;
+use rustix::fs::{self, OFlags};
 
 const FILE_HEADER: usize = 24;
 const SOURCE_PORT: u16 = 49_152;
@@ -28,7 +29,7 @@ struct Envelope(Grh);
 /// An open capture.
 #[derive(Debug)]
 pub struct Capture {
-    file: File,
+    file: Private,
     /// A write has failed, so no more are tried.
     broken: bool,
 }
@@ -50,7 +51,7 @@ impl Capture {
 
     /// The same for all who have this file open, and never 0.
     pub fn name(&self) -> u64 {
-        self.file.metadata().map_or(1, |file| (file.dev().rotate_left(40) ^ file.ino()).max(1))
+        fs::fstat(&self.file).map_or(1, |file| (file.st_dev.rotate_left(40) ^ file.st_ino).max(1))
     }
 
     /// Appends the packets of a frame. With `spoilt`, their invariant CRCs are wrong. Only the
@@ -89,14 +90,14 @@ impl Capture {
         use rustix::process::{Resource, getrlimit};
         // Past this limit the kernel would end the program with SIGXFSZ.
         if let Some(limit) = getrlimit(Resource::Fsize).current
-            && self.file.metadata()?.len() + records.len() as u64 > limit
+            && fs::fstat(&self.file)?.st_size as u64 + records.len() as u64 > limit
         {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        let written = self.file.write(records)?;
+        let written = rustix::io::write(&self.file, records)?;
         if written < records.len() {
-            let end = io::Seek::stream_position(&mut self.file)?;
-            self.file.set_len(end.saturating_sub(written as u64))?;
+            let end = fs::tell(&self.file)?;
+            fs::ftruncate(&self.file, end.saturating_sub(written as u64))?;
             return Err(rustix::io::Errno::NOSPC.into());
         }
         Ok(())

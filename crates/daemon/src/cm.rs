@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyverbs_control::NetAddress;
 use anyverbs_control::cm::{Action, Answer, ChannelId, Event, News, Refusal, Reply, Request, View};
 use anyverbs_mad::{Cm, EventKind, Id, QpState, QpType, Refused};
-use anyverbs_sys::events::EventQueue;
+use anyverbs_sys::events::{EventQueue, Lingering};
 use anyverbs_transport::limits;
 use rustix::io::Errno;
 use slab::Slab;
@@ -46,6 +46,7 @@ pub(crate) struct Service {
     /// The ids that programs have been given.
     tags: HashMap<Id, Tag>,
     memberships: Slab<(Id, Tag)>,
+    lingering: Lingering,
 }
 
 type Outcome<T> = Result<T, Refusal>;
@@ -69,7 +70,13 @@ impl Service {
         let random = anyverbs_sys::random;
         let cm =
             Cm::new(0x02 << 56 | random() >> 8, u128::from(random()) << 64 | u128::from(random()));
-        Self { cm, channels: Slab::new(), tags: HashMap::new(), memberships: Slab::new() }
+        Self {
+            cm,
+            channels: Slab::new(),
+            tags: HashMap::new(),
+            memberships: Slab::new(),
+            lingering: Lingering::default(),
+        }
     }
 
     /// Whether a channel's process is on the network at this address.
@@ -97,10 +104,11 @@ impl Service {
                 fd = Some(reader);
                 Answer::Number(number)
             }),
-            Request::Close(channel) => self
-                .own(client, channel)
-                .map(|key| self.close(now, key))
-                .map(|()| Answer::Number(0)),
+            Request::Close(channel) => self.own(client, channel).map(|key| {
+                let writer = self.close(now, key).events.into_writer();
+                self.lingering.keep(writer);
+                Answer::Number(0)
+            }),
             Request::NextEvent(channel) => self.own(client, channel).map(|key| {
                 let event = self.next_event(key);
                 subject = event.as_ref().map(|event| event.id);
@@ -145,19 +153,19 @@ impl Service {
     fn open(&mut self, client: usize, network: Vec<NetAddress>) -> Outcome<(u32, OwnedFd)> {
         let exhausted =
             |_| refusal(Errno::NFILE, "the daemon has no descriptor left for a channel");
-        let events = EventQueue::new().map_err(exhausted)?;
+        let events = EventQueue::for_another_process().map_err(exhausted)?;
         let reader = events.as_fd().try_clone_to_owned().map_err(exhausted)?;
         Ok((self.channels.insert(Channel { client, network, events }) as u32, reader))
     }
 
-    fn close(&mut self, now: Duration, key: usize) {
+    fn close(&mut self, now: Duration, key: usize) -> Channel {
         for id in self.cm.ids_of(key as u64) {
             self.forget(id);
         }
         self.cm.destroy_owner(now, key as u64);
         // What is still to be queued must not reach the channel's next user.
         self.queue_events();
-        self.channels.remove(key);
+        self.channels.remove(key)
     }
 
     /// Closes the channels of a client that has ended.
@@ -168,7 +176,7 @@ impl Service {
             .filter(|(_, channel)| channel.client == client)
             .map(|(key, _)| key)
             .collect();
-        keys.into_iter().for_each(|key| self.close(now, key));
+        keys.into_iter().for_each(|key| drop(self.close(now, key)));
     }
 
     /// Drops an id's memberships, and takes its tag.

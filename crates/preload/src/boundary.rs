@@ -93,28 +93,6 @@ pub fn or_null<T: Default>(verb: impl FnOnce() -> Result<T>) -> T {
     attempt(verb).unwrap_or_default()
 }
 
-/// Blocks as the descriptor's flags say until an event queue is not empty. Signals interrupt this
-/// and `pthread_cancel` ends it, as they would a `read`: so callers hold nothing to be dropped.
-pub fn await_event(fd: c_int) -> bool {
-    unsafe extern "C-unwind" {
-        fn recv(fd: c_int, buffer: *mut u8, length: usize, flags: c_int) -> isize;
-    }
-    // SAFETY: the buffer has the length that is given.
-    match unsafe { recv(fd, &mut 0, 1, libc::MSG_PEEK) } {
-        0 => set_errno(libc::EIO),
-        length => return length > 0,
-    }
-    false
-}
-
-/// Sleeps until a signal is handled, or the thread is cancelled.
-pub fn pause() {
-    unsafe extern "C-unwind" {
-        safe fn pause() -> c_int;
-    }
-    pause();
-}
-
 /// A C array as a slice.
 ///
 /// # Safety

@@ -64,6 +64,11 @@ pub fn device() -> Result<Arc<Device>> {
     Ok(device)
 }
 
+/// The process's device, if it is open.
+pub fn current_device() -> Option<Arc<Device>> {
+    DEVICE.lock().upgrade()
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn _exit(status: c_int) -> ! {
     anyverbs_device::before_exit();

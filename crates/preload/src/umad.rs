@@ -5,7 +5,8 @@
 
 use std::ffi::{CStr, c_int};
 use std::mem::offset_of;
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -15,8 +16,8 @@ use anyverbs_mad::{Class, Registration, Rmpp};
 use anyverbs_wire::{Gid, LidPath, Qpn};
 
 use crate::abi::*;
-use crate::boundary::{Result, attempt, await_event, os, read_sized, write_sized};
-use crate::files::Emulated;
+use crate::boundary::{Result, attempt, os, read_sized, write_sized};
+use crate::files::{Descriptor, Kind};
 use crate::process;
 
 const REGISTER: u32 = 0xC01C_1B01;
@@ -38,8 +39,6 @@ pub struct File {
     /// It has had an agent, and its headers can change no more.
     used: AtomicBool,
 }
-
-pub static FILES: Emulated<File> = Emulated::new();
 
 impl File {
     fn header_length(&self) -> Result<usize> {
@@ -68,7 +67,8 @@ pub fn open(path: &CStr, flags: c_int) -> Option<c_int> {
             _ => return Err(os(libc::ENOENT)),
         };
         let (long_headers, used) = Default::default();
-        FILES.add(File { agents, manager, long_headers, used }, fd, flags)
+        let file = Arc::new(File { agents, manager, long_headers, used });
+        Ok(Descriptor::open(Kind::MadFile, file, fd, flags)?.fd)
     };
     loop {
         match attempt(try_once) {
@@ -78,9 +78,9 @@ pub fn open(path: &CStr, flags: c_int) -> Option<c_int> {
     }
 }
 
-pub fn write(fd: c_int, bytes: &[u8]) -> isize {
+pub fn write(descriptor: Descriptor, bytes: &[u8]) -> isize {
     let written = attempt(|| {
-        let file = FILES.get(fd)?;
+        let file = descriptor.file::<File>()?;
         let (header, message) =
             bytes.split_at_checked(file.header_length()?).ok_or(os(libc::EINVAL))?;
         let header: ib_user_mad_hdr = read_sized(header);
@@ -127,19 +127,17 @@ fn header_of(file: &File, arrival: &Arrival, length: usize) -> ib_user_mad_hdr {
     }
 }
 
-pub fn read(fd: c_int, buffer: &mut [u8]) -> isize {
+pub fn read(descriptor: Descriptor, buffer: &mut [u8]) -> isize {
     loop {
         let taken = attempt(|| {
-            let file = FILES.get(fd)?;
+            let file = descriptor.file::<File>()?;
             let (header, room) =
                 buffer.split_at_mut_checked(file.header_length()?).ok_or(os(libc::EINVAL))?;
-            // SAFETY: the program keeps its descriptor open during its call.
-            let (arrival, fits) =
-                match file.agents.take(unsafe { BorrowedFd::borrow_raw(fd) }, room)? {
-                    Taken::Nothing => return Ok(None),
-                    Taken::Message(arrival) => (arrival, true),
-                    Taken::TooLong(arrival) => (arrival, false),
-                };
+            let (arrival, fits) = match file.agents.take(descriptor.as_fd(), room)? {
+                Taken::Nothing => return Ok(None),
+                Taken::Message(arrival) => (arrival, true),
+                Taken::TooLong(arrival) => (arrival, false),
+            };
             let length = header.len() + arrival.length as usize;
             // SAFETY: the length is that of the slice.
             unsafe {
@@ -153,7 +151,7 @@ pub fn read(fd: c_int, buffer: &mut [u8]) -> isize {
         });
         match taken {
             Ok(Some(length)) => return length as isize,
-            Ok(None) if await_event(fd) => {}
+            Ok(None) if descriptor.await_event() => {}
             _ => return -1,
         }
     }
@@ -163,12 +161,15 @@ pub fn read(fd: c_int, buffer: &mut [u8]) -> isize {
 ///
 /// # Safety
 /// `argument` must point to what the request takes.
-pub unsafe fn ioctl(fd: c_int, request: u32, argument: *mut u8) -> Option<c_int> {
+pub unsafe fn ioctl(descriptor: Descriptor, request: u32, argument: *mut u8) -> Option<c_int> {
     if request >> 8 & 0xFF != ENABLE_PKEY >> 8 {
         return None;
     }
     let done = attempt(|| {
-        let file = FILES.get(fd).ok().filter(|file| !file.manager).ok_or(os(libc::ENOTTY))?;
+        let file = descriptor.file::<File>()?;
+        if file.manager {
+            return Err(os(libc::ENOTTY));
+        }
         // SAFETY: the caller's promise.
         unsafe {
             match request {

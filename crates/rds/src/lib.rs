@@ -51,7 +51,7 @@ pub use socket::{Received, Socket, Stack};
 /// For the `anyverbs` command and its preload library, which are of the same release. No part of the API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::client::{Handle, Limit, Line, Manner, Sending, Sink, Switch, blocks};
+    pub use crate::client::{Handle, LABEL, Limit, Line, Manner, Sending, Sink, Switch, blocks};
     pub use crate::error::of_device;
     pub use crate::info::*;
     pub use crate::protocol::MAX_MESSAGE;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -10,14 +10,20 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use crate::fork::Private;
+use crate::label::Label;
+
+/// The kind in the [`Label`] of a queue that is read in its own process.
+pub const LABEL: u8 = b'e';
 
 /// The descriptor is a socket, because programs choose whether it blocks: we can still clear it
 /// without blocking, and a `recv` with `MSG_PEEK` waits on it as `read` does on a kernel's.
+/// Each event makes it readable anew, for the sake of `EPOLLET`.
 #[derive(Debug)]
 pub struct EventQueue<T> {
     state: Mutex<State<T>>,
-    reader: OwnedFd,
-    writer: Private,
+    reader: Private,
+    /// `None` if the reader is connected to itself.
+    writer: Option<Private>,
 }
 
 #[derive(Debug)]
@@ -29,12 +35,31 @@ struct State<T> {
 }
 
 impl<T> EventQueue<T> {
-    /// An empty queue.
+    /// An empty queue. Its socket has no peer that could hang up, so its end wakes nobody.
     pub fn new() -> io::Result<Self> {
+        let socket =
+            net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+        Label::attach(socket.as_fd(), LABEL)?;
+        net::connect(&socket, &net::getsockname(&socket)?)?;
+        Ok(Self::over(socket.into(), None))
+    }
+
+    /// An empty queue whose descriptor another process waits on. That reports a hang-up when this
+    /// process ends, or drops the queue without [`Lingering`].
+    pub fn for_another_process() -> io::Result<Self> {
         let (reader, writer) =
             net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        Ok(Self::over(reader.into(), Some(writer.into())))
+    }
+
+    fn over(reader: Private, writer: Option<Private>) -> Self {
         let state = State { events: VecDeque::with_capacity(64), shown: false, frozen: false };
-        Ok(Self { state: Mutex::new(state), reader, writer: writer.into() })
+        Self { state: Mutex::new(state), reader, writer }
+    }
+
+    /// Ends the queue, but for the far end of its socket.
+    pub fn into_writer(self) -> Option<Private> {
+        self.writer
     }
 
     fn lock(&self) -> MutexGuard<'_, State<T>> {
@@ -44,15 +69,22 @@ impl<T> EventQueue<T> {
     /// Runs `change`, and makes the descriptor follow.
     fn change<R>(&self, change: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
         let state = &mut *self.lock();
+        let before = state.events.len();
         let result = change(&mut state.events);
-        let wanted = if state.frozen { state.shown } else { !state.events.is_empty() };
-        // These fail only if the program has closed or read the descriptor behind our back.
-        match (std::mem::replace(&mut state.shown, wanted), wanted) {
-            (false, true) => {
-                let _ = net::send(&self.writer, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-            }
-            (true, false) => drop(net::recv(&self.reader, &mut [0], RecvFlags::DONTWAIT)),
-            _ => {}
+        if state.frozen {
+            return result;
+        }
+        let wanted = !state.events.is_empty();
+        let shown = std::mem::replace(&mut state.shown, wanted);
+        // A further event's byte comes before the old one goes, so the socket stays readable.
+        let renews = shown && state.events.len() > before;
+        // These fail only if the program has read the socket with a raw system call.
+        if (wanted && !shown) || renews {
+            let writer = self.writer.as_ref().unwrap_or(&self.reader);
+            let _ = net::send(writer, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+        if (shown && !wanted) || renews {
+            let _ = net::recv(&self.reader, &mut [0], RecvFlags::DONTWAIT);
         }
         result
     }
@@ -105,5 +137,21 @@ impl<T> EventQueue<T> {
 impl<T> AsFd for EventQueue<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.reader.as_fd()
+    }
+}
+
+/// The far ends of sockets whose files programs have closed. A thread may still be waiting on such
+/// a socket, and a hang-up would wake it, which closing a file of the kernel's does not.
+#[derive(Debug, Default)]
+pub struct Lingering(Vec<Private>);
+
+impl Lingering {
+    /// Keeps a socket open while its peer is, and closes those whose peers have gone by now.
+    pub fn keep(&mut self, socket: impl Into<Option<Private>>) {
+        self.0.extend(socket.into());
+        self.0.retain(|socket| {
+            let mut hangup = [PollFd::new(socket, PollFlags::RDHUP)];
+            rustix::event::poll(&mut hangup, Some(&Timespec::default())) == Ok(0)
+        });
     }
 }

@@ -68,6 +68,7 @@ impl Management {
 
     pub(super) fn close(&mut self, client: usize, roce: &mut MadLayer) {
         let Some(file) = self.files.remove(&client) else { return };
+        self.lingering.keep(file.stream);
         for id in file.agents.into_values() {
             self.remove_agent(file.location, id, roce);
         }

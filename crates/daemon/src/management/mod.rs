@@ -61,14 +61,28 @@ pub(crate) struct Management {
     /// The clients that are devices on an adapter.
     members: HashMap<usize, Member>,
     traffic: traffic::Ledger,
+    lingering: anyverbs_sys::events::Lingering,
 }
 
 impl Management {
     /// `roce` is the RoCE port's layer, here and in each call.
     pub fn new(watcher: Watcher, counters: Counters, roce: &mut MadLayer) -> Self {
-        let (sites, current, files, agents, unflushed, members, traffic) = Default::default();
+        let (sites, current, files, agents, unflushed, members, traffic, lingering) =
+            Default::default();
         let roce = Roce::new(roce, counters.board.clone());
-        Self { watcher, counters, roce, sites, current, files, agents, unflushed, members, traffic }
+        Self {
+            watcher,
+            counters,
+            roce,
+            sites,
+            current,
+            files,
+            agents,
+            unflushed,
+            members,
+            traffic,
+            lingering,
+        }
     }
 
     /// Carries out a client's call, and returns its reply if it has one.

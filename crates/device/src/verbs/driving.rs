@@ -3,7 +3,9 @@
 //! On one core that saves two changes of thread for each packet that completes something.
 
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::engine::Driver;
 use crate::schedule::List;
@@ -38,5 +40,23 @@ impl Device {
         let busy = engine.schedule.len(List::Blocked) > 0;
         let deadline = if busy { Some(now) } else { engine.deadline };
         Ok(deadline.map(|deadline| deadline.saturating_sub(now)))
+    }
+
+    /// Waits until the device's thread has begun a new turn and the verb under way has ended. Neither
+    /// then goes by the number that a descriptor had before this call.
+    pub fn quiesce(&self) {
+        /// The thread may have ended with the daemon.
+        const TIMEOUT: Duration = Duration::from_secs(1);
+        let (doorbell, start) = (&self.shared.doorbell, Instant::now());
+        let is_ringing = || {
+            let mut polled = [PollFd::new(doorbell, PollFlags::IN)];
+            rustix::event::poll(&mut polled, Some(&Timespec::default())) != Ok(0)
+        };
+        // The thread clears the doorbell between two turns.
+        doorbell.ring();
+        while is_ringing() && start.elapsed() < TIMEOUT {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        drop(self.hold());
     }
 }

@@ -1,95 +1,163 @@
-//! Calls on a descriptor, which may be a connection manager's channel, a file of MAD agents or an
-//! RDS socket.
+//! Reads, writes and requests on a descriptor, which may be ours.
 
-use std::ffi::{c_int, c_ulong};
+use std::ffi::{c_int, c_uint, c_ulong};
 
-use super::{missing, next};
+use libc::iovec;
+
+use super::{Descriptor, Kind, descriptor_hooks, fail, missing, next};
 use crate::boundary::array;
-use crate::{rds, ucma, umad};
+use crate::{rds, ucma, umad, verbs};
 
-// glibc's other names, which need no lookup and so are safe in a signal handler. All are points
-// at which a thread can be cancelled.
-unsafe extern "C-unwind" {
-    fn __read(fd: c_int, bytes: *mut u8, length: usize) -> isize;
-    fn __write(fd: c_int, bytes: *const u8, length: usize) -> isize;
-    fn __close(fd: c_int) -> c_int;
-}
+impl Descriptor {
+    /// # Safety
+    /// That of `read`.
+    unsafe fn read(self, bytes: *mut u8, length: usize) -> isize {
+        // SAFETY: the caller's promise. The slice is not made of a null pointer.
+        let buffer = || unsafe { std::slice::from_raw_parts_mut(bytes, length) };
+        match self.kind {
+            Kind::Rds => rds::Socket(self).read(bytes, length),
+            Kind::CmChannel => fail(libc::EINVAL),
+            _ if bytes.is_null() => fail(libc::EFAULT),
+            Kind::MadFile => umad::read(self, buffer()),
+            Kind::Events => verbs::read_event(self, buffer()),
+        }
+    }
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn write(fd: c_int, bytes: *const u8, length: usize) -> isize {
-    // SAFETY: the contract is the same.
-    unsafe {
-        if ucma::CHANNELS.has(fd) {
-            ucma::write(fd, array(bytes, length))
-        } else if umad::FILES.has(fd) {
-            umad::write(fd, array(bytes, length))
-        } else if let Some(socket) = rds::Socket::of(fd) {
-            socket.write()
-        } else {
-            __write(fd, bytes, length)
+    /// # Safety
+    /// That of `write`.
+    unsafe fn write(self, bytes: *const u8, length: usize) -> isize {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.kind {
+                Kind::Rds => rds::Socket(self).write(),
+                // Linux opens these for reading only.
+                Kind::Events => fail(libc::EBADF),
+                _ if bytes.is_null() => fail(libc::EFAULT),
+                Kind::CmChannel => ucma::write(self, array(bytes, length)),
+                Kind::MadFile => umad::write(self, array(bytes, length)),
+            }
+        }
+    }
+
+    /// # Safety
+    /// That of `readv`.
+    unsafe fn read_vectored(self, vectors: *const iovec, count: c_int) -> isize {
+        match self.kind {
+            Kind::Rds => rds::Socket(self).read_vectored(vectors, count),
+            // SAFETY: the caller's promise.
+            _ => unsafe { each_buffer(vectors, count, |bytes, length| self.read(bytes, length)) },
+        }
+    }
+
+    /// # Safety
+    /// That of `writev`.
+    unsafe fn write_vectored(self, vectors: *const iovec, count: c_int) -> isize {
+        match self.kind {
+            Kind::Rds => rds::Socket(self).write(),
+            // SAFETY: the caller's promise.
+            _ => unsafe { each_buffer(vectors, count, |bytes, length| self.write(bytes, length)) },
+        }
+    }
+
+    /// Returns `None` for a request that any descriptor takes, such as FIONBIO.
+    ///
+    /// # Safety
+    /// `argument` must point to what the request takes.
+    unsafe fn ioctl(self, request: c_ulong, argument: *mut u8) -> Option<c_int> {
+        match self.kind {
+            _ if [libc::FIONREAD, libc::TIOCOUTQ].contains(&request) => Some(fail(libc::ENOTTY)),
+            Kind::Rds => rds::Socket(self).ioctl(request, argument),
+            // SAFETY: the caller's promise.
+            Kind::MadFile => unsafe { umad::ioctl(self, request as u32, argument) },
+            Kind::CmChannel | Kind::Events => None,
+        }
+    }
+
+    /// Makes the socket's status that of the file which it stands for.
+    fn disguise(self, stat: &mut libc::stat) {
+        match self.kind {
+            // librdmacm accepts only a character device, and on a machine with a real one only its number.
+            Kind::CmChannel | Kind::MadFile => {
+                stat.st_mode = libc::S_IFCHR | 0o666;
+                stat.st_rdev = rustix::fs::stat(ucma::PATH).map_or(0, |real| real.st_rdev);
+            }
+            // An anonymous inode has no type.
+            Kind::Events => stat.st_mode = 0o600,
+            Kind::Rds => {}
         }
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn read(fd: c_int, bytes: *mut u8, length: usize) -> isize {
-    // SAFETY: the contract is the same.
-    unsafe {
-        if umad::FILES.has(fd) && !bytes.is_null() {
-            umad::read(fd, std::slice::from_raw_parts_mut(bytes, length))
-        } else if let Some(socket) = rds::Socket::of(fd) {
-            socket.read(bytes, length)
-        } else {
-            __read(fd, bytes, length)
-        }
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn __read_chk(
-    fd: c_int,
-    bytes: *mut u8,
-    length: usize,
-    room: usize,
+/// `readv` or `writev` on a device file: as in Linux, one call for each buffer, until one is short.
+///
+/// # Safety
+/// Unless it is null, `vectors` must point to `count` of them.
+unsafe fn each_buffer(
+    vectors: *const iovec,
+    count: c_int,
+    call: impl Fn(*mut u8, usize) -> isize,
 ) -> isize {
-    unsafe extern "C" {
-        safe fn __chk_fail() -> !;
+    if !(0..=libc::UIO_MAXIOV).contains(&count) {
+        return fail(libc::EINVAL);
     }
-    if length > room {
-        __chk_fail();
+    if vectors.is_null() && count > 0 {
+        return fail(libc::EFAULT);
     }
-    // SAFETY: the contract is the same.
-    unsafe { read(fd, bytes, length) }
+    let mut total = 0;
+    // SAFETY: the caller's promise.
+    for vector in unsafe { array(vectors, count as usize) }.iter().filter(|it| it.iov_len > 0) {
+        let length = call(vector.iov_base.cast(), vector.iov_len);
+        if length < 0 && total == 0 {
+            return -1;
+        }
+        total += length.max(0);
+        if length as usize != vector.iov_len {
+            break;
+        }
+    }
+    total
 }
 
-/// The argument travels in the same register whether or not the function is variadic.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> c_int {
-    // SAFETY: the contract is the same, and the system call is all that libc's function makes.
-    unsafe {
-        let ours = umad::FILES.has(fd).then(|| umad::ioctl(fd, request as u32, argument)).flatten();
-        let ours = ours.or_else(|| rds::ioctl(fd, request, argument));
-        ours.unwrap_or_else(|| libc::syscall(libc::SYS_ioctl, fd, request, argument) as c_int)
-    }
+/// The kernel would move bytes to or from the socket behind a descriptor of ours.
+fn refuse_splice(fds: [c_int; 2]) -> Option<isize> {
+    fds.into_iter().find_map(Descriptor::of).map(|_| fail(libc::EINVAL))
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
-    ucma::CHANNELS.release(fd);
-    umad::FILES.release(fd);
-    let socket = rds::Socket::of(fd);
-    // SAFETY: the contract is the same.
-    let status = unsafe { __close(fd) };
-    ucma::CHANNELS.forget(fd);
-    umad::FILES.forget(fd);
-    socket.into_iter().for_each(rds::Socket::on_closed);
-    status
+/// An offset of -1 asks for none. For any other, the socket gives ESPIPE as the file would.
+fn without_offset(fd: c_int, offset: i64) -> Option<Descriptor> {
+    Descriptor::of(fd).filter(|_| offset == -1)
 }
 
-/// librdmacm accepts only a character device, and on a machine with a real one only its number.
-fn disguise(stat: &mut libc::stat) {
-    stat.st_mode = libc::S_IFCHR | 0o666;
-    stat.st_rdev = rustix::fs::stat(ucma::PATH).map_or(0, |real| real.st_rdev);
+descriptor_hooks! {
+    fn read(fd: c_int, bytes: *mut u8, length: usize) -> isize =
+        Descriptor::of(fd).map(|it| it.read(bytes, length));
+    // libc ends the program if the buffer has less `room` than it is said to.
+    fn __read_chk(fd: c_int, bytes: *mut u8, length: usize, room: usize) -> isize =
+        Descriptor::of(fd).filter(|_| length <= room).map(|it| it.read(bytes, length));
+    fn readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize =
+        Descriptor::of(fd).map(|it| it.read_vectored(vectors, count));
+    fn preadv2(fd: c_int, vectors: *const iovec, count: c_int, offset: i64, flags: c_int) -> isize =
+        without_offset(fd, offset).map(|it| it.read_vectored(vectors, count));
+    fn preadv64v2(fd: c_int, vectors: *const iovec, count: c_int, offset: i64, flags: c_int) -> isize =
+        without_offset(fd, offset).map(|it| it.read_vectored(vectors, count));
+
+    fn write(fd: c_int, bytes: *const u8, length: usize) -> isize =
+        Descriptor::of(fd).map(|it| it.write(bytes, length));
+    fn writev(fd: c_int, vectors: *const iovec, count: c_int) -> isize =
+        Descriptor::of(fd).map(|it| it.write_vectored(vectors, count));
+    fn pwritev2(fd: c_int, vectors: *const iovec, count: c_int, offset: i64, flags: c_int) -> isize =
+        without_offset(fd, offset).map(|it| it.write_vectored(vectors, count));
+    fn pwritev64v2(fd: c_int, vectors: *const iovec, count: c_int, offset: i64, flags: c_int) -> isize =
+        without_offset(fd, offset).map(|it| it.write_vectored(vectors, count));
+
+    fn sendfile(to: c_int, from: c_int, offset: *mut i64, length: usize) -> isize = refuse_splice([to, from]);
+    fn sendfile64(to: c_int, from: c_int, offset: *mut i64, length: usize) -> isize = refuse_splice([to, from]);
+    fn splice(from: c_int, from_offset: *mut i64, to: c_int, to_offset: *mut i64, length: usize, flags: c_uint) -> isize =
+        refuse_splice([to, from]);
+
+    // The argument travels in the same register whether or not the function is variadic.
+    fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> c_int =
+        Descriptor::of(fd).and_then(|it| it.ioctl(request, argument));
 }
 
 macro_rules! fstat_hooks {
@@ -102,8 +170,8 @@ macro_rules! fstat_hooks {
                     return missing(-1);
                 };
                 let status = next($($version,)? fd, out);
-                if status == 0 && (ucma::CHANNELS.has(fd) || umad::FILES.has(fd)) {
-                    disguise(&mut *out);
+                if status == 0 && let Some(descriptor) = Descriptor::of(fd) {
+                    descriptor.disguise(&mut *out);
                 }
                 status
             }

@@ -1,87 +1,277 @@
-//! Descriptors that stand for a device file, and whose calls we carry out.
+//! Descriptors that stand for a file of the kernel's, and whose calls we carry out.
+//!
+//! Each is a Unix socket with a [`Label`], which is what identifies it. A set of numbers spares all
+//! other descriptors the system call that reads the label. The hooks that copy, receive or close a
+//! descriptor keep that set up to date, and end a file with its last descriptor.
 
-use std::collections::HashMap;
+use std::any::Any;
+use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use crate::boundary::{Result, os};
+use anyverbs_device::voice;
+use anyverbs_sys::fd_set::FdSet;
+use anyverbs_sys::fork::{Generation, is_vfork_child};
+use anyverbs_sys::label::Label;
+use rustix::io::FdFlags;
+
+use super::{missing, next};
+use crate::boundary::{Result, os, set_errno};
 use crate::process::PerProcess;
+use crate::rds;
 
-/// Set beside an inode while its descriptor is being closed. Another thread's write is then still
-/// ours to answer: on the socket itself, whose peer has gone, it would raise SIGPIPE.
-const CLOSING: u64 = 1 << 63;
+/// The numbers that may be ours. One that no longer is leaves when it is next used.
+static CANDIDATES: FdSet = FdSet::new();
+/// Every number is a candidate.
+static CHECKS_ALL: AtomicBool = AtomicBool::new(false);
+/// The files that this process has opened, by id. RDS sockets are the service's, and not here.
+static FILES: PerProcess<BTreeMap<u64, OpenFile>> = PerProcess::new();
 
-/// The open files of one kind.
-pub struct Emulated<T> {
-    /// For each descriptor that we handed out, its inode. Hooks read this on every call, with no lock.
-    inodes: [AtomicU64; 1 << 20],
-    /// Each file, with the process that opened it: a child of `vfork` shares this memory.
-    files: PerProcess<HashMap<c_int, (u32, Arc<T>)>>,
+struct OpenFile {
+    file: Arc<dyn Any + Send + Sync>,
+    /// Its descriptors in this process.
+    fds: Vec<c_int>,
+    /// How many more have been sent with `SCM_RIGHTS` than have come back.
+    in_flight: i64,
 }
 
-fn inode(fd: c_int) -> Option<u64> {
-    // SAFETY: the descriptor is only looked at, and a closed one gives an error.
-    rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) }).ok().map(|stat| stat.st_ino)
+/// What a descriptor stands for. The value is the letter in its label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    CmChannel = b'c',
+    MadFile = b'm',
+    /// A completion channel, or a context's `async_fd`.
+    Events = anyverbs_sys::events::LABEL,
+    Rds = anyverbs_rds::internal::LABEL,
 }
 
-impl<T> Emulated<T> {
-    pub const fn new() -> Self {
-        Self { inodes: [const { AtomicU64::new(0) }; 1 << 20], files: PerProcess::new() }
-    }
+impl Kind {
+    const ALL: &[Self] = &[Self::CmChannel, Self::MadFile, Self::Events, Self::Rds];
 
-    /// Whether a descriptor is one of these. There are ways to close one that we do not see.
+    /// What to call it, and the errno with which it refuses a process that has not opened it.
+    fn foreign(self) -> (&'static str, c_int) {
+        match self {
+            Self::CmChannel => ("rdma_cm event channel", libc::EACCES),
+            Self::MadFile => ("umad file", libc::EACCES),
+            Self::Events => ("completion channel or async_fd", libc::EIO),
+            Self::Rds => ("RDS socket", libc::EBADF),
+        }
+    }
+}
+
+/// A descriptor that has turned out to be ours. It holds nothing, so that a thread can be
+/// cancelled while it has one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Descriptor {
+    pub fd: c_int,
+    pub kind: Kind,
+    /// The same for all descriptors of one file.
+    pub id: u64,
+}
+
+impl OpenFile {
+    /// Forgets the descriptors that have been closed, and says whether the file is still open.
+    fn recount(&mut self, id: u64) -> bool {
+        self.fds.retain(|&fd| Descriptor::identify(fd).is_some_and(|it| it.id == id));
+        !self.fds.is_empty() || self.in_flight > 0
+    }
+}
+
+/// Ends those of the files that `suspect` picks which have no descriptor left.
+fn release_closed(suspect: impl Fn(&OpenFile) -> bool) {
+    let mut files = FILES.lock();
+    let closed: Vec<u64> = files
+        .iter_mut()
+        .filter_map(|(&id, file)| (suspect(file) && !file.recount(id)).then_some(id))
+        .collect();
+    let released: Vec<_> = closed.iter().map(|id| files.remove(id)).collect();
+    // Ending a file closes descriptors, and the hook for that may take the lock.
+    drop(files);
+    drop(released);
+}
+
+/// Whether this process has ever had a descriptor of ours.
+#[inline]
+pub fn is_in_use() -> bool {
+    CANDIDATES.was_used() || CHECKS_ALL.load(Relaxed)
+}
+
+/// The program has closed these descriptors, of which any may have been ours.
+pub fn on_range_closed(fds: std::ops::RangeInclusive<c_int>) {
+    if is_in_use() && !is_vfork_child() {
+        release_closed(|file| file.fds.iter().any(|fd| fds.contains(fd)));
+        rds::on_range_closed();
+    }
+}
+
+impl Descriptor {
+    /// For someone else's descriptor this takes no lock, and leaves `errno` alone.
     #[inline]
-    pub fn has(&self, fd: c_int) -> bool {
-        let known = self.mark(fd) & !CLOSING;
-        known != 0 && inode(fd) == Some(known)
+    pub fn of(fd: c_int) -> Option<Self> {
+        if CANDIDATES.contains(fd) || CHECKS_ALL.load(Relaxed) { Self::check(fd) } else { None }
     }
 
-    /// Whether it is one of these, and nobody has begun to close it.
-    pub fn is_open(&self, fd: c_int) -> bool {
-        self.mark(fd) & CLOSING == 0 && self.has(fd)
+    fn check(fd: c_int) -> Option<Self> {
+        let found = Self::identify(fd);
+        if found.is_none() && CANDIDATES.contains(fd) && !is_vfork_child() {
+            CANDIDATES.remove(fd);
+            // Another thread may have opened a file of ours under the number just now.
+            Self::identify(fd).inspect(|it| it.watch());
+        }
+        found
     }
 
-    #[inline]
-    fn mark(&self, fd: c_int) -> u64 {
-        self.inodes.get(fd as usize).map_or(0, |inode| inode.load(SeqCst))
+    fn identify(fd: c_int) -> Option<Self> {
+        // SAFETY: the descriptor is only looked at, and a closed one gives an error.
+        let Label { kind, id } =
+            Label::of((fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })?)?;
+        Kind::ALL.iter().find(|&&it| it as u8 == kind).map(|&kind| Self { fd, kind, id })
     }
 
-    /// Hands a socket to the program, as the descriptor that `open` gives with these flags.
-    pub fn add(&self, file: T, fd: OwnedFd, flags: c_int) -> Result<c_int> {
-        rustix::io::ioctl_fionbio(&fd, flags & libc::O_NONBLOCK != 0)
+    /// Has the hooks look at this number.
+    fn watch(self) {
+        // This starts the watch for forks, without which a child would pass for one of `vfork`.
+        Generation::current();
+        // A datagram would be lost in silence on a copy that a raw system call has made.
+        if !CANDIDATES.insert(self.fd) || self.kind == Kind::Rds {
+            CHECKS_ALL.store(true, Relaxed);
+        }
+    }
+
+    /// Hands a socket to the program, as the descriptor of `file` that `open` gives with these flags.
+    pub fn open(
+        kind: Kind,
+        file: Arc<impl Any + Send + Sync>,
+        fd: OwnedFd,
+        flags: c_int,
+    ) -> Result<Self> {
+        let Label { id, .. } = match Label::of(fd.as_fd()) {
+            Some(label) => label,
+            None => Label::attach(fd.as_fd(), kind as u8)?,
+        };
+        let on_exec =
+            if flags & libc::O_CLOEXEC != 0 { FdFlags::CLOEXEC } else { FdFlags::empty() };
+        rustix::io::fcntl_setfd(&fd, on_exec)
+            .and_then(|()| rustix::io::ioctl_fionbio(&fd, flags & libc::O_NONBLOCK != 0))
             .map_err(std::io::Error::from)?;
-        let mark = self.inodes.get(fd.as_raw_fd() as usize).ok_or(os(libc::EMFILE))?;
-        let fd = fd.into_raw_fd();
-        mark.store(inode(fd).unwrap_or(0), SeqCst);
-        let closed_unseen = self.files.lock().insert(fd, (std::process::id(), Arc::new(file)));
-        drop(closed_unseen);
-        Ok(fd)
+        let opened = Self { fd: fd.into_raw_fd(), kind, id };
+        // A raw system call may have closed the file that had this number.
+        release_closed(|file| file.fds.contains(&opened.fd));
+        FILES.lock().insert(id, OpenFile { file, fds: vec![opened.fd], in_flight: 0 });
+        opened.watch();
+        Ok(opened)
     }
 
-    /// A forked child cannot use its parent's files.
-    pub fn get(&self, fd: c_int) -> Result<Arc<T>> {
-        self.files.lock().get(&fd).map(|(_, file)| file.clone()).ok_or(os(libc::EACCES))
+    /// Takes note of a new descriptor of this process, if it is ours.
+    pub fn adopt(fd: c_int) -> Option<Self> {
+        let new = Self::identify(fd)?;
+        new.watch();
+        new.update(|file| {
+            if !file.fds.contains(&fd) {
+                file.fds.push(fd);
+            }
+        });
+        Some(new)
     }
 
-    /// The program is about to close a descriptor, which may be one of these.
-    #[inline]
-    pub fn release(&self, fd: c_int) {
-        let is_own = |&(opener, _): &(u32, _)| opener == std::process::id();
-        if self.has(fd) && self.files.lock().get(&fd).is_some_and(is_own) {
-            self.inodes[fd as usize].fetch_or(CLOSING, SeqCst);
-            let released = self.files.lock().remove(&fd);
+    /// A copy has left with `SCM_RIGHTS`, which counts 1, or has arrived, which counts -1.
+    pub fn count_in_flight(self, change: i64) {
+        self.update(|file| file.in_flight += change);
+    }
+
+    /// A child of `vfork` shares this memory, but has its own descriptors.
+    fn update(self, change: impl FnOnce(&mut OpenFile)) {
+        if !is_vfork_child() {
+            FILES.lock().get_mut(&self.id).map(change);
+        }
+    }
+
+    /// The program has closed it. If it was its file's last, the file has ended when this returns.
+    pub fn on_closed(self) {
+        if is_vfork_child() {
+            return;
+        }
+        if self.kind == Kind::Rds {
+            return rds::on_closed(self.id);
+        }
+        let mut files = FILES.lock();
+        if files.get_mut(&self.id).is_some_and(|file| !file.recount(self.id)) {
+            let released = files.remove(&self.id);
+            drop(files);
             drop(released);
         }
     }
 
-    /// It has closed it. Another thread may have been given the number already.
-    #[inline]
-    pub fn forget(&self, fd: c_int) {
-        let mark = self.mark(fd);
-        if mark & CLOSING != 0 {
-            let _ = self.inodes[fd as usize].compare_exchange(mark, 0, SeqCst, SeqCst);
+    /// Whether its number still stands for its file.
+    pub fn is_open(self) -> bool {
+        Self::identify(self.fd) == Some(self)
+    }
+
+    /// Closes it, unless the program has. The number may be another file's by then.
+    pub fn close(self) {
+        if self.is_open() {
+            // SAFETY: the descriptor is ours.
+            unsafe { libc::close(self.fd) };
         }
+    }
+
+    /// Whether this process has opened its file, and not ended it.
+    pub fn is_own(self) -> bool {
+        FILES.lock().contains_key(&self.id)
+    }
+
+    /// Its file, which only the process that has opened it can use.
+    pub fn file<T: Any + Send + Sync>(self) -> Result<Arc<T>> {
+        let file = FILES.lock().get(&self.id).map(|open| open.file.clone());
+        match file {
+            Some(file) => file.downcast().map_err(|_| os(libc::EINVAL)),
+            None if self.is_open() => {
+                let (what, errno) = self.kind.foreign();
+                voice::say(format_args!(
+                    "this {what} came by fork, exec or SCM_RIGHTS, and works only in the process that opened it; open a new one"
+                ));
+                Err(os(errno))
+            }
+            None => Err(os(libc::EBADF)),
+        }
+    }
+
+    /// Blocks as the descriptor's flags say until it is readable, or sets `errno`. Signals interrupt
+    /// this and `pthread_cancel` ends it, as they would a `read`: so callers hold nothing to be dropped.
+    pub fn await_event(self) -> bool {
+        unsafe extern "C-unwind" {
+            safe fn pause() -> c_int;
+        }
+        let peeked = self.peek();
+        if peeked < 0 {
+            return false;
+        }
+        // On Linux the wait goes on when another thread closes the file, and programs rely on that.
+        while !self.is_own() {
+            pause();
+        }
+        if peeked == 0 {
+            set_errno(libc::EIO);
+        }
+        peeked > 0
+    }
+
+    /// Waits in a `recv` on the socket that takes nothing.
+    pub fn peek(self) -> isize {
+        // SAFETY: the buffer has the length that is given.
+        unsafe {
+            next!(recv: unsafe extern "C-unwind" fn(c_int, *mut u8, usize, c_int) -> isize)
+                .map_or_else(|| missing(-1), |recv| recv(self.fd, &mut 0, 1, libc::MSG_PEEK))
+        }
+    }
+}
+
+impl AsFd for Descriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the caller of the hook keeps it open.
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 }

@@ -4,11 +4,14 @@
 
 mod descriptors;
 mod emulated;
+mod inherited;
 mod paths;
 mod ports;
 mod sysfs;
+mod table;
 
-pub(crate) use emulated::Emulated;
+pub(crate) use emulated::{Descriptor, Kind};
+pub(crate) use inherited::{on_received, on_sent};
 
 /// The next definition of a C function, as a pointer of the given type.
 macro_rules! next {
@@ -40,3 +43,42 @@ pub(crate) fn missing<T>(failure: T) -> T {
     crate::boundary::set_errno(libc::ENOSYS);
     failure
 }
+
+/// What a hook returns when it refuses a call.
+pub(crate) fn fail<T: From<i8>>(errno: std::ffi::c_int) -> T {
+    crate::boundary::set_errno(errno);
+    T::from(-1)
+}
+
+/// Runs our own bookkeeping beside a call of the program's.
+pub(crate) fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
+    let result = work();
+    crate::boundary::set_errno(errno);
+    result
+}
+
+/// Defines functions that go on to libc unless their expression is `Some`. What follows `then` is
+/// given the result of a call to libc that has succeeded.
+macro_rules! descriptor_hooks {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $ours:expr $(, then $then:expr)?;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
+            // SAFETY: the contract is the same.
+            unsafe {
+                if let Some(result) = $ours {
+                    return result;
+                }
+                let Some(next) = $crate::files::next!($name: unsafe extern "C-unwind" fn($($type),*) -> $result) else {
+                    return $crate::files::missing(-1);
+                };
+                let result = next($($argument),*);
+                $(if result >= 0 {
+                    Some(result).map($then);
+                })?
+                result
+            }
+        }
+    )*};
+}
+pub(crate) use descriptor_hooks;

@@ -10,20 +10,20 @@ use super::messages::Message;
 use super::options::is_generic;
 use super::user::Pointer;
 use super::{Socket, guarded, refuse};
-use crate::files::{missing, next};
+use crate::files::{self, Descriptor, Kind, descriptor_hooks, fail};
 
-/// Defines functions that go on to libc unless their expression is `Some`.
-macro_rules! hooks {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $ours:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
-            // SAFETY: the contract is the same.
-            $ours.unwrap_or_else(|| unsafe {
-                next!($name: unsafe extern "C-unwind" fn($($type),*) -> $result)
-                    .map_or_else(|| missing(-1), |next| next($($argument),*))
-            })
-        }
-    )*};
+/// Carries out a call on a descriptor, if that is ours.
+#[inline]
+fn on_socket<T: From<i8>>(fd: c_int, call: impl FnOnce(Socket) -> T) -> Option<T> {
+    Descriptor::of(fd).map(|it| match it.kind {
+        Kind::Rds => call(Socket(it)),
+        Kind::CmChannel | Kind::MadFile | Kind::Events => fail(libc::ENOTSOCK),
+    })
+}
+
+/// The headers of the first `count` of these `mmsghdr`.
+fn headers(messages: Pointer, count: c_int) -> impl Iterator<Item = *const libc::msghdr> {
+    (0..count as usize).map(move |index| messages.add(index * size_of::<libc::mmsghdr>()).raw())
 }
 
 fn unsupported() -> c_int {
@@ -81,50 +81,49 @@ impl Socket {
 
 const NULL: Pointer = Pointer(0);
 
-hooks! {
+descriptor_hooks! {
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int =
         (family == libc::AF_RDS).then(|| super::open(kind, protocol));
     fn socketpair(family: c_int, kind: c_int, protocol: c_int, fds: Pointer) -> c_int =
         (family == libc::AF_RDS).then(unsupported);
-    fn listen(fd: c_int, backlog: c_int) -> c_int = Socket::of(fd).map(|_| unsupported());
-    fn shutdown(fd: c_int, how: c_int) -> c_int = Socket::of(fd).map(|_| unsupported());
-    fn accept(fd: c_int, name: Pointer, length: Pointer) -> c_int = Socket::of(fd).map(|_| unsupported());
+    fn listen(fd: c_int, backlog: c_int) -> c_int = on_socket(fd, |_| unsupported());
+    fn shutdown(fd: c_int, how: c_int) -> c_int = on_socket(fd, |_| unsupported());
+    fn accept(fd: c_int, name: Pointer, length: Pointer) -> c_int = on_socket(fd, |_| unsupported());
     fn accept4(fd: c_int, name: Pointer, length: Pointer, flags: c_int) -> c_int =
-        Socket::of(fd).map(|_| unsupported());
+        on_socket(fd, |_| unsupported());
 
-    fn bind(fd: c_int, name: Pointer, length: u32) -> c_int = Socket::of(fd)
-        .map(|it| it.status(|handle| handle.bind(name.read_address(length, Errno::INVAL)?)));
-    fn connect(fd: c_int, name: Pointer, length: u32) -> c_int = Socket::of(fd)
-        .map(|it| it.status(|handle| handle.connect(name.read_address(length, Errno::AFNOSUPPORT)?)));
+    fn bind(fd: c_int, name: Pointer, length: u32) -> c_int =
+        on_socket(fd, |it| it.status(|handle| handle.bind(name.read_address(length, Errno::INVAL)?)));
+    fn connect(fd: c_int, name: Pointer, length: u32) -> c_int =
+        on_socket(fd, |it| it.status(|handle| handle.connect(name.read_address(length, Errno::AFNOSUPPORT)?)));
     fn getsockname(fd: c_int, name: Pointer, length: Pointer) -> c_int =
-        Socket::of(fd).map(|it| it.name(false, name, length));
+        on_socket(fd, |it| it.name(false, name, length));
     fn getpeername(fd: c_int, name: Pointer, length: Pointer) -> c_int =
-        Socket::of(fd).map(|it| it.name(true, name, length));
+        on_socket(fd, |it| it.name(true, name, length));
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: Pointer, length: u32) -> c_int =
         Socket::of(fd).filter(|_| !is_generic(level, name)).map(|it| it.set_option(level, name, value, length));
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: Pointer, length: Pointer) -> c_int =
         Socket::of(fd).filter(|_| !is_generic(level, name)).map(|it| it.get_option(level, name, value, length));
 
     fn send(fd: c_int, bytes: u64, size: u64, flags: c_int) -> isize =
-        Socket::of(fd).map(|it| it.send_to([bytes, size], flags, NULL, 0));
+        on_socket(fd, |it| it.send_to([bytes, size], flags, NULL, 0));
     fn sendto(fd: c_int, bytes: u64, size: u64, flags: c_int, name: Pointer, length: u32) -> isize =
-        Socket::of(fd).map(|it| it.send_to([bytes, size], flags, name, length));
+        on_socket(fd, |it| it.send_to([bytes, size], flags, name, length));
     fn sendmsg(fd: c_int, message: Pointer, flags: c_int) -> isize =
-        Socket::of(fd).map(|it| it.send_at(message, flags));
-    fn sendmmsg(fd: c_int, messages: Pointer, count: u32, flags: c_int) -> c_int = Socket::of(fd)
-        .map(|it| it.several(messages, count, |message, _| Some(it.send_at(message, flags))));
-    fn writev(fd: c_int, vectors: Pointer, count: c_int) -> isize = Socket::of(fd).map(Socket::write);
+        on_socket(fd, |it| it.send_at(message, flags)), then |_| files::on_sent(message.raw());
+    fn sendmmsg(fd: c_int, messages: Pointer, count: u32, flags: c_int) -> c_int =
+        on_socket(fd, |it| it.several(messages, count, |message, _| Some(it.send_at(message, flags)))),
+        then |sent| headers(messages, sent).for_each(|it| files::on_sent(it));
 
     fn recv(fd: c_int, bytes: u64, size: u64, flags: c_int) -> isize =
-        Socket::of(fd).map(|it| it.receive_from([bytes, size], flags, NULL, NULL));
+        on_socket(fd, |it| it.receive_from([bytes, size], flags, NULL, NULL));
     fn recvfrom(fd: c_int, bytes: u64, size: u64, flags: c_int, name: Pointer, length: Pointer) -> isize =
-        Socket::of(fd).map(|it| it.receive_from([bytes, size], flags, name, length));
+        on_socket(fd, |it| it.receive_from([bytes, size], flags, name, length));
     fn recvmsg(fd: c_int, message: Pointer, flags: c_int) -> isize =
-        Socket::of(fd).map(|it| it.receive_at(message, flags));
+        on_socket(fd, |it| it.receive_at(message, flags)), then |_| files::on_received(message.raw());
     fn recvmmsg(fd: c_int, messages: Pointer, count: u32, flags: c_int, timeout: Pointer) -> c_int =
-        Socket::of(fd).map(|it| it.receive_several(messages, count, flags, timeout));
-    fn readv(fd: c_int, vectors: Pointer, count: c_int) -> isize = Socket::of(fd)
-        .map(|it| it.receive(&mut Message { vectors, count: count as usize, ..Message::default() }, 0));
+        on_socket(fd, |it| it.receive_several(messages, count, flags, timeout)),
+        then |received| headers(messages, received).for_each(|it| files::on_received(it));
 
     // libc ends the program if the buffer has less `room` than it is said to.
     fn __recv_chk(fd: c_int, bytes: u64, size: u64, room: u64, flags: c_int) -> isize =

@@ -13,7 +13,6 @@ use super::control::{self, Head, MOST_VECTORS, RDMA_DEST, SOL_RDS};
 use super::user::Pointer;
 use super::{Socket, guarded, refuse};
 use crate::boundary::set_errno;
-use crate::files::next;
 
 const RDMA_STATUS: i32 = 4;
 const CONG_UPDATE: i32 = 5;
@@ -219,17 +218,13 @@ impl Socket {
     /// Waits until the descriptor is readable. Flags, timeouts, signals and cancellation are then
     /// the kernel's and libc's own.
     fn wait(self) -> bool {
-        // SAFETY: the buffer has the length that is given.
-        let peeked = unsafe {
-            next!(recv: unsafe extern "C-unwind" fn(c_int, *mut u8, usize, c_int) -> isize)
-                .map_or(-1, |recv| recv(self.fd, &mut 0, 1, libc::MSG_PEEK))
-        };
+        let peeked = self.0.peek();
         if peeked < 0
             && std::io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN)
             && blocks(self.fd())
         {
             set_errno(libc::ETIMEDOUT);
-        } else if peeked >= 0 && Self::of(self.fd) != Some(self) {
+        } else if peeked >= 0 && !self.0.is_open() {
             // Another thread has closed it meanwhile.
             set_errno(libc::EBADF);
             return false;
@@ -279,6 +274,12 @@ impl Socket {
     pub fn read(self, buffer: *mut u8, length: usize) -> isize {
         let (vector, null) = ([Pointer::to(buffer).0, length as u64], Pointer::default());
         if length == 0 { 0 } else { self.receive_from(vector, 0, null, null) }
+    }
+
+    /// `readv`.
+    pub fn read_vectored(self, vectors: *const libc::iovec, count: c_int) -> isize {
+        let (vectors, count) = (Pointer::to(vectors.cast_mut()), count as usize);
+        self.receive(&mut Message { vectors, count, ..Message::default() }, 0)
     }
 
     /// `write`, which Linux refuses because it would end a record.

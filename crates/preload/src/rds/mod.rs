@@ -1,8 +1,8 @@
 //! `AF_RDS` sockets.
 //!
-//! A program's descriptor is a Unix socket whose name says which RDS socket it stands for, and which
-//! is readable and writable when that is. So `poll`, `select`, `epoll`, `fcntl`, `dup` and `fork`
-//! need no hook. Until a process has made one, no call of its is looked at.
+//! A program's descriptor is a Unix socket whose label says which RDS socket it stands for, and which
+//! is readable and writable when that is. The socket's state is the service's, so any process that
+//! comes by a descriptor can use it.
 
 mod control;
 mod hooks;
@@ -11,29 +11,27 @@ mod messages;
 mod options;
 mod user;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::os::fd::{BorrowedFd, IntoRawFd};
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyverbs_device::Config;
 use anyverbs_rds::internal::{Handle, Line};
 use anyverbs_rds::{Error, Result};
 use rustix::io::{Errno, FdFlags};
 
-pub use self::options::ioctl;
 use crate::boundary::{attempt, os};
+use crate::files::{Descriptor, Kind};
 use crate::process::PerProcess;
 
-static USED: AtomicBool = AtomicBool::new(false);
 static SOCKETS: PerProcess<Sockets> = PerProcess::new();
 
 #[derive(Default)]
 struct Sockets {
     line: Option<Arc<Line>>,
     /// One that is missing, as after a `fork` or once a copy has been closed, is taken up again.
-    handles: HashMap<u64, Arc<Handle>>,
+    handles: BTreeMap<u64, Arc<Handle>>,
 }
 
 impl Sockets {
@@ -91,38 +89,45 @@ fn open(kind: c_int, protocol: c_int) -> c_int {
         rustix::io::fcntl_setfd(&fd, flags).or_else(refuse)?;
         rustix::io::ioctl_fionbio(&fd, kind & libc::SOCK_NONBLOCK != 0).or_else(refuse)?;
         SOCKETS.lock().keep(handle);
-        USED.store(true, Relaxed);
-        Ok(fd.into_raw_fd())
+        let fd = fd.into_raw_fd();
+        Descriptor::adopt(fd);
+        Ok(fd)
     });
     opened.unwrap_or(-1)
 }
 
-/// A descriptor that has turned out to be an RDS socket. It holds nothing, so that a thread can be
-/// cancelled while it has one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Socket {
-    fd: c_int,
-    id: u64,
+/// The program has closed a descriptor of this socket.
+pub fn on_closed(id: u64) {
+    let sockets = &mut *SOCKETS.lock();
+    sockets.handles.remove(&id);
+    sockets.line.as_ref().inspect(|line| line.on_closed(id));
 }
 
+/// The program has closed descriptors, which may have been of any socket.
+pub fn on_range_closed() {
+    SOCKETS.lock().handles.retain(|&id, handle| {
+        handle.line().on_closed(id);
+        !handle.is_closed() || handle.line().has_ended()
+    });
+}
+
+/// A descriptor of the kind [`Kind::Rds`].
+#[derive(Clone, Copy)]
+pub struct Socket(pub Descriptor);
+
 impl Socket {
-    /// It takes no lock and leaves `errno` alone.
     #[inline]
-    pub fn of(fd: c_int) -> Option<Self> {
-        // SAFETY: the descriptor is only looked at, and a closed one gives an error.
-        let borrowed =
-            (USED.load(Relaxed) && fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) });
-        Handle::identify(borrowed?).map(|id| Self { fd, id })
+    fn of(fd: c_int) -> Option<Self> {
+        Descriptor::of(fd).filter(|it| it.kind == Kind::Rds).map(Self)
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the caller of the hook keeps it open.
-        unsafe { BorrowedFd::borrow_raw(self.fd) }
+        self.0.as_fd()
     }
 
     fn call<T>(self, call: impl FnOnce(&Handle) -> Result<T>) -> Option<T> {
         guarded(|| {
-            let handle = SOCKETS.lock().handle(self.id)?;
+            let handle = SOCKETS.lock().handle(self.0.id)?;
             call(&handle)
         })
     }
@@ -130,12 +135,5 @@ impl Socket {
     /// For calls that return 0 or -1.
     fn status(self, call: impl FnOnce(&Handle) -> Result<()>) -> c_int {
         self.call(call).map_or(-1, |()| 0)
-    }
-
-    /// The program has closed the descriptor.
-    pub fn on_closed(self) {
-        let sockets = &mut *SOCKETS.lock();
-        sockets.handles.remove(&self.id);
-        sockets.line.as_ref().inspect(|line| line.on_closed(self.id));
     }
 }

@@ -30,16 +30,6 @@ pub fn is_generic(level: c_int, name: c_int) -> bool {
         && ![libc::SO_DOMAIN, libc::SO_ZEROCOPY].contains(&name)
 }
 
-/// Answers a request, if it is for an RDS socket and the Unix socket behind that would not do.
-pub fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> Option<c_int> {
-    let ours = [SET_TOS, GET_TOS, libc::FIONREAD, libc::TIOCOUTQ].contains(&request);
-    Some(ours.then(|| Socket::of(fd))??.status(|handle| match request {
-        SET_TOS => handle.set_tos(Pointer::to(argument).read()?),
-        GET_TOS => Pointer::to(argument).write(&handle.tos()?),
-        _ => refuse(Errno::NOTTY),
-    }))
-}
-
 fn limit(name: c_int) -> Option<Limit> {
     match name {
         libc::SO_SNDBUF | libc::SO_SNDBUFFORCE => Some(Limit::Send),
@@ -92,6 +82,16 @@ fn set_rds(handle: &Handle, name: c_int, value: Pointer, length: usize) -> Resul
 }
 
 impl Socket {
+    /// Returns `None` for a request that the Unix socket behind the descriptor answers as well.
+    pub fn ioctl(self, request: c_ulong, argument: *mut u8) -> Option<c_int> {
+        let argument = Pointer::to(argument);
+        match request {
+            SET_TOS => Some(self.status(|handle| handle.set_tos(argument.read()?))),
+            GET_TOS => Some(self.status(|handle| argument.write(&handle.tos()?))),
+            _ => None,
+        }
+    }
+
     pub(super) fn set_option(
         self,
         level: c_int,

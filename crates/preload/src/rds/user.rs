@@ -20,6 +20,10 @@ impl Pointer {
         Self(value.expose_provenance() as u64)
     }
 
+    pub fn raw<T>(self) -> *const T {
+        std::ptr::with_exposed_provenance(self.0 as usize)
+    }
+
     pub fn is_null(self) -> bool {
         self.0 == 0
     }

@@ -9,21 +9,20 @@ mod events;
 mod queries;
 
 use std::ffi::c_int;
+use std::sync::Arc;
 
 use anyverbs_device::CmChannel;
 
-use crate::boundary::{attempt, await_event};
-use crate::files::Emulated;
+use crate::boundary::attempt;
+use crate::files::{Descriptor, Kind};
 use crate::process;
 
 pub const PATH: &std::ffi::CStr = c"/dev/infiniband/rdma_cm";
 
-pub static CHANNELS: Emulated<CmChannel> = Emulated::new();
-
 pub fn open(flags: c_int) -> c_int {
     let opened = attempt(|| {
         let (channel, fd) = CmChannel::open(process::device()?)?;
-        CHANNELS.add(channel, fd, flags)
+        Ok(Descriptor::open(Kind::CmChannel, Arc::new(channel), fd, flags)?.fd)
     });
     opened.unwrap_or(-1)
 }
@@ -32,17 +31,14 @@ pub fn open(flags: c_int) -> c_int {
 ///
 /// # Safety
 /// The pointers in the command must be valid.
-pub unsafe fn write(fd: c_int, command: &[u8]) -> isize {
+pub unsafe fn write(descriptor: Descriptor, command: &[u8]) -> isize {
     loop {
-        if commands::waits(command) && !await_event(fd) {
-            // Closing the kernel's descriptor does not end a wait on it, and programs rely on that.
-            while !CHANNELS.is_open(fd) {
-                crate::boundary::pause();
-            }
+        // Another process's channel is refused at once.
+        if commands::waits(command) && descriptor.is_own() && !descriptor.await_event() {
             return -1;
         }
         // SAFETY: the caller's promise.
-        match attempt(|| unsafe { commands::execute(&*CHANNELS.get(fd)?, command) }) {
+        match attempt(|| unsafe { commands::execute(&*descriptor.file()?, command) }) {
             Ok(true) => return command.len() as isize,
             // Another thread took the event.
             Ok(false) => {}

@@ -3,13 +3,14 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::fs::File;
 use std::mem::{MaybeUninit, offset_of};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
-use anyverbs_device::{AsyncEvent, Config, Device, Error, Owner, Port, SessionId};
+use anyverbs_device::{Config, Device, Error, Owner, Port, SessionId};
 use anyverbs_sys::events::EventQueue;
 
+use super::events::AsyncFd;
 use super::{cq, cq_ex, device_memory, domains, memory, post, qp, query, srq, xrc};
 use crate::abi::*;
 use crate::boundary::{Result, attempt, c_text, minus_one, or_null};
@@ -60,7 +61,7 @@ fn guid(device: *const ibv_device, port: &Port) -> Result<u64> {
 pub struct Session {
     pub device: Arc<Device>,
     pub id: SessionId,
-    pub events: Arc<EventQueue<AsyncEvent>>,
+    pub async_fd: Arc<AsyncFd>,
 }
 
 impl Session {
@@ -111,9 +112,10 @@ impl MaybeContext {
             return Ok(session.clone());
         }
         let (device, events) = (process::device()?, Arc::new(EventQueue::new()?));
-        let id = device.open_session(events.clone())?;
-        context.publish(|c| c.context.async_fd = events.as_fd().as_raw_fd());
-        Ok(known.insert(Session { device, id, events }).clone())
+        let async_fd = Arc::new(AsyncFd::open(&events, context.public(|c| c.context.async_fd))?);
+        let id = device.open_session(events)?;
+        context.publish(|c| c.context.async_fd = async_fd.number());
+        Ok(known.insert(Session { device, id, async_fd }).clone())
     }
 }
 
@@ -220,6 +222,7 @@ fn tables(device: *const ibv_device, cmd_fd: c_int) -> verbs_context {
             device,
             ops,
             cmd_fd,
+            async_fd: -1,
             num_comp_vectors: VECTORS as c_int,
             abi_compat: usize::MAX,
             ..Default::default()

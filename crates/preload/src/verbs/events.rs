@@ -1,69 +1,186 @@
 //! Completion channels and asynchronous events.
+//!
+//! As in libibverbs, taking an event is a `read` of the descriptor, which a program may make itself.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd};
+use std::ops::Deref;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
-use anyverbs_device::{Error, EventKind, Notifier};
+use anyverbs_device::{AsyncEvent, Error, EventKind, Notifier};
+use anyverbs_sys::events::EventQueue;
+use zerocopy::IntoBytes;
 
 use super::qp::Qp;
 use super::{Cq, MaybeContext, Srq};
 use crate::abi::*;
-use crate::boundary::{attempt, await_event, or_null, status};
+use crate::boundary::{Result, attempt, or_null, os, status};
+use crate::files::{Descriptor, Kind};
 use crate::object::{Handle, Object, Unacknowledged};
 
-pub type Channel = Object<ibv_comp_channel, Arc<Notifier>>;
+/// What a descriptor of the kind [`Kind::Events`] stands for.
+enum EventFile {
+    Completions(Arc<Notifier>),
+    Async(Arc<EventQueue<AsyncEvent>>),
+}
+
+impl EventFile {
+    /// The program gets a copy of the queue's descriptor, since it may close that.
+    fn open(self: &Arc<Self>) -> Result<Descriptor> {
+        let own = match &**self {
+            Self::Completions(queue) => queue.as_fd(),
+            Self::Async(queue) => queue.as_fd(),
+        };
+        let copy = rustix::io::fcntl_dupfd_cloexec(own, 0).map_err(std::io::Error::from)?;
+        Descriptor::open(Kind::Events, self.clone(), copy, libc::O_CLOEXEC)
+    }
+
+    /// Moves the oldest event into `buffer`, as `ib_uverbs_comp_event_desc` or as
+    /// `ib_uverbs_async_event_desc`, and returns its length.
+    fn take(&self, buffer: &mut [u8]) -> Result<Option<usize>> {
+        let (length, is_empty) = match self {
+            Self::Completions(queue) => (size_of::<u64>(), queue.is_empty()),
+            Self::Async(queue) => (size_of::<[u64; 2]>(), queue.is_empty()),
+        };
+        // Linux looks at the length only once it has an event.
+        if is_empty {
+            return Ok(None);
+        }
+        let buffer = buffer.get_mut(..length).ok_or_else(|| os(libc::EINVAL))?;
+        let taken = match self {
+            Self::Completions(queue) => queue.pop(|token| {
+                // SAFETY: a queue withdraws its events before it is freed, and then waits for those taken.
+                if let Some(cq) = unsafe { Handle::<Cq>::from_token(token) }.find() {
+                    cq.unacknowledged.add();
+                }
+                buffer.copy_from_slice(token.as_bytes());
+            }),
+            Self::Async(queue) => queue.pop(|AsyncEvent { kind, token }| {
+                let event_type = kind as u32;
+                let element = if is_about_port(event_type) { 1 } else { token };
+                // SAFETY: an object withdraws its events before it is freed, and then waits for those taken.
+                unsafe {
+                    with_subject(&ibv_async_event { element, event_type }, Unacknowledged::add)
+                };
+                buffer.copy_from_slice([element, event_type.into()].as_bytes());
+            }),
+        };
+        Ok(taken.map(|()| length))
+    }
+}
+
+/// `read` on a completion channel or an `async_fd`.
+pub fn read_event(descriptor: Descriptor, buffer: &mut [u8]) -> isize {
+    loop {
+        match attempt(|| descriptor.file::<EventFile>()?.take(buffer)) {
+            Ok(Some(length)) => return length as isize,
+            Ok(None) if descriptor.await_event() => {}
+            _ => return -1,
+        }
+    }
+}
+
+pub struct OwnChannel {
+    notifier: Arc<Notifier>,
+    descriptor: Descriptor,
+    /// Keeps the file's reference to the notifier when the program closes the descriptor.
+    _file: Arc<EventFile>,
+}
+
+impl Deref for OwnChannel {
+    type Target = Arc<Notifier>;
+
+    fn deref(&self) -> &Arc<Notifier> {
+        &self.notifier
+    }
+}
+
+pub type Channel = Object<ibv_comp_channel, OwnChannel>;
+
+impl Channel {
+    /// The program may have put a copy in the place of the one that it was given.
+    fn descriptor(&self) -> Descriptor {
+        Descriptor { fd: self.public(|c| c.fd), ..self.descriptor }
+    }
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_comp_channel(context: MaybeContext) -> Handle<Channel> {
     or_null(|| {
         let notifier = Arc::new(Notifier::new()?);
-        Channel::create(|_| {
-            Ok((
-                ibv_comp_channel { context, fd: notifier.as_fd().as_raw_fd(), refcnt: 0 },
-                notifier,
-            ))
-        })
+        let file = Arc::new(EventFile::Completions(notifier.clone()));
+        let descriptor = file.open()?;
+        let public = ibv_comp_channel { context, fd: descriptor.fd, refcnt: 0 };
+        Channel::create(|_| Ok((public, OwnChannel { notifier, descriptor, _file: file })))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_destroy_comp_channel(channel: Handle<Channel>) -> c_int {
-    // Each of its completion queues holds a reference.
-    let unused = |channel: &Channel| Arc::strong_count(channel) == 1;
-    status(|| {
-        channel.destroy(|channel| {
-            if unused(channel) { Ok(()) } else { Err(Error::Busy("completion channel")) }
-        })
-    })
+    let close = |channel: &Channel| {
+        // The channel and its file hold a reference, and so does each of its completion queues.
+        if Arc::strong_count(&channel.notifier) > 2 {
+            return Err(Error::Busy("completion channel"));
+        }
+        channel.descriptor().close();
+        Ok(())
+    };
+    status(|| channel.destroy(close))
 }
 
+/// It takes a handle, since another thread may destroy the channel during the wait.
 #[unsafe(no_mangle)]
 extern "C-unwind" fn ibv_get_cq_event(
-    channel: &Channel,
+    channel: Handle<Channel>,
     out: &mut MaybeUninit<Handle<Cq>>,
     context: &mut MaybeUninit<*mut c_void>,
 ) -> c_int {
-    loop {
-        let taken = channel.pop(|token| {
-            // SAFETY: a queue withdraws its events before it is freed, and then waits for those taken.
-            if let Some(cq) = out.write(unsafe { Handle::from_token(token) }).find() {
-                cq.unacknowledged.add();
-                context.write(cq.public(|c| c.cq_context));
-            }
-        });
-        match taken {
-            Some(()) => return 0,
-            None if await_event(channel.public(|c| c.fd)) => {}
-            None => return -1,
-        }
+    let Ok(descriptor) = attempt(|| channel.get().map(Channel::descriptor)) else { return -1 };
+    let mut token = 0u64;
+    if read_event(descriptor, token.as_mut_bytes()) < 0 {
+        return -1;
     }
+    // SAFETY: a queue is not freed before its events are acknowledged.
+    if let Some(cq) = out.write(unsafe { Handle::from_token(token) }).find() {
+        context.write(cq.public(|c| c.cq_context));
+    }
+    0
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_ack_cq_events(cq: &Cq, events: u32) {
     cq.unacknowledged.acknowledge(events);
+}
+
+/// A context's `async_fd`, which is closed with this.
+pub struct AsyncFd(Descriptor);
+
+impl AsyncFd {
+    /// `previous` is the context's `async_fd` so far. In a forked child that is the parent's, whose
+    /// number and flags the child may rely on: so the new one takes its place.
+    pub fn open(events: &Arc<EventQueue<AsyncEvent>>, previous: c_int) -> Result<Self> {
+        let new = Self(Arc::new(EventFile::Async(events.clone())).open()?);
+        let inherited = |it: &Descriptor| it.kind == Kind::Events && !it.is_own();
+        let Some(old) = Descriptor::of(previous).filter(inherited) else { return Ok(new) };
+        // SAFETY: the descriptor is open, and stays so.
+        let mut place = std::mem::ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(old.fd) });
+        rustix::fs::fcntl_getfl(old)
+            .and_then(|flags| rustix::fs::fcntl_setfl(new.0, flags))
+            .and_then(|()| rustix::io::dup3(new.0, &mut place, rustix::io::DupFlags::CLOEXEC))
+            .map_err(std::io::Error::from)?;
+        Descriptor::adopt(old.fd).map(Self).ok_or_else(|| os(libc::EBADF))
+    }
+
+    pub fn number(&self) -> c_int {
+        self.0.fd
+    }
+}
+
+impl Drop for AsyncFd {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 /// Such an event has the number of the port where others have an object.
@@ -101,23 +218,13 @@ extern "C-unwind" fn ibv_get_async_event(
     context: MaybeContext,
     out: &mut MaybeUninit<ibv_async_event>,
 ) -> c_int {
-    loop {
-        let taken = attempt(|| {
-            let events = context.session()?.events;
-            let taken = events.pop(|event| {
-                let element = if is_about_port(event.kind as u32) { 1 } else { event.token };
-                let event = out.write(ibv_async_event { element, event_type: event.kind as u32 });
-                // SAFETY: an object withdraws its events before it is freed, and then waits for those taken.
-                unsafe { with_subject(event, Unacknowledged::add) };
-            });
-            Ok(taken.ok_or(events.as_fd().as_raw_fd()))
-        });
-        match taken {
-            Ok(Ok(())) => return 0,
-            Ok(Err(fd)) if await_event(fd) => {}
-            _ => return -1,
-        }
+    let Ok(descriptor) = attempt(|| Ok(context.session()?.async_fd.0)) else { return -1 };
+    let mut event = [0u64; 2];
+    if read_event(descriptor, event.as_mut_bytes()) < 0 {
+        return -1;
     }
+    out.write(ibv_async_event { element: event[0], event_type: event[1] as u32 });
+    0
 }
 
 #[unsafe(no_mangle)]

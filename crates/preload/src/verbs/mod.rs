@@ -22,7 +22,7 @@ pub use address::Ah;
 pub use context::MaybeContext;
 pub use cq::Cq;
 pub use domains::Pd;
-pub use events::Channel;
+pub use events::{Channel, read_event};
 pub use memory::{Mr, Mw};
 pub use query::{PART, VENDOR};
 pub use srq::Srq;

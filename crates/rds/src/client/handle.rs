@@ -5,10 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use anyverbs_sys::label::Label;
 use anyverbs_sys::memory::Region;
 use anyverbs_wire::limits;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::Line;
 use crate::calls::{Answer, Call, SocketCall};
@@ -18,8 +19,8 @@ use crate::protocol::message::Cookie;
 use crate::shared::{Block, Word};
 use crate::{Error, Result, Transport};
 
-/// How the name of every socket's descriptor begins. Its id follows.
-const NAME: &[u8] = b"anyverbs-rds-socket/";
+/// The kind in the [`Label`] of every socket's descriptor.
+pub const LABEL: u8 = b'r';
 /// Linux's smallest send limit. Its smallest receive limit is half of that.
 const LEAST_LIMIT: u64 = 2304;
 /// The pages that an unaligned MiB touches.
@@ -92,24 +93,11 @@ impl Handle {
         let send_limit = limit(sockopt::socket_send_buffer_size(&near).map_err(os)?);
         let receive_limit = limit(sockopt::socket_recv_buffer_size(&near).map_err(os)?);
         sockopt::set_socket_send_buffer_size(&near, 0).map_err(os)?;
-        // The service keeps the top byte for itself.
-        let id = anyverbs_sys::random() >> 8;
-        let name = [NAME, format!("{id:x}").as_bytes()].concat();
-        SocketAddrUnix::new_abstract_name(&name)
-            .and_then(|name| net::bind(&near, &name))
-            .map_err(os)?;
+        let id = Label::attach(near.as_fd(), LABEL)?.id;
         let inode = rustix::fs::fstat(&near).map_err(os)?.st_ino;
         let open = Call::On(id, SocketCall::Open { send_limit, receive_limit, inode });
         let block = line.hold(line.call(&open, &[far.as_fd()])?)?;
         Ok((Self { line, block, lively: false.into() }, near))
-    }
-
-    /// The id of the socket behind a descriptor, if it is an RDS socket. This is one system call,
-    /// and knows every copy of a descriptor however it was made.
-    pub fn identify(fd: BorrowedFd<'_>) -> Option<u64> {
-        let address = SocketAddrUnix::try_from(net::getsockname(fd).ok()?).ok()?;
-        u64::from_str_radix(str::from_utf8(address.abstract_name()?.strip_prefix(NAME)?).ok()?, 16)
-            .ok()
     }
 
     /// Takes up a socket of which this process has a descriptor.

@@ -1,6 +1,6 @@
 //! A process's connection to the RDS service.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,8 +12,8 @@ use anyverbs_control::{ConnectError, Connection, FabricName};
 use anyverbs_device::Config;
 use anyverbs_sys::address_space::AddressSpace;
 use anyverbs_sys::area::Area;
-use anyverbs_sys::fork::Generation;
-use rustix::event::{PollFd, PollFlags};
+use anyverbs_sys::fork::{Generation, Private};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 
@@ -52,7 +52,7 @@ pub struct Line {
     /// Held during a call.
     turn: Mutex<()>,
     lent: AtomicBool,
-    routes: Mutex<HashMap<SocketAddr, Route>>,
+    routes: Mutex<BTreeMap<SocketAddr, Route>>,
     pub(super) locker: Locker,
     made_in: Generation,
 }
@@ -70,10 +70,11 @@ fn greet(connection: Connection) -> std::io::Result<Option<(Connection, u32)>> {
 }
 
 impl Watch {
-    /// Nothing else would wake the calls that are blocked when the service ends.
-    fn run(&self) {
-        let mut hangup = [PollFd::new(&self.connection, PollFlags::RDHUP)];
-        while rustix::event::poll(&mut hangup, None) == Err(Errno::INTR) {}
+    /// Nothing else would wake the calls that are blocked when the service ends. `hangup` is an epoll
+    /// instance, because a `poll` would go on with a number from which the connection has moved.
+    fn run(&self, hangup: &Private) {
+        let mut event = [std::mem::MaybeUninit::uninit()];
+        while matches!(epoll::wait(hangup, &mut event, None), Err(Errno::INTR)) {}
         self.ended.store(true, SeqCst);
         for block in lock(&self.sockets).iter().filter_map(Weak::upgrade) {
             block.set(Word::Closed, true);
@@ -102,6 +103,8 @@ impl Line {
     }
 
     fn over((connection, process): (Connection, u32), config: &Config) -> Result<Arc<Self>> {
+        let hangup = Private::from(epoll::create(CreateFlags::CLOEXEC).map_err(os)?);
+        epoll::add(&hangup, &connection, EventData::new_u64(0), EventFlags::RDHUP).map_err(os)?;
         let watch = Arc::new(Watch { connection, ended: false.into(), sockets: Mutex::default() });
         let line = Self {
             watch: watch.clone(),
@@ -111,7 +114,7 @@ impl Line {
             locker: Locker { process, patience: PATIENCE },
             made_in: Generation::current(),
         };
-        anyverbs_sys::spawn::thread("anyverbs-rds", move || watch.run())?;
+        anyverbs_sys::spawn::thread("anyverbs-rds", move || watch.run(&hangup))?;
         line.call(
             &Call::Configure { fabric: config.fabric.to_string(), net: config.net.clone() },
             &[],

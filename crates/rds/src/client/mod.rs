@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use anyverbs_control::tally::{self, Deed};
-pub use handle::{Handle, Limit, Switch};
+pub use handle::{Handle, LABEL, Limit, Switch};
 pub use line::Line;
 pub use receive::{Manner, Sink};
 use rustix::fs::{OFlags, fcntl_getfl};

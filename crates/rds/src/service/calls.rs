@@ -133,6 +133,10 @@ impl Service {
                 block.set(Word::ReceiveLimit, receive_limit);
                 self.share(id)
             }
+            SocketCall::Attach if self.socket(id).is_err() => Err(Error::advice(
+                Errno::BADF,
+                "this RDS socket is of another fabric or network namespace, or its service has ended",
+            )),
             SocketCall::Attach => self.share(id),
             SocketCall::Kick => done(Ok(())),
             SocketCall::Bind(address) => done(self.bind(id, address, &client.config, now)),

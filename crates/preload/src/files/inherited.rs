@@ -1,0 +1,118 @@
+//! Descriptors of ours that come from another process: across `exec`, or with `SCM_RIGHTS`.
+
+use std::ffi::{c_int, c_uint};
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+
+use rustix::event::{FdSetElement, PollFd, PollFlags, Timespec};
+use rustix::fs::{Mode, OFlags, RawDir};
+
+use super::{Descriptor, descriptor_hooks, emulated};
+
+/// Most processes have no higher descriptor, and one `poll` tells which of these are open.
+const LOW_NUMBERS: usize = 1024;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+/// Looks at every descriptor once, before the program can confine itself with seccomp.
+extern "C" fn on_load() {
+    anyverbs_sys::private::use_high_numbers();
+    let adopt = |fd| _ = Descriptor::adopt(fd);
+    if may_have_high_numbers() || each_low_number(adopt).is_err() {
+        // Without /proc, the low numbers are all that can be found.
+        let _ = each_listed(adopt).or_else(|_| each_low_number(adopt));
+    }
+}
+
+/// `select` ignores a number beyond the process's table, and refuses a closed one within it.
+fn may_have_high_numbers() -> bool {
+    let mut set = [FdSetElement::default(); LOW_NUMBERS / 64 + 1];
+    let first = LOW_NUMBERS as c_int;
+    rustix::event::fd_set_insert(&mut set, first);
+    // SAFETY: the descriptor is only looked at, and a closed one gives an error.
+    unsafe {
+        rustix::event::select(first + 1, None, None, Some(&mut set), Some(&Timespec::default()))
+            .is_err()
+            || (rustix::process::getrlimit(rustix::process::Resource::Nofile).current
+                > Some(LOW_NUMBERS as u64)
+                && rustix::io::fcntl_getfd(BorrowedFd::borrow_raw(first)).is_ok())
+    }
+}
+
+fn each_low_number(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
+    let mut polled: [PollFd<'_>; LOW_NUMBERS] = std::array::from_fn(|fd| {
+        // SAFETY: the descriptor is only looked at, and a closed one is reported as that.
+        PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd as c_int) }, PollFlags::empty())
+    });
+    rustix::event::poll(&mut polled, Some(&Timespec::default()))?;
+    let open = (0..).zip(&polled).filter(|(_, it)| !it.revents().contains(PollFlags::NVAL));
+    open.for_each(|(fd, _)| visit(fd));
+    Ok(())
+}
+
+fn each_listed(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let folder =
+        rustix::fs::open(c"/proc/self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    let mut buffer = [MaybeUninit::uninit(); 2048];
+    let mut entries = RawDir::new(&folder, &mut buffer);
+    while let Some(entry) = entries.next() {
+        let number = entry?.file_name().to_str().ok().and_then(|name| name.parse::<u32>().ok());
+        // valgrind keeps its own beyond the limit, and complains when they are touched.
+        if let Some(fd) = number.filter(|&fd| limit.is_none_or(|limit| u64::from(fd) < limit)) {
+            visit(fd as c_int);
+        }
+    }
+    Ok(())
+}
+
+/// Passes each descriptor among a message's control messages to `visit`.
+///
+/// # Safety
+/// The kernel must have just read or filled the message.
+unsafe fn each_passed(message: *const libc::msghdr, visit: impl Fn(c_int)) {
+    const HEADER: usize = size_of::<libc::cmsghdr>();
+    // SAFETY: the caller's promise. No more is read than the lengths cover.
+    unsafe {
+        let control = (*message).msg_control.cast::<u8>();
+        let (end, mut at) = (if control.is_null() { 0 } else { (*message).msg_controllen }, 0);
+        while at + HEADER <= end {
+            let header = control.add(at).cast::<libc::cmsghdr>().read_unaligned();
+            let length = header.cmsg_len.clamp(HEADER, end - at);
+            if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+                let fds = control.add(at + HEADER).cast::<c_int>();
+                let count = (length - HEADER) / size_of::<c_int>();
+                (0..count).for_each(|index| visit(fds.add(index).read_unaligned()));
+            }
+            at += length.next_multiple_of(size_of::<usize>());
+        }
+    }
+}
+
+/// A file stays open while a descriptor of it is on its way.
+///
+/// # Safety
+/// The kernel must have just sent the message.
+pub unsafe fn on_sent(message: *const libc::msghdr) {
+    if emulated::is_in_use() {
+        // SAFETY: the caller's promise.
+        unsafe {
+            each_passed(message, |fd| _ = Descriptor::of(fd).map(|it| it.count_in_flight(1)))
+        };
+    }
+}
+
+/// # Safety
+/// The kernel must have just filled the message.
+pub unsafe fn on_received(message: *const libc::msghdr) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        each_passed(message, |fd| _ = Descriptor::adopt(fd).map(|it| it.count_in_flight(-1)))
+    };
+}
+
+descriptor_hooks! {
+    fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int = None, then |copy| _ = Descriptor::adopt(copy);
+}

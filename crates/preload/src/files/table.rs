@@ -1,0 +1,199 @@
+//! Calls that change the table of descriptors: those that duplicate, and those that close.
+//!
+//! They keep track of the program's descriptors of our files, and pass the library's own by.
+
+use std::ffi::{c_int, c_uint};
+use std::os::fd::IntoRawFd;
+
+use anyverbs_device::voice;
+use anyverbs_sys::fork::is_vfork_child;
+use anyverbs_sys::private;
+
+use super::{Descriptor, emulated, fail, keeping_errno, missing, next};
+use crate::process;
+
+/// A child of `vfork` has a table of its own, in which we need nothing.
+#[inline]
+fn is_private(fd: c_int) -> bool {
+    private::contains(fd) && !is_vfork_child()
+}
+
+/// Runs a call that closes `fd`.
+#[inline]
+fn closing(fd: c_int, close: impl FnOnce() -> c_int) -> c_int {
+    let closed = Descriptor::of(fd);
+    let status = close();
+    if let Some(closed) = closed {
+        keeping_errno(|| closed.on_closed());
+    }
+    status
+}
+
+/// Runs a call that returns a copy of `fd`.
+#[inline]
+fn duplicating(fd: c_int, duplicate: impl FnOnce() -> c_int) -> c_int {
+    let copy = duplicate();
+    if copy >= 0 && Descriptor::of(fd).is_some() {
+        Descriptor::adopt(copy);
+    }
+    copy
+}
+
+/// Runs a call that makes `target` a copy of `fd`.
+fn replacing(fd: c_int, target: c_int, replace: impl FnOnce() -> c_int) -> c_int {
+    if fd == target || !is_private(target) {
+        return closing(target, || duplicating(fd, replace));
+    }
+    // SAFETY: the old copy stays open until the device's thread and the calls under way have let go.
+    let old = match unsafe { private::vacate(target) } {
+        Ok(old) => old.into_raw_fd(),
+        Err(error) => {
+            voice::say(format_args!(
+                "descriptor {target} is in use by anyverbs, and cannot make way for dup2: {error}"
+            ));
+            return fail(error.raw_os_error().unwrap_or(libc::EBUSY));
+        }
+    };
+    keeping_errno(|| process::current_device().map(|device| device.quiesce()));
+    let copy = duplicating(fd, replace);
+    if copy < 0 {
+        // SAFETY: nothing owns it any more.
+        keeping_errno(|| unsafe { close(old) });
+    }
+    copy
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dup(fd: c_int) -> c_int {
+    // SAFETY: the contract is the same.
+    duplicating(fd, || unsafe {
+        next!(dup: unsafe extern "C" fn(c_int) -> c_int)
+            .map_or_else(|| missing(-1), |next| next(fd))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dup2(fd: c_int, target: c_int) -> c_int {
+    // SAFETY: the contract is the same.
+    replacing(fd, target, || unsafe {
+        next!(dup2: unsafe extern "C" fn(c_int, c_int) -> c_int)
+            .map_or_else(|| missing(-1), |next| next(fd, target))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int {
+    // SAFETY: the contract is the same.
+    replacing(fd, target, || unsafe {
+        next!(dup3: unsafe extern "C" fn(c_int, c_int, c_int) -> c_int)
+            .map_or_else(|| missing(-1), |next| next(fd, target, flags))
+    })
+}
+
+macro_rules! fcntl_hooks {
+    ($($name:ident)*) => {$(
+        /// The argument travels in the same register whether or not the function is variadic.
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name(fd: c_int, command: c_int, argument: usize) -> c_int {
+            // SAFETY: the contract is the same.
+            let call = || unsafe {
+                next!($name: unsafe extern "C-unwind" fn(c_int, c_int, ...) -> c_int)
+                    .map_or_else(|| missing(-1), |next| next(fd, command, argument))
+            };
+            match command {
+                libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicating(fd, call),
+                _ => call(),
+            }
+        }
+    )*};
+}
+
+fcntl_hooks!(fcntl fcntl64);
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
+    // The program has found it in /proc/self/fd, or closes every number.
+    if is_private(fd) {
+        return 0;
+    }
+    // SAFETY: the contract is the same.
+    closing(fd, || unsafe {
+        next!(close: unsafe extern "C-unwind" fn(c_int) -> c_int)
+            .map_or_else(|| missing(-1), |next| next(fd))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn fclose(stream: *mut libc::FILE) -> c_int {
+    // SAFETY: the contract is the same.
+    unsafe {
+        let looks = emulated::is_in_use() && !stream.is_null();
+        let fd = if looks { keeping_errno(|| libc::fileno(stream)) } else { -1 };
+        closing(fd, || {
+            next!(fclose: unsafe extern "C-unwind" fn(*mut libc::FILE) -> c_int)
+                .map_or_else(|| missing(libc::EOF), |next| next(stream))
+        })
+    }
+}
+
+/// Has `close` close each run of numbers from `first` to `last` that holds no private descriptor.
+/// It stops at the first run that fails.
+fn close_runs(first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_int) -> c_int {
+    let kept = private::numbers().filter(|&fd| is_private(fd)).map(|fd| fd as c_uint);
+    let (mut start, mut status) = (first, 0);
+    for fd in kept.filter(|fd| (first..=last).contains(fd)) {
+        if start < fd && status == 0 {
+            status = close(start, fd - 1);
+        }
+        start = fd + 1;
+    }
+    if start <= last && status == 0 {
+        status = close(start, last);
+    }
+    let number = |fd: c_uint| fd.try_into().unwrap_or(c_int::MAX);
+    keeping_errno(|| emulated::on_range_closed(number(first)..=number(last)));
+    status
+}
+
+/// # Safety
+/// That of `close_range`.
+unsafe fn next_close_range(first: c_uint, last: c_uint, flags: c_uint) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match next!(close_range: unsafe extern "C" fn(c_uint, c_uint, c_uint) -> c_int) {
+            Some(next) => next(first, last, flags),
+            // Before 2.34 glibc has none, and a program that finds ours expects the kernel's answer.
+            None => libc::syscall(libc::SYS_close_range, first, last, flags) as c_int,
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn close_range(first: c_uint, last: c_uint, flags: c_uint) -> c_int {
+    // SAFETY: the contract is the same.
+    let close = |first, last| unsafe { next_close_range(first, last, flags) };
+    // With any other flag it closes nothing.
+    if first <= last && flags & !libc::CLOSE_RANGE_UNSHARE == 0 {
+        close_runs(first, last, close)
+    } else {
+        close(first, last)
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn closefrom(first: c_int) {
+    // SAFETY: the contract is the same.
+    close_runs(first.max(0) as c_uint, c_uint::MAX, |first, last| unsafe {
+        match next!(closefrom: unsafe extern "C-unwind" fn(c_int)) {
+            Some(next) if last == c_uint::MAX => next(first as c_int),
+            _ if next_close_range(first, last, 0) == 0 => {}
+            // The kernel is older than 5.9.
+            _ => {
+                let end =
+                    if last == c_uint::MAX { libc::getdtablesize() } else { last as c_int + 1 };
+                (first as c_int..end).for_each(|fd| _ = close(fd));
+            }
+        }
+        0
+    });
+}
