@@ -42,7 +42,8 @@ impl Error {
         Self { errno: errno.raw_os_error(), reason: Cow::Borrowed(reason), surprising: false }
     }
 
-    pub(crate) fn advice(errno: Errno, reason: impl ToString) -> Self {
+    #[doc(hidden)]
+    pub fn advice(errno: Errno, reason: impl ToString) -> Self {
         Self { errno: errno.raw_os_error(), reason: reason.to_string().into(), surprising: true }
     }
 

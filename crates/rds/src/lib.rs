@@ -57,6 +57,7 @@ pub mod internal {
     pub use crate::protocol::MAX_MESSAGE;
     pub use crate::protocol::message::{Action, Operation, Vector};
     pub use crate::service::{RINGS, serve};
+    pub use crate::shared::Timestamps;
     pub use crate::shared::queue::Window;
     pub use crate::shared::records::{Datagram, Notice};
 

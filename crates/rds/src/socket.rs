@@ -139,11 +139,11 @@ impl Sink for Taker<'_> {
         &mut self,
         &Datagram { from, cookie, .. }: &Datagram,
         payload: &Window<'_>,
-    ) -> Result<()> {
+    ) -> Result<usize> {
         let (length, room) = (payload.length(), self.buffer.len());
         payload.read(0, &mut self.buffer[..length.min(room)]);
         self.taken = Some(Received::Datagram { length, from, cookie });
-        Ok(())
+        Ok(length.min(room))
     }
 }
 

@@ -47,6 +47,18 @@ pub struct Private {
 }
 
 impl Private {
+    /// A copy of a descriptor, which keeps its file open whatever the program closes.
+    pub fn copy_of(fd: BorrowedFd<'_>) -> io::Result<Self> {
+        Ok(Self::list(fcntl_dupfd_cloexec(fd, floor()).or_else(|_| fcntl_dupfd_cloexec(fd, 3))?))
+    }
+
+    fn list(fd: OwnedFd) -> Self {
+        Generation::current();
+        let fd = fd.into_raw_fd();
+        let seen = (0..).take_while(|&position| move_at(position).is_some()).count();
+        Self { state: pack(seen as u32, fd).into(), listed: NUMBERS.insert(fd) }
+    }
+
     #[inline]
     fn number(&self) -> RawFd {
         let (mut seen, mut fd) = unpack(self.state.load(SeqCst));
@@ -58,20 +70,19 @@ impl Private {
     }
 }
 
-fn renumbered(fd: OwnedFd) -> OwnedFd {
-    let floor = getrlimit(Resource::Nofile).current.map_or(FLOOR, |limit| FLOOR.min(limit / 2));
-    if fd.as_raw_fd() as u64 >= floor {
-        return fd;
+/// The lowest number that a private descriptor should have.
+fn floor() -> RawFd {
+    if !USES_HIGH_NUMBERS.load(SeqCst) {
+        return 0;
     }
-    fcntl_dupfd_cloexec(&fd, floor as RawFd).unwrap_or(fd)
+    getrlimit(Resource::Nofile).current.map_or(FLOOR, |limit| FLOOR.min(limit / 2)) as RawFd
 }
 
 impl From<OwnedFd> for Private {
     fn from(fd: OwnedFd) -> Self {
-        Generation::current();
-        let fd = if USES_HIGH_NUMBERS.load(SeqCst) { renumbered(fd) } else { fd }.into_raw_fd();
-        let seen = (0..).take_while(|&position| move_at(position).is_some()).count();
-        Self { state: pack(seen as u32, fd).into(), listed: NUMBERS.insert(fd) }
+        let floor = floor();
+        let higher = (fd.as_raw_fd() < floor).then(|| fcntl_dupfd_cloexec(&fd, floor));
+        Self::list(higher.and_then(Result::ok).unwrap_or(fd))
     }
 }
 
@@ -80,8 +91,9 @@ impl Drop for Private {
         let fd = self.number();
         // Otherwise another thread is moving it right now, and the number is that thread's.
         if NUMBERS.remove(fd) || !self.listed {
-            // SAFETY: it is open, and nothing else owns it.
-            drop(unsafe { OwnedFd::from_raw_fd(fd) });
+            // SAFETY: it is open, and nothing else owns it. The hook on `close` is not to take a
+            // copy of the program's descriptor for the program's own.
+            unsafe { rustix::io::close(fd) };
         }
     }
 }

@@ -58,8 +58,8 @@ fn a_mebibyte_costs_its_receiver_one_event() -> Result<()> {
 }
 
 #[test]
-fn only_a_send_that_would_wait_for_ever_runs_ahead_of_the_limit_and_not_far() -> Result<()> {
-    passes(ETHERNET, "rds_pair", "running_ahead")
+fn every_kind_of_send_stops_at_the_limit_until_the_peer_acknowledges() -> Result<()> {
+    passes(ETHERNET, "rds_pair", "send_limit")
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 
 use rustix::event::{FdSetElement, PollFd, PollFlags, Timespec};
 use rustix::fs::{Mode, OFlags, RawDir};
+use rustix::process::{Resource, getrlimit};
 
 use super::{Descriptor, descriptor_hooks, emulated};
 
@@ -26,19 +27,21 @@ extern "C" fn on_load() {
     }
 }
 
+fn limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
 /// `select` ignores a number beyond the process's table, and refuses a closed one within it.
 fn may_have_high_numbers() -> bool {
+    let (first, at_once) = (LOW_NUMBERS as c_int, Timespec::default());
     let mut set = [FdSetElement::default(); LOW_NUMBERS / 64 + 1];
-    let first = LOW_NUMBERS as c_int;
     rustix::event::fd_set_insert(&mut set, first);
     // SAFETY: the descriptor is only looked at, and a closed one gives an error.
-    unsafe {
-        rustix::event::select(first + 1, None, None, Some(&mut set), Some(&Timespec::default()))
-            .is_err()
-            || (rustix::process::getrlimit(rustix::process::Resource::Nofile).current
-                > Some(LOW_NUMBERS as u64)
-                && rustix::io::fcntl_getfd(BorrowedFd::borrow_raw(first)).is_ok())
-    }
+    limit() > LOW_NUMBERS as u64
+        && unsafe {
+            rustix::event::select(first + 1, None, None, Some(&mut set), Some(&at_once)).is_err()
+                || rustix::io::fcntl_getfd(BorrowedFd::borrow_raw(first)).is_ok()
+        }
 }
 
 fn each_low_number(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
@@ -53,7 +56,7 @@ fn each_low_number(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
 }
 
 fn each_listed(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let limit = limit();
     let folder =
         rustix::fs::open(c"/proc/self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     let mut buffer = [MaybeUninit::uninit(); 2048];
@@ -61,7 +64,7 @@ fn each_listed(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
     while let Some(entry) = entries.next() {
         let number = entry?.file_name().to_str().ok().and_then(|name| name.parse::<u32>().ok());
         // valgrind keeps its own beyond the limit, and complains when they are touched.
-        if let Some(fd) = number.filter(|&fd| limit.is_none_or(|limit| u64::from(fd) < limit)) {
+        if let Some(fd) = number.filter(|&fd| u64::from(fd) < limit) {
             visit(fd as c_int);
         }
     }

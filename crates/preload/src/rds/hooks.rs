@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use anyverbs_rds::internal::Switch;
 use rustix::io::Errno;
 
 use super::messages::Message;
@@ -51,6 +52,17 @@ impl Socket {
 
     fn send_to(self, mut vector: [u64; 2], flags: c_int, name: Pointer, name_length: u32) -> isize {
         self.send(&Message { name, name_length, ..Message::of(&mut vector) }, flags)
+    }
+
+    /// An edge for every datagram costs a system call for each, so it is given only once an epoll
+    /// instance is to watch for edges. A bad `event` is left for `epoll_ctl` to refuse.
+    fn on_watched(self, event: Pointer) {
+        files::keeping_errno(|| {
+            self.call(|handle| match event.read::<c_int>()? & libc::EPOLLET {
+                0 => Ok(()),
+                _ => handle.set_switch(Switch::EdgeTriggered, true),
+            })
+        });
     }
 
     /// As in the kernel, the time is looked at only between two messages.
@@ -104,6 +116,12 @@ descriptor_hooks! {
         Socket::of(fd).filter(|_| !is_generic(level, name)).map(|it| it.set_option(level, name, value, length));
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: Pointer, length: Pointer) -> c_int =
         Socket::of(fd).filter(|_| !is_generic(level, name)).map(|it| it.get_option(level, name, value, length));
+    fn epoll_ctl(epoll: c_int, operation: c_int, fd: c_int, event: Pointer) -> c_int = {
+        if let Some(socket) = Socket::of(fd).filter(|_| operation != libc::EPOLL_CTL_DEL) {
+            socket.on_watched(event);
+        }
+        None
+    };
 
     fn send(fd: c_int, bytes: u64, size: u64, flags: c_int) -> isize =
         on_socket(fd, |it| it.send_to([bytes, size], flags, NULL, 0));

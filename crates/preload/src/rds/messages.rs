@@ -3,13 +3,16 @@
 use std::ffi::c_int;
 
 use anyverbs_device::Device;
-use anyverbs_rds::internal::{Datagram, Handle, Manner, Notice, Sending, Sink, Window, blocks};
+use anyverbs_rds::internal::{
+    Datagram, Handle, Manner, Notice, Sending, Sink, Timestamps, Window, blocks,
+};
 use anyverbs_rds::{Error, Result};
 use anyverbs_sys::memory::{Fault, Region};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::control::{self, Head, MOST_VECTORS, RDMA_DEST, SOL_RDS};
+use super::options::{TIMESTAMP_NEW, TIMESTAMP_OLD};
 use super::user::Pointer;
 use super::{Socket, guarded, refuse};
 use crate::boundary::set_errno;
@@ -80,8 +83,12 @@ impl Receiver<'_> {
         all - self.filled.control_length
     }
 
-    /// Adds a control message, or as much of it as fits.
     fn add(&mut self, kind: i32, body: &[u64], size: usize) -> Result<()> {
+        self.add_at(SOL_RDS, kind, body, size)
+    }
+
+    /// Adds a control message of any level, or as much of it as fits.
+    fn add_at(&mut self, level: i32, kind: i32, body: &[u64], size: usize) -> Result<()> {
         let (room, whole) = (self.room(), size_of::<Head>() + size);
         if room < whole {
             self.filled.flags |= libc::MSG_CTRUNC;
@@ -89,7 +96,7 @@ impl Receiver<'_> {
         if room >= size_of::<Head>() {
             let (at, length) =
                 (self.given.control.add(self.filled.control_length), whole.min(room));
-            at.write(&Head { length, level: SOL_RDS, kind })?;
+            at.write(&Head { length, level, kind })?;
             at.add(size_of::<Head>()).write(&body.as_bytes()[..length - size_of::<Head>()])?;
             self.filled.control_length += whole.next_multiple_of(8).min(room);
         }
@@ -117,9 +124,9 @@ impl Sink for Receiver<'_> {
         self.add(CONG_UPDATE, &[groups], 8)
     }
 
-    fn datagram(&mut self, datagram: &Datagram, payload: &Window<'_>) -> Result<()> {
-        self.length =
-            self.given.copy(payload.length(), |at, into| payload.read_region(at, into))?;
+    fn datagram(&mut self, datagram: &Datagram, payload: &Window<'_>) -> Result<usize> {
+        let copied = self.given.copy(payload.length(), |at, into| payload.read_region(at, into))?;
+        self.length = copied;
         if self.length < payload.length() {
             self.filled.flags |= libc::MSG_TRUNC;
             self.length =
@@ -127,6 +134,18 @@ impl Sink for Receiver<'_> {
         }
         if let Some(cookie) = datagram.cookie {
             self.add(RDMA_DEST, &[cookie.0], 8)?;
+        }
+        if let Some(time) = datagram.timestamp
+            && let wanted = self.handle.timestamps()?
+            && wanted.contains(Timestamps::ON)
+        {
+            let kind = if wanted.contains(Timestamps::NEW) { TIMESTAMP_NEW } else { TIMESTAMP_OLD };
+            self.add_at(
+                libc::SOL_SOCKET,
+                kind,
+                &[time.as_secs(), time.subsec_micros().into()],
+                16,
+            )?;
         }
         if let Some([began, whole]) = datagram.times {
             // A header and its first bytes arrive together, so the first stage takes no time.
@@ -145,7 +164,7 @@ impl Sink for Receiver<'_> {
                 .name
                 .write_address(self.given.name_length as usize, Some(datagram.from))?;
         }
-        Ok(())
+        Ok(copied)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_ulong};
 
-use anyverbs_rds::internal::{Handle, Limit, Switch, Transport};
+use anyverbs_rds::internal::{Handle, Limit, Switch, Timestamps, Transport};
 use anyverbs_rds::{Cookie, Error, Result};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
@@ -23,11 +23,73 @@ const MSG_RXPATH_LATENCY: c_int = 10;
 const SET_TOS: c_ulong = 0x89E0;
 const GET_TOS: c_ulong = 0x89E1;
 
-/// Whether the Unix socket behind the descriptor has an option as an RDS socket would.
+pub const TIMESTAMP_OLD: c_int = 29;
+const TIMESTAMPNS_OLD: c_int = 35;
+pub const TIMESTAMP_NEW: c_int = 63;
+const TIMESTAMPNS_NEW: c_int = 64;
+
+/// A filter would see the bytes that make the descriptor readable, and no datagram.
+const FILTERS: [c_int; 2] = [libc::SO_ATTACH_FILTER, libc::SO_ATTACH_BPF];
+
+/// Whether the Unix socket behind the descriptor has an option as an RDS socket would: either it is
+/// a timeout, or Linux's RDS does no more than store it.
 pub fn is_generic(level: c_int, name: c_int) -> bool {
+    let own = [libc::SO_DOMAIN, libc::SO_ZEROCOPY, libc::SO_PEEK_OFF];
     level == libc::SOL_SOCKET
         && limit(name).is_none()
-        && ![libc::SO_DOMAIN, libc::SO_ZEROCOPY].contains(&name)
+        && timestamps(name).is_none()
+        && !own.contains(&name)
+        && !FILTERS.contains(&name)
+}
+
+/// What an option of the `SO_TIMESTAMP` family turns on.
+fn timestamps(name: c_int) -> Option<Timestamps> {
+    let variant = match name {
+        TIMESTAMP_OLD => Timestamps::empty(),
+        TIMESTAMP_NEW => Timestamps::NEW,
+        TIMESTAMPNS_OLD => Timestamps::NANOSECONDS,
+        TIMESTAMPNS_NEW => Timestamps::NANOSECONDS | Timestamps::NEW,
+        _ => return None,
+    };
+    Some(Timestamps::ON | variant)
+}
+
+fn set_socket(
+    socket: Socket,
+    handle: &Handle,
+    name: c_int,
+    value: Pointer,
+    length: usize,
+) -> Result<()> {
+    if let Some(limit) = limit(name) {
+        return handle.set_limit(socket.fd(), limit, value.read_sized(length)?);
+    }
+    match (name, value.read_sized::<c_int>(length)?, timestamps(name)) {
+        (_, 0, Some(_)) => handle.set_timestamps(handle.timestamps()? & Timestamps::NEW),
+        (.., Some(wanted)) => handle.set_timestamps(wanted),
+        (libc::SO_ZEROCOPY, on @ (0 | 1), _) => handle.set_switch(Switch::Zerocopy, on == 1),
+        (libc::SO_ZEROCOPY, ..) => refuse(Errno::INVAL),
+        (libc::SO_PEEK_OFF, ..) => refuse(Errno::OPNOTSUPP),
+        _ if FILTERS.contains(&name) => Err(Error::advice(
+            Errno::NOPROTOOPT,
+            "an RDS socket runs no socket filter, so none can be attached",
+        )),
+        _ => refuse(Errno::NOPROTOOPT),
+    }
+}
+
+fn get_socket(handle: &Handle, name: c_int) -> Result<c_int> {
+    if let Some(limit) = limit(name) {
+        return Ok(2 * handle.limit(limit)? as c_int);
+    }
+    Ok(match (name, timestamps(name)) {
+        (TIMESTAMP_NEW, Some(asked)) => handle.timestamps()?.contains(asked).into(),
+        (_, Some(asked)) => (handle.timestamps()? == asked).into(),
+        (libc::SO_DOMAIN, _) => libc::AF_RDS,
+        (libc::SO_ZEROCOPY, _) => handle.switch(Switch::Zerocopy)?.into(),
+        (libc::SO_PEEK_OFF, _) => return refuse(Errno::OPNOTSUPP),
+        _ => return refuse(Errno::NOPROTOOPT),
+    })
 }
 
 fn limit(name: c_int) -> Option<Limit> {
@@ -68,6 +130,16 @@ fn set_rds(handle: &Handle, name: c_int, value: Pointer, length: usize) -> Resul
             2 => handle.set_transport(Transport::Tcp),
             _ => refuse(Errno::INVAL),
         },
+        TIMESTAMP_OLD | TIMESTAMP_NEW => {
+            let on = exactly::<c_int>(value, length).map_err(|_| Error::FAULT)? != 0;
+            // At this level Linux never takes back the choice of the new format.
+            let mut wanted = handle.timestamps()?;
+            wanted.set(Timestamps::ON, on);
+            if name == TIMESTAMP_NEW {
+                wanted |= Timestamps::NEW;
+            }
+            handle.set_timestamps(wanted)
+        }
         MSG_RXPATH_LATENCY => match exactly::<[u8; 4]>(value, length) {
             Ok([0, ..]) => handle.set_traces(0),
             Ok(traces @ [count @ ..=3, ..])
@@ -101,17 +173,9 @@ impl Socket {
     ) -> c_int {
         self.status(|handle| {
             let length = c_int::try_from(length).or_else(|_| refuse(Errno::INVAL))? as usize;
-            match (level, limit(name)) {
-                (SOL_RDS, _) => set_rds(handle, name, value, length),
-                (libc::SOL_SOCKET, Some(limit)) => {
-                    handle.set_limit(self.fd(), limit, value.read_sized(length)?)
-                }
-                (libc::SOL_SOCKET, _) if name == libc::SO_ZEROCOPY => {
-                    match value.read_sized::<c_int>(length)? {
-                        on @ (0 | 1) => handle.set_switch(Switch::Zerocopy, on == 1),
-                        _ => refuse(Errno::INVAL),
-                    }
-                }
+            match level {
+                SOL_RDS => set_rds(handle, name, value, length),
+                libc::SOL_SOCKET => set_socket(self, handle, name, value, length),
                 _ => refuse(Errno::NOPROTOOPT),
             }
         })
@@ -126,16 +190,14 @@ impl Socket {
     ) -> c_int {
         let got = self.call(|handle| {
             let room = length.read_length()?;
-            let number: c_int = match (level, name, limit(name)) {
-                (libc::SOL_SOCKET, _, Some(limit)) => 2 * handle.limit(limit)? as c_int,
-                (libc::SOL_SOCKET, libc::SO_DOMAIN, _) => libc::AF_RDS,
-                (libc::SOL_SOCKET, ..) => handle.switch(Switch::Zerocopy)?.into(),
-                (SOL_RDS, RECVERR | TRANSPORT, _) if room < size_of::<c_int>() => {
+            let number: c_int = match (level, name) {
+                (libc::SOL_SOCKET, _) => get_socket(handle, name)?,
+                (SOL_RDS, RECVERR | TRANSPORT) if room < size_of::<c_int>() => {
                     return refuse(Errno::INVAL);
                 }
-                (SOL_RDS, RECVERR, _) => handle.switch(Switch::ReportErrors)?.into(),
-                (SOL_RDS, TRANSPORT, _) => handle.transport()?.map_or(-1, |it| it as c_int),
-                (SOL_RDS, ..) => {
+                (SOL_RDS, RECVERR) => handle.switch(Switch::ReportErrors)?.into(),
+                (SOL_RDS, TRANSPORT) => handle.transport()?.map_or(-1, |it| it as c_int),
+                (SOL_RDS, _) => {
                     let (size, records) = info::records(handle.line(), name)?;
                     length.write(&(records.len() as u32))?;
                     return if records.len() > room {

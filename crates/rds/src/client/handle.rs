@@ -16,7 +16,7 @@ use crate::calls::{Answer, Call, SocketCall};
 use crate::error::os;
 use crate::protocol::header::PROBE_PORT;
 use crate::protocol::message::Cookie;
-use crate::shared::{Block, Word};
+use crate::shared::{Block, Timestamps, Word};
 use crate::{Error, Result, Transport};
 
 /// The kind in the [`Label`] of every socket's descriptor.
@@ -31,11 +31,15 @@ pub(super) const NO_RDMA: Error = Error::new(Errno::OPNOTSUPP, "TCP has no RDMA 
 
 /// An option that is on or off.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "they are `RDS_RECVERR`, `RDS_CONG_MONITOR` and `SO_ZEROCOPY`")]
+#[allow(
+    missing_docs,
+    reason = "they are `RDS_RECVERR`, `RDS_CONG_MONITOR`, `SO_ZEROCOPY` and `EPOLLET`"
+)]
 pub enum Switch {
     ReportErrors,
     MonitorCongestion,
     Zerocopy,
+    EdgeTriggered,
 }
 
 /// `SO_SNDBUF` or `SO_RCVBUF`.
@@ -78,6 +82,7 @@ impl Switch {
             Self::ReportErrors => Word::ReportErrors,
             Self::MonitorCongestion => Word::MonitorCongestion,
             Self::Zerocopy => Word::Zerocopy,
+            Self::EdgeTriggered => Word::EdgeTriggered,
         }
     }
 }
@@ -207,6 +212,16 @@ impl Handle {
     /// Sets that.
     pub fn set_traces(&self, traces: u32) -> Result<()> {
         self.block().map(|block| block.set(Word::Traces, traces))
+    }
+
+    /// Whether and how datagrams come with their time of arrival.
+    pub fn timestamps(&self) -> Result<Timestamps> {
+        self.block().map(Block::timestamps)
+    }
+
+    /// Sets that.
+    pub fn set_timestamps(&self, timestamps: Timestamps) -> Result<()> {
+        self.block().map(|block| block.set(Word::Timestamps, timestamps.bits()))
     }
 
     /// What carries its messages to other hosts, once that is chosen.

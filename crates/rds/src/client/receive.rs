@@ -15,8 +15,8 @@ pub trait Sink {
     fn notice(&mut self, notice: Notice) -> Result<bool>;
     /// Takes the groups of ports whose congestion has ended.
     fn cleared(&mut self, groups: u64) -> Result<()>;
-    /// Takes a datagram.
-    fn datagram(&mut self, datagram: &Datagram, payload: &Window<'_>) -> Result<()>;
+    /// Takes a datagram, and returns how many of its bytes it has copied.
+    fn datagram(&mut self, datagram: &Datagram, payload: &Window<'_>) -> Result<usize>;
 }
 
 /// How to receive.
@@ -84,7 +84,11 @@ impl Handle {
                 tally(entry.payload);
                 INBOX.pop(block, &entry)
             };
-            Some(sink.datagram(&entry.head, &entry.body).map(|()| !manner.peek && take()))
+            Some(sink.datagram(&entry.head, &entry.body).map(|copied| {
+                block.count(Word::Received);
+                block.add(Word::ReceivedBytes, copied as u64);
+                !manner.peek && take()
+            }))
         });
         let Some(relieved) = datagram.transpose()? else { return Ok(false) };
         if relieved && (block.is(Word::OnNetwork) || block.is(Word::Awaited)) {

@@ -1,11 +1,12 @@
 //! Sending a message: straight into a socket of this host, or to the service.
 
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyverbs_device::Device;
+use anyverbs_sys::fork::Private;
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 use zerocopy::IntoBytes;
@@ -104,26 +105,24 @@ impl Handle {
         if !block.is(Word::MonitorCongestion) && block.take(Word::Cleared) != 0 {
             block.refresh(self.line.locker, Some(fd));
         }
-        let (mut prepared, mut deadline, mut ahead) = (None, None, false);
-        let limit =
-            || sockopt::socket_timeout(fd, Timeout::Send).ok()?.map(|it| Instant::now() + it);
+        let (mut prepared, mut deadline) = (None, None);
+        let mut kept: Option<Private> = None;
         loop {
+            // As in Linux, a send that waits goes on when another thread closes the descriptor.
+            if prepared.is_some() && kept.is_none() {
+                kept = Private::copy_of(fd).ok();
+            }
+            let fd = kept.as_ref().map_or(fd, AsFd::as_fd);
             if block.is(Word::Closed) {
                 return Err(Error::GONE);
             }
             let route = self.line.route(block.id, to)?;
-            let Some(stall) = self.attempt(fd, [from, to], &route, message, ahead, &mut fill)?
-            else {
+            let Some(stall) = self.attempt(fd, [from, to], &route, message, &mut fill)? else {
                 let moved = message.operations.iter().flatten().map(|it| it.length as usize);
                 tally(message.length + moved.sum::<usize>());
                 return Ok(());
             };
             let waits = !message.hurried && blocks(fd);
-            let may_run_ahead = stall == Stall::NoRoom && waits && !ahead;
-            if may_run_ahead && deadline.get_or_insert_with(limit).is_none() {
-                ahead = true;
-                continue;
-            }
             let congested = || route.is_congested(to.port());
             if stall == Stall::Congested {
                 if waits && matches!(route, Route::Socket(_)) && spin_until(|| !congested()) {
@@ -160,6 +159,9 @@ impl Handle {
             // As in Linux, the wait for a congested port has no time limit.
             let mut timeout = None;
             if stall != Stall::Congested {
+                let limit = || {
+                    sockopt::socket_timeout(fd, Timeout::Send).ok()?.map(|it| Instant::now() + it)
+                };
                 timeout = deadline
                     .get_or_insert_with(limit)
                     .map(|it| it.saturating_duration_since(Instant::now()));
@@ -184,7 +186,6 @@ impl Handle {
         [from, to]: [SocketAddr; 2],
         route: &Route,
         message: &Sending<'_>,
-        ahead: bool,
         fill: &mut impl FnMut(&Window<'_>) -> Result<()>,
     ) -> Result<Option<Stall>> {
         let (block, locker) = (self.block()?, self.line.locker);
@@ -195,7 +196,7 @@ impl Handle {
         if route.is_congested(to.port()) {
             return Ok(Some(Stall::Congested));
         }
-        if !(if ahead { block.has_room_ahead() } else { block.has_room() }) {
+        if !block.has_room() {
             return Ok(Some(Stall::NoRoom));
         }
         // It must not overtake what went through the service.
@@ -203,11 +204,16 @@ impl Handle {
         let direct = plain && OUTBOX.is_empty(block) && !block.is(Word::HeldLocal);
         if let (Route::Socket(dest), true) = (route, direct) {
             let times = dest.is(Word::Traces).then(|| [Device::clock(); 2]);
-            let datagram = Datagram { from, cookie, sequence: 0, times };
+            let datagram =
+                Datagram { from, cookie, sequence: 0, times, timestamp: dest.timestamp() };
             if dest.deliver(locker, &datagram, length, fill)?.is_err() {
                 return Ok(Some(Stall::Locked));
             }
             block.count(Word::SentDirectly);
+            block.add(Word::SentDirectlyBytes, length as u64);
+            if dest.is(Word::Closed) {
+                block.count(Word::SentToClosed);
+            }
             self.lively.store(true, Relaxed);
             self.announce(dest);
             return Ok(None);

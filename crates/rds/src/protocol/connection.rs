@@ -66,18 +66,20 @@ impl Connection {
         Self { generation, map_due: true, ..Self::default() }
     }
 
-    /// Queues a message. `urgent` asks for its acknowledgement at once.
-    pub fn send(&mut self, mut message: Message, urgent: bool) {
+    /// Queues a message. `urgent` asks for its acknowledgement at once. Returns whether it asks.
+    pub fn send(&mut self, mut message: Message, urgent: bool) -> bool {
         self.last_sequence += 1;
         self.unasked += 1;
         message.header.sequence = self.last_sequence;
         // An operation is reported when its datagram is known to have arrived.
         let asks = urgent || self.unasked >= ACK_PERIOD || message.steps().next().is_some();
-        if asks && message.has_datagram() {
+        let asks = asks && message.has_datagram();
+        if asks {
             message.header.flags |= Flags::ACK_REQUIRED;
             self.unasked = 0;
         }
         self.queue.push_back(message);
+        asks
     }
 
     fn send_own(&mut self, source: u16, dest: u16) {
@@ -312,12 +314,6 @@ impl Connection {
     /// The messages that have not ended, each with whether it only awaits its acknowledgement.
     pub fn messages(&self) -> impl ExactSizeIterator<Item = (&Message, bool)> {
         self.queue.iter().enumerate().map(|(at, message)| (message, at < self.cursor))
-    }
-
-    /// Those beyond a sequence that the transport has taken whole.
-    pub fn taken_after(&self, sequence: u64) -> impl Iterator<Item = &Message> {
-        let first = self.queue.partition_point(|message| message.header.sequence <= sequence);
-        self.queue.range(first.min(self.cursor)..self.cursor)
     }
 
     /// Takes a message that has ended, with how.

@@ -106,7 +106,7 @@ fn transmit(connection: &mut Connection, room: usize) -> String {
 
 fn queueing(messages: impl IntoIterator<Item = Message>) -> Connection {
     let mut connection = Connection::new(1);
-    messages.into_iter().for_each(|message| connection.send(message, false));
+    messages.into_iter().for_each(|message| _ = connection.send(message, false));
     connection
 }
 

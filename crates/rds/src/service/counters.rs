@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use strum::VariantArray;
 
+use crate::shared::queue::INBOX;
 use crate::shared::{Block, Word};
 
 #[derive(Clone, Copy, Debug, strum::IntoStaticStr, VariantArray)]
@@ -14,19 +15,30 @@ pub enum Counter {
     RecvDropBadHeader,
     RecvDropOldSeq,
     RecvDropNoSock,
+    RecvDropDeadSock,
+    RecvDelivered,
     RecvQueued,
     RecvDelayedRetry,
     RecvAckRequired,
+    RecvRdmaBytes,
     RecvPing,
+    SendQueueEmpty,
     SendQueueFull,
+    SendDelayedRetry,
+    SendAckRequired,
     SendQueued,
     SendDirect,
     SendRdma,
     SendRdmaBytes,
+    SendPong,
+    CopyToUser,
+    CopyFromUser,
     CongUpdateQueued,
     CongUpdateReceived,
     CongSendError,
     CongSendBlocked,
+    RecvBytesAddedToSock,
+    RecvBytesFreedFromsock,
     AtomicCswp,
     AtomicFadd,
     IbConnectRaced,
@@ -35,23 +47,38 @@ pub enum Counter {
     IbTxCqEvent,
     IbTxRingFull,
     IbTxThrottle,
+    IbTxCreditUpdates,
     /// As in Linux, this and the one for sends count completions. Those of sends are taken only when
     /// something waits for them.
     IbRxCqEvent,
     /// The events of receive queues.
     IbRxCqWakeup,
+    IbRxRingEmpty,
+    IbRxRefillFromCq,
     IbRxCreditUpdates,
     IbAckSent,
+    IbAckSendFailure,
+    IbAckSendDelayed,
     IbAckSendPiggybacked,
     IbAckReceived,
     IbAtomicCswp,
     IbAtomicFadd,
+    TcpDataReadyCalls,
+    TcpWriteSpaceCalls,
     TcpSndbufFull,
+    TcpConnectRaced,
     TcpListenClosedStale,
 }
 
 /// What processes count in their sockets.
-const IN_SOCKETS: [(Word, Counter); 6] = [
+const IN_SOCKETS: &[(Word, Counter)] = &[
+    (Word::Received, Counter::RecvDelivered),
+    (Word::ReceivedBytes, Counter::CopyToUser),
+    (Word::DeliveredBytes, Counter::RecvBytesAddedToSock),
+    (Word::SentDirectlyBytes, Counter::CopyFromUser),
+    (Word::SentToClosed, Counter::RecvDropDeadSock),
+    // Such a message has left the send queue when its send returns.
+    (Word::SentDirectly, Counter::SendQueueEmpty),
     (Word::Delivered, Counter::RecvQueued),
     (Word::SentDirectly, Counter::SendQueued),
     (Word::SentDirectly, Counter::SendDirect),
@@ -79,7 +106,10 @@ impl Counters {
     }
 
     pub fn absorb(&self, socket: &Block) {
-        IN_SOCKETS.into_iter().for_each(|(word, counter)| self.add(counter, socket.get(word)));
+        IN_SOCKETS.iter().for_each(|&(word, counter)| self.add(counter, socket.get(word)));
+        let unread = if socket.is(Word::Closed) { 0 } else { INBOX.level(socket).bytes };
+        let freed = socket.get(Word::DeliveredBytes).saturating_sub(unread);
+        self.add(Counter::RecvBytesFreedFromsock, freed);
     }
 
     pub fn list(&self) -> Vec<(String, u64)> {

@@ -45,13 +45,11 @@ pub struct Held {
     pub bytes: u64,
     pub messages: u64,
     pub local: u64,
-    pub launched: u64,
 }
 
 impl Socket {
     /// Tells its holders what the service holds for it.
     pub fn publish(&self) {
-        self.block.set(Word::Launched, self.held.launched);
         self.block.set(Word::HeldBytes, self.held.bytes);
         self.block.set(Word::HeldEntries, self.held.messages + self.backlog.len() as u64);
         self.block.set(Word::HeldLocal, self.held.local);
@@ -64,6 +62,7 @@ impl Socket {
                 .push(&self.block, Locker::SERVICE, notice, 0, 0, |_| Ok::<_, Infallible>(()))
         {
             self.backlog.pop_front();
+            self.block.note_edge();
         }
     }
 
@@ -124,6 +123,7 @@ impl Host {
             let cleared = socket.block.word(Word::Refused).fetch_and(!groups, SeqCst) & groups;
             if cleared != 0 {
                 socket.block.word(Word::Cleared).fetch_or(cleared, SeqCst);
+                socket.block.note_edge();
                 socket.touch(&mut self.dirty);
             }
             socket.block.area().wake();
@@ -153,6 +153,7 @@ impl Host {
             cookie: header.extensions.cookie,
             sequence: header.sequence,
             times: now.map(|now| [began.unwrap_or(now), now]),
+            timestamp: socket.block.timestamp(),
         };
         // Before the datagram, so that its receiver finds the cookie gone.
         header.extensions.used_key.inspect(|&key| self.memory.on_used(socket.block.id, key));
@@ -169,26 +170,15 @@ impl Host {
         self.spare.pop().inspect(|buffer| self.spare_bytes -= buffer.capacity()).unwrap_or_default()
     }
 
-    /// Notes that a transport has taken the whole of a message for another host.
-    pub fn launch(&mut self, message: &Message) {
-        if let Some(socket) = message.origin.and_then(|it| self.sockets.get_mut(&it.socket)) {
-            socket.held.launched += u64::from(message.header.length);
-            socket.publish();
-            if !socket.block.has_room() {
-                socket.touch(&mut self.dirty);
-            }
-        }
-    }
-
     /// Settles the account of a message that has ended, and tells its sender.
-    pub fn finish(&mut self, message: Message, status: Status, local: bool, launched: bool) {
+    pub fn finish(&mut self, message: Message, status: Status, local: bool) {
         if let Some(origin) = message.origin
             && let Some(socket) = self.sockets.get_mut(&origin.socket)
         {
             socket.held.bytes -= u64::from(message.header.length);
+            self.counters.add(Counter::SendQueueEmpty, (socket.held.bytes == 0).into());
             socket.held.messages -= 1;
             socket.held.local -= u64::from(local);
-            socket.held.launched -= u64::from(launched) * u64::from(message.header.length);
             for (_, operation, stage) in message.steps() {
                 // One that failed says why, and takes the message's other operation with it.
                 let status = match stage {

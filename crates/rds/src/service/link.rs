@@ -108,7 +108,12 @@ impl Arriving {
             }
             Arrival::Datagram | Arrival::Nothing => {}
         }
+        let [before, _] = connection.sequences();
         connection.on_message(header);
+        // All that a connection sends of its own accord is the answer to a ping.
+        let pongs = connection.sequences()[0] - before;
+        host.counters.add(Counter::SendQueued, pongs);
+        host.counters.add(Counter::SendPong, pongs);
         self.assembly.clear();
         true
     }
@@ -128,8 +133,6 @@ pub struct Link {
     pub since: Instant,
     /// The attempts that have failed in a row.
     failures: u32,
-    /// The last sequence that [`Host::launch`] has been told of.
-    launched: u64,
 }
 
 impl Link {
@@ -148,7 +151,6 @@ impl Link {
             summoned: false,
             since: now,
             failures: 0,
-            launched: 0,
         }
     }
 
@@ -181,17 +183,10 @@ impl Link {
         self.report(host);
     }
 
-    /// Tells senders of the messages that have ended, and of those that have left.
+    /// Tells senders of the messages that have ended.
     pub fn report(&mut self, host: &mut Host) {
         while let Some((message, status)) = self.connection.next_finished() {
-            let launched = message.header.sequence <= self.launched;
-            host.finish(message, status, self.network.is_none(), launched);
-        }
-        if self.network.is_some() {
-            for message in self.connection.taken_after(self.launched) {
-                self.launched = message.header.sequence;
-                host.launch(message);
-            }
+            host.finish(message, status, self.network.is_none());
         }
     }
 
@@ -223,7 +218,9 @@ impl Link {
                     Loop { host, ends: [self.key.local, self.key.peer], staging, delivered: 0 };
                 self.connection.transmit(&congestion::CLEAR, &mut wire);
                 self.connection.on_ack(wire.delivered);
-                (self.connection.messages().len() > 0).then_some(STALL)
+                let stalled = self.connection.messages().len() > 0;
+                host.counters.add(Counter::SendDelayedRetry, stalled.into());
+                stalled.then_some(STALL)
             }
             Wire::Ib(wire) => wire.advance(&mut ends, now)?,
             Wire::Tcp(wire) => wire.advance(&mut ends)?,

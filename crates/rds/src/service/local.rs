@@ -82,7 +82,9 @@ impl Transport for Loop<'_> {
                 let pong =
                     Header { sequence: header.sequence, dest: header.source, ..Header::default() };
                 let answered = self.host.deliver([to, from], &pong, &[], None);
-                self.host.counters.add(Counter::RecvPing, answered.into());
+                for counter in [Counter::RecvPing, Counter::SendQueued, Counter::SendPong] {
+                    self.host.counters.add(counter, answered.into());
+                }
                 answered
             }
             _ => self.host.deliver([from, to], header, payload, None),

@@ -184,6 +184,9 @@ impl Service {
     fn on_stream(&mut self, index: usize, stream: TcpStream, now: Instant) {
         let link = &mut self.links[index];
         link.due = Some(now);
+        self.host
+            .counters
+            .add(Counter::TcpConnectRaced, (link.state() == State::Connecting).into());
         match &link.wire {
             // The higher address only asks us to connect.
             Wire::Down if link.key.local < link.key.peer => {

@@ -182,7 +182,7 @@ impl Service {
         socket.flush_notices();
         socket.publish();
         socket.block.refresh(Locker::SERVICE, None);
-        if socket.block.has_room_ahead() {
+        if socket.block.has_room() {
             socket.block.area().wake();
         }
         if !socket.backlog.is_empty() {
@@ -237,21 +237,25 @@ impl Service {
 
         let counters = &self.host.counters;
         counters.count(Counter::SendQueued);
+        counters.add(Counter::CopyFromUser, length.into());
         for operation in operations.iter().flatten() {
             match operation.action {
                 Action::Atomic(atomic) if atomic.adds() => counters.count(Counter::AtomicFadd),
                 Action::Atomic(_) => counters.count(Counter::AtomicCswp),
                 Action::Write | Action::Read => {
                     counters.count(Counter::SendRdma);
-                    counters.add(Counter::SendRdmaBytes, operation.length.into());
+                    let writes = operation.action == Action::Write;
+                    let bytes =
+                        if writes { Counter::SendRdmaBytes } else { Counter::RecvRdmaBytes };
+                    counters.add(bytes, operation.length.into());
                 }
             }
         }
         // Asked for this early, the acknowledgement can be back before the socket is full.
         let urgent = zerocopy.is_some() || socket.held.bytes >= block.get(Word::SendLimit) / 4;
         let link = &mut self.links[index];
-        link.connection
-            .send(Message { header, body, operations, origin, ..Message::default() }, urgent);
+        let message = Message { header, body, operations, origin, ..Message::default() };
+        counters.add(Counter::SendAckRequired, link.connection.send(message, urgent).into());
         link.due = Some(now);
         Some(())
     }

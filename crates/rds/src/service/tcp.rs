@@ -42,6 +42,8 @@ pub struct Wire {
     /// Where in the stream each message ends that TCP has not acknowledged, and its sequence.
     ends: VecDeque<(u64, u64)>,
     look: Duration,
+    /// The stream had no room for the last write.
+    full: bool,
 }
 
 impl Wire {
@@ -67,6 +69,7 @@ impl Wire {
             acknowledged: 0,
             ends: VecDeque::new(),
             look: FIRST_LOOK,
+            full: false,
         })
     }
 
@@ -149,6 +152,7 @@ impl Wire {
                 }
                 bytes => bytes?,
             };
+            ends.host.counters.add(Counter::TcpDataReadyCalls, (piece == 0).into());
             let used = if self.arriving.assembly.is_empty() {
                 let used = bytes.len().min(Header::LEN - self.header.len());
                 self.header.extend_from_slice(&bytes[..used]);
@@ -194,12 +198,15 @@ impl Transport for Writer<'_> {
             let (stream, mut none) = (self.wire.stream.get_ref(), Default::default());
             match net::sendmsg(stream, &rest.map(IoSlice::new), &mut none, SendFlags::NOSIGNAL) {
                 Ok(length) => {
+                    let was_full = std::mem::take(&mut self.wire.full);
+                    self.counters.add(Counter::TcpWriteSpaceCalls, was_full.into());
                     *sent += length;
                     self.wire.written += length as u64;
                 }
                 // A stream that has failed ends when it has been read dry.
                 Err(errno) => {
-                    self.counters.add(Counter::TcpSndbufFull, (errno == Errno::AGAIN).into());
+                    self.wire.full = errno == Errno::AGAIN;
+                    self.counters.add(Counter::TcpSndbufFull, self.wire.full.into());
                     return false;
                 }
             }

@@ -2,7 +2,8 @@
 //!
 //! The descriptor is one end of a Unix socket pair, so `poll`, `select` and `epoll` need no help.
 //! It is readable while a byte from the far end waits in it, and not writable while a plug that
-//! fills its tiny send buffer waits at the far end.
+//! fills its tiny send buffer waits at the far end. For `EPOLLET`, each further event
+//! adds a byte, since only that wakes the watcher again.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -22,6 +23,13 @@ fn lamps(readable: bool, plugged: bool) -> u64 {
 }
 
 impl Block {
+    /// Notes that something has been queued, for the next [`refresh`](Self::refresh) to tell.
+    pub fn note_edge(&self) {
+        if self.is(Word::EdgeTriggered) {
+            self.set(Word::EdgeDue, true);
+        }
+    }
+
     /// Makes the descriptor follow the socket. Only a holder, who has the `near` end, can make it
     /// less ready; and only a holder's own calls make that necessary.
     pub fn refresh(&self, locker: Locker, near: Option<BorrowedFd<'_>>) {
@@ -41,7 +49,18 @@ impl Block {
             })
         };
         while let Some(mut held) = self.lock_or_take_over(Word::LampLock, locker, is_shown) {
+            let edge = self.take(Word::EdgeDue) != 0;
             let (shown, lamps) = wanted();
+            if let Some(near) = near.filter(|_| self.is(Word::EdgeTriggered)) {
+                // The bytes of earlier edges go, but for the one that shows the socket readable.
+                let bytes = rustix::io::ioctl_fionread(near).unwrap_or(0);
+                for _ in u64::from(shown & READABLE != 0)..bytes {
+                    let _ = recv(near, &mut [0], RecvFlags::DONTWAIT);
+                }
+            }
+            if edge && shown & lamps & READABLE != 0 {
+                let _ = send(&self.far, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            }
             if shown != lamps {
                 self.set(Word::Lamps, lamps);
                 // Whoever a lamp wakes may get our core at once, and need the lock.
@@ -62,7 +81,7 @@ impl Block {
             }
             drop(held);
             let (shown, lamps) = wanted();
-            if shown == lamps {
+            if shown == lamps && !self.is(Word::EdgeDue) {
                 break;
             }
         }

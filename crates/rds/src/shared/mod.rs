@@ -13,6 +13,7 @@ use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyverbs_sys::area::Area;
 use anyverbs_sys::fork::Private;
@@ -24,10 +25,6 @@ use crate::protocol::congestion;
 pub use lock::Locker;
 use queue::{Full, INBOX, NOTICES, OUTBOX, Window};
 use records::Datagram;
-
-/// How far a sender may run ahead of its send limit: so many times that limit, and at most these bytes.
-const LEAD: u64 = 3;
-const MOST_LEAD: u64 = 1 << 20;
 
 /// The words of a block. Those that are written often have a pair of cache lines to themselves.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +43,10 @@ pub enum Word {
     Tos,
     HasSent,
     OnNetwork,
+    /// The bits of [`Timestamps`].
+    Timestamps,
+    /// An epoll instance watches it with `EPOLLET`.
+    EdgeTriggered,
     /// An address takes three words.
     Bound = 16,
     Peer = 20,
@@ -57,7 +58,13 @@ pub enum Word {
     Watched,
     InboxWriter,
     Delivered,
+    DeliveredBytes,
+    /// Something has been queued for which an edge-triggered watcher has not been woken.
+    EdgeDue,
     InboxReader = 48,
+    /// The datagrams that receives have returned, and the bytes that they have copied.
+    Received,
+    ReceivedBytes,
 
     Outbox = 64,
     OutboxWriter,
@@ -67,8 +74,6 @@ pub enum Word {
     HeldBytes,
     HeldEntries,
     HeldLocal,
-    /// Of those bytes, the ones that a transport has taken and that only await acknowledgement.
-    Launched,
 
     Notices = 80,
     NoticesWriter,
@@ -80,9 +85,25 @@ pub enum Word {
     Awaited,
 
     SentDirectly = 96,
+    SentDirectlyBytes,
+    /// Datagrams that went into a socket as it was being closed.
+    SentToClosed,
     QueueFull,
     CongestionErrors,
     CongestionWaits,
+}
+
+bitflags::bitflags! {
+    /// What `SO_TIMESTAMP` and its variants have asked for.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Timestamps: u64 {
+        /// Each datagram comes with the time of its arrival.
+        const ON = 1;
+        /// They were asked for with an option whose name ends in `_NEW`.
+        const NEW = 2;
+        /// They were asked for in nanoseconds. Linux's RDS gives microseconds all the same.
+        const NANOSECONDS = 4;
+    }
 }
 
 /// One process's view of a socket.
@@ -133,7 +154,11 @@ impl Block {
     }
 
     pub fn count(&self, word: Word) {
-        self.word(word).fetch_add(1, SeqCst);
+        self.add(word, 1);
+    }
+
+    pub fn add(&self, word: Word, amount: u64) {
+        self.word(word).fetch_add(amount, SeqCst);
     }
 
     pub fn address(&self, word: Word) -> Option<SocketAddr> {
@@ -171,18 +196,7 @@ impl Block {
 
     /// Whether a message of any size would be admitted.
     pub fn has_room(&self) -> bool {
-        self.has_room_without(0)
-    }
-
-    /// Whether it would be for a send that may wait for ever. Such a send cannot tell how soon
-    /// acknowledgements come, so it is spared their round trip for what is already on its way.
-    pub fn has_room_ahead(&self) -> bool {
-        let lead = self.get(Word::SendLimit).saturating_mul(LEAD).min(MOST_LEAD);
-        self.has_room_without(self.get(Word::Launched).min(lead))
-    }
-
-    fn has_room_without(&self, excused: u64) -> bool {
-        self.queued().saturating_sub(excused) < self.get(Word::SendLimit)
+        self.queued() < self.get(Word::SendLimit)
             && self.get(Word::HeldEntries) < limits::RDS_HELD
             && OUTBOX.free(self) > 2 * MAX_MESSAGE
     }
@@ -207,7 +221,20 @@ impl Block {
         fill: impl FnOnce(&Window<'_>) -> Result<(), E>,
     ) -> Result<Result<(), Full>, E> {
         let pushed = INBOX.push(self, locker, datagram, length, length, fill)?;
-        Ok(pushed.inspect(|()| self.count(Word::Delivered)))
+        Ok(pushed.inspect(|()| {
+            self.count(Word::Delivered);
+            self.add(Word::DeliveredBytes, length as u64);
+            self.note_edge();
+        }))
+    }
+
+    pub fn timestamps(&self) -> Timestamps {
+        Timestamps::from_bits_truncate(self.get(Word::Timestamps))
+    }
+
+    /// The timestamp for a datagram that arrives now, if the socket wants one.
+    pub fn timestamp(&self) -> Option<Duration> {
+        self.timestamps().contains(Timestamps::ON).then(|| UNIX_EPOCH.elapsed().unwrap_or_default())
     }
 
     /// Notes that a send has met congestion, so that its end is reported.

@@ -1,6 +1,7 @@
 //! What stands at the head of each entry in a socket's queues.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,8 @@ pub struct Datagram {
     pub sequence: u64,
     /// If the socket traces: when it began to arrive and when it was whole, in nanoseconds.
     pub times: Option<[u64; 2]>,
+    /// With `SO_TIMESTAMP`: when it was queued, since the epoch.
+    pub timestamp: Option<Duration>,
 }
 
 /// In the outbox, before the payload and the operations' vectors.

@@ -293,9 +293,9 @@ static void one_wakeup(void)
 }
 
 /* The server's service is stopped, so the client's QP takes the bytes and nobody acknowledges them. */
-static void running_ahead(void)
+static void send_limit(void)
 {
-	enum { SIZE = 1000, LIMIT = 10, AHEAD = 4 * LIMIT };
+	enum { SIZE = 1000, LIMIT = 10 };
 	open_ends(RDS_TRANS_IB);
 	both_ways(ping, nothing);
 	EQUAL(set(fd, SOL_SOCKET, SO_SNDBUF, LIMIT * SIZE), 0);
@@ -307,21 +307,19 @@ static void running_ahead(void)
 			await_state(service, 'T');
 			meet(), meet();
 			EQUAL(kill(service, SIGCONT), 0);
-			for (int i = 0; i < AHEAD; i++) CHECK(read(fd, in, sizeof in) == SIZE && painted(in, SIZE, i));
+			for (int i = 0; i < LIMIT; i++) CHECK(read(fd, in, sizeof in) == SIZE && painted(in, SIZE, i));
 			meet(), meet();
 			continue;
 		}
 		/* The service answers this after it has settled the last ping. */
 		EQUAL(rds_counter(fd, "conn_reset"), 0);
 		meet();
-		int sent = 0;
-		for (; sent < LIMIT; sent++) paint(out, SIZE, sent), EQUAL(send_to(fd, out, SIZE, MSG_DONTWAIT, peer), SIZE);
+		for (int sent = 0; sent < LIMIT; sent++) paint(out, SIZE, sent), EQUAL(send_to(fd, out, SIZE, 0, peer), SIZE);
 		REFUSED(send_to(fd, out, SIZE, MSG_DONTWAIT, peer), EAGAIN);
 		EQUAL(setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){ 0, 20000 }, sizeof(struct timeval)), 0);
 		REFUSED(send_to(fd, out, SIZE, 0, peer), ETIMEDOUT);
 		EQUAL(events_of(fd, POLLOUT, 0), 0);
 		EQUAL(setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){ 0 }, sizeof(struct timeval)), 0);
-		for (; sent < AHEAD; sent++) paint(out, SIZE, sent), EQUAL(send_to(fd, out, SIZE, 0, peer), SIZE);
 		INTERRUPTED(send_to(fd, out, SIZE, 0, peer));
 		meet(), meet();
 		/* Its answer acknowledges all before it. */
@@ -330,4 +328,4 @@ static void running_ahead(void)
 	}
 }
 
-MAIN(CASE(datagrams_ib), CASE(datagrams_tcp), CASE(rdma), CASE(atomics), CASE(failures), CASE(counting), CASE(one_wakeup), CASE(running_ahead))
+MAIN(CASE(datagrams_ib), CASE(datagrams_tcp), CASE(rdma), CASE(atomics), CASE(failures), CASE(counting), CASE(one_wakeup), CASE(send_limit))

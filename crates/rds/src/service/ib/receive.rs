@@ -55,6 +55,8 @@ impl Receiver {
         // The queue is as long as the ring, so one poll after the arming empties it.
         queues.arm(true, !ends.host.wake_always)?;
         queues.poll(true, &mut self.completions)?;
+        let exhausted = self.completions.len() == ENTRIES as usize;
+        ends.host.counters.add(Counter::IbRxRingEmpty, exhausted.into());
         let mut wait: Option<Duration> = None;
         loop {
             let asks = self
@@ -73,6 +75,7 @@ impl Receiver {
             self.take(queues, account, ends, completion)?;
             self.recycle(queues, completion.id);
         }
+        ends.host.counters.add(Counter::IbRxRefillFromCq, (!self.free.is_empty()).into());
         self.post(queues)?;
         Ok(wait)
     }

@@ -165,18 +165,21 @@ impl Sender {
         ends.connection.transmit(host.map(ends.key.local), &mut turn);
         // Linux has one in flight at most. Here that would cost a wake-up for its completion, and
         // leave the peer's senders waiting for a round trip.
-        if turn.account.owes_an_ack() && turn.send(&Header::default(), &[], true) {
-            host.counters.count(Counter::IbAckSent);
-        }
+        let owed = turn.account.owes_an_ack();
+        let acked = owed && turn.send(&Header::default(), &[], true);
+        host.counters.add(Counter::IbAckSent, acked.into());
+        host.counters.add(Counter::IbAckSendDelayed, (owed && !acked).into());
         if self.batch.is_empty() {
             return Ok(());
         }
-        Ok(queues.device().post_sends(queues.qp()?, |poster| {
+        let posted = queues.device().post_sends(queues.qp()?, |poster| {
             self.batch.drain(..).try_for_each(|(id, operation, sge, flags)| {
                 let (data, destination) = (Data::Registered(&[sge]), Destination::Peer);
                 Ok(poster.post(&Request { id, operation, data, destination, flags })?)
             })
-        })?)
+        });
+        host.counters.add(Counter::IbAckSendFailure, (acked && posted.is_err()).into());
+        Ok(posted?)
     }
 }
 
@@ -200,6 +203,7 @@ impl Turn<'_> {
             counters.count(Counter::IbTxThrottle);
             return false;
         };
+        counters.add(Counter::IbTxCreditUpdates, (credits > 0).into());
         let asked = std::mem::take(&mut self.account.asked);
         counters.add(Counter::IbAckSendPiggybacked, (asked && !header.is_bare()).into());
         self.account.told = self.ack;
