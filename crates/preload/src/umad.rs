@@ -127,7 +127,7 @@ fn header_of(file: &File, arrival: &Arrival, length: usize) -> ib_user_mad_hdr {
     }
 }
 
-pub fn read(descriptor: Descriptor, buffer: &mut [u8]) -> isize {
+pub fn read(mut descriptor: Descriptor, buffer: &mut [u8]) -> isize {
     loop {
         let taken = attempt(|| {
             let file = descriptor.file::<File>()?;

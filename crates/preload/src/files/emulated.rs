@@ -223,6 +223,13 @@ impl Descriptor {
         FILES.lock().contains_key(&self.id)
     }
 
+    /// Its own number if that is open, or another of its file's.
+    fn surviving_number(self) -> Option<c_int> {
+        let files = FILES.lock();
+        let fds = &files.get(&self.id)?.fds;
+        Some(fds.first().filter(|_| !fds.contains(&self.fd)).map_or(self.fd, |&other| other))
+    }
+
     /// Its file, which only the process that has opened it can use.
     pub fn file<T: Any + Send + Sync>(self) -> Result<Arc<T>> {
         let file = FILES.lock().get(&self.id).map(|open| open.file.clone());
@@ -241,7 +248,8 @@ impl Descriptor {
 
     /// Blocks as the descriptor's flags say until it is readable, or sets `errno`. Signals interrupt
     /// this and `pthread_cancel` ends it, as they would a `read`: so callers hold nothing to be dropped.
-    pub fn await_event(self) -> bool {
+    /// If it has been closed meanwhile, it becomes one that its file still has.
+    pub fn await_event(&mut self) -> bool {
         unsafe extern "C-unwind" {
             safe fn pause() -> c_int;
         }
@@ -250,9 +258,12 @@ impl Descriptor {
             return false;
         }
         // On Linux the wait goes on when another thread closes the file, and programs rely on that.
-        while !self.is_own() {
-            pause();
-        }
+        self.fd = loop {
+            match self.surviving_number() {
+                Some(fd) => break fd,
+                None => _ = pause(),
+            }
+        };
         if peeked == 0 {
             set_errno(libc::EIO);
         }

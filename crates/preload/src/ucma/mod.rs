@@ -31,7 +31,7 @@ pub fn open(flags: c_int) -> c_int {
 ///
 /// # Safety
 /// The pointers in the command must be valid.
-pub unsafe fn write(descriptor: Descriptor, command: &[u8]) -> isize {
+pub unsafe fn write(mut descriptor: Descriptor, command: &[u8]) -> isize {
     loop {
         // Another process's channel is refused at once.
         if commands::waits(command) && descriptor.is_own() && !descriptor.await_event() {

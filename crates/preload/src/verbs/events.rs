@@ -71,7 +71,7 @@ impl EventFile {
 }
 
 /// `read` on a completion channel or an `async_fd`.
-pub fn read_event(descriptor: Descriptor, buffer: &mut [u8]) -> isize {
+pub fn read_event(mut descriptor: Descriptor, buffer: &mut [u8]) -> isize {
     loop {
         match attempt(|| descriptor.file::<EventFile>()?.take(buffer)) {
             Ok(Some(length)) => return length as isize,

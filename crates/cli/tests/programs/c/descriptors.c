@@ -213,7 +213,7 @@ static int polled, umad;
 static void get_cq_event(void) { ibv_get_cq_event(completions, &(struct ibv_cq *){ 0 }, &(void *){ 0 }); }
 static void get_async_event(void) { ibv_get_async_event(context, &(struct ibv_async_event){ 0 }); }
 static void get_cm_event(void) { rdma_get_cm_event(channel, &(struct rdma_cm_event *){ 0 }); }
-static void read_mad(void) { CHECK(read(umad, (char[512]){ 0 }, 512)); }
+static void read_mad(void) { CHECK(read(umad, (char[512]){ 0 }, 512) > 0); }
 static void poll_for_ever(void) { poll(&(struct pollfd){ polled, POLLIN, 0 }, 1, -1); }
 
 static void closing_wakes_no_other_thread(void)
@@ -233,6 +233,22 @@ static void closing_wakes_no_other_thread(void)
 	/* The daemon answers this after it has dealt with those. */
 	EQUAL(close(open_umad()), 0);
 	for (int i = 0; i < 4; i++) await_system_call(&readers[i], SYS_recvfrom), await_system_call(&pollers[i], SYS_poll);
+}
+
+static void a_blocked_read_keeps_to_its_file_when_its_number_is_used_again(void)
+{
+	int ends[2], copy = dup(umad = open_umad());
+	struct waiter reader = { .call = read_mad };
+	struct { struct ib_user_mad_hdr header; char mad[256]; } request = {
+		{ .timeout_ms = 1, .qpn = htonl(1), .grh_present = 1 }, { 1, 0x09, 1, 1 },
+	};
+	/* Its response or its timeout wakes the reader. */
+	struct ib_user_mad_reg_req2 client = { .qpn = 1 };
+	CHECK(!ioctl(umad, IB_USER_MAD_REGISTER_AGENT2, &client) && !ibv_query_gid(context, 1, 0, (void *)request.header.gid));
+	start_waiter(&reader, SYS_recvfrom);
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends) && write(ends[1], "x", 1) == 1 && dup2(ends[0], umad) == umad);
+	EQUAL(write(copy, &request, sizeof request), sizeof request);
+	CHECK(!pthread_join(reader.thread, NULL) && readable(ends[0]));
 }
 
 /* The client connects anew and waits for an event, which takes its doorbell, its thread and its link to the daemon. */
@@ -284,4 +300,4 @@ static void dup2_over_everything(void)
 MAIN(CASE(every_copy_of_a_descriptor_works), CASE(every_way_to_close_the_last_descriptor_ends_its_file),
      CASE(a_number_that_is_used_again_is_the_programs), CASE(inherited_files_refuse), CASE(another_process_is_refused_and_takes_nothing),
      CASE(each_event_is_an_edge), CASE(events_can_be_read_as_the_kernels), CASE(closing_wakes_no_other_thread), CASE(close_loops),
-     CASE(dup2_over_everything))
+     CASE(dup2_over_everything), CASE(a_blocked_read_keeps_to_its_file_when_its_number_is_used_again))
