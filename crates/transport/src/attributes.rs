@@ -151,13 +151,13 @@ attributes! {
     timeout: u8 = TIMEOUT 9,
     /// How often a request is sent again without progress.
     retries: u8 = RETRY_CNT 10,
-    /// How often a request is sent again to a peer with no receive; 7 is for ever.
+    /// How often a request is sent again to a peer with no receive; 7 or more is for ever.
     rnr_retries: u8 = RNR_RETRY 11,
     /// The first PSN expected from the peer.
     receive_psn: Psn = RQ_PSN 12,
     /// How many READs and atomics of ours may be outstanding.
     reads_out: u8 = MAX_QP_RD_ATOMIC 13,
-    /// The code of the time that a peer is told to wait when no receive is posted.
+    /// The code of the time that a peer is told to wait when no receive is posted, in five bits.
     rnr_timer: u8 = MIN_RNR_TIMER 15,
     /// The first PSN sent.
     send_psn: Psn = SQ_PSN 16,

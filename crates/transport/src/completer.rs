@@ -5,7 +5,7 @@ use anyverbs_wire::{Aeth, Body, Nak, Psn, Syndrome};
 use crate::timer::Wait;
 use crate::{Discard, Event, Failure, Host, Operation, Packet, Qp, State};
 
-/// The RNR retry count that never runs out.
+/// The least RNR retry count that never runs out.
 const FOR_EVER: u8 = 7;
 
 impl Qp {
@@ -196,7 +196,7 @@ impl Qp {
         if matches!(requester.timer.wait, Wait::Receiver(_)) {
             return;
         }
-        if self.attributes.rnr_retries != FOR_EVER {
+        if self.attributes.rnr_retries < FOR_EVER {
             if requester.rnr_retries >= self.attributes.rnr_retries {
                 return self.fail_oldest(Failure::PeerNotReady, host);
             }

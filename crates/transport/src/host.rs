@@ -114,7 +114,7 @@ pub trait Host {
     fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial>;
     /// Binds a memory window.
     fn bind(&mut self, domain: Domain, bind: &Bind) -> Result<(), Denial>;
-    /// Makes a window's key invalid.
+    /// Makes the key of a window invalid, unless another QP has bound it.
     fn invalidate(&mut self, domain: Domain, key: Rkey) -> Result<(), Denial>;
     /// The domain of the XRC shared receive queue with this number, if this QP may use it.
     fn shared_domain(&self, srq: u32) -> Option<Domain>;

@@ -165,7 +165,7 @@ impl Qp {
             }
             Err(Refusal::NoReceive) => {
                 self.responder.naked = true;
-                let wait = self.responder.ration.rnr_timer(self.attributes.rnr_timer);
+                let wait = self.responder.ration.rnr_timer(self.attributes.rnr_timer & 31);
                 self.replies.judge(psn, Syndrome::NotReady(wait));
                 Err(Discard::NoReceive)
             }
@@ -313,10 +313,15 @@ impl Qp {
             self.responder.incoming = Incoming::Send(end);
             return Ok(());
         }
-        if let Trailer::Invalidate(key) = trailer {
-            host.invalidate(domain, key).map_err(Failure::RequestAccess)?;
-        }
         self.responder.incoming = Incoming::Nothing;
+        if let Trailer::Invalidate(key) = trailer
+            && let Err(denial) = host.invalidate(domain, key)
+        {
+            // Responder class J: the SEND has been executed, so it gets its ACK and no NAK.
+            self.responder.fail_receive(Failure::Window(denial), host);
+            self.enter_error(host);
+            return Ok(());
+        }
         host.complete(self.received(packet, Work::Receive, end, trailer));
         Ok(())
     }

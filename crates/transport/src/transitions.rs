@@ -50,6 +50,8 @@ fn fields(kind: Kind, from: State, to: State) -> Option<(Field, Field)> {
     let running = Field::CUR_STATE | entry | when(responds, Field::MIN_RNR_TIMER);
 
     Some(match (from, to) {
+        // As in Linux's `qp_state_table`.
+        (Reset, Error) => return None,
         (_, Reset | Error) => (none, none),
         (Reset, Init) => (identity, none),
         (Init, Init) => (none, identity),
@@ -83,13 +85,11 @@ pub(crate) fn check(kind: Kind, from: State, changes: &Changes) -> Result<State,
         return Err(ModifyError::Unexpected(from, to, unexpected));
     }
     let above = |value: Option<u8>, limit: u8| value.is_some_and(|value| value > limit);
+    // Linux checks neither the retry counts nor the RNR timer, and programs pass larger values.
     let out_of_range = [
         (Field::PORT, changes.port.is_some_and(|port| port != 1)),
         (Field::PKEY_INDEX, changes.pkey_index.is_some_and(|index| index != 0)),
         (Field::TIMEOUT, above(changes.timeout, 31)),
-        (Field::MIN_RNR_TIMER, above(changes.rnr_timer, 31)),
-        (Field::RETRY_CNT, above(changes.retries, 7)),
-        (Field::RNR_RETRY, above(changes.rnr_retries, 7)),
         (Field::MAX_QP_RD_ATOMIC, above(changes.reads_out, limits::READS)),
         (Field::MAX_DEST_RD_ATOMIC, above(changes.reads_in, limits::READS)),
     ];

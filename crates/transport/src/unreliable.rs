@@ -30,11 +30,12 @@ impl Qp {
         self.responder.incoming = Incoming::Nothing;
         match refusal {
             Refusal::NoReceive => return Err(Discard::NoReceive),
-            // A bad receive is the program's own fault, and it is told.
-            Refusal::Fatal(failure @ (Failure::ReceiveTooShort | Failure::LocalMemory(_))) => {
+            // A receive that names bad memory is the program's own fault, and it is told.
+            Refusal::Fatal(failure @ Failure::LocalMemory(_)) => {
                 self.responder.fail_receive(failure, host);
                 self.enter_error(host);
             }
+            // Responder class D, which includes a message that is too long for its receive.
             Refusal::Fatal(_) => {}
         }
         Err(Discard::Refused)
@@ -56,8 +57,7 @@ impl Qp {
         self.hold_receive(packet, host).map_err(|_| Discard::NoReceive)?;
         let (receive, length) = (&self.responder.receive, Grh::LEN + packet.payload.len());
         if length as u64 > receive.length {
-            // Anyone can send a long datagram, so this must not stop the QP.
-            self.responder.fail_receive(Failure::ReceiveTooShort, host);
+            // Responder class D: anyone can send a long datagram, so the receive waits for the next.
             return Err(Discard::Refused);
         }
         let buffer = receive.buffer();

@@ -49,6 +49,7 @@ mod perftest;
 mod pingpong;
 mod pyverbs;
 mod rds;
+mod rules;
 mod security;
 mod strikes;
 mod support;

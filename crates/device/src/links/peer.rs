@@ -26,7 +26,7 @@ pub(crate) const RING_PASSES: usize = ring::FRAMES / PASS_FRAMES + ring::CAPACIT
 const REST: u32 = 24;
 /// A peer that leaves frames untouched for this long has stopped polling.
 const NUDGE: Duration = Duration::from_micros(15);
-/// After this long it is not running at all, and datagrams stop waiting for it.
+/// After this long it is not running at all, and UC and UD stop waiting for it.
 const STALL: Duration = Duration::from_millis(500);
 
 /// What became of a packet, as far as the link cares.

@@ -211,7 +211,16 @@ impl Shm {
         fill: impl Fill,
     ) -> Result<(), Unsent> {
         let Some(position) = self.position(slot) else { return self.send_unlinked(slot) };
-        self.peers[position].push(frame, flags, fill, &mut self.calling)?;
+        let peer = &mut self.peers[position];
+        match peer.push(frame, flags, fill, &mut self.calling) {
+            // Nothing holds an unreliable sender up on a network, so a stopped receiver must not.
+            Err(Unsent::Blocked) if peer.stalled && frame.header.service == Service::Uc => {
+                peer.full = false;
+                self.counters.dropped(Discard::Undeliverable);
+                return Ok(());
+            }
+            pushed => pushed?,
+        }
         self.counters.add(Traffic::ShmPacketsSent, frame.mtu.packets(frame.length as u32).into());
         self.counters.add(Traffic::ShmBytesSent, frame.length as u64);
         Ok(())

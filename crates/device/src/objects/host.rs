@@ -96,7 +96,7 @@ impl Host for QpHost<'_> {
 
     fn invalidate(&mut self, domain: Domain, key: Rkey) -> Result<(), Denial> {
         self.resources.grants_stale = true;
-        self.resources.keys.invalidate(domain, key)
+        self.resources.keys.invalidate(domain, self.ties.number, key)
     }
 
     fn shared_domain(&self, srq: u32) -> Option<Domain> {

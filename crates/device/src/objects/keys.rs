@@ -12,6 +12,10 @@ use crate::{Error, Limits};
 /// A freed position rests until this many others have been freed after it.
 const REST: usize = 256;
 
+/// The key of eight zero bytes at address 0, which any QP may read. ConnectX adapters have such a
+/// key, and UCX fences its puts with a READ through this one.
+const FLUSH_KEY: u32 = 0xFF;
+
 /// How a window is bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WindowKind {
@@ -46,6 +50,8 @@ pub(crate) struct Keys {
     /// The bytes that an adapter would have pinned.
     locked: u64,
     random: fastrand::Rng,
+    /// The memory under [`FLUSH_KEY`].
+    zeros: Region,
 }
 
 impl Default for Keys {
@@ -57,6 +63,7 @@ impl Default for Keys {
             mask: random.u32(..),
             locked: 0,
             random,
+            zeros: Region::allocate(8).unwrap_or_default(),
         }
     }
 }
@@ -103,7 +110,9 @@ impl Keys {
     #[inline(always)]
     pub fn resolve(&self, place: Place, qp: Qpn) -> Result<(&Region, u64), Denial> {
         let entry = self.entries.get(self.position(place.key)).and_then(Option::as_ref);
-        let entry = entry.filter(|entry| entry.key == place.key).ok_or(Denial::Key)?;
+        let Some(entry) = entry.filter(|entry| entry.key == place.key) else {
+            return self.resolve_flush_key(place.key, place.address, place.length, place.access);
+        };
         if let Role::Window { region, qp: bound_to, .. } = entry.role {
             if region.is_none() || !place.access.intersects(Access::REMOTE) {
                 return Err(Denial::Key);
@@ -128,8 +137,30 @@ impl Keys {
         if inside || place.length == 0 { Ok((&entry.memory, offset)) } else { Err(Denial::Range) }
     }
 
+    #[cold]
+    fn resolve_flush_key(
+        &self,
+        key: u32,
+        address: u64,
+        length: u32,
+        access: Access,
+    ) -> Result<(&Region, u64), Denial> {
+        if key != FLUSH_KEY {
+            Err(Denial::Key)
+        } else if !Access::REMOTE_READ.contains(access) {
+            Err(Denial::Rights)
+        } else if address.saturating_add(length.into()) > self.zeros.length() {
+            Err(Denial::Range)
+        } else {
+            Ok((&self.zeros, address))
+        }
+    }
+
     /// The first address and the length that a key covers.
     pub fn extent(&self, key: u32) -> Option<(u64, u64)> {
+        if key == FLUSH_KEY {
+            return Some((0, self.zeros.length()));
+        }
         let entry = self.entries.get(self.position(key))?.as_ref().filter(|it| it.key == key)?;
         Some((entry.start, entry.memory.length()))
     }
@@ -185,7 +216,7 @@ impl Keys {
             }
         };
         let masked = (position as u32 ^ self.mask) % limits::KEYS;
-        // Programs use 0 and all ones for "no key".
+        // Programs use 0 and all ones for "no key". This leaves out `FLUSH_KEY` too.
         let key = self.random.u32(1..15) << 28 | masked << 8 | self.random.u32(..256);
         let entry =
             self.entries[position].insert(Entry { key, domain, access, start, memory, role });
@@ -278,8 +309,8 @@ impl Keys {
     }
 
     fn unbind(&mut self, key: u32) {
-        if let Some(Entry { role: Role::Window { region, .. }, memory, .. }) = self.named(key) {
-            *memory = Region::default();
+        if let Some(Entry { role: Role::Window { region, qp, .. }, memory, .. }) = self.named(key) {
+            (*memory, *qp) = (Region::default(), None);
             if let Some(region) = region.take() {
                 self.count_window(region, false);
             }
@@ -330,10 +361,13 @@ impl Keys {
         Ok(())
     }
 
-    pub fn invalidate(&mut self, domain: Domain, key: Rkey) -> Result<(), Denial> {
+    pub fn invalidate(&mut self, domain: Domain, qp: Qpn, key: Rkey) -> Result<(), Denial> {
         let entry = self.named(key.0).filter(|entry| entry.key == key.0).ok_or(Denial::Key)?;
         match entry.role {
             _ if entry.domain != domain => return Err(Denial::Domain),
+            Role::Window { qp: Some(bound_by), .. } if bound_by != qp => {
+                return Err(Denial::Domain);
+            }
             Role::Window { kind: WindowKind::Qp, .. } => self.unbind(key.0),
             _ => return Err(Denial::Window),
         }

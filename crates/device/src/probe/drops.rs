@@ -99,6 +99,12 @@ fn sighting(
         {
             Sighting::NotEnabled(right.bits())
         }
+        (Discard::Refused, None, Service::Ud { .. }) => {
+            Sighting::NoRoomForGrh(qp.last_receive_room())
+        }
+        _ if unsaid && matches!(header.body, Body::Send(..)) => {
+            Sighting::ShortReceive(qp.last_receive_room())
+        }
         _ if unsaid => Sighting::Memory(resources.trespass(header.dest)?),
         _ => return None,
     })

@@ -96,9 +96,6 @@ impl Witness {
             (_, Some(trespass)) => trespass.in_process(None).to_string(),
             _ if operation.is_none() => {
                 match self.read(qp.number()).filter(refusal).map(|it| it.sighting) {
-                    Some(Sighting::ShortReceive(room)) if qp.kind() == Kind::Ud => format!(
-                        "the datagram and its 40 bytes of GRH are longer than the receive's {room} bytes"
-                    ),
                     Some(Sighting::ShortReceive(room)) => {
                         format!("the message is longer than the receive's {room} bytes")
                     }

@@ -34,6 +34,7 @@ pub(crate) enum Sighting {
         got: u32,
     },
     ShortReceive(u64),
+    NoRoomForGrh(u64),
     NotEnabled(u32),
     /// The memory that the request names.
     Memory(Trespass),
@@ -77,6 +78,9 @@ impl Sighting {
                 )
             }
             Self::ShortReceive(room) => format!("has posted a receive of only {room} bytes"),
+            Self::NoRoomForGrh(room) => format!(
+                "has posted a receive of only {room} bytes, too few for the datagram and its 40 bytes of GRH"
+            ),
             Self::NotEnabled(right) => {
                 format!(
                     "lacks {} in its qp_access_flags",
@@ -96,7 +100,13 @@ impl Sighting {
         use Sighting::*;
         matches!(
             self,
-            Mtu { .. } | ShortReceive(_) | NotEnabled(_) | Memory(_) | Buffer(_) | Refused(_)
+            Mtu { .. }
+                | ShortReceive(_)
+                | NoRoomForGrh(_)
+                | NotEnabled(_)
+                | Memory(_)
+                | Buffer(_)
+                | Refused(_)
         )
     }
 }

@@ -47,6 +47,14 @@ fn lend(address: *mut u8, length: usize, access: Access) -> Result<Region> {
         .ok_or(Error::Invalid("the region wraps around the address space"))
 }
 
+/// An adapter translates whole pages, so `ib_uverbs_reg_mr` demands this of every driver.
+pub fn check_iova(address: *mut u8, iova: u64) -> Result<()> {
+    if !(iova ^ address.addr() as u64).is_multiple_of(rustix::param::page_size() as u64) {
+        return Err(Error::Invalid("the iova and the address have different page offsets"));
+    }
+    Ok(())
+}
+
 pub fn register(
     pd: Handle<Pd>,
     addr: *mut u8,
@@ -73,10 +81,7 @@ pub extern "C" fn ibv_reg_mr_iova2(
 ) -> Handle<Mr> {
     or_null(|| {
         let access = access(flags)?;
-        // An adapter translates whole pages, so `ib_uverbs_reg_mr` demands this of every driver.
-        if !(start ^ address.addr() as u64).is_multiple_of(rustix::param::page_size() as u64) {
-            return Err(Error::Invalid("the iova and the address have different page offsets"));
-        }
+        check_iova(address, start)?;
         register(pd, address, Terms { memory: lend(address, length, access)?, start, access }, None)
     })
 }

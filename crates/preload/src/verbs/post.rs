@@ -5,24 +5,27 @@ use std::ffi::c_int;
 
 use anyverbs_device::{Error, Poster};
 use anyverbs_transport::{
-    Access, Bind, Data, Destination, Kind, Operation, PostError, Remote, Request, SendFlags, Sge,
-    limits,
+    Bind, Data, Destination, Kind, Operation, PostError, Remote, Request, SendFlags, Sge, limits,
 };
 use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
 
-use super::memory::{TYPE_1, TYPE_2};
+use super::memory::{self, TYPE_1, TYPE_2};
 use super::qp::{Qp, call_on};
 use super::{Mw, Srq};
 use crate::abi::*;
 use crate::boundary::{Result, array, status, status_of};
 
 const INLINE: u32 = 1 << 3;
+const IP_CSUM: u32 = 1 << 4;
 const WRITE: u32 = 0;
 const SEND: u32 = 2;
 
 #[inline(always)]
-pub fn flags(bits: u32) -> SendFlags {
-    SendFlags::from_bits_truncate(bits as u8)
+pub fn flags(bits: u32) -> Result<SendFlags> {
+    if bits & IP_CSUM != 0 {
+        return Err(Error::Unsupported("checksum offload"));
+    }
+    Ok(SendFlags::from_bits_truncate(bits as u8))
 }
 
 /// Binds a window of type `kind` under a key whose low byte is that of `key`.
@@ -37,7 +40,7 @@ pub fn bind(mw: &Mw, kind: u32, key: u32, to: &ibv_mw_bind_info) -> Result<Opera
         region: Lkey(to.mr.find().map_or(0, |mr| mr.key)),
         address: to.addr,
         length: to.length,
-        access: Access::from_bits_truncate(to.mw_access_flags),
+        access: memory::access(to.mw_access_flags)?,
     }))
 }
 
@@ -157,7 +160,7 @@ unsafe fn post_as(
             operation,
             data: Data::Registered(sges),
             destination,
-            flags: flags((*wr).send_flags),
+            flags: flags((*wr).send_flags)?,
         };
         // The flag applies to SENDs and WRITEs only, and adapters ignore it elsewhere.
         if (*wr).send_flags & INLINE != 0
@@ -272,7 +275,7 @@ pub extern "C" fn bind_mw(qp: &Qp, mw: &Mw, wanted: &ibv_mw_bind) -> c_int {
             operation: bind(mw, TYPE_1, key, &wanted.bind_info)?,
             data: Data::Registered(&[]),
             destination: Destination::Peer,
-            flags: flags(wanted.send_flags),
+            flags: flags(wanted.send_flags)?,
         };
         qp.device.post_sends(qp.id, |poster| Ok(poster.post(&request)?))?;
         mw.publish(|c| c.rkey = key);

@@ -28,11 +28,10 @@ fn changes(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<Changes> {
     }
     let has = |field: Field| mask & field.bits() != 0;
     let state = |code| State::from_repr(code).ok_or(Error::Unknown("QP state"));
-    let mtu = u8::try_from(given.path_mtu)
-        .ok()
-        .and_then(Mtu::from_code)
-        .ok_or(ModifyError::Value(Field::PATH_MTU));
-    let dest = Some(Qpn::new(given.dest_qp_num)).filter(|qp| qp.get() == given.dest_qp_num);
+    let mtu = || {
+        let code = u8::try_from(given.path_mtu).ok();
+        code.and_then(Mtu::from_code).ok_or(ModifyError::Value(Field::PATH_MTU))
+    };
     Ok(Changes {
         state: (mask & STATE != 0).then(|| state(given.qp_state)).transpose()?,
         assumed_state: has(Field::CUR_STATE).then(|| state(given.cur_qp_state)).transpose()?,
@@ -44,7 +43,7 @@ fn changes(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<Changes> {
         route: has(Field::AV)
             .then(|| address::route(qp.device.port(), &given.ah_attr))
             .transpose()?,
-        mtu: has(Field::PATH_MTU).then_some(mtu).transpose()?,
+        mtu: has(Field::PATH_MTU).then(mtu).transpose()?,
         timeout: has(Field::TIMEOUT).then_some(given.timeout),
         retries: has(Field::RETRY_CNT).then_some(given.retry_cnt),
         rnr_retries: has(Field::RNR_RETRY).then_some(given.rnr_retry),
@@ -53,9 +52,8 @@ fn changes(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<Changes> {
         rnr_timer: has(Field::MIN_RNR_TIMER).then_some(given.min_rnr_timer),
         send_psn: has(Field::SQ_PSN).then_some(Psn::new(given.sq_psn)),
         reads_in: has(Field::MAX_DEST_RD_ATOMIC).then_some(given.max_dest_rd_atomic),
-        dest: has(Field::DEST_QPN)
-            .then_some(dest.ok_or(ModifyError::Value(Field::DEST_QPN)))
-            .transpose()?,
+        // Like a PSN, a QP number is cut to its 24 bits.
+        dest: has(Field::DEST_QPN).then_some(Qpn::new(given.dest_qp_num)),
     })
 }
 

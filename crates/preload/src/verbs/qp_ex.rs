@@ -119,7 +119,7 @@ fn begin(qp: &Qp, operation: Result<Operation>) {
         batch.requests.push(Staged {
             id,
             operation: operation?,
-            flags,
+            flags: flags?,
             data: Held::Sges(0..0),
             datagram: None,
             srq: None,
@@ -183,9 +183,14 @@ pub fn extend(public: &mut PublicQp) {
 }
 
 extern "C" fn flush(qp: &Qp, key: u32, address: u64, length: usize, placement: u8, level: u8) {
+    const PLACEMENT_TYPES: u8 = 3;
+    const WHOLE_REGION: u8 = 1;
+    if placement & !PLACEMENT_TYPES != 0 || level > WHOLE_REGION {
+        return begin(qp, Err(Error::Unsupported("this placement type or selectivity level")));
+    }
     let length =
         u32::try_from(length).map_err(|_| Error::Invalid("the range to flush is too long"));
-    let kind = u32::from(level & 3) << 4 | u32::from(placement & 15);
+    let kind = u32::from(level) << 4 | u32::from(placement);
     begin(qp, length.map(|length| Operation::Flush { remote: remote(key, address), length, kind }));
 }
 

@@ -17,9 +17,8 @@ macro_rules! unsupported {
 unsupported!(ibv_import_device ibv_import_pd ibv_import_mr ibv_import_dm ibv_reg_dmabuf_mr -> *mut c_void = std::ptr::null_mut());
 unsupported!(ibv_unimport_pd ibv_unimport_mr ibv_unimport_dm -> () = ());
 unsupported!(ibv_query_ece ibv_set_ece ibv_resolve_eth_l2_from_gid -> c_int = libc::EOPNOTSUPP);
-unsupported!(ibv_alloc_dmah ibv_alloc_buf ibv_reg_buf_mr ibv_create_comp_cntr -> *mut c_void = std::ptr::null_mut());
-unsupported!(ibv_dm_export_dmabuf_fd ibv_export_buf_dmabuf_fd -> c_int = -1);
-unsupported!(ibv_free_buf -> () = ());
+unsupported!(ibv_alloc_dmah ibv_create_comp_cntr -> *mut c_void = std::ptr::null_mut());
+unsupported!(ibv_dm_export_dmabuf_fd -> c_int = -1);
 unsupported!(ibv_dealloc_dmah _ibv_query_comp_cntr_caps ibv_destroy_comp_cntr ibv_qp_attach_comp_cntr -> c_int = libc::EOPNOTSUPP);
 unsupported!(ibv_set_comp_cntr ibv_inc_comp_cntr ibv_read_comp_cntr -> c_int = libc::EOPNOTSUPP);
 unsupported!(ibv_set_err_comp_cntr ibv_inc_err_comp_cntr ibv_read_err_comp_cntr -> c_int = libc::EOPNOTSUPP);

@@ -22,8 +22,8 @@ fn a_refused_modify_names_the_attribute_and_changes_nothing() {
     assert_eq!((end.qp.state(), end.qp.query()), (State::Init, before));
     end.modify(rtr).unwrap();
     assert_eq!(
-        end.modify(Changes { retries: Some(8), ..rts }),
-        Err(ModifyError::Value(Field::RETRY_CNT))
+        end.modify(Changes { timeout: Some(32), ..rts }),
+        Err(ModifyError::Value(Field::TIMEOUT))
     );
 }
 

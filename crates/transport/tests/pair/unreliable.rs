@@ -55,10 +55,20 @@ fn a_datagram_needs_the_qkey_and_a_receive_with_room() {
     pair.b.post_receive(7, &[sge(0, 47)]);
     assert_eq!(pair.b.take(header(QKEY + 1), &[0; 8]), Err(Discard::WrongQkey));
     assert_eq!(pair.b.take(header(QKEY), &[0; 8]), Err(Discard::Refused));
-    assert_eq!(
-        (pair.b.host.outcomes(), pair.b.qp.state()),
-        (vec![(7, Some(Status::LocalLength))], State::Rts)
-    );
+    assert_eq!((pair.b.host.outcomes(), pair.b.qp.state()), (vec![], State::Rts));
+    assert_eq!(pair.b.take(header(QKEY), &[0; 7]), Ok(()));
+    assert_eq!(pair.b.host.outcomes(), [(7, None)]);
+}
+
+#[test]
+fn uc_drops_a_message_that_is_too_long_and_gives_its_receive_to_the_next() {
+    let mut pair = Pair::new(Kind::Uc);
+    pair.b.post_receive(7, &[sge(0, 3000)]);
+    pair.a.post(1, SEND, &[sge(0, 5000)]);
+    pair.a.post(2, SEND, &[sge(8000, 3000)]);
+    pair.run();
+    assert_eq!((pair.b.host.outcomes(), pair.b.qp.state()), (vec![(7, None)], State::Rts));
+    assert_eq!(pair.a.host.memory[8000..11000], pair.b.host.memory[..3000]);
 }
 
 #[test]
@@ -80,18 +90,14 @@ fn a_failed_datagram_stops_only_the_send_queue_until_it_is_restarted() {
 #[test]
 fn a_bad_receive_stops_an_unreliable_qp() {
     let bad = Sge { key: anyverbs_wire::Lkey(1), ..sge(0, 100) };
-    for (kind, buffer, status) in [
-        (Kind::Uc, sge(0, 7), Status::LocalLength),
-        (Kind::Uc, bad, Status::LocalProtection),
-        (Kind::Ud, bad, Status::LocalProtection),
-    ] {
+    for kind in [Kind::Uc, Kind::Ud] {
         let mut pair = Pair::new(kind);
-        pair.b.post_receive(7, &[buffer]);
+        pair.b.post_receive(7, &[bad]);
         pair.a.post(1, SEND, &[sge(0, 8)]);
         pair.run();
         assert_eq!(
             (pair.b.host.outcomes(), pair.b.qp.state()),
-            (vec![(7, Some(status))], State::Error)
+            (vec![(7, Some(Status::LocalProtection))], State::Error)
         );
     }
 }

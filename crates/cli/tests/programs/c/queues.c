@@ -37,6 +37,7 @@ static void a_queue_holds_millions_of_completions_in_order(void)
 	enum { MANY = 3000000 };
 	cq = MADE(ibv_create_cq(context, MANY, NULL, NULL, 0));
 	struct ibv_qp *qp = new_qp(IBV_QPT_RC);
+	EQUAL(bring_up(qp, attributes_for(end_of(qp, NULL)), IBV_QPS_INIT), 0);
 	move_to(qp, IBV_QPS_ERR);
 	for (int i = 0; i < MANY; i++) post_receive(qp, i, NULL, 0);
 	for (int i = 0; i < MANY; i++) EQUAL(next_on(cq).wr_id, i);
@@ -89,6 +90,7 @@ static void a_channel_fires_once_for_each_arming(void)
 static void a_resize_keeps_completions_in_order(void)
 {
 	struct ibv_qp *qp = new_qp(IBV_QPT_RC);
+	EQUAL(bring_up(qp, attributes_for(end_of(qp, NULL)), IBV_QPS_INIT), 0);
 	move_to(qp, IBV_QPS_ERR);
 	for (int i = 0; i < 20; i++) post_receive(qp, i, NULL, 0);
 	EQUAL(ibv_resize_cq(cq, 19), EINVAL);

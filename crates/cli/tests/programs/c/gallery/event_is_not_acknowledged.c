@@ -13,6 +13,7 @@ int main(void)
 	cq = MADE(ibv_create_cq(context, 256, NULL, channel, 0));
 	a = new_qp(IBV_QPT_RC);
 	EQUAL(ibv_req_notify_cq(cq, 0), 0);
+	EQUAL(bring_up(a, attributes_for(end_of(a, NULL)), IBV_QPS_INIT), 0);
 	move_to(a, IBV_QPS_ERR);
 	post_receive(a, 9, NULL, 0);
 	EQUAL(ibv_get_cq_event(channel, &cq, &(void *){0}), 0);
