@@ -5,7 +5,6 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyverbs_control::inquiry::Cut;
@@ -18,7 +17,7 @@ use anyverbs_sys::board::Board;
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::fork::Generation;
 use anyverbs_sys::lock::{Guard, Lock};
-use anyverbs_sys::spawn;
+use anyverbs_sys::spawn::Background;
 
 use crate::cm::SharedLine;
 use crate::engine::Engine;
@@ -72,7 +71,7 @@ impl Drop for Held<'_> {
 /// One process's membership of a fabric, and all its objects.
 pub struct Device {
     pub(crate) shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    thread: Background,
     board: Arc<Board>,
     pub(crate) fabric: FabricName,
     pub(crate) cm: SharedLine,
@@ -137,12 +136,20 @@ impl Device {
         tally::add(Deed::DevicesOpened, 1);
         exit::remember(&shared);
         let (for_thread, its_board) = (shared.clone(), board.clone());
-        let thread = spawn::thread("anyverbs", move || {
-            its_board.live(slot.0, || progress::run(&for_thread))
-        })?;
+        let to_stop = Arc::downgrade(&shared);
+        let thread = Background::start(
+            "anyverbs",
+            move || its_board.live(slot.0, || progress::run(&for_thread)),
+            move || {
+                if let Some(shared) = to_stop.upgrade() {
+                    shared.closing.store(true, SeqCst);
+                    shared.doorbell.ring();
+                }
+            },
+        )?;
         Ok(Self {
             shared,
-            thread: Some(thread),
+            thread,
             board,
             fabric: config.fabric.clone(),
             cm: SharedLine::default(),
@@ -226,14 +233,10 @@ impl Drop for Device {
     fn drop(&mut self) {
         if self.hold().is_err() {
             // The thread and the shared memory are the parent's, or the interrupted call's.
-            let _ = ManuallyDrop::new((self.shared.clone(), self.thread.take()));
+            let _ = ManuallyDrop::new(self.shared.clone());
             return;
         }
         self.shared.leave();
-        self.shared.closing.store(true, SeqCst);
-        self.shared.doorbell.ring();
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
+        self.thread.stop();
     }
 }

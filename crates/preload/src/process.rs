@@ -1,14 +1,15 @@
 //! What exists once in a process, and anew in each forked child.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyverbs_device::{Config, Device};
-use anyverbs_sys::faults;
 use anyverbs_sys::fork::Generation;
+use anyverbs_sys::{faults, spawn};
 
 use crate::boundary::Result;
+use crate::files::next;
 use crate::object::lock;
 
 /// A value behind a lock. A forked child starts with a default one, and leaves the parent's alone,
@@ -69,15 +70,49 @@ pub fn current_device() -> Option<Arc<Device>> {
     DEVICE.lock().upgrade()
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn _exit(status: c_int) -> ! {
-    anyverbs_device::before_exit();
-    // SAFETY: this is all that libc's function does.
-    unsafe { libc::syscall(libc::SYS_exit_group, status) };
-    unreachable!("the process has ended")
+macro_rules! exit_hooks {
+    ($($name:ident),*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(status: c_int) -> ! {
+            anyverbs_device::before_exit();
+            // SAFETY: the contract is the same.
+            unsafe {
+                next!($name: unsafe extern "C" fn(c_int) -> !)
+                    .map_or_else(|| libc::abort(), |next| next(status))
+            }
+        }
+    )*};
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn _Exit(status: c_int) -> ! {
-    _exit(status)
+exit_hooks!(_exit, _Exit);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+extern "C" fn on_load() {
+    spawn::watch_main_thread();
+}
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_UNLOAD: extern "C" fn() = on_unload;
+
+/// The destructors of other libraries may still use the device. An exit handler that is registered
+/// now, and belongs to no library, runs after all of them.
+extern "C" fn on_unload() {
+    unsafe extern "C" {
+        fn __cxa_atexit(
+            handler: extern "C" fn(*mut c_void),
+            argument: *mut c_void,
+            library: *mut c_void,
+        ) -> c_int;
+    }
+    extern "C" fn stop_threads(_: *mut c_void) {
+        spawn::stop_background_threads();
+    }
+    if spawn::has_threads() {
+        // SAFETY: a preloaded library is never unmapped.
+        unsafe { __cxa_atexit(stop_threads, std::ptr::null_mut(), std::ptr::null_mut()) };
+    }
 }

@@ -3,6 +3,7 @@
 //! A child has none of the parent's threads, and locks may have been held at the fork. So it
 //! never uses what it inherited, and it must not keep the parent's sockets open either.
 
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -46,4 +47,14 @@ extern "C" fn in_child() {
 pub fn is_vfork_child() -> bool {
     let known = PID.load(Relaxed);
     known != 0 && known != std::process::id()
+}
+
+/// Moves a new descriptor off the number of a standard stream that the program has closed. There the
+/// program's output, and our messages, would go into it, and reopening the stream would close it.
+pub fn above_standard_streams<T: AsFd + From<OwnedFd>>(file: T) -> T {
+    const FIRST: i32 = libc::STDERR_FILENO + 1;
+    if file.as_fd().as_raw_fd() >= FIRST {
+        return file;
+    }
+    rustix::io::fcntl_dupfd_cloexec(&file, FIRST).map_or(file, T::from)
 }

@@ -12,7 +12,7 @@ use rustix::net::{
     sockopt,
 };
 
-use crate::fork::Private;
+use crate::fork::{Private, above_standard_streams};
 
 /// The most descriptors in one message.
 const MAX_FDS: usize = 80;
@@ -20,7 +20,9 @@ const MAX_FDS: usize = 80;
 const LONGEST_CONNECT: Duration = Duration::from_secs(3);
 
 fn socket() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    Ok(above_standard_streams(socket))
 }
 
 /// Takes a name in this network namespace, for as long as the socket is open.
@@ -95,7 +97,7 @@ impl Socket {
         let mut fds = Vec::new();
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(rights) = message {
-                fds.extend(rights);
+                fds.extend(rights.map(above_standard_streams));
             }
         }
         match received.bytes {

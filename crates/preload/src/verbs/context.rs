@@ -5,10 +5,12 @@ use std::fs::File;
 use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::AsRawFd;
 use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use anyverbs_device::{Config, Device, Error, Owner, Port, SessionId};
 use anyverbs_sys::events::EventQueue;
+use anyverbs_sys::fork::above_standard_streams;
 
 use super::events::AsyncFd;
 use super::{cq, cq_ex, device_memory, domains, memory, post, qp, query, srq, xrc};
@@ -26,11 +28,12 @@ pub const VECTORS: u32 = 64;
 struct Padded(ibv_device, [u64; 128]);
 
 /// Pointers to devices, and then nulls.
-type DeviceList = [usize; Config::MOST_DEVICES as usize + 1];
+type DeviceList = [*mut Padded; Config::MOST_DEVICES as usize + 1];
 
-/// The address of each listed device. They are never freed, since programs keep them.
-fn devices() -> Result<&'static [usize]> {
-    static DEVICES: OnceLock<Vec<usize>> = OnceLock::new();
+/// The listed devices. They are never freed, since programs keep them, so a leak checker must find
+/// these pointers.
+fn devices() -> Result<&'static [AtomicPtr<Padded>]> {
+    static DEVICES: OnceLock<Vec<AtomicPtr<Padded>>> = OnceLock::new();
     if let Some(devices) = DEVICES.get() {
         return Ok(devices);
     }
@@ -44,7 +47,7 @@ fn devices() -> Result<&'static [usize]> {
             dev_path: c_text(&format!("/sys/class/infiniband_verbs/uverbs{index}")),
             ibdev_path: c_text(&format!("/sys/class/infiniband/{name}")),
         };
-        Box::into_raw(Box::new(Padded(device, [0; 128]))).expose_provenance()
+        AtomicPtr::new(Box::into_raw(Box::new(Padded(device, [0; 128]))))
     };
     let config = Config::from_env()?;
     Ok(DEVICES.get_or_init(|| config.device_names().enumerate().map(make).collect()))
@@ -52,7 +55,7 @@ fn devices() -> Result<&'static [usize]> {
 
 /// The GUID of a listed device.
 fn guid(device: *const ibv_device, port: &Port) -> Result<u64> {
-    let index = devices()?.iter().position(|&listed| listed == device.addr());
+    let index = devices()?.iter().position(|listed| listed.load(Relaxed).addr() == device.addr());
     Ok(port.guid_of(index.ok_or(Error::Unknown("device"))? as u8))
 }
 
@@ -126,7 +129,8 @@ extern "C" fn ibv_get_device_list(
     let devices = attempt(devices);
     count.map(|count| count.write(devices.map_or(0, |devices| devices.len() as c_int)));
     let devices = devices.ok()?;
-    Some(Box::new(std::array::from_fn(|index| devices.get(index).copied().unwrap_or(0))))
+    let listed = |index: usize| devices.get(index).map_or(ptr::null_mut(), |it| it.load(Relaxed));
+    Some(Box::new(std::array::from_fn(listed)))
 }
 
 #[unsafe(no_mangle)]
@@ -152,8 +156,11 @@ extern "C" fn ibv_get_device_guid(device: *const ibv_device) -> u64 {
 /// than this library runs its code on our context, and goes through that table.
 fn stock_table(device: *const ibv_device) -> *mut c_void {
     type Allocate =
-        unsafe extern "C" fn(*const ibv_device, c_int, usize, *const c_void, u32) -> *const usize;
+        unsafe extern "C" fn(*const ibv_device, c_int, usize, *const c_void, u32) -> *mut usize;
     const WORDS: usize = 1024;
+    /// The context that owns the table. It is never freed, so a leak checker must find this pointer.
+    #[used]
+    static OWNER: AtomicPtr<usize> = AtomicPtr::new(ptr::null_mut());
     static TABLE: OnceLock<usize> = OnceLock::new();
     // SAFETY: the function has had this signature since rdma-core 18. It returns zeroed memory of
     // the size asked for, with a context of unknown length at its start, whose end is found by its
@@ -169,11 +176,8 @@ fn stock_table(device: *const ibv_device) -> *mut c_void {
         let Some(allocate) = std::mem::transmute::<*mut c_void, Option<Allocate>>(function) else {
             return 0;
         };
-        let Some(words) =
-            allocate(device, -1, WORDS * 8, ptr::null(), 0).cast::<[usize; WORDS]>().as_ref()
-        else {
-            return 0;
-        };
+        OWNER.store(allocate(device, -1, WORDS * 8, ptr::null(), 0), Relaxed);
+        let Some(words) = OWNER.load(Relaxed).cast::<[usize; WORDS]>().as_ref() else { return 0 };
         let back = (offset_of!(verbs_context, context) - offset_of!(verbs_context, private)) / 8;
         words
             .iter()
@@ -239,7 +243,7 @@ extern "C" fn ibv_open_device(listed: *const ibv_device) -> MaybeContext {
         let own = Own {
             guid: guid(listed, device.port())?,
             port: device.port().clone(),
-            command_file: File::open("/dev/null")?,
+            command_file: above_standard_streams(File::open("/dev/null")?),
             session: PerProcess::new(),
         };
         let handle = Context::create(|_| Ok((tables(listed, own.command_file.as_raw_fd()), own)))?;

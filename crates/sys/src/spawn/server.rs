@@ -1,0 +1,218 @@
+//! Starting a fabric's server as an orphan, so that it is no child of the program.
+//!
+//! An intermediate process starts the server and ends. It shares the program's memory, since copying
+//! a large program's page tables is slow and can fail. So it makes raw system calls only: libc's
+//! state is the program's, and the sanitizers take libc's `clone` for a `fork`.
+
+use std::arch::asm;
+use std::ffi::{CString, c_char, c_int, c_long};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::{io, ptr};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, fcntl_dupfd_cloexec, retry_on_intr};
+use rustix::process::{Pid, Resource, WaitOptions};
+
+/// A server's `RLIMIT_RSS`, by which whoever adopts it tells it from its own children. Linux does not
+/// enforce that limit, keeps it across `exec`, and shows it to every user, also for a zombie.
+const SERVER_RSS_LIMIT: u64 = u64::from_be_bytes(*b"anyverbs");
+
+/// Whether a process with this soft `RLIMIT_RSS` was started by [`detached`].
+pub fn is_server_limit(rss_limit: u64) -> bool {
+    rss_limit == SERVER_RSS_LIMIT
+}
+
+/// What the two new processes need. All descriptors are above the standard streams.
+struct Plan {
+    arguments: Vec<*const c_char>,
+    input: OwnedFd,
+    null: OwnedFd,
+    /// Takes the errno of a failure. Valgrind gives the new processes memory of their own.
+    failure: OwnedFd,
+    rss_limit: [u64; 2],
+}
+
+/// Returns the kernel's result, which is minus the errno for a failure.
+///
+/// # Safety
+/// That of the system call.
+unsafe fn syscall(number: c_long, [a, b, c, d]: [usize; 4]) -> isize {
+    let result;
+    // SAFETY: the caller's promise.
+    unsafe {
+        asm!(
+            "syscall",
+            inlateout("rax") number => result,
+            in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d,
+            out("rcx") _, out("r11") _,
+            options(nostack),
+        );
+    }
+    result
+}
+
+/// Runs `body` in a child that sends no signal when it ends, on the free part of this thread's
+/// stack. Returns as [`syscall`] does, once the child has ended or called `exec`.
+///
+/// # Safety
+/// `body` must leave all memory but its own stack as it is.
+unsafe fn vfork(body: unsafe extern "C" fn(&Plan) -> !, plan: &Plan) -> isize {
+    let result;
+    // SAFETY: the child never leaves this block, and this thread is suspended while it runs.
+    unsafe {
+        asm!(
+            "syscall",
+            "test rax, rax",
+            "jnz 2f",
+            "mov rdi, r12",
+            "call r13",
+            "2:",
+            inlateout("rax") libc::SYS_clone => result,
+            in("rdi") (libc::CLONE_VM | libc::CLONE_VFORK) as usize,
+            in("rsi") 0usize, in("rdx") 0usize, in("r10") 0usize, in("r8") 0usize,
+            in("r12") plan, in("r13") body,
+            out("rcx") _, out("r11") _,
+        );
+    }
+    result
+}
+
+fn address<T>(value: &T) -> usize {
+    ptr::from_ref(value).expose_provenance()
+}
+
+/// Reports `result` if it is a failure, and ends this process. Valgrind would print a report of its
+/// own for `exit` or `kill`, and does not notice a queued SIGKILL.
+unsafe fn end(plan: &Plan, result: isize) -> ! {
+    // The start of a `siginfo_t`, of 128 bytes.
+    static QUEUED: [c_int; 32] = {
+        let mut info = [0; 32];
+        (info[0], info[2]) = (libc::SIGKILL, libc::SI_QUEUE);
+        info
+    };
+    let errno = result.wrapping_neg() as u8;
+    // SAFETY: the kernel only reads what it is given.
+    unsafe {
+        if result < 0 {
+            syscall(libc::SYS_write, [plan.failure.as_raw_fd() as usize, address(&errno), 1, 0]);
+        }
+        let own = syscall(libc::SYS_getpid, [0; 4]) as usize;
+        syscall(libc::SYS_rt_sigqueueinfo, [own, libc::SIGKILL as usize, address(&QUEUED), 0]);
+        loop {
+            syscall(libc::SYS_exit, [0; 4]);
+        }
+    }
+}
+
+unsafe extern "C" fn run_intermediate(plan: &Plan) -> ! {
+    // SAFETY: these calls write no memory, and change only the new process.
+    unsafe {
+        let limit = address(&plan.rss_limit);
+        syscall(libc::SYS_prlimit64, [0, libc::RLIMIT_RSS as usize, limit, 0]);
+        let server = vfork(run_server, plan);
+        if server > 0 {
+            // Only an `exec` that has failed leaves a child of this kind, which is about to end.
+            syscall(libc::SYS_wait4, [server as usize, 0, libc::__WCLONE as u32 as usize, 0]);
+        }
+        end(plan, server)
+    }
+}
+
+unsafe extern "C" fn run_server(plan: &Plan) -> ! {
+    // The kernel's default action, an empty signal set, and an empty environment.
+    static ZEROS: [usize; 4] = [0; 4];
+    let zeros = address(&ZEROS);
+    // SAFETY: these calls write no memory, and change only the new process.
+    unsafe {
+        syscall(libc::SYS_setsid, [0; 4]);
+        for (from, to) in [(&plan.input, 0), (&plan.null, 1), (&plan.null, 2)] {
+            syscall(libc::SYS_dup2, [from.as_raw_fd() as usize, to, 0, 0]);
+        }
+        for signal in (1..=64).filter(|&it| it != libc::SIGKILL && it != libc::SIGSTOP) {
+            syscall(libc::SYS_rt_sigaction, [signal as usize, zeros, 0, 8]);
+        }
+        syscall(libc::SYS_rt_sigprocmask, [libc::SIG_SETMASK as usize, zeros, 0, 8]);
+        let arguments = plan.arguments.as_ptr();
+        let program = (*arguments).expose_provenance();
+        end(plan, syscall(libc::SYS_execve, [program, arguments.expose_provenance(), zeros, 0]))
+    }
+}
+
+/// Starts `command` in a session of its own, with `input` as its standard input, no output and no
+/// environment. No SIGCHLD arrives, and it is our child only if this process adopts orphans.
+pub fn detached(command: &[CString], input: BorrowedFd<'_>) -> io::Result<()> {
+    let (failures, failure) = io::pipe()?;
+    rustix::io::ioctl_fionbio(&failures, true)?;
+    let failures = fcntl_dupfd_cloexec(OwnedFd::from(failures), 3)?;
+    let null = || rustix::fs::open(c"/dev/null", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
+    let most = rustix::process::getrlimit(Resource::Rss).maximum.unwrap_or(u64::MAX);
+    let plan = Plan {
+        arguments: command.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect(),
+        input: fcntl_dupfd_cloexec(input, 3)?,
+        failure: fcntl_dupfd_cloexec(OwnedFd::from(failure), 3)?,
+        null: fcntl_dupfd_cloexec(null()?, 3)?,
+        rss_limit: [SERVER_RSS_LIMIT, most],
+    };
+    // SAFETY: no handler of the program's can run in the child, which writes only to its stack.
+    let child = super::without_signals(|| unsafe { vfork(run_intermediate, &plan) });
+    if child < 0 {
+        return Err(io::Error::from_raw_os_error(-child as i32));
+    }
+    let without_exit_signal = WaitOptions::from_bits_retain(libc::__WCLONE as u32);
+    // This fails only if another thread has waited with `__WALL`, and got there first.
+    let _ = retry_on_intr(|| {
+        rustix::process::waitpid(Pid::from_raw(child as i32), without_exit_signal)
+    });
+    let mut errno = [0];
+    match rustix::io::read(&failures, &mut errno) {
+        Ok(0) | Err(Errno::AGAIN) => Ok(()),
+        Ok(_) => Err(io::Error::from_raw_os_error(errno[0].into())),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Closes what a process that was started by [`detached`] inherited beyond its standard streams.
+///
+/// # Safety
+/// The process must not own any such descriptor yet.
+pub unsafe fn close_inherited() {
+    let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<c_int> =
+        names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|&fd| fd > 2) {
+        // SAFETY: the caller owns none of them.
+        unsafe { libc::close(fd) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::fd::AsFd;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_server_gets_its_input_default_signals_and_the_mark() -> io::Result<()> {
+        let (mut ours, input) = UnixStream::pair()?;
+        let script = c"exec /bin/grep -hE '^(SigBlk|SigIgn|Max resident)' /proc/$$/status /proc/$$/limits >&0";
+        detached(&[c"/bin/sh".into(), c"-c".into(), script.into()], input.as_fd())?;
+        drop(input);
+        let mut facts = String::new();
+        ours.read_to_string(&mut facts)?;
+        assert_eq!(facts.matches("\t0000000000000000\n").count(), 2, "{facts}");
+        assert!(facts.contains(&SERVER_RSS_LIMIT.to_string()), "{facts}");
+        Ok(())
+    }
+
+    #[test]
+    fn a_failed_exec_gives_its_errno() -> io::Result<()> {
+        let (_, input) = UnixStream::pair()?;
+        for (program, errno) in [(c"/nonexistent", libc::ENOENT), (c"/dev/null", libc::EACCES)] {
+            let error = detached(&[program.into()], input.as_fd()).unwrap_err();
+            assert_eq!(error.raw_os_error(), Some(errno));
+        }
+        Ok(())
+    }
+}
