@@ -11,12 +11,14 @@ use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, getrlimit};
 
 use crate::fd_set::FdSet;
-use crate::fork::Generation;
+use crate::fork::{Generation, above_standard_streams};
 
 /// Programs that choose a number mostly choose one below this.
 const FLOOR: u64 = 512;
 
 static NUMBERS: FdSet = FdSet::new();
+/// Those of them that a forked child keeps.
+static INHERITED: FdSet = FdSet::new();
 static USES_HIGH_NUMBERS: AtomicBool = AtomicBool::new(false);
 /// Every move so far, as the old number and the new one, and then zeros.
 static MOVES: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; _];
@@ -59,6 +61,11 @@ impl Private {
         Self { state: pack(seen as u32, fd).into(), listed: NUMBERS.insert(fd) }
     }
 
+    /// Lets forked children keep it after all.
+    pub fn share_with_children(&self) {
+        INHERITED.insert(self.number());
+    }
+
     #[inline]
     fn number(&self) -> RawFd {
         let (mut seen, mut fd) = unpack(self.state.load(SeqCst));
@@ -82,13 +89,14 @@ impl From<OwnedFd> for Private {
     fn from(fd: OwnedFd) -> Self {
         let floor = floor();
         let higher = (fd.as_raw_fd() < floor).then(|| fcntl_dupfd_cloexec(&fd, floor));
-        Self::list(higher.and_then(Result::ok).unwrap_or(fd))
+        Self::list(higher.and_then(Result::ok).unwrap_or_else(|| above_standard_streams(fd)))
     }
 }
 
 impl Drop for Private {
     fn drop(&mut self) {
         let fd = self.number();
+        INHERITED.remove(fd);
         // Otherwise another thread is moving it right now, and the number is that thread's.
         if NUMBERS.remove(fd) || !self.listed {
             // SAFETY: it is open, and nothing else owns it. The hook on `close` is not to take a
@@ -142,6 +150,9 @@ pub unsafe fn vacate(fd: RawFd) -> io::Result<OwnedFd> {
             NUMBERS.remove(new.as_raw_fd());
             return Err(Errno::BUSY);
         }
+        if INHERITED.remove(fd) {
+            INHERITED.insert(new.as_raw_fd());
+        }
         Ok(new.into_raw_fd())
     };
     relocate().inspect_err(|_| _ = NUMBERS.insert(fd))?;
@@ -153,7 +164,7 @@ pub unsafe fn vacate(fd: RawFd) -> io::Result<OwnedFd> {
 /// its owner's `close` hits nothing else.
 pub(crate) fn disown() {
     let Ok(inert) = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC) else { return };
-    for fd in numbers() {
+    for fd in numbers().filter(|&fd| !INHERITED.contains(fd)) {
         // SAFETY: the descriptor is owned by a `Private`, and remains open.
         let mut owned = std::mem::ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(fd) });
         // It fails only for a number beyond a limit that the program has lowered since.

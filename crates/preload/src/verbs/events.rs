@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use anyverbs_device::{AsyncEvent, Error, EventKind, Notifier};
 use anyverbs_sys::events::EventQueue;
+use anyverbs_sys::fork::Generation;
 use zerocopy::IntoBytes;
 
 use super::qp::Qp;
@@ -32,7 +33,8 @@ impl EventFile {
             Self::Completions(queue) => queue.as_fd(),
             Self::Async(queue) => queue.as_fd(),
         };
-        let copy = rustix::io::fcntl_dupfd_cloexec(own, 0).map_err(std::io::Error::from)?;
+        // The number of a closed standard stream would let the program's output into it.
+        let copy = rustix::io::fcntl_dupfd_cloexec(own, 3).map_err(std::io::Error::from)?;
         Descriptor::open(Kind::Events, self.clone(), copy, libc::O_CLOEXEC)
     }
 
@@ -86,6 +88,7 @@ pub struct OwnChannel {
     descriptor: Descriptor,
     /// Keeps the file's reference to the notifier when the program closes the descriptor.
     _file: Arc<EventFile>,
+    pub made_in: Generation,
 }
 
 impl Deref for OwnChannel {
@@ -112,7 +115,8 @@ extern "C" fn ibv_create_comp_channel(context: MaybeContext) -> Handle<Channel> 
         let file = Arc::new(EventFile::Completions(notifier.clone()));
         let descriptor = file.open()?;
         let public = ibv_comp_channel { context, fd: descriptor.fd, refcnt: 0 };
-        Channel::create(|_| Ok((public, OwnChannel { notifier, descriptor, _file: file })))
+        let made_in = Generation::current();
+        Channel::create(|_| Ok((public, OwnChannel { notifier, descriptor, _file: file, made_in })))
     })
 }
 
