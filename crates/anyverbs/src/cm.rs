@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyverbs_control::cm::{Action, News};
 use anyverbs_device::CmChannel;
-use anyverbs_mad::{EventKind, Id, IdOption, Params, PortSpace, QpType, RejectReason, Timeout};
+use anyverbs_mad::{
+    EventKind, Id, IdOption, Params, PortSpace, QpType, Refused, RejectReason, Timeout,
+};
 use anyverbs_transport::{self as transport, Changes, State};
 
 use crate::wait::{Mode, block_on};
@@ -153,7 +155,15 @@ impl Listener {
     /// Listens on an address of this host or a wildcard. Port 0 picks a free one.
     pub fn bind(device: &Device, address: SocketAddr) -> Result<Self> {
         let handle = Handle::new(device)?;
-        handle.channel.bind(handle.id, address).map_err(Error::new)?;
+        handle.channel.bind(handle.id, address).map_err(|mut error| {
+            // Linux's connection manager has another errno for a clash with a wildcard than sockets do.
+            if let anyverbs_device::Error::Cm(refusal) = &mut error
+                && refusal.errno == Refused::PortInUse.errno()
+            {
+                refusal.errno = Refused::AddressInUse.errno();
+            }
+            Error::new(error)
+        })?;
         handle.act(Action::Listen(0))?;
         Ok(Self { address: handle.addresses()?[0], handle })
     }

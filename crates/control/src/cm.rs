@@ -43,8 +43,8 @@ pub enum Action {
     Destroy,
     /// Gives it an address of this host, or a wildcard.
     Bind(SocketAddr),
-    /// Gives it a source, a destination and the MTU between them.
-    Resolve(SocketAddr, SocketAddr, Mtu),
+    /// Gives it a source and a destination: at once, or when the next hop has answered.
+    Resolve(Resolution, Option<Unresolved>),
     /// Queues the news that its destination has no route, with an errno.
     Unresolvable(i32),
     /// Gives it a path.
@@ -67,6 +67,45 @@ pub enum Action {
     Migrate(ChannelId),
     /// Makes it a member of a group, whose event carries the token.
     Join(IpAddr, u64),
+    /// Gives it a port of a space, on the wildcard of `AF_IB`.
+    BindAfIb(PortSpace, u16),
+    /// Queues an event that the program has made.
+    Write(UserEvent),
+}
+
+/// The result of a route lookup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resolution {
+    /// The address to leave from.
+    pub source: SocketAddr,
+    /// The peer.
+    pub dest: SocketAddr,
+    /// The MTU between them.
+    pub mtu: Mtu,
+    /// The route's hop limit.
+    pub hop_limit: u8,
+}
+
+/// A next hop whose link-layer address has been asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unresolved {
+    /// Its address and interface.
+    pub next_hop: NetAddress,
+    /// How long it may take to answer.
+    pub timeout_ms: u32,
+    /// What an unbound id is bound to meanwhile, and stays bound to if no answer comes.
+    pub binding: SocketAddr,
+}
+
+/// An event of `rdma_write_cm_event`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UserEvent {
+    /// Its number in `enum rdma_cm_event_type`.
+    pub code: u32,
+    /// Its status.
+    pub status: i32,
+    /// Its argument.
+    pub argument: u64,
 }
 
 /// What happened to an id.
@@ -74,10 +113,12 @@ pub enum Action {
 pub enum News {
     /// The protocol's own events.
     Cm(EventKind),
-    /// Its destination has no route, for this errno.
+    /// Its destination has no route or does not answer, for this errno.
     AddressError(i32),
     /// It has joined a group, as the membership with this number.
     Joined(IpAddr, u32),
+    /// The program has written this itself.
+    User(UserEvent),
 }
 
 /// An event.

@@ -5,12 +5,16 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use anyverbs_control::NetAddress;
-use anyverbs_control::cm::{Action, Answer, ChannelId, Event, News, Refusal, Reply, Request, View};
-use anyverbs_mad::{Cm, EventKind, Id, QpState, QpType, Refused};
+use anyverbs_control::cm::{
+    Action, Answer, ChannelId, Event, News, Refusal, Reply, Request, Resolution, View,
+};
+use anyverbs_mad::{Cm, EventKind, Id, IdOption, QpState, QpType, Refused};
 use anyverbs_sys::events::{EventQueue, Lingering};
 use anyverbs_transport::limits;
 use rustix::io::Errno;
 use slab::Slab;
+
+use crate::neighbours::AddressQueries;
 
 struct Channel {
     client: usize,
@@ -46,6 +50,7 @@ pub(crate) struct Service {
     /// The ids that programs have been given.
     tags: HashMap<Id, Tag>,
     memberships: Slab<(Id, Tag)>,
+    queries: AddressQueries,
     lingering: Lingering,
 }
 
@@ -65,6 +70,12 @@ fn concerns(event: &Event, id: Id) -> bool {
         || matches!(event.news, News::Cm(EventKind::ConnectRequest { listener, .. }) if listener == id)
 }
 
+fn resolve(cm: &mut Cm, id: Id, resolution: Resolution) -> Result<(), Refused> {
+    let Resolution { source, dest, mtu, hop_limit } = resolution;
+    cm.resolve_address(id, source, dest, mtu)?;
+    cm.set_option(id, IdOption::HopLimit(hop_limit))
+}
+
 impl Service {
     pub fn new() -> Self {
         let random = anyverbs_sys::random;
@@ -75,7 +86,29 @@ impl Service {
             channels: Slab::new(),
             tags: HashMap::new(),
             memberships: Slab::new(),
+            queries: AddressQueries::default(),
             lingering: Lingering::default(),
+        }
+    }
+
+    pub fn poll_timeout(&self) -> Option<Duration> {
+        [self.cm.poll_timeout(), self.queries.poll_timeout()].into_iter().flatten().min()
+    }
+
+    pub fn handle_timeout(&mut self, now: Duration) {
+        self.cm.handle_timeout(now);
+        for (id, resolution) in self.queries.finish(now) {
+            let ended = self.cm.end_address_query(id);
+            let errno =
+                match resolution.map(|it| ended.and_then(|()| resolve(&mut self.cm, id, it))) {
+                    Some(Ok(())) => continue,
+                    Some(Err(refused)) => refused.errno(),
+                    None => Errno::TIMEDOUT.raw_os_error(),
+                };
+            if let Ok(info) = self.cm.query(id) {
+                let event = Event { id, token: 0, news: News::AddressError(errno) };
+                self.channels[info.owner as usize].events.push(event);
+            }
         }
     }
 
@@ -179,9 +212,10 @@ impl Service {
         keys.into_iter().for_each(|key| drop(self.close(now, key)));
     }
 
-    /// Drops an id's memberships, and takes its tag.
+    /// Drops an id's memberships and its address query, and takes its tag.
     fn forget(&mut self, id: Id) -> Tag {
         self.memberships.retain(|_, (member, _)| *member != id);
+        self.queries.cancel(id);
         self.tags.remove(&id).unwrap_or_default()
     }
 
@@ -261,8 +295,18 @@ impl Service {
                 channel.events.push(Event { id, token: 0, news: News::AddressError(errno) });
                 Ok(())
             }
+            // librdmacm has no place for an id's events before it has accepted.
+            Action::Write(_) if self.tags[&id].token == 0 => Err(Refused::WrongState),
+            Action::Write(event) => {
+                channel.events.push(Event { id, token: 0, news: News::User(event) });
+                Ok(())
+            }
             Action::Bind(address) => cm.bind(id, address),
-            Action::Resolve(source, dest, mtu) => cm.resolve_address(id, source, dest, mtu),
+            Action::BindAfIb(space, port) => cm.bind_af_ib(id, space, port),
+            Action::Resolve(resolution, None) => resolve(cm, id, resolution),
+            Action::Resolve(resolution, Some(wait)) => cm
+                .begin_address_query(id, wait.binding)
+                .map(|()| self.queries.add(now, id, resolution, &wait)),
             Action::ResolveRoute => cm.resolve_route(id),
             Action::Listen(backlog) => {
                 cm.listen(id, backlog, channel.network.iter().map(|address| address.ip).collect())

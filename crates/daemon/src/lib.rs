@@ -13,6 +13,7 @@ mod cm;
 mod latecomers;
 mod management;
 mod members;
+mod neighbours;
 mod ports;
 mod qp1;
 mod server;

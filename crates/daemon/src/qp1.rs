@@ -32,7 +32,7 @@ pub(crate) struct Qp1 {
     inbox: Option<Inbox>,
     psn: Psn,
     local: Option<(Duration, HashSet<IpAddr>)>,
-    unreachable: HashMap<IpAddr, Duration>,
+    unreachable: HashMap<IpAddr, (Duration, SendStatus)>,
     pub captures: Captures,
     pub latecomers: Latecomers,
     pub cuts: Vec<Cut>,
@@ -109,10 +109,10 @@ impl Qp1 {
         let group =
             ports.iter().map(|(_, group)| group).find(|group| group.address.ip == local.ip());
         let reported =
-            self.unreachable.remove(&remote.ip()).is_some_and(|at| now < at + REMEMBERED);
-        let Some(group) = group.filter(|_| !reported) else {
+            self.unreachable.remove(&remote.ip()).filter(|(at, _)| now < *at + REMEMBERED);
+        let Some(group) = group.filter(|_| reported.is_none()) else {
             self.counters.dropped(Discard::Undeliverable);
-            return SendStatus::Unreachable;
+            return reported.map_or(SendStatus::Unreachable, |(_, status)| status);
         };
         let service = Service::Ud { qkey: QP1_QKEY, source: Qpn::GENERAL_SERVICES };
         let header =
@@ -144,9 +144,13 @@ impl Qp1 {
 
     /// Takes what has come for QP1 on one address, and the network's reports on what we sent.
     pub fn receive(&mut self, now: Duration, cm: &mut Cm, group: &Group) {
-        self.unreachable.retain(|_, at| now < *at + REMEMBERED);
+        self.unreachable.retain(|_, (at, _)| now < *at + REMEMBERED);
         let reports = std::iter::from_fn(|| udp::take_error(group.sender.as_fd()));
-        self.unreachable.extend(reports.take(TURN).map(|ip| (ip, now)));
+        for (ip, errno) in reports.take(TURN) {
+            let closed = errno == rustix::io::Errno::CONNREFUSED.raw_os_error();
+            let status = if closed { SendStatus::PortClosed } else { SendStatus::Unreachable };
+            self.unreachable.insert(ip, (now, status));
+        }
         let mut inbox = self.inbox.take().unwrap_or_default();
         for _ in 0..TURN {
             let Some(batch) = inbox.receive(group.own().as_fd()) else { break };

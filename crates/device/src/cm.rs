@@ -1,16 +1,16 @@
-//! This process's side of the connection manager: its calls to the daemon, and the route lookup.
+//! This process's side of the connection manager: its calls to the daemon.
 
 use std::collections::hash_map::{Entry, HashMap};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyverbs_control::cm::{Action, Answer, ChannelId, Event, Request, View};
-use anyverbs_control::{Connection, ToClient, ToDaemon};
+use anyverbs_control::cm::{Action, Answer, ChannelId, Event, Request, Unresolved, View};
+use anyverbs_control::{Connection, NetAddress, ToClient, ToDaemon};
 use anyverbs_mad::{Id, IdOption, PortSpace, QpAttributes, QpType, RemoteAccess};
 use anyverbs_transport::{Access, Changes, State};
-use anyverbs_wire::{Mtu, UDP_PORT};
+use rustix::thread::CapabilitySet;
 
 use crate::{Device, Error, Path, Port, Verb};
 
@@ -153,7 +153,7 @@ impl CmChannel {
     /// Acts on an id. [`Answer::Number`] and [`Answer::Ended`] say what is returned.
     pub fn act(&self, id: Id, action: Action) -> Result<u32, Error> {
         let verb = match action {
-            Action::Bind(_) => Some(Verb::RdmaBindAddr),
+            Action::Bind(_) | Action::BindAfIb(..) => Some(Verb::RdmaBindAddr),
             Action::Resolve(..) => Some(Verb::RdmaResolveAddr),
             Action::ResolveRoute => Some(Verb::RdmaResolveRoute),
             Action::Listen(_) => Some(Verb::RdmaListen),
@@ -217,10 +217,15 @@ impl CmChannel {
             .ok_or(Error::Unknown("connection manager id"))
     }
 
-    fn check_local(&self, ip: IpAddr) -> Result<(), Error> {
-        let own = self.port().address().is_none_or(|own| own == ip.to_canonical());
-        if ip.is_unspecified() || (own && self.port().is_local(ip.into())) {
-            Ok(())
+    fn check_local(&self, address: SocketAddr) -> Result<(), Error> {
+        let ip = address.ip();
+        let own = match self.port().address() {
+            Some(own) => [own, Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]
+                .contains(&ip.to_canonical()),
+            None => self.port().is_local(ip.into()),
+        };
+        if own || ip.is_unspecified() {
+            check_port(address.port())
         } else {
             Err(Error::NotLocal(ip))
         }
@@ -228,27 +233,54 @@ impl CmChannel {
 
     /// Gives an id an address of this host, or a wildcard.
     pub fn bind(&self, id: Id, address: SocketAddr) -> Result<(), Error> {
-        self.check_local(address.ip())?;
+        self.check_local(address)?;
         self.act(id, Action::Bind(address)).map(drop)
     }
 
-    /// Finds the way from an id to `dest`. The outer error is the call's. The inner one says that
-    /// there is no way, and has not become an event yet.
+    /// Gives an id a port on the wildcard of `AF_IB`.
+    pub fn bind_af_ib(&self, id: Id, space: PortSpace, port: u16) -> Result<(), Error> {
+        check_port(port)?;
+        self.act(id, Action::BindAfIb(space, port)).map(drop)
+    }
+
+    /// Finds the way from an id to `dest`, whether or not its next hop has answered yet. The outer
+    /// error is the call's. The inner one says that there is no way, and has not become an event.
     pub fn resolve(
         &self,
         id: Id,
         source: Option<SocketAddr>,
         dest: SocketAddr,
     ) -> Result<Result<(), Error>, Error> {
-        let source = self.view(id)?.info.source.or(source);
-        let given = source.map(|source| source.ip()).filter(|ip| !ip.is_unspecified());
-        given.into_iter().try_for_each(|ip| self.check_local(ip))?;
-        let (ip, mtu) = match way(self.port(), given, dest.ip()) {
-            Ok(way) => way,
+        self.resolve_within(id, source, dest, None)
+    }
+
+    /// The same. With a timeout, the event comes only when the next hop has answered, or has not
+    /// within that many milliseconds.
+    pub fn resolve_within(
+        &self,
+        id: Id,
+        source: Option<SocketAddr>,
+        dest: SocketAddr,
+        timeout_ms: Option<u32>,
+    ) -> Result<Result<(), Error>, Error> {
+        let bound = self.view(id)?.info.source;
+        if let (None, Some(source)) = (bound, source) {
+            self.check_local(source)?;
+        }
+        let wildcard = if dest.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
+        let binding = bound.or(source).unwrap_or((wildcard, 0).into());
+        let given = self.port().address().or(Some(binding.ip()).filter(|ip| !ip.is_unspecified()));
+        let (mut resolution, next_hop) = match self.port().resolve_ip(given, dest) {
+            Ok(found) => found,
             Err(error) => return Ok(Err(error)),
         };
-        let source = SocketAddr::new(ip, source.map_or(0, |source| source.port()));
-        self.act(id, Action::Resolve(source, dest, mtu)).map(|_| Ok(()))
+        resolution.source.set_port(binding.port());
+        let unresolved = next_hop.zip(timeout_ms).map(|(next_hop, timeout_ms)| Unresolved {
+            next_hop: NetAddress { ip: next_hop.ip, interface: next_hop.interface },
+            timeout_ms,
+            binding,
+        });
+        self.act(id, Action::Resolve(resolution, unresolved)).map(|_| Ok(()))
     }
 
     /// What an id's QP is to be given for INIT, RTR or RTS.
@@ -310,41 +342,15 @@ impl Port {
     }
 }
 
-/// The source address and the MTU for `dest`.
-fn way(port: &Port, given: Option<IpAddr>, dest: IpAddr) -> Result<(IpAddr, Mtu), Error> {
-    let loopback =
-        if dest.is_ipv4() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };
-    let loopback = port.address().unwrap_or(loopback);
-    if dest.is_unspecified() || port.is_local(dest.into()) {
-        let dest = if dest.is_unspecified() { loopback } else { dest };
-        let source = if dest.is_loopback() { loopback } else { dest };
-        return checked_way(port, given.unwrap_or(source), dest);
+/// Refuses a port that Linux keeps for privileged programs, unless this is one.
+fn check_port(port: u16) -> Result<(), Error> {
+    let is_privileged = || {
+        let held = rustix::thread::capabilities(None);
+        held.is_ok_and(|held| held.effective.contains(CapabilitySet::NET_BIND_SERVICE))
+    };
+    if (1..1024).contains(&port) && !is_privileged() {
+        Err(Error::PrivilegedPort(port))
+    } else {
+        Ok(())
     }
-    let ours: Vec<_> =
-        port.network().into_iter().filter(|own| own.ip.is_ipv4() == dest.is_ipv4()).collect();
-    let mut source = given.or(ours.first().map(|own| own.ip)).unwrap_or(loopback);
-    if let Some(own) = ours.first().filter(|_| !dest.is_multicast()) {
-        // Connecting a UDP socket asks the kernel for its route, and sends nothing.
-        let probe = UdpSocket::bind((
-            if dest.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) },
-            0,
-        ))?;
-        probe
-            .connect(anyverbs_sys::udp::endpoint(dest, UDP_PORT, own.interface))
-            .map_err(|_| Error::NoRoute(dest))?;
-        let chosen = probe.local_addr()?.ip();
-        if given.is_none() && ours.iter().any(|own| own.ip == chosen) {
-            source = chosen;
-        }
-    }
-    checked_way(port, source, dest)
-}
-
-fn checked_way(port: &Port, source: IpAddr, dest: IpAddr) -> Result<(IpAddr, Mtu), Error> {
-    port.route(&Path {
-        dest: dest.into(),
-        source_index: port.index_of(source.into()),
-        ..Path::default()
-    })?;
-    Ok((source, port.mtu()))
 }

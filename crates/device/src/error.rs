@@ -104,7 +104,13 @@ pub enum Error {
     #[error("{0} is not an address of this host")]
     NotLocal(IpAddr),
     #[error("there is no route to {0}; add one through the --net interface")]
-    NoRoute(IpAddr),
+    NoRoute(IpAddr, i32),
+    #[error(
+        "{0} does not answer ARP or neighbour discovery; check that it is up, and on this link"
+    )]
+    NoNeighbour(IpAddr),
+    #[error("port {0} is below 1024, and needs root or CAP_NET_BIND_SERVICE")]
+    PrivilegedPort(u16),
 
     #[error(
         "the address has no GID, and RoCE has no LIDs; set is_global and grh.dgid (many programs take a GID index, such as `-g 0` or `-x 0`)"
@@ -143,7 +149,7 @@ impl Error {
             | Self::Exhausted(..)
             | Self::Memlock(..)
             | Self::Post(PostError::Full | PostError::Clogged(_)) => Errno::NOMEM,
-            Self::Injected(.., errno) => return *errno,
+            Self::Injected(.., errno) | Self::NoRoute(_, errno) => return *errno,
             Self::PortDown => Errno::NETDOWN,
             Self::Refused(_) => Errno::ADDRINUSE,
             Self::Fatal | Self::Inherited => Errno::IO,
@@ -152,9 +158,9 @@ impl Error {
             Self::Unsupported(_) => Errno::OPNOTSUPP,
             Self::Unmapped | Self::Denied(Denial::Range) => Errno::FAULT,
             Self::Overrun => Errno::OVERFLOW,
-            Self::NoNetwork(_) | Self::WrongSource(..) | Self::OffWire(_) | Self::NoRoute(_) => {
-                Errno::NETUNREACH
-            }
+            Self::NoNetwork(_) | Self::WrongSource(..) | Self::OffWire(_) => Errno::NETUNREACH,
+            Self::NoNeighbour(_) => Errno::TIMEDOUT,
+            Self::PrivilegedPort(_) => Errno::ACCESS,
             Self::NotLocal(_) => Errno::ADDRNOTAVAIL,
             Self::Cm(refusal) | Self::Management(refusal) => return refusal.errno,
             Self::Mad(refused) => return refused.errno(),
@@ -192,7 +198,7 @@ impl Error {
                 | Self::GidIndex(..)
                 | Self::NoNetwork(_)
                 | Self::WrongSource(..)
-                | Self::NoRoute(_)
+                | Self::NoRoute(..)
                 | Self::PathMtu(..)
         )
     }

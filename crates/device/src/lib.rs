@@ -23,6 +23,7 @@ mod parting;
 mod port;
 mod probe;
 mod progress;
+mod resolution;
 mod schedule;
 mod settings;
 mod verbs;

@@ -60,6 +60,8 @@ pub struct Port {
     /// The one address of a host within this one.
     address: Option<IpAddr>,
     limits: Limits,
+    /// Those of routes that set none: IPv4's and IPv6's.
+    hop_limits: [u8; 2],
 }
 
 fn is_link_local(ip: IpAddr) -> bool {
@@ -71,6 +73,7 @@ impl Port {
     pub fn new(config: &Config) -> Result<Self, Error> {
         let &Config { gid_index: repeats, wire, .. } = config;
         let (address, limits) = (config.address.map(IpAddr::from), config.probes.limits);
+        let hop_limits = anyverbs_sys::udp::default_hop_limits();
         if let Some(adapter) = config.adapter()? {
             let gid = adapter.ports[adapter.data_port].gid();
             let addresses = vec![
@@ -87,6 +90,7 @@ impl Port {
                 adapter,
                 address,
                 limits,
+                hop_limits,
             });
         }
         let net = config.net.as_deref();
@@ -131,6 +135,7 @@ impl Port {
             adapter: None,
             address,
             limits,
+            hop_limits,
         })
     }
 
@@ -175,6 +180,10 @@ impl Port {
     /// The active MTU.
     pub fn mtu(&self) -> Mtu {
         self.mtu
+    }
+
+    pub(crate) fn default_hop_limit(&self, dest: IpAddr) -> u8 {
+        self.hop_limits[usize::from(dest.is_ipv6())]
     }
 
     /// The node's GUID. On RoCE it is locally administered, and made from the first address.

@@ -55,6 +55,7 @@ fn hear(connection: &Connection) -> Option<(ToClient, Vec<OwnedFd>)> {
 pub fn samples() -> Vec<Vec<u8>> {
     let [any, service] = ["127.0.0.1:0", "127.0.0.1:7174"].map(|it| it.parse().unwrap());
     let create = || cm::Request::Create(ChannelId(0), 1, PortSpace::Tcp, QpType::Rc);
+    let resolution = cm::Resolution { source: any, dest: service, mtu: Mtu::B1024, hop_limit: 64 };
     let on = |id, action| cm::Request::On(Id(id), action);
     let connection = [
         cm::Request::Open(Vec::new()),
@@ -62,7 +63,7 @@ pub fn samples() -> Vec<Vec<u8>> {
         on(0, Action::Bind(service)),
         on(0, Action::Listen(1)),
         create(),
-        on(1, Action::Resolve(any, service, Mtu::B1024)),
+        on(1, Action::Resolve(resolution, None)),
         on(1, Action::ResolveRoute),
         on(1, Action::Connect(Params::default())),
         cm::Request::NextEvent(ChannelId(0)),

@@ -79,6 +79,8 @@ pub enum Failure {
     TimedOut,
     /// The message could not be sent.
     NoRoute,
+    /// The peer's host is there, and nothing on it has opened RoCE's UDP port.
+    PortClosed,
 }
 
 impl EventKind {
@@ -104,7 +106,7 @@ impl EventKind {
             Self::DatagramRefused { status, .. } => *status as i32,
             Self::Unreachable(failure) | Self::Disconnected(Some(failure)) => match failure {
                 Failure::TimedOut => -libc::ETIMEDOUT,
-                Failure::NoRoute => -libc::EHOSTUNREACH,
+                Failure::NoRoute | Failure::PortClosed => -libc::EHOSTUNREACH,
             },
             _ => 0,
         }

@@ -35,7 +35,7 @@ pub use layer::{
     Address, AgentEvent, AgentId, LONGEST_MESSAGE, MadLayer, Origin, Outcome, Patience, Received,
     Registration, Released, Rmpp, SendStatus, Transmit, WrId,
 };
-pub use params::{Params, Path, QpType};
+pub use params::{Ece, Params, Path, QpType};
 pub use performance::{PerformanceAgent, PortCounter, PortCounters, Volume};
 pub use reason::{Dropped, Refused};
 

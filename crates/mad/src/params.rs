@@ -54,6 +54,17 @@ pub struct Params {
     pub rnr_retry_count: u8,
     /// Whether the QP receives through a shared queue.
     pub srq: bool,
+    /// What its adapter offers beyond the specification.
+    pub ece: Ece,
+}
+
+/// Enhanced connection establishment: a vendor's own options, which are only passed on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Ece {
+    /// The vendor's OUI: 24 bits.
+    pub vendor: u32,
+    /// The options.
+    pub options: u32,
 }
 
 /// The way to a peer, on port 1 with the default partition key and service level 0.

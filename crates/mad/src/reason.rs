@@ -37,6 +37,12 @@ pub enum Refused {
     /// Another id holds the port on that address.
     #[error("the address is in use")]
     AddressInUse,
+    /// Another id holds the port, and one of the two is bound to a wildcard or to loopback.
+    #[error("the port is in use")]
+    PortInUse,
+    /// The id has an `AF_IB` address.
+    #[error("a RoCE port connects by IP address, and not by AF_IB")]
+    AfIb,
     /// Every ephemeral port is taken.
     #[error("no ephemeral port is free")]
     NoFreePort,
@@ -82,7 +88,8 @@ impl Refused {
             Self::UnknownId => libc::ENOENT,
             Self::AlreadyEstablished => libc::EISCONN,
             Self::AddressInUse => libc::EADDRINUSE,
-            Self::NoSource | Self::NoFreePort => libc::EADDRNOTAVAIL,
+            Self::PortInUse | Self::NoSource | Self::NoFreePort => libc::EADDRNOTAVAIL,
+            Self::AfIb => libc::EAFNOSUPPORT,
             Self::TooMany(_) => libc::ENOMEM,
             Self::UnknownAgent => libc::EIO,
             Self::NoQp0 => libc::EPROTONOSUPPORT,

@@ -32,6 +32,7 @@ macro_rules! cases {
     )*)*};
 }
 
+mod addresses;
 mod bystanders;
 mod command;
 mod connections;

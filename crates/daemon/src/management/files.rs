@@ -166,7 +166,8 @@ impl Management {
                 self.write(to, 0, address, whole.as_deref().unwrap_or(&mad.encode()));
             }
             AgentEvent::Finished { header, address, outcome, .. } => {
-                let lost_request = outcome == End::Unreachable && !header.method.is_response();
+                let lost_request = matches!(outcome, End::Unreachable | End::PortClosed)
+                    && !header.method.is_response();
                 if outcome == End::TimedOut || lost_request {
                     self.write(to, Errno::TIMEDOUT.raw_os_error(), address, &header.encode());
                 }

@@ -141,7 +141,7 @@ impl Daemon {
             }
             let now = daemon.epoch.elapsed();
             let due = [
-                daemon.service.cm.poll_timeout(),
+                daemon.service.poll_timeout(),
                 daemon.management.poll_timeout(),
                 daemon.qp1.latecomers.poll_timeout(),
                 daemon.grace,
@@ -182,7 +182,7 @@ impl Daemon {
                     last_busy = Instant::now();
                 }
             }
-            daemon.service.cm.handle_timeout(daemon.epoch.elapsed());
+            daemon.service.handle_timeout(daemon.epoch.elapsed());
             daemon.pump();
             if daemon.grace.is_some() {
                 daemon.close_unused_ports();

@@ -2,12 +2,25 @@
 
 use anyverbs_control::cm::{Event, News, View};
 use anyverbs_mad::{EventKind, Failure, RejectReason};
+use rustix::io::Errno;
 
 use crate::voice;
 
 pub(crate) fn explain_event(event: &Event, view: &View) {
     const NOBODY: &str =
         "nothing listens on that port; start the server first (`anyverbs wait PORT` waits for it)";
+    if let (News::Cm(EventKind::Unreachable(Failure::PortClosed)), Some(peer)) =
+        (&event.news, view.info.dest)
+    {
+        return voice::say(format_args!(
+            "the connection with {peer} failed: no program on that host takes RoCE packets; start the server there first, with `anyverbs run --net IFACE`"
+        ));
+    }
+    if event.news == News::AddressError(Errno::TIMEDOUT.raw_os_error()) && voice::explains() {
+        return voice::say(
+            "rdma_resolve_addr failed: the peer, or the router to it, does not answer ARP or neighbour discovery",
+        );
+    }
     let (News::Cm(kind), Some(peer), true) = (&event.news, view.info.dest, voice::explains())
     else {
         return;

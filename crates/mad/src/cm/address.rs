@@ -1,6 +1,6 @@
 //! Giving an id its addresses, options and path.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyverbs_wire::Mtu;
 
@@ -23,6 +23,8 @@ pub enum IdOption {
     FamilyOnly(bool),
     /// Makes a wildcard cover this one address, for a host within this one.
     Host(IpAddr),
+    /// The hop limit of a path that is resolved later.
+    HopLimit(u8),
 }
 
 /// What an id has come to so far.
@@ -40,12 +42,27 @@ pub struct IdInfo {
     pub dest: Option<SocketAddr>,
     /// The way to the peer, once resolved. An incoming UD lookup brings none.
     pub path: Option<Path>,
+    /// Whether it is bound to the wildcard of `AF_IB`, for which IPv6's stands in `source`.
+    pub af_ib: bool,
 }
 
 impl Options {
-    /// What a binding to `ip` covers.
-    fn scope(&self, ip: IpAddr) -> Scope {
-        Scope::new(self.host.filter(|_| ip.is_unspecified()).unwrap_or(ip), self.family_only)
+    /// As in Linux, loopback covers what its family's wildcard does, unless it is a host's own.
+    fn binding(&self, port: Port, ip: IpAddr) -> Binding {
+        let ip = ip.to_canonical();
+        let wildcard = ip.is_unspecified() || (ip.is_loopback() && self.host != Some(ip));
+        let covered = match ip {
+            _ if !wildcard => ip,
+            IpAddr::V4(_) => self.host.unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
+            IpAddr::V6(_) => self.host.unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
+        };
+        Binding {
+            port,
+            scope: Scope::new(covered, self.family_only),
+            wildcard,
+            dual_stack: covered.is_ipv6() && !self.family_only,
+            shared: self.reuse_address,
+        }
     }
 }
 
@@ -59,12 +76,46 @@ impl Cm {
             0 => self.ports.ephemeral(endpoint.space, &mut self.manager.random)?,
             number => Port { space: endpoint.space, number },
         };
-        let scope = endpoint.options.scope(address.ip());
-        let binding = Binding { port, scope, shared: endpoint.options.reuse_address };
+        let binding = endpoint.options.binding(port, address.ip());
         self.ports.hold(binding)?;
         address.set_port(port.number);
         endpoint.binding = Some(binding);
         endpoint.source = Some(address);
+        endpoint.stage = Stage::Bound;
+        Ok(())
+    }
+
+    /// Takes a port of `space` on the wildcard of `AF_IB`. With only RoCE ports no connection comes
+    /// of that, but librdmacm does it to learn whether it may use the newer commands.
+    pub fn bind_af_ib(&mut self, id: Id, space: PortSpace, port: u16) -> Result<(), Refused> {
+        let own = std::mem::replace(&mut self.endpoint_mut(id)?.space, space);
+        let bound = self.bind(id, (Ipv6Addr::UNSPECIFIED, port).into());
+        let endpoint = self.endpoint_mut(id)?;
+        match bound {
+            Ok(()) => endpoint.af_ib = true,
+            Err(_) => endpoint.space = own,
+        }
+        bound
+    }
+
+    /// Makes an id wait for its next hop. An unbound one is bound to `source`, which may be a
+    /// wildcard.
+    pub fn begin_address_query(&mut self, id: Id, source: SocketAddr) -> Result<(), Refused> {
+        let endpoint = self.endpoint(id)?;
+        match endpoint.stage {
+            _ if endpoint.af_ib => return Err(Refused::AfIb),
+            Stage::Idle => self.bind(id, source)?,
+            Stage::Bound => {}
+            _ => return Err(Refused::WrongState),
+        }
+        self.endpoint_mut(id)?.stage = Stage::AddressQuery;
+        Ok(())
+    }
+
+    /// Ends that wait, however it went. The id is merely bound again, and may be resolved.
+    pub fn end_address_query(&mut self, id: Id) -> Result<(), Refused> {
+        let endpoint = self.endpoint_mut(id)?;
+        let Stage::AddressQuery = endpoint.stage else { return Err(Refused::WrongState) };
         endpoint.stage = Stage::Bound;
         Ok(())
     }
@@ -82,7 +133,12 @@ impl Cm {
     ) -> Result<(), Refused> {
         let endpoint = self.endpoint(id)?;
         let (Stage::Idle | Stage::Bound) = endpoint.stage else { return Err(Refused::WrongState) };
-        let mut source = endpoint.device_address().unwrap_or(source);
+        if endpoint.af_ib {
+            return Err(Refused::AfIb);
+        }
+        // A host within this one has one address to leave from, though it may bind loopback too.
+        let host = endpoint.options.host;
+        let mut source = endpoint.device_address().filter(|_| host.is_none()).unwrap_or(source);
         if source.ip().is_unspecified() {
             return Err(Refused::NoSource);
         }
@@ -91,6 +147,14 @@ impl Cm {
         }
         if dest.ip().is_unspecified() {
             dest.set_ip(source.ip());
+        }
+        // At 127.0.0.1 such a host finds its own listeners, before those of the one around it.
+        let port = Port { space: endpoint.space, number: dest.port() };
+        if let Some(host) = host.filter(|_| dest.ip() == Ipv4Addr::LOCALHOST)
+            && let Some(listener) = self.ports.listener(port, host)
+            && self.endpoint(listener)?.options.host.is_some()
+        {
+            dest.set_ip(host);
         }
         if endpoint.binding.is_none() {
             self.bind(id, source)?;
@@ -114,6 +178,7 @@ impl Cm {
         };
         let mut path = Path::new(source.ip().into(), dest.ip().into(), mtu);
         path.traffic_class = endpoint.options.tos;
+        path.hop_limit = endpoint.options.hop_limit.unwrap_or(path.hop_limit);
         path.flow_label = self.manager.random.u32() & 0xF_FFFF;
         // The peer learns the ACK timeout through the lifetime. Code 0, "never", has none.
         if let Some(timeout) = endpoint.options.ack_timeout.filter(|timeout| timeout.code() != 0) {
@@ -130,6 +195,7 @@ impl Cm {
         let old = endpoint.options;
         let new = match (option, &endpoint.stage) {
             (IdOption::Tos(tos), _) => Options { tos, ..old },
+            (IdOption::HopLimit(limit), _) => Options { hop_limit: Some(limit), ..old },
             (IdOption::AckTimeout(_), _) if !endpoint.qp_type.is_requester() => {
                 return Err(Refused::QpType);
             }
@@ -146,8 +212,8 @@ impl Cm {
         if let (Some(held), Some(source)) = (endpoint.binding, endpoint.source) {
             let wanted = match option {
                 IdOption::ReuseAddress(shared) => Some(Binding { shared, ..held }),
-                IdOption::FamilyOnly(_) => Some(Binding { scope: new.scope(source.ip()), ..held }),
-                IdOption::Tos(_) | IdOption::AckTimeout(_) | IdOption::Host(_) => None,
+                IdOption::FamilyOnly(_) => Some(new.binding(held.port, source.ip())),
+                _ => None,
             };
             if let Some(wanted) = wanted {
                 self.ports.exchange(id, held, wanted)?;
@@ -178,6 +244,7 @@ impl Cm {
             source: endpoint.source,
             dest: endpoint.dest,
             path,
+            af_ib: endpoint.af_ib,
         })
     }
 }

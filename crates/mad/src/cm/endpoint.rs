@@ -13,6 +13,8 @@ pub(super) enum Stage {
     Idle,
     Bound,
     Listening(Listener),
+    /// Its next hop has yet to answer.
+    AddressQuery,
     AddressResolved(Mtu),
     RouteResolved(Path),
     /// From here on the connection has the state. An id makes one attempt only.
@@ -34,6 +36,7 @@ pub(super) struct Options {
     pub ack_timeout: Option<Timeout>,
     pub reuse_address: bool,
     pub family_only: bool,
+    pub hop_limit: Option<u8>,
     pub host: Option<std::net::IpAddr>,
 }
 
@@ -52,6 +55,8 @@ pub(super) struct Endpoint {
     pub backlog_of: Option<Id>,
     /// A listener made it, and it has not been accepted.
     pub undecided: bool,
+    /// It is bound to the wildcard of `AF_IB`, for which IPv6's stands in `source`.
+    pub af_ib: bool,
 }
 
 impl Endpoint {
@@ -67,6 +72,7 @@ impl Endpoint {
             dest: None,
             backlog_of: None,
             undecided: false,
+            af_ib: false,
         }
     }
 

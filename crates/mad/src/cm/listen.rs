@@ -10,7 +10,7 @@ use super::ports::{Binding, Port, PortSpace};
 use super::{Cm, Endpoint, Stage};
 use crate::connection::{Request, RequestKind, Terms};
 use crate::format::IpHeader;
-use crate::{Dropped, EventKind, Id, Origin, Params, Path, QpType, Refused, RejectReason};
+use crate::{Dropped, Ece, EventKind, Id, Origin, Params, Path, QpType, Refused, RejectReason};
 
 impl Cm {
     /// Starts to take requests. An unbound id gets an ephemeral port on the IPv4 wildcard.
@@ -23,6 +23,9 @@ impl Cm {
             self.bind(id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         let endpoint = self.endpoints.get_mut(&id).ok_or(Refused::UnknownId)?;
+        if endpoint.af_ib {
+            return Err(Refused::AfIb);
+        }
         let (Stage::Bound, Some(held)) = (&endpoint.stage, endpoint.binding) else {
             return Err(Refused::WrongState);
         };
@@ -127,6 +130,7 @@ fn read(request: &Request, qp_type: QpType) -> Result<(IpHeader, Terms, Params),
                 retry_count: req.retry_count,
                 rnr_retry_count: req.rnr_retry_count,
                 srq: req.srq,
+                ece: Ece { vendor: req.vendor, options: request.envelope.modifier },
             };
             (header, Terms::proposed(qp_type, req), params)
         }

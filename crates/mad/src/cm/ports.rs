@@ -13,6 +13,8 @@ const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 /// A set of port numbers. None of them has anything to do with the host's sockets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum PortSpace {
+    /// For UD, with the multicast groups of IP over InfiniBand. On RoCE it is like the UDP one.
+    Ipoib = 0x0002,
     /// For RC.
     Tcp = 0x0106,
     /// For UD.
@@ -22,7 +24,7 @@ pub enum PortSpace {
 }
 
 impl PortSpace {
-    pub(super) const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Ib];
+    pub(super) const ALL: [Self; 4] = [Self::Ipoib, Self::Tcp, Self::Udp, Self::Ib];
 
     /// Reads a value of `enum rdma_port_space`.
     pub fn from_code(code: u16) -> Option<Self> {
@@ -33,7 +35,7 @@ impl PortSpace {
     pub const fn qp_type(self) -> Option<QpType> {
         match self {
             Self::Tcp => Some(QpType::Rc),
-            Self::Udp => Some(QpType::Ud),
+            Self::Udp | Self::Ipoib => Some(QpType::Ud),
             Self::Ib => None,
         }
     }
@@ -85,18 +87,30 @@ impl Scope {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Binding {
     pub port: Port,
     pub scope: Scope,
+    /// Whether it was made with a wildcard, as which Linux counts loopback too.
+    pub wildcard: bool,
+    /// Whether its address is of IPv6, and it has not been confined to that family.
+    pub dual_stack: bool,
     /// Whether others who also say so may hold the same addresses.
     pub shared: bool,
+}
+
+impl Binding {
+    fn excludes(self, other: Self) -> bool {
+        !(self.shared && other.shared)
+            && (self.scope.includes(other.scope)
+                || (self.scope == Scope::AllV4 && other.dual_stack))
+    }
 }
 
 #[derive(Default)]
 struct Holders {
     /// Counted by kind, so that a thousand ids which share a port are checked as one.
-    counts: HashMap<(Scope, bool), usize>,
+    counts: HashMap<Binding, usize>,
     listeners: Vec<(Scope, Id)>,
 }
 
@@ -118,19 +132,17 @@ impl Ports {
     }
 
     pub fn hold(&mut self, binding: Binding) -> Result<(), Refused> {
-        let clashes = |&(scope, shared): &(Scope, bool)| {
-            !(shared && binding.shared)
-                && (scope.includes(binding.scope) || binding.scope.includes(scope))
-        };
-        if self.0.get(&binding.port).is_some_and(|holders| holders.counts.keys().any(clashes)) {
-            return Err(Refused::AddressInUse);
+        let mut held = self.0.get(&binding.port).into_iter().flat_map(|it| it.counts.keys());
+        if let Some(held) = held.find(|&&held| held.excludes(binding) || binding.excludes(held)) {
+            let wildcard = held.wildcard || binding.wildcard;
+            return Err(if wildcard { Refused::PortInUse } else { Refused::AddressInUse });
         }
         self.add(binding);
         Ok(())
     }
 
-    fn add(&mut self, Binding { port, scope, shared }: Binding) {
-        *self.0.entry(port).or_default().counts.entry((scope, shared)).or_default() += 1;
+    fn add(&mut self, binding: Binding) {
+        *self.0.entry(binding.port).or_default().counts.entry(binding).or_default() += 1;
     }
 
     /// Exchanges the binding of an id that does not listen, or leaves it as it was.
@@ -139,15 +151,15 @@ impl Ports {
         self.hold(new).inspect_err(|_| self.add(old))
     }
 
-    pub fn release(&mut self, id: Id, Binding { port, scope, shared }: Binding) {
-        let Some(holders) = self.0.get_mut(&port) else { return };
+    pub fn release(&mut self, id: Id, binding: Binding) {
+        let Some(holders) = self.0.get_mut(&binding.port) else { return };
         holders.listeners.retain(|&(_, listener)| listener != id);
-        match holders.counts.get_mut(&(scope, shared)) {
+        match holders.counts.get_mut(&binding) {
             Some(count) if *count > 1 => *count -= 1,
-            _ => drop(holders.counts.remove(&(scope, shared))),
+            _ => drop(holders.counts.remove(&binding)),
         }
         if holders.counts.is_empty() {
-            self.0.remove(&port);
+            self.0.remove(&binding.port);
         }
     }
 

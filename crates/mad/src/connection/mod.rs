@@ -30,6 +30,8 @@ pub(crate) struct Envelope {
     pub address: Address,
     pub origin: Origin,
     transaction: u64,
+    /// The attribute modifier, which in a REQ or REP holds the sender's [`Ece`](crate::Ece) options.
+    pub modifier: u32,
 }
 
 /// A request that repeats no earlier one. Nothing is kept of it unless it is admitted.
@@ -104,7 +106,8 @@ impl Manager {
 
     fn receive(&mut self, now: Duration, received: &Received) -> Result<Option<Request>, Dropped> {
         let Received { address, origin, ref mad, .. } = *received;
-        let envelope = Envelope { address, origin, transaction: mad.header.transaction };
+        let crate::Header { transaction, modifier, .. } = mad.header;
+        let envelope = Envelope { address, origin, transaction, modifier };
         match Message::decode(mad)? {
             Message::Req(req) => return self.on_req(now, envelope, req).map(Some),
             Message::SidrReq(req) => return self.on_sidr_req(envelope, req).map(Some),
@@ -124,6 +127,7 @@ impl Manager {
         self.table[id].resend = None;
         let failure = match outcome {
             Outcome::Unreachable => Failure::NoRoute,
+            Outcome::PortClosed => Failure::PortClosed,
             _ => Failure::TimedOut,
         };
         if let State::DreqSent = self.table[id].state {
@@ -191,8 +195,11 @@ impl Manager {
         patience: Patience,
         state: State,
     ) -> Result<(), Refused> {
-        let Connection { address, transaction, .. } = self.table[id];
-        let mad = message.encode(transaction);
+        let Connection { address, transaction, terms, .. } = self.table[id];
+        let mut mad = message.encode(transaction);
+        if let Message::Req(_) | Message::Rep(_) = message {
+            mad.header.modifier = terms.ece_options;
+        }
         let wr_id = self.layer.send_verbatim(self.agent, address, mad, Some(patience))?;
         self.enter(id, state);
         self.table[id].resend = Some(wr_id);

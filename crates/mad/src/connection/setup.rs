@@ -6,7 +6,7 @@ use anyverbs_wire::{DEFAULT_PKEY, Psn, Qpn};
 
 use super::{Ending, Envelope, Manager, Name, Request, RequestKind, State, Terms, timing};
 use crate::format::{CommId, IpHeader, Message, Mra, Rej, Rep, Req, Rtu, Subject, padded};
-use crate::{Dropped, EventKind, Id, Params, QpType, Refused, RejectReason};
+use crate::{Dropped, Ece, EventKind, Id, Params, QpType, Refused, RejectReason};
 
 /// RoCE has no LIDs.
 const PERMISSIVE_LID: u16 = 0xFFFF;
@@ -32,10 +32,12 @@ impl Manager {
             responder_resources: params.responder_resources,
             initiator_depth: params.initiator_depth,
             retry_count: params.retry_count.min(MAX_RETRIES),
+            ece_options: params.ece.options,
             ..terms
         };
         let req = Req {
             sender: CommId::NONE,
+            vendor: params.ece.vendor,
             service,
             guid: self.guid,
             qpn: params.qpn,
@@ -163,6 +165,8 @@ impl Manager {
         params: &Params,
         allowance: Duration,
     ) -> Result<(), Refused> {
+        self.table[id].terms.ece_options = params.ece.options;
+        let [_, vendor_high, vendor_middle, vendor_low] = params.ece.vendor.to_be_bytes();
         let connection = &self.table[id];
         let (qpn, xrc_qpn) = match connection.terms.qp_type {
             QpType::XrcReceive => (Qpn::default(), params.qpn),
@@ -174,6 +178,9 @@ impl Manager {
             qpn,
             xrc_qpn,
             psn: connection.terms.receive_psn,
+            vendor_high,
+            vendor_middle,
+            vendor_low,
             responder_resources: params.responder_resources,
             initiator_depth: params.initiator_depth,
             ack_delay: timing::ACK_DELAY,
@@ -242,6 +249,7 @@ impl Manager {
             return Err(Dropped::Rejected(RejectReason::STALE));
         }
         self.table.claim(id, envelope, qp);
+        let vendor = u32::from_be_bytes([0, rep.vendor_high, rep.vendor_middle, rep.vendor_low]);
         let params = Params {
             qpn,
             private_data: rep.private_data.to_vec(),
@@ -251,6 +259,7 @@ impl Manager {
             retry_count: 0,
             rnr_retry_count: rep.rnr_retry_count,
             srq: rep.srq,
+            ece: Ece { vendor, options: envelope.modifier },
         };
         self.tell(id, EventKind::ConnectResponse(params));
         Ok(())

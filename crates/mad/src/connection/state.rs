@@ -65,6 +65,8 @@ pub(crate) struct Terms {
     pub retry_count: u8,
     pub rnr_retry_count: u8,
     pub ack_timeout: Timeout,
+    /// Those that this end announces.
+    pub ece_options: u32,
 }
 
 impl Terms {
@@ -82,6 +84,7 @@ impl Terms {
             retry_count: 0,
             rnr_retry_count: 0,
             ack_timeout: timing::ack_timeout(&path, timing::ACK_DELAY),
+            ece_options: 0,
         }
     }
 

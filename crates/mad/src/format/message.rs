@@ -1,7 +1,7 @@
 //! The connection manager's messages. Places count from the end of the MAD header.
 //!
-//! What RoCE has no use for (alternate paths, end-to-end contexts, vendors' options) is sent as
-//! zero and ignored on arrival.
+//! What RoCE has no use for (alternate paths, end-to-end contexts) is sent as zero and
+//! ignored on arrival.
 
 use anyverbs_wire::{Gid, Mtu, Psn, Qpn};
 
@@ -13,6 +13,7 @@ layout! {
     /// Asks for a connection.
     pub(crate) struct Req {
         sender: CommId = bytes(0, 4),
+        vendor: u32 = bytes(5, 3),
         service: u64 = bytes(8, 8),
         guid: u64 = bytes(16, 8),
         qpn: Qpn = bytes(32, 3),
@@ -106,6 +107,10 @@ layout! {
         /// XRC puts its QP here and leaves `qpn` zero.
         xrc_qpn: Qpn = bytes(16, 3),
         psn: Psn = bytes(20, 3),
+        /// The vendor's ID is spread over three bytes that were spare.
+        vendor_high: u8 = bytes(15, 1),
+        vendor_middle: u8 = bytes(19, 1),
+        vendor_low: u8 = bytes(23, 1),
         responder_resources: u8 = bytes(24, 1),
         initiator_depth: u8 = bytes(25, 1),
         ack_delay: Timeout = bits(26, 0, 5),

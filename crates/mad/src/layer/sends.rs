@@ -31,6 +31,8 @@ pub enum SendStatus {
     Sent,
     /// There is no way to its destination, so resending is pointless.
     Unreachable,
+    /// The same, because that host has said that its RoCE port is closed.
+    PortClosed,
 }
 
 /// How a send ended.
@@ -44,6 +46,8 @@ pub enum Outcome {
     TimedOut,
     /// Its completion said so.
     Unreachable,
+    /// Its completion said so.
+    PortClosed,
     /// Its agent stopped it.
     Cancelled,
 }
@@ -172,6 +176,7 @@ impl Sends {
         send.stage = Stage::Waiting(deadline);
         let outcome = noted.or(match status {
             SendStatus::Unreachable => Some(Outcome::Unreachable),
+            SendStatus::PortClosed => Some(Outcome::PortClosed),
             SendStatus::Sent => send.patience.is_none().then_some(Outcome::Sent),
         });
         if outcome.is_none() {

@@ -1,6 +1,7 @@
 //! Who may bind what.
 
 use std::collections::HashSet;
+use std::net::{IpAddr, Ipv4Addr};
 
 use anyverbs_wire::Mtu;
 
@@ -9,6 +10,10 @@ use crate::*;
 
 const REUSE: &[IdOption] = &[IdOption::ReuseAddress(true)];
 const ONLY: &[IdOption] = &[IdOption::FamilyOnly(true)];
+const HOSTS: [&[IdOption]; 2] = [
+    &[IdOption::Host(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2)))],
+    &[IdOption::Host(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 3)))],
+];
 
 fn bind(cm: &mut Cm, address: &str, options: &[IdOption]) -> Result<Id, Refused> {
     let id = cm.create(0, PortSpace::Tcp, QpType::Rc)?;
@@ -19,25 +24,32 @@ fn bind(cm: &mut Cm, address: &str, options: &[IdOption]) -> Result<Id, Refused>
 #[test]
 fn two_bindings_clash_when_their_addresses_overlap_unless_both_reuse() {
     type Wish = (&'static str, &'static [IdOption]);
-    let cases: [(Wish, Wish, bool); 11] = [
-        (("10.0.0.1:5", &[]), ("10.0.0.1:5", &[]), true),
-        (("10.0.0.1:5", &[]), ("10.0.0.1:6", &[]), false),
-        (("10.0.0.1:5", &[]), ("10.0.0.2:5", &[]), false),
-        (("10.0.0.1:5", &[]), ("0.0.0.0:5", &[]), true),
-        (("10.0.0.1:5", &[]), ("[::ffff:10.0.0.1]:5", &[]), true),
-        (("0.0.0.0:5", &[]), ("[::]:5", &[]), true),
-        (("0.0.0.0:5", &[]), ("[::]:5", ONLY), false),
-        (("0.0.0.0:5", &[]), ("[::1]:5", &[]), false),
-        (("[::1]:5", &[]), ("[::]:5", ONLY), true),
-        (("0.0.0.0:5", REUSE), ("0.0.0.0:5", &[]), true),
-        (("0.0.0.0:5", REUSE), ("0.0.0.0:5", REUSE), false),
+    let (same, wildcard) = (Some(libc::EADDRINUSE), Some(libc::EADDRNOTAVAIL));
+    let cases: &[(Wish, Wish, Option<i32>)] = &[
+        (("10.0.0.1:5", &[]), ("10.0.0.1:5", &[]), same),
+        (("10.0.0.1:5", &[]), ("10.0.0.1:6", &[]), None),
+        (("10.0.0.1:5", &[]), ("10.0.0.2:5", &[]), None),
+        (("10.0.0.1:5", &[]), ("0.0.0.0:5", &[]), wildcard),
+        (("10.0.0.1:5", &[]), ("127.0.0.1:5", &[]), wildcard),
+        (("10.0.0.1:5", &[]), ("[::ffff:10.0.0.1]:5", &[]), same),
+        (("10.0.0.1:5", &[]), ("[fd00::1]:5", &[]), None),
+        (("0.0.0.0:5", &[]), ("[::]:5", &[]), wildcard),
+        (("0.0.0.0:5", &[]), ("[::]:5", ONLY), None),
+        (("0.0.0.0:5", &[]), ("[fd00::1]:5", &[]), wildcard),
+        (("0.0.0.0:5", &[]), ("[fd00::1]:5", ONLY), None),
+        (("[::1]:5", &[]), ("[::]:5", ONLY), wildcard),
+        (("0.0.0.0:5", REUSE), ("0.0.0.0:5", &[]), wildcard),
+        (("0.0.0.0:5", REUSE), ("0.0.0.0:5", REUSE), None),
+        (("127.0.0.1:5", HOSTS[0]), ("127.0.0.1:5", HOSTS[1]), None),
+        (("127.0.0.2:5", HOSTS[0]), ("127.0.0.3:5", HOSTS[1]), None),
+        (("127.0.0.1:5", HOSTS[0]), ("127.0.0.2:5", HOSTS[0]), wildcard),
     ];
-    for (one, other, clash) in cases {
+    for &(one, other, clash) in cases {
         for (first, second) in [(one, other), (other, one)] {
             let mut cm = Cm::new(1, 1);
             bind(&mut cm, first.0, first.1).unwrap();
             let errno = bind(&mut cm, second.0, second.1).err().map(Refused::errno);
-            assert_eq!(errno, clash.then_some(libc::EADDRINUSE), "{first:?} {second:?}");
+            assert_eq!(errno, clash, "{first:?} {second:?}");
         }
     }
 }
@@ -46,10 +58,10 @@ fn two_bindings_clash_when_their_addresses_overlap_unless_both_reuse() {
 fn a_listener_shares_its_address_with_nobody() {
     let mut cm = Cm::new(1, 1);
     let [first, second] = [(); 2].map(|()| bind(&mut cm, "0.0.0.0:5", REUSE).unwrap());
-    assert_eq!(cm.listen(first, 0, Vec::new()), Err(Refused::AddressInUse));
+    assert_eq!(cm.listen(first, 0, Vec::new()), Err(Refused::PortInUse));
     cm.destroy(ms(0), second).unwrap();
     cm.listen(first, 0, Vec::new()).unwrap();
-    assert_eq!(bind(&mut cm, "0.0.0.0:5", REUSE), Err(Refused::AddressInUse));
+    assert_eq!(bind(&mut cm, "0.0.0.0:5", REUSE), Err(Refused::PortInUse));
     assert_eq!(cm.set_option(first, REUSE[0]), Err(Refused::WrongState));
 }
 
@@ -59,10 +71,11 @@ fn an_option_set_after_binding_changes_what_the_binding_covers() {
     let v6 = bind(&mut cm, "[::]:5", &[]).unwrap();
     cm.set_option(v6, ONLY[0]).unwrap();
     bind(&mut cm, "0.0.0.0:5", &[]).unwrap();
-    assert_eq!(cm.set_option(v6, IdOption::FamilyOnly(false)), Err(Refused::AddressInUse));
-    assert_eq!(bind(&mut cm, "[::1]:5", REUSE), Err(Refused::AddressInUse));
+    assert_eq!(cm.set_option(v6, IdOption::FamilyOnly(false)), Err(Refused::PortInUse));
+    let both = [REUSE[0], ONLY[0]];
+    assert_eq!(bind(&mut cm, "[::1]:5", &both), Err(Refused::PortInUse));
     cm.set_option(v6, REUSE[0]).unwrap();
-    bind(&mut cm, "[::1]:5", REUSE).unwrap();
+    bind(&mut cm, "[::1]:5", &both).unwrap();
 }
 
 #[test]

@@ -11,7 +11,7 @@ c_structs! {
     struct rdma_ucm_destroy_id { response: u64, id: u32 }
     struct rdma_ucm_bind_ip { response: u64, addr: ShortAddress, id: u32 }
     struct rdma_ucm_bind { id: u32, addr_size: u16, addr: LongAddress }
-    struct rdma_ucm_resolve_ip { src_addr: ShortAddress, dst_addr: ShortAddress, id: u32 }
+    struct rdma_ucm_resolve_ip { src_addr: ShortAddress, dst_addr: ShortAddress, id: u32, timeout_ms: u32 }
     struct rdma_ucm_resolve_addr {
         id: u32, timeout_ms: u32, src_size: u16, dst_size: u16, src_addr: LongAddress, dst_addr: LongAddress,
     }
@@ -46,15 +46,16 @@ c_structs! {
         qp_num: u32, qkey: u32, ah_attr: ib_uverbs_ah_attr, private_data: [u8; 256],
         private_data_len: u8, reserved: [u8; 7],
     }
-    struct rdma_ucm_connect { conn_param: rdma_ucm_conn_param, id: u32 }
+    struct rdma_ucm_ece { vendor_id: u32, attr_mod: u32 }
+    struct rdma_ucm_connect { conn_param: rdma_ucm_conn_param, id: u32, reserved: u32, ece: rdma_ucm_ece }
     struct rdma_ucm_listen { id: u32, backlog: u32 }
-    struct rdma_ucm_accept { uid: u64, conn_param: rdma_ucm_conn_param, id: u32 }
+    struct rdma_ucm_accept { uid: u64, conn_param: rdma_ucm_conn_param, id: u32, reserved: u32, ece: rdma_ucm_ece }
     struct rdma_ucm_reject { id: u32, private_data_len: u8, reason: u8, reserved: [u8; 2], private_data: [u8; 256] }
     struct rdma_ucm_init_qp_attr { response: u64, id: u32, qp_state: u32 }
     struct rdma_ucm_notify { id: u32, event: u32 }
     struct rdma_ucm_join_ip_mcast { response: u64, uid: u64, addr: ShortAddress, id: u32 }
     struct rdma_ucm_join_mcast { response: u64, uid: u64, id: u32, addr_size: u16, join_flags: u16, addr: LongAddress }
-    struct rdma_ucm_event_resp { uid: u64, id: u32, event: u32, status: i32, param: EventParam, reserved: u32, ece: [u32; 2] }
+    struct rdma_ucm_event_resp { uid: u64, id: u32, event: u32, status: i32, param: EventParam, reserved: u32, ece: rdma_ucm_ece }
     struct rdma_ucm_set_option { optval: u64, id: u32, level: u32, optname: u32, optlen: u32 }
     struct rdma_ucm_migrate_id { response: u64, id: u32, fd: u32 }
     struct ib_uverbs_qp_attr {
@@ -72,4 +73,16 @@ c_structs! {
 pub union EventParam {
     pub conn: rdma_ucm_conn_param,
     pub ud: rdma_ucm_ud_param,
+    pub arg32: [u32; 2],
+}
+
+/// The start of the command, which is newer than the header that the layouts are checked against.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct rdma_ucm_write_cm_event {
+    pub id: u32,
+    pub reserved: u32,
+    pub event: u32,
+    pub status: i32,
+    pub arg: u64,
 }

@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use anyverbs_control::cm::Action;
-use anyverbs_device::{CmChannel, EventKind};
-use anyverbs_mad::{Id, IdOption, Params, PortSpace, QpType, RejectReason, Timeout};
+use anyverbs_control::cm::{Action, UserEvent};
+use anyverbs_device::{CmChannel, Error, EventKind};
+use anyverbs_mad::{Ece, Id, IdOption, Params, PortSpace, QpType, RejectReason, Timeout};
 use anyverbs_transport::limits;
 use anyverbs_wire::Qpn;
 
@@ -34,6 +34,12 @@ const QUERY: u32 = 19;
 const BIND: u32 = 20;
 const RESOLVE_ADDR: u32 = 21;
 const JOIN_MCAST: u32 = 22;
+const RESOLVE_IB_SERVICE: u32 = 23;
+const WRITE_CM_EVENT: u32 = 24;
+
+/// The events that a program, and librdmacm itself, may write.
+const EVENT_USER: u32 = 18;
+const EVENT_INTERNAL: u32 = 19;
 
 const HEADER: usize = size_of::<rdma_ucm_cmd_hdr>();
 
@@ -69,30 +75,27 @@ pub unsafe fn execute(channel: &CmChannel, command: &[u8]) -> Result<bool> {
             respond!(command.response, act(command.id, Action::Destroy)?);
         }
         BIND_IP => {
-            let command: rdma_ucm_bind_ip = read(body);
-            channel.bind(Id(command.id), address::required(&command.addr)?)?;
+            let rdma_ucm_bind_ip { id, addr, .. } = read(body);
+            channel.bind(Id(id), address::source(&addr)?.ok_or(os(libc::EINVAL))?)?;
         }
-        BIND => {
-            let command: rdma_ucm_bind = read(body);
-            channel.bind(Id(command.id), address::required(&command.addr)?)?;
-        }
+        BIND => match read(body) {
+            rdma_ucm_bind { id, addr, .. } if address::is_af_ib(&addr) => {
+                let (space, port) = address::service(&addr, channel.view(Id(id))?.info.space)?;
+                channel.bind_af_ib(Id(id), space, port)?;
+            }
+            rdma_ucm_bind { id, addr, .. } => {
+                channel.bind(Id(id), address::source(&addr)?.ok_or(os(libc::EINVAL))?)?;
+            }
+        },
         RESOLVE_IP => {
-            let command: rdma_ucm_resolve_ip = read(body);
-            resolve(
-                channel,
-                Id(command.id),
-                address::decode(&command.src_addr)?,
-                address::required(&command.dst_addr)?,
-            )?;
+            let rdma_ucm_resolve_ip { id, src_addr, dst_addr, timeout_ms } = read(body);
+            let (source, dest) = (address::source(&src_addr)?, address::required(&dst_addr)?);
+            resolve(channel, Id(id), source, dest, timeout_ms)?;
         }
         RESOLVE_ADDR => {
-            let command: rdma_ucm_resolve_addr = read(body);
-            resolve(
-                channel,
-                Id(command.id),
-                address::decode(&command.src_addr)?,
-                address::required(&command.dst_addr)?,
-            )?;
+            let rdma_ucm_resolve_addr { id, src_addr, dst_addr, timeout_ms, .. } = read(body);
+            let (source, dest) = (address::source(&src_addr)?, address::required(&dst_addr)?);
+            resolve(channel, Id(id), source, dest, timeout_ms)?;
         }
         RESOLVE_ROUTE => _ = act(read(body), Action::ResolveRoute)?,
         QUERY_ROUTE => {
@@ -110,7 +113,10 @@ pub unsafe fn execute(channel: &CmChannel, command: &[u8]) -> Result<bool> {
         }
         CONNECT => {
             let command: rdma_ucm_connect = read(body);
-            act(command.id, Action::Connect(offer(&command.conn_param)?.ok_or(os(libc::EINVAL))?))?;
+            act(
+                command.id,
+                Action::Connect(offer(&command.conn_param, command.ece)?.ok_or(os(libc::EINVAL))?),
+            )?;
         }
         LISTEN => {
             let command: rdma_ucm_listen = read(body);
@@ -120,7 +126,9 @@ pub unsafe fn execute(channel: &CmChannel, command: &[u8]) -> Result<bool> {
             let command: rdma_ucm_accept = read(body);
             act(
                 command.id,
-                Action::Accept(offer(&command.conn_param)?.map(|params| (command.uid, params))),
+                Action::Accept(
+                    offer(&command.conn_param, command.ece)?.map(|params| (command.uid, params)),
+                ),
             )?;
         }
         REJECT => {
@@ -189,6 +197,18 @@ pub unsafe fn execute(channel: &CmChannel, command: &[u8]) -> Result<bool> {
             let command: rdma_ucm_migrate_id = read(body);
             respond!(command.response, channel.adopt(Id(command.id))?);
         }
+        RESOLVE_IB_SERVICE => {
+            return Err(Error::Unsupported(
+                "resolving a service through a subnet manager, on RoCE,",
+            ));
+        }
+        WRITE_CM_EVENT => {
+            let rdma_ucm_write_cm_event { id, event, status, arg, .. } = read(body);
+            if ![EVENT_USER, EVENT_INTERNAL].contains(&event) {
+                return Err(Error::Invalid("only RDMA_CM_EVENT_USER can be written"));
+            }
+            act(id, Action::Write(UserEvent { code: event, status, argument: arg }))?;
+        }
         _ => return Err(os(libc::ENOSYS)),
     }
     Ok(true)
@@ -210,9 +230,12 @@ fn resolve(
     id: Id,
     source: Option<SocketAddr>,
     dest: SocketAddr,
+    timeout_ms: u32,
 ) -> Result<()> {
-    match channel.resolve(id, source, dest)? {
+    match channel.resolve_within(id, source, dest, Some(timeout_ms))? {
         Ok(()) => Ok(()),
+        // In Linux a failed route lookup fails the call, and only what follows it gives an event.
+        Err(no_route @ Error::NoRoute(_, errno)) if errno != libc::ETIMEDOUT => Err(no_route),
         Err(no_way) => {
             let errno = tell(|| Some("rdma_resolve_addr".into()), no_way);
             channel.act(id, Action::Unresolvable(errno)).map(drop)
@@ -220,7 +243,7 @@ fn resolve(
     }
 }
 
-fn offer(given: &rdma_ucm_conn_param) -> Result<Option<Params>> {
+fn offer(given: &rdma_ucm_conn_param, ece: rdma_ucm_ece) -> Result<Option<Params>> {
     if given.responder_resources.max(given.initiator_depth) > limits::READS {
         return Err(os(libc::EINVAL));
     }
@@ -233,6 +256,7 @@ fn offer(given: &rdma_ucm_conn_param) -> Result<Option<Params>> {
         retry_count: given.retry_count,
         rnr_retry_count: given.rnr_retry_count,
         srq: given.srq != 0,
+        ece: Ece { vendor: ece.vendor_id, options: ece.attr_mod },
     }))
 }
 

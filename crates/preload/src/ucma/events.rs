@@ -1,6 +1,6 @@
 //! Events as librdmacm reads them.
 
-use anyverbs_control::cm::{Event, News};
+use anyverbs_control::cm::{Event, News, UserEvent};
 use anyverbs_device::{Path, Port};
 use anyverbs_mad::{DATAGRAM_QKEY, EventKind, IdInfo, Params, QpType};
 use anyverbs_wire::Qpn;
@@ -56,6 +56,10 @@ pub fn response(
         News::AddressError(errno) => {
             return rdma_ucm_event_resp { event: ADDR_ERROR, status: -errno, ..out };
         }
+        News::User(UserEvent { code, status, argument }) => {
+            out.param.arg32 = [argument as u32, (argument >> 32) as u32];
+            return rdma_ucm_event_resp { event: code, status, ..out };
+        }
         News::Joined(group, membership) => {
             let source_index = info.source.map_or(0, |source| port.index_of(source.ip().into()));
             let path = Path { dest: group.into(), source_index, hop_limit: 64, ..Path::default() };
@@ -69,7 +73,8 @@ pub fn response(
             out.param.ud = datagram(&params.private_data, None)
         }
         EventKind::ConnectRequest { params, .. } | EventKind::ConnectResponse(params) => {
-            out.param.conn = connected(&params)
+            out.param.conn = connected(&params);
+            out.ece = rdma_ucm_ece { vendor_id: params.ece.vendor, attr_mod: params.ece.options };
         }
         EventKind::Rejected { private_data, .. } => {
             out.param.conn = connected(&Params { private_data, ..Params::default() })

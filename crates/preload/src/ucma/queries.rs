@@ -52,7 +52,12 @@ pub fn addresses(channel: &CmChannel, id: Id) -> Result<rdma_ucm_query_addr_resp
         ibdev_index: NO_INDEX,
         ..Default::default()
     };
-    out.src_size = address::encode(info.source, scope(port), &mut out.src_addr);
+    if info.af_ib {
+        out.src_size = address::IB_ADDRESS_LEN;
+        address::encode_ib(info.source, service(&info), &mut out.src_addr);
+    } else {
+        out.src_size = address::encode(info.source, scope(port), &mut out.src_addr);
+    }
     out.dst_size = address::encode(info.dest, scope(port), &mut out.dst_addr);
     Ok(out)
 }

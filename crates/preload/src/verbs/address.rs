@@ -23,6 +23,7 @@ pub struct OwnAh {
 pub type Ah = Object<ibv_ah, OwnAh>;
 
 /// The LID, service level and rate mean nothing on RoCE, and programs put all sorts there.
+/// This may wait for the next hop to answer.
 pub fn route(port: &Port, attributes: &ibv_ah_attr) -> Result<Route> {
     let global = attributes.is_global != 0;
     if !global && !port.is_infiniband() {
@@ -38,7 +39,7 @@ pub fn route(port: &Port, attributes: &ibv_ah_attr) -> Result<Route> {
     let &ibv_ah_attr { dlid: lid, src_path_bits: path_bits, sl: service_level, .. } = attributes;
     match port.is_infiniband() {
         true => port.route_by_lid(LidPath { lid, path_bits, service_level, global }, &path),
-        false => port.route(&path),
+        false => port.resolve(&path),
     }
 }
 

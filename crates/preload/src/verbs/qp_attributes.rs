@@ -85,6 +85,8 @@ extern "C" fn ibv_query_qp(
 ) -> c_int {
     status(|| {
         let QpReport { state, attributes, draining } = qp.device.query_qp(qp.id)?;
+        let mut ah_attr = *lock(&qp.address);
+        ah_attr.grh.hop_limit = attributes.route.hop_limit;
         out.write(ibv_qp_attr {
             qp_state: state as u32,
             cur_qp_state: state as u32,
@@ -95,7 +97,7 @@ extern "C" fn ibv_query_qp(
             dest_qp_num: attributes.dest.get(),
             qp_access_flags: attributes.access.bits(),
             cap: qp.capacity,
-            ah_attr: *lock(&qp.address),
+            ah_attr,
             pkey_index: attributes.pkey_index,
             en_sqd_async_notify: attributes.notify_drained.into(),
             sq_draining: draining.into(),

@@ -1,6 +1,8 @@
 //! UDP in batches: one system call moves many packets.
 
 mod inbox;
+mod route;
+mod rtnetlink;
 mod sender;
 
 use std::ffi::c_int;
@@ -11,6 +13,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 pub use inbox::{Batch, Inbox};
+pub use route::{IpRoute, Neighbour, default_hop_limits};
+pub use rtnetlink::Rtnetlink;
 pub use sender::{MAX_BATCH, MAX_SEGMENTS, Run, Sender};
 
 /// What sockets ask for; the kernel gives no more than `net.core.rmem_max` and `wmem_max` allow.
@@ -71,12 +75,29 @@ pub fn keep_errors(socket: BorrowedFd<'_>, address: IpAddr) -> io::Result<()> {
     }
 }
 
-/// Takes the oldest such report, and returns the address that could not be reached.
-pub fn take_error(socket: BorrowedFd<'_>) -> Option<IpAddr> {
-    let (.., dest) =
-        net::recvfrom(socket, &mut [0; 1], net::RecvFlags::ERRQUEUE | net::RecvFlags::DONTWAIT)
-            .ok()?;
-    SocketAddr::try_from(dest?).ok().map(|dest| dest.ip())
+/// Takes the oldest such report: the address that could not be reached, and why. It is
+/// `ECONNREFUSED` if the host is there and the port is closed.
+pub fn take_error(socket: BorrowedFd<'_>) -> Option<(IpAddr, c_int)> {
+    /// The start of the one control message, a `sock_extended_err`.
+    #[repr(C)]
+    struct Report {
+        header: libc::cmsghdr,
+        errno: c_int,
+    }
+    // SAFETY: all three are plain data, for which zeros are valid.
+    let (mut name, mut report, mut message): (libc::sockaddr_in6, Report, libc::msghdr) =
+        unsafe { std::mem::zeroed() };
+    (message.msg_name, message.msg_namelen) = ((&raw mut name).cast(), size_of_val(&name) as _);
+    (message.msg_control, message.msg_controllen) = ((&raw mut report).cast(), size_of::<Report>());
+    let flags = libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT;
+    // SAFETY: each pointer is valid for the length that goes with it.
+    crate::checked(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, flags) }).ok()?;
+    let ip = match c_int::from(name.sin6_family) {
+        // An IPv4 address lies where an IPv6 one has its flow information.
+        libc::AF_INET => name.sin6_flowinfo.to_ne_bytes().into(),
+        _ => name.sin6_addr.s6_addr.into(),
+    };
+    Some((ip, report.errno))
 }
 
 fn receiver(address: SocketAddr) -> io::Result<OwnedFd> {

@@ -148,10 +148,9 @@ static void killed_peer(void)
 /* The first has no route, and the second is on the veth's network, where nobody has it. */
 static void unreachable_addresses(void)
 {
-	EQUAL(rdma_resolve_addr(new_id(RDMA_PS_TCP), NULL, address("198.51.100.7", CM_PORT), 2000), 0);
-	EXPECT(ADDR_ERROR);
-	EQUAL(last.status, -ENETUNREACH);
-	EQUAL(rdma_connect(routed_to("198.18.0.77", CM_PORT), offer(NULL, 0)), 0);
+	CHECK(rdma_resolve_addr(new_id(RDMA_PS_TCP), NULL, address("198.51.100.7", CM_PORT), 2000) && errno == ENETUNREACH);
+	/* This host is there, and runs no program. */
+	EQUAL(rdma_connect(routed_to("198.18.0.1", CM_PORT), offer(NULL, 0)), 0);
 	EXPECT(UNREACHABLE);
 }
 
@@ -159,7 +158,7 @@ static void ports_are_shared_between_processes(void)
 {
 	struct rdma_cm_id *listener = listening();
 	if (!serving) {
-		CHECK(rdma_bind_addr(new_id(RDMA_PS_TCP), address("127.0.0.1", CM_PORT)) == -1 && errno == EADDRINUSE);
+		CHECK(rdma_bind_addr(new_id(RDMA_PS_TCP), address("127.0.0.1", CM_PORT)) == -1 && errno == EADDRNOTAVAIL);
 		EQUAL(rdma_bind_addr(new_id(RDMA_PS_UDP), address("127.0.0.1", CM_PORT)), 0);
 	}
 	meet();
