@@ -38,6 +38,7 @@ mod command;
 mod connections;
 mod containers;
 mod debugging;
+mod descriptors;
 mod devinfo;
 mod infiniband;
 mod kernel_peer;
