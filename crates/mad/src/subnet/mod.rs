@@ -60,7 +60,7 @@ impl Subnet {
         Self { network, loaded, stations, stirred, deadlines, events, traps: 0 }
     }
 
-    /// Reads a topology in the format that `ibnetdiscover` prints. Its links are left in Init.
+    /// Reads a topology as `ibnetdiscover` prints it or ibsim reads it. Its links are left in Init.
     pub fn load(topology: &str) -> Result<Self, TopologyError> {
         Ok(Self::of(topology::read(topology)?, true))
     }

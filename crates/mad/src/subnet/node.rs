@@ -54,7 +54,7 @@ pub struct PortId {
 }
 
 /// What a node is. The values are those of NodeInfo.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
     Adapter = 1,
     Switch = 2,

@@ -55,6 +55,28 @@ impl Rate {
         })
     }
 
+    /// The best rate within PortInfo's masks of widths, speeds and extended speeds, if there is one.
+    /// What has no mask is as usual.
+    pub(super) fn best_of(
+        widths: Option<u8>,
+        speeds: Option<u8>,
+        extended: Option<u8>,
+    ) -> Option<Self> {
+        use Speed::*;
+        fn best<T: Copy>(mask: u8, by_bit: &[T]) -> impl Iterator<Item = T> {
+            (0..by_bit.len()).filter(move |bit| mask >> bit & 1 != 0).map(|bit| by_bit[bit])
+        }
+        let usual = Self::default();
+        let lanes = widths.map_or(Some(usual.lanes), |mask| best(mask, &WIDTHS).max())?;
+        let speed = match (speeds, extended) {
+            (None, None) => usual.speed,
+            _ => best(speeds.unwrap_or(u8::MAX), &[Sdr, Ddr, Qdr])
+                .chain(best(extended.unwrap_or(0), &[Fdr, Edr, Hdr, Ndr]))
+                .last()?,
+        };
+        Some(Self { lanes, speed })
+    }
+
     /// The width's bit, in PortInfo and in the verbs alike.
     pub fn width_code(self) -> u8 {
         1 << WIDTHS.iter().position(|&lanes| lanes == self.lanes).unwrap_or(0)

@@ -1,6 +1,8 @@
-//! Topologies as text, in the format that `ibnetdiscover` prints.
+//! Topologies as text, as `ibnetdiscover` prints them and as ibsim reads them.
 
+mod ibsim;
 mod line;
+mod report;
 mod show;
 #[cfg(test)]
 mod tests;
@@ -9,9 +11,11 @@ use std::collections::HashMap;
 
 use anyverbs_wire::limits;
 
+use super::Rate;
 use super::names::{self, parse_guid};
 use super::network::Network;
 use super::node::{Kind, Node, PortId};
+use ibsim::{Defaults, Enabled};
 use line::{Cable, Heading, Line, Setting};
 
 /// libibumad knows no adapter with more.
@@ -28,50 +32,75 @@ pub struct TopologyError {
 }
 
 /// A cable as one of its ends lists it.
-struct Listed<'a> {
+struct Listed {
     line: usize,
     from: PortId,
-    cable: Cable<'a>,
+    /// The full name of a node or an alias, and the node's port.
+    peer: (String, u8),
+    rate: Option<Rate>,
+    enabled: Enabled,
 }
 
 #[derive(Default)]
-struct Reader<'a> {
+struct Reader {
     network: Network,
     line: usize,
     /// What has been said of the next node, and on which line.
     settings: HashMap<Setting, (u64, usize)>,
+    defaults: Defaults,
     /// The position of each node by its quoted name, with the line that it is on.
-    by_name: HashMap<&'a str, (usize, usize)>,
-    names: Vec<&'a str>,
+    by_name: HashMap<String, (usize, usize)>,
+    names: Vec<String>,
     /// The line that each GUID is on. A node may share its own with one of its ports.
     node_guids: HashMap<u64, usize>,
     port_guids: HashMap<u64, usize>,
-    listed: Vec<Listed<'a>>,
+    listed: Vec<Listed>,
     by_port: HashMap<PortId, usize>,
+    aliases: HashMap<String, (PortId, Enabled)>,
     ports: usize,
 }
 
 pub(super) fn read(text: &str) -> Result<Network, TopologyError> {
-    let mut reader = Reader::default();
+    let (mut reader, mut report, mut count) = (Reader::default(), Vec::new(), 0);
     for text in text.lines().flat_map(|line| line.split('\r')) {
-        reader.line += 1;
-        let taken = line::parse(text).and_then(|line| reader.take(line));
-        taken.map_err(|cause| TopologyError { line: reader.line, cause })?;
+        count += 1;
+        reader.at_line(count, |reader| {
+            match line::parse(text)? {
+                Line::Nothing => {}
+                Line::Port(port) => report.push((count, port)),
+                Line::Settings(settings) => reader
+                    .settings
+                    .extend(settings.into_iter().map(|(name, value)| (name, (value, count)))),
+                Line::Node(heading) => reader.add_node(&heading)?,
+                Line::Cable(cable) => reader.add_cable(&cable)?,
+                Line::Alias(alias) => reader.add_alias(&alias)?,
+                Line::Link(ends) => reader.add_link(ends)?,
+                Line::Guids(kind, start, offset) => {
+                    reader.defaults.begin_guids(kind, start, offset)
+                }
+                Line::Enabled(new) => reader.defaults.enabled = new.or(reader.defaults.enabled),
+                Line::Module(name) => reader.defaults.module = name.into(),
+            }
+            Ok(())
+        })?;
     }
+    (reader.settings, reader.defaults) = Default::default();
+    report::read(&mut reader, &report)?;
     if reader.names.is_empty() {
         let cause = "the file ends, and has no Switch or Ca line; give what `ibnetdiscover` prints \
-                     when it is run without options";
-        return Err(TopologyError { line: reader.line.max(1), cause: cause.into() });
+                     without options or with -p";
+        return Err(TopologyError { line: count.max(1), cause: cause.into() });
     }
     for at in 0..reader.listed.len() {
-        reader.join(at).map_err(|cause| TopologyError { line: reader.listed[at].line, cause })?;
-    }
-    if let Some(&(_, line)) = reader.settings.values().min_by_key(|(_, line)| line) {
-        let cause = "no Switch or Ca line follows; the file seems to be cut off".into();
-        return Err(TopologyError { line, cause });
+        reader.at_line(reader.listed[at].line, |reader| reader.join(at))?;
     }
     // Nothing has happened yet that anyone should be told of.
     Ok(Network { nodes: reader.network.nodes, ..Network::default() })
+}
+
+/// The GUID that a name such as `S-0002c90200412740` stands for. `S-1` and `H-1` are only names.
+fn names_a_guid(name: &str) -> Option<u64> {
+    parse_guid(name).filter(|_| name.len() >= 8)
 }
 
 fn unique(
@@ -89,32 +118,29 @@ fn unique(
     }
 }
 
-impl<'a> Reader<'a> {
-    fn take(&mut self, line: Line<'a>) -> Result<(), String> {
-        match line {
-            Line::Nothing => {}
-            Line::Settings(settings) => {
-                let line = self.line;
-                self.settings
-                    .extend(settings.into_iter().map(|(name, value)| (name, (value, line))));
-            }
-            Line::Node(heading) => self.add_node(&heading)?,
-            Line::Cable(cable) => self.add_cable(cable)?,
-        }
-        Ok(())
+impl Reader {
+    fn at_line(
+        &mut self,
+        line: usize,
+        step: impl FnOnce(&mut Self) -> Result<(), String>,
+    ) -> Result<(), TopologyError> {
+        self.line = line;
+        step(self).map_err(|cause| TopologyError { line: self.line, cause })
     }
 
-    fn add_node(&mut self, heading: &Heading<'a>) -> Result<(), String> {
-        let (&Heading { kind, ports, name, .. }, line) = (heading, self.line);
-        let settings = std::mem::take(&mut self.settings);
+    fn add_node(&mut self, heading: &Heading<'_>) -> Result<(), String> {
+        let (&Heading { kind, ports, .. }, line) = (heading, self.line);
+        let (name, settings) =
+            (self.defaults.qualify(heading.name), std::mem::take(&mut self.settings));
         let setting = |name| settings.get(&name).map(|&(value, _)| value);
-        let named = parse_guid(name).unwrap_or_else(|| names::guid_for(name));
-        let (guid, guid_line) = settings.get(&Setting::Guid).copied().unwrap_or((named, line));
+        let counted = self.defaults.take_guid(kind, ports);
+        let implied = names_a_guid(&name).or(counted).unwrap_or_else(|| names::guid_for(&name));
+        let (guid, guid_line) = settings.get(&Setting::Guid).copied().unwrap_or((implied, line));
         // The error is to name the line that has the GUID.
         self.line = guid_line;
         unique(&mut self.node_guids, "node", guid, guid_line)?;
         self.line = line;
-        if let Some((_, first)) = self.by_name.insert(name, (self.names.len(), line)) {
+        if let Some((_, first)) = self.by_name.insert(name.clone(), (self.names.len(), line)) {
             return Err(format!("the GUID or name {name:?} is repeated; line {first} has it too"));
         }
         self.ports += usize::from(ports);
@@ -128,7 +154,7 @@ impl<'a> Reader<'a> {
             return Err(format!("an adapter has at most {MOST_ADAPTER_PORTS} ports, not {ports}"));
         }
 
-        let mut description = heading.description.unwrap_or(name).replace(char::is_control, " ");
+        let mut description = heading.description.unwrap_or(&name).replace(char::is_control, " ");
         while description.len() > names::LONGEST {
             description.pop();
         }
@@ -146,21 +172,61 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn add_cable(&mut self, cable: Cable<'a>) -> Result<(), String> {
+    /// A port of the node whose lines are being read.
+    fn own_port(&self, number: u8) -> Result<PortId, String> {
         let node = self.names.len().checked_sub(1).filter(|_| self.settings.is_empty());
-        let node = node.ok_or("this port has no Switch or Ca line above it")?;
-        let from = self.port(node, cable.port)?;
+        self.port(node.ok_or("this port has no Switch or Ca line above it")?, number)
+    }
+
+    fn add_cable(&mut self, cable: &Cable<'_>) -> Result<(), String> {
+        self.list(self.own_port(cable.port)?, cable)
+    }
+
+    fn list(&mut self, from: PortId, cable: &Cable<'_>) -> Result<(), String> {
         if let Some(earlier) = self.by_port.insert(from, self.listed.len()) {
             let first = self.listed[earlier].line;
-            return Err(format!("port {} is repeated; line {first} has it too", cable.port));
+            return Err(format!("port {} is repeated; line {first} has it too", from.number));
         }
-        if !self.network.nodes[node].is_switch() {
-            let port = &mut self.network[from];
-            port.guid = cable.guid.unwrap_or(port.guid);
-            unique(&mut self.port_guids, "port", port.guid, self.line)?;
-        }
-        self.listed.push(Listed { line: self.line, from, cable });
+        self.claim_guid(from, cable.guid)?;
+        self.listed.push(Listed {
+            line: self.line,
+            from,
+            peer: (self.defaults.qualify(cable.peer), cable.peer_port),
+            rate: cable.rate,
+            enabled: cable.enabled.or(self.defaults.enabled),
+        });
         Ok(())
+    }
+
+    fn claim_guid(&mut self, port: PortId, given: Option<u64>) -> Result<(), String> {
+        if self.network.nodes[port.node].is_switch() {
+            return Ok(());
+        }
+        let port = &mut self.network[port];
+        port.guid = given.unwrap_or(port.guid);
+        unique(&mut self.port_guids, "port", port.guid, self.line)
+    }
+
+    fn add_alias(&mut self, alias: &Cable<'_>) -> Result<(), String> {
+        let (port, name) = (self.own_port(alias.port)?, format!("@{}", alias.peer));
+        self.claim_guid(port, alias.guid)?;
+        let enabled = alias.enabled.or(self.defaults.enabled);
+        match self.aliases.insert(self.defaults.qualify(&name), (port, enabled)) {
+            Some(_) => Err(format!("the alias {:?} is repeated", alias.peer)),
+            None => Ok(()),
+        }
+    }
+
+    fn add_link(&mut self, [one, other]: [(&str, u8); 2]) -> Result<(), String> {
+        for ((name, port), (peer, peer_port)) in [(one, other), (other, one)] {
+            let (node, _) = self.node(&self.defaults.qualify(name))?;
+            self.list(self.port(node, port)?, &Cable { peer, peer_port, ..Cable::default() })?;
+        }
+        Ok(())
+    }
+
+    fn node(&self, name: &str) -> Result<(usize, usize), String> {
+        self.by_name.get(name).copied().ok_or_else(|| format!("the file has no node {name:?}"))
     }
 
     fn port(&self, node: usize, number: u8) -> Result<PortId, String> {
@@ -172,29 +238,41 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Lays a cable, which both of its ends must list.
-    fn join(&mut self, at: usize) -> Result<(), String> {
-        let Listed { from, cable: Cable { peer: name, peer_port: number, rate, .. }, .. } =
-            self.listed[at];
-        let dangling = |why: String| format!("dangling link: {why}");
-        let &(node, heading) = (self.by_name.get(name))
-            .ok_or_else(|| dangling(format!("the file has no node {name:?}")))?;
-        let to = self.port(node, number).map_err(dangling)?;
-        let back = self.by_port.get(&to).map(|&at| &self.listed[at]).ok_or_else(|| {
-            dangling(format!("{name:?}, on line {heading}, lists no link at its port {number}"))
-        })?;
-        let Cable { peer, peer_port, .. } = back.cable;
-        if to == from {
-            return Err(dangling("it leads from a port to itself".into()));
+    /// The port that a cable leads to, with what is said of the link there. Both ends must list a
+    /// cable, unless one is an alias.
+    fn far_end(&self, listed: &Listed) -> Result<(PortId, Option<Rate>, Enabled), String> {
+        let Listed { from, peer: (ref name, number), .. } = *listed;
+        if let Some(&(to, enabled)) = self.aliases.get(name) {
+            if self.network[to].peer.is_some() || self.by_port.contains_key(&to) {
+                return Err(format!("the port of the alias {name:?} has another link"));
+            }
+            return Ok((to, None, enabled));
         }
-        if (peer, peer_port) != (self.names[from.node], from.number) {
-            return Err(dangling(format!(
+        let (node, heading) = self.node(name)?;
+        let to = self.port(node, number)?;
+        let back = self.by_port.get(&to).map(|&at| &self.listed[at]).ok_or_else(|| {
+            format!("{name:?}, on line {heading}, lists no link at its port {number}")
+        })?;
+        let (peer, peer_port) = &back.peer;
+        if to == from {
+            return Err("it leads from a port to itself".into());
+        }
+        if (peer, *peer_port) != (&self.names[from.node], from.number) {
+            return Err(format!(
                 "line {} joins port {number} of {name:?} to port {peer_port} of {peer:?} instead",
                 back.line
-            )));
+            ));
         }
+        Ok((to, back.rate, back.enabled))
+    }
+
+    fn join(&mut self, at: usize) -> Result<(), String> {
+        let near = &self.listed[at];
+        let (to, rate, enabled) =
+            self.far_end(near).map_err(|why| format!("dangling link: {why}"))?;
+        let (from, rate) = (near.from, near.rate.or(rate).or(near.enabled.agree(enabled)));
+        let rate = rate.ok_or("the two ends of this link have no width or no speed in common")?;
         if self.network[from].peer.is_none() {
-            let rate = rate.or(back.cable.rate).unwrap_or_default();
             [from, to].into_iter().for_each(|end| self.network[end].set_rate(rate));
             self.network.connect(from, to);
         }
