@@ -13,6 +13,7 @@ mod boundary;
 mod files;
 mod interfaces;
 mod loader;
+mod memory;
 mod object;
 mod process;
 mod rds;

@@ -5,13 +5,9 @@ use std::ffi::c_int;
 use anyverbs_sys::faults;
 use libc::{sighandler_t, sigset_t};
 
-use crate::files::next;
+use crate::loader::{missing, next};
 
-// glibc's other names for the two functions below, which are not intercepted.
-unsafe extern "C" {
-    fn ssignal(signal: c_int, handler: sighandler_t) -> sighandler_t;
-    fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
-}
+type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(
@@ -20,7 +16,13 @@ unsafe extern "C" fn sigaction(
     old: *mut libc::sigaction,
 ) -> c_int {
     // SAFETY: the contract is the same.
-    unsafe { faults::sigaction(signal, new, old) }
+    unsafe {
+        if faults::is_guarded(signal) {
+            faults::sigaction(signal, new, old);
+            return 0;
+        }
+        next!(sigaction: Sigaction).map_or_else(|| missing(-1), |next| next(signal, new, old))
+    }
 }
 
 /// # Safety
@@ -35,31 +37,26 @@ unsafe fn replace(signal: c_int, handler: sighandler_t, flags: c_int) -> sighand
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
-    // SAFETY: the contract is the same.
-    unsafe {
-        if faults::is_guarded(signal) {
-            replace(signal, handler, libc::SA_RESTART)
-        } else {
-            ssignal(signal, handler)
+/// Declares forms of `signal` by the flags of the action that they set.
+macro_rules! signal_hooks {
+    ($flags:expr => $($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(signal: c_int, handler: sighandler_t) -> sighandler_t {
+            // SAFETY: the contract is the same.
+            unsafe {
+                if faults::is_guarded(signal) {
+                    return replace(signal, handler, $flags);
+                }
+                next!($name: unsafe extern "C" fn(c_int, sighandler_t) -> sighandler_t)
+                    .map_or_else(|| missing(libc::SIG_ERR), |next| next(signal, handler))
+            }
         }
-    }
+    )*};
 }
 
-/// What `signal` is in a program that is compiled as strict ISO C.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn __sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
-    let once = libc::SA_RESETHAND | libc::SA_NODEFER;
-    // SAFETY: the contract is the same.
-    unsafe {
-        if faults::is_guarded(signal) {
-            replace(signal, handler, once)
-        } else {
-            sysv_signal(signal, handler)
-        }
-    }
-}
+signal_hooks!(libc::SA_RESTART => signal bsd_signal ssignal);
+// The first is what `signal` is in a program that is compiled as strict ISO C.
+signal_hooks!(libc::SA_RESETHAND | libc::SA_NODEFER => __sysv_signal sysv_signal);
 
 macro_rules! mask_hooks {
     ($($name:ident),*) => {$(

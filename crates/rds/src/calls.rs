@@ -18,7 +18,7 @@ pub enum Call {
     Hello(u32),
     /// Names the fabric, and the interface on which this process may reach other hosts.
     Configure { fabric: String, net: Option<String> },
-    /// Comes with the process's address space.
+    /// Comes with the process's address space, and the file of its loans.
     LendMemory,
     /// The state of everything comes back in a file, as one message could not hold it.
     Info,
@@ -47,7 +47,7 @@ pub enum SocketCall {
     Resolve(SocketAddr),
     /// [`Answer::Number`] is the key.
     Register {
-        address: u64,
+        loan: u64,
         length: u64,
         once: bool,
     },

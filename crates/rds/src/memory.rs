@@ -39,16 +39,11 @@ impl Memory {
 pub struct Registration {
     handle: Arc<Handle>,
     cookie: Cookie,
-    memory: Option<Memory>,
 }
 
 impl Registration {
     pub(crate) fn new(handle: Arc<Handle>, memory: &Memory) -> Result<Self> {
-        Ok(Self {
-            cookie: handle.register(&memory.0, false)?,
-            handle,
-            memory: Some(memory.clone()),
-        })
+        Ok(Self { cookie: handle.register(&memory.0, false)?, handle })
     }
 
     /// What a peer names it by.
@@ -59,10 +54,8 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // A closed socket has no cookies. But a service that does not answer may only be stopped.
-        if self.handle.free(self.cookie).is_err_and(|error| error.errno() == Error::GONE.errno()) {
-            std::mem::forget(self.memory.take());
-        }
+        // A closed socket has no cookies. The loan keeps the pages until the service has let go.
+        let _ = self.handle.free(self.cookie);
     }
 }
 

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use anyverbs_control::FabricName;
 use anyverbs_device::Config;
-use anyverbs_sys::memory::Region;
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 use slab::Slab;
@@ -111,8 +110,8 @@ pub struct Socket {
     handle: Arc<Handle>,
     fd: OwnedFd,
     address: SocketAddr,
-    /// The token and the memory of each request under way, which the service may still write to.
-    pending: Mutex<Slab<(u64, Region)>>,
+    /// The token of each request under way.
+    pending: Mutex<Slab<u64>>,
 }
 
 struct Taker<'a> {
@@ -125,7 +124,7 @@ impl Sink for Taker<'_> {
     fn notice(&mut self, notice: Notice) -> Result<bool> {
         if let Notice::Operation(index, status) = notice {
             let request = self.socket.pending().try_remove(index as usize);
-            self.taken = request.map(|(token, _)| Received::Completion { token, status });
+            self.taken = request.map(|token| Received::Completion { token, status });
         }
         Ok(false)
     }
@@ -148,7 +147,7 @@ impl Sink for Taker<'_> {
 }
 
 impl Socket {
-    fn pending(&self) -> MutexGuard<'_, Slab<(u64, Region)>> {
+    fn pending(&self) -> MutexGuard<'_, Slab<u64>> {
         self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -209,17 +208,16 @@ impl Socket {
     /// [`Received::Completion`] tells how both went.
     pub fn request(&self, request: &Request, payload: Option<&[u8]>, to: SocketAddr) -> Result<()> {
         let (mut operation, local) = request.checked()?;
-        let vectors = &[[local.address(), local.length()]];
-        let index = self.pending().insert((request.token, local));
+        let index = self.pending().insert(request.token);
         (operation.token, operation.silent) = (index as u64, payload.is_none());
         let mut operations = [None; 2];
         operations[usize::from(request.is_atomic())] = Some(operation);
-        self.send(
-            payload.unwrap_or_default(),
-            to,
-            Sending { operations, vectors, ..Sending::default() },
-        )
-        .inspect_err(|_| drop(self.pending().remove(index)))
+        let send = |vectors: &[_]| {
+            let message = Sending { operations, vectors, ..Sending::default() };
+            self.send(payload.unwrap_or_default(), to, message)
+        };
+        let sent = self.handle.with_loans([local], &mut [[0; 2]], send);
+        sent.inspect_err(|_| _ = self.pending().remove(index))
     }
 
     /// Lets peers that learn the cookie read, write and update `memory`, which is at most 1 MiB.
@@ -261,10 +259,8 @@ impl AsFd for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if self.handle.close().is_err() {
-            // The service may only be stopped, and write to this memory when it goes on.
-            std::mem::forget(std::mem::take(&mut self.pending));
-        }
+        // If the service does not answer, the loans keep the memory that it may still write to.
+        let _ = self.handle.close();
     }
 }
 

@@ -212,8 +212,8 @@ pub fn end_stream() {
     unsafe { std::arch::x86_64::_mm_sfence() }
 }
 
-/// The body of a naked function of up to three arguments. It calls `$choose` with them, and then
-/// jumps to the address that this returns: the function there sees the true caller as its own.
+/// The body of a naked function of up to three arguments. It calls `$choose` with them and
+/// its own return address, and then jumps to the address that this returns: the function there sees the true caller as its own.
 #[macro_export]
 macro_rules! jump_to_choice_of {
     ($choose:path) => {
@@ -223,6 +223,7 @@ macro_rules! jump_to_choice_of {
             "push \\register",
             ".cfi_adjust_cfa_offset 8",
             ".endr",
+            "mov rcx, [rsp + 24]",
             "call {}",
             ".irp register, rdx, rsi, rdi",
             "pop \\register",
@@ -232,5 +233,14 @@ macro_rules! jump_to_choice_of {
             ".cfi_endproc",
             sym $choose,
         )
+    };
+}
+
+/// The body of a naked function of up to five arguments. It jumps to `$body`, whose sixth argument
+/// is the return address.
+#[macro_export]
+macro_rules! with_caller {
+    ($body:path) => {
+        ::std::arch::naked_asm!(".cfi_startproc", "mov r9, [rsp]", "jmp {}", ".cfi_endproc", sym $body)
     };
 }

@@ -85,21 +85,14 @@ pub fn is_guarded(signal: c_int) -> bool {
     matches!(signal, SIGSEGV | SIGBUS) && INSTALLED.load(SeqCst)
 }
 
-/// `sigaction` as the program is to see it.
+/// `sigaction` as the program is to see it, for a signal that [is guarded](is_guarded).
 ///
 /// # Safety
 /// That of `sigaction`.
-pub unsafe fn sigaction(
-    signal: c_int,
-    new: *const libc::sigaction,
-    old: *mut libc::sigaction,
-) -> c_int {
+pub unsafe fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) {
     // SAFETY: the caller passes valid or null pointers. `new` is read before `old` is written,
     // since they may be the same.
     unsafe {
-        if !is_guarded(signal) {
-            return __sigaction(signal, new, old);
-        }
         let new = new.as_ref().copied();
         if let Some(old) = old.as_mut() {
             let (sa_sigaction, sa_flags) =
@@ -110,7 +103,6 @@ pub unsafe fn sigaction(
             stand_in_for(signal, &new);
         }
     }
-    0
 }
 
 extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {

@@ -6,13 +6,20 @@
 //! nothing more is written.
 
 use std::cell::Cell;
-use std::fs;
+use std::ffi::CStr;
+use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::Pid;
 
 use crate::channel::{self, LaneRef};
 use crate::fork::Generation;
 use crate::memory::Region;
+use crate::pin::{self, Registration, Revoke};
 
 const ENTRIES: usize = 61;
 /// No honest write takes this long, and a dishonest peer must not hang us.
@@ -47,49 +54,76 @@ impl Table {
     }
 }
 
+impl Revoke for Table {
+    fn revoke(&self) -> bool {
+        self.entries.iter().for_each(|entry| entry.name.store(0, SeqCst));
+        self.version.fetch_add(1, SeqCst);
+        self.vector[1].store(0, SeqCst);
+        let since = Instant::now();
+        while may_be_writing(self.writer.load(SeqCst)) {
+            if since.elapsed() > PATIENCE {
+                return false;
+            }
+            std::thread::yield_now();
+        }
+        true
+    }
+}
+
 /// The target's side.
 pub struct Grantor {
+    /// It comes before the lane, and so is dropped first.
+    registration: Option<Registration>,
     lane: LaneRef,
     any: bool,
+    /// The regions under the grants that own their pages, which a write must find mapped.
+    owned: Vec<Region>,
 }
 
 impl Grantor {
     pub(crate) fn new(lane: LaneRef) -> Self {
-        Self { lane, any: false }
+        Self { registration: None, lane, any: false, owned: Vec::new() }
     }
 
     /// Lets the peer write to `region`, which it addresses from `start`, under a name that is not
     /// 0. The caller must [`revoke`](Self::revoke) before the region's memory may no longer change.
+    /// Grants are revoked by themselves before a pin's pages move.
     pub fn grant(&mut self, name: u64, start: u64, region: &Region, life: u32) {
-        // The peer writes into this process, and can reach no other's memory that way.
-        if region.raw().is_err() {
-            return;
+        if region.pin().is_some() && self.registration.is_none() {
+            // SAFETY: the lane is mapped until after the registration has been dropped.
+            self.registration = unsafe { Registration::new(&raw const self.lane.grants.0) };
+            if self.registration.is_none() {
+                return;
+            }
+        }
+        if region.is_owned() {
+            if self.owned.len() == ENTRIES {
+                self.revoke();
+            }
+            self.owned.reserve_exact(ENTRIES - self.owned.len());
+            self.owned.push(region.clone());
         }
         let table = &self.lane.grants.0;
-        let entry = table.entry(name);
-        entry.name.store(0, SeqCst);
-        table.version.fetch_add(1, SeqCst);
-        table.life.store(life, SeqCst);
-        entry.start.store(start, SeqCst);
-        entry.length.store(region.length(), SeqCst);
-        entry.address.store(region.address(), SeqCst);
-        entry.name.store(name, SeqCst);
-        self.any = true;
+        self.any |= region.in_place(|| {
+            let entry = table.entry(name);
+            entry.name.store(0, SeqCst);
+            table.version.fetch_add(1, SeqCst);
+            table.life.store(life, SeqCst);
+            entry.start.store(start, SeqCst);
+            entry.length.store(region.length(), SeqCst);
+            entry.address.store(region.address(), SeqCst);
+            entry.name.store(name, SeqCst);
+            true
+        });
     }
 
-    /// Ends every grant. When this returns, the peer writes no more.
+    /// Ends every grant. When this returns, the peer writes no more. If a write that is under way
+    /// does not end in time, the pages that it may be for stay mapped for good.
     pub fn revoke(&mut self) {
-        if !std::mem::take(&mut self.any) {
-            return;
+        if std::mem::take(&mut self.any) && !self.lane.grants.0.revoke() {
+            self.owned.drain(..).for_each(std::mem::forget);
         }
-        let table = &self.lane.grants.0;
-        table.entries.iter().for_each(|entry| entry.name.store(0, SeqCst));
-        table.version.fetch_add(1, SeqCst);
-        table.vector[1].store(0, SeqCst);
-        let since = Instant::now();
-        while may_be_writing(table.writer.load(SeqCst)) && since.elapsed() < PATIENCE {
-            std::thread::yield_now();
-        }
+        self.owned.clear();
     }
 }
 
@@ -99,17 +133,45 @@ impl Drop for Grantor {
     }
 }
 
+/// Opens a file in a thread's folder of `/proc`, without allocating.
+fn open_of(thread: u32, name: &str) -> rustix::io::Result<OwnedFd> {
+    let mut path = [0; 32];
+    let _ = write!(&mut path[..], "/proc/{thread}/{name}");
+    let path = CStr::from_bytes_until_nul(&path).map_err(|_| Errno::NAMETOOLONG)?;
+    rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+}
+
+/// The letter of a thread's state, if `/proc` shows it.
+fn state_of(thread: u32) -> Option<u8> {
+    let mut stat = [0; 64];
+    let length = rustix::io::read(open_of(thread, "stat").ok()?, &mut stat).ok()?;
+    stat[..length].get(stat[..length].iter().rposition(|&byte| byte == b')')? + 2).copied()
+}
+
+/// Whether `/proc` shows that a thread's process has no channel.
+fn lacks_channel(thread: u32) -> bool {
+    let (Ok(maps), name) = (open_of(thread, "maps"), channel::NAME.as_bytes()) else {
+        return false;
+    };
+    // Each read gives whole lines, unless one is longer than the buffer. A channel's is short.
+    let mut lines = [0; 4096];
+    loop {
+        match rustix::io::read(&maps, &mut lines) {
+            Ok(0) => return true,
+            Ok(length) if !lines[..length].windows(name.len()).any(|it| it == name) => {}
+            _ => return false,
+        }
+    }
+}
+
 /// A thread is stopped only between system calls, and a dead one makes none. One that has called
 /// `exec` in a signal handler keeps its id, but not its channels.
 fn may_be_writing(thread: u32) -> bool {
-    let state = |stat: Vec<u8>| stat.get(stat.iter().rposition(|&byte| byte == b')')? + 2).copied();
-    thread != 0
-        && fs::read(format!("/proc/{thread}/stat"))
-            .ok()
-            .and_then(state)
-            .is_some_and(|state| !b"TtZX".contains(&state))
-        && !fs::read(format!("/proc/{thread}/maps"))
-            .is_ok_and(|maps| !String::from_utf8_lossy(&maps).contains(channel::NAME))
+    let Some(id) = i32::try_from(thread).ok().and_then(Pid::from_raw) else { return false };
+    match state_of(thread) {
+        Some(state) => !b"TtZX".contains(&state) && !lacks_channel(thread),
+        None => rustix::process::test_kill_process(id) != Err(Errno::SRCH),
+    }
 }
 
 /// Why nothing, or not all, was written.
@@ -124,11 +186,13 @@ pub enum Unwritten {
 /// The writer's side.
 pub struct Grantee {
     lane: LaneRef,
+    /// See [`pin::unless_moved`].
+    epoch: u64,
 }
 
 impl Grantee {
     pub(crate) fn new(lane: LaneRef) -> Self {
-        Self { lane }
+        Self { lane, epoch: 0 }
     }
 
     /// Whether there is a grant by this name.
@@ -139,8 +203,24 @@ impl Grantee {
 
     /// Writes `bytes` at `at` into process `pid`, the last eight last. `life` reads the target's
     /// life from the board. Only the kernel reads the bytes, and it fails if they are not mapped.
+    /// Their address must have been [located](Region::locate) since the last call.
     pub fn write(
         &mut self,
+        pid: u32,
+        name: u64,
+        at: u64,
+        bytes: *const [u8],
+        life: impl Fn() -> u32,
+    ) -> Result<(), Unwritten> {
+        let mut epoch = self.epoch;
+        // The pins come first: whoever has them may be waiting for this table's writer.
+        let written = pin::unless_moved(&mut epoch, || self.write_now(pid, name, at, bytes, life));
+        self.epoch = epoch;
+        written.unwrap_or(Err(Unwritten::NotGranted))
+    }
+
+    fn write_now(
+        &self,
         pid: u32,
         name: u64,
         at: u64,
@@ -217,6 +297,24 @@ mod tests {
     use std::process::{Command, Stdio};
 
     use super::*;
+
+    #[test]
+    fn pages_stay_mapped_if_a_write_does_not_end() -> io::Result<()> {
+        let (_, mut inbound) = channel::open(channel::create()?.as_fd(), channel::End::Both)?;
+        let region = Region::allocate(64)?;
+        region.write(0, b"kept").unwrap();
+        // SAFETY: there is no reference to the bytes.
+        let alias = unsafe { Region::lent(region.raw().unwrap().0, 4) }.unwrap();
+        inbound.grants.grant(1, 0, &region, 1);
+        inbound.grants.lane.grants.0.writer.store(thread_id(), SeqCst);
+        inbound.grants.revoke();
+        drop((region, inbound));
+
+        let mut bytes = [0; 4];
+        assert_eq!(alias.populate(true).and_then(|()| alias.read(0, &mut bytes)), Ok(()));
+        assert_eq!(&bytes, b"kept");
+        Ok(())
+    }
 
     #[test]
     fn a_thread_that_runs_another_program_is_not_waited_for() -> io::Result<()> {

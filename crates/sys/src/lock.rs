@@ -37,13 +37,14 @@ pub struct Guard<'a, T> {
 }
 
 impl<T> Lock<T> {
-    /// A lock that is free.
-    #[cfg(not(test))] // The model's atomics cannot be made in a constant.
-    pub const fn new(value: T) -> Self {
-        Self {
-            holder: AtomicUsize::new(FREE),
-            wakings: AtomicU32::new(0),
-            value: UnsafeCell::new(value),
+    primitives::unless_modelled! {
+        /// A lock that is free.
+        pub const fn new(value: T) -> Self {
+            Self {
+                holder: AtomicUsize::new(FREE),
+                wakings: AtomicU32::new(0),
+                value: UnsafeCell::new(value),
+            }
         }
     }
 

@@ -1,15 +1,16 @@
 //! Access to a program's registered memory.
 //!
-//! Nothing is pinned, so the program may have unmapped it. With [`faults::install`](crate::faults)
-//! an access then fails; without, it is the program's crash.
+//! The program may have unmapped it, in a way that no [pin](crate::pin) has heard of. With
+//! [`faults::install`](crate::faults) an access then fails; without, it is the program's crash.
 
 use std::sync::{Arc, OnceLock};
 use std::{io, ptr};
 
 use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
 
-use crate::address_space::AddressSpace;
+use crate::address_space::{AddressSpace, Borrowed};
 use crate::arch;
+use crate::pin::Pin;
 
 /// Why a region could not be accessed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,10 +28,20 @@ pub enum Fault {
 pub struct Region {
     start: usize,
     length: usize,
-    /// Keeps memory that the region itself allocated.
-    owner: Option<Arc<Pages>>,
-    /// Whose it is, if not this process's.
-    foreign: Option<Arc<AddressSpace>>,
+    backing: Backing,
+}
+
+#[derive(Clone, Debug, Default)]
+enum Backing {
+    /// Whatever is mapped at the addresses at the time of each access.
+    #[default]
+    Lent,
+    /// The pages that were there when the region was made.
+    Pinned(Arc<Pin>),
+    /// Pages that the region itself has allocated.
+    Owned(#[expect(dead_code, reason = "it keeps them mapped")] Arc<Pages>),
+    /// Another process's loan, whose addresses count from 0.
+    Foreign(Arc<Borrowed>),
 }
 
 #[derive(Debug)]
@@ -44,11 +55,6 @@ impl Drop for Pages {
         // SAFETY: this is the mapping that `allocate` made, and no region refers to it any more.
         let _ = unsafe { mm::munmap(self.start as *mut _, self.length) };
     }
-}
-
-#[inline(always)]
-fn outcome(done: bool) -> Result<(), Fault> {
-    if done { Ok(()) } else { Err(Fault::Unmapped) }
 }
 
 /// `copy_from_slice`, but faster where either side is not in this core's cache.
@@ -70,10 +76,30 @@ impl Region {
         start.checked_add(length).map(|_| Self { start, length, ..Self::default() })
     }
 
-    /// Another process's memory, or `None` if the range wraps around the address space.
-    pub fn foreign(space: Arc<AddressSpace>, start: u64, length: u64) -> Option<Self> {
-        let (start, length) = (start as usize, length as usize);
-        start.checked_add(length).map(|_| Self { start, length, owner: None, foreign: Some(space) })
+    /// The same bytes, in the pages that they have now, whatever is mapped at their address later.
+    /// It is `None` if there is no memory to record that, or from a signal handler that has
+    /// interrupted such a record. Accesses through it and its copies must not overlap in time.
+    pub fn kept(&self) -> Option<Self> {
+        let backing = match &self.backing {
+            Backing::Lent => Backing::Pinned(Pin::new(self.start..self.start + self.length)?),
+            other => other.clone(),
+        };
+        Some(Self { backing, ..*self })
+    }
+
+    pub(crate) fn pin(&self) -> Option<&Pin> {
+        if let Backing::Pinned(pin) = &self.backing { Some(pin) } else { None }
+    }
+
+    /// Whether it keeps its pages mapped by itself.
+    pub(crate) fn is_owned(&self) -> bool {
+        matches!(self.backing, Backing::Owned(_))
+    }
+
+    /// Another process's loan, which ends with the last copy of the region.
+    pub fn foreign(space: Arc<AddressSpace>, loan: u64, length: u64) -> Self {
+        let backing = Backing::Foreign(Arc::new(Borrowed { space, loan }));
+        Self { start: 0, length: length as usize, backing }
     }
 
     /// Zeroed pages, which last as long as the region or any part of it.
@@ -83,8 +109,8 @@ impl Region {
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), mapped, rights, MapFlags::PRIVATE)? };
         let start = start.expose_provenance();
-        let owner = Some(Arc::new(Pages { start, length: mapped }));
-        Ok(Self { start, length, owner, foreign: None })
+        let backing = Backing::Owned(Arc::new(Pages { start, length: mapped }));
+        Ok(Self { start, length, backing })
     }
 
     /// The address of the first byte.
@@ -112,52 +138,101 @@ impl Region {
     /// A region within this one.
     pub fn part(&self, offset: u64, length: u64) -> Result<Self, Fault> {
         let start = self.at(offset, length as usize)?.expose_provenance();
-        Ok(Self {
-            start,
-            length: length as usize,
-            owner: self.owner.clone(),
-            foreign: self.foreign.clone(),
-        })
+        Ok(Self { start, length: length as usize, backing: self.backing.clone() })
     }
 
-    /// The first byte and the length, if the memory is this process's.
-    pub(crate) fn raw(&self) -> Result<(*mut u8, usize), Fault> {
-        if self.foreign.is_some() {
-            Err(Fault::Unmapped)
-        } else {
-            Ok((self.at(0, 0)?, self.length))
+    /// The whole pages that a region which has no pin is in. Those of an allocated one are its own.
+    pub fn whole_pages(&self) -> Self {
+        let (page, end) = (rustix::param::page_size(), self.start + self.length);
+        let start = self.start - self.start % page;
+        match self.backing {
+            Backing::Lent | Backing::Owned(_) => {
+                let length = end.checked_next_multiple_of(page).unwrap_or(end) - start;
+                Self { start, length, backing: self.backing.clone() }
+            }
+            Backing::Pinned(_) | Backing::Foreign(_) => self.clone(),
         }
     }
 
-    /// The address of some of its bytes, if they are this process's.
+    /// The first byte and the length, for a region that is this process's and has no pin.
+    pub(crate) fn raw(&self) -> Result<(*mut u8, usize), Fault> {
+        match self.backing {
+            Backing::Lent | Backing::Owned(_) => Ok((self.at(0, 0)?, self.length)),
+            Backing::Pinned(_) | Backing::Foreign(_) => Err(Fault::Unmapped),
+        }
+    }
+
+    /// Runs `access` and returns its result, if the bytes are at their address in this process.
+    /// They stay there meanwhile.
+    #[inline(always)]
+    pub(crate) fn in_place(&self, access: impl FnOnce() -> bool) -> bool {
+        match &self.backing {
+            Backing::Pinned(pin) => pin.in_place(access),
+            Backing::Foreign(_) => false,
+            Backing::Lent | Backing::Owned(_) => access(),
+        }
+    }
+
+    /// The address of some of its bytes, if they are there now. Only a
+    /// [`Grantee`](crate::grant::Grantee) can tell whether they still are, and may use it.
     #[inline]
     pub fn locate(&self, offset: u64, length: usize) -> Option<usize> {
-        self.at(offset, length)
-            .ok()
-            .filter(|_| self.foreign.is_none())
-            .map(<*mut u8>::expose_provenance)
+        let at = self.at(offset, length).ok()?.expose_provenance();
+        match &self.backing {
+            Backing::Pinned(pin) if pin.is_moved() => None,
+            Backing::Foreign(_) => None,
+            _ => Some(at),
+        }
     }
 
     /// Copies bytes out.
     #[inline(always)]
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
         let from = self.at(offset, into.len())?;
-        if let Some(space) = &self.foreign {
-            return space.read(from as u64, into);
-        }
         // SAFETY: the range is within the region, whose maker allows it to be read.
-        outcome(unsafe { arch::copy(into.as_mut_ptr(), from, into.len()) })
+        let done = self.in_place(
+            #[inline(always)]
+            || unsafe { arch::copy(into.as_mut_ptr(), from, into.len()) },
+        );
+        if done { Ok(()) } else { self.read_elsewhere(from.addr(), into) }
+    }
+
+    #[inline(never)]
+    fn read_elsewhere(&self, at: usize, into: &mut [u8]) -> Result<(), Fault> {
+        match &self.backing {
+            Backing::Pinned(pin) => pin.read(at, into),
+            Backing::Foreign(it) => it.space.read(it.loan, at as u64, into),
+            Backing::Lent | Backing::Owned(_) => Err(Fault::Unmapped),
+        }
+    }
+
+    /// [`read`](Self::read), but it fails where the program has released or protected the pages.
+    pub fn read_as_program(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
+        match self.pin() {
+            Some(pin) => pin.read_unmoved(self.at(offset, into.len())?.addr(), into),
+            None => self.read(offset, into),
+        }
     }
 
     /// Copies bytes in. The last eight are stored last, and together.
     #[inline(always)]
     pub fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
         let to = self.at(offset, from.len())?;
-        if let Some(space) = &self.foreign {
-            return space.write(to as u64, from);
-        }
         // SAFETY: the range is within the region, whose maker allows it to be written.
-        outcome(unsafe { arch::copy(to, from.as_ptr(), from.len()) })
+        let done = self.in_place(
+            #[inline(always)]
+            || unsafe { arch::copy(to, from.as_ptr(), from.len()) },
+        );
+        if done { Ok(()) } else { self.write_elsewhere(to.addr(), from) }
+    }
+
+    #[inline(never)]
+    fn write_elsewhere(&self, at: usize, from: &[u8]) -> Result<(), Fault> {
+        match &self.backing {
+            Backing::Pinned(pin) => pin.write(at, from),
+            Backing::Foreign(it) => it.space.write(it.loan, at as u64, from),
+            Backing::Lent | Backing::Owned(_) => Err(Fault::Unmapped),
+        }
     }
 
     fn word(&self, offset: u64) -> Result<*mut u64, Fault> {
@@ -167,28 +242,34 @@ impl Region {
     /// Adds to a word in one step, and returns its old value.
     pub fn fetch_add(&self, offset: u64, add: u64) -> Result<u64, Fault> {
         let (at, mut old) = (self.word(offset)?, 0);
-        if let Some(space) = &self.foreign {
-            return space.update(at as u64, |old| old.wrapping_add(add));
-        }
         // SAFETY: as in `write`.
-        outcome(unsafe { arch::fetch_add(at, add, &mut old) }).map(|()| old)
+        let done = self.in_place(|| unsafe { arch::fetch_add(at, add, &mut old) });
+        if done { Ok(old) } else { self.update_elsewhere(at.addr(), |old| old.wrapping_add(add)) }
     }
 
     /// Replaces a word that equals `compare` in one step, and returns its old value.
     pub fn compare_swap(&self, offset: u64, compare: u64, swap: u64) -> Result<u64, Fault> {
         let (at, mut old) = (self.word(offset)?, 0);
-        if let Some(space) = &self.foreign {
-            return space.update(at as u64, |old| if old == compare { swap } else { old });
-        }
         // SAFETY: as in `write`.
-        outcome(unsafe { arch::compare_swap(at, compare, swap, &mut old) }).map(|()| old)
+        let done = self.in_place(|| unsafe { arch::compare_swap(at, compare, swap, &mut old) });
+        let change = |old| if old == compare { swap } else { old };
+        if done { Ok(old) } else { self.update_elsewhere(at.addr(), change) }
+    }
+
+    fn update_elsewhere(&self, at: usize, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
+        match &self.backing {
+            Backing::Pinned(pin) => pin.update(at, change),
+            Backing::Foreign(it) => it.space.update(it.loan, at as u64, change),
+            Backing::Lent | Backing::Owned(_) => Err(Fault::Unmapped),
+        }
     }
 
     /// Brings the pages in, as pinning would, and so finds any that are missing or protected.
-    /// A kernel before 5.14 can only say whether they are mapped. Another process's are its care.
+    /// A kernel before 5.14 can only say whether they are mapped. Another process's are its care,
+    /// and so are those that a pin has kept.
     pub fn populate(&self, writable: bool) -> Result<(), Fault> {
-        static ABLE: OnceLock<bool> = OnceLock::new();
-        if self.length == 0 || self.foreign.is_some() {
+        let foreign = matches!(self.backing, Backing::Foreign(_));
+        if self.length == 0 || foreign || self.pin().is_some_and(Pin::is_moved) {
             return Ok(());
         }
         let slack = self.start % rustix::param::page_size();
@@ -196,11 +277,20 @@ impl Region {
         let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
         // SAFETY: none of these calls changes the contents of memory.
         let result = unsafe {
-            match ABLE.get_or_init(|| mm::madvise(ptr::null_mut(), 0, advice).is_ok()) {
+            match can_populate() {
                 true => mm::madvise(start, length, advice),
                 false => mm::msync(start, length, MsyncFlags::ASYNC),
             }
         };
-        outcome(result.is_ok())
+        result.map_err(|_| Fault::Unmapped)
     }
+}
+
+/// Whether the kernel can be asked to bring pages in.
+pub(crate) fn can_populate() -> bool {
+    static ABLE: OnceLock<bool> = OnceLock::new();
+    // SAFETY: the range is empty.
+    *ABLE.get_or_init(|| {
+        unsafe { mm::madvise(ptr::null_mut(), 0, Advice::LinuxPopulateRead) }.is_ok()
+    })
 }

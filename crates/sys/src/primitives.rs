@@ -38,3 +38,9 @@ pub fn sleep(word: &AtomicU32, seen: u32) {
 pub fn wake(word: &AtomicU32) {
     let _ = futex::wake(word, futex::Flags::PRIVATE, 1);
 }
+
+/// An item that the model leaves out, since its atomics cannot be made in a constant.
+macro_rules! unless_modelled {
+    ($($item:tt)*) => { $($item)* };
+}
+pub(crate) use unless_modelled;

@@ -30,6 +30,11 @@ mod primitives {
     pub const RING_BYTES: u32 = 256;
     pub const SPINS: u32 = 1;
 
+    macro_rules! unless_modelled {
+        ($($item:tt)*) => {};
+    }
+    pub(crate) use unless_modelled;
+
     /// Each cache line has a cell, on which loom sees the race if there is one.
     #[repr(C, align(8))]
     pub struct Bytes<const N: usize>(UnsafeCell<[u8; N]>, Vec<loom::cell::UnsafeCell<()>>);

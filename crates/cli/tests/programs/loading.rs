@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyverbs_rig::{Cmd, Hosts, Link, Result, Stage};
 
-use crate::support::{ANYVERBS, assert_passed, start_ends};
+use crate::support::{ANYVERBS, assert_passed, source, start_ends};
 
 /// Functions of libibverbs that touch no device and none of its objects, and so are left to it.
 const STOCK: &str = "
@@ -39,10 +39,6 @@ fn every_public_function_of_libibverbs_is_replaced_or_needs_no_device() -> Resul
     let left: BTreeSet<_> = theirs.difference(&ours).map(String::as_str).collect();
     assert_eq!(left, STOCK.split_whitespace().collect());
     Ok(())
-}
-
-fn source(name: &str) -> String {
-    format!("{}/tests/programs/c/{name}.c", env!("CARGO_MANIFEST_DIR"))
 }
 
 /// Runs both ends of a transfer as `tool`'s last arguments.

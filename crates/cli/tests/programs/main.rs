@@ -49,6 +49,7 @@ mod options;
 mod overload;
 mod perftest;
 mod pingpong;
+mod pinning;
 mod pyverbs;
 mod rds;
 mod rules;

@@ -56,10 +56,14 @@ pub fn assert_rping(outputs: &Outputs, count: usize) {
     }
 }
 
-/// One case of a program in the `c` folder.
+/// The path of a program in the `c` folder.
+pub fn source(program: &str) -> String {
+    format!("{}/tests/programs/c/{program}.c", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// One case of such a program.
 pub fn case(stage: &Stage, program: &str, name: &str) -> Result<Cmd> {
-    let source = format!("{}/tests/programs/c/{program}.c", env!("CARGO_MANIFEST_DIR"));
-    Ok(Cmd::new(stage.compile(source)?).arg(name))
+    Ok(Cmd::new(stage.compile(source(program))?).arg(name))
 }
 
 /// Starts both ends of a case.

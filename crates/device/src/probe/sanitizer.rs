@@ -75,7 +75,7 @@ fn checksum(resources: &Resources, domain: Domain, sges: &[Sge]) -> Result<u32, 
         let (memory, offset) = resources.keys.resolve(place, Qpn::default())?;
         for at in (0..length as usize).step_by(piece.len()) {
             let piece = &mut piece[..(length as usize - at).min(4096)];
-            memory.read(offset + at as u64, piece).map_err(|_| Denial::Unmapped)?;
+            memory.read_as_program(offset + at as u64, piece).map_err(|_| Denial::Unmapped)?;
             hasher.update(piece);
         }
     }

@@ -13,36 +13,7 @@ mod table;
 pub(crate) use emulated::{Descriptor, Kind};
 pub(crate) use inherited::{on_received, on_sent};
 
-/// The next definition of a C function, as a pointer of the given type.
-macro_rules! next {
-    ($name:ident: $type:ty) => {{
-        static FOUND: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
-        std::mem::transmute::<usize, Option<$type>>($crate::files::find(
-            &FOUND,
-            concat!(stringify!($name), "\0"),
-        ))
-    }};
-}
-pub(crate) use next;
-
-#[inline]
-pub(crate) fn find(found: &std::sync::atomic::AtomicUsize, name: &str) -> usize {
-    use std::sync::atomic::Ordering::Relaxed;
-    if found.load(Relaxed) == 0 {
-        // SAFETY: the name ends in a zero.
-        found.store(
-            unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()) }.expose_provenance(),
-            Relaxed,
-        );
-    }
-    found.load(Relaxed)
-}
-
-/// What a hook returns if libc lacks the function that it stands before.
-pub(crate) fn missing<T>(failure: T) -> T {
-    crate::boundary::set_errno(libc::ENOSYS);
-    failure
-}
+pub(crate) use crate::loader::{missing, next};
 
 /// What a hook returns when it refuses a call.
 pub(crate) fn fail<T: From<i8>>(errno: std::ffi::c_int) -> T {

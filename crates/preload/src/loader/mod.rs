@@ -3,26 +3,33 @@
 //! `dlopen` is left alone and loads the installed libibverbs. What is then found in it is swapped
 //! for ours. Every other lookup is jumped to, since its answer depends on who asks.
 
-mod original;
+mod link_map;
+mod next;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
-use std::sync::atomic::AtomicUsize;
 
 use anyverbs_sys::jump_to_choice_of;
 use libc::{RTLD_DEFAULT, RTLD_NEXT};
+
+use self::link_map::Object;
+pub(crate) use self::next::{Next, is_glibcs, missing, name, next};
 
 /// `dlvsym`, and `dlsym`, which ignores the version.
 type Lookup = unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char) -> *mut c_void;
 
 fn plain_lookup() -> Lookup {
-    static FOUND: AtomicUsize = AtomicUsize::new(0);
-    original::lookup(&FOUND, c"dlsym")
+    // SAFETY: the function can be called as this type.
+    unsafe { next!(dlsym: Lookup) }.unwrap_or(nothing)
 }
 
 fn versioned_lookup() -> Lookup {
-    static FOUND: AtomicUsize = AtomicUsize::new(0);
-    original::lookup(&FOUND, c"dlvsym")
+    // SAFETY: the function has this type.
+    unsafe { next!(dlvsym: Lookup) }.unwrap_or(nothing)
+}
+
+extern "C" fn nothing(_: *mut c_void, _: *const c_char, _: *const c_char) -> *mut c_void {
+    std::ptr::null_mut()
 }
 
 #[unsafe(no_mangle)]
@@ -37,10 +44,49 @@ unsafe extern "C" fn dlvsym(_: *mut c_void, _: *const c_char, _: *const c_char) 
     jump_to_choice_of!(choose_versioned)
 }
 
-unsafe extern "C" fn choose_plain(handle: *mut c_void, name: *const c_char) -> Lookup {
+unsafe extern "C" fn choose_plain(
+    handle: *mut c_void,
+    name: *const c_char,
+    _: usize,
+    caller: usize,
+) -> Lookup {
     // SAFETY: the name is a C string.
-    let swap = is_library(handle) && unsafe { our_verb(name) }.is_some();
-    if swap { swapping::<false> } else { plain_lookup() }
+    unsafe {
+        if is_library(handle) && our_verb(name).is_some() {
+            swapping::<false>
+        } else if handle == RTLD_NEXT && means_to_patch(name, caller) {
+            past_our_hook
+        } else {
+            plain_lookup()
+        }
+    }
+}
+
+/// Whether the program asks for the next definition of a memory function that it does not wrap.
+/// UCX and libfabric do that to overwrite libc's code, where they also catch `malloc`'s own calls.
+/// Linked into the program, they would otherwise overwrite our hook, and miss those.
+///
+/// # Safety
+/// `name` must be a C string.
+unsafe fn means_to_patch(name: *const c_char, caller: usize) -> bool {
+    let patched = [c"mmap", c"munmap", c"mremap", c"madvise", c"shmat", c"shmdt", c"brk", c"sbrk"];
+    // SAFETY: the caller's promise.
+    let is_named = |it: &&CStr| unsafe { link_map::starts_with(name, it.to_bytes_with_nul()) };
+    patched.into_iter().find(is_named).is_some_and(|name| {
+        link_map::earlier().all(|object| object.find(name, None).is_none())
+            && Object::at(caller)
+                .is_some_and(|it| link_map::earlier().any(|to| std::ptr::eq(it, to)))
+    })
+}
+
+unsafe extern "C" fn past_our_hook(
+    _: *mut c_void,
+    name: *const c_char,
+    _: *const c_char,
+) -> *mut c_void {
+    // SAFETY: the name is a C string.
+    let found = next::default_version(unsafe { CStr::from_ptr(name) });
+    std::ptr::with_exposed_provenance_mut(found.unwrap_or(0))
 }
 
 /// Our verbs have no version, so a search of the whole program for one would pass them by.
@@ -83,7 +129,7 @@ unsafe extern "C" fn swapping<const VERSIONED: bool>(
 unsafe fn our_verb(name: *const c_char) -> Option<*mut c_void> {
     // SAFETY: the caller's promise. The handle is of a library that is never unloaded.
     unsafe {
-        if !original::starts_with(name, b"ibv_") && !original::starts_with(name, b"_ibv_") {
+        if !link_map::starts_with(name, b"ibv_") && !link_map::starts_with(name, b"_ibv_") {
             return None;
         }
         let path = file_of(our_verb as *const c_void)?;
@@ -108,7 +154,7 @@ unsafe fn file_of<'a>(address: *const c_void) -> Option<&'a CStr> {
 }
 
 /// AddressSanitizer refuses to run behind a preloaded library, in case that replaces `malloc`.
-/// Ours does not. A program's own function of this name, and `ASAN_OPTIONS`, count for more.
+/// Ours passes every call on. A program's own function of this name, and `ASAN_OPTIONS`, count for more.
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()

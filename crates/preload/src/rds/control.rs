@@ -73,6 +73,7 @@ impl MapArgs {
     pub fn register(self, handle: &Handle) -> Result<Cookie> {
         handle.check_rdma()?;
         let memory = self.memory.region(self.length).or_else(|_| refuse(Errno::INVAL))?;
+        crate::memory::watch();
         let cookie = handle.register(&memory, self.flags & USE_ONCE != 0)?;
         if !self.cookie.is_null() {
             self.cookie.write(&cookie.0).inspect_err(|_| drop(handle.free(cookie)))?;
@@ -214,8 +215,15 @@ pub fn send_with(
     let count = rdma.map_or(0, |it| usize::from(it.vectors));
     vectors[count] = [atomic.as_ref().map_or(0, |(_, args)| args.local), 8];
     let atomic = atomic.map(|(kind, args)| args.check(kind)).transpose()?;
-    let vectors = &vectors[..count + usize::from(atomic.is_some())];
-    let message = Sending { operations: [rdma, atomic], vectors, zerocopy, ..message };
+    let vectors = &mut vectors[..count + usize::from(atomic.is_some())];
+    let message = Sending { operations: [rdma, atomic], zerocopy, ..message };
+    if !vectors.is_empty() {
+        let region = |&[address, length]: &Vector| Pointer(address).region(length as usize);
+        let regions = vectors.iter().map(region).collect::<Result<Vec<_>>>()?;
+        crate::memory::watch();
+        return handle
+            .with_loans(regions, vectors, |vectors| send(&Sending { vectors, ..message }));
+    }
     let with = |cookie| send(&Sending { cookie, ..message });
     match cookie {
         None => with(None),

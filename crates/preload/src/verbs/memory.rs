@@ -9,7 +9,7 @@ use anyverbs_transport::{Access, Sge};
 
 use super::Pd;
 use crate::abi::*;
-use crate::boundary::{Result, array, attempt, known_bits, or_null, status};
+use crate::boundary::{Result, array, attempt, known_bits, or_null, os, status};
 use crate::object::{Handle, Object, lock};
 
 /// What a region was registered with, of which `ibv_rereg_mr` changes a part.
@@ -43,8 +43,13 @@ fn lend(address: *mut u8, length: usize, access: Access) -> Result<Region> {
         return Err(Error::Invalid("a region cannot have this length"));
     }
     // SAFETY: registering is the program's permission for the device to use the memory at any time.
-    unsafe { Region::lent(address, length) }
-        .ok_or(Error::Invalid("the region wraps around the address space"))
+    let memory = unsafe { Region::lent(address, length) }
+        .ok_or(Error::Invalid("the region wraps around the address space"))?;
+    if access.contains(Access::ON_DEMAND) {
+        return Ok(memory);
+    }
+    crate::memory::watch();
+    memory.kept().ok_or(os(libc::ENOMEM))
 }
 
 /// An adapter translates whole pages, so `ib_uverbs_reg_mr` demands this of every driver.
@@ -140,6 +145,8 @@ extern "C" fn ibv_rereg_mr(
         if changes & TRANSLATION != 0 {
             (new.memory, new.start) = (lend(address, length, new.access)?, address.addr() as u64);
             (public.addr, public.length) = (address, length);
+        } else if (new.access ^ terms.access).contains(Access::ON_DEMAND) {
+            new.memory = lend(public.addr, public.length, new.access)?;
         }
         if changes & DOMAIN != 0 {
             public.pd = pd;

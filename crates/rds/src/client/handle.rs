@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyverbs_sys::label::Label;
+use anyverbs_sys::loan::SWEEP;
 use anyverbs_sys::memory::Region;
 use anyverbs_wire::limits;
 use rustix::io::Errno;
@@ -15,7 +16,7 @@ use super::Line;
 use crate::calls::{Answer, Call, SocketCall};
 use crate::error::os;
 use crate::protocol::header::PROBE_PORT;
-use crate::protocol::message::Cookie;
+use crate::protocol::message::{Cookie, Vector};
 use crate::shared::{Block, Timestamps, Word};
 use crate::{Error, Result, Transport};
 
@@ -285,10 +286,34 @@ impl Handle {
             return Err(Error::new(Errno::MSGSIZE, "one cookie covers at most 257 pages"));
         }
         memory.populate(true).map_err(|_| Error::FAULT)?;
-        self.line.lend_memory()?;
-        let call =
-            SocketCall::Register { address: memory.address() - slack, length: pages * page, once };
-        Ok(Cookie(slack << 32 | self.line.number(&Call::On(self.id(), call))?))
+        let key = self.with_loans([memory.whole_pages()], &mut [[0; 2]], |vectors| {
+            let [loan, length] = vectors[0];
+            self.line.number(&Call::On(self.id(), SocketCall::Register { loan, length, once }))
+        })?;
+        Ok(Cookie(slack << 32 | key))
+    }
+
+    /// Lends regions to the service, and has `tell` tell it of them, by one of `vectors` each. The
+    /// service ends the loans, unless `tell` fails. Until then they keep their pages.
+    pub fn with_loans<T>(
+        &self,
+        regions: impl IntoIterator<Item = Region>,
+        vectors: &mut [Vector],
+        tell: impl FnOnce(&[Vector]) -> Result<T>,
+    ) -> Result<T> {
+        const FULL: Error =
+            Error::new(Errno::NOMEM, "the process has its limit of ranges under RDMA");
+        self.check_rdma()?;
+        let lent = self.line.with_lender(|lender| {
+            let loans = regions.into_iter().map_while(|it| Some([lender.lend(&it)?, it.length()]));
+            vectors.iter_mut().zip(loans).map(|(vector, loan)| *vector = loan).count()
+        })?;
+        let outcome = if lent == vectors.len() { tell(vectors) } else { Err(FULL) };
+        if outcome.is_err() {
+            let lent = &vectors[..lent];
+            self.line.with_lender(|lender| lent.iter().for_each(|it| lender.withdraw(it[0])))?;
+        }
+        outcome
     }
 
     /// Fails unless a cookie is one of this socket's.
@@ -298,6 +323,6 @@ impl Handle {
 
     /// Frees a cookie. When this returns, no peer touches its memory any more.
     pub fn free(&self, cookie: Cookie) -> Result<()> {
-        self.call(SocketCall::Free(cookie)).map(drop)
+        self.call(SocketCall::Free(cookie)).map(|_| self.line.sweep_loans(SWEEP))
     }
 }

@@ -13,6 +13,7 @@ use anyverbs_device::Config;
 use anyverbs_sys::address_space::AddressSpace;
 use anyverbs_sys::area::Area;
 use anyverbs_sys::fork::{Generation, Private};
+use anyverbs_sys::loan::Lender;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
@@ -51,7 +52,8 @@ pub struct Line {
     watch: Arc<Watch>,
     /// Held during a call.
     turn: Mutex<()>,
-    lent: AtomicBool,
+    /// There once the service has been given this process's memory.
+    lender: Mutex<Option<Lender>>,
     routes: Mutex<BTreeMap<SocketAddr, Route>>,
     pub(super) locker: Locker,
     made_in: Generation,
@@ -109,7 +111,7 @@ impl Line {
         let line = Self {
             watch: watch.clone(),
             turn: Mutex::default(),
-            lent: false.into(),
+            lender: Mutex::default(),
             routes: Mutex::default(),
             locker: Locker { process, patience: PATIENCE },
             made_in: Generation::current(),
@@ -161,17 +163,31 @@ impl Line {
         }
     }
 
-    /// Lets the service reach this process's memory, which RDMA and atomics need.
-    pub(super) fn lend_memory(&self) -> Result<()> {
-        if !self.lent.load(SeqCst) {
-            let space = AddressSpace::own().map_err(|error| {
-                let why = format!("RDMA on an RDS socket needs /proc/thread-self/mem, which cannot be opened: {error}");
-                Error::advice(Errno::OPNOTSUPP, why)
-            })?;
-            self.call(&Call::LendMemory, &[space.as_fd()])?;
-            self.lent.store(true, SeqCst);
+    /// Lets the service reach this process's memory, which RDMA and atomics need, and then `lend` some.
+    pub(super) fn with_lender<T>(&self, lend: impl FnOnce(&mut Lender) -> T) -> Result<T> {
+        self.check_process()?;
+        let mut known = lock(&self.lender);
+        if let Some(lender) = &mut *known {
+            return Ok(lend(lender));
         }
-        Ok(())
+        let space = AddressSpace::own().map_err(|error| {
+            let why = format!(
+                "RDMA on an RDS socket needs /proc/thread-self/mem, which cannot be opened: {error}"
+            );
+            Error::advice(Errno::OPNOTSUPP, why)
+        })?;
+        let (lender, loans) = Lender::new()?;
+        self.call(&Call::LendMemory, &[space.as_fd(), loans.as_fd()])?;
+        Ok(lend(known.insert(lender)))
+    }
+
+    /// Looks at up to `most` loans, and lets go of the pages that the service has finished with.
+    pub(super) fn sweep_loans(&self, most: usize) {
+        if self.made_in.is_current()
+            && let Some(lender) = &mut *lock(&self.lender)
+        {
+            lender.sweep(most);
+        }
     }
 
     /// Maps one of this process's own sockets.
@@ -204,6 +220,7 @@ impl Line {
     pub fn on_closed(&self, socket: u64) {
         // The service may have noticed by itself.
         let _ = self.call(&Call::On(socket, SocketCall::Close { forced: false }), &[]);
+        self.sweep_loans(usize::MAX);
     }
 
     /// The state of all of the fabric's RDS.

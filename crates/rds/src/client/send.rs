@@ -32,7 +32,7 @@ pub struct Sending<'a> {
     pub cookie: Option<Cookie>,
     /// Its RDMA and its atomic.
     pub operations: [Option<Operation>; 2],
-    /// Their local ranges, in that order. The service uses them until the operations have ended.
+    /// Their local ranges, in that order, as [`Handle::with_loans`] gives them.
     pub vectors: &'a [Vector],
     /// What is to come back when it has ended.
     pub zerocopy: Option<u32>,
@@ -96,7 +96,6 @@ impl Handle {
         let ([from, to], block) = (self.check_send(message.to, message.length)?, self.block()?);
         if message.operations.iter().any(Option::is_some) {
             self.check_rdma()?;
-            self.line.lend_memory()?;
         }
         if !block.is(Word::HasSent) {
             block.set(Word::HasSent, true);

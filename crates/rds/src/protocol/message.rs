@@ -129,7 +129,7 @@ impl Operation {
     }
 }
 
-/// A range of the sender's memory: its address and its length.
+/// A range of the sender's memory: the number of its loan, and its length.
 pub type Vector = [u64; 2];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -171,14 +171,14 @@ impl Message {
         (0..2).filter_map(|at| Some((at, self.operations[at].as_ref()?, self.stages[at])))
     }
 
-    /// For each local range of an operation, its address and its place among the bytes that move.
+    /// For each local range of an operation, its loan and its place among the bytes that move.
     pub fn ranges(&self, step: usize) -> impl Iterator<Item = (u64, Range<usize>)> {
         let count = |step: usize| self.operations[step].map_or(0, |it| usize::from(it.vectors));
         let all = self.body[self.header.length as usize..].as_chunks::<16>().0.iter();
         all.skip(step * count(0)).take(count(step)).scan(0usize, |done, &bytes| {
-            let [address, length]: Vector = zerocopy::transmute!(bytes);
+            let [loan, length]: Vector = zerocopy::transmute!(bytes);
             let start = std::mem::replace(done, done.saturating_add(length as usize));
-            Some((address, start..*done))
+            Some((loan, start..*done))
         })
     }
 

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use anyverbs_control::Connection;
 use anyverbs_device::Config;
+use anyverbs_sys::address_space::AddressSpace;
 use anyverbs_sys::memory::Region;
 use anyverbs_sys::seqpacket;
 use rustix::event::epoll::EventFlags;
@@ -65,7 +66,7 @@ impl Service {
                     self.host.touch(id);
                     break;
                 }
-                Ok((call, mut fds)) => self.answer(process, &mut client, call, fds.pop(), now),
+                Ok((call, fds)) => self.answer(process, &mut client, call, fds, now),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) => return self.forget(process),
             };
@@ -98,10 +99,10 @@ impl Service {
         process: u32,
         client: &mut Client,
         call: Call,
-        fd: Option<OwnedFd>,
+        mut fds: Vec<OwnedFd>,
         now: Instant,
     ) -> Reply {
-        let fd = fd.ok_or_else(|| os(Errno::NFILE));
+        let mut last_fd = || fds.pop().ok_or_else(|| os(Errno::NFILE));
         let (id, call) = match call {
             Call::Hello(version) => return number(if version == VERSION { process } else { 0 }),
             Call::Configure { fabric, net } => {
@@ -114,9 +115,12 @@ impl Service {
                 );
             }
             Call::LendMemory => {
-                return done(
-                    fd.map(|fd| drop(self.host.memory.spaces.insert(process, Arc::new(fd.into())))),
-                );
+                let (loans, memory) = (last_fd()?, last_fd()?);
+                self.host
+                    .memory
+                    .spaces
+                    .insert(process, Arc::new(AddressSpace::open(memory, loans)?));
+                return done(Ok(()));
             }
             Call::Info => return Ok((Answer::Done, vec![self.write_info(now)?])),
             Call::Reset => return number(self.reset_all(now)),
@@ -128,7 +132,7 @@ impl Service {
         };
         match call {
             SocketCall::Open { send_limit, receive_limit, inode } => {
-                let block = self.open(id, fd?, client.connection.peer_pid(), inode)?;
+                let block = self.open(id, last_fd()?, client.connection.peer_pid(), inode)?;
                 block.set(Word::SendLimit, send_limit);
                 block.set(Word::ReceiveLimit, receive_limit);
                 self.share(id)
@@ -141,11 +145,9 @@ impl Service {
             SocketCall::Kick => done(Ok(())),
             SocketCall::Bind(address) => done(self.bind(id, address, &client.config, now)),
             SocketCall::Resolve(to) => self.resolve(id, to),
-            SocketCall::Register { address, length, once } => {
+            SocketCall::Register { loan, length, once } => {
                 let space = self.host.memory.spaces.get(&process).cloned();
-                let region = space
-                    .and_then(|space| Region::foreign(space, address, length))
-                    .ok_or(Error::FAULT)?;
+                let region = Region::foreign(space.ok_or(Error::FAULT)?, loan, length);
                 let network = self.socket(id)?.network.clone();
                 number(self.host.memory.register(id, region, once, network)?)
             }

@@ -172,6 +172,7 @@ impl Host {
 
     /// Settles the account of a message that has ended, and tells its sender.
     pub fn finish(&mut self, message: Message, status: Status, local: bool) {
+        self.memory.end_loans(&message);
         if let Some(origin) = message.origin
             && let Some(socket) = self.sockets.get_mut(&origin.socket)
         {

@@ -94,12 +94,24 @@ impl Memory {
     /// Fetches the bytes of a write from its sender.
     pub fn gather(&self, message: &Message, step: usize, into: &mut [u8]) -> Option<()> {
         let space = self.spaces.get(&message.origin?.process)?;
-        message.ranges(step).try_for_each(|(at, range)| space.read(at, into.get_mut(range)?).ok())
+        message
+            .ranges(step)
+            .try_for_each(|(loan, range)| space.read(loan, 0, into.get_mut(range)?).ok())
     }
 
     /// Gives the bytes of a read, or an atomic's old value, to its sender.
     pub fn scatter(&self, message: &Message, step: usize, from: &[u8]) -> Option<()> {
         let space = self.spaces.get(&message.origin?.process)?;
-        message.ranges(step).try_for_each(|(at, range)| space.write(at, from.get(range)?).ok())
+        message
+            .ranges(step)
+            .try_for_each(|(loan, range)| space.write(loan, 0, from.get(range)?).ok())
+    }
+
+    /// Tells the sender of a message that has ended that its local ranges are used no more.
+    pub fn end_loans(&self, message: &Message) {
+        for (step, ..) in message.steps() {
+            let space = message.origin.and_then(|origin| self.spaces.get(&origin.process));
+            space.inspect(|space| message.ranges(step).for_each(|(loan, _)| space.end_loan(loan)));
+        }
     }
 }

@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -74,6 +75,9 @@ static inline void *pages(size_t length)
 	CHECK(at != MAP_FAILED);
 	return at;
 }
+
+/* Unmaps pages in a way that a region cannot keep them from. */
+static inline int unmap_unseen(void *at, size_t length) { return syscall(SYS_munmap, at, length); }
 
 static inline struct ibv_mr *region(size_t length, int access) { return MADE(ibv_reg_mr(pd, pages(length), length, access)); }
 

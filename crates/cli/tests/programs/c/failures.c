@@ -11,7 +11,9 @@ enum fault { KEY, STALE_KEY, OTHER_DOMAIN, BEFORE_START, PAST_END, TOP_OF_SPACE,
 static struct ibv_sge spoil(char *memory, enum fault fault, uint32_t length, int rights)
 {
 	struct ibv_pd *domain = fault == OTHER_DOMAIN ? MADE(ibv_alloc_pd(context)) : pd;
-	struct ibv_mr *mr = MADE(ibv_reg_mr(domain, memory + LENGTH, LENGTH, fault == NO_RIGHT ? rights : ALL));
+	/* Any other region reaches its pages whatever their protection. */
+	int on_demand = fault == PROTECTED ? IBV_ACCESS_ON_DEMAND : 0;
+	struct ibv_mr *mr = MADE(ibv_reg_mr(domain, memory + LENGTH, LENGTH, (fault == NO_RIGHT ? rights : ALL) | on_demand));
 	struct ibv_sge named = entry(mr, 0, length);
 	switch (fault) {
 	case KEY: named.lkey ^= 1; break;
@@ -19,7 +21,7 @@ static struct ibv_sge spoil(char *memory, enum fault fault, uint32_t length, int
 	case BEFORE_START: named.addr -= 8; break;
 	case PAST_END: named.addr += LENGTH - length + 8; break;
 	case TOP_OF_SPACE: named.addr = -8ull; break;
-	case UNMAPPED: EQUAL(munmap(memory + LENGTH, LENGTH), 0); break;
+	case UNMAPPED: EQUAL(unmap_unseen(memory + LENGTH, LENGTH), 0); break;
 	case PROTECTED: EQUAL(mprotect(memory + LENGTH, LENGTH, PROT_NONE), 0); break;
 	default: break;
 	}

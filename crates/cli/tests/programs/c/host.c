@@ -11,7 +11,7 @@ static void write_from_unmapped_memory_fails(void)
 	struct ibv_qp *a = new_qp(IBV_QPT_RC);
 	struct ibv_mr *gone = region(PAGE, ALL);
 	connect_both(a, new_qp(IBV_QPT_RC));
-	EQUAL(munmap(gone->addr, PAGE), 0);
+	EQUAL(unmap_unseen(gone->addr, PAGE), 0);
 	EQUAL(run(a, request(IBV_WR_SEND, (struct ibv_sge[]){ entry(gone, 0, 8) }, 1, end_of(a, NULL))).status, IBV_WC_LOC_PROT_ERR);
 }
 

@@ -179,7 +179,7 @@ static void bursts(void)
 		for (unsigned lane = 0; lane < LANES && !serving; lane++) GOOD(next_on(cq));
 	}
 	if (!serving) {
-		EQUAL(mprotect(bytes, SLOT, PROT_NONE), 0);
+		EQUAL(unmap_unseen(bytes, SLOT), 0);
 		EQUAL(run(qp, request(IBV_WR_RDMA_WRITE, (struct ibv_sge[]){ entry(mr, 0, SLOT) }, 1, peer)).status, IBV_WC_LOC_PROT_ERR);
 	}
 	meet();

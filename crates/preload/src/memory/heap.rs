@@ -1,0 +1,241 @@
+//! `free` and `realloc`, where they are glibc's. Other allocators call `munmap` and `madvise`,
+//! whose hooks see them, but glibc's makes those system calls by itself.
+//!
+//! A block that stays in the heap stays under its region, as on an adapter, and registration caches
+//! rely on that. A block with a mapping of its own is kept before it goes. When `free` will shorten
+//! a heap cannot be told beforehand, so those pages are reported as lost afterwards.
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
+
+use anyverbs_sys::memory::Region;
+use anyverbs_sys::pin::{self, Release};
+
+use super::keeping_errno;
+use crate::loader::{is_glibcs, missing, next};
+
+/// Flags in the word before a block, which is the size of its chunk.
+const IS_MMAPPED: usize = 2;
+const NON_MAIN_ARENA: usize = 4;
+const SIZE_BITS: usize = 7;
+/// What a chunk has before its block.
+const HEADER: usize = 16;
+/// The heaps of arenas but the main one begin at multiples of this, and are at most as long.
+const HEAP_MAX_SIZE: usize = 64 << 20;
+
+type Free = unsafe extern "C" fn(usize);
+
+/// Where `free` jumps to. A program that registers nothing pays for that jump and no more.
+static FREE: AtomicPtr<()> = AtomicPtr::new(first_free as *mut ());
+static NEXT_FREE: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
+static WATCHING: AtomicBool = AtomicBool::new(false);
+
+/// Looks at the heap's calls from now on.
+pub fn watch() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        if is_glibcs(c"free") && is_glibcs(c"realloc") {
+            find_free();
+            WATCHING.store(true, Relaxed);
+            FREE.store(watched_free as *mut (), std::sync::atomic::Ordering::SeqCst);
+        }
+    });
+}
+
+fn find_free() -> *mut () {
+    // SAFETY: the type is that of the function.
+    let next = unsafe { next!(free: Free) }.map_or(std::ptr::null_mut(), |next| next as *mut ());
+    NEXT_FREE.store(next, Relaxed);
+    next
+}
+
+/// # Safety
+/// `target` must be a [`Free`], and `block` what that takes.
+#[inline(always)]
+unsafe fn call(target: *mut (), block: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { std::mem::transmute::<*mut (), Free>(target)(block) }
+}
+
+unsafe extern "C" fn first_free(block: usize) {
+    let next = find_free();
+    let _ = FREE.compare_exchange(first_free as *mut (), next, Relaxed, Relaxed);
+    // SAFETY: every process has a `free`, and the contract is the same.
+    unsafe { call(next, block) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn free(block: usize) {
+    // SAFETY: the contract is the same.
+    unsafe { call(FREE.load(Relaxed), block) }
+}
+
+/// The end of the main arena's heap.
+#[inline(always)]
+pub fn program_break() -> usize {
+    unsafe extern "C" {
+        static __curbrk: std::sync::atomic::AtomicUsize;
+    }
+    // SAFETY: glibc stores the break there, as one word.
+    unsafe { __curbrk.load(Relaxed) }
+}
+
+/// The words of a block's chunk header: for a mapped chunk the bytes before it, and its size.
+///
+/// # Safety
+/// The block must be glibc's.
+#[inline(always)]
+unsafe fn header(block: usize, word: usize) -> usize {
+    // SAFETY: the caller's promise.
+    unsafe { std::ptr::with_exposed_provenance::<usize>(block - HEADER).add(word).read_volatile() }
+}
+
+/// The mapping that a block has to itself. Like glibc, this distrusts one that is not whole pages.
+///
+/// # Safety
+/// The block must be glibc's.
+unsafe fn mapping_of(block: usize) -> Option<Range<usize>> {
+    // SAFETY: the caller's promise.
+    let (before, size) = unsafe { (header(block, 0), header(block, 1)) };
+    let chunk = block - HEADER;
+    let (start, end) = (chunk.checked_sub(before)?, chunk.checked_add(size & !SIZE_BITS)?);
+    let page = rustix::param::page_size();
+    let whole = start.is_multiple_of(page) && end.wrapping_neg() % page <= HEADER;
+    (size & IS_MMAPPED != 0 && whole).then_some(start..end)
+}
+
+/// The length of the heap that begins at `heap`, by its `heap_info`, unless it has been unmapped.
+#[inline(always)]
+fn heap_size(heap: usize) -> Option<usize> {
+    let mut words = [[0; 8]; 3];
+    // SAFETY: the bytes are only read.
+    let info = unsafe { Region::lent(std::ptr::with_exposed_provenance_mut(heap), 24) }?;
+    info.read(0, words.as_flattened_mut()).ok()?;
+    let [_arena, previous, size] = words.map(usize::from_ne_bytes);
+    (size <= HEAP_MAX_SIZE && previous.is_multiple_of(HEAP_MAX_SIZE)).then_some(size)
+}
+
+#[cold]
+#[inline(never)]
+fn on_trimmed(bytes: Range<usize>) {
+    let start = bytes.start.next_multiple_of(rustix::param::page_size());
+    if start < bytes.end {
+        keeping_errno(|| pin::lose(start..bytes.end));
+    }
+}
+
+/// Runs a call on a block of the main arena.
+#[inline(always)]
+fn in_main_heap<T>(call: impl FnOnce() -> T) -> T {
+    let before = program_break();
+    let result = call();
+    if program_break() < before {
+        on_trimmed(program_break()..before);
+    }
+    result
+}
+
+/// Runs a call on a block of another arena.
+#[inline(always)]
+fn in_other_heap<T>(block: usize, call: impl FnOnce() -> T) -> T {
+    let heap = block & !(HEAP_MAX_SIZE - 1);
+    let Some(before) = heap_size(heap) else { return call() };
+    let result = call();
+    match heap_size(heap) {
+        Some(after) if after < before => on_trimmed(heap + after..heap + before),
+        Some(_) => {}
+        // The heaps before it may have been shortened or unmapped with it.
+        None => keeping_errno(|| pin::find_lost(true)),
+    }
+    result
+}
+
+unsafe extern "C" fn watched_free(block: usize) {
+    // SAFETY: the contract is the same, and the block is glibc's.
+    unsafe {
+        if block == 0 {
+            return;
+        }
+        if header(block, 1) & (IS_MMAPPED | NON_MAIN_ARENA) == 0 {
+            in_main_heap(|| call(NEXT_FREE.load(Relaxed), block));
+        } else {
+            free_elsewhere(block);
+        }
+    }
+}
+
+/// # Safety
+/// The block must be glibc's, and not of the main arena.
+#[inline(never)]
+unsafe fn free_elsewhere(block: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let free = || call(NEXT_FREE.load(Relaxed), block);
+        if header(block, 1) & IS_MMAPPED == 0 {
+            in_other_heap(block, free);
+        } else if mapping_of(block).is_none_or(|it| keeping_errno(|| pin::keep(it, Release::Unmap)))
+        {
+            free();
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn realloc(block: usize, size: usize) -> usize {
+    // SAFETY: the contract is the same, and while the heap is watched a block is glibc's.
+    unsafe {
+        let Some(next) = next!(realloc: unsafe extern "C" fn(usize, usize) -> usize) else {
+            return missing(0);
+        };
+        if !WATCHING.load(Relaxed) || block == 0 {
+            return next(block, size);
+        }
+        match header(block, 1) & (IS_MMAPPED | NON_MAIN_ARENA) {
+            0 => in_main_heap(|| next(block, size)),
+            NON_MAIN_ARENA => in_other_heap(block, || next(block, size)),
+            _ => realloc_mapped(block, size, || next(block, size)),
+        }
+    }
+}
+
+/// Runs a `realloc` that glibc makes an `mremap` of.
+///
+/// # Safety
+/// The block must be glibc's.
+#[cold]
+unsafe fn realloc_mapped(block: usize, size: usize, realloc: impl FnOnce() -> usize) -> usize {
+    // SAFETY: the caller's promise.
+    let Some(old) = (unsafe { mapping_of(block) }) else { return realloc() };
+    // A block that shrinks stays where it is, and keeps less than two headers past its new end.
+    let end =
+        if size == 0 { old.start } else { block.saturating_add(size).saturating_add(2 * HEADER) };
+    let cut = end.checked_next_multiple_of(rustix::param::page_size()).filter(|&it| it < old.end);
+    if let Some(cut) = cut {
+        keeping_errno(|| pin::keep(cut..old.end, Release::Unmap));
+    }
+    super::remap(old.clone(), || match realloc() {
+        0 => (0, (size == 0).then_some(old.start..old.start)),
+        moved => {
+            // SAFETY: the block is the one that glibc has just given.
+            let new = unsafe { mapping_of(moved) };
+            // If it could not be remapped, it has been copied.
+            let remapped = new.filter(|new| moved - new.start == block - old.start);
+            (moved, remapped.or(Some(old.start..old.start)))
+        }
+    })
+}
+
+/// It discards free pages in every heap.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn malloc_trim(pad: usize) -> c_int {
+    // SAFETY: the contract is the same.
+    let released = unsafe {
+        next!(malloc_trim: unsafe extern "C" fn(usize) -> c_int)
+            .map_or_else(|| missing(0), |next| next(pad))
+    };
+    if released != 0 && WATCHING.load(Relaxed) {
+        keeping_errno(|| pin::find_lost(true));
+    }
+    released
+}

@@ -1,0 +1,33 @@
+//! libc's functions that release pages, which registered memory must keep.
+//!
+//! Each tells [`anyverbs_sys::pin`] first and then goes on to the next definition, so a program's
+//! own memory hooks see every call as they would without this library. Until memory has been
+//! registered they do nothing else.
+
+mod heap;
+mod mappings;
+
+use std::ops::Range;
+
+use anyverbs_sys::pin;
+
+pub use self::heap::watch;
+use crate::boundary::set_errno;
+use crate::files::keeping_errno;
+
+fn errno() -> i32 {
+    std::io::Error::last_os_error().raw_os_error().unwrap_or(0)
+}
+
+/// [`pin::remap`], with the `errno` of the call alone.
+fn remap(bytes: Range<usize>, call: impl FnOnce() -> (usize, Option<Range<usize>>)) -> usize {
+    let mut kept = errno();
+    let result = pin::remap(bytes, || {
+        set_errno(kept);
+        let outcome = call();
+        kept = errno();
+        outcome
+    });
+    set_errno(kept);
+    result
+}

@@ -1,0 +1,174 @@
+//! Registered memory that keeps its pages, as it does under an adapter.
+//!
+//! A process without privileges cannot pin pages. So whoever intercepts the calls that release
+//! pages announces each here first, and the pages under a [`Pin`] are moved to an address that
+//! only the pin knows. Pages that are found gone afterwards are lost, and their accesses fail.
+//!
+//! Those calls come from inside allocators, with their locks held. So nothing that holds the
+//! table's lock allocates, or waits for a thread that might.
+
+mod index;
+mod mappings;
+mod protected;
+mod release;
+mod table;
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
+use std::sync::{Arc, OnceLock};
+
+pub(crate) use self::index::Extent;
+pub use self::release::{
+    Release, find_lost, is_mapped, is_pinned, keep, keep_segment, lose, remap,
+};
+pub(crate) use self::table::{Registration, Revoke, unless_moved};
+use crate::arch;
+use crate::fork::Generation;
+use crate::loan::Loan;
+use crate::memory::Fault;
+
+/// Whether this process has ever had a pin. Until then a release need not be announced.
+#[inline(always)]
+pub fn is_in_use() -> bool {
+    table::IN_USE.load(Relaxed)
+}
+
+/// The pages that a range of addresses had when it was registered.
+#[derive(Debug)]
+pub(crate) struct Pin {
+    range: Range<usize>,
+    /// Some pages are no longer at their first address, and accesses must go through the extents.
+    moved: AtomicBool,
+    /// The thread that is accessing the first address now, or 0.
+    accessor: AtomicUsize,
+    /// Where its bytes are now, in order. Lost bytes have no extent. Guarded by the table's lock.
+    extents: Cell<*const Extent>,
+    /// How another process that accesses the pages learns where they are.
+    loan: OnceLock<Loan>,
+    made_in: Generation,
+}
+
+// SAFETY: the cell is used only under the table's lock.
+unsafe impl Send for Pin {}
+// SAFETY: as above.
+unsafe impl Sync for Pin {}
+
+impl Pin {
+    /// Pins a range, unless memory has run out or a signal handler has interrupted the table.
+    pub fn new(range: Range<usize>) -> Option<Arc<Self>> {
+        let pin = Arc::new(Self {
+            range,
+            moved: AtomicBool::new(false),
+            accessor: AtomicUsize::new(0),
+            extents: Cell::new(ptr::null()),
+            loan: OnceLock::new(),
+            made_in: Generation::current(),
+        });
+        table::prepare();
+        let added = table::lock()?.index.add(&pin);
+        added.map(|()| pin)
+    }
+
+    pub fn is_moved(&self) -> bool {
+        self.moved.load(Relaxed)
+    }
+
+    /// Runs `access` and returns its result, or returns false if any page has been moved. None is
+    /// moved meanwhile. Only one thread at a time may be in here.
+    #[inline(always)]
+    pub fn in_place(&self, access: impl FnOnce() -> bool) -> bool {
+        self.accessor.store(arch::thread(), Relaxed);
+        // The thread that moves pages pays for the processor's fence: see `Table::freeze`.
+        compiler_fence(SeqCst);
+        let done = !self.moved.load(Relaxed) && access();
+        self.accessor.store(0, Ordering::Release);
+        done
+    }
+
+    /// Calls `access` for each piece of the bytes that were at `address`, in order, with the
+    /// piece's present address and its place among those bytes.
+    fn each_piece(
+        &self,
+        address: usize,
+        length: usize,
+        mut access: impl FnMut(usize, Range<usize>) -> bool,
+    ) -> Result<(), Fault> {
+        let table = table::lock().filter(|_| self.made_in.is_current()).ok_or(Fault::Unmapped)?;
+        let (start, mut done) = (address - self.range.start, 0);
+        for extent in table.index.extents_of(self) {
+            let Some((at, left)) = extent.locate(start + done) else { continue };
+            let end = length.min(done + left);
+            if !access(at, done..end) {
+                break;
+            }
+            done = end;
+            if done == length {
+                break;
+            }
+        }
+        if done == length { Ok(()) } else { Err(Fault::Unmapped) }
+    }
+
+    /// Copies out bytes that have been moved or protected.
+    #[cold]
+    pub fn read(&self, address: usize, into: &mut [u8]) -> Result<(), Fault> {
+        self.each_piece(address, into.len(), |at, piece| protected::read(at, &mut into[piece]))
+    }
+
+    /// Copies out bytes, unless they have been moved or protected.
+    pub fn read_unmoved(&self, address: usize, into: &mut [u8]) -> Result<(), Fault> {
+        self.each_piece(address, into.len(), |at, piece| {
+            at == address + piece.start && protected::try_read(at, &mut into[piece])
+        })
+    }
+
+    /// Copies in bytes that have been moved or protected.
+    #[cold]
+    pub fn write(&self, address: usize, from: &[u8]) -> Result<(), Fault> {
+        self.each_piece(address, from.len(), |at, piece| protected::write(at, &from[piece]))
+    }
+
+    /// Changes an aligned word that has been moved or protected, and returns its old value.
+    #[cold]
+    pub fn update(&self, address: usize, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
+        let mut old = None;
+        self.each_piece(address, 8, |at, _| {
+            old = protected::update(at, &change);
+            old.is_some()
+        })?;
+        old.ok_or(Fault::Unmapped)
+    }
+
+    /// Keeps a loan of the whole pin up to date from now on.
+    pub fn lend(&self, loan: Loan) {
+        let _table = table::lock();
+        if self.loan.set(loan).is_ok() {
+            self.publish();
+        }
+    }
+
+    /// Tells the borrower where the pages are. The table must be locked.
+    fn publish(&self) {
+        if let Some(loan) = self.loan.get() {
+            match self.is_moved() {
+                true => loan.set_extents(self.extents.get().expose_provenance()),
+                false => loan.set_address(self.range.start),
+            }
+        }
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        if self.made_in.is_current() {
+            match table::lock() {
+                Some(mut table) => table.index.remove(self),
+                // SAFETY: this thread has the lock, further up its stack.
+                None => unsafe { index::disown(self) },
+            }
+        }
+    }
+}
