@@ -36,7 +36,7 @@ pub enum Error {
     )]
     TinyMtu(String, u32),
     #[error(
-        "no temporary folder can hold the device's files of /sys and /dev, which many programs read; set TMPDIR to one that is writable"
+        "a working directory among the device's files in /sys or /dev needs a temporary folder; set TMPDIR to one that is writable"
     )]
     NoFolder,
     #[error(transparent)]

@@ -17,7 +17,7 @@ use anyverbs_wire::{Gid, LidPath, Qpn};
 
 use crate::abi::*;
 use crate::boundary::{Result, attempt, os, read_sized, write_sized};
-use crate::files::{Descriptor, Kind};
+use crate::files::{Descriptor, DeviceNode, Kind};
 use crate::process;
 
 const REGISTER: u32 = 0xC01C_1B01;
@@ -32,6 +32,7 @@ const TURN: Duration = Duration::from_millis(20);
 
 pub struct File {
     agents: MadFile,
+    node: DeviceNode,
     /// It is an `issmN`, which can only be held open.
     manager: bool,
     /// Its headers have a P_Key index at their end.
@@ -50,11 +51,18 @@ impl File {
     }
 }
 
+/// The node that a descriptor is of. Only the process that has opened it knows which.
+pub fn node(descriptor: Descriptor) -> DeviceNode {
+    let file = descriptor.is_own().then(|| descriptor.file::<File>().ok()).flatten();
+    file.map_or(DeviceNode::Umad(0), |file| file.node)
+}
+
 /// Opens one of these files, or returns `None` if the path is another's.
 pub fn open(path: &CStr, flags: c_int) -> Option<c_int> {
     let name = path.to_str().ok()?.strip_prefix("/dev/infiniband/")?;
     let manager = name.starts_with("issm");
     let number: u8 = name.strip_prefix(if manager { "issm" } else { "umad" })?.parse().ok()?;
+    let node = if manager { DeviceNode::Issm(number) } else { DeviceNode::Umad(number) };
     let try_once = || {
         let config = Config::from_env()?;
         let (agents, fd) = match (config.adapter()?, config.node.clone()) {
@@ -67,7 +75,7 @@ pub fn open(path: &CStr, flags: c_int) -> Option<c_int> {
             _ => return Err(os(libc::ENOENT)),
         };
         let (long_headers, used) = Default::default();
-        let file = Arc::new(File { agents, manager, long_headers, used });
+        let file = Arc::new(File { agents, node, manager, long_headers, used });
         Ok(Descriptor::open(Kind::MadFile, file, fd, flags)?.fd)
     };
     loop {

@@ -244,3 +244,21 @@ macro_rules! with_caller {
         ::std::arch::naked_asm!(".cfi_startproc", "mov r9, [rsp]", "jmp {}", ".cfi_endproc", sym $body)
     };
 }
+
+/// The same for a function of six arguments: the return address is `$body`'s seventh.
+#[macro_export]
+macro_rules! with_caller_as_seventh {
+    ($body:path) => {
+        ::std::arch::naked_asm!(
+            ".cfi_startproc",
+            "push qword ptr [rsp]",
+            ".cfi_adjust_cfa_offset 8",
+            "call {}",
+            "add rsp, 8",
+            ".cfi_adjust_cfa_offset -8",
+            "ret",
+            ".cfi_endproc",
+            sym $body,
+        )
+    };
+}

@@ -68,10 +68,10 @@ fn writes_arrive_where_process_vm_writev_is_denied() -> Result<()> {
 }
 
 #[test]
-fn with_no_room_for_its_files_the_device_works_and_says_what_it_lacks() -> Result<()> {
+fn the_devices_files_need_no_room_in_a_temporary_folder() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
     let devinfo = Cmd::new("ibv_devinfo").within(container(&hosts, 4096)?);
     let output = hosts.server.on_device(devinfo).run()?;
-    assert!(output.contains("PORT_ACTIVE") && output.stderr.contains("set TMPDIR"), "{output}");
+    assert_eq!((output.word_after("board_id:")?, &*output.stderr), ("anyverbs", ""), "{output}");
     Ok(())
 }

@@ -56,4 +56,5 @@ mod rules;
 mod security;
 mod strikes;
 mod support;
+mod sysfs;
 mod verbs;

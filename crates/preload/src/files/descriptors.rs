@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_ulong};
 
 use libc::iovec;
 
-use super::{Descriptor, Kind, descriptor_hooks, fail, missing, next};
+use super::{Descriptor, DeviceNode, Kind, descriptor_hooks, fail, missing, next};
 use crate::boundary::array;
 use crate::{rds, ucma, umad, verbs};
 
@@ -74,12 +74,13 @@ impl Descriptor {
     }
 
     /// Makes the socket's status that of the file which it stands for.
-    fn disguise(self, stat: &mut libc::stat) {
+    pub(super) fn disguise(self, stat: &mut libc::stat) {
         match self.kind {
-            // librdmacm accepts only a character device, and on a machine with a real one only its number.
+            // librdmacm accepts only a character device with the number that netlink has given.
             Kind::CmChannel | Kind::MadFile => {
-                stat.st_mode = libc::S_IFCHR | 0o666;
-                stat.st_rdev = rustix::fs::stat(ucma::PATH).map_or(0, |real| real.st_rdev);
+                let node =
+                    if self.kind == Kind::MadFile { umad::node(self) } else { DeviceNode::RdmaCm };
+                (stat.st_mode, stat.st_rdev) = (libc::S_IFCHR | 0o666, node.number().into());
             }
             // An anonymous inode has no type.
             Kind::Events => stat.st_mode = 0o600,
@@ -172,6 +173,8 @@ macro_rules! fstat_hooks {
                 let status = next($($version,)? fd, out);
                 if status == 0 && let Some(descriptor) = Descriptor::of(fd) {
                     descriptor.disguise(&mut *out);
+                } else if status == 0 {
+                    super::sysfs::correct_status(&mut *out);
                 }
                 status
             }

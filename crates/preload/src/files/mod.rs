@@ -5,13 +5,12 @@
 mod descriptors;
 mod emulated;
 mod inherited;
-mod paths;
-mod ports;
 mod sysfs;
 mod table;
 
 pub(crate) use emulated::{Descriptor, Kind};
 pub(crate) use inherited::{on_received, on_sent};
+pub(crate) use sysfs::DeviceNode;
 
 pub(crate) use crate::loader::{missing, next};
 

@@ -1,42 +1,56 @@
-//! The files in `/sys` that are about management: `umadN`, a port's counters, and all that a
-//! subnet manager sets on an InfiniBand port.
+//! The files of a port that change: its counters, and all that a subnet manager sets.
 
+use anyverbs_control::{Counter, Traffic};
 use anyverbs_device::Config;
 use anyverbs_mad::PortCounters;
 use anyverbs_mad::subnet::{NodeView, PortView, physical, state};
+use anyverbs_transport::Discard;
 
-use super::sysfs::{Files, colon_groups};
+use super::attributes::{Files, colon_groups};
 
 fn within(folder: String, files: impl IntoIterator<Item = (String, String)>) -> Files {
     files.into_iter().map(|(name, line)| (format!("{folder}/{name}"), line)).collect()
 }
 
-/// What ties the file `umadN`, or `issmN`, to a port.
-pub fn mad_file(file: &str, device: &str, port: usize) -> Files {
-    let own =
-        [(format!("{file}/ibdev"), device.into()), (format!("{file}/port"), port.to_string())];
-    within(
-        "sys/class/infiniband_mad".into(),
-        own.into_iter().chain([("abi_version".into(), "5".into())]),
-    )
-}
-
 pub fn counters(device: &str, port: usize, counters: &PortCounters) -> Files {
     let files = counters.all().map(|(name, value)| (name.into(), value.to_string()));
-    within(format!("sys/class/infiniband/{device}/ports/{port}/counters"), files)
+    within(format!("/sys/class/infiniband/{device}/ports/{port}/counters"), files)
+}
+
+/// What the fabric has counted, under the names of Soft-RoCE's counters. All are 0 while the fabric
+/// does not run.
+pub fn roce_hardware_counters(config: &Config) -> Vec<(&'static str, u64)> {
+    use Traffic::*;
+    let board = config.fabric.connect(None).ok().map(|(_, board)| board);
+    let total = |counter: Counter| board.as_ref().map_or(0, |board| counter.total(board));
+    let traffic = |all: &[Traffic]| {
+        all.iter().map(|&it| total(Counter::Traffic(it))).fold(0, u64::wrapping_add)
+    };
+    let dropped = |reason| total(Counter::Dropped(reason));
+    vec![
+        ("sent_pkts", traffic(&[ShmPacketsSent, UdpPacketsSent, DirectWrites])),
+        ("rcvd_pkts", traffic(&[ShmPacketsReceived, UdpPacketsReceived, DirectWrites])),
+        ("duplicate_request", dropped(Discard::Duplicate)),
+        ("out_of_seq_request", dropped(Discard::OutOfSequence)),
+        ("rcvd_rnr_err", traffic(&[RnrNaks])),
+        ("send_rnr_err", dropped(Discard::NoReceive)),
+        ("completer_retry_err", traffic(&[Retries]).saturating_sub(traffic(&[RnrNaks]))),
+    ]
+}
+
+pub fn hardware_counters(device: &str, counters: &[(&str, u64)]) -> Files {
+    // The milliseconds for which a value is cached.
+    let files = counters.iter().chain(&[("lifespan", 0)]);
+    let files = files.map(|&(name, value)| (name.into(), value.to_string()));
+    within(format!("/sys/class/infiniband/{device}/ports/1/hw_counters"), files)
 }
 
 /// The files of an adapter's ports.
 pub fn of_adapter(config: &Config, adapter: &NodeView) -> Files {
     let device = &config.device_name;
     let of_port = |(number, port): (usize, &PortView)| {
-        let folder = format!("sys/class/infiniband/{device}/ports/{number}");
-        [
-            within(folder, settings(port, config.gid_index)),
-            counters(device, number, &port.counters),
-            mad_file(&format!("umad{}", number - 1), device, number),
-            mad_file(&format!("issm{}", number - 1), device, number),
-        ]
+        let folder = format!("/sys/class/infiniband/{device}/ports/{number}");
+        [within(folder, settings(port, config.gid_index)), counters(device, number, &port.counters)]
     };
     (1..).zip(&adapter.ports).flat_map(of_port).flatten().collect()
 }

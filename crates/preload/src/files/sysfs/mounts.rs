@@ -1,0 +1,86 @@
+//! The machine's own directories in which ours appear.
+
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::fs::Stat;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mount {
+    Class,
+    Misc,
+    Dev,
+}
+
+impl Mount {
+    pub const ALL: [Self; 3] = [Self::Class, Self::Misc, Self::Dev];
+
+    pub fn c_path(self) -> &'static CStr {
+        match self {
+            Self::Class => c"/sys/class",
+            Self::Misc => c"/sys/class/misc",
+            Self::Dev => c"/dev",
+        }
+    }
+
+    pub fn path(self) -> &'static str {
+        self.c_path().to_str().unwrap_or_default()
+    }
+
+    /// Our directories in it.
+    pub fn names(self) -> &'static [&'static str] {
+        match self {
+            Self::Class => &["infiniband", "infiniband_mad", "infiniband_verbs"],
+            Self::Misc => &["rdma_cm"],
+            Self::Dev => &["infiniband"],
+        }
+    }
+
+    /// Whether we answer for a name in it. That hides the other classes of a real adapter too.
+    #[inline]
+    pub fn covers(self, name: &[u8]) -> bool {
+        match self {
+            Self::Class => name.starts_with(b"infiniband"),
+            Self::Misc => name == b"rdma_cm",
+            Self::Dev => name == b"infiniband",
+        }
+    }
+
+    /// Whether an absolute path spells this one's with no `..`. It need not exist.
+    pub fn is_spelt(self, path: &[u8]) -> bool {
+        fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+            path.split(|&byte| byte == b'/').filter(|name| !matches!(name, [] | [b'.']))
+        }
+        path.starts_with(b"/") && components(path).eq(components(self.path().as_bytes()))
+    }
+
+    pub fn status(self) -> Option<Stat> {
+        let status = rustix::fs::stat(self.c_path()).ok();
+        LAST_SEEN[self as usize].store(status.as_ref().map_or(1, fingerprint), Relaxed);
+        status
+    }
+
+    /// Whether it is the directory with this status.
+    pub fn is(self, directory: &Stat) -> bool {
+        self.status().is_some_and(|own| is_same_file(&own, directory))
+    }
+
+    /// The one with this status. Since every listing asks, another directory costs no system call.
+    pub fn with_status(directory: &Stat) -> Option<Self> {
+        Self::ALL.into_iter().find(|&mount| {
+            [0, fingerprint(directory)].contains(&LAST_SEEN[mount as usize].load(Relaxed))
+                && mount.is(directory)
+        })
+    }
+}
+
+/// The fingerprint of each, or 0 until it has been looked at.
+static LAST_SEEN: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
+
+fn fingerprint(status: &Stat) -> u64 {
+    status.st_dev.rotate_left(32) ^ status.st_ino
+}
+
+pub fn is_same_file(one: &Stat, other: &Stat) -> bool {
+    (one.st_dev, one.st_ino) == (other.st_dev, other.st_ino)
+}

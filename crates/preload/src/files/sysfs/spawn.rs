@@ -1,0 +1,219 @@
+//! The file actions of `posix_spawn`, which libc carries out in the child, past any hook.
+//!
+//! So our files are opened beforehand, and libc gets a copy of the actions that names those
+//! descriptors. The functions that add an action have no hook: programs take
+//! `posix_spawn_file_actions_addchdir_np` to work wherever its symbol is found, and glibc 2.28 lacks it.
+
+use std::ffi::{CStr, CString, c_int};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyverbs_sys::with_caller_as_seventh;
+use libc::{AT_FDCWD, posix_spawn_file_actions_t};
+
+use super::ftw::join;
+use super::handle::Stamp;
+use super::lookup::{Target, checked, kernel_status, resolve};
+use super::paths::open_entry;
+use super::{Outcome, Text, Word, cwd};
+use crate::boundary::array;
+use crate::files::{keeping_errno, next};
+
+// The tags of glibc's actions.
+const CLOSE: c_int = 0;
+const DUP2: c_int = 1;
+const OPEN: c_int = 2;
+const CHDIR: c_int = 3;
+const FCHDIR: c_int = 4;
+
+/// `posix_spawn_file_actions_t`, as `<spawn.h>` declares it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Actions {
+    allocated: c_int,
+    used: c_int,
+    list: *const Action,
+    reserved: [c_int; 16],
+}
+
+/// glibc's `struct __spawn_action`. No header has it, so [`is_layout_known`] checks this.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Action {
+    tag: c_int,
+    operands: Operands,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+union Operands {
+    fds: [c_int; 2],
+    open: Open,
+    path: Text,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Open {
+    fd: c_int,
+    path: Text,
+    flags: c_int,
+    mode: u32,
+}
+
+fn is_layout_known() -> bool {
+    static KNOWN: AtomicBool = AtomicBool::new(false);
+    // SAFETY: zeros are an empty list, and glibc makes room for eight actions at a time.
+    let probe = || unsafe {
+        let mut actions: posix_spawn_file_actions_t = std::mem::zeroed();
+        let actions = &raw mut actions;
+        let known = libc::posix_spawn_file_actions_addclose(actions, 0) == 0
+            && libc::posix_spawn_file_actions_addopen(actions, 1, c"".as_ptr(), 2, 3) == 0
+            && {
+                let Action { tag, operands } = *(*actions.cast::<Actions>()).list.add(1);
+                (tag, operands.open.fd, operands.open.flags, operands.open.mode) == (OPEN, 1, 2, 3)
+            };
+        libc::posix_spawn_file_actions_destroy(actions);
+        KNOWN.store(known, Relaxed);
+        known
+    };
+    KNOWN.load(Relaxed) || probe()
+}
+
+/// Actions that the kernel can carry out, and what they refer to.
+#[derive(Default)]
+struct Translation {
+    actions: Vec<Action>,
+    fds: Vec<OwnedFd>,
+    paths: Vec<CString>,
+}
+
+impl Translation {
+    /// Keeps a file under a number from `lowest` on, and returns that.
+    fn hold(&mut self, file: OwnedFd, lowest: c_int) -> Outcome<c_int> {
+        // SAFETY: the copy is a new descriptor, which nothing else owns.
+        unsafe {
+            let copy = checked(libc::fcntl(file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, lowest))?;
+            self.fds.push(OwnedFd::from_raw_fd(copy));
+            Ok(copy)
+        }
+    }
+
+    fn keep(&mut self, path: CString) -> Text {
+        let text = path.as_ptr();
+        self.paths.push(path);
+        text
+    }
+
+    /// # Safety
+    /// glibc must have made the actions.
+    unsafe fn of(given: &[Action]) -> Outcome<Self> {
+        // SAFETY: an action's tag says which operands it has.
+        unsafe {
+            let filled = given.iter().filter_map(|it| match it.tag {
+                CLOSE | OPEN => Some(it.operands.fds[0]),
+                DUP2 => Some(it.operands.fds[1]),
+                _ => None,
+            });
+            // Above the numbers that the actions close or fill.
+            let lowest = filled.max().map_or(0, |fd| fd.saturating_add(1));
+            let mut translation = Self::default();
+            // The child's working directory: a path from a descriptor.
+            let (mut start, mut directory) = (AT_FDCWD, CString::default());
+            let from = |directory: &CStr, path: Text| match CStr::from_ptr(path) {
+                path if directory.is_empty() || path.to_bytes().starts_with(b"/") => path.into(),
+                path => join(directory, path.to_bytes()),
+            };
+            for &(mut action) in given {
+                let mut entered = None;
+                match action.tag {
+                    OPEN => {
+                        let Open { fd, path, flags, .. } = action.operands.open;
+                        match resolve(start, from(&directory, path).as_ptr()) {
+                            Some(Target::Ours(entry)) => {
+                                let file = open_entry(entry, flags | libc::O_CLOEXEC)?;
+                                let held = translation.hold(OwnedFd::from_raw_fd(file), lowest)?;
+                                (action.tag, action.operands.fds) = (DUP2, [held, fd]);
+                            }
+                            Some(Target::Real(it)) => {
+                                action.operands.open.path = translation.keep(it);
+                            }
+                            None => {}
+                        }
+                    }
+                    CHDIR => {
+                        directory = from(&directory, action.operands.path);
+                        match resolve(start, directory.as_ptr()) {
+                            Some(Target::Ours(it)) => entered = Some(Stamp::of(&it.directory()?)),
+                            Some(Target::Real(it)) => action.operands.path = translation.keep(it),
+                            None => {}
+                        }
+                    }
+                    FCHDIR => {
+                        (start, directory) = (action.operands.fds[0], CString::default());
+                        let stamp = kernel_status(start, b"").as_ref().and_then(Stamp::in_status);
+                        entered = stamp.filter(|stamp| stamp.is_directory());
+                    }
+                    _ => {}
+                }
+                if let Some(stamp) = entered {
+                    let held = translation.hold(cwd::stand_in(stamp)?, lowest)?;
+                    (action.tag, action.operands.fds) = (FCHDIR, [held, 0]);
+                }
+                translation.actions.push(action);
+            }
+            Ok(translation)
+        }
+    }
+}
+
+/// Has `next` spawn a process with actions that do what `actions` say. It returns 0 or an errno.
+///
+/// # Safety
+/// `actions` must be null or those of `posix_spawn`.
+unsafe fn spawn(actions: *const Actions, next: impl FnOnce(*const Actions) -> c_int) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let Some(given) = actions.as_ref().filter(|it| it.used > 0 && is_layout_known()) else {
+            return next(actions);
+        };
+        let list = array(given.list, given.used as usize);
+        if !list.iter().any(|action| matches!(action.tag, OPEN | CHDIR | FCHDIR)) {
+            return next(actions);
+        }
+        match keeping_errno(|| Translation::of(list)) {
+            Ok(translation) => next(&Actions { list: translation.actions.as_ptr(), ..*given }),
+            Err(errno) => errno,
+        }
+    }
+}
+
+type Spawn = unsafe extern "C-unwind" fn(Word, Text, *const Actions, Word, Word, Word) -> c_int;
+
+/// The older version of each runs a file that is no program with the shell.
+macro_rules! spawn_hooks {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        #[unsafe(naked)]
+        unsafe extern "C-unwind" fn $name() {
+            unsafe extern "C-unwind" fn body(
+                pid: Word,
+                path: Text,
+                actions: *const Actions,
+                attributes: Word,
+                argv: Word,
+                envp: Word,
+                caller: usize,
+            ) -> c_int {
+                // SAFETY: the contract is that of libc's function.
+                unsafe {
+                    let Some(next) = next!($name for caller: Spawn) else { return libc::ENOSYS };
+                    spawn(actions, |actions| next(pid, path, actions, attributes, argv, envp))
+                }
+            }
+            with_caller_as_seventh!(body)
+        }
+    )*};
+}
+
+spawn_hooks!(posix_spawn posix_spawnp);
