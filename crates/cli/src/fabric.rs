@@ -24,7 +24,7 @@ pub struct Subnet {
 enum Action {
     /// Load a topology, and leave its ports in Init for a subnet manager
     Up {
-        /// What ibnetdiscover prints, or - to read that from standard input
+        /// What ibnetdiscover prints or ibsim reads, or - to read that from standard input
         file: PathBuf,
     },
     /// End the topology; programs that still run on it find their ports down
@@ -86,23 +86,80 @@ fn running(fabric: &FabricName) -> anyhow::Result<Connection> {
     }
 }
 
-fn up(fabric: &FabricName, file: &Path) -> anyhow::Result<()> {
-    let (name, mut bytes) = (file.display(), Vec::new());
-    let source: io::Result<Box<dyn Read>> = match file == Path::new("-") {
-        true => Ok(Box::new(io::stdin())),
-        false => File::open(file).map(|file| Box::new(file) as _),
-    };
-    source
-        .and_then(|source| source.take(LONGEST as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {name}"))?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    let fits = bytes.len().max(text.len()) <= LONGEST;
-    ensure!(fits, "{name} is longer than the limit for a topology, {} MiB", LONGEST >> 20);
+/// A topology, with the files that it includes in their places.
+#[derive(Default)]
+struct Expanded {
+    text: String,
+    lines: usize,
+    /// The bytes that have been read.
+    size: usize,
+    /// For each run of lines: the lines before it, its file, and the lines before it in that file.
+    runs: Vec<(usize, PathBuf, usize)>,
+}
 
+impl Expanded {
+    /// Deeper than this, a file includes itself.
+    const MAX_DEPTH: usize = 16;
+
+    fn read(&mut self, file: &Path) -> anyhow::Result<String> {
+        let (name, mut bytes) = (file.display(), Vec::new());
+        let source: io::Result<Box<dyn Read>> = match file == Path::new("-") {
+            true => Ok(Box::new(io::stdin())),
+            false => File::open(file).map(|file| Box::new(file) as _),
+        };
+        source
+            .and_then(|source| source.take(LONGEST as u64 + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {name}"))?;
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        self.size += bytes.len().max(text.len() + 1);
+        let limit = LONGEST >> 20;
+        ensure!(
+            self.size <= LONGEST,
+            "{name} is longer than the limit for a topology, {limit} MiB"
+        );
+        Ok(text.into())
+    }
+
+    fn add(&mut self, file: &Path, depth: usize) -> anyhow::Result<()> {
+        let text = self.read(file)?;
+        self.runs.push((self.lines, file.into(), 0));
+        for (line, number) in text.lines().flat_map(|line| line.split('\r')).zip(1..) {
+            let quoted = line.strip_prefix("include").and_then(|it| it.trim().strip_prefix('"'));
+            let Some((name, _)) = quoted.and_then(|quoted| quoted.split_once('"')) else {
+                self.text.extend([line, "\n"]);
+                self.lines += 1;
+                continue;
+            };
+            let place = || format!("{}:{number}", file.display());
+            ensure!(depth < Self::MAX_DEPTH, "{}: {name:?} includes itself", place());
+            // ibsim looks in the working directory only.
+            let beside = file.with_file_name(name);
+            let included = if Path::new(name).exists() { Path::new(name) } else { &beside };
+            ensure!(included.exists(), "{}: there is no file {name:?} to include", place());
+            self.add(included, depth + 1)?;
+            self.runs.push((self.lines, file.into(), number));
+        }
+        Ok(())
+    }
+
+    /// Makes `FILE:LINE: CAUSE` of the daemon's `LINE: CAUSE`.
+    fn locate(&self, fault: &str) -> Option<String> {
+        let (line, cause) = fault.split_once(':')?;
+        let line: usize = line.parse().ok()?;
+        let (before, file, skipped) = self.runs.iter().rfind(|(before, ..)| *before < line)?;
+        Some(format!("{}:{}:{cause}", file.display(), line - before + skipped))
+    }
+}
+
+fn up(fabric: &FabricName, file: &Path) -> anyhow::Result<()> {
+    let mut topology = Expanded::default();
+    topology.add(file, 0)?;
     let program = crate::program()?;
     let (daemon, _) = fabric.connect(Some(&program))?;
-    match daemon.manage(Request::Load, &[management::parcel(text.as_bytes())?.as_fd()]) {
-        Err(fault) if fault.errno == libc::EINVAL => bail!("{name}:{fault}"),
+    match daemon.manage(Request::Load, &[management::parcel(topology.text.as_bytes())?.as_fd()]) {
+        Err(fault) if fault.errno == libc::EINVAL => {
+            bail!(topology.locate(&fault.message).unwrap_or(fault.message))
+        }
         loaded => Ok(loaded.map(drop)?),
     }
 }

@@ -78,3 +78,21 @@ fn fabrics_are_apart_and_one_that_is_down_leaves_its_programs_a_dead_port() -> R
     assert_refused(&host.fabric("show"), "has no InfiniBand nodes")?;
     Subnet::up(&hosts, CLUSTER).map(drop)
 }
+
+#[test]
+fn included_files_are_read_and_their_faults_are_named_by_their_own_lines() -> Result<()> {
+    let hosts = hosts()?;
+    let up = |text: &str| {
+        Ok::<_, anyverbs_rig::Error>(hosts.server.fabric("up").arg(hosts.stage.file("main", text)?))
+    };
+    hosts.stage.file("node", "Hca 1 \"node\"\n@[1] \"out\"\n")?;
+    hosts.stage.file("faulty", "\nHca 0 \"node\"\n")?;
+    let whole = "module=\"a\"\ninclude \"node\"\nmodule=\"b\"\ninclude \"node\"\nmodule=\"\"\nSwitch 2 \"leaf\"\n[1] \"a@out\"\n[2] \"b@out\"\n";
+    assert_refused(&up(&whole.replace("[2]", "[3]"))?, "main:8: \"leaf\" has ports 1 to 2")?;
+    assert_refused(&up("#\n#\ninclude \"faulty\"")?, "faulty:2: cannot read")?;
+    assert_refused(&up("include \"absent\"")?, "main:1: there is no file \"absent\"")?;
+    assert_refused(&up("include \"main\"")?, "main:1: \"main\" includes itself")?;
+    let _subnet = Subnet::up(&hosts, whole)?;
+    assert_eq!(field(&tool(&hosts, "b#node", "ibstat")?, "State"), "Initializing");
+    Ok(())
+}
