@@ -42,6 +42,7 @@ impl Opened {
 pub struct DeviceOptions {
     net: Option<String>,
     fabric: Option<String>,
+    share: Option<String>,
     hosted: Option<Fabric>,
     address: Option<Ipv4Addr>,
     explain: bool,
@@ -65,6 +66,11 @@ impl DeviceOptions {
     /// Joins the fabric with this name.
     pub fn fabric(self, name: &str) -> Self {
         Self { fabric: Some(name.into()), ..self }
+    }
+
+    /// Joins the fabric that is shared with these users, such as `"root,1000"`. See `--share`.
+    pub fn share(self, users: &str) -> Self {
+        Self { share: Some(users.into()), ..self }
     }
 
     /// Makes the device a host of its own, with this loopback address. See `--address`.
@@ -105,12 +111,17 @@ impl DeviceOptions {
     fn config(&self) -> Result<Config, anyverbs_device::Error> {
         let mut config = Config::from_env()?;
         if self.hosted.is_some() {
+            if self.share.is_some() {
+                return Err(anyverbs_control::ShareError::Hosted.into());
+            }
             // A fabric of one's own takes no place from outside, such as another fabric's port.
             config = Config { probes: config.probes, ..Config::default() };
         }
         config.net = self.net.clone().or(config.net);
         config.address = self.address.or(config.address);
-        config.fabric = self.fabric.as_deref().map_or(Ok(config.fabric), str::parse)?;
+        let users = self.share.as_deref().map_or(Ok(config.fabric.users().clone()), str::parse)?;
+        let fabric = self.fabric.as_deref().map_or(Ok(config.fabric), str::parse)?;
+        config.fabric = fabric.shared_with(users)?;
         let given = config.probes;
         config.probes = Probes {
             explain: self.explain || given.explain,

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use anyverbs_control::management::{self, LONGEST, Request};
 use anyverbs_control::{ConnectError, Connection, FabricName};
-use anyverbs_device::Config;
+
+use crate::Fabric;
 
 #[derive(clap::Args)]
 pub struct Subnet {
-    /// A private fabric: programs in different fabrics share no nodes
-    #[arg(long, global = true, value_name = "NAME", env = Config::FABRIC, default_value_t)]
-    fabric: FabricName,
+    #[command(flatten)]
+    fabric: Fabric,
 
     #[command(subcommand)]
     action: Action,
@@ -61,14 +61,14 @@ fn node_and_port(text: &str) -> anyhow::Result<(String, u8)> {
 impl Subnet {
     pub fn run(self) -> anyhow::Result<()> {
         let request = match self.action {
-            Action::Up { file } => return up(&self.fabric, &file),
+            Action::Up { file } => return up(&self.fabric.name, &file),
             Action::Down => Request::Unload,
             Action::Link { port: (node, port), state } => {
                 Request::Cable(node, port, state == Link::Up)
             }
             Action::Show { dot } => Request::Show { drawing: dot },
         };
-        let (_, fds) = running(&self.fabric)?.manage(request, &[])?;
+        let (_, fds) = running(&self.fabric.name)?.manage(request, &[])?;
         if !fds.is_empty() {
             crate::print(&management::unwrap_parcel(fds, usize::MAX)?)?;
         }

@@ -36,7 +36,13 @@ enum What {
         number: Qpn,
     },
     /// Make the device fail for good: IBV_EVENT_DEVICE_FATAL
-    Fatal(Whom),
+    Fatal {
+        /// By a panic in the device's thread, to test anyverbs itself
+        #[arg(long, hide = true)]
+        panic: bool,
+        #[command(flatten)]
+        whom: Whom,
+    },
     /// Cut the path between two addresses, in both directions
     Partition { a: IpAddr, b: IpAddr },
     /// Restore the path between two addresses, or all paths
@@ -79,7 +85,9 @@ impl Fault {
         let (daemon, _) = self.fabric.name.connect(None)?;
         match self.what {
             What::Port { state, whom } => whom.order(&daemon, Order::Port(state == PortState::Up)),
-            What::Fatal(whom) => whom.order(&daemon, Order::Fail),
+            What::Fatal { panic, whom } => {
+                whom.order(&daemon, if panic { Order::Panic } else { Order::Fail })
+            }
             What::Qp { number } => {
                 let exists = daemon.roll()?.0.iter().any(|(slot, _)| *slot == Slot::of(number));
                 let slots = Vec::from_iter(exists.then_some(Slot::of(number)));

@@ -8,7 +8,9 @@ mod daemon;
 mod doctor;
 mod env;
 mod fabric;
+mod fabric_options;
 mod fault;
+mod hold;
 mod library;
 mod manual;
 mod ping;
@@ -26,9 +28,9 @@ use std::ffi::c_int;
 use std::io::Write;
 
 use anyhow::Context;
-use anyverbs_control::FabricName;
-use anyverbs_device::Config;
-use clap::{Args, CommandFactory, Parser};
+use clap::{CommandFactory, Parser};
+
+use crate::fabric_options::Fabric;
 
 /// The status when anyverbs itself fails, as `env` and `timeout` have it.
 const FAILED: c_int = 125;
@@ -53,6 +55,8 @@ enum Command {
     Ping(ping::Ping),
     /// Return once something listens on a port of the connection manager
     Wait(wait::Wait),
+    /// Keep a fabric open until SIGTERM, for programs in containers or sandboxes that come and go
+    Hold(Fabric),
     /// Copy standard input and output over an RDMA stream, as netcat does over TCP
     Cat(cat::Cat),
     /// Load, show or recable a virtual InfiniBand fabric
@@ -70,25 +74,6 @@ enum Command {
     /// Serve the fabric whose socket is standard input
     #[command(hide = true)]
     Daemon,
-}
-
-#[derive(Args)]
-struct Fabric {
-    /// A private fabric: programs in different fabrics share no ports, QP numbers or peers
-    #[arg(long = "fabric", value_name = "NAME", env = Config::FABRIC, default_value_t, global = true)]
-    name: FabricName,
-}
-
-impl Fabric {
-    /// The library would look for the daemon's program in PATH, where this one need not be.
-    fn open_device(&self, net: Option<&str>) -> anyhow::Result<anyverbs::Device> {
-        let _daemon = self.name.connect(Some(&program()?))?;
-        let mut options = anyverbs::Device::options().fabric(&self.name.to_string());
-        if let Some(interface) = net.filter(|name| !name.is_empty()) {
-            options = options.net(interface);
-        }
-        Ok(options.open()?)
-    }
 }
 
 fn program() -> anyhow::Result<std::path::PathBuf> {
@@ -128,6 +113,7 @@ extern "C" fn main() -> c_int {
         }
         Command::Man => manual::man_page(Command::command()).map(|()| 0),
         Command::Wait(wait) => wait.run(),
+        Command::Hold(fabric) => hold::run(fabric),
         Command::Cat(cat) => cat.run().map(|()| 0),
         Command::Fabric(subnet) => subnet.run().map(|()| 0),
         Command::Rds(rds) => rds.run(),

@@ -88,11 +88,13 @@ impl Settings {
         let pcap =
             self.pcap.filter(|file| !file.is_empty()).map(std::path::absolute).transpose()?;
         let program = crate::program()?;
+        let users = self.fabric.name.users();
         let chosen = [
             (PRELOAD, Some(preload_list(library))),
             (SANITIZER, Some(sanitizer_options())),
             (Config::PROGRAM, Some(program.into())),
             (Config::FABRIC, Some(self.fabric.name.to_string().into())),
+            (Config::SHARE, (!users.is_empty()).then(|| users.to_string().into())),
             (Config::NET, self.net),
             (Config::NODE, self.node),
             (Config::DEVICE_NAME, self.device_name),

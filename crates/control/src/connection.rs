@@ -9,6 +9,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::Users;
+
 const MAX_MESSAGE: usize = 4096;
 /// A daemon answers at once, unless it has been stopped.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -20,13 +22,28 @@ pub struct Connection(Socket);
 impl Connection {
     /// Wraps a socket, unless another user is at its other end.
     pub fn new(socket: Socket) -> io::Result<Self> {
-        if socket.peer()?.0 != rustix::process::geteuid().as_raw() {
+        Self::among(socket, &Users::default())
+    }
+
+    /// Wraps a socket, unless the user at its other end is neither ours nor one of `users`.
+    pub fn among(socket: Socket, users: &Users) -> io::Result<Self> {
+        if !users.admits(socket.peer()?.0) {
             return Err(io::Error::new(
                 io::ErrorKind::PermissionDenied,
                 "its socket belongs to another user",
             ));
         }
         Ok(Self(socket))
+    }
+
+    /// Wraps either end of a socket pair, of which a server's client has handed one to the server.
+    /// The user is not checked again.
+    pub fn adopted(socket: Socket) -> Self {
+        Self(socket)
+    }
+
+    pub(crate) fn share_with_children(&self) {
+        self.0.share_with_children();
     }
 
     /// The process at the other end, if it is visible from here.
@@ -50,6 +67,10 @@ impl Connection {
     /// Sends a message, waiting a bounded time for room.
     pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         self.patiently(PollFlags::OUT, || self.try_send(message, fds))
+    }
+
+    pub(crate) fn send_encoded(&self, message: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.patiently(PollFlags::OUT, || self.0.send(message, fds))
     }
 
     /// Waits a bounded time for a message.

@@ -2,26 +2,34 @@
 
 use std::ffi::{CStr, CString};
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyverbs_sys::board::Board;
 use anyverbs_sys::fork::Private;
 use anyverbs_sys::seqpacket::{self, Socket};
 use anyverbs_sys::spawn;
+use rustix::net::SocketAddrUnix;
 
-use crate::{Connection, ToClient, ToDaemon, VERSION};
+use crate::{Connection, Credential, ShareError, ToClient, ToDaemon, Users, VERSION};
 
 const MAX_NAME: usize = 64;
+/// What an abstract socket's name leaves for a fabric's name and users, after the server's part.
+const MAX_NAME_AND_USERS: usize = 90;
 /// Only a daemon that is starting or leaving at that very moment costs an attempt.
 const ATTEMPTS: u32 = 200;
 
-/// The name of a fabric. It means one fabric for each user and network namespace.
+/// The name of a fabric. It means one fabric for each network namespace and set of users, which is
+/// this process's user alone unless the fabric is [shared](Self::shared_with).
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FabricName(String);
+pub struct FabricName {
+    name: String,
+    users: Users,
+}
 
 /// A name that no fabric can have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -33,19 +41,19 @@ impl FromStr for FabricName {
 
     fn from_str(name: &str) -> Result<Self, NameError> {
         let valid = (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control);
-        if valid { Ok(Self(name.into())) } else { Err(NameError) }
+        if valid { Ok(Self { name: name.into(), users: Users::default() }) } else { Err(NameError) }
     }
 }
 
 impl Default for FabricName {
     fn default() -> Self {
-        Self("default".into())
+        Self { name: "default".into(), users: Users::default() }
     }
 }
 
 impl std::fmt::Display for FabricName {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.name)
     }
 }
 
@@ -65,6 +73,13 @@ pub enum ConnectError {
     Io(FabricName, io::Error),
 }
 
+/// What the clients of a server that ran in another pid namespace are told when it has ended.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error(
+    "the fabric's {0} has ended: it ran in another pid namespace (a container or sandbox), that of the program which started it, and Linux kills it when that namespace ends; to keep the fabric open, first run `anyverbs hold` in a pid namespace that stays"
+)]
+pub struct NamespaceEnded(pub &'static str);
+
 /// A process of which a fabric has one, and which its first client starts.
 #[derive(Clone, Copy, Debug)]
 pub struct Server {
@@ -78,7 +93,35 @@ const DAEMON: Server = Server { socket: "anyverbs", command: c"daemon" };
 
 impl FabricName {
     fn socket(&self, server: Server) -> Vec<u8> {
-        format!("{}/{}/{}", server.socket, rustix::process::geteuid().as_raw(), self.0).into_bytes()
+        format!("{}/{}/{}", server.socket, self.users, self.name).into_bytes()
+    }
+
+    /// The fabric of this name that this process's user shares with `users`. Each of them must name
+    /// the same set: the sockets are called after it, and both ends admit nobody else.
+    pub fn shared_with(self, users: Users) -> Result<Self, ShareError> {
+        let fits = self.name.len() + users.to_string().len() <= MAX_NAME_AND_USERS;
+        if fits { Ok(Self { users, ..self }) } else { Err(ShareError::TooMany) }
+    }
+
+    /// The fabric that a server's listener is called after.
+    pub fn of_listener(listener: BorrowedFd<'_>) -> io::Result<Self> {
+        let address = SocketAddrUnix::try_from(rustix::net::getsockname(listener)?)?;
+        let parse = || {
+            let (_, rest) = str::from_utf8(address.abstract_name()?).ok()?.split_once('/')?;
+            let (users, name) = rest.split_once('/')?;
+            Some(Self { users: users.parse().ok()?, ..name.parse().ok()? })
+        };
+        parse().ok_or_else(|| io::Error::other("the socket is not that of a fabric"))
+    }
+
+    /// The users that it is shared with.
+    pub fn users(&self) -> &Users {
+        &self.users
+    }
+
+    /// Gets what keeps this process with the daemon at the end of `connection` after `setuid`.
+    pub fn credential(&self, connection: &Connection) -> io::Result<Option<Arc<Credential>>> {
+        Credential::obtain(self, DAEMON, connection, &ToDaemon::Adopt)
     }
 
     /// Takes the daemon's part in this fabric.
@@ -108,7 +151,8 @@ impl FabricName {
         let mut last = io::Error::from(ErrorKind::TimedOut);
         for attempt in 0..ATTEMPTS {
             std::thread::sleep(Duration::from_millis((attempt / 8).into()));
-            match Socket::connect(&self.socket(server)).and_then(Connection::new).and_then(&greet) {
+            let by_name = || Connection::among(Socket::connect(&self.socket(server))?, &self.users);
+            match Credential::connect(self, server).map_or_else(by_name, Ok).and_then(&greet) {
                 Ok(Some(connected)) => return Ok(connected),
                 Ok(None) => return Err(ConnectError::Version(self.clone())),
                 Err(error) => last = error,

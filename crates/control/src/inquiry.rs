@@ -63,6 +63,8 @@ pub enum Order {
     StopQp(Qpn),
     /// Fail as a whole.
     Fail,
+    /// Panic in the device's thread, as a bug of ours would.
+    Panic,
 }
 
 /// What became of an order.

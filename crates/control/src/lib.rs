@@ -8,17 +8,21 @@ pub mod chart;
 pub mod cm;
 mod connection;
 mod counters;
+mod credential;
 pub mod echo;
 mod fabric;
 pub mod inquiry;
 pub mod management;
 mod messages;
 pub mod tally;
+mod users;
 
 pub use connection::Connection;
 pub use counters::{Counter, Counters, Traffic};
-pub use fabric::{ConnectError, FabricName, NameError, Server};
+pub use credential::Credential;
+pub use fabric::{ConnectError, FabricName, NameError, NamespaceEnded, Server};
 pub use messages::{Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION};
+pub use users::{ShareError, Users};
 
 /// Text of any origin, made safe for a terminal: what could control one is written as an escape.
 pub fn printable(text: &str) -> String {

@@ -76,6 +76,9 @@ impl Identity {
 pub enum ToDaemon {
     /// The first message, with the sender's [`VERSION`].
     Hello(u32),
+    /// Carries a socket, which becomes a client too. It needs no `Hello` first, and has no answer.
+    /// See [`Credential`](crate::Credential).
+    Adopt,
     /// Asks for a slot. It carries the process's doorbell.
     Join {
         /// Who asks.
@@ -107,7 +110,12 @@ pub enum ToClient {
     /// The daemon's [`VERSION`]. It carries the board.
     Hello(u32),
     /// The process's slot. It carries a UDP socket for each address asked for.
-    Joined(Slot),
+    Joined {
+        /// The slot.
+        slot: Slot,
+        /// Whether the process is within the daemon's pid namespace, and so cannot outlive it.
+        is_visible: bool,
+    },
     /// It gets no slot.
     Refused(Refusal),
     /// A channel to a process, whichever of the two asked. It carries the channel and the peer's

@@ -22,9 +22,14 @@ pub(crate) struct Client {
 
 impl Client {
     pub fn new(connection: Connection) -> Self {
-        let pid = connection.peer_pid().and_then(|pid| Pid::from_raw(pid as i32));
-        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        Self { connection, process, greeted: false, slot: None, outbox: VecDeque::new() }
+        Self { connection, process: None, greeted: false, slot: None, outbox: VecDeque::new() }
+    }
+
+    /// Ties the client to its process, from its `Hello` on. A credential's connection sends none,
+    /// so it lasts for as long as a forked child has it.
+    pub fn open_process(&mut self) -> Option<&OwnedFd> {
+        let pid = Pid::from_raw(self.connection.peer_pid()? as i32)?;
+        Some(self.process.insert(pidfd_open(pid, PidfdFlags::empty()).ok()?))
     }
 
     pub fn is_backlogged(&self) -> bool {

@@ -26,6 +26,13 @@ pub(crate) struct Line {
     claimed: HashMap<ChannelId, (Event, View)>,
 }
 
+impl Line {
+    /// Hangs up for good, so that the daemon disconnects this device's ids.
+    pub fn break_off(&mut self) {
+        (self.connection, self.broken) = (None, true);
+    }
+}
+
 pub(crate) type SharedLine = Mutex<Line>;
 
 /// A queue of the connection manager's events, and the ids that report to it.
@@ -38,9 +45,7 @@ pub struct CmChannel {
 
 impl Device {
     fn line(&self) -> Result<MutexGuard<'_, Line>, Error> {
-        if self.is_inherited() {
-            return Err(Error::Inherited);
-        }
+        self.check_process()?;
         Ok(self.cm.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
@@ -69,7 +74,7 @@ impl Device {
         let replied =
             connection.send(&ToDaemon::Cm(request), &[]).and_then(|()| connection.receive());
         let Ok((ToClient::Cm(reply), fds)) = replied else {
-            (line.connection, line.broken) = (None, true);
+            line.break_off();
             return Err(Error::Fatal);
         };
         let answer = reply.outcome?;

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyverbs_control::inquiry::Cut;
 use anyverbs_control::tally::{self, Deed};
 use anyverbs_control::{
-    Connection, Counter, Counters, FabricName, Identity, NetAddress, Refusal, Slot, ToClient,
-    ToDaemon,
+    Connection, Counter, Counters, Credential, FabricName, Identity, NetAddress, Refusal, Slot,
+    ToClient, ToDaemon,
 };
 use anyverbs_sys::board::Board;
 use anyverbs_sys::doorbell::Doorbell;
@@ -34,12 +34,22 @@ pub(crate) struct Shared {
     pub daemon: Arc<Connection>,
     pub closing: AtomicBool,
     pub port: Port,
+    pub cm: Arc<SharedLine>,
+    /// The engine has been failed after a panic.
+    pub panicked: AtomicBool,
+    /// The daemon is in a pid namespace that can end before this process's does.
+    pub daemon_is_foreign: bool,
+    /// Whether a peer may name a process and an address for a direct WRITE.
+    pub trusts_peers: bool,
+    _credential: Option<Arc<Credential>>,
 }
 
 /// The engine, held by one of the program's calls.
 pub(crate) struct Held<'a> {
     engine: Guard<'a, Engine>,
-    doorbell: &'a Doorbell,
+    shared: &'a Shared,
+    /// A verb may be called from a destructor, while a panic of the program's own unwinds.
+    was_panicking: bool,
 }
 
 impl Deref for Held<'_> {
@@ -61,10 +71,24 @@ impl DerefMut for Held<'_> {
 impl Drop for Held<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.engine.settle();
-        if self.engine.attention.take_kick() {
-            self.doorbell.ring();
+        if std::thread::panicking() && !self.was_panicking {
+            return self.shared.on_panic(&mut self.engine);
         }
+        let on_unwind = FailsDevice(self);
+        on_unwind.0.engine.settle();
+        std::mem::forget(on_unwind);
+        if self.engine.attention.take_kick() {
+            self.shared.doorbell.ring();
+        }
+    }
+}
+
+/// Fails the device if it is dropped, which only a panic does.
+struct FailsDevice<'a, 'b>(&'a mut Held<'b>);
+
+impl Drop for FailsDevice<'_, '_> {
+    fn drop(&mut self) {
+        self.0.shared.on_panic(&mut self.0.engine);
     }
 }
 
@@ -74,8 +98,16 @@ pub struct Device {
     thread: Background,
     board: Arc<Board>,
     pub(crate) fabric: FabricName,
-    pub(crate) cm: SharedLine,
+    pub(crate) cm: Arc<SharedLine>,
     made_in: Generation,
+}
+
+/// What the daemon gives a process that joins.
+struct Joined {
+    slot: Slot,
+    sockets: Vec<OwnedFd>,
+    cuts: Vec<Cut>,
+    is_visible: bool,
 }
 
 /// Asks the daemon for a slot, and for the port on each address.
@@ -83,17 +115,17 @@ fn join(
     daemon: &Connection,
     addresses: &[NetAddress],
     doorbell: &Doorbell,
-) -> Result<(Slot, Vec<OwnedFd>, Vec<Cut>), Error> {
+) -> Result<Joined, Error> {
     let request = ToDaemon::Join { identity: Identity::current(), addresses: addresses.to_vec() };
     let start = Instant::now();
     loop {
         daemon.send(&request, &[doorbell.as_fd()])?;
         match daemon.receive()? {
             (ToClient::Cuts(cuts), _) => {
-                let (ToClient::Joined(slot), sockets) = daemon.receive()? else {
+                let (ToClient::Joined { slot, is_visible }, sockets) = daemon.receive()? else {
                     return Err(Error::Fatal);
                 };
-                return Ok((slot, sockets, cuts));
+                return Ok(Joined { slot, sockets, cuts, is_visible });
             }
             (ToClient::Refused(Refusal::OtherFabric(_) | Refusal::PortTaken(_)), _)
                 if start.elapsed() < HANDOVER =>
@@ -119,7 +151,8 @@ impl Device {
         let (daemon, board) = config.fabric.connect(config.program.as_deref())?;
         let (daemon, board, doorbell) = (Arc::new(daemon), Arc::new(board), Doorbell::new()?);
         let chart = config.node.as_deref().map(|name| node::attach(&daemon, name)).transpose()?;
-        let (slot, sockets, cuts) = join(&daemon, &port.network(), &doorbell)?;
+        let _credential = config.fabric.credential(&daemon)?;
+        let Joined { slot, sockets, cuts, is_visible } = join(&daemon, &port.network(), &doorbell)?;
 
         let counters = Counters { board: board.clone(), slot };
         let mut shm = Shm::new(daemon.clone(), counters.clone());
@@ -131,8 +164,19 @@ impl Device {
         let links = Links::new(wires, tapped.then(|| Tap::new(counters.clone(), &probes)));
         let mut engine = Engine::new(links, counters, &probes);
         engine.on_cuts(cuts);
-        let (engine, closing) = (Lock::new(engine), AtomicBool::new(false));
-        let shared = Arc::new(Shared { engine, doorbell, daemon, closing, port });
+        let cm = Arc::<SharedLine>::default();
+        let shared = Arc::new(Shared {
+            engine: Lock::new(engine),
+            doorbell,
+            daemon,
+            closing: AtomicBool::new(false),
+            port,
+            cm: cm.clone(),
+            panicked: AtomicBool::new(false),
+            daemon_is_foreign: !is_visible,
+            trusts_peers: config.fabric.users().are_trusted(),
+            _credential,
+        });
         tally::add(Deed::DevicesOpened, 1);
         exit::remember(&shared);
         let (for_thread, its_board) = (shared.clone(), board.clone());
@@ -152,7 +196,7 @@ impl Device {
             thread,
             board,
             fabric: config.fabric.clone(),
-            cm: SharedLine::default(),
+            cm,
             made_in: Generation::current(),
         })
     }
@@ -164,7 +208,7 @@ impl Device {
 
     /// A counter of the whole fabric.
     pub fn counter(&self, counter: Counter) -> Result<u64, Error> {
-        if self.is_inherited() { Err(Error::Inherited) } else { Ok(counter.total(&self.board)) }
+        self.check_process().map(|()| counter.total(&self.board))
     }
 
     /// The clock of completion timestamps, in nanoseconds.
@@ -179,7 +223,13 @@ impl Device {
         !self.made_in.is_current()
     }
 
-    /// Whether the daemon has ended. Objects can then only be polled and destroyed.
+    /// Refuses an object of this device in a forked child.
+    pub fn check_process(&self) -> Result<(), Error> {
+        if self.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
+    }
+
+    /// Whether the daemon has ended or the device has panicked. Objects can then only be polled and
+    /// destroyed.
     pub fn has_failed(&self) -> bool {
         self.hold().is_ok_and(|engine| engine.failed)
     }
@@ -210,7 +260,7 @@ impl Device {
             return Err(Error::Inherited);
         }
         let engine = self.shared.engine.lock().map_err(|_| Error::Reentered)?;
-        Ok(Held { engine, doorbell: &self.shared.doorbell })
+        Ok(Held { engine, shared: &self.shared, was_panicking: std::thread::panicking() })
     }
 
     /// The engine, for a verb that makes or changes an object.

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::net::IpAddr;
 
-use anyverbs_control::{ConnectError, NameError, Refusal, cm};
+use anyverbs_control::{ConnectError, NameError, Refusal, ShareError, cm};
 use anyverbs_transport::{Denial, ModifyError, PostError};
 use anyverbs_wire::Gid;
 use rustix::io::Errno;
@@ -15,6 +15,8 @@ use rustix::io::Errno;
 pub enum Error {
     #[error(transparent)]
     Name(#[from] NameError),
+    #[error(transparent)]
+    Share(#[from] ShareError),
     #[error("{} (or {name}) takes {takes}, not {value:?}", crate::settings::option_of(name))]
     Setting { name: &'static str, takes: &'static str, value: OsString },
     #[error(transparent)]
@@ -42,7 +44,9 @@ pub enum Error {
     #[error(transparent)]
     Io(#[from] io::Error),
 
-    #[error("the device has failed, because its daemon has ended or by `anyverbs fault fatal`")]
+    #[error(
+        "the device has failed, because its daemon has ended, by `anyverbs fault fatal` or after a panic"
+    )]
     Fatal,
     #[error("`anyverbs fault` has taken the port down")]
     PortDown,
@@ -50,7 +54,9 @@ pub enum Error {
     Injected(crate::Verb, u64, i32),
     #[error("it would lock {0} bytes of memory in all, and --limit memlock allows {1}")]
     Memlock(u64, u64),
-    #[error("the object was made before this process was forked; make a new one")]
+    #[error(
+        "the object was made before this process was forked, and a child can go on only with contexts and PDs; make a new one in this process"
+    )]
     Inherited,
     #[error("a signal handler has called a verb while its thread was inside another")]
     Reentered,
@@ -182,6 +188,8 @@ impl Error {
                 | Self::NotWithAddress(_)
                 | Self::Spec(_)
                 | Self::Post(PostError::Clogged(_))
+                | Self::Inherited
+                | Self::Share(_)
                 | Self::NoSubnet
                 | Self::NoIp
                 | Self::NoLid
@@ -222,7 +230,15 @@ impl Error {
     /// allocation that fails would end it. The margin is for the small ones that go with an object.
     pub(crate) fn check_memory(bytes: usize) -> Result<(), Self> {
         const MARGIN: usize = 2 << 20;
-        Ok(anyverbs_sys::memory::Region::allocate(bytes + MARGIN).map(drop)?)
+        /// The usual limit of `mlockall(MCL_FUTURE)` is only 8 MiB.
+        const LOCKED_MARGIN: usize = 256 << 10;
+        let fits = |margin| anyverbs_sys::memory::Region::allocate(bytes + margin).map(drop);
+        match fits(MARGIN) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                fits(LOCKED_MARGIN).map_err(|_| io::Error::from(Errno::NOMEM).into())
+            }
+            outcome => Ok(outcome?),
+        }
     }
 
     /// [`check_memory`](Self::check_memory), for one more `T` in a vector that doubles when full, and

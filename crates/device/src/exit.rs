@@ -1,5 +1,6 @@
 //! The last things that a device does for a process that ends without closing it.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
 
@@ -35,6 +36,11 @@ pub(crate) fn remember(shared: &Arc<Shared>) {
     }
 }
 
+/// Whether this process was forked from one that had a device open.
+pub(crate) fn has_inherited_device() -> bool {
+    briefly(&OPEN).is_some_and(|open| open.iter().any(|(pid, _)| *pid != std::process::id()))
+}
+
 impl Shared {
     /// Waits a moment for channels that are being made. A program that leaves, or destroys a QP,
     /// right after posting an unsignalled request expects it to have gone, as it would on hardware.
@@ -51,9 +57,12 @@ impl Shared {
     pub fn leave(&self) {
         self.linger();
         if let Some(mut engine) = briefly(&self.engine) {
-            engine.part(crate::links::Haste::All);
-            engine.tally();
-            engine.resources.warn_of_leaks("at exit", |_| true);
+            // A panic here would abort a process that is ending in good order.
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                engine.part(crate::links::Haste::All);
+                engine.tally();
+                engine.resources.warn_of_leaks("at exit", |_| true);
+            }));
         }
     }
 }

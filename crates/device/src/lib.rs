@@ -19,6 +19,7 @@ mod news;
 mod node;
 mod objects;
 mod orders;
+mod panics;
 mod parting;
 mod port;
 mod probe;

@@ -14,7 +14,8 @@ use crate::{EventKind, Port, Probes};
 impl Engine {
     pub fn obey(&mut self, order: Order, port: &Port) -> Reply {
         match order {
-            Order::Listen => {}
+            // The thread panics once it has replied.
+            Order::Listen | Order::Panic => {}
             Order::Describe => return Reply::Described(self.describe(port).into()),
             Order::Port(up) if up == self.is_port_down() => {
                 self.tap().down = !up;

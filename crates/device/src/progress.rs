@@ -2,11 +2,13 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use anyverbs_control::{Identity, ToClient, inquiry};
+use anyverbs_control::inquiry::{self, Order};
+use anyverbs_control::{Identity, NamespaceEnded, ToClient};
 use anyverbs_sys::fork::Private;
 use anyverbs_sys::lock::Guard;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -28,11 +30,20 @@ fn lock(shared: &Shared) -> Guard<'_, Engine> {
 
 pub(crate) fn run(shared: &Shared) {
     anyverbs_sys::spawn::prefer_short_slices();
+    if catch_unwind(AssertUnwindSafe(|| serve(shared))).is_err() {
+        shared.on_panic(&mut lock(shared));
+    }
+    if shared.panicked.load(SeqCst) {
+        shared.disconnect();
+    }
+}
+
+fn serve(shared: &Shared) {
     let (identity, mut vigil) = (Identity::current(), Vigil::default());
     let (mut woken, mut last_wait) = (Woken::default(), Instant::now());
     let mut sockets: Vec<Arc<Private>> = Vec::new();
     let mut turns = 0u32;
-    while !shared.closing.load(SeqCst) {
+    while !shared.closing.load(SeqCst) && !shared.panicked.load(SeqCst) {
         if woken.daemon && !hear_daemon(shared, &identity) {
             return;
         }
@@ -90,7 +101,8 @@ fn hear_daemon(shared: &Shared, identity: &Identity) -> bool {
     loop {
         match shared.daemon.try_receive() {
             Ok((ToClient::Linked(slot, peer), fds)) => {
-                lock(shared).on_linked(slot, peer.pid_for(identity), fds)
+                let pid = peer.pid_for(identity).filter(|_| shared.trusts_peers);
+                lock(shared).on_linked(slot, pid, fds)
             }
             Ok((ToClient::Port(event), _)) => lock(shared).on_port_event(event),
             Ok((ToClient::Cuts(cuts), _)) => lock(shared).on_cuts(cuts),
@@ -100,11 +112,16 @@ fn hear_daemon(shared: &Shared, identity: &Identity) -> bool {
                 let reply = engine.obey(order, &shared.port);
                 // The one who asked takes silence for a process that is stopped.
                 let _ = inquiry::reply(&reply, fds);
+                assert!(order != Order::Panic, "`anyverbs fault` has ordered a panic");
             }
             Ok((ToClient::Gone(slot), _)) => lock(shared).on_gone(slot),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
             _ => {
-                crate::report(crate::Error::Fatal);
+                if shared.daemon_is_foreign {
+                    crate::report(NamespaceEnded("daemon"));
+                } else {
+                    crate::report(crate::Error::Fatal);
+                }
                 lock(shared).fail();
                 return false;
             }

@@ -1,11 +1,14 @@
 //! What exists once in a process, and anew in each forked child.
 
+mod children;
+mod memlock;
+
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyverbs_device::{Config, Device};
-use anyverbs_sys::fork::Generation;
+use anyverbs_sys::fork::{Generation, keep_reachable};
 use anyverbs_sys::{faults, spawn};
 
 use crate::boundary::Result;
@@ -34,8 +37,18 @@ impl<T: Default> PerProcess<T> {
             if self.0.compare_exchange(known, fresh, SeqCst, SeqCst).is_err() {
                 // SAFETY: it was never shared.
                 drop(unsafe { Box::from_raw(fresh) });
+            } else if !known.is_null() {
+                keep_reachable(known);
             }
         }
+    }
+
+    /// Takes this process's value, unless it has none or a thread is using it.
+    pub fn try_take(&self) -> Option<T> {
+        // SAFETY: as in `lock`.
+        let stored = unsafe { self.0.load(SeqCst).as_ref() };
+        let (_, mutex) = stored.filter(|(made_in, _)| made_in.is_current())?;
+        Some(std::mem::take(&mut *mutex.try_lock().ok()?))
     }
 }
 
@@ -46,6 +59,8 @@ impl<T> Drop for PerProcess<T> {
         unsafe {
             if known.as_ref().is_some_and(|(made_in, _)| made_in.is_current()) {
                 drop(Box::from_raw(known));
+            } else if !known.is_null() {
+                keep_reachable(known);
             }
         }
     }
@@ -108,11 +123,12 @@ extern "C" fn on_unload() {
             library: *mut c_void,
         ) -> c_int;
     }
-    extern "C" fn stop_threads(_: *mut c_void) {
+    extern "C" fn finish(_: *mut c_void) {
         spawn::stop_background_threads();
+        crate::verbs::release_hidden_contexts();
     }
     if spawn::has_threads() {
         // SAFETY: a preloaded library is never unmapped.
-        unsafe { __cxa_atexit(stop_threads, std::ptr::null_mut(), std::ptr::null_mut()) };
+        unsafe { __cxa_atexit(finish, std::ptr::null_mut(), std::ptr::null_mut()) };
     }
 }

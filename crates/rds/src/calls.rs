@@ -16,8 +16,12 @@ pub const SERVICE: Server = Server { socket: "anyverbs-rds", command: c"rds-serv
 pub enum Call {
     /// The first call. [`Answer::Number`] is the process's number, or 0 for another version.
     Hello(u32),
-    /// Names the fabric, and the interface on which this process may reach other hosts.
-    Configure { fabric: String, net: Option<String> },
+    /// Comes with a socket, which becomes a client too. It gets no answer.
+    /// See [`Credential`](anyverbs_control::Credential).
+    Adopt,
+    /// Names the interface on which this process may reach other hosts. [`Answer::Number`] is 1 if
+    /// the process is within the service's pid namespace, and so cannot outlive it.
+    Configure { net: Option<String> },
     /// Comes with the process's address space, and the file of its loans.
     LendMemory,
     /// The state of everything comes back in a file, as one message could not hold it.
@@ -40,7 +44,7 @@ pub enum SocketCall {
     },
     /// [`Answer::Socket`].
     Attach,
-    /// Its outbox or its congestion has changed. This alone gets no answer.
+    /// Its outbox or its congestion has changed. It gets no answer.
     Kick,
     Bind(SocketAddr),
     /// Where its datagrams for this address go: [`Answer::Socket`], [`Answer::Peer`] or `Done`.

@@ -5,7 +5,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::Relaxed};
 
 pub use crate::private::Private;
 
@@ -47,6 +47,18 @@ extern "C" fn in_child() {
 pub fn is_vfork_child() -> bool {
     let known = PID.load(Relaxed);
     known != 0 && known != std::process::id()
+}
+
+/// Leaves a block that a child has inherited, and cannot free, where a leak checker finds it.
+pub fn keep_reachable<T>(block: *const T) {
+    struct Kept {
+        _block: *const (),
+        _previous: *const Kept,
+    }
+    #[used]
+    static LAST: AtomicPtr<Kept> = AtomicPtr::new(std::ptr::null_mut());
+    let kept = Box::leak(Box::new(Kept { _block: block.cast(), _previous: std::ptr::null() }));
+    kept._previous = LAST.swap(kept, Relaxed);
 }
 
 /// Moves a new descriptor off the number of a standard stream that the program has closed. There the

@@ -32,6 +32,7 @@ pub mod spawn;
 pub mod trace;
 pub mod udp;
 pub mod user_folder;
+pub mod users;
 
 use std::io;
 

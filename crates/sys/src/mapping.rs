@@ -1,12 +1,13 @@
 //! A structure in memory that several processes share.
 
+use std::ffi::c_void;
 use std::io;
 use std::ops::Deref;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 use crate::fork::Generation;
 
@@ -27,6 +28,23 @@ unsafe impl<T: Shareable> Send for Mapping<T> {}
 // SAFETY: as above.
 unsafe impl<T: Shareable> Sync for Mapping<T> {}
 
+/// After a program's `mlockall(MCL_FUTURE)`, Linux would populate a new mapping and count it against
+/// `RLIMIT_MEMLOCK`. It does neither for an unlocked mapping that grows.
+fn map_unlocked(file: BorrowedFd<'_>, length: usize) -> io::Result<*mut c_void> {
+    let (rights, page) = (ProtFlags::READ | ProtFlags::WRITE, rustix::param::page_size());
+    // SAFETY: the kernel chooses the addresses, and nothing refers to the first page yet.
+    unsafe {
+        let map = |length| mm::mmap(ptr::null_mut(), length, rights, MapFlags::SHARED, file, 0);
+        let first = map(page)?;
+        let _ = mm::munlock(first, page);
+        // A sandbox may forbid `mremap`.
+        Ok(mm::mremap(first, page, length, MremapFlags::MAYMOVE).or_else(|_| {
+            mm::munmap(first, page)?;
+            map(length)
+        })?)
+    }
+}
+
 impl<T: Shareable> Mapping<T> {
     /// A file of zeros for one `T`. It is sealed, so that no process can make another's access fault.
     pub fn create(name: &str) -> io::Result<OwnedFd> {
@@ -44,13 +62,9 @@ impl<T: Shareable> Mapping<T> {
                 "shared memory of the wrong shape",
             ));
         }
-        let rights = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the address, and the advice concerns only this mapping.
-        let at = unsafe {
-            let at = mm::mmap(ptr::null_mut(), size_of::<T>(), rights, MapFlags::SHARED, file, 0)?;
-            let _ = mm::madvise(at, size_of::<T>(), Advice::LinuxDontFork);
-            at
-        };
+        let at = map_unlocked(file, size_of::<T>())?;
+        // SAFETY: the advice concerns only this mapping.
+        let _ = unsafe { mm::madvise(at, size_of::<T>(), Advice::LinuxDontFork) };
         let at = NonNull::new(at.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self { at, made_in: Generation::current() })
     }

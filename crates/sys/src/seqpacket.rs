@@ -1,4 +1,4 @@
-//! Messages and descriptors between processes of one user, over abstract Unix sockets.
+//! Messages and descriptors between processes, over abstract Unix sockets.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -58,6 +58,18 @@ impl Socket {
         }
     }
 
+    /// Both ends of a new connection.
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+        let (one, other) = net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
+        Ok((one.into(), other.into()))
+    }
+
+    /// Lets forked children keep this end.
+    pub fn share_with_children(&self) {
+        self.0.share_with_children();
+    }
+
     /// Takes the next connection.
     pub fn accept(listener: BorrowedFd<'_>) -> io::Result<Self> {
         Ok(Self(net::accept_with(listener, SocketFlags::CLOEXEC)?.into()))
@@ -107,6 +119,12 @@ impl Socket {
             }
             length => Ok((&buffer[..length], fds)),
         }
+    }
+}
+
+impl From<OwnedFd> for Socket {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd.into())
     }
 }
 

@@ -3,6 +3,7 @@
 mod connections;
 mod faults;
 mod lifetimes;
+mod panics;
 mod shared_queues;
 mod support;
 mod transfers;

@@ -6,7 +6,6 @@ mod stress;
 
 use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::os::fd::AsFd;
 
 use anyhow::Context;
 use anyverbs_device::Config;
@@ -35,8 +34,10 @@ impl Rds {
 }
 
 pub fn serve() -> anyhow::Result<()> {
-    let (listener, program) = (crate::daemon::detach()?, crate::program()?);
-    Ok(anyverbs_rds::internal::serve(listener.as_fd(), Some(program))?)
+    let program = Some(crate::program()?);
+    crate::daemon::run_server(|listener| {
+        Ok(anyverbs_rds::internal::serve(listener, program.clone())?)
+    })
 }
 
 /// Where a socket of ours is.

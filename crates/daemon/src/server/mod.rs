@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 
 use anyverbs_control::cm::{self, Action};
 use anyverbs_control::inquiry::{MOST_CUTS, Surgery};
-use anyverbs_control::{Connection, Counters, Slot, ToClient, ToDaemon, VERSION, management};
+use anyverbs_control::{
+    Connection, Counters, FabricName, Slot, ToClient, ToDaemon, VERSION, management,
+};
 use anyverbs_sys::board::Board;
 use anyverbs_sys::seqpacket::Socket;
 use anyverbs_transport::limits;
@@ -85,6 +87,7 @@ impl Source {
 
 /// The daemon of one fabric.
 pub struct Daemon {
+    fabric: FabricName,
     epoll: OwnedFd,
     /// Closed to make room for a client that must be turned away.
     spare: Option<OwnedFd>,
@@ -110,6 +113,7 @@ impl Daemon {
         let (epoll, mut service) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Service::new());
         let watcher = Watcher(epoll.try_clone()?, Source::Management.encode());
         let mut daemon = Self {
+            fabric: FabricName::of_listener(listener)?,
             epoll,
             management: Management::new(watcher, counters.clone(), service.cm.mad_layer()),
             spare: Some(board.try_clone()?),
@@ -201,23 +205,21 @@ impl Daemon {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(_) => break,
             };
-            let Ok(connection) = Connection::new(socket) else { continue };
-            let (client, key) = (Client::new(connection), self.clients.vacant_key());
-            let watched =
-                self.watch(&client.connection, Source::Client(key), CLIENT_EVENTS).and_then(|()| {
-                    client
-                        .process
-                        .iter()
-                        .try_for_each(|fd| self.watch(fd, Source::Process(key), EventFlags::IN))
-                });
-            if watched.is_ok() {
-                self.clients.insert(client);
+            if let Ok(connection) = Connection::among(socket, self.fabric.users()) {
+                self.add_client(connection);
             }
         }
         // There is no descriptor for those that still wait. They are turned away, and not left waiting.
         self.spare = None;
         while Socket::accept(listener).is_ok() {}
         self.spare = self.epoll.try_clone().ok();
+    }
+
+    fn add_client(&mut self, connection: Connection) {
+        if self.watch(&connection, Source::Client(self.clients.vacant_key()), CLIENT_EVENTS).is_ok()
+        {
+            self.clients.insert(Client::new(connection));
+        }
     }
 
     fn serve(&mut self, key: usize, most: usize) {
@@ -253,6 +255,14 @@ impl Daemon {
             (ToDaemon::Hello(version), false, _) => {
                 client.greeted = version == VERSION;
                 client.tell(ToClient::Hello(VERSION), vec![self.board.clone()]);
+                if let Some(process) = client.open_process() {
+                    let source = Source::Process(key).encode();
+                    return epoll::add(&self.epoll, process, source, EventFlags::IN).is_ok();
+                }
+            }
+            (ToDaemon::Adopt, ..) => {
+                let Some(socket) = fds.pop() else { return false };
+                self.add_client(Connection::adopted(socket.into()));
             }
             (ToDaemon::Join { identity, addresses }, true, None)
                 if addresses.len() <= limits::GIDS =>
@@ -260,8 +270,10 @@ impl Daemon {
                 let Some(doorbell) = fds.pop() else { return false };
                 match self.join(key, identity, addresses, doorbell) {
                     Ok((slot, sockets)) => {
-                        self.clients[key].tell(ToClient::Cuts(self.qp1.cuts.clone()), Vec::new());
-                        self.clients[key].tell(ToClient::Joined(slot), sockets);
+                        let client = &mut self.clients[key];
+                        let is_visible = client.connection.peer_pid().is_some();
+                        client.tell(ToClient::Cuts(self.qp1.cuts.clone()), Vec::new());
+                        client.tell(ToClient::Joined { slot, is_visible }, sockets);
                     }
                     Err(refusal) => {
                         self.close_unused_ports();

@@ -28,7 +28,7 @@ pub(crate) use stalls::{Lookout, Stall};
 pub(crate) struct Probe {
     /// The calls of each verb so far, and those that are to fail.
     calls: [u64; Verb::VARIANTS.len()],
-    failing_calls: Vec<(Verb, u64, i32)>,
+    failing_calls: Vec<(Verb, u64, Option<i32>)>,
     requests: u64,
     failing_requests: Vec<(u64, Status)>,
     pub sanitizer: Option<Sanitizer>,
@@ -58,7 +58,8 @@ impl Probe {
         let count = &mut self.calls[verb as usize];
         *count += 1;
         match self.failing_calls.iter().find(|&&(which, nth, _)| (which, nth) == (verb, *count)) {
-            Some(&(_, nth, errno)) => Err(Error::Injected(verb, nth, errno)),
+            Some(&(_, nth, Some(errno))) => Err(Error::Injected(verb, nth, errno)),
+            Some((_, nth, None)) => panic!("--fault has chosen call {nth} of {verb:?} to panic"),
             None => Ok(()),
         }
     }

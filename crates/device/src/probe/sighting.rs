@@ -178,6 +178,16 @@ impl Resources {
     pub fn on_failure(&mut self, ties: &Ties, failure: Failure, completion: Option<Completion>) {
         let about_memory = matches!(failure, Failure::LocalMemory(_) | Failure::RequestAccess(_));
         let trespass = self.trespass(ties.number).filter(|_| about_memory);
+        if matches!(
+            failure,
+            Failure::LocalMemory(Denial::Key) | Failure::RequestAccess(Denial::Key)
+        ) && crate::exit::has_inherited_device()
+        {
+            crate::voice::say(format_args!(
+                "QP {} was given a key that this process does not have; memory that was registered before this process was forked must be registered again",
+                ties.number
+            ));
+        }
         let witness = &mut self.witness;
         let operation = witness.failing.take();
         if failure != Failure::Flushed {

@@ -84,8 +84,8 @@ pub(crate) struct Impairment {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Faults {
     pub(crate) packets: Impairment,
-    /// Which call of which verb fails, and with which errno.
-    pub(crate) calls: Vec<(Verb, u64, i32)>,
+    /// Which call of which verb fails, and with which errno. Without one it panics.
+    pub(crate) calls: Vec<(Verb, u64, Option<i32>)>,
     /// Which request fails, and with which status.
     pub(crate) requests: Vec<(u64, Status)>,
 }
@@ -145,17 +145,14 @@ fn nth(word: &str) -> Result<u64, Bad<'_>> {
     must_be(word, "a count from 1 up", word.parse().ok().filter(|&count| count > 0))
 }
 
-fn call(word: &str) -> Result<(Verb, u64, i32), Bad<'_>> {
+fn call(word: &str) -> Result<(Verb, u64, Option<i32>), Bad<'_>> {
     let [verb, count, errno] = fields(word, "of the form VERB:N:ERRNO")?;
     let verbs = Verb::VARIANTS.iter().map(|&verb| (verb.into(), verb));
     let verb = one_of(verb.strip_prefix("ibv_").unwrap_or(verb), "a verb that can fail", verbs)?;
     let named =
         || one_of(errno, "an errno or its number", ERRNOS.into_iter()).map(Errno::raw_os_error);
-    Ok((
-        verb,
-        nth(count)?,
-        errno.parse().ok().filter(|it| (1..4096).contains(it)).map_or_else(named, Ok)?,
-    ))
+    let number = || errno.parse().ok().filter(|it| (1..4096).contains(it)).map_or_else(named, Ok);
+    Ok((verb, nth(count)?, (errno != "panic").then(number).transpose()?))
 }
 
 fn request(word: &str) -> Result<(u64, Status), Bad<'_>> {
@@ -185,7 +182,7 @@ mod tests {
                 delay,
                 rate,
             },
-            calls: vec![(Verb::RegMr, 3, 12), (Verb::RdmaConnect, 1, 111)],
+            calls: vec![(Verb::RegMr, 3, Some(12)), (Verb::RdmaConnect, 1, Some(111))],
             requests: vec![(7, Status::RemoteAccess)],
         };
         assert_eq!(list.parse(), Ok(wanted));

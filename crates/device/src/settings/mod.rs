@@ -91,6 +91,8 @@ impl Default for Config {
 impl Config {
     /// The variable that holds [`fabric`](Self::fabric).
     pub const FABRIC: &str = "ANYVERBS_FABRIC";
+    /// The variable that holds the users with whom the fabric is shared.
+    pub const SHARE: &str = "ANYVERBS_SHARE";
     /// The variable that holds [`net`](Self::net).
     pub const NET: &str = "ANYVERBS_NET";
     /// The variable that holds [`node`](Self::node).
@@ -132,8 +134,9 @@ impl Config {
     pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, Error> {
         let (given, usual) = (Variables(&lookup), Self::default());
         let fabric = given.get(Self::FABRIC).map(|name| name.to_str().ok_or(NameError)?.parse());
+        let users = given.get(Self::SHARE).unwrap_or_default().to_string_lossy().parse()?;
         let config = Self {
-            fabric: fabric.transpose()?.unwrap_or(usual.fabric),
+            fabric: fabric.transpose()?.unwrap_or(usual.fabric).shared_with(users)?,
             net: given.get(Self::NET).map(|name| name.to_string_lossy().into_owned()),
             node: given.parse(Self::NODE, "a description or a GUID", |text| {
                 (text.len() <= 256).then(|| text.into())

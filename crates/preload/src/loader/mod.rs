@@ -144,7 +144,7 @@ unsafe fn our_verb(name: *const c_char) -> Option<*mut c_void> {
 ///
 /// # Safety
 /// That library must stay loaded while the path is in use.
-unsafe fn file_of<'a>(address: *const c_void) -> Option<&'a CStr> {
+pub unsafe fn file_of<'a>(address: *const c_void) -> Option<&'a CStr> {
     let mut info = MaybeUninit::uninit();
     // SAFETY: a call that succeeds has filled `info`.
     unsafe {

@@ -46,7 +46,7 @@ pub fn route(port: &Port, attributes: &ibv_ah_attr) -> Result<Route> {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_ah(pd: Handle<Pd>, attributes: &ibv_ah_attr) -> Handle<Ah> {
     or_null(|| {
-        let owner = pd.get()?;
+        let owner = pd.get()?.current()?;
         let route = route(owner.device.port(), attributes)?;
         if owner.device.has_failed() {
             return Err(Error::Fatal);

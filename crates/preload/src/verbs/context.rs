@@ -6,7 +6,7 @@ use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyverbs_device::{Config, Device, Error, Owner, Port, SessionId};
 use anyverbs_sys::events::EventQueue;
@@ -235,8 +235,38 @@ fn tables(device: *const ibv_device, cmd_fd: c_int) -> verbs_context {
     }
 }
 
+/// The contexts that librdmacm has opened. It never closes them, and a program cannot.
+static HIDDEN: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
+
+fn is_in_librdmacm(code: usize) -> bool {
+    // SAFETY: the library of a function's caller stays loaded during the call.
+    let path = unsafe { crate::loader::file_of(ptr::without_provenance(code)) };
+    let file = path.and_then(|path| path.to_bytes().rsplit(|&byte| byte == b'/').next());
+    file.is_some_and(|file| file.starts_with(b"librdmacm"))
+}
+
+/// As the last step of `exit`, lets the device close if librdmacm's contexts are its only users, so
+/// that a leak checker finds nothing of it. The contexts stay valid for threads that still run.
+pub fn release_hidden_contexts() {
+    if let Ok(hidden) = HIDDEN.try_lock() {
+        hidden.iter().for_each(|context| drop(context.session.try_take()));
+    }
+}
+
 #[unsafe(no_mangle)]
-extern "C" fn ibv_open_device(listed: *const ibv_device) -> MaybeContext {
+#[unsafe(naked)]
+extern "C" fn ibv_open_device(_: *const ibv_device) -> MaybeContext {
+    anyverbs_sys::with_caller!(open_device)
+}
+
+extern "C" fn open_device(
+    listed: *const ibv_device,
+    _: usize,
+    _: usize,
+    _: usize,
+    _: usize,
+    caller: usize,
+) -> MaybeContext {
     or_null(|| {
         let device = process::device()?;
         crate::interfaces::offer(device.port());
@@ -248,13 +278,22 @@ extern "C" fn ibv_open_device(listed: *const ibv_device) -> MaybeContext {
         };
         let handle = Context::create(|_| Ok((tables(listed, own.command_file.as_raw_fd()), own)))?;
         let context = MaybeContext(handle.get()?.public(|c| &raw const c.context));
-        context.session().map(|_| context).inspect_err(|_| drop(handle.destroy(|_| Ok(()))))
+        context.session().inspect_err(|_| drop(handle.destroy(|_| Ok(()))))?;
+        if is_in_librdmacm(caller)
+            && let Ok(mut hidden) = HIDDEN.try_lock()
+        {
+            hidden.push(handle.share()?);
+        }
+        Ok(context)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_close_device(context: MaybeContext) -> c_int {
     let close = |context: &Context| {
+        if let Ok(mut hidden) = HIDDEN.try_lock() {
+            hidden.retain(|it| !ptr::eq(&**it, context));
+        }
         context
             .session
             .lock()

@@ -38,6 +38,9 @@ pub fn create(
     if vector >= VECTORS {
         return Err(Error::Unknown("completion vector"));
     }
+    if public.channel.find().is_some_and(|channel| !channel.made_in.is_current()) {
+        return Err(Error::Inherited);
+    }
     let session = public.context.session()?;
     let notifier = public.channel.find().map(|channel| Arc::clone(channel));
     Cq::create(|token| {

@@ -66,7 +66,7 @@ pub fn register(
     terms: Terms,
     within: Option<Arc<()>>,
 ) -> Result<Handle<Mr>> {
-    let (domain, length) = (pd.get()?, terms.memory.length() as usize);
+    let (domain, length) = (pd.get()?.current()?, terms.memory.length() as usize);
     let key =
         domain.device.register(domain.domain, terms.memory.clone(), terms.start, terms.access)?;
     let public =
@@ -153,7 +153,7 @@ extern "C" fn ibv_rereg_mr(
         }
         mr.device.reregister(
             mr.key,
-            public.pd.get()?.domain,
+            public.pd.get()?.current()?.domain,
             new.memory.clone(),
             new.start,
             new.access,
@@ -189,6 +189,7 @@ pub unsafe extern "C" fn advise_mr(
             PREFETCH_NO_FAULT => (Access::empty(), false),
             _ => return Err(Error::Unsupported("this advice")),
         };
+        let pd = pd.current()?;
         // SAFETY: the caller passes that many entries.
         unsafe { array(sges, count as usize) }
             .iter()
@@ -206,7 +207,7 @@ pub extern "C" fn alloc_mw(pd: Handle<Pd>, kind: u32) -> Handle<Mw> {
             TYPE_2 => WindowKind::Qp,
             _ => return Err(Error::Invalid("a memory window is of type 1 or 2")),
         };
-        let domain = pd.get()?;
+        let domain = pd.get()?.current()?;
         let key = domain.device.create_window(domain.domain, binding)?;
         Mw::create(|_| {
             Ok((

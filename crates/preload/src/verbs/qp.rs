@@ -111,10 +111,15 @@ fn create(context: MaybeContext, wanted: &mut ibv_qp_init_attr_ex) -> Result<Han
             if kind != Kind::XrcSend {
                 (base.recv_cq, base.srq) = (wanted.recv_cq, wanted.srq);
             }
-            (wanted.pd.get()?.device.clone(), wanted.pd.get()?.domain, None)
+            let pd = wanted.pd.get()?.current()?;
+            (pd.device.clone(), pd.domain, None)
         }
         _ => return Err(Error::Invalid("a QP needs a domain")),
     };
+    // The id of a queue of the parent's may be that of another queue in a forked child.
+    let cqs = [&base.send_cq, &base.recv_cq].map(|cq| cq.find().map(|cq| &cq.device));
+    let srq = base.srq.find().map(|srq| &srq.device);
+    cqs.into_iter().chain([srq]).flatten().try_for_each(|device| device.check_process())?;
     let session = context.session()?;
     let handle = Qp::create(|token| {
         let spec = QpSpec {

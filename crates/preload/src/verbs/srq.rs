@@ -27,7 +27,7 @@ fn create(
     sizes: &mut SrqReport,
     xrc: Option<(Domain, CqId)>,
 ) -> Result<Handle<Srq>> {
-    let (domain, context) = (pd.get()?, pd.get()?.context());
+    let (domain, context) = (pd.get()?.current()?, pd.get()?.context());
     let (device, session) = (domain.device.clone(), context.session()?);
     Srq::create(|token| {
         let spec = SrqSpec {
@@ -65,6 +65,8 @@ pub extern "C" fn create_srq_ex(
         let xrc = match if mask & HAS_TYPE != 0 { attributes.srq_type } else { BASIC } {
             BASIC if mask & HAS_PD != 0 => None,
             XRC if mask == HAS_ALL => {
+                attributes.xrcd.get()?.device.check_process()?;
+                attributes.cq.get()?.device.check_process()?;
                 Some((attributes.xrcd.get()?.domain, attributes.cq.get()?.id))
             }
             BASIC | XRC => {

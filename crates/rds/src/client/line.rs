@@ -8,12 +8,15 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use anyverbs_control::{ConnectError, Connection, FabricName};
+use anyverbs_control::{ConnectError, Connection, Credential, FabricName, NamespaceEnded};
 use anyverbs_device::Config;
 use anyverbs_sys::address_space::AddressSpace;
 use anyverbs_sys::area::Area;
+use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::fork::{Generation, Private};
 use anyverbs_sys::loan::Lender;
+use anyverbs_sys::spawn::Background;
+use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
@@ -29,6 +32,9 @@ const MOST_ROUTES: usize = 256;
 /// A process that holds a lock for longer has been stopped.
 const PATIENCE: Duration = Duration::from_millis(100);
 
+/// What epoll reports for [`Watch::stop`].
+const STOP: u64 = 1;
+
 /// Where datagrams for an address go.
 #[derive(Clone)]
 pub enum Route {
@@ -43,6 +49,10 @@ pub enum Route {
 /// What the thread that waits for the service's end shares.
 struct Watch {
     connection: Connection,
+    /// Ends the thread, and nothing else.
+    stop: Doorbell,
+    /// The service is in a pid namespace that can end before this process's does.
+    is_foreign: AtomicBool,
     ended: AtomicBool,
     sockets: Mutex<Vec<Weak<Block>>>,
 }
@@ -54,6 +64,12 @@ pub struct Line {
     turn: Mutex<()>,
     /// There once the service has been given this process's memory.
     lender: Mutex<Option<Lender>>,
+    thread: Background,
+    /// Whether the fabric's other users may have access to this process's memory.
+    may_lend: bool,
+    /// Opened early by a process that could not open it after its `setuid` or `chroot`.
+    address_space: Option<Private>,
+    _credential: Option<Arc<Credential>>,
     routes: Mutex<BTreeMap<SocketAddr, Route>>,
     pub(super) locker: Locker,
     made_in: Generation,
@@ -75,8 +91,14 @@ impl Watch {
     /// Nothing else would wake the calls that are blocked when the service ends. `hangup` is an epoll
     /// instance, because a `poll` would go on with a number from which the connection has moved.
     fn run(&self, hangup: &Private) {
-        let mut event = [std::mem::MaybeUninit::uninit()];
-        while matches!(epoll::wait(hangup, &mut event, None), Err(Errno::INTR)) {}
+        let mut events = Vec::with_capacity(2);
+        while epoll::wait(hangup, spare_capacity(&mut events), None) == Err(Errno::INTR) {}
+        if events.iter().any(|event| event.data.u64() == STOP) {
+            return;
+        }
+        if self.is_foreign.load(SeqCst) {
+            anyverbs_control::report(NamespaceEnded("RDS service"));
+        }
         self.ended.store(true, SeqCst);
         for block in lock(&self.sockets).iter().filter_map(Weak::upgrade) {
             block.set(Word::Closed, true);
@@ -107,20 +129,33 @@ impl Line {
     fn over((connection, process): (Connection, u32), config: &Config) -> Result<Arc<Self>> {
         let hangup = Private::from(epoll::create(CreateFlags::CLOEXEC).map_err(os)?);
         epoll::add(&hangup, &connection, EventData::new_u64(0), EventFlags::RDHUP).map_err(os)?;
-        let watch = Arc::new(Watch { connection, ended: false.into(), sockets: Mutex::default() });
+        let stop = Doorbell::new()?;
+        epoll::add(&hangup, &stop, EventData::new_u64(STOP), EventFlags::IN).map_err(os)?;
+        let credential = Credential::obtain(&config.fabric, SERVICE, &connection, &Call::Adopt)?;
+        let (is_foreign, ended, sockets) = Default::default();
+        let watch = Arc::new(Watch { connection, stop, is_foreign, ended, sockets });
+        let (to_run, to_stop) = (watch.clone(), watch.clone());
         let line = Self {
-            watch: watch.clone(),
+            watch,
             turn: Mutex::default(),
             lender: Mutex::default(),
+            thread: Background::start(
+                "anyverbs-rds",
+                move || to_run.run(&hangup),
+                move || to_stop.stop.ring(),
+            )?,
+            may_lend: config.fabric.users().are_trusted(),
+            address_space: credential
+                .as_ref()
+                .and_then(|_| AddressSpace::own().ok())
+                .map(Private::from),
+            _credential: credential,
             routes: Mutex::default(),
             locker: Locker { process, patience: PATIENCE },
             made_in: Generation::current(),
         };
-        anyverbs_sys::spawn::thread("anyverbs-rds", move || watch.run(&hangup))?;
-        line.call(
-            &Call::Configure { fabric: config.fabric.to_string(), net: config.net.clone() },
-            &[],
-        )?;
+        let is_visible = line.number(&Call::Configure { net: config.net.clone() })? != 0;
+        line.watch.is_foreign.store(!is_visible, SeqCst);
         Ok(Arc::new(line))
     }
 
@@ -166,11 +201,17 @@ impl Line {
     /// Lets the service reach this process's memory, which RDMA and atomics need, and then `lend` some.
     pub(super) fn with_lender<T>(&self, lend: impl FnOnce(&mut Lender) -> T) -> Result<T> {
         self.check_process()?;
+        if !self.may_lend {
+            // Whoever can send to a socket can write to its queue of operations.
+            let why = "RDMA on an RDS socket would open this process's memory to the other users of a fabric that it shares; leave out --share";
+            return Err(Error::advice(Errno::PERM, why));
+        }
         let mut known = lock(&self.lender);
         if let Some(lender) = &mut *known {
             return Ok(lend(lender));
         }
-        let space = AddressSpace::own().map_err(|error| {
+        let early = self.address_space.as_ref().map(|it| it.as_fd().try_clone_to_owned());
+        let space = early.unwrap_or_else(AddressSpace::own).map_err(|error| {
             let why = format!(
                 "RDMA on an RDS socket needs /proc/thread-self/mem, which cannot be opened: {error}"
             );
@@ -265,7 +306,7 @@ fn map((answer, mut fds): (Answer, Vec<OwnedFd>)) -> Result<Route> {
 impl Drop for Line {
     fn drop(&mut self) {
         if self.made_in.is_current() {
-            // This ends the watching thread.
+            self.thread.stop();
             let _ = shutdown(&self.watch.connection, Shutdown::Both);
         }
     }

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use super::link::{Broken, Wire};
 use super::{Service, Source};
 use crate::calls::{Answer, Call, SocketCall, VERSION};
-use crate::error::{of_device, os};
+use crate::error::os;
 use crate::info::State;
 use crate::shared::Word;
 use crate::{Error, Result};
@@ -43,17 +43,21 @@ fn number(number: impl Into<u64>) -> Reply {
 impl Service {
     pub(super) fn on_listener(&mut self, listener: impl AsFd) {
         while let Ok(socket) = seqpacket::Socket::accept(listener.as_fd()) {
-            // Numbers are not used again, so that none is mistaken for a process that has ended.
-            let process = self.last_process % (u32::MAX - 1) + 1;
-            if let Ok(connection) = Connection::new(socket)
-                && Source::Client
-                    .watch(self.epoll.as_fd(), &connection, process.into(), EventFlags::IN)
-                    .is_ok()
-            {
-                self.last_process = process;
-                let config = Config { program: self.program.clone(), ..Config::default() };
-                self.clients.insert(process, Client { connection, config });
+            if let Ok(connection) = Connection::among(socket, self.config.fabric.users()) {
+                self.add_client(connection);
             }
+        }
+    }
+
+    fn add_client(&mut self, connection: Connection) {
+        // Numbers are not used again, so that none is mistaken for a process that has ended.
+        let process = self.last_process % (u32::MAX - 1) + 1;
+        if Source::Client
+            .watch(self.epoll.as_fd(), &connection, process.into(), EventFlags::IN)
+            .is_ok()
+        {
+            self.last_process = process;
+            self.clients.insert(process, Client { connection, config: self.config.clone() });
         }
     }
 
@@ -65,6 +69,10 @@ impl Service {
                     // It is most likely alone, and if not, the descriptor stays readable.
                     self.host.touch(id);
                     break;
+                }
+                Ok((Call::Adopt, fds)) => {
+                    let _ = self.answer(process, &mut client, Call::Adopt, fds, now);
+                    continue;
                 }
                 Ok((call, fds)) => self.answer(process, &mut client, call, fds, now),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
@@ -105,14 +113,13 @@ impl Service {
         let mut last_fd = || fds.pop().ok_or_else(|| os(Errno::NFILE));
         let (id, call) = match call {
             Call::Hello(version) => return number(if version == VERSION { process } else { 0 }),
-            Call::Configure { fabric, net } => {
+            Call::Adopt => {
+                self.add_client(Connection::adopted(last_fd()?.into()));
+                return done(Ok(()));
+            }
+            Call::Configure { net } => {
                 client.config.net = net;
-                return done(
-                    fabric
-                        .parse()
-                        .map(|fabric| client.config.fabric = fabric)
-                        .map_err(|error: anyverbs_control::NameError| of_device(error)),
-                );
+                return number(client.connection.peer_pid().is_some());
             }
             Call::LendMemory => {
                 let (loans, memory) = (last_fd()?, last_fd()?);

@@ -21,6 +21,8 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use anyverbs_control::FabricName;
+use anyverbs_device::Config;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
@@ -70,8 +72,8 @@ impl Source {
 struct Service {
     epoll: OwnedFd,
     alarm: Alarm,
-    /// The `anyverbs` command, to start the daemon with.
-    program: Option<PathBuf>,
+    /// The fabric, and the `anyverbs` command to start its daemon with.
+    config: Config,
     clients: HashMap<u32, Client>,
     last_process: u32,
     host: Host,
@@ -94,7 +96,7 @@ pub fn serve(listener: BorrowedFd<'_>, program: Option<PathBuf>) -> Result<()> {
     let mut service = Service {
         epoll,
         alarm,
-        program,
+        config: Config { fabric: FabricName::of_listener(listener)?, program, ..Config::default() },
         clients,
         last_process: 0,
         host,

@@ -1,5 +1,6 @@
 //! Starting a thread or a process from inside someone else's program, without its noticing.
 
+pub mod adopted;
 mod last_thread;
 mod server;
 mod threads;
@@ -7,7 +8,7 @@ mod threads;
 use std::{mem, ptr};
 
 pub use last_thread::{has_threads, watch_main_thread};
-pub use server::{close_inherited, detached, is_server_limit};
+pub use server::{close_inherited, detached};
 pub use threads::{Background, stop_background_threads, thread};
 
 /// Runs `body` with every signal blocked but the two that faults raise.

@@ -15,12 +15,7 @@ use rustix::process::{Pid, Resource, WaitOptions};
 
 /// A server's `RLIMIT_RSS`, by which whoever adopts it tells it from its own children. Linux does not
 /// enforce that limit, keeps it across `exec`, and shows it to every user, also for a zombie.
-const SERVER_RSS_LIMIT: u64 = u64::from_be_bytes(*b"anyverbs");
-
-/// Whether a process with this soft `RLIMIT_RSS` was started by [`detached`].
-pub fn is_server_limit(rss_limit: u64) -> bool {
-    rss_limit == SERVER_RSS_LIMIT
-}
+pub(super) const SERVER_RSS_LIMIT: u64 = u64::from_be_bytes(*b"anyverbs");
 
 /// What the two new processes need. All descriptors are above the standard streams.
 struct Plan {
@@ -36,7 +31,7 @@ struct Plan {
 ///
 /// # Safety
 /// That of the system call.
-unsafe fn syscall(number: c_long, [a, b, c, d]: [usize; 4]) -> isize {
+pub(super) unsafe fn syscall(number: c_long, [a, b, c, d]: [usize; 4]) -> isize {
     let result;
     // SAFETY: the caller's promise.
     unsafe {
@@ -139,7 +134,8 @@ unsafe extern "C" fn run_server(plan: &Plan) -> ! {
 }
 
 /// Starts `command` in a session of its own, with `input` as its standard input, no output and no
-/// environment. No SIGCHLD arrives, and it is our child only if this process adopts orphans.
+/// environment. No SIGCHLD arrives, and it is our child only if this process adopts orphans:
+/// see [`adopted`](super::adopted).
 pub fn detached(command: &[CString], input: BorrowedFd<'_>) -> io::Result<()> {
     let (failures, failure) = io::pipe()?;
     rustix::io::ioctl_fionbio(&failures, true)?;

@@ -1,0 +1,80 @@
+//! `mlockall`, for which the library and the fabric's shared memory must not count against the
+//! program's `RLIMIT_MEMLOCK`, as an adapter's firmware and buffers do not.
+
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+
+use libc::{MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT};
+use rustix::mm::{self, MlockFlags};
+use rustix::process::{Resource, getrlimit};
+
+use crate::files::keeping_errno;
+use crate::loader::{missing, next};
+
+fn next_mlockall(flags: c_int) -> c_int {
+    // SAFETY: locking changes no memory.
+    unsafe {
+        next!(mlockall: unsafe extern "C" fn(c_int) -> c_int)
+            .map_or_else(|| missing(-1), |next| next(flags))
+    }
+}
+
+/// The addresses of this library's code and data.
+fn library() -> Range<usize> {
+    unsafe extern "C" {
+        static __ehdr_start: u8;
+        static _end: u8;
+    }
+    (&raw const __ehdr_start).addr()..(&raw const _end).addr()
+}
+
+fn pointer(address: usize) -> *mut c_void {
+    std::ptr::without_provenance_mut(address)
+}
+
+/// The parts of the program's own in a line of `/proc/self/maps`.
+fn programs_parts(line: &str) -> Option<[Range<usize>; 2]> {
+    let mut fields = line.split(' ');
+    let (start, end) = fields.next()?.split_once('-')?;
+    let [start, end] = [start, end].map(|address| usize::from_str_radix(address, 16).ok());
+    let (start, end, library) = (start?, end?, library());
+    // For each of our threads, malloc reserves 64 MiB that cannot be accessed.
+    let reserved = anyverbs_sys::spawn::has_threads() && fields.next()?.starts_with("---");
+    let library_end = library.end.next_multiple_of(rustix::param::page_size());
+    (!reserved && !line.contains("/memfd:anyverbs-"))
+        .then(|| [start..end.min(library.start), start.max(library_end)..end])
+}
+
+/// Does for the program's own mappings what `mlockall` does for all, if they are within `limit`.
+fn lock_programs_own(flags: c_int, limit: u64) -> Option<()> {
+    let maps = std::fs::read("/proc/thread-self/maps").ok()?;
+    let maps = String::from_utf8_lossy(&maps);
+    let parts = || maps.lines().filter_map(programs_parts).flatten().filter(|it| !it.is_empty());
+    if parts().map(|part| part.len() as u64).sum::<u64>() > limit {
+        return None;
+    }
+    // Each call replaces what the last one has asked for.
+    mm::munlockall().ok()?;
+    let manner = if flags & MCL_ONFAULT != 0 { MlockFlags::ONFAULT } else { MlockFlags::empty() };
+    for part in parts() {
+        // SAFETY: locking changes no memory. `mlockall` too passes over what cannot be locked.
+        let _ = unsafe { mm::mlock_with(pointer(part.start), part.len(), manner) };
+    }
+    (flags & MCL_FUTURE == 0 || next_mlockall(flags & !MCL_CURRENT) == 0).then_some(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn mlockall(flags: c_int) -> c_int {
+    let errno = || std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
+    let (before, status) = (errno(), next_mlockall(flags));
+    let Some(limit) = getrlimit(Resource::Memlock).current else { return status };
+    if status == 0 {
+        // SAFETY: unlocking changes no memory.
+        let _ = unsafe { mm::munlock(pointer(library().start), library().len()) };
+    } else if errno() == libc::ENOMEM && keeping_errno(|| lock_programs_own(flags, limit)).is_some()
+    {
+        crate::boundary::set_errno(before);
+        return 0;
+    }
+    status
+}
