@@ -57,6 +57,8 @@ static void one_sided(void)
 
 	MPI_Win_lock_all(0, window);
 	for (int i = 0; i < ADDITIONS; i++, last = before) {
+		/* UCX puts a fence between the two. */
+		MPI_Put(out, 1, MPI_LONG, 0, rank, 1, MPI_LONG, window);
 		MPI_Fetch_and_op(&one, &before, MPI_LONG, 0, WORDS, MPI_SUM, window);
 		MPI_Win_flush(0, window);
 		CHECK(before > last);
@@ -64,6 +66,7 @@ static void one_sided(void)
 	MPI_Win_unlock_all(window);
 	MPI_Win_free(&window);
 	CHECK(exposed[WORDS] == (rank == 0 ? size * ADDITIONS : 0));
+	for (int i = 0; i < size && rank == 0; i++) CHECK(exposed[i] == word(i, 0));
 }
 
 int main(int argc, char **argv)

@@ -14,14 +14,17 @@ mod fabric;
 pub mod inquiry;
 pub mod management;
 mod messages;
+mod owed_ack;
 pub mod tally;
 mod users;
+pub mod xrcd;
 
 pub use connection::Connection;
 pub use counters::{Counter, Counters, Traffic};
 pub use credential::Credential;
 pub use fabric::{ConnectError, FabricName, NameError, NamespaceEnded, Server};
 pub use messages::{Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION};
+pub use owed_ack::OwedAck;
 pub use users::{ShareError, Users};
 
 /// Text of any origin, made safe for a terminal: what could control one is written as an escape.

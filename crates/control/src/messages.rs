@@ -9,7 +9,7 @@ use anyverbs_wire::{Qpn, UDP_PORT};
 use serde::{Deserialize, Serialize};
 
 use crate::inquiry::{Cut, Order, Surgery};
-use crate::{cm, management};
+use crate::{cm, management, xrcd};
 
 /// Changes with any message or shared layout. [`ToDaemon::Hello`] and [`ToClient::Hello`] keep
 /// their form for ever, so that two versions can tell each other apart.
@@ -102,6 +102,10 @@ pub enum ToDaemon {
     Operate(Surgery),
     /// Carries a capture file, for the messages of this client's connections. There is no answer.
     Capture,
+    /// A call about an XRC domain, with a number that its answer, `Xrcd`, repeats.
+    Xrcd(u32, xrcd::Request),
+    /// This client is holding ACKs back, and the daemon is to send any that it leaves for long.
+    WatchAcks,
 }
 
 /// From the daemon to a process.
@@ -135,6 +139,8 @@ pub enum ToClient {
     Cuts(Vec<Cut>),
     /// An order, with its two descriptors.
     Order(Order),
+    /// The answer to the call about an XRC domain that had this number.
+    Xrcd(u32, Result<xrcd::XrcdId, xrcd::Refusal>),
 }
 
 /// Why a process cannot join a fabric.

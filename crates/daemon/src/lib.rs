@@ -14,8 +14,10 @@ mod latecomers;
 mod management;
 mod members;
 mod neighbours;
+mod owed_acks;
 mod ports;
 mod qp1;
 mod server;
+mod xrcds;
 
 pub use server::{Daemon, Until};

@@ -6,8 +6,8 @@ use anyverbs_wire::{Body, Qpn, Service};
 
 use crate::links::{Delivery, Origin, Tap};
 use crate::objects::{Qps, Resources};
-use crate::probe;
 use crate::schedule::{List, Schedule};
+use crate::{probe, xrc};
 
 /// Hands a packet to its queue pair.
 #[inline(always)]
@@ -18,7 +18,9 @@ pub(crate) fn deliver(
     origin: Origin,
     mut wants_grant: bool,
 ) -> Delivery {
-    if let Some(tap) = tap {
+    if let Some(tap) = tap
+        && packet.header.dest != xrc::MAILBOX
+    {
         // What a peer stores by itself would not come past the tap.
         wants_grant = false;
         pass_tap(tap, qps, resources, packet, origin)?;
@@ -75,6 +77,10 @@ fn hand_over(
     wants_grant: bool,
 ) -> Delivery {
     let Some(queued) = qps.numbered(packet.header.dest) else {
+        if let (xrc::MAILBOX, Origin::Local(slot)) = (packet.header.dest, origin) {
+            resources.on_xrc_message(slot, packet);
+            return Ok(None);
+        }
         return deliver_to_group(qps, resources, packet).map(|()| None);
     };
     let (attributes, kind) = (queued.qp.attributes(), queued.qp.kind());
@@ -88,11 +94,25 @@ fn hand_over(
     if !from_peer && kind != Kind::Ud && queued.qp.state().receives() {
         return Err(Discard::WrongSource);
     }
+    if kind == Kind::XrcReceive
+        && queued.qp.state().receives()
+        && resources.divert_xrc_request(packet)?
+    {
+        return Ok(None);
+    }
     if kind.is_reliable() {
         schedule.add(List::Ready, queued);
     }
     let (qp, mut host) = queued.with(resources);
     qp.receive(packet, &mut host)?;
+    // A program may watch the memory, and end as soon as that changes. Recording the ACK any sooner
+    // would let a WRITE succeed that the end cut short, in memory that may be shared or a file's.
+    if let Body::Write { last: true, .. } | Body::Atomic(..) | Body::AtomicWrite(_) =
+        packet.header.body
+        && kind.is_reliable()
+    {
+        resources.owed_acks.record(queued);
+    }
     match packet.header.body {
         // The WRITE has just passed every check that a grant stands for.
         Body::Write { target: Some(target), .. }

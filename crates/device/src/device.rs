@@ -22,6 +22,7 @@ use anyverbs_sys::spawn::Background;
 use crate::cm::SharedLine;
 use crate::engine::Engine;
 use crate::links::{Gate, Links, Shm, Tap, Udp, Wires};
+use crate::owed_acks::OwedAcks;
 use crate::{Config, Error, Port, Probes, Verb, exit, node, progress, voice};
 
 /// How long a port may take to come free after the program that held it has ended.
@@ -162,7 +163,8 @@ impl Device {
         let Probes { explain, check, pcap, faults, .. } = &probes;
         let tapped = *explain || *check || pcap.is_some() || faults.packets != Default::default();
         let links = Links::new(wires, tapped.then(|| Tap::new(counters.clone(), &probes)));
-        let mut engine = Engine::new(links, counters, &probes);
+        let owed_acks = OwedAcks::new(counters.clone(), daemon.clone());
+        let mut engine = Engine::new(links, counters, owed_acks, &probes);
         engine.on_cuts(cuts);
         let cm = Arc::<SharedLine>::default();
         let shared = Arc::new(Shared {

@@ -13,6 +13,7 @@ use crate::attention::Attention;
 use crate::delivery::{deliver, deliver_by_call};
 use crate::links::{Haste, Links, Origin, PASS_BYTES, Wires};
 use crate::objects::{EventKind, QpId, Qps, Queued, Resources};
+use crate::owed_acks::OwedAcks;
 use crate::probe::Lookout;
 use crate::schedule::{List, Schedule};
 
@@ -84,16 +85,17 @@ fn send_output(
     let (qp, mut host) = queued.with(resources);
     if qp.transmit(&mut host, links).is_err() {
         schedule.add(List::Blocked, queued);
+        resources.owed_acks.hold(queued);
     }
 }
 
 impl Engine {
-    pub fn new(links: Links, counters: Counters, probes: &Probes) -> Self {
+    pub fn new(links: Links, counters: Counters, owed_acks: OwedAcks, probes: &Probes) -> Self {
         let inherited: Vec<_> =
             Counter::all().map(|it| it.of(&counters.board, counters.slot.0)).collect();
         Self {
             qps: Qps::new(counters.slot),
-            resources: Resources::new(counters.clone(), probes),
+            resources: Resources::new(counters.clone(), owed_acks, probes),
             tallied: inherited.clone(),
             inherited,
             lookout: Lookout::default(),
@@ -166,6 +168,7 @@ impl Engine {
                 if driver == Driver::Program
                     && !queued.qp.attributes().route.local
                     && queued.qp.owes_only_an_ack()
+                    && self.resources.owed_acks.hold(queued)
                 {
                     self.schedule.add(List::Owing, queued);
                 } else {
@@ -219,7 +222,7 @@ impl Engine {
         while let Some(queued) = self.schedule.take(List::Owing, |id| self.qps.table.find_mut(id)) {
             transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
         }
-        self.links.udp.flush();
+        self.flush_output();
     }
 
     /// Whether something that has been posted waits for its channel to be made.
@@ -269,7 +272,7 @@ impl Engine {
     /// Does what must be done before the lock is released.
     #[inline(always)]
     pub fn settle(&mut self) {
-        self.links.udp.flush();
+        self.flush_output();
         if self.resources.troubled || self.resources.grants_stale {
             self.settle_trouble();
         }
@@ -277,6 +280,7 @@ impl Engine {
 
     #[cold]
     fn settle_trouble(&mut self) {
+        self.run_xrc();
         while std::mem::take(&mut self.resources.overrun) {
             for lost in std::mem::take(&mut self.resources.lost) {
                 self.resources.sanitize(|it, resources| it.on_polled(resources, &self.qps, &lost));
@@ -302,9 +306,9 @@ impl Engine {
     pub fn stop_all(&mut self, victims: Vec<QpId>, event: Option<EventKind>) {
         for id in victims {
             let Some(queued) = self.qps.table.find_mut(id) else { continue };
-            event
-                .into_iter()
-                .for_each(|kind| queued.ties.owner.raise(&self.resources.sessions, kind));
+            if let Some(kind) = event {
+                self.resources.raise_on_qp(&queued.ties, kind);
+            }
             let (qp, mut host) = queued.with(&mut self.resources);
             qp.stop(&mut host);
         }
@@ -345,6 +349,9 @@ impl Engine {
             self.deadline = self.deadline.into_iter().chain(deadline).min();
         }
         self.links.udp.senders = senders;
+        self.resources.troubled |= self.resources.xrc.timeout().is_some();
         self.settle();
+        let retry = self.resources.xrc.timeout().map(|timeout| now + timeout);
+        self.deadline = self.deadline.into_iter().chain(retry).min();
     }
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use anyverbs_control::{ConnectError, NameError, Refusal, ShareError, cm};
 use anyverbs_transport::{Denial, ModifyError, PostError};
-use anyverbs_wire::Gid;
+use anyverbs_wire::{Gid, Qpn};
 use rustix::io::Errno;
 
 /// A refusal. Nothing has changed.
@@ -80,6 +80,12 @@ pub enum Error {
     Denied(Denial),
     #[error("the completion queue has overflowed")]
     Overrun,
+    #[error("{1}")]
+    Xrc(i32, String),
+    #[error(
+        "XRC receive QP {0} has ended with the process that made it; that process must keep the device open while others use the QP"
+    )]
+    XrcOwnerGone(Qpn),
 
     #[error(transparent)]
     Modify(#[from] ModifyError),
@@ -159,6 +165,7 @@ impl Error {
             Self::PortDown => Errno::NETDOWN,
             Self::Refused(_) => Errno::ADDRINUSE,
             Self::Fatal | Self::Inherited => Errno::IO,
+            Self::XrcOwnerGone(_) => Errno::IO,
             Self::Reentered => Errno::DEADLK,
             Self::Busy(_) => Errno::BUSY,
             Self::Unsupported(_) => Errno::OPNOTSUPP,

@@ -19,6 +19,7 @@ mod news;
 mod node;
 mod objects;
 mod orders;
+mod owed_acks;
 mod panics;
 mod parting;
 mod port;
@@ -29,6 +30,7 @@ mod schedule;
 mod settings;
 mod verbs;
 pub mod voice;
+mod xrc;
 
 pub use anyverbs_control::report;
 pub use cm::CmChannel;
@@ -42,3 +44,4 @@ pub use objects::{
 pub use port::{GidEntry, Path, Port};
 pub use settings::{Config, Faults, Limits, Probes, SpecError, Verb};
 pub use verbs::{CqSpec, Poster, QpReport, QpSpec, SrqReport, SrqSpec};
+pub use xrc::{XrcQp, XrcdFile};

@@ -38,6 +38,7 @@ impl Engine {
 
     fn abandon(&mut self, slot: Slot) {
         self.links.shm.unlink(slot);
+        self.forget_xrc_peer(slot);
         self.retry_blocked(true);
         let tied = |it: &Queued| {
             it.qp.attributes().route.local && Slot::of(it.qp.attributes().dest) == slot

@@ -1,9 +1,9 @@
 //! What `anyverbs stat` asks of a running process, and what `anyverbs fault` does to it.
 
-use anyverbs_control::Counter;
 use anyverbs_control::inquiry::{
     Cut, Description, MOST_REGIONS, Order, Peer, QpDescription, Reply,
 };
+use anyverbs_control::{Counter, Slot};
 use anyverbs_mad::subnet::PortEvent;
 use anyverbs_transport::{Kind, Qp, ReceiveQueue, State};
 
@@ -55,11 +55,14 @@ impl Engine {
         };
         let regions = || self.resources.keys.regions();
         let total = |(count, bytes): (u64, u64), length| (count + 1, bytes.saturating_add(length));
+        // The others are proxies for other processes' XRC receive QPs.
+        let is_own = |qp: &&Qp| Slot::of(qp.number()) == self.counters.slot;
+        let own_qps = self.qps.table.iter().map(|(_, queued)| &queued.qp).filter(is_own);
         Description {
             address: port.gids().first().map(|entry| entry.gid.ip()),
             active: !self.failed && !self.is_port_down(),
             counters: Counter::all().zip(&self.inherited).map(count).collect(),
-            qps: self.qps.table.iter().map(|(_, queued)| describe(&queued.qp)).collect(),
+            qps: own_qps.map(describe).collect(),
             regions: regions().take(MOST_REGIONS).collect(),
             registered: regions().map(|region| region.length).fold((0, 0), total),
         }

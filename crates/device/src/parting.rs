@@ -13,12 +13,16 @@ use crate::schedule::List;
 impl Engine {
     /// Sends all that can go and that peers are owed.
     pub fn part(&mut self, haste: Haste) {
+        // What other processes have executed for our XRC receive QPs is acknowledged through us.
+        for executor in self.resources.xrc.executors() {
+            self.catch_up(Some(executor));
+        }
         if self.schedule.len(List::Blocked) > 0 {
             self.retry_blocked(true);
         }
         self.pay_acks();
         self.links.release(haste);
-        self.links.udp.flush();
+        self.flush_output();
     }
 
     /// Takes in what has arrived for a QP, and then [`part`](Self::part)s.
@@ -40,6 +44,9 @@ impl Engine {
                 break;
             }
             self.attention.on_post();
+        }
+        if let Some(slot) = from {
+            self.take_owed_acks(slot);
         }
     }
 }

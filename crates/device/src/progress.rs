@@ -114,6 +114,9 @@ fn hear_daemon(shared: &Shared, identity: &Identity) -> bool {
                 let _ = inquiry::reply(&reply, fds);
                 assert!(order != Order::Panic, "`anyverbs fault` has ordered a panic");
             }
+            Ok((ToClient::Xrcd(number, outcome), _)) => {
+                lock(shared).resources.xrc.on_daemons_reply(number, outcome)
+            }
             Ok((ToClient::Gone(slot), _)) => lock(shared).on_gone(slot),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
             _ => {

@@ -22,6 +22,14 @@ pub fn known_bits<T: Into<u64>>(mask: T, known: T, what: &'static str) -> Result
     if mask.into() & !known.into() == 0 { Ok(()) } else { Err(Error::Unsupported(what)) }
 }
 
+/// A member of the program's structure, if it `is_set`; else it may be uninitialised. The read is
+/// volatile, or the compiler could test the member before its mask, which a memory checker reports.
+#[inline(always)]
+pub fn member<T: Copy>(is_set: bool, member: &T) -> Option<T> {
+    // SAFETY: it is a reference.
+    is_set.then(|| unsafe { std::ptr::read_volatile(member) })
+}
+
 /// The errno of an error, which is also explained if that is wanted, or its cure is the user's.
 #[cold]
 pub fn tell(call: impl FnOnce() -> Option<String>, error: Error) -> c_int {

@@ -4,13 +4,19 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
-use crate::mapping::{Mapping, Shareable};
+use crate::mapping::{Apart, Mapping, Shareable};
 
 /// The number of counters in a row.
 pub const COUNTERS: usize = 63;
 /// The number of notes that a row's process can have up at once, and the bytes of each.
 const NOTES: usize = 32;
 const NOTE_WORDS: usize = 8;
+
+/// The number of ACKs that a row's process can have on record.
+pub const ACK_RECORDS: usize = 32;
+
+/// An ACK that a process owes, for others to send should it end.
+pub type AckRecord = [AtomicU64; 7];
 
 /// A few bytes that one process puts up for any other to read.
 pub type Note = [u8; 8 * NOTE_WORDS];
@@ -28,11 +34,12 @@ struct Row {
 #[repr(C)]
 struct Layout {
     /// For each mark, a bit for each row.
-    marks: [[AtomicU64; 4]; 3],
+    marks: [[AtomicU64; 4]; 4],
     rows: [Row; 256],
     /// For each row, what names the file that its process records its traffic in.
     captures: [AtomicU64; 256],
     notes: [[[AtomicU64; NOTE_WORDS]; NOTES]; 256],
+    ack_records: [Apart<[AckRecord; ACK_RECORDS]>; 256],
 }
 
 // SAFETY: it is all atomics.
@@ -47,6 +54,8 @@ pub enum Mark {
     Multicast,
     /// It loses packets on purpose.
     Lossy,
+    /// The daemon is watching its records of ACKs, or has been asked to.
+    AcksWatched,
 }
 
 /// A process's view of the board.
@@ -102,6 +111,19 @@ impl Board {
     /// The name of a row's capture file, or 0.
     pub fn capture(&self, row: u8) -> &AtomicU64 {
         &self.0.captures[usize::from(row)]
+    }
+
+    /// A row's records of ACKs.
+    #[inline]
+    pub fn ack_records(&self, row: u8) -> &[AckRecord; ACK_RECORDS] {
+        &self.0.ack_records[usize::from(row)].0
+    }
+
+    /// Whether the row's process was killed, called `exec` or exited while its [`Board::live`] ran.
+    /// The kernel notes that before it closes the process's descriptors.
+    pub fn has_died(&self, row: u8) -> bool {
+        const FUTEX_OWNER_DIED: u32 = 1 << 30;
+        self.life(row) & FUTEX_OWNER_DIED != 0
     }
 
     fn note(&self, row: u8, topic: usize) -> &[AtomicU64; NOTE_WORDS] {

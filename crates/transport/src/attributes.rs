@@ -67,7 +67,7 @@ impl State {
 }
 
 /// The way to a peer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Route {
     /// Our address.
     pub source: Gid,
@@ -91,13 +91,13 @@ pub struct Route {
 macro_rules! attributes {
     ($($(#[doc = $doc:literal])* $name:ident: $type:ty = $flag:ident $bit:literal,)*) => {
         /// The values in force on a queue pair.
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
         pub struct Attributes {
             $($(#[doc = $doc])* pub $name: $type,)*
         }
 
         /// One call of `modify`: the attributes to set, and the state to move to.
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
         pub struct Changes {
             /// The state to move to; without one, the QP stays.
             pub state: Option<State>,

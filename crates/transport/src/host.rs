@@ -6,7 +6,8 @@ use crate::{Bind, Completion, Failure, Operation, Receive};
 
 bitflags::bitflags! {
     /// Rights on memory. The values are those of `ibv_access_flags`; reading locally needs none.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+    #[serde(from = "u32", into = "u32")]
     pub struct Access: u32 {
         /// Receives, READs and atomics of this process may store here.
         const LOCAL_WRITE = 1;
@@ -26,6 +27,18 @@ bitflags::bitflags! {
         const FLUSH_GLOBAL = 1 << 8;
         /// A peer may flush its writes to persistence.
         const FLUSH_PERSISTENT = 1 << 9;
+    }
+}
+
+impl From<u32> for Access {
+    fn from(bits: u32) -> Self {
+        Self::from_bits_retain(bits)
+    }
+}
+
+impl From<Access> for u32 {
+    fn from(access: Access) -> Self {
+        access.bits()
     }
 }
 

@@ -12,6 +12,7 @@
 mod attributes;
 mod completer;
 mod completion;
+mod handover;
 mod host;
 mod inspection;
 mod link;
@@ -31,6 +32,7 @@ mod work;
 pub use anyverbs_wire::limits;
 pub use attributes::{Attributes, Changes, Field, Kind, Route, State};
 pub use completion::{Completion, Failure, STATUS_NAMES, Sender, Status, Work};
+pub use handover::ResponderState;
 pub use host::{Access, Denial, Domain, Event, Host, Place};
 pub use inspection::{Outstanding, Waiting};
 pub use link::{Blocked, Carriage, Discard, Fill, Frame, Lag, Link, Packet, Placement, Unsent};

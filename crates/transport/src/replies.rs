@@ -36,7 +36,7 @@ pub(crate) struct Replies {
     atomics: VecDeque<(Psn, u64)>,
     resources: usize,
     /// Counts the messages that have been executed.
-    msn: u32,
+    pub msn: u32,
 }
 
 impl Replies {
@@ -136,6 +136,21 @@ impl Replies {
 }
 
 impl Qp {
+    /// The PSN and body of the answer that says the most about what has been executed, of those that
+    /// need no memory and would be in order as the next packet.
+    #[inline(always)]
+    pub fn next_acknowledgement(&self) -> (Psn, Body) {
+        let aeth = |msn| Aeth { syndrome: Syndrome::ACK, msn };
+        let Some(&Pending { psn, reply, msn, .. }) = self.replies.pending.front() else {
+            return (self.responder.expected.previous(), Body::Ack(aeth(self.replies.msn)));
+        };
+        match reply {
+            Reply::Read(_) => (psn.previous(), Body::Ack(aeth(msn.wrapping_sub(1)))),
+            Reply::Atomic(original) => (psn, Body::AtomicAck(aeth(msn), original)),
+            Reply::Done => (psn, Body::ReadResponse(Position::ONLY, aeth(msn))),
+        }
+    }
+
     #[inline(always)]
     fn response(&self, body: Body, psn: Psn, length: u32) -> Frame<'_> {
         let service = if self.kind == Kind::Rc { Service::Rc } else { Service::Xrc { srq: 0 } };

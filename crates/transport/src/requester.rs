@@ -15,6 +15,9 @@ use crate::{
 const READ_PIECE: u32 = 1 << 16;
 /// A receiver's buffer is charged about this much for a packet, however small it is.
 const SMALLEST_CHARGE: u32 = 1024;
+/// The bytes that an XRC requester has in flight on a link that pushes back. Its responder has to
+/// hold what it relays to other processes, so the link alone would not bound that.
+const XRC_WINDOW: u32 = 1 << 20;
 /// Half the number space would make new packets look like duplicates.
 const MOST_IN_FLIGHT: u32 = Psn::HALF / 2;
 
@@ -225,7 +228,7 @@ impl Qp {
     /// How many PSNs may be unanswered.
     #[inline(always)]
     fn window(&self, carriage: Carriage) -> u32 {
-        match carriage.window {
+        match carriage.window.or((self.kind == Kind::XrcSend).then_some(XRC_WINDOW)) {
             Some(bytes) if self.kind.is_reliable() => {
                 let charge = self.attributes.mtu.bytes().max(SMALLEST_CHARGE);
                 (bytes / charge).clamp(1, self.requester.window.size())

@@ -25,8 +25,8 @@ pub(crate) struct Responder {
     pub expected: Psn,
     pub incoming: Incoming,
     /// A NAK for `expected` has been given, so packets beyond it get silence.
-    naked: bool,
-    established: bool,
+    pub naked: bool,
+    pub established: bool,
     pub receive: Receive,
     /// `receive` holds a posted receive that has not completed.
     pub holding: bool,

@@ -21,6 +21,10 @@ pub const QPS: u32 = 65_000;
 pub const KEYS: u32 = 1 << 20;
 /// Protection domains, completion queues, shared receive queues or address handles in one process.
 pub const OBJECTS: u32 = 1 << 20;
+/// XRC domains with a file in one fabric.
+pub const XRC_DOMAINS: usize = 1 << 12;
+/// The SRQs of a process among which one can be for XRC. Its number has 16 bits for them, and is not 0.
+pub const XRC_SRQS: u32 = 65_535;
 /// Processes in one fabric. A QP number has a byte for them, less the daemon's and multicast's.
 pub const PROCESSES: u8 = 254;
 /// Entries in a port's GID table.

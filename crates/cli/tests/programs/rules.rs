@@ -21,6 +21,17 @@ cases! {
 }
 
 #[test]
+fn members_that_a_mask_does_not_name_may_be_uninitialised() -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/c/masks.c");
+    let valgrind = Cmd::line("valgrind -q --error-exitcode=9");
+    let checked = valgrind.arg(hosts.stage.compile(source)?).arg("all");
+    let output = hosts.server.on_device(checked).run()?;
+    assert_eq!(output.stdout, "passed\n", "{output}");
+    Ok(())
+}
+
+#[test]
 fn the_new_verbs_of_rdma_core_65_work() -> Result<()> {
     let prefix = conda::environment(&["rdma-core=65"])?;
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;

@@ -10,6 +10,7 @@ use rustix::event::epoll::EventFlags;
 
 use super::{Daemon, LINGER, Source};
 use crate::members::Member;
+use crate::owed_acks;
 use crate::ports::Group;
 
 impl Daemon {
@@ -98,6 +99,13 @@ impl Daemon {
 
     pub(super) fn dismiss(&mut self, key: usize) {
         let Some(client) = self.clients.try_remove(key) else { return };
+        // ACKs go first: a DREQ that overtook them would flush sends that were delivered. A process's
+        // connection for the connection manager may close before the one that has its slot.
+        for &slot in self.members.by_slot.keys() {
+            if client.slot == Some(slot) || self.counters.board.has_died(slot.0) {
+                owed_acks::send(slot, &self.ports, &self.counters);
+            }
+        }
         let now = self.epoch.elapsed();
         self.service.dismiss(now, key);
         self.qp1.latecomers.dismiss(key);
@@ -114,10 +122,12 @@ impl Daemon {
     }
 
     fn vacate(&mut self, slot: Slot, member: Member) {
-        for mark in [Mark::OnNetwork, Mark::Multicast, Mark::Lossy] {
+        for mark in [Mark::OnNetwork, Mark::Multicast, Mark::Lossy, Mark::AcksWatched] {
             self.counters.board.set(mark, slot.0, false);
         }
         self.counters.board.capture(slot.0).store(0, std::sync::atomic::Ordering::Relaxed);
+        self.xrcds.vacate(slot);
+        self.ack_watcher.forget(slot);
         member.linked.into_iter().for_each(|peer| self.unlink(peer, slot));
         self.ports.iter().for_each(|(_, group)| group.take_back(slot));
     }

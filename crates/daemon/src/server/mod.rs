@@ -25,8 +25,10 @@ use crate::client::Client;
 use crate::cm::Service;
 use crate::management::{Management, Watcher};
 use crate::members::Members;
+use crate::owed_acks::AckWatcher;
 use crate::ports::Group;
 use crate::qp1::Qp1;
+use crate::xrcds::Xrcds;
 
 /// How long the daemon waits for another client after the last has left.
 const LINGER: Duration = Duration::from_secs(1);
@@ -95,6 +97,8 @@ pub struct Daemon {
     counters: Counters,
     clients: Slab<Client>,
     members: Members,
+    xrcds: Xrcds,
+    ack_watcher: AckWatcher,
     ports: Slab<Group>,
     service: Service,
     qp1: Qp1,
@@ -122,6 +126,8 @@ impl Daemon {
             board: Rc::new(board),
             clients: Slab::new(),
             members: Members::default(),
+            xrcds: Xrcds::default(),
+            ack_watcher: AckWatcher::default(),
             ports: Slab::new(),
             service,
             epoch: Instant::now(),
@@ -148,6 +154,7 @@ impl Daemon {
                 daemon.service.poll_timeout(),
                 daemon.management.poll_timeout(),
                 daemon.qp1.latecomers.poll_timeout(),
+                daemon.ack_watcher.poll_timeout(),
                 daemon.grace,
             ]
             .into_iter()
@@ -186,7 +193,9 @@ impl Daemon {
                     last_busy = Instant::now();
                 }
             }
-            daemon.service.handle_timeout(daemon.epoch.elapsed());
+            let now = daemon.epoch.elapsed();
+            daemon.ack_watcher.handle_timeout(now, &daemon.ports, &daemon.counters);
+            daemon.service.handle_timeout(now);
             daemon.pump();
             if daemon.grace.is_some() {
                 daemon.close_unused_ports();
@@ -292,6 +301,13 @@ impl Daemon {
             }
             (ToDaemon::Cm(request), true, _) => self.call_cm(key, request),
             (ToDaemon::Manage(request), true, slot) => self.manage((key, slot), request, fds),
+            (ToDaemon::Xrcd(number, request), true, Some(slot)) => {
+                let outcome = self.xrcds.call(slot, request, fds.pop());
+                client.tell(ToClient::Xrcd(number, outcome), Vec::new());
+            }
+            (ToDaemon::WatchAcks, true, Some(slot)) => {
+                self.ack_watcher.watch(self.epoch.elapsed(), slot)
+            }
             (ToDaemon::Capture, true, _) => {
                 fds.pop().into_iter().for_each(|file| self.qp1.captures.add(key, file.into()));
             }

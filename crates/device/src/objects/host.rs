@@ -1,5 +1,7 @@
 //! The device as the transport sees it from one queue pair.
 
+use anyverbs_control::Slot;
+use anyverbs_control::xrcd::XrcdId;
 use anyverbs_sys::memory::{Fault, Region};
 use anyverbs_transport::{
     Bind, Completion, Denial, Domain, Event, Failure, Host, Operation, Place, Receive,
@@ -8,6 +10,7 @@ use anyverbs_wire::{AtomicOp, Qpn, Rkey};
 
 use super::keys::denial;
 use super::{CqId, EventKind, Owner, QpId, Resources, SrqId};
+use crate::xrc::slot_of_srq;
 
 /// The objects that a queue pair is tied to.
 #[derive(Clone, Copy)]
@@ -21,6 +24,8 @@ pub(crate) struct Ties {
     pub srq: Option<SrqId>,
     /// The XRC queue that it last took a receive from, and where that one completes.
     pub xrc: Option<(SrqId, CqId)>,
+    /// The domain of an XRC receive QP, which has handles in place of an owner.
+    pub xrcd: Option<XrcdId>,
 }
 
 impl Ties {
@@ -100,8 +105,10 @@ impl Host for QpHost<'_> {
     }
 
     fn shared_domain(&self, srq: u32) -> Option<Domain> {
-        let srq = self.resources.srqs.find(SrqId::from_number(srq))?;
-        srq.xrc.filter(|&(domain, _)| domain == self.ties.domain).map(|_| srq.queue.domain())
+        let is_ours = slot_of_srq(srq) == self.resources.witness.counters.slot;
+        let srq = self.resources.srqs.find(SrqId::from_number(srq)).filter(|_| is_ours)?;
+        let xrcd = self.resources.xrc.id_of(srq.xrc?.0)?;
+        (self.ties.xrcd == Some(xrcd)).then(|| srq.queue.domain())
     }
 
     fn take_shared(&mut self, srq: Option<u32>, into: &mut Receive) -> bool {
@@ -146,19 +153,31 @@ impl Host for QpHost<'_> {
             Event::Refused(Failure::RequestAccess(_)) => EventKind::QpAccess,
             Event::Refused(_) => EventKind::QpInvalidRequest,
             Event::Stopped if self.ties.srq.is_some() => EventKind::LastReceive,
+            Event::Stopped if self.ties.xrcd.is_some() => {
+                return self.resources.on_xrc_event(self.ties.number, None);
+            }
             Event::Stopped => return,
         };
-        self.ties.owner.raise(&self.resources.sessions, kind);
+        self.resources.raise_on_qp(self.ties, kind);
+    }
+}
+
+impl Resources {
+    pub fn raise_on_qp(&mut self, ties: &Ties, kind: EventKind) {
+        match ties.xrcd {
+            Some(_) => self.on_xrc_event(ties.number, Some(kind)),
+            None => ties.owner.raise(&self.sessions, kind),
+        }
     }
 }
 
 impl SrqId {
-    /// The number by which XRC requests name it. Programs take 0 for none.
-    pub fn number(self) -> u32 {
-        self.0 + 1
+    /// The number by which XRC requests name it. Like a QP's, it has its process in the top byte.
+    pub(crate) fn number(self, slot: Slot) -> u32 {
+        slot.qp(self.0 as u16 + 1).get()
     }
 
     fn from_number(number: u32) -> Self {
-        Self(number.wrapping_sub(1))
+        Self(u32::from(number as u16).wrapping_sub(1))
     }
 }

@@ -12,7 +12,9 @@ use anyverbs_control::Counters;
 use anyverbs_transport::{Domain, ReceiveQueue};
 
 use crate::Probes;
+use crate::owed_acks::OwedAcks;
 use crate::probe::{Probe, Witness};
+use crate::xrc::Xrc;
 pub(crate) use cq::{Arming, Cq};
 pub use cq::{Entry, Notifier};
 pub(crate) use events::Sessions;
@@ -24,7 +26,7 @@ pub(crate) use qps::{Qps, Queued};
 pub use table::{CqId, QpId, SessionId, SrqId};
 pub(crate) use table::{Table, Users};
 
-/// A protection domain, or an XRC domain.
+/// A protection domain, or one opening of an XRC domain.
 pub(crate) struct Protection {
     pub session: SessionId,
     pub users: Users,
@@ -47,13 +49,15 @@ pub(crate) struct Srq {
 pub(crate) struct Resources {
     pub witness: Witness,
     pub probe: Option<Box<Probe>>,
-    /// There is an overflow to act on, or a mishap to explain, before the lock is released.
+    /// There is an overflow to act on, a mishap to explain or work for XRC, before the lock is released.
     pub troubled: bool,
     pub sessions: Sessions,
     pub domains: Table<Domain, Protection>,
     pub keys: Keys,
     pub cqs: Table<CqId, Cq>,
     pub srqs: Table<SrqId, Srq>,
+    pub xrc: Xrc,
+    pub owed_acks: OwedAcks,
     /// Address handles and parent domains, of which the device has only this count.
     pub kept_by_callers: usize,
     /// Something that a grant rests on has changed, and the lock must not be released before
@@ -70,7 +74,7 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    pub fn new(counters: Counters, probes: &Probes) -> Self {
+    pub fn new(counters: Counters, owed_acks: OwedAcks, probes: &Probes) -> Self {
         let (sessions, domains, keys, cqs, srqs, lost) = Default::default();
         let (troubled, grants_stale, overrun, notifications, armed) = Default::default();
         let (witness, probe) = (Witness::new(counters, probes.explain), Probe::new(probes));
@@ -83,6 +87,8 @@ impl Resources {
             keys,
             cqs,
             srqs,
+            xrc: Xrc::default(),
+            owed_acks,
             kept_by_callers: 0,
             grants_stale,
             overrun,

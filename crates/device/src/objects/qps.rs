@@ -17,9 +17,15 @@ pub(crate) struct Queued {
     /// The schedule's lists that it is on.
     pub lists: Lists,
     pub stall: Stall,
+    /// Which of the board's records has the ACK that it owes.
+    pub ack_record: Option<u8>,
 }
 
 impl Queued {
+    pub fn new(qp: Qp, ties: Ties) -> Self {
+        Self { qp, ties, lists: Lists::default(), stall: Stall::default(), ack_record: None }
+    }
+
     #[inline(always)]
     pub fn with<'a>(&'a mut self, resources: &'a mut Resources) -> (&'a mut Qp, QpHost<'a>) {
         (&mut self.qp, QpHost { resources, ties: &mut self.ties })

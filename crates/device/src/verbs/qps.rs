@@ -4,8 +4,9 @@ use anyverbs_control::Slot;
 use anyverbs_transport::{
     Attributes, Capacity, Changes, Domain, Kind, PostError, Qp, Request, Sge, State,
 };
-use anyverbs_wire::Qpn;
+use anyverbs_wire::{Mtu, Qpn};
 
+use crate::device::Held;
 use crate::engine::{Engine, transmit};
 use crate::links::Links;
 use crate::objects::{QpHost, Queued, Resources, Ties};
@@ -18,9 +19,9 @@ use crate::{CqId, Device, Error, Limits, Owner, QpId, SrqId, Verb};
 pub struct QpSpec {
     /// Where its events go.
     pub owner: Owner,
-    /// Its type.
+    /// Its type. The responding end of XRC is made by [`Device::create_xrc_qp`].
     pub kind: Kind,
-    /// Its protection domain; for the responding end of XRC, its XRC domain.
+    /// Its protection domain.
     pub domain: Domain,
     /// Where its requests complete.
     pub send_cq: Option<CqId>,
@@ -35,7 +36,7 @@ pub struct QpSpec {
 }
 
 /// A queue pair at one moment.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct QpReport {
     /// Its state.
     pub state: State,
@@ -43,6 +44,12 @@ pub struct QpReport {
     pub attributes: Attributes,
     /// Whether it is in SQD with requests still under way.
     pub draining: bool,
+}
+
+impl QpReport {
+    pub(crate) fn of(qp: &Qp) -> Self {
+        Self { state: qp.state(), attributes: qp.query(), draining: qp.is_draining() }
+    }
 }
 
 /// Adds requests to one send queue. On the network they leave together, after the last.
@@ -80,20 +87,20 @@ impl Poster<'_> {
 impl QpSpec {
     /// Checks the sizes, and returns those that the queues will have.
     fn true_capacity(&self, limits: &Limits) -> Result<Capacity, Error> {
-        let (sends, receives) =
-            (self.kind != Kind::XrcReceive, matches!(self.kind, Kind::Rc | Kind::Uc | Kind::Ud));
-        if (sends && self.send_cq.is_none()) || (receives && self.receive_cq.is_none()) {
+        if self.kind == Kind::XrcReceive {
+            return Err(Error::Invalid("the responding end of XRC needs an XRC domain"));
+        }
+        let receives = self.kind != Kind::XrcSend;
+        if self.send_cq.is_none() || (receives && self.receive_cq.is_none()) {
             return Err(Error::Invalid("a QP needs completion queues"));
         }
         let (wanted, mut capacity) = (self.capacity, Capacity::default());
         let size = |what, size, most| Error::check_size(what, size, 0, most).map(|()| size);
-        if sends {
-            capacity.sends = size("max_send_wr", wanted.sends, limits.max_qp_wr)?;
-            capacity.send_sges = size("max_send_sge", wanted.send_sges, limits.max_sge)?.max(1);
-            // An atomic write is inline data.
-            capacity.inline = size("max_inline_data", wanted.inline, limits.max_inline)?
-                .max(limits.max_inline.min(8));
-        }
+        capacity.sends = size("max_send_wr", wanted.sends, limits.max_qp_wr)?;
+        capacity.send_sges = size("max_send_sge", wanted.send_sges, limits.max_sge)?.max(1);
+        // An atomic write is inline data.
+        capacity.inline = size("max_inline_data", wanted.inline, limits.max_inline)?
+            .max(limits.max_inline.min(8));
         if receives && self.srq.is_none() {
             capacity.receives = size("max_recv_wr", wanted.receives, limits.max_qp_wr)?;
             capacity.receive_sges =
@@ -126,64 +133,15 @@ fn post_probed<'a>(
     Ok(())
 }
 
-impl Device {
-    /// Makes a queue pair, and returns it with its number and the true sizes of its queues.
-    pub fn create_qp(&self, spec: &QpSpec) -> Result<(QpId, Qpn, Capacity), Error> {
-        let capacity = spec.true_capacity(self.port().limits())?;
-        let &QpSpec { owner, kind, domain, send_cq, receive_cq, srq, signal_all, .. } = spec;
-        let mut held = self.enter_working(Verb::CreateQp)?;
-        let Engine { qps, resources, schedule, .. } = &mut *held;
-        if srq.and_then(|id| resources.srqs.find(id)).is_some_and(|srq| srq.xrc.is_some()) {
-            return Err(Error::Invalid("an XRC shared receive queue is not attached to QPs"));
-        }
-        qps.table.check_room(self.port().limits().max_qp, capacity.bytes())?;
-        resources.count_users([Some(domain), None], [send_cq, receive_cq], srq, true)?;
-        schedule.reserve(qps.table.len() + 1);
-        let queued = qps.insert(|id, number| Queued {
-            qp: Qp::new(
-                number,
-                kind,
-                domain,
-                &capacity,
-                srq.is_some(),
-                signal_all,
-                self.port().mtu(),
-            ),
-            ties: Ties { id, number, owner, domain, send_cq, receive_cq, srq, xrc: None },
-            lists: Default::default(),
-            stall: Default::default(),
-        })?;
-        resources.on_made(Object::Qp(queued.ties.id.0));
-        resources
-            .sanitize(|it, resources| it.on_new_qp(resources, &queued.qp, &queued.ties, &capacity));
-        Ok((queued.ties.id, queued.ties.number, capacity))
-    }
+fn stops(changes: &Changes) -> bool {
+    matches!(changes.state, Some(State::Reset | State::Error))
+}
 
-    /// Sets attributes and changes state, or refuses and changes nothing.
-    pub fn modify_qp(&self, id: QpId, changes: &Changes) -> Result<State, Error> {
-        let closing = matches!(changes.state, Some(State::Reset | State::Error));
-        let mut held =
-            if closing { self.enter(Verb::ModifyQp)? } else { self.enter_working(Verb::ModifyQp)? };
-        let most = self.port().limits().max_qp_rd_atom;
-        Error::check_size("max_rd_atomic", changes.reads_out.unwrap_or(0), 0, most)?;
-        Error::check_size("max_dest_rd_atomic", changes.reads_in.unwrap_or(0), 0, most)?;
-        if closing {
-            held.part_with(id)
-        } else {
-            held.pay_acks()
-        }
-        let Engine { qps, resources, links, schedule, attention, .. } = &mut *held;
+impl Engine {
+    /// The part of `modify_qp` that is left when the device's limits have been checked.
+    pub(crate) fn apply_changes(&mut self, id: QpId, changes: &Changes) -> Result<State, Error> {
+        let Self { qps, resources, links, schedule, attention, .. } = self;
         let queued = qps.table.get(id)?;
-        if let Some(route) = changes.route {
-            let (mtu, most) =
-                (changes.mtu.unwrap_or(queued.qp.attributes().mtu), self.port().mtu());
-            if route.dest.ip().is_multicast() {
-                return Err(Error::Invalid("a connection cannot lead to a multicast group"));
-            }
-            if !route.local && mtu > most {
-                return Err(Error::PathMtu(mtu.bytes(), most.bytes()));
-            }
-        }
         let (qp, mut host) = queued.with(resources);
         qp.modify(changes, &mut host)?;
         resources.grants_stale = true;
@@ -204,12 +162,87 @@ impl Device {
         }
         Ok(queued.qp.state())
     }
+}
+
+impl Device {
+    /// Makes a queue pair, and returns it with its number and the true sizes of its queues.
+    pub fn create_qp(&self, spec: &QpSpec) -> Result<(QpId, Qpn, Capacity), Error> {
+        let capacity = spec.true_capacity(self.port().limits())?;
+        let &QpSpec { owner, kind, domain, send_cq, receive_cq, srq, signal_all, .. } = spec;
+        let mut held = self.enter_working(Verb::CreateQp)?;
+        let Engine { qps, resources, schedule, .. } = &mut *held;
+        if srq.and_then(|id| resources.srqs.find(id)).is_some_and(|srq| srq.xrc.is_some()) {
+            return Err(Error::Invalid("an XRC shared receive queue is not attached to QPs"));
+        }
+        qps.table.check_room(self.port().limits().max_qp, capacity.bytes())?;
+        if srq.and_then(|srq| resources.srqs.find(srq)).is_some_and(|srq| srq.xrc.is_some()) {
+            return Err(Error::Invalid("an XRC SRQ is named by each request, and not by a QP"));
+        }
+        resources.count_users([Some(domain), None], [send_cq, receive_cq], srq, true)?;
+        schedule.reserve(qps.table.len() + 1);
+        let queued = qps.insert(|id, number| {
+            let qp = Qp::new(
+                number,
+                kind,
+                domain,
+                &capacity,
+                srq.is_some(),
+                signal_all,
+                self.port().mtu(),
+            );
+            Queued::new(
+                qp,
+                Ties { id, number, owner, domain, send_cq, receive_cq, srq, xrc: None, xrcd: None },
+            )
+        })?;
+        resources.on_made(Object::Qp(queued.ties.id.0));
+        resources
+            .sanitize(|it, resources| it.on_new_qp(resources, &queued.qp, &queued.ties, &capacity));
+        Ok((queued.ties.id, queued.ties.number, capacity))
+    }
+
+    /// The engine for a `modify_qp` whose values are within the device's limits.
+    pub(crate) fn enter_to_modify(&self, changes: &Changes) -> Result<Held<'_>, Error> {
+        let held = if stops(changes) {
+            self.enter(Verb::ModifyQp)?
+        } else {
+            self.enter_working(Verb::ModifyQp)?
+        };
+        let most = self.port().limits().max_qp_rd_atom;
+        Error::check_size("max_rd_atomic", changes.reads_out.unwrap_or(0), 0, most)?;
+        Error::check_size("max_dest_rd_atomic", changes.reads_in.unwrap_or(0), 0, most)?;
+        Ok(held)
+    }
+
+    /// Checks a new route, for a QP whose path MTU has been `old_mtu`.
+    pub(crate) fn check_route(&self, changes: &Changes, old_mtu: Mtu) -> Result<(), Error> {
+        let Some(route) = changes.route else { return Ok(()) };
+        let (mtu, most) = (changes.mtu.unwrap_or(old_mtu), self.port().mtu());
+        if route.dest.ip().is_multicast() {
+            return Err(Error::Invalid("a connection cannot lead to a multicast group"));
+        }
+        if !route.local && mtu > most {
+            return Err(Error::PathMtu(mtu.bytes(), most.bytes()));
+        }
+        Ok(())
+    }
+
+    /// Sets attributes and changes state, or refuses and changes nothing.
+    pub fn modify_qp(&self, id: QpId, changes: &Changes) -> Result<State, Error> {
+        let mut held = self.enter_to_modify(changes)?;
+        if stops(changes) {
+            held.part_with(id)
+        } else {
+            held.pay_acks()
+        }
+        self.check_route(changes, held.qps.table.get(id)?.qp.attributes().mtu)?;
+        held.apply_changes(id, changes)
+    }
 
     /// A queue pair's state and attributes.
     pub fn query_qp(&self, id: QpId) -> Result<QpReport, Error> {
         let mut engine = self.enter(Verb::QueryQp)?;
-        let qp = &engine.qps.table.get(id)?.qp;
-        Ok(QpReport { state: qp.state(), attributes: qp.query(), draining: qp.is_draining() })
+        Ok(QpReport::of(&engine.qps.table.get(id)?.qp))
     }
 
     /// A queue pair's state. This is no verb, and no fault strikes it.

@@ -28,8 +28,11 @@ impl Device {
         let cqs = resources.cqs.ids_where(|cq| cq.owner.session == session);
         let domains = resources.domains.ids_where(|domain| domain.session == session);
         let keys = resources.keys.of_domains(&domains);
+        let xrc_qps = resources.xrc.handles_of(session);
         engine.resources.warn_of_leaks("when the device is closed", |object| match *object {
-            Object::Qp(id) => qps.iter().any(|it| it.0 == id),
+            Object::Qp(id) => {
+                qps.iter().chain(xrc_qps.iter().flat_map(|it| &it.1)).any(|it| it.0 == id)
+            }
             Object::Srq(id) => srqs.iter().any(|it| it.0 == id),
             Object::Cq(id) => cqs.iter().any(|it| it.0 == id),
             Object::Mr(key) => keys.contains(&key),
@@ -43,14 +46,15 @@ impl Device {
 
         // What another context still uses stays, until the device closes.
         qps.into_iter().for_each(|id| drop(self.destroy_qp(id)));
+        xrc_qps.into_iter().for_each(|(qp, _)| drop(self.close_xrc_qp(qp)));
         srqs.into_iter().for_each(|id| drop(self.destroy_srq(id)));
         cqs.into_iter().for_each(|id| drop(self.destroy_cq(id)));
         keys.into_iter().for_each(|key| drop(self.remove_key(key)));
-        domains.into_iter().for_each(|id| drop(self.destroy_domain(id)));
+        domains.into_iter().for_each(|id| drop(self.close_xrcd(id)));
         self.hold()?.resources.sessions.remove(session).map(drop)
     }
 
-    /// Makes a protection domain or an XRC domain.
+    /// Makes a protection domain.
     pub fn create_domain(&self, session: SessionId) -> Result<Domain, Error> {
         let resources = &mut self.enter_working(Verb::AllocPd)?.resources;
         resources.domains.check_room(self.port().limits().max_pd, 0)?;

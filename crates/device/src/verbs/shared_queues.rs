@@ -1,6 +1,6 @@
 //! Shared receive queues.
 
-use anyverbs_transport::{Domain, ReceiveQueue, Sge};
+use anyverbs_transport::{Domain, ReceiveQueue, Sge, limits};
 
 use crate::engine::Engine;
 use crate::objects::{Resources, Srq, Users};
@@ -47,6 +47,10 @@ impl Device {
         let (depth, sges) = (spec.depth, spec.sges.max(1));
         let resources = &mut self.enter_working(Verb::CreateSrq)?.resources;
         resources.srqs.check_room(limits.max_srq, ReceiveQueue::bytes(depth, sges))?;
+        if spec.xrc.is_some() {
+            let position = resources.srqs.next_id().0 as usize;
+            Error::check_room("XRC shared receive queue", position, limits::XRC_SRQS)?;
+        }
         let queue = ReceiveQueue::new(spec.domain, depth, sges);
         count_users(resources, spec.domain, spec.xrc, true)?;
         let id = resources.srqs.insert(Srq {
@@ -79,6 +83,15 @@ impl Device {
         }
         srq.limit = new_limit;
         Ok(())
+    }
+
+    /// The number by which XRC requests name a queue. No other in the fabric has it.
+    pub fn srq_number(&self, id: SrqId) -> Result<u32, Error> {
+        let mut engine = self.hold()?;
+        match engine.resources.srqs.get(id)?.xrc {
+            Some(_) => Ok(id.number(engine.counters.slot)),
+            None => Err(Error::Unsupported("a number for a plain shared receive queue")),
+        }
     }
 
     /// A queue's attributes.

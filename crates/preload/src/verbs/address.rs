@@ -11,7 +11,7 @@ use anyverbs_wire::{Gid, Grh, LidPath};
 use super::cq::WITH_GRH;
 use super::{MaybeContext, Pd, query};
 use crate::abi::*;
-use crate::boundary::{Result, minus_one, or_null, status};
+use crate::boundary::{Result, member, minus_one, or_null, status};
 use crate::object::{Handle, Object};
 
 pub struct OwnAh {
@@ -33,7 +33,7 @@ pub fn route(port: &Port, attributes: &ibv_ah_attr) -> Result<Route> {
         return Err(Error::Unknown("port"));
     }
     let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } =
-        if global { attributes.grh } else { Default::default() };
+        member(global, &attributes.grh).unwrap_or_default();
     let path =
         Path { dest: Gid(dgid.0), source_index: sgid_index, flow_label, traffic_class, hop_limit };
     let &ibv_ah_attr { dlid: lid, src_path_bits: path_bits, sl: service_level, .. } = attributes;

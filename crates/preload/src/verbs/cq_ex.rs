@@ -8,7 +8,7 @@ use anyverbs_device::Device;
 use super::cq::{self, work_completion};
 use super::{Cq, MaybeContext};
 use crate::abi::*;
-use crate::boundary::{attempt, known_bits, or_null};
+use crate::boundary::{attempt, known_bits, member, or_null};
 use crate::object::Handle;
 
 const STANDARD_FIELDS: u64 = 0x7F;
@@ -32,7 +32,7 @@ pub extern "C" fn create_cq_ex(
     attributes: &ibv_cq_init_attr_ex,
 ) -> Handle<Cq> {
     or_null(|| {
-        let flags = if attributes.comp_mask & HAS_FLAGS != 0 { attributes.flags } else { 0 };
+        let flags = member(attributes.comp_mask & HAS_FLAGS != 0, &attributes.flags).unwrap_or(0);
         known_bits(
             attributes.comp_mask,
             HAS_FLAGS | HAS_PARENT_DOMAIN,

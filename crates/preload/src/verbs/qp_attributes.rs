@@ -4,13 +4,13 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use anyverbs_device::{Error, QpReport};
-use anyverbs_transport::{Access, Changes, Field, ModifyError, State};
+use anyverbs_transport::{Access, Attributes, Changes, Field, ModifyError, State};
 use anyverbs_wire::{Mtu, Psn, Qpn};
 
 use super::address;
 use super::qp::{Qp, call_on};
 use crate::abi::*;
-use crate::boundary::{Result, known_bits, status, status_of};
+use crate::boundary::{Result, known_bits, member, status, status_of};
 use crate::object::lock;
 
 const STATE: u32 = 1;
@@ -23,57 +23,87 @@ fn changes(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<Changes> {
         Field::all().bits() | STATE | PATH_MIG_STATE,
         "an alternate path, a rate limit or resizing a QP",
     )?;
-    if mask & PATH_MIG_STATE != 0 && given.path_mig_state != 0 {
+    if member(mask & PATH_MIG_STATE != 0, &given.path_mig_state).is_some_and(|state| state != 0) {
         return Err(Error::Unsupported("path migration"));
     }
     let has = |field: Field| mask & field.bits() != 0;
     let state = |code| State::from_repr(code).ok_or(Error::Unknown("QP state"));
-    let mtu = || {
-        let code = u8::try_from(given.path_mtu).ok();
-        code.and_then(Mtu::from_code).ok_or(ModifyError::Value(Field::PATH_MTU))
+    let mtu = |code: u32| {
+        u8::try_from(code).ok().and_then(Mtu::from_code).ok_or(ModifyError::Value(Field::PATH_MTU))
     };
+    let route = |address| address::route(qp.device.port(), &address);
     Ok(Changes {
-        state: (mask & STATE != 0).then(|| state(given.qp_state)).transpose()?,
-        assumed_state: has(Field::CUR_STATE).then(|| state(given.cur_qp_state)).transpose()?,
-        notify_drained: has(Field::EN_SQD_ASYNC_NOTIFY).then_some(given.en_sqd_async_notify != 0),
-        access: has(Field::ACCESS_FLAGS).then_some(Access::from_bits_retain(given.qp_access_flags)),
-        pkey_index: has(Field::PKEY_INDEX).then_some(given.pkey_index),
-        port: has(Field::PORT).then_some(given.port_num),
-        qkey: has(Field::QKEY).then_some(given.qkey),
-        route: has(Field::AV)
-            .then(|| address::route(qp.device.port(), &given.ah_attr))
-            .transpose()?,
-        mtu: has(Field::PATH_MTU).then(mtu).transpose()?,
-        timeout: has(Field::TIMEOUT).then_some(given.timeout),
-        retries: has(Field::RETRY_CNT).then_some(given.retry_cnt),
-        rnr_retries: has(Field::RNR_RETRY).then_some(given.rnr_retry),
-        receive_psn: has(Field::RQ_PSN).then_some(Psn::new(given.rq_psn)),
-        reads_out: has(Field::MAX_QP_RD_ATOMIC).then_some(given.max_rd_atomic),
-        rnr_timer: has(Field::MIN_RNR_TIMER).then_some(given.min_rnr_timer),
-        send_psn: has(Field::SQ_PSN).then_some(Psn::new(given.sq_psn)),
-        reads_in: has(Field::MAX_DEST_RD_ATOMIC).then_some(given.max_dest_rd_atomic),
+        state: member(mask & STATE != 0, &given.qp_state).map(state).transpose()?,
+        assumed_state: member(has(Field::CUR_STATE), &given.cur_qp_state).map(state).transpose()?,
+        notify_drained: member(has(Field::EN_SQD_ASYNC_NOTIFY), &given.en_sqd_async_notify)
+            .map(|notify| notify != 0),
+        access: member(has(Field::ACCESS_FLAGS), &given.qp_access_flags)
+            .map(Access::from_bits_retain),
+        pkey_index: member(has(Field::PKEY_INDEX), &given.pkey_index),
+        port: member(has(Field::PORT), &given.port_num),
+        qkey: member(has(Field::QKEY), &given.qkey),
+        route: member(has(Field::AV), &given.ah_attr).map(route).transpose()?,
+        mtu: member(has(Field::PATH_MTU), &given.path_mtu).map(mtu).transpose()?,
+        timeout: member(has(Field::TIMEOUT), &given.timeout),
+        retries: member(has(Field::RETRY_CNT), &given.retry_cnt),
+        rnr_retries: member(has(Field::RNR_RETRY), &given.rnr_retry),
+        receive_psn: member(has(Field::RQ_PSN), &given.rq_psn).map(Psn::new),
+        reads_out: member(has(Field::MAX_QP_RD_ATOMIC), &given.max_rd_atomic),
+        rnr_timer: member(has(Field::MIN_RNR_TIMER), &given.min_rnr_timer),
+        send_psn: member(has(Field::SQ_PSN), &given.sq_psn).map(Psn::new),
+        reads_in: member(has(Field::MAX_DEST_RD_ATOMIC), &given.max_dest_rd_atomic),
         // Like a PSN, a QP number is cut to its 24 bits.
-        dest: has(Field::DEST_QPN).then_some(Qpn::new(given.dest_qp_num)),
+        dest: member(has(Field::DEST_QPN), &given.dest_qp_num).map(Qpn::new),
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_modify_qp(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> c_int {
     let call = || {
-        let from = qp.device.state_of(qp.id).unwrap_or_default();
-        let to = State::from_repr(given.qp_state).filter(|_| mask & STATE != 0).unwrap_or(from);
+        let from = qp.device.state_of(qp.id).ok();
+        let known = || State::from_repr(qp.public(|c| c.ex.qp_base.state));
+        let from = from.or_else(known).unwrap_or_default();
+        let to =
+            member(mask & STATE != 0, &given.qp_state).and_then(State::from_repr).unwrap_or(from);
         call_on(qp, format_args!("modify_qp {from}->{to}"))
     };
     status_of(call, || {
         let changes = changes(qp, given, mask)?;
-        let state = qp.device.modify_qp(qp.id, &changes)?;
+        let state = match qp.xrc {
+            Some(xrc) => qp.device.modify_xrc_qp(xrc, &changes)?,
+            None => qp.device.modify_qp(qp.id, &changes)?,
+        };
         qp.publish(|c| c.ex.qp_base.state = state as u32);
-        if changes.route.is_some() || state == State::Reset {
-            *lock(&qp.address) =
-                if state == State::Reset { ibv_ah_attr::default() } else { given.ah_attr };
+        if state == State::Reset {
+            *lock(&qp.address) = ibv_ah_attr::default();
+        } else if let Some(address) = member(changes.route.is_some(), &given.ah_attr) {
+            *lock(&qp.address) = address;
         }
         Ok(())
     })
+}
+
+/// The address of a QP that another handle may have connected.
+fn address_of(&Attributes { route, port, .. }: &Attributes) -> ibv_ah_attr {
+    if route == Default::default() {
+        return ibv_ah_attr::default();
+    }
+    let path = route.lid.unwrap_or_default();
+    ibv_ah_attr {
+        grh: ibv_global_route {
+            dgid: ibv_gid(route.dest.0),
+            flow_label: route.flow_label,
+            sgid_index: route.source_index,
+            hop_limit: route.hop_limit,
+            traffic_class: route.traffic_class,
+        },
+        dlid: path.lid,
+        sl: path.service_level,
+        src_path_bits: path.path_bits,
+        is_global: route.lid.is_none_or(|path| path.global).into(),
+        port_num: port,
+        ..Default::default()
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -84,8 +114,12 @@ extern "C" fn ibv_query_qp(
     made_with: Option<&mut MaybeUninit<ibv_qp_init_attr>>,
 ) -> c_int {
     status(|| {
-        let QpReport { state, attributes, draining } = qp.device.query_qp(qp.id)?;
-        let mut ah_attr = *lock(&qp.address);
+        let QpReport { state, attributes, draining } = match qp.xrc {
+            Some(xrc) => qp.device.query_xrc_qp(xrc)?,
+            None => qp.device.query_qp(qp.id)?,
+        };
+        let mut ah_attr =
+            if qp.xrc.is_some() { address_of(&attributes) } else { *lock(&qp.address) };
         ah_attr.grh.hop_limit = attributes.route.hop_limit;
         out.write(ibv_qp_attr {
             qp_state: state as u32,

@@ -9,13 +9,12 @@ use anyverbs_transport::Domain;
 
 use super::{MaybeContext, Pd};
 use crate::abi::*;
-use crate::boundary::{Result, known_bits, or_null, status};
+use crate::boundary::{Result, known_bits, member, or_null, status};
 use crate::object::{Handle, Object, Unacknowledged};
 
 pub struct OwnSrq {
     pub device: Arc<Device>,
     pub id: SrqId,
-    xrc: bool,
     pub unacknowledged: Unacknowledged,
 }
 
@@ -39,8 +38,7 @@ fn create(
         };
         let id = device.create_srq(&spec)?;
         *sizes = SrqReport { limit: sizes.limit, ..device.query_srq(id)? };
-        let own =
-            OwnSrq { device, id, xrc: xrc.is_some(), unacknowledged: Unacknowledged::default() };
+        let own = OwnSrq { device, id, unacknowledged: Unacknowledged::default() };
         Ok((ibv_srq { context, srq_context, pd, handle: id.0, ..Default::default() }, own))
     })
 }
@@ -62,7 +60,7 @@ pub extern "C" fn create_srq_ex(
     or_null(|| {
         let mask = attributes.comp_mask;
         known_bits(mask, HAS_ALL, "tag matching")?;
-        let xrc = match if mask & HAS_TYPE != 0 { attributes.srq_type } else { BASIC } {
+        let xrc = match member(mask & HAS_TYPE != 0, &attributes.srq_type).unwrap_or(BASIC) {
             BASIC if mask & HAS_PD != 0 => None,
             XRC if mask == HAS_ALL => {
                 attributes.xrcd.get()?.device.check_process()?;
@@ -80,11 +78,7 @@ pub extern "C" fn create_srq_ex(
 
 pub extern "C" fn get_srq_num(srq: &Srq, out: &mut MaybeUninit<u32>) -> c_int {
     status(|| {
-        out.write(if srq.xrc {
-            srq.id.number()
-        } else {
-            return Err(Error::Unsupported("a number for a plain shared receive queue"));
-        });
+        out.write(srq.device.srq_number(srq.id)?);
         Ok(())
     })
 }
@@ -97,8 +91,8 @@ extern "C" fn ibv_modify_srq(srq: &Srq, attributes: &SrqReport, mask: u32) -> c_
         known_bits(mask, SIZE | LIMIT, "this attribute of a shared receive queue")?;
         srq.device.modify_srq(
             srq.id,
-            (mask & SIZE != 0).then_some(attributes.depth),
-            (mask & LIMIT != 0).then_some(attributes.limit),
+            member(mask & SIZE != 0, &attributes.depth),
+            member(mask & LIMIT != 0, &attributes.limit),
         )
     })
 }

@@ -1,70 +1,25 @@
-//! XRC domains.
+//! XRC domains, and the handles to their receive QPs.
 
-use std::collections::HashMap;
-use std::ffi::c_int;
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::ffi::{c_int, c_void};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
-use anyverbs_device::{Device, Error};
-use anyverbs_transport::Domain;
+use anyverbs_device::{Device, Error, Owner, QpId, XrcQp, XrcdFile};
+use anyverbs_transport::{Capacity, Domain, Kind, State};
+use anyverbs_wire::Qpn;
 
 use super::MaybeContext;
-use super::qp::Qp;
-pub use super::qp::open_qp;
+use super::qp::{OwnQp, PublicQp, Qp};
 use crate::abi::*;
-use crate::boundary::{Result, or_null, os, status};
+use crate::boundary::{Result, member, or_null, os, status};
 use crate::object::{Handle, Object};
-use crate::process::PerProcess;
 
-/// An XRC domain. It reaches as far as this process.
-pub struct XrcDomain {
+pub struct OwnXrcd {
     pub device: Arc<Device>,
     pub domain: Domain,
-    /// Its responding QPs by number, for `ibv_open_qp`.
-    pub targets: Mutex<HashMap<u32, Weak<Qp>>>,
-    /// Keeps the inode that names it from being used again.
-    _file: Option<OwnedFd>,
 }
 
-pub type Xrcd = Object<ibv_xrcd, Arc<XrcDomain>>;
-
-/// The XRC domains that have a file, by its device and inode, with how often each is open.
-type Named = HashMap<(u64, u64), (Arc<XrcDomain>, u32)>;
-static NAMED: PerProcess<Named> = PerProcess::new();
-
-fn find_or_create(context: MaybeContext, fd: c_int, flags: c_int) -> Result<Arc<XrcDomain>> {
-    let session = context.session()?;
-    let create = |file| {
-        let domain = session.device.create_domain(session.id)?;
-        Ok(Arc::new(XrcDomain {
-            device: session.device.clone(),
-            domain,
-            targets: Mutex::default(),
-            _file: file,
-        }))
-    };
-    let (may_create, must_create) = (flags & libc::O_CREAT != 0, flags & libc::O_EXCL != 0);
-    if fd < 0 {
-        return if may_create { create(None) } else { Err(os(libc::EINVAL)) };
-    }
-    // SAFETY: the descriptor is the caller's for the length of the call.
-    let file = unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?;
-    let inode = rustix::fs::fstat(&file)
-        .map(|stat| (stat.st_dev, stat.st_ino))
-        .map_err(std::io::Error::from)?;
-    let mut named = NAMED.lock();
-    match named.get_mut(&inode) {
-        Some(_) if must_create => Err(Error::Invalid("the file has an XRC domain already")),
-        Some((domain, opened)) => {
-            *opened += 1;
-            Ok(domain.clone())
-        }
-        None if may_create => {
-            create(Some(file)).inspect(|domain| drop(named.insert(inode, (domain.clone(), 1))))
-        }
-        None => Err(os(libc::EAGAIN)),
-    }
-}
+pub type Xrcd = Object<ibv_xrcd, OwnXrcd>;
 
 pub extern "C" fn open_xrcd(
     context: MaybeContext,
@@ -75,23 +30,80 @@ pub extern "C" fn open_xrcd(
         if attributes.comp_mask != FD_AND_FLAGS {
             return Err(Error::Invalid("an XRC domain takes a descriptor and flags"));
         }
-        Xrcd::create(|_| {
-            Ok((ibv_xrcd { context }, find_or_create(context, attributes.fd, attributes.oflags)?))
-        })
+        let file = match attributes.fd {
+            -1 => None,
+            ..0 => return Err(os(libc::EBADF)),
+            fd => Some(XrcdFile {
+                // SAFETY: the descriptor is the caller's for the length of the call.
+                fd: unsafe { BorrowedFd::borrow_raw(fd) },
+                guid: context.get()?.guid,
+                create: attributes.oflags & libc::O_CREAT != 0,
+                exclusive: attributes.oflags & libc::O_EXCL != 0,
+            }),
+        };
+        let session = context.session()?;
+        let domain = session.device.open_xrcd(session.id, file)?;
+        Xrcd::create(|_| Ok((ibv_xrcd { context }, OwnXrcd { device: session.device, domain })))
     })
 }
 
 pub extern "C" fn close_xrcd(xrcd: Handle<Xrcd>) -> c_int {
-    let close = |xrcd: &Xrcd| {
-        let mut named = NAMED.lock();
-        match named.values_mut().find(|(domain, _)| Arc::ptr_eq(domain, xrcd)) {
-            Some((_, opened @ 2..)) => *opened -= 1,
-            _ => {
-                xrcd.device.destroy_domain(xrcd.domain)?;
-                named.retain(|_, (domain, _)| !Arc::ptr_eq(domain, xrcd));
-            }
+    status(|| xrcd.destroy(|xrcd| xrcd.device.close_xrcd(xrcd.domain)))
+}
+
+/// An `ibv_qp` for the handle that `get` makes.
+fn wrap(
+    context: MaybeContext,
+    xrcd: &Xrcd,
+    qp_context: *mut c_void,
+    get: impl FnOnce(Owner) -> Result<(XrcQp, State)>,
+) -> Result<Handle<Qp>> {
+    let (session, kind) = (context.session()?, Kind::XrcReceive);
+    Qp::create(|token| {
+        let (handle, state) = get(session.owner(token))?;
+        let (qp_num, qp_type, state) = (handle.number.get(), kind as u32, state as u32);
+        let qp_base = ibv_qp {
+            context,
+            qp_context,
+            handle: qp_num,
+            qp_num,
+            qp_type,
+            state,
+            ..Default::default()
+        };
+        // No verb that goes by the id applies to such a QP.
+        let mut own = OwnQp::new(xrcd.device.clone(), QpId(u32::MAX), kind, Capacity::default());
+        own.xrc = Some(handle);
+        Ok((PublicQp::new(qp_base), own))
+    })
+}
+
+pub fn create_qp(
+    context: MaybeContext,
+    xrcd: &Xrcd,
+    qp_context: *mut c_void,
+) -> Result<Handle<Qp>> {
+    wrap(context, xrcd, qp_context, |owner| {
+        Ok((xrcd.device.create_xrc_qp(owner, xrcd.domain)?, State::Reset))
+    })
+}
+
+pub extern "C" fn open_qp(context: MaybeContext, attributes: &ibv_qp_open_attr) -> Handle<Qp> {
+    const HAS_CONTEXT: u32 = 4;
+    const HAS_ALL: u32 = 15;
+    or_null(|| {
+        let mask = attributes.comp_mask;
+        if mask | HAS_CONTEXT != HAS_ALL || attributes.qp_type != Kind::XrcReceive as u32 {
+            return Err(Error::Invalid(
+                "only the responding end of XRC can be opened, by number and domain",
+            ));
         }
-        Ok(())
-    };
-    status(|| xrcd.destroy(close))
+        let (xrcd, number) = (attributes.xrcd.get()?, Qpn::new(attributes.qp_num));
+        if number.get() != attributes.qp_num {
+            return Err(Error::Unknown("QP in this XRC domain"));
+        }
+        let qp_context =
+            member(mask & HAS_CONTEXT != 0, &attributes.qp_context).unwrap_or_default();
+        wrap(context, xrcd, qp_context, |owner| xrcd.device.open_xrc_qp(owner, xrcd.domain, number))
+    })
 }

@@ -61,23 +61,23 @@ fn cache(name: &str) -> Result<PathBuf> {
     Ok(cargo::target_folder()?.join("compat").join(name))
 }
 
-fn compile(compiler: &str, name: &str, folder: &Path) -> Result<()> {
-    let compile = Cmd::new(compiler).args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"]);
+fn compile(compiler: Cmd, name: &str, folder: &Path) -> Result<()> {
+    let compile = compiler.args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"]);
     compile.arg(folder.join(name)).arg(source(name).with_extension("c")).run().map(drop)
 }
 
 pub fn mpi(folder: &Path) -> Built {
-    compile("mpicc", "mpi", folder)?;
+    compile(Cmd::new("mpicc"), "mpi", folder)?;
     debian_version("openmpi-bin")
 }
 
 pub fn dlopen(folder: &Path) -> Built {
-    compile("cc", "dlopen", folder)?;
+    compile(Cmd::new("cc"), "dlopen", folder)?;
     Ok(debian_version("libibverbs1")?.map(|version| format!("rdma-core {version}")))
 }
 
 pub fn conda(folder: &Path) -> Built {
-    const PACKAGES: [&str; 2] = ["rdma-core", "ucx"];
+    const PACKAGES: [&str; 3] = ["openmpi", "rdma-core", "ucx"];
     let micromamba = |action| {
         let mut command = Command::new("micromamba");
         command.args([action, "--prefix"]).arg(folder.join("conda")).stderr(Stdio::inherit());
@@ -89,6 +89,9 @@ pub fn conda(folder: &Path) -> Built {
     let options =
         ["--yes", "--quiet", "--always-copy", "--override-channels", "--channel=conda-forge"];
     shell::run(micromamba("create").args(options).args(PACKAGES).stdout(std::io::stderr()))?;
+    // Its wrapper would look for conda's own compiler.
+    let mpicc = Cmd::new(folder.join("conda/bin/mpicc")).env("OMPI_CC", "cc");
+    compile(mpicc, "mpi", &folder.join("conda"))?;
     let listing = String::from_utf8(micromamba("list").output()?.stdout)?;
     let versions = listing.lines().filter_map(|line| {
         let mut words = line.split_whitespace();

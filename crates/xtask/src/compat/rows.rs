@@ -129,9 +129,9 @@ macro_rules! ucx {
     };
 }
 
-const fn mpi(command: &'static str) -> Row {
+const fn mpi(software: &'static Software, command: &'static str) -> Row {
     let (prints, traffic) = (("of 4 passed", 4), Bytes(12 * MIB));
-    Row { software: &MPI, command, how: How::Ranks, prints, traffic }
+    Row { software, command, how: How::Ranks, prints, traffic }
 }
 
 const fn libfabric(command: &'static str) -> Row {
@@ -202,9 +202,9 @@ pub const ROWS: &[Row] = &[
             ./anyverbs run --device-name mlx5_0 --devices 2 --gid-index 3 -- ucx_perftest",
         "rc", "tag_bw", 65536
     ),
-    mpi("mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml ucx --mca osc ucx --mca btl self \
+    mpi(&MPI, "mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml ucx --mca osc ucx --mca btl self \
         --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self ./mpi"),
-    mpi("mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml cm --mca mtl ofi --mca osc pt2pt \
+    mpi(&MPI, "mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml cm --mca mtl ofi --mca osc pt2pt \
         --mca btl self --mca mtl_ofi_provider_include verbs ./mpi"),
     libfabric("fi_pingpong -p verbs -e msg -I 100 -S 512 -c S"),
     libfabric("fi_pingpong -p verbs -e rdm -I 100 -S 512 -c S"),
@@ -227,10 +227,12 @@ pub const ROWS: &[Row] = &[
     },
     ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "tag_bw", 65536),
     ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_put_lat", 8),
-    // Its strong fence READs with a key that it has itself marked as invalid, on all but mlx5 cards.
-    ucx!(CONDA "UCX_FENCE_MODE=weak ./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_put_bw", 65536),
-    ucx!(CONDA "UCX_FENCE_MODE=weak ./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_get", 65536),
+    ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_put_bw", 65536),
+    ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_get", 65536),
     ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_fadd", 8),
+    mpi(&CONDA, "./conda/bin/mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml ucx --mca osc ucx \
+        --mca btl self --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any \
+        -x UCX_TLS=rc_verbs,ud_verbs,self ./conda/mpi"),
     own(&IBVERBS, "./with-ibverbs S", 2 * MIB),
     own(&SIDEWAY, "./with-sideway S", 2 * MIB),
     own(&DLOPEN, "./dlopen S", MIB),

@@ -122,9 +122,12 @@ impl Trial<'_> {
         fs::write(&agent, format!("shift; echo \"$@\" > {}", pipe.display()))?;
         let _remote = client.on_device(Cmd::new("sh").arg(pipe).env("TMPDIR", scratch)).spawn()?;
         let hosts = format!("mpirun --host {}:2,{}:2", server.address(), client.address());
+        let agent = format!("sh {}", agent.display());
+        // The second is the variable's name from Open MPI 5 on.
         let mpirun = self
             .command(&line.replacen("mpirun", &hosts, 1))
-            .env("OMPI_MCA_plm_rsh_agent", format!("sh {}", agent.display()));
+            .env("OMPI_MCA_plm_rsh_agent", &agent)
+            .env("PRTE_MCA_plm_ssh_agent", &agent);
         server.on_device(mpirun).run()
     }
 }

@@ -112,6 +112,30 @@ static void what_is_not_offered_is_not_supported(void)
 	CHECK(!ibv_create_flow(new_qp(IBV_QPT_UD), &(struct ibv_flow_attr){ .size = sizeof(struct ibv_flow_attr) }) && errno == EOPNOTSUPP);
 	CHECK(!ibv_reg_dmabuf_mr(pd, 0, PAGE, 0, 0, 0) && errno == EOPNOTSUPP);
 	CHECK(!ibv_create_srq_ex(context, &matching) && errno == EOPNOTSUPP);
+	CHECK(!ibv_create_wq(context, &(struct ibv_wq_init_attr){ .max_wr = 1, .max_sge = 1, .pd = pd, .cq = cq }) && errno == EOPNOTSUPP);
+	CHECK(!ibv_create_counters(context, &(struct ibv_counters_init_attr){0}) && errno == EOPNOTSUPP);
+	CHECK(!ibv_alloc_null_mr(pd) && errno == EOPNOTSUPP);
+	CHECK(!ibv_import_pd(context, pd->handle) && errno == EOPNOTSUPP);
+	CHECK(!ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){ .cqe = 1, .wc_flags = IBV_WC_EX_WITH_FLOW_TAG }) && errno == EOPNOTSUPP);
+	EQUAL(ibv_modify_cq(cq, &(struct ibv_modify_cq_attr){ IBV_CQ_ATTR_MODERATE, { 8, 8 } }), EOPNOTSUPP);
+
+	struct ibv_qp_init_attr_ex specs[] = {
+		{ .comp_mask = IBV_QP_INIT_ATTR_CREATE_FLAGS, .create_flags = IBV_QP_CREATE_BLOCK_SELF_MCAST_LB },
+		{ .comp_mask = IBV_QP_INIT_ATTR_MAX_TSO_HEADER, .max_tso_header = 64 },
+		{ .comp_mask = IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, .send_ops_flags = IBV_QP_EX_WITH_TSO },
+	};
+	for (struct ibv_qp_init_attr_ex *spec = specs; spec < specs + COUNT(specs); spec++) {
+		spec->comp_mask |= IBV_QP_INIT_ATTR_PD, spec->pd = pd, spec->qp_type = IBV_QPT_UD, spec->send_cq = spec->recv_cq = cq;
+		CHECK(!ibv_create_qp_ex(context, spec) && errno == EOPNOTSUPP);
+	}
+
+	struct ibv_qp *qp = new_qp(IBV_QPT_RC);
+	EQUAL(try_connect(qp, end_of(qp, NULL)), 0);
+	int masks[] = { IBV_QP_ALT_PATH, IBV_QP_PATH_MIG_STATE, IBV_QP_CAP, IBV_QP_RATE_LIMIT };
+	for (size_t i = 0; i < COUNT(masks); i++)
+		EQUAL(ibv_modify_qp(qp, &(struct ibv_qp_attr){ .path_mig_state = IBV_MIG_REARM }, masks[i]), EOPNOTSUPP);
+	EQUAL(ibv_modify_qp_rate_limit(qp, &(struct ibv_qp_rate_limit_attr){ .rate_limit = 1000 }), EOPNOTSUPP);
+	EQUAL(ibv_set_ece(qp, &(struct ibv_ece){0}), EOPNOTSUPP);
 }
 
 /* Each end has two members, and one of the server's leaves after the first datagram. */

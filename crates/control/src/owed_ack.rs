@@ -1,0 +1,113 @@
+//! ACKs that a process has yet to send. They lie on the board, where they outlast the process.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use anyverbs_sys::board::{AckRecord, Board};
+use anyverbs_transport::{Kind, Qp};
+use anyverbs_wire::{Aeth, Body, Gid, Grh, Header, Position, Psn, Qpn, Service, Syndrome};
+
+use crate::Slot;
+
+// The first word of a record has these flags, the peer's QP number and the PSN. The second has the
+// value that an atomic found. Only an ACK for the network needs the others: the MSN with the traffic
+// class and hop limit, and the two GIDs.
+const VALID: u64 = 1 << 63;
+const XRC: u64 = 1 << 62;
+const ON_NETWORK: u64 = 1 << 61;
+const ATOMIC_ACK: u64 = 1 << 60;
+const READ_RESPONSE: u64 = 1 << 59;
+
+/// An ACK that a process has left owing, or the response to an atomic operation or atomic write.
+#[derive(Clone, Copy, Debug)]
+pub struct OwedAck {
+    /// The packet.
+    pub header: Header,
+    /// Its IP header, unless it was to go by shared memory.
+    pub grh: Option<Grh>,
+}
+
+#[inline(always)]
+fn store_gid(words: &[AtomicU64], gid: Gid) {
+    for (word, bytes) in words.iter().zip(gid.0.as_chunks().0) {
+        word.store(u64::from_ne_bytes(*bytes), Release);
+    }
+}
+
+fn load_gid(words: &[AtomicU64]) -> Gid {
+    Gid(std::array::from_fn(|at| words[at / 8].load(Relaxed).to_ne_bytes()[at % 8]))
+}
+
+impl OwedAck {
+    /// Records what `qp` owes its peer. The record must be empty or this QP's.
+    #[inline(always)]
+    pub fn write(record: &AckRecord, qp: &Qp) {
+        let (route, dest) = (&qp.attributes().route, qp.attributes().dest);
+        let (psn, body) = qp.next_acknowledgement();
+        let mut flags = if qp.kind() == Kind::Rc { VALID } else { VALID | XRC };
+        let aeth = match body {
+            Body::Ack(aeth) => aeth,
+            Body::ReadResponse(_, aeth) => {
+                flags |= READ_RESPONSE;
+                aeth
+            }
+            Body::AtomicAck(aeth, original) => {
+                // Were the process to end here, an earlier atomic must not get this one's value.
+                Self::erase(record);
+                record[1].store(original, Release);
+                flags |= ATOMIC_ACK;
+                aeth
+            }
+            _ => return,
+        };
+        if !route.local {
+            flags |= ON_NETWORK;
+            let marks = u64::from(route.traffic_class) << 8 | u64::from(route.hop_limit);
+            record[2].store(u64::from(aeth.msn) << 32 | marks, Release);
+            store_gid(&record[3..5], route.source);
+            store_gid(&record[5..], route.dest);
+        }
+        record[0].store(flags | u64::from(dest.get()) << 24 | u64::from(psn.get()), Release);
+    }
+
+    /// Empties a record.
+    #[inline(always)]
+    pub fn erase(record: &AckRecord) {
+        record[0].store(0, Release);
+    }
+
+    fn decode(first: u64, record: &AckRecord) -> Self {
+        let third = record[2].load(Relaxed);
+        let service = if first & XRC == 0 { Service::Rc } else { Service::Xrc { srq: 0 } };
+        let aeth = Aeth { syndrome: Syndrome::ACK, msn: (third >> 32) as u32 };
+        let body = match first & (ATOMIC_ACK | READ_RESPONSE) {
+            ATOMIC_ACK => Body::AtomicAck(aeth, record[1].load(Relaxed)),
+            READ_RESPONSE => Body::ReadResponse(Position::ONLY, aeth),
+            _ => Body::Ack(aeth),
+        };
+        let header =
+            Header::new(service, body, Qpn::new((first >> 24) as u32), Psn::new(first as u32));
+        let grh = (first & ON_NETWORK != 0).then(|| Grh {
+            source: load_gid(&record[3..5]),
+            dest: load_gid(&record[5..]),
+            traffic_class: (third >> 8) as u8,
+            hop_limit: third as u8,
+            ..Grh::default()
+        });
+        Self { header, grh }
+    }
+
+    /// Takes those that are `wanted` out of a slot's records. If its process is running, one that it
+    /// changes meanwhile is left to it.
+    pub fn take(
+        board: &Board,
+        slot: Slot,
+        wanted: impl Fn(&Self) -> bool,
+    ) -> impl Iterator<Item = Self> {
+        board.ack_records(slot.0).iter().filter_map(move |record| {
+            let first = Some(record[0].load(Acquire)).filter(|first| first & VALID != 0)?;
+            let ack = Some(Self::decode(first, record)).filter(&wanted)?;
+            record[0].compare_exchange(first, 0, AcqRel, Relaxed).ok().map(|_| ack)
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! Keeping the board's record of the ACKs that this process owes.
+//!
+//! An adapter has sent its ACK by the time that a program sees the message. Here the program could
+//! end in between. So an ACK that outlasts its pass is recorded before the completion can be polled,
+//! and that of a WRITE or an atomic as soon as the memory has changed. If the process ends, the daemon
+//! sends those for the network, and local peers read theirs.
+
+use std::sync::Arc;
+
+use anyverbs_control::{Connection, Counters, OwedAck, Slot, ToDaemon};
+use anyverbs_sys::board::{ACK_RECORDS, Mark};
+use anyverbs_transport::Packet;
+
+use crate::QpId;
+use crate::delivery::deliver_by_call;
+use crate::engine::{Driver, Engine};
+use crate::links::Origin;
+use crate::objects::Queued;
+
+pub(crate) struct OwedAcks {
+    counters: Counters,
+    daemon: Arc<Connection>,
+    /// A bit for each record that is in use.
+    used: u32,
+    /// The QP of each such record.
+    qps: [QpId; ACK_RECORDS],
+}
+
+const _: () = assert!(ACK_RECORDS == u32::BITS as usize);
+
+impl OwedAcks {
+    pub fn new(counters: Counters, daemon: Arc<Connection>) -> Self {
+        // This also maps the records' pages, whose first fault would delay a record.
+        counters.board.ack_records(counters.slot.0).iter().for_each(OwedAck::erase);
+        Self { counters, daemon, used: 0, qps: [QpId(0); _] }
+    }
+
+    /// Records the ACK for what a QP has executed, in place of its last. Returns false if no record
+    /// is free.
+    #[inline(always)]
+    pub fn record(&mut self, queued: &mut Queued) -> bool {
+        let index = queued.ack_record.unwrap_or(self.used.trailing_ones() as u8);
+        let records = self.counters.board.ack_records(self.counters.slot.0);
+        let Some(record) = records.get(usize::from(index)) else { return false };
+        OwedAck::write(record, &queued.qp);
+        (self.qps[usize::from(index)], queued.ack_record) = (queued.ties.id, Some(index));
+        self.used |= 1 << index;
+        let Counters { board, slot } = &self.counters;
+        if !queued.qp.attributes().route.local && !board.has(Mark::AcksWatched, slot.0) {
+            self.ask_for_watch();
+        }
+        true
+    }
+
+    #[cold]
+    fn ask_for_watch(&self) {
+        let Counters { board, slot } = &self.counters;
+        // The mark is set first, since the daemon clears it when the watch ends.
+        board.set(Mark::AcksWatched, slot.0, true);
+        if self.daemon.try_send(&ToDaemon::WatchAcks, &[]).is_err() {
+            // The daemon has no room for the request, so the next ACK asks again.
+            board.set(Mark::AcksWatched, slot.0, false);
+        }
+    }
+
+    /// Records the ACK of a QP that is not to send yet, if it owes one. Returns whether it has.
+    #[inline(never)]
+    pub fn hold(&mut self, queued: &mut Queued) -> bool {
+        queued.qp.owes_an_answer() && self.record(queued)
+    }
+}
+
+impl Engine {
+    /// Sends the batch of UDP packets, and then erases the records of the ACKs that have left.
+    #[inline(always)]
+    pub fn flush_output(&mut self) {
+        self.links.udp.flush();
+        if self.resources.owed_acks.used != 0 {
+            self.erase_sent_acks();
+        }
+    }
+
+    #[inline(never)]
+    fn erase_sent_acks(&mut self) {
+        let OwedAcks { counters, used, qps, .. } = &mut self.resources.owed_acks;
+        let mut left = *used;
+        while left != 0 {
+            let index = left.trailing_zeros() as usize;
+            left &= left - 1;
+            // The QP may have been destroyed, and its id given to another.
+            let holder = self.qps.table.find_mut(qps[index]);
+            if let Some(queued) = holder.filter(|it| it.ack_record == Some(index as u8)) {
+                if queued.qp.owes_an_answer() {
+                    continue;
+                }
+                queued.ack_record = None;
+            }
+            OwedAck::erase(&counters.board.ack_records(counters.slot.0)[index]);
+            *used &= !(1 << index);
+        }
+    }
+
+    /// Takes the ACKs that a local process still owed us when it died.
+    pub fn take_owed_acks(&mut self, from: Slot) {
+        let Self { qps, resources, schedule, links, counters, .. } = self;
+        if !counters.board.has_died(from.0) {
+            return;
+        }
+        let is_ours = |it: &OwedAck| it.grh.is_none() && Slot::of(it.header.dest) == counters.slot;
+        let mut moved = false;
+        for OwedAck { header, .. } in OwedAck::take(&counters.board, from, is_ours) {
+            let packet = Packet { header, payload: &[], unit: u32::MAX, grh: None };
+            let objects = (&mut *qps, &mut *resources, &mut *schedule);
+            // It is dropped if the process had sent it after all.
+            let _ = deliver_by_call(objects, &mut links.tap, &packet, Origin::Local(from), false);
+            moved = true;
+        }
+        if moved {
+            self.finish_pass(Driver::Watch, true);
+        }
+    }
+}
