@@ -9,6 +9,7 @@ use anyverbs_device::{CqId, CqSpec, Notifier, QpId, SrqId};
 use anyverbs_transport::Sge;
 use slab::Slab;
 
+use crate::domain::Registered;
 use crate::{
     Buffer, Completion, Device, Endpoint, Error, PostError, ProtectionDomain, Result, lock,
 };
@@ -22,6 +23,8 @@ pub(crate) struct Posted {
     pub id: u64,
     pub queue: Queue,
     pub buffer: Buffer,
+    /// The key of the loan that it sends from.
+    pub loan: Option<Arc<Registered>>,
     /// That of its queue pair, if it has one yet.
     pub local: Option<Endpoint>,
 }
@@ -50,7 +53,11 @@ pub(crate) struct Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        let _ = self.device.0.core.destroy_cq(self.id);
+        if self.device.0.core.destroy_cq(self.id).is_err() {
+            // A queue pair that could not be destroyed still names these by key and address,
+            // which must therefore never come to mean other memory.
+            std::mem::forget(std::mem::take(&mut *lock(&self.posted)));
+        }
     }
 }
 
@@ -106,11 +113,14 @@ impl CompletionQueue {
         post: impl FnOnce(u64, Sge) -> Result<()>,
     ) -> Result<(), PostError> {
         // Another device's key could name some other buffer here.
-        if !Arc::ptr_eq(&work.buffer.registered.pd.0, &pd.0) {
-            return Err(PostError {
-                error: Error::invalid("the buffer is of another protection domain"),
-                buffer: work.buffer,
-            });
+        let is_foreign = |memory: &Registered| !Arc::ptr_eq(&memory.pd.0, &pd.0);
+        if is_foreign(&work.buffer.registered) {
+            let error = Error::invalid("the buffer is of another protection domain");
+            return Err(PostError { error, buffer: work.buffer });
+        }
+        if work.loan.as_deref().is_some_and(is_foreign) {
+            let error = Error::invalid("the loan is of another protection domain");
+            return Err(PostError { error, buffer: work.buffer });
         }
         let sge = work.buffer.sge(whole);
         let position = lock(&self.0.posted).insert(work);
@@ -121,9 +131,15 @@ impl CompletionQueue {
     }
 
     fn take(&self, most: usize, mut keep: impl FnMut(Completion)) -> Result<usize> {
+        // Keys cannot be removed while the device is being polled.
+        let mut ended_loans = Vec::new();
         let mut posted = lock(&self.0.posted);
         let taken = self.0.device.0.core.poll_cq(self.0.id, most, |_, entry| {
-            keep(Completion::new(entry, posted.remove(entry.completion.id as usize)));
+            let mut work = posted.remove(entry.completion.id as usize);
+            if let Some(last) = work.loan.take().and_then(Arc::into_inner) {
+                ended_loans.push(last);
+            }
+            keep(Completion::new(entry, work));
         });
         taken.map_err(Error::new)
     }

@@ -1,9 +1,10 @@
 //! A caller's own bytes, registered for the length of one call.
 
-#![allow(unsafe_code, reason = "the borrow lasts longer than the key")]
+#![allow(unsafe_code, reason = "the borrow lasts longer than the key leads to it")]
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyverbs_sys::memory::Region;
 use anyverbs_transport::{Access, Sge, limits};
@@ -14,20 +15,39 @@ use crate::{Error, ProtectionDomain, Result};
 
 /// Bytes that [`ProtectionDomain::lend`] has registered, for [`Request::send_lent`](crate::Request::send_lent).
 #[derive(Debug)]
-pub struct Loan<'a>(Registered, PhantomData<&'a [u8]>);
+pub struct Loan<'a>(Arc<Registered>, PhantomData<&'a [u8]>);
+
+/// A range of a loan. Keys are used again, so it keeps the loan's taken for as long as it lives.
+#[derive(Debug)]
+pub(crate) struct Lent {
+    pub sge: Sge,
+    pub key: Arc<Registered>,
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        // If no request holds the key, it goes with this. The device refuses that, as it does
+        // this, only where it will never run again.
+        if Arc::get_mut(&mut self.0).is_none() {
+            let _ = self.0.pd.core().empty_region(self.0.pd.0.id, self.0.key);
+        }
+    }
+}
 
 impl Loan<'_> {
     /// The most bytes in one: 1 GiB.
     pub const LONGEST: usize = limits::MESSAGE as usize;
 
-    pub(crate) fn sge(&self, range: Range<usize>) -> Sge {
-        let Registered { memory, key, .. } = &self.0;
-        assert!(range.end as u64 <= memory.length(), "{range:?} is not within the loan");
-        Sge {
+    pub(crate) fn part(&self, range: Range<usize>) -> Lent {
+        let Registered { memory, key, .. } = &*self.0;
+        let within = range.start <= range.end && range.end as u64 <= memory.length();
+        assert!(within, "{range:?} is not within the loan");
+        let sge = Sge {
             address: memory.address() + range.start as u64,
             length: range.len() as u32,
             key: Lkey(*key),
-        }
+        };
+        Lent { sge, key: self.0.clone() }
     }
 }
 
@@ -36,10 +56,10 @@ impl ProtectionDomain {
     /// It has to wait for the completions: a request that still needs the bytes after it has
     /// returned fails, and stops its queue pair.
     pub fn lend<T>(&self, bytes: &[u8], sender: impl FnOnce(&Loan<'_>) -> T) -> Result<T> {
-        // SAFETY: the key has no right to write, and is gone before the borrow ends.
+        // SAFETY: the key has no right to write, and leads nowhere once the `Loan` is dropped.
         let memory = unsafe { Region::lent(bytes.as_ptr().cast_mut(), bytes.len()) };
         let memory = memory.filter(|it| it.length() <= Loan::LONGEST as u64);
         let memory = memory.ok_or_else(|| Error::invalid("a loan is of at most 1 GiB"))?;
-        Ok(sender(&Loan(self.register_as(memory, Access::ON_DEMAND)?, PhantomData)))
+        Ok(sender(&Loan(self.register_as(memory, Access::ON_DEMAND)?.into(), PhantomData)))
     }
 }

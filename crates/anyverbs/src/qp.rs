@@ -3,9 +3,7 @@
 use std::net::IpAddr;
 
 use anyverbs_device::{Path, QpId, QpSpec};
-use anyverbs_transport::{
-    self as transport, Capacity, Changes, Data, Destination, Kind, Route, State, limits,
-};
+use anyverbs_transport::{self as transport, Capacity, Changes, Data, Destination, Kind, State};
 use anyverbs_wire::{Mtu, Psn, Qpn};
 
 use crate::cq::{Posted, Queue};
@@ -178,31 +176,41 @@ impl QueuePair {
         self.local
     }
 
-    fn route(&self, to: &Endpoint) -> Result<Route> {
-        let path = Path {
+    fn path(&self, to: &Endpoint) -> Path {
+        Path {
             dest: to.address.into(),
             source_index: self.options.address_index,
             ..Path::default()
-        };
-        self.pd.core().port().route(&path).map_err(Error::new)
+        }
     }
 
     /// Connects an RC or UC queue pair. The peer does the same with this one's endpoint.
+    ///
+    /// A peer on another host has a second to answer ARP or neighbour discovery. After a refusal
+    /// the queue pair is as it was, with its receives.
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
+        let (port, options) = (self.pd.core().port(), &self.options);
+        if self.kind == QpType::Rc
+            && (options.retries.max(options.rnr_retries) > 7 || options.rnr_timer > 31)
+        {
+            return Err(Error::invalid("retries and rnr_retries are at most 7, and rnr_timer 31"));
+        }
         let mtu = (1..=5)
             .filter_map(Mtu::from_code)
             .find(|mtu| mtu.bytes() == peer.mtu.min(self.local.mtu));
         let reliable = |value| (self.kind == QpType::Rc).then_some(value);
         let receiving = Changes {
-            route: Some(self.route(peer)?),
+            state: Some(State::Rtr),
+            route: Some(port.resolve(&self.path(peer)).map_err(Error::new)?),
             mtu: Some(mtu.ok_or_else(|| Error::invalid("an MTU is 256, 512, 1024, 2048 or 4096"))?),
             dest: Some(Qpn::new(peer.qp)),
             receive_psn: Some(Psn::new(peer.psn)),
-            reads_in: reliable(limits::READS),
+            reads_in: reliable(port.limits().max_qp_rd_atom),
             rnr_timer: reliable(self.options.rnr_timer),
             ..Changes::default()
         };
         let sending = Changes {
+            state: Some(State::Rts),
             send_psn: Some(Psn::new(self.local.psn)),
             timeout: reliable(self.options.timeout),
             retries: reliable(self.options.retries),
@@ -210,8 +218,7 @@ impl QueuePair {
             reads_out: reliable(self.options.reads),
             ..Changes::default()
         };
-        self.modify(State::Rtr, receiving)?;
-        self.modify(State::Rts, sending)
+        self.pd.core().connect_qp(self.id, &receiving, &sending).map_err(Error::new)
     }
 
     /// Moves it to the error state: all its work completes as flushed, and so returns its buffers.
@@ -242,14 +249,16 @@ impl QueuePair {
     }
 
     fn posted(&self, id: u64, buffer: Buffer) -> Posted {
-        Posted { id, queue: Queue::Own(self.id), buffer, local: Some(self.local) }
+        Posted { id, queue: Queue::Own(self.id), buffer, loan: None, local: Some(self.local) }
     }
 
     /// Posts a request. Its completion carries `id`.
     pub fn post(&self, id: u64, request: Request) -> Result<(), PostError> {
         let Request { operation, buffer, flags, to, lent, followed } = request;
-        self.cqs[0].lend(&self.pd, self.posted(id, buffer), false, |id, sge| {
-            let route = to.as_ref().map(|to| self.route(to)).transpose()?;
+        let (lent, loan) = lent.map(|lent| (lent.sge, lent.key)).unzip();
+        self.cqs[0].lend(&self.pd, Posted { loan, ..self.posted(id, buffer) }, false, |id, sge| {
+            let route = to.as_ref().map(|to| self.pd.core().port().route(&self.path(to)));
+            let route = route.transpose().map_err(Error::new)?;
             let destination = match to.zip(route.as_ref()) {
                 Some((to, route)) => {
                     Destination::Datagram { route, qp: Qpn::new(to.qp), qkey: to.qkey }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use anyverbs_transport::{Operation, SendFlags, Sge};
+use anyverbs_transport::{Operation, SendFlags};
 use anyverbs_wire::{AtomicOp, Trailer};
 
+use crate::loan::Lent;
 use crate::{Buffer, Endpoint, Loan, RemoteAddress};
 
 /// A request for [`QueuePair::post`](crate::QueuePair::post). Each gives one completion, which
@@ -17,7 +18,7 @@ pub struct Request {
     pub(crate) flags: SendFlags,
     pub(crate) to: Option<Endpoint>,
     /// What is sent in place of the buffer.
-    pub(crate) lent: Option<Sge>,
+    pub(crate) lent: Option<Lent>,
     pub(crate) followed: bool,
 }
 
@@ -46,9 +47,9 @@ impl Request {
     /// Sends a range of a loan. The buffer is only carried to the completion, and may be empty.
     ///
     /// # Panics
-    /// If the range ends past the loan.
+    /// If the range is not within the loan.
     pub fn send_lent(buffer: Buffer, loan: &Loan<'_>, range: Range<usize>) -> Self {
-        Self { lent: Some(loan.sge(range)), ..Self::send(buffer) }
+        Self { lent: Some(loan.part(range)), ..Self::send(buffer) }
     }
 
     /// Stores the buffer in the peer's memory.

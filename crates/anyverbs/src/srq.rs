@@ -46,7 +46,7 @@ impl SharedReceiveQueue {
     /// Posts a receive. Its completion carries `id`, and the number of the queue pair that took it.
     pub fn post_receive(&self, id: u64, buffer: Buffer) -> Result<(), PostError> {
         let Owned { pd, cq, id: srq } = &*self.0;
-        let posted = Posted { id, queue: Queue::Shared(*srq), buffer, local: None };
+        let posted = Posted { id, queue: Queue::Shared(*srq), buffer, loan: None, local: None };
         cq.lend(pd, posted, true, |id, sge| {
             pd.core().post_shared(*srq, [(id, &[sge][..])].into_iter()).map_err(Error::new)
         })

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
 use anyverbs_control::cm::{Answer, Request};
-use anyverbs_control::{ConnectError, FabricName, ToClient, ToDaemon};
+use anyverbs_control::{ConnectError, FabricName, FabricPort, ToClient, ToDaemon};
 
 use crate::Fabric;
 
@@ -34,6 +34,10 @@ impl Wait {
                     "nothing listens on connection manager port {} of fabric \"{}\" after {:?}",
                     self.port, self.fabric.name, self.timeout
                 ));
+                if let Some(other) = self.fabric.name.other_with(FabricPort::Cm(self.port)) {
+                    let cure = other.cure();
+                    anyverbs_device::report(format_args!("something does in {other}; {cure}"));
+                }
                 return Ok(1);
             }
             std::thread::sleep(INTERVAL);

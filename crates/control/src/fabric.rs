@@ -89,10 +89,10 @@ pub struct Server {
     pub command: &'static CStr,
 }
 
-const DAEMON: Server = Server { socket: "anyverbs", command: c"daemon" };
+pub(crate) const DAEMON: Server = Server { socket: "anyverbs", command: c"daemon" };
 
 impl FabricName {
-    fn socket(&self, server: Server) -> Vec<u8> {
+    pub(crate) fn socket(&self, server: Server) -> Vec<u8> {
         format!("{}/{}/{}", server.socket, self.users, self.name).into_bytes()
     }
 

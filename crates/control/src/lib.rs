@@ -14,6 +14,7 @@ mod fabric;
 pub mod inquiry;
 pub mod management;
 mod messages;
+mod other_fabrics;
 mod owed_ack;
 pub mod tally;
 mod users;
@@ -24,6 +25,7 @@ pub use counters::{Counter, Counters, Traffic};
 pub use credential::Credential;
 pub use fabric::{ConnectError, FabricName, NameError, NamespaceEnded, Server};
 pub use messages::{Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION};
+pub use other_fabrics::{Announcement, Announcer, FabricPort, OtherFabric};
 pub use owed_ack::OwedAck;
 pub use users::{ShareError, Users};
 

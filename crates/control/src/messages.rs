@@ -159,7 +159,7 @@ pub enum Refusal {
     PortTaken(IpAddr),
     #[error(
         "UDP port {UDP_PORT} on {0} is held by another anyverbs fabric or user; \
-         use the same --fabric and user, or give --net another interface"
+         use the same --fabric, with --share if the users differ, or give --net another interface"
     )]
     OtherFabric(IpAddr),
     #[error("cannot open UDP port {UDP_PORT} on {0}: {1}")]

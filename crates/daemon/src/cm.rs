@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use anyverbs_control::NetAddress;
 use anyverbs_control::cm::{
     Action, Answer, ChannelId, Event, News, Refusal, Reply, Request, Resolution, View,
 };
+use anyverbs_control::{Announcement, Announcer, FabricPort, NetAddress};
 use anyverbs_mad::{Cm, EventKind, Id, IdOption, QpState, QpType, Refused};
 use anyverbs_sys::events::{EventQueue, Lingering};
 use anyverbs_transport::limits;
@@ -50,6 +50,8 @@ pub(crate) struct Service {
     /// The ids that programs have been given.
     tags: HashMap<Id, Tag>,
     memberships: Slab<(Id, Tag)>,
+    announcer: Announcer,
+    listeners: HashMap<Id, Announcement>,
     queries: AddressQueries,
     lingering: Lingering,
 }
@@ -77,7 +79,7 @@ fn resolve(cm: &mut Cm, id: Id, resolution: Resolution) -> Result<(), Refused> {
 }
 
 impl Service {
-    pub fn new() -> Self {
+    pub fn new(announcer: Announcer) -> Self {
         let random = anyverbs_sys::random;
         let cm =
             Cm::new(0x02 << 56 | random() >> 8, u128::from(random()) << 64 | u128::from(random()));
@@ -86,6 +88,8 @@ impl Service {
             channels: Slab::new(),
             tags: HashMap::new(),
             memberships: Slab::new(),
+            announcer,
+            listeners: HashMap::new(),
             queries: AddressQueries::default(),
             lingering: Lingering::default(),
         }
@@ -212,10 +216,11 @@ impl Service {
         keys.into_iter().for_each(|key| drop(self.close(now, key)));
     }
 
-    /// Drops an id's memberships and its address query, and takes its tag.
+    /// Drops an id's memberships, address query and announcement, and takes its tag.
     fn forget(&mut self, id: Id) -> Tag {
         self.memberships.retain(|_, (member, _)| *member != id);
         self.queries.cancel(id);
+        self.listeners.remove(&id);
         self.tags.remove(&id).unwrap_or_default()
     }
 
@@ -309,7 +314,8 @@ impl Service {
                 .map(|()| self.queries.add(now, id, resolution, &wait)),
             Action::ResolveRoute => cm.resolve_route(id),
             Action::Listen(backlog) => {
-                cm.listen(id, backlog, channel.network.iter().map(|address| address.ip).collect())
+                let network = channel.network.iter().map(|address| address.ip).collect();
+                cm.listen(id, backlog, network).map(|()| self.announce_listener(id))
             }
             Action::Connect(params) => cm.connect(now, id, &params),
             Action::Accept(None) => cm.accept(now, id, None),
@@ -322,6 +328,14 @@ impl Service {
             Action::Set(option) => cm.set_option(id, option),
         };
         done.map(|()| Answer::Number(0)).map_err(refused)
+    }
+
+    fn announce_listener(&mut self, id: Id) {
+        if let Some(source) = self.cm.query(id).ok().and_then(|info| info.source)
+            && let Some(announcement) = self.announcer.announce(FabricPort::Cm(source.port()))
+        {
+            self.listeners.insert(id, announcement);
+        }
     }
 
     fn leave(&mut self, client: usize, number: u32) -> Outcome<Answer> {

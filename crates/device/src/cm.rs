@@ -12,6 +12,7 @@ use anyverbs_mad::{Id, IdOption, PortSpace, QpAttributes, QpType, RemoteAccess};
 use anyverbs_transport::{Access, Changes, State};
 use rustix::thread::CapabilitySet;
 
+use crate::probe::explain_event;
 use crate::{Device, Error, Path, Port, Verb};
 
 /// The connection on which one device's calls are made, one at a time.
@@ -141,15 +142,16 @@ impl CmChannel {
         self.takers.fetch_add(1, SeqCst);
         let line = self.device.line();
         self.takers.fetch_sub(1, SeqCst);
-        let line = &mut *line?;
+        let mut line = line?;
         if let Some(claimed) = line.claimed.remove(&self.id) {
             return Ok(Some(claimed));
         }
-        match self.device.call_on(line, Request::NextEvent(self.id), Some(self.id))? {
+        match self.device.call_on(&mut line, Request::NextEvent(self.id), Some(self.id))? {
             (Answer::Event(event), _) => {
                 let view = event.as_ref().and_then(|event| line.views.get(&event.id));
                 let taken = event.zip(view.map(|(_, view)| view.clone()));
-                Ok(taken.inspect(|(event, view)| crate::probe::explain_event(event, view)))
+                drop(line);
+                Ok(taken.inspect(|(event, view)| explain_event(&self.device, event, view)))
             }
             _ => Err(Error::Fatal),
         }

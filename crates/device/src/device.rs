@@ -97,7 +97,7 @@ impl Drop for FailsDevice<'_, '_> {
 pub struct Device {
     pub(crate) shared: Arc<Shared>,
     thread: Background,
-    board: Arc<Board>,
+    pub(crate) board: Arc<Board>,
     pub(crate) fabric: FabricName,
     pub(crate) cm: Arc<SharedLine>,
     made_in: Generation,

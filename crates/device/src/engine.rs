@@ -94,7 +94,7 @@ impl Engine {
         let inherited: Vec<_> =
             Counter::all().map(|it| it.of(&counters.board, counters.slot.0)).collect();
         Self {
-            qps: Qps::new(counters.slot),
+            qps: Qps::new(counters.clone()),
             resources: Resources::new(counters.clone(), owed_acks, probes),
             tallied: inherited.clone(),
             inherited,

@@ -19,8 +19,9 @@ pub enum Call {
     /// Comes with a socket, which becomes a client too. It gets no answer.
     /// See [`Credential`](anyverbs_control::Credential).
     Adopt,
-    /// Names the interface on which this process may reach other hosts. [`Answer::Number`] is 1 if
-    /// the process is within the service's pid namespace, and so cannot outlive it.
+    /// Names the interface on which this process may reach other hosts. It comes with a datagram
+    /// socket, on which the service sends the addresses of hosts that do not answer.
+    /// [`Answer::Number`] is 1 if the process is within the service's pid namespace, and so cannot outlive it.
     Configure { net: Option<String> },
     /// Comes with the process's address space, and the file of its loans.
     LendMemory,

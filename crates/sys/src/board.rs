@@ -38,6 +38,8 @@ struct Layout {
     rows: [Row; 256],
     /// For each row, what names the file that its process records its traffic in.
     captures: [AtomicU64; 256],
+    /// For each row, the range of QP numbers that its process has given out.
+    qp_numbers: [AtomicU64; 256],
     notes: [[[AtomicU64; NOTE_WORDS]; NOTES]; 256],
     ack_records: [Apart<[AckRecord; ACK_RECORDS]>; 256],
 }
@@ -106,6 +108,12 @@ impl Board {
     /// Whether a row has a mark.
     pub fn has(&self, mark: Mark, row: u8) -> bool {
         self.0.marks[mark as usize][usize::from(row / 64)].load(SeqCst) >> (row % 64) & 1 != 0
+    }
+
+    /// The range of QP numbers that a row's process has given out.
+    #[inline]
+    pub fn qp_numbers(&self, row: u8) -> &AtomicU64 {
+        &self.0.qp_numbers[usize::from(row)]
     }
 
     /// The name of a row's capture file, or 0.

@@ -64,6 +64,13 @@ fn fields(kind: Kind, from: State, to: State) -> Option<(Field, Field)> {
     })
 }
 
+impl Changes {
+    /// Whether a QP of this kind would take them in the state `from`.
+    pub fn check(&self, kind: Kind, from: State) -> Result<(), ModifyError> {
+        check(kind, from, self).map(drop)
+    }
+}
+
 /// Checks the whole of `changes`, and returns the state that they lead to.
 pub(crate) fn check(kind: Kind, from: State, changes: &Changes) -> Result<State, ModifyError> {
     let to = changes.state.unwrap_or(from);

@@ -5,5 +5,6 @@ mod faults;
 mod lifetimes;
 mod panics;
 mod shared_queues;
+mod soundness;
 mod support;
 mod transfers;

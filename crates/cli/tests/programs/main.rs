@@ -60,5 +60,6 @@ mod sharing;
 mod strikes;
 mod support;
 mod sysfs;
+mod unreachable;
 mod verbs;
 mod xrc;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyverbs_control::cm::{self, Action};
 use anyverbs_control::inquiry::{MOST_CUTS, Surgery};
 use anyverbs_control::{
-    Connection, Counters, FabricName, Slot, ToClient, ToDaemon, VERSION, management,
+    Announcer, Connection, Counters, FabricName, Slot, ToClient, ToDaemon, VERSION, management,
 };
 use anyverbs_sys::board::Board;
 use anyverbs_sys::seqpacket::Socket;
@@ -114,10 +114,12 @@ impl Daemon {
         let board = Board::create()?;
         let counters =
             Counters { board: Arc::new(Board::open(board.as_fd())?), slot: Slot::DAEMON };
-        let (epoll, mut service) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Service::new());
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let fabric = FabricName::of_listener(listener)?;
+        let mut service = Service::new(Announcer::new(fabric.clone()));
         let watcher = Watcher(epoll.try_clone()?, Source::Management.encode());
         let mut daemon = Self {
-            fabric: FabricName::of_listener(listener)?,
+            fabric,
             epoll,
             management: Management::new(watcher, counters.clone(), service.cm.mad_layer()),
             spare: Some(board.try_clone()?),

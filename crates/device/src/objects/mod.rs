@@ -22,7 +22,7 @@ pub use events::{AsyncEvent, EventKind, Owner};
 pub(crate) use host::{QpHost, Ties};
 pub(crate) use keys::Keys;
 pub use keys::WindowKind;
-pub(crate) use qps::{Qps, Queued};
+pub(crate) use qps::{QpNumbers, Qps, Queued};
 pub use table::{CqId, QpId, SessionId, SrqId};
 pub(crate) use table::{Table, Users};
 

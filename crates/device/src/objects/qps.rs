@@ -1,6 +1,9 @@
 //! The queue pairs, by id and by number.
 
-use anyverbs_control::Slot;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyverbs_control::{Counters, Slot};
+use anyverbs_sys::board::Board;
 use anyverbs_transport::Qp;
 use anyverbs_wire::Qpn;
 
@@ -32,10 +35,42 @@ impl Queued {
     }
 }
 
+/// The QP numbers that a process has given out so far, by their low 16 bits. The board has them
+/// for every process.
+#[derive(Clone, Copy)]
+pub(crate) struct QpNumbers {
+    first: u16,
+    count: u32,
+}
+
+impl QpNumbers {
+    #[inline]
+    pub fn of(board: &Board, slot: Slot) -> Self {
+        let word = board.qp_numbers(slot.0).load(Relaxed);
+        Self { first: word as u16, count: (word >> 16) as u32 }
+    }
+
+    fn publish(self, Counters { board, slot }: &Counters) {
+        let word = u64::from(self.count) << 16 | u64::from(self.first);
+        board.qp_numbers(slot.0).store(word, Relaxed);
+    }
+
+    #[inline]
+    fn offset(self, index: u16) -> u32 {
+        index.wrapping_sub(self.first).into()
+    }
+
+    #[inline]
+    pub fn contains(self, qp: Qpn) -> bool {
+        self.offset(qp.get() as u16) < self.count
+    }
+}
+
 pub(crate) struct Qps {
     pub table: Table<QpId, Box<Queued>>,
     pub groups: Groups,
-    slot: Slot,
+    counters: Counters,
+    given_out: QpNumbers,
     /// For the low 16 bits of each number, one more than its QP's id, or 0.
     by_number: Vec<u16>,
     /// Numbers are taken in turn from a random start, so that they are not soon used again.
@@ -43,13 +78,16 @@ pub(crate) struct Qps {
 }
 
 impl Qps {
-    pub fn new(slot: Slot) -> Self {
+    pub fn new(counters: Counters) -> Self {
+        let given_out = QpNumbers { first: anyverbs_sys::random() as u16, count: 0 };
+        given_out.publish(&counters);
         Self {
             table: Table::default(),
             groups: Groups::default(),
-            slot,
+            counters,
+            given_out,
             by_number: vec![0; 1 << 16],
-            cursor: anyverbs_sys::random() as u16,
+            cursor: given_out.first,
         }
     }
 
@@ -78,7 +116,9 @@ impl Qps {
         while self.by_number[usize::from(self.cursor)] != 0 {
             self.cursor = self.cursor.wrapping_add(1);
         }
-        self.table.insert(Box::new(make(id, self.slot.qp(self.cursor))));
+        self.table.insert(Box::new(make(id, self.counters.slot.qp(self.cursor))));
+        self.given_out.count = self.given_out.count.max(self.given_out.offset(self.cursor) + 1);
+        self.given_out.publish(&self.counters);
         self.by_number[usize::from(self.cursor)] = id.0 as u16 + 1;
         self.cursor = self.cursor.wrapping_add(1);
         self.table.get(id).map(Box::as_mut)

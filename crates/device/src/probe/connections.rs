@@ -4,9 +4,9 @@ use anyverbs_control::cm::{Event, News, View};
 use anyverbs_mad::{EventKind, Failure, RejectReason};
 use rustix::io::Errno;
 
-use crate::voice;
+use crate::{Device, voice};
 
-pub(crate) fn explain_event(event: &Event, view: &View) {
+pub(crate) fn explain_event(device: &Device, event: &Event, view: &View) {
     const NOBODY: &str =
         "nothing listens on that port; start the server first (`anyverbs wait PORT` waits for it)";
     if let (News::Cm(EventKind::Unreachable(Failure::PortClosed)), Some(peer)) =
@@ -15,6 +15,16 @@ pub(crate) fn explain_event(event: &Event, view: &View) {
         return voice::say(format_args!(
             "the connection with {peer} failed: no program on that host takes RoCE packets; start the server there first, with `anyverbs run --net IFACE`"
         ));
+    }
+    let has_no_listener = matches!(
+        event.news,
+        News::Cm(
+            EventKind::Rejected { reason: RejectReason::NO_LISTENER, .. }
+                | EventKind::DatagramRefused { status: 1, .. }
+        )
+    );
+    if has_no_listener && view.info.dest.is_some_and(|peer| device.report_foreign_listener(peer)) {
+        return;
     }
     if event.news == News::AddressError(Errno::TIMEDOUT.raw_os_error()) && voice::explains() {
         return voice::say(
@@ -26,14 +36,16 @@ pub(crate) fn explain_event(event: &Event, view: &View) {
         return;
     };
     let cause = match *kind {
+        _ if has_no_listener && !device.port().is_local(peer.ip().into()) => {
+            format!("{NOBODY}, with `anyverbs run --net IFACE`")
+        }
+        _ if has_no_listener => NOBODY.into(),
         EventKind::Rejected { reason, .. } => match reason {
-            RejectReason::NO_LISTENER => NOBODY.into(),
             RejectReason::APPLICATION => "the program there has rejected it, or has ended".into(),
             RejectReason::BAD_TRANSPORT => "the listener is for another type of QP".into(),
             RejectReason::TIMEOUT => "the peer has given up".into(),
             RejectReason(code) => format!("the peer has rejected it with reason {code}"),
         },
-        EventKind::DatagramRefused { status: 1, .. } => NOBODY.into(),
         EventKind::DatagramRefused { status, .. } => {
             format!("the peer has refused it with status {status}")
         }

@@ -11,6 +11,7 @@ mod sanitizer;
 mod sighting;
 mod stalls;
 mod trespass;
+mod unreachable;
 
 use anyverbs_control::tally;
 use anyverbs_transport::{Qp, Request, Status};

@@ -56,6 +56,13 @@ impl Device {
         Ok(())
     }
 
+    /// Takes the memory and the rights away from a region that peers cannot reach. Its key stays
+    /// taken, so requests that still name it fail, and never find another region under it.
+    pub fn empty_region(&self, domain: Domain, key: u32) -> Result<(), Error> {
+        let keys = &mut self.hold()?.resources.keys;
+        keys.reregister(key, domain, Region::default(), 0, Access::empty()).map(drop)
+    }
+
     /// Checks a range of an on-demand region for `access`, and with `populate` brings its pages in.
     pub fn prefetch(
         &self,

@@ -1,6 +1,7 @@
 //! The verbs, as methods of [`Device`](crate::Device). Each checks all before it changes anything.
 
 mod completions;
+mod connect;
 mod driving;
 mod memory;
 mod multicast;

@@ -2,7 +2,7 @@
 
 use anyverbs_control::Slot;
 use anyverbs_transport::{
-    Attributes, Capacity, Changes, Domain, Kind, PostError, Qp, Request, Sge, State,
+    Attributes, Capacity, Changes, Destination, Domain, Kind, PostError, Qp, Request, Sge, State,
 };
 use anyverbs_wire::{Mtu, Qpn};
 
@@ -58,6 +58,9 @@ pub struct Poster<'a> {
     host: QpHost<'a>,
     links: &'a mut Links,
     expects_more: bool,
+    device: &'a Device,
+    /// The destination of a datagram that is not in this fabric.
+    foreign_qp: Option<Qpn>,
 }
 
 impl Poster<'_> {
@@ -65,6 +68,11 @@ impl Poster<'_> {
     #[inline(always)]
     pub fn post(&mut self, request: &Request<'_>) -> Result<(), PostError> {
         self.qp.post_send(request, &mut self.host)?;
+        if let Destination::Datagram { route, qp, .. } = request.destination
+            && self.device.is_foreign_qp(route, qp)
+        {
+            self.foreign_qp = Some(qp);
+        }
         if self.host.resources.probe.is_some() {
             self.host.resources.on_posted(self.qp, self.host.ties, &{ *request });
         } else if let Some(shm) = self.links.straight(&self.qp.attributes().route) {
@@ -175,9 +183,6 @@ impl Device {
             return Err(Error::Invalid("an XRC shared receive queue is not attached to QPs"));
         }
         qps.table.check_room(self.port().limits().max_qp, capacity.bytes())?;
-        if srq.and_then(|srq| resources.srqs.find(srq)).is_some_and(|srq| srq.xrc.is_some()) {
-            return Err(Error::Invalid("an XRC SRQ is named by each request, and not by a QP"));
-        }
         resources.count_users([Some(domain), None], [send_cq, receive_cq], srq, true)?;
         schedule.reserve(qps.table.len() + 1);
         let queued = qps.insert(|id, number| {
@@ -236,7 +241,10 @@ impl Device {
             held.pay_acks()
         }
         self.check_route(changes, held.qps.table.get(id)?.qp.attributes().mtu)?;
-        held.apply_changes(id, changes)
+        let state = held.apply_changes(id, changes)?;
+        drop(held);
+        self.check_peer(changes);
+        Ok(state)
     }
 
     /// A queue pair's state and attributes.
@@ -287,8 +295,10 @@ impl Device {
         let Engine { qps, resources, links, schedule, attention, .. } = &mut *held;
         let queued = qps.table.get(id)?;
         let (qp, host) = queued.with(resources);
-        let mut poster = Poster { qp, host, links, expects_more: false };
+        let mut poster =
+            Poster { qp, host, links, expects_more: false, device: self, foreign_qp: None };
         let posted = post(&mut poster);
+        let foreign_qp = poster.foreign_qp;
         if poster.expects_more {
             schedule.add(List::Blocked, queued);
         } else {
@@ -300,6 +310,10 @@ impl Device {
         }
         // A program that posts much and polls little need not leave its ACKs to the thread.
         held.coast();
+        drop(held);
+        if let Some(qp) = foreign_qp {
+            self.report_foreign_qp(qp);
+        }
         posted
     }
 

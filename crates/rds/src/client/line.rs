@@ -2,28 +2,30 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use anyverbs_control::{ConnectError, Connection, Credential, FabricName, NamespaceEnded};
-use anyverbs_device::Config;
+use anyverbs_control::{
+    ConnectError, Connection, Credential, FabricName, FabricPort, NamespaceEnded,
+};
+use anyverbs_device::{Config, voice};
 use anyverbs_sys::address_space::AddressSpace;
 use anyverbs_sys::area::Area;
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::fork::{Generation, Private};
 use anyverbs_sys::loan::Lender;
 use anyverbs_sys::spawn::Background;
-use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::{Shutdown, shutdown};
+use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, SocketFlags, SocketType, shutdown};
 
 use crate::calls::{Answer, Call, SERVICE, SocketCall, VERSION};
 use crate::error::{of_device, os};
 use crate::info::Info;
+use crate::protocol::header::PING_PORT;
 use crate::shared::{Block, Locker, PeerMap, Word};
 use crate::{Error, Result};
 
@@ -31,9 +33,6 @@ use crate::{Error, Result};
 const MOST_ROUTES: usize = 256;
 /// A process that holds a lock for longer has been stopped.
 const PATIENCE: Duration = Duration::from_millis(100);
-
-/// What epoll reports for [`Watch::stop`].
-const STOP: u64 = 1;
 
 /// Where datagrams for an address go.
 #[derive(Clone)]
@@ -60,6 +59,7 @@ struct Watch {
 /// One process's connection to the service of a fabric.
 pub struct Line {
     watch: Arc<Watch>,
+    fabric: FabricName,
     /// Held during a call.
     turn: Mutex<()>,
     /// There once the service has been given this process's memory.
@@ -87,14 +87,33 @@ fn greet(connection: Connection) -> std::io::Result<Option<(Connection, u32)>> {
     })
 }
 
+/// Prints the service's warning about a host, if there is one.
+fn relay_warning(warnings: &Private) {
+    let mut text = [0; 64];
+    let Ok((length, _)) = net::recv(warnings, &mut text[..], RecvFlags::DONTWAIT) else { return };
+    if let Ok(host) = String::from_utf8_lossy(&text[..length]).parse::<IpAddr>() {
+        voice::say(format_args!(
+            "RDS peer {host} takes no connection, so datagrams for it wait; unless that host has the kernel's RDS, run its program with `anyverbs run --net IFACE` and bind to that address (`anyverbs ping {host}` tests the path)"
+        ));
+    }
+}
+
 impl Watch {
-    /// Nothing else would wake the calls that are blocked when the service ends. `hangup` is an epoll
+    const HANGUP: u64 = 0;
+    const WARNING: u64 = 1;
+    const STOP: u64 = 2;
+
+    /// Nothing else would wake the calls that are blocked when the service ends. `events` is an epoll
     /// instance, because a `poll` would go on with a number from which the connection has moved.
-    fn run(&self, hangup: &Private) {
-        let mut events = Vec::with_capacity(2);
-        while epoll::wait(hangup, spare_capacity(&mut events), None) == Err(Errno::INTR) {}
-        if events.iter().any(|event| event.data.u64() == STOP) {
-            return;
+    fn run(&self, events: &Private, warnings: &Private) {
+        let mut room = [std::mem::MaybeUninit::uninit()];
+        loop {
+            match epoll::wait(events, &mut room, None) {
+                Ok(([event], _)) if event.data.u64() == Self::WARNING => relay_warning(warnings),
+                Ok(([event], _)) if event.data.u64() == Self::STOP => return,
+                Err(Errno::INTR) => {}
+                _ => break,
+            }
         }
         if self.is_foreign.load(SeqCst) {
             anyverbs_control::report(NamespaceEnded("RDS service"));
@@ -127,21 +146,27 @@ impl Line {
     }
 
     fn over((connection, process): (Connection, u32), config: &Config) -> Result<Arc<Self>> {
-        let hangup = Private::from(epoll::create(CreateFlags::CLOEXEC).map_err(os)?);
-        epoll::add(&hangup, &connection, EventData::new_u64(0), EventFlags::RDHUP).map_err(os)?;
+        let events = Private::from(epoll::create(CreateFlags::CLOEXEC).map_err(os)?);
+        let pair =
+            net::socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+        let [warnings, far_end] = <[OwnedFd; 2]>::from(pair.map_err(os)?).map(Private::from);
         let stop = Doorbell::new()?;
-        epoll::add(&hangup, &stop, EventData::new_u64(STOP), EventFlags::IN).map_err(os)?;
+        let add = |fd, kind, flags| epoll::add(&events, fd, EventData::new_u64(kind), flags);
+        add(connection.as_fd(), Watch::HANGUP, EventFlags::RDHUP).map_err(os)?;
+        add(warnings.as_fd(), Watch::WARNING, EventFlags::IN).map_err(os)?;
+        add(stop.as_fd(), Watch::STOP, EventFlags::IN).map_err(os)?;
         let credential = Credential::obtain(&config.fabric, SERVICE, &connection, &Call::Adopt)?;
         let (is_foreign, ended, sockets) = Default::default();
         let watch = Arc::new(Watch { connection, stop, is_foreign, ended, sockets });
         let (to_run, to_stop) = (watch.clone(), watch.clone());
         let line = Self {
             watch,
+            fabric: config.fabric.clone(),
             turn: Mutex::default(),
             lender: Mutex::default(),
             thread: Background::start(
                 "anyverbs-rds",
-                move || to_run.run(&hangup),
+                move || to_run.run(&events, &warnings),
                 move || to_stop.stop.ring(),
             )?,
             may_lend: config.fabric.users().are_trusted(),
@@ -154,8 +179,9 @@ impl Line {
             locker: Locker { process, patience: PATIENCE },
             made_in: Generation::current(),
         };
-        let is_visible = line.number(&Call::Configure { net: config.net.clone() })? != 0;
-        line.watch.is_foreign.store(!is_visible, SeqCst);
+        let configure = Call::Configure { net: config.net.clone() };
+        let (answer, _) = line.call(&configure, &[far_end.as_fd()])?;
+        line.watch.is_foreign.store(matches!(answer, Answer::Number(0)), SeqCst);
         Ok(Arc::new(line))
     }
 
@@ -247,6 +273,15 @@ impl Line {
             Some(route) => return Ok(route.clone()),
         }
         let route = map(self.call(&Call::On(socket, SocketCall::Resolve(to)), &[])?)?;
+        if matches!(route, Route::Nobody)
+            && to.port() != PING_PORT
+            && let Some(other) = self.fabric.other_with(FabricPort::Rds(to.port()))
+        {
+            voice::say(format_args!(
+                "RDS datagrams for {to} are dropped: the socket on that port is in {other}; {}",
+                other.cure()
+            ));
+        }
         let mut routes = lock(&self.routes);
         routes.retain(|_, route| !matches!(route, Route::Socket(block) if block.is(Word::Closed)));
         if routes.len() == MOST_ROUTES {

@@ -1,7 +1,7 @@
 //! Answering the calls of processes.
 
 use std::io::ErrorKind;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
@@ -13,6 +13,7 @@ use anyverbs_sys::memory::Region;
 use anyverbs_sys::seqpacket;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
+use rustix::net::SendFlags;
 
 use super::link::{Broken, Wire};
 use super::{Service, Source};
@@ -28,6 +29,17 @@ const BUDGET: u32 = 64;
 pub struct Client {
     connection: Connection,
     config: Config,
+    warnings: Option<OwnedFd>,
+}
+
+impl Client {
+    pub fn warn_of_silent_host(&self, host: IpAddr) {
+        if let Some(socket) = &self.warnings {
+            // A process that has no room for this has been warned already.
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            let _ = rustix::net::send(socket, host.to_string().as_bytes(), flags);
+        }
+    }
 }
 
 type Reply = Result<(Answer, Vec<OwnedFd>)>;
@@ -57,7 +69,10 @@ impl Service {
             .is_ok()
         {
             self.last_process = process;
-            self.clients.insert(process, Client { connection, config: self.config.clone() });
+            self.clients.insert(
+                process,
+                Client { connection, config: self.config.clone(), warnings: None },
+            );
         }
     }
 
@@ -118,7 +133,7 @@ impl Service {
                 return done(Ok(()));
             }
             Call::Configure { net } => {
-                client.config.net = net;
+                (client.config.net, client.warnings) = (net, last_fd().ok());
                 return number(client.connection.peer_pid().is_some());
             }
             Call::LendMemory => {

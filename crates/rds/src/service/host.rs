@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use anyverbs_control::Announcement;
 use anyverbs_device::Device;
 use anyverbs_sys::area::Area;
 
@@ -31,6 +32,7 @@ pub struct Socket {
     pub pid: Option<u32>,
     pub inode: u64,
     pub bound: Option<SocketAddr>,
+    pub announcement: Option<Announcement>,
     /// If other hosts reach it.
     pub network: Option<Rc<Network>>,
     pub held: Held,

@@ -1,5 +1,6 @@
 //! A connection with whatever carries it at the moment, and the making of that anew.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
@@ -24,6 +25,8 @@ const SHORTEST_BACKOFF: Duration = Duration::from_millis(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 /// An attempt to connect is given up after a second more for each that has failed, up to this many.
 const MOST_PATIENCE: u32 = 4;
+/// How long datagrams wait for a first connection before their senders are warned, and again.
+const WARNING_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
@@ -133,6 +136,8 @@ pub struct Link {
     pub since: Instant,
     /// The attempts that have failed in a row.
     failures: u32,
+    /// When senders are next warned that the peer does not answer. `None` once it has been up.
+    next_warning: Option<Instant>,
 }
 
 impl Link {
@@ -151,6 +156,7 @@ impl Link {
             summoned: false,
             since: now,
             failures: 0,
+            next_warning: Some(now + WARNING_INTERVAL),
         }
     }
 
@@ -181,6 +187,15 @@ impl Link {
             Err(broken) => self.reset(host, broken, now),
         }
         self.report(host);
+    }
+
+    /// The processes whose datagrams have waited long for a host that has never answered.
+    pub fn senders_to_warn(&mut self, now: Instant) -> BTreeSet<u32> {
+        if self.next_warning.is_none_or(|due| now < due) {
+            return BTreeSet::new();
+        }
+        self.next_warning = Some(now + WARNING_INTERVAL);
+        self.connection.messages().filter_map(|(it, _)| Some(it.origin?.process)).collect()
     }
 
     /// Tells senders of the messages that have ended.
@@ -226,7 +241,7 @@ impl Link {
             Wire::Tcp(wire) => wire.advance(&mut ends)?,
         };
         if self.state() == State::Up {
-            self.failures = 0;
+            (self.failures, self.next_warning) = (0, None);
             return Ok(wait);
         }
         let deadline =

@@ -21,7 +21,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyverbs_control::FabricName;
+use anyverbs_control::{Announcer, FabricName};
 use anyverbs_device::Config;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -72,6 +72,7 @@ impl Source {
 struct Service {
     epoll: OwnedFd,
     alarm: Alarm,
+    announcer: Announcer,
     /// The fabric, and the `anyverbs` command to start its daemon with.
     config: Config,
     clients: HashMap<u32, Client>,
@@ -93,10 +94,12 @@ pub fn serve(listener: BorrowedFd<'_>, program: Option<PathBuf>) -> Result<()> {
     Source::Alarm.watch(epoll.as_fd(), &alarm, 0, EventFlags::IN | EventFlags::ET)?;
     let (clients, host, backlogged, links, keys, networks) = Default::default();
     let generation = (anyverbs_sys::random() as u32).max(1);
+    let fabric = FabricName::of_listener(listener)?;
     let mut service = Service {
         epoll,
         alarm,
-        config: Config { fabric: FabricName::of_listener(listener)?, program, ..Config::default() },
+        announcer: Announcer::new(fabric.clone()),
+        config: Config { fabric, program, ..Config::default() },
         clients,
         last_process: 0,
         host,
@@ -184,6 +187,9 @@ impl Service {
             self.links.iter_mut().filter(|(_, link)| link.due.is_some_and(|due| due <= now))
         {
             link.advance(index, &mut self.host, self.epoll.as_fd(), now);
+            for sender in link.senders_to_warn(now).iter().filter_map(|it| self.clients.get(it)) {
+                sender.warn_of_silent_host(link.key.peer);
+            }
         }
     }
 

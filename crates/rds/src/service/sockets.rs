@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
+use anyverbs_control::FabricPort;
 use anyverbs_device::{Config, Port};
 use rustix::event::epoll::{self, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -50,6 +51,7 @@ impl Service {
             pid,
             inode,
             bound: None,
+            announcement: None,
             network: None,
             held,
             backlog,
@@ -146,6 +148,7 @@ impl Service {
         }
         let socket = self.host.sockets.get_mut(&id).ok_or(NO_SOCKET)?;
         self.host.ports.insert(address, id);
+        socket.announcement = self.announcer.announce(FabricPort::Rds(address.port()));
         socket.block.choose_transport(Transport::Ib);
         socket.block.set(Word::OnNetwork, network.is_some());
         socket.block.set_address(Word::Bound, address);
