@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyverbs_device::{Error, voice};
+use anyverbs_sys::checkers::Hidden;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -62,6 +63,7 @@ fn attempt_as<T>(
 ) -> std::result::Result<T, c_int> {
     // SAFETY: the location is this thread's, and always valid.
     let before = unsafe { *libc::__errno_location() };
+    let _hidden = Hidden::begin_call();
     // The error becomes a number inside, or every call would copy a large `Result` out.
     let outcome = catch_unwind(AssertUnwindSafe(
         #[inline(always)]

@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyverbs_device::{Error, voice};
+use anyverbs_sys::checkers::{self, Hidden};
 
 use crate::boundary::Result;
 
@@ -137,6 +138,7 @@ impl Unacknowledged {
     }
 
     pub fn acknowledge(&self, events: u32) {
+        let _hidden = Hidden::begin_call();
         let mut count = lock(&self.count);
         *count = count.saturating_sub(events);
         self.none.notify_all();
@@ -148,7 +150,7 @@ impl Unacknowledged {
         let waited = self.none.wait_timeout_while(lock(&self.count), PATIENCE, |count| *count > 0);
         let left = *waited.unwrap_or_else(PoisonError::into_inner).0;
         if left == 0 {
-            return;
+            return checkers::acquire();
         }
         voice::hang(format_args!(
             "{verb} waits for unacknowledged events, {left} of them; call {cure} for each event taken"
@@ -158,6 +160,7 @@ impl Unacknowledged {
             std::mem::forget(object.share());
         } else {
             drop(self.none.wait_while(lock(&self.count), |count| *count > 0));
+            checkers::acquire();
         }
     }
 }

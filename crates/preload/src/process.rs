@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyverbs_device::{Config, Device};
 use anyverbs_sys::fork::{Generation, keep_reachable};
-use anyverbs_sys::{faults, spawn};
+use anyverbs_sys::{checkers, faults, spawn};
 
 use crate::boundary::Result;
 use crate::files::next;
@@ -106,6 +106,14 @@ exit_hooks!(_exit, _Exit);
 static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
+    unsafe extern "C" {
+        // The linker sets these at the library's first byte and after its last.
+        static __ehdr_start: u8;
+        static _end: u8;
+    }
+    checkers::detect();
+    // Hooks read our statics without hiding, to pass the calls of others on at once.
+    checkers::ignore_races((&raw const __ehdr_start).addr()..(&raw const _end).addr());
     spawn::watch_main_thread();
 }
 

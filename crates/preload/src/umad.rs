@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyverbs_control::management::Arrival;
 use anyverbs_device::{Config, Destination, MadFile, Path, Taken};
 use anyverbs_mad::{Class, Registration, Rmpp};
+use anyverbs_sys::checkers;
 use anyverbs_wire::{Gid, LidPath, Qpn};
 
 use crate::abi::*;
@@ -158,7 +159,10 @@ pub fn read(mut descriptor: Descriptor, buffer: &mut [u8]) -> isize {
             if fits { Ok(Some(length)) } else { Err(os(libc::ENOSPC)) }
         });
         match taken {
-            Ok(Some(length)) => return length as isize,
+            Ok(Some(length)) => {
+                checkers::acquire();
+                return length as isize;
+            }
             Ok(None) if descriptor.await_event() => {}
             _ => return -1,
         }

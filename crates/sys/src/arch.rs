@@ -151,6 +151,22 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, length: usize) -> bool {
     }
 }
 
+/// Changes an aligned word in one step and returns its old value, or `None` after a fault.
+///
+/// # Safety
+/// The program must allow the access where it does not fault.
+pub unsafe fn update(at: *mut u64, change: impl Fn(u64) -> u64) -> Option<u64> {
+    let mut old = 0;
+    loop {
+        let expected = old;
+        // SAFETY: the caller's promise.
+        unsafe { compare_swap(at, expected, change(expected), &mut old) }.then_some(())?;
+        if old == expected {
+            return Some(old);
+        }
+    }
+}
+
 /// If the thread faulted in a guarded routine, makes that routine fail and returns true.
 pub fn recover(context: &mut libc::ucontext_t) -> bool {
     let (start, exit) =
@@ -173,6 +189,37 @@ pub fn thread() -> usize {
     };
     address
 }
+
+/// Makes a client request of valgrind's. Without valgrind it does nothing, and returns 0.
+#[inline]
+pub fn client_request(request: usize, first: usize, second: usize) -> usize {
+    let (words, mut answer) = ([request, first, second, 0, 0, 0], 0);
+    // SAFETY: the rotations add up to two whole turns, and the exchange changes nothing.
+    unsafe {
+        std::arch::asm!(
+            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+            in("rax") &raw const words, inout("rdx") answer, options(nostack),
+        )
+    };
+    answer
+}
+
+/// The address of a C function, or 0 if the process started without it.
+macro_rules! weak_symbol {
+    ($name:literal) => {{
+        let address: usize;
+        // SAFETY: it reads this object's global offset table.
+        unsafe {
+            std::arch::asm!(
+                concat!(".weak ", $name),
+                concat!("mov {}, [rip + ", $name, "@GOTPCREL]"),
+                out(reg) address, options(nostack, pure, readonly, preserves_flags),
+            )
+        };
+        address
+    }};
+}
+pub(crate) use weak_symbol;
 
 /// Starts to fetch a cache line that will be read soon.
 #[inline(always)]

@@ -10,6 +10,7 @@ mod arch;
 pub mod area;
 pub mod board;
 pub mod channel;
+pub mod checkers;
 pub mod doorbell;
 pub mod events;
 pub mod faults;

@@ -7,10 +7,12 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::slice_from_raw_parts;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use crate::area::Area;
+use crate::checkers;
 use crate::fork::Generation;
 use crate::memory::Region;
 
@@ -99,6 +101,10 @@ impl Lender {
     /// Lends a region of this process, and returns the loan's number, unless there is no room.
     pub fn lend(&mut self, region: &Region) -> Option<u64> {
         self.sweep(if self.loans.len() == MAX_LOANS { MAX_LOANS } else { SWEEP });
+        // Memcheck will not see what the borrower stores.
+        if let Ok((at, length)) = region.raw() {
+            checkers::make_defined(slice_from_raw_parts(at, length));
+        }
         let region = region.kept()?;
         let number = self.free.pop().or(Some(self.loans.len()).filter(|&it| it < MAX_LOANS))?;
         let loan = Loan { words: self.words.clone(), number };

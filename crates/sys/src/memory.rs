@@ -9,8 +9,8 @@ use std::{io, ptr};
 use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
 
 use crate::address_space::{AddressSpace, Borrowed};
-use crate::arch;
 use crate::pin::Pin;
+use crate::{arch, checkers};
 
 /// Why a region could not be accessed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +63,10 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
     // SAFETY: slices are mapped, and these two cannot overlap.
     assert!(unsafe { arch::copy(to.as_mut_ptr(), from.as_ptr(), from.len()) });
+}
+
+fn mapped(done: bool) -> Result<(), Fault> {
+    done.then_some(()).ok_or(Fault::Unmapped)
 }
 
 impl Region {
@@ -163,10 +167,11 @@ impl Region {
     }
 
     /// Runs `access` and returns its result, if the bytes are at their address in this process.
-    /// They stay there meanwhile.
+    /// They stay there meanwhile. Under valgrind it returns false, as accesses need annotations.
     #[inline(always)]
     pub(crate) fn in_place(&self, access: impl FnOnce() -> bool) -> bool {
         match &self.backing {
+            _ if checkers::see_all_accesses() => false,
             Backing::Pinned(pin) => pin.in_place(access),
             Backing::Foreign(_) => false,
             Backing::Lent | Backing::Owned(_) => access(),
@@ -179,6 +184,7 @@ impl Region {
     pub fn locate(&self, offset: u64, length: usize) -> Option<usize> {
         let at = self.at(offset, length).ok()?.expose_provenance();
         match &self.backing {
+            _ if checkers::see_all_accesses() => None,
             Backing::Pinned(pin) if pin.is_moved() => None,
             Backing::Foreign(_) => None,
             _ => Some(at),
@@ -194,22 +200,28 @@ impl Region {
             #[inline(always)]
             || unsafe { arch::copy(into.as_mut_ptr(), from, into.len()) },
         );
-        if done { Ok(()) } else { self.read_elsewhere(from.addr(), into) }
+        if done { Ok(()) } else { self.read_elsewhere(from, into) }
     }
 
     #[inline(never)]
-    fn read_elsewhere(&self, at: usize, into: &mut [u8]) -> Result<(), Fault> {
-        match &self.backing {
-            Backing::Pinned(pin) => pin.read(at, into),
-            Backing::Foreign(it) => it.space.read(it.loan, at as u64, into),
-            Backing::Lent | Backing::Owned(_) => Err(Fault::Unmapped),
-        }
+    fn read_elsewhere(&self, at: *mut u8, into: &mut [u8]) -> Result<(), Fault> {
+        checkers::ignore_races(at.addr()..at.addr() + into.len());
+        let outcome = match &self.backing {
+            Backing::Pinned(pin) => pin.read(at.addr(), into),
+            Backing::Foreign(it) => it.space.read(it.loan, at.addr() as u64, into),
+            // SAFETY: as in `read`.
+            _ => mapped(unsafe { arch::copy(into.as_mut_ptr(), at, into.len()) }),
+        };
+        checkers::make_defined(into);
+        outcome
     }
 
     /// [`read`](Self::read), but it fails where the program has released or protected the pages.
     pub fn read_as_program(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
         match self.pin() {
-            Some(pin) => pin.read_unmoved(self.at(offset, into.len())?.addr(), into),
+            Some(pin) => pin
+                .read_unmoved(self.at(offset, into.len())?.addr(), into)
+                .inspect(|()| checkers::make_defined(into)),
             None => self.read(offset, into),
         }
     }
@@ -223,15 +235,17 @@ impl Region {
             #[inline(always)]
             || unsafe { arch::copy(to, from.as_ptr(), from.len()) },
         );
-        if done { Ok(()) } else { self.write_elsewhere(to.addr(), from) }
+        if done { Ok(()) } else { self.write_elsewhere(to, from) }
     }
 
     #[inline(never)]
-    fn write_elsewhere(&self, at: usize, from: &[u8]) -> Result<(), Fault> {
+    fn write_elsewhere(&self, at: *mut u8, from: &[u8]) -> Result<(), Fault> {
+        checkers::ignore_races(at.addr()..at.addr() + from.len());
         match &self.backing {
-            Backing::Pinned(pin) => pin.write(at, from),
-            Backing::Foreign(it) => it.space.write(it.loan, at as u64, from),
-            Backing::Lent | Backing::Owned(_) => Err(Fault::Unmapped),
+            Backing::Pinned(pin) => pin.write(at.addr(), from),
+            Backing::Foreign(it) => it.space.write(it.loan, at.addr() as u64, from),
+            // SAFETY: as in `write`.
+            _ => mapped(unsafe { arch::copy(at, from.as_ptr(), from.len()) }),
         }
     }
 
@@ -244,7 +258,7 @@ impl Region {
         let (at, mut old) = (self.word(offset)?, 0);
         // SAFETY: as in `write`.
         let done = self.in_place(|| unsafe { arch::fetch_add(at, add, &mut old) });
-        if done { Ok(old) } else { self.update_elsewhere(at.addr(), |old| old.wrapping_add(add)) }
+        if done { Ok(old) } else { self.update_elsewhere(at, |old| old.wrapping_add(add)) }
     }
 
     /// Replaces a word that equals `compare` in one step, and returns its old value.
@@ -253,14 +267,17 @@ impl Region {
         // SAFETY: as in `write`.
         let done = self.in_place(|| unsafe { arch::compare_swap(at, compare, swap, &mut old) });
         let change = |old| if old == compare { swap } else { old };
-        if done { Ok(old) } else { self.update_elsewhere(at.addr(), change) }
+        if done { Ok(old) } else { self.update_elsewhere(at, change) }
     }
 
-    fn update_elsewhere(&self, at: usize, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
+    fn update_elsewhere(&self, at: *mut u64, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
+        checkers::ignore_races(at.addr()..at.addr() + 8);
+        checkers::make_defined(ptr::slice_from_raw_parts(at.cast(), 8));
         match &self.backing {
-            Backing::Pinned(pin) => pin.update(at, change),
-            Backing::Foreign(it) => it.space.update(it.loan, at as u64, change),
-            Backing::Lent | Backing::Owned(_) => Err(Fault::Unmapped),
+            Backing::Pinned(pin) => pin.update(at.addr(), change),
+            Backing::Foreign(it) => it.space.update(it.loan, at.addr() as u64, change),
+            // SAFETY: as in `write`.
+            _ => unsafe { arch::update(at, change) }.ok_or(Fault::Unmapped),
         }
     }
 

@@ -50,25 +50,10 @@ fn transfers_under(hosts: &Hosts, tool: Cmd) -> Result<()> {
 }
 
 #[test]
-fn a_program_built_with_address_sanitizer_works() -> Result<()> {
+fn a_program_works_under_gdb() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
-    let program = hosts.stage.path().join("sanitized");
-    let cc = Cmd::line("cc -fsanitize=address -o").arg(&program).arg(source("transfer"));
-    cc.arg("-libverbs").run()?;
-    // The cases free nothing. The second way is that of a script that knows no anyverbs.
-    transfers_under(&hosts, Cmd::new(&program).env("ASAN_OPTIONS", "detect_leaks=0"))?;
-    transfers_under(&hosts, Cmd::line("env ASAN_OPTIONS=detect_leaks=0").arg(&program))
-}
-
-#[test]
-fn a_program_works_under_gdb_and_valgrind() -> Result<()> {
-    let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
-    let program = hosts.stage.compile(source("transfer"))?;
-    for tool in ["gdb -batch -return-child-result -ex run --args", "valgrind -q --error-exitcode=9"]
-    {
-        transfers_under(&hosts, Cmd::line(tool).arg(&program))?;
-    }
-    Ok(())
+    let gdb = Cmd::line("gdb -batch -return-child-result -ex run --args");
+    transfers_under(&hosts, gdb.arg(hosts.stage.compile(source("transfer"))?))
 }
 
 #[test]

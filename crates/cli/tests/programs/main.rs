@@ -34,6 +34,7 @@ macro_rules! cases {
 
 mod addresses;
 mod bystanders;
+mod checkers;
 mod command;
 mod connections;
 mod containers;

@@ -23,6 +23,7 @@ pub(crate) fn fail<T: From<i8>>(errno: std::ffi::c_int) -> T {
 /// Runs our own bookkeeping beside a call of the program's.
 pub(crate) fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
     let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
+    let _hidden = anyverbs_sys::checkers::Hidden::begin();
     let result = work();
     crate::boundary::set_errno(errno);
     result

@@ -75,8 +75,7 @@ macro_rules! mmap_hooks {
             }
             let replaces = flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) == MAP_FIXED;
             if let Some(bytes) = named(start, length).filter(|_| replaces)
-                && pin::is_pinned(bytes.clone())
-                && keeping_errno(|| can_map(length, rights, flags, fd, offset))
+                && keeping_errno(|| pin::is_pinned(bytes.clone()) && can_map(length, rights, flags, fd, offset))
             {
                 keep(bytes, Release::Unmap);
             }
@@ -139,8 +138,8 @@ unsafe extern "C" fn madvise(start: usize, length: usize, advice: c_int) -> c_in
     // SAFETY: that changes nothing.
     let is_known = || unsafe { libc::syscall(libc::SYS_madvise, start, 0usize, advice) } == 0;
     if let Some(release) = release
-        && let Some(bytes) = named(start, length).filter(|bytes| pin::is_pinned(bytes.clone()))
-        && keeping_errno(is_known)
+        && let Some(bytes) = named(start, length)
+        && keeping_errno(|| pin::is_pinned(bytes.clone()) && is_known())
     {
         keep(bytes, release);
     }

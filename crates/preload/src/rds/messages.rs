@@ -228,6 +228,7 @@ impl Socket {
                 Some(None) => return -1,
                 Some(Some((filled, length))) => {
                     *message = filled;
+                    anyverbs_sys::checkers::acquire();
                     return length as isize;
                 }
             }

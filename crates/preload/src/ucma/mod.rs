@@ -12,6 +12,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use anyverbs_device::CmChannel;
+use anyverbs_sys::checkers;
 
 use crate::boundary::attempt;
 use crate::files::{Descriptor, Kind};
@@ -39,7 +40,12 @@ pub unsafe fn write(mut descriptor: Descriptor, command: &[u8]) -> isize {
         }
         // SAFETY: the caller's promise.
         match attempt(|| unsafe { commands::execute(&*descriptor.file()?, command) }) {
-            Ok(true) => return command.len() as isize,
+            Ok(true) => {
+                if commands::waits(command) {
+                    checkers::acquire();
+                }
+                return command.len() as isize;
+            }
             // Another thread took the event.
             Ok(false) => {}
             Err(_) => return -1,

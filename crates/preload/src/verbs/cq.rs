@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use anyverbs_device::{CqId, CqSpec, Device, Entry, Error};
+use anyverbs_sys::checkers;
 use anyverbs_transport::Sender;
 use anyverbs_wire::Trailer;
 
@@ -139,6 +140,12 @@ pub unsafe extern "C" fn poll_cq(cq: &Cq, most: c_int, out: *mut ibv_wc) -> c_in
     // SAFETY: the caller passes room for `most` completions.
     let store =
         |position, entry: &Entry| unsafe { out.add(position).write(work_completion(entry)) };
-    attempt(|| cq.device.poll_cq(cq.id, most.max(0) as usize, store))
-        .map_or_else(|errno| -errno, |count| count as c_int)
+    match attempt(|| cq.device.poll_cq(cq.id, most.max(0) as usize, store)) {
+        Ok(0) => 0,
+        Ok(count) => {
+            checkers::acquire();
+            count as c_int
+        }
+        Err(errno) => -errno,
+    }
 }

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::time::SystemTime;
 
 use anyverbs_device::Device;
+use anyverbs_sys::checkers;
 
 use super::cq::{self, work_completion};
 use super::{Cq, MaybeContext};
@@ -98,7 +99,10 @@ extern "C" fn next_poll(cq: &Cq) -> c_int {
     });
     match polled {
         Ok(0) => libc::ENOENT,
-        Ok(_) => 0,
+        Ok(_) => {
+            checkers::acquire();
+            0
+        }
         Err(errno) => errno,
     }
 }

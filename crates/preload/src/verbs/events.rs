@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use anyverbs_device::{AsyncEvent, Error, EventKind, Notifier};
+use anyverbs_sys::checkers;
 use anyverbs_sys::events::EventQueue;
 use anyverbs_sys::fork::Generation;
 use zerocopy::IntoBytes;
@@ -76,7 +77,10 @@ impl EventFile {
 pub fn read_event(mut descriptor: Descriptor, buffer: &mut [u8]) -> isize {
     loop {
         match attempt(|| descriptor.file::<EventFile>()?.take(buffer)) {
-            Ok(Some(length)) => return length as isize,
+            Ok(Some(length)) => {
+                checkers::acquire();
+                return length as isize;
+            }
             Ok(None) if descriptor.await_event() => {}
             _ => return -1,
         }

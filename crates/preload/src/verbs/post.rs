@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 
 use anyverbs_device::{Error, Poster};
+use anyverbs_sys::checkers;
 use anyverbs_transport::{
     Bind, Data, Destination, Kind, Operation, PostError, Remote, Request, SendFlags, Sge, limits,
 };
@@ -107,6 +108,8 @@ unsafe fn post_gathered(
         part.copy_from_slice(unsafe { inline_bytes(sge) });
         length += part.len();
     }
+    // A message may have padding that was never written.
+    checkers::make_defined(&room[..length]);
     Ok(poster.post(&Request { data: Data::Inline(&room[..length]), ..request })?)
 }
 
@@ -167,7 +170,9 @@ unsafe fn post_as(
             && !matches!(operation, Operation::Read(_) | Operation::Atomic(..))
         {
             match sges {
-                [only] => request.data = Data::Inline(inline_bytes(only)),
+                [only] if !checkers::see_all_accesses() => {
+                    request.data = Data::Inline(inline_bytes(only))
+                }
                 _ => return post_gathered(qp, poster, request, sges),
             }
         }

@@ -227,6 +227,7 @@ unsafe extern "C" fn set_inline_data_list(qp: &Qp, count: usize, parts: *const i
             batch.bytes.extend_from_slice(unsafe { array(part.addr, part.length) });
         }
         let range = start..batch.bytes.len();
+        anyverbs_sys::checkers::make_defined(&batch.bytes[range.clone()]);
         batch.last().map(|last| last.data = Held::Inline(range))
     });
 }

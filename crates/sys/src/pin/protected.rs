@@ -31,7 +31,9 @@ pub(super) fn read(address: usize, into: &mut [u8]) -> bool {
 /// Runs `access` on a writable second mapping of the shared page that `address` is in.
 fn through_alias(address: usize, access: impl FnOnce(usize) -> bool) -> bool {
     let page = pages_of(address..address + 1);
-    let Some(alias) = duplicate(&page) else { return false };
+    // The kernel would log an attempt on a private page.
+    let shared = mappings::first(page.clone()).filter(|mapping| mapping.shared);
+    let Some(alias) = shared.and_then(|_| duplicate(&page)) else { return false };
     let rights = MprotectFlags::READ | MprotectFlags::WRITE;
     // SAFETY: the alias is this function's own.
     unsafe {
@@ -65,18 +67,17 @@ pub(super) fn write(mut address: usize, mut from: &[u8]) -> bool {
 }
 
 pub(super) fn update(address: usize, change: impl Fn(u64) -> u64) -> Option<u64> {
-    let mut bytes = [0; 8];
-    read(address, &mut bytes).then_some(())?;
-    let mut old = u64::from_ne_bytes(bytes);
-    let mut exchange = |at: usize| loop {
-        let expected = old;
+    let mut old = None;
+    let mut exchange = |at: usize| {
         // SAFETY: as in `write`, and the word is aligned.
-        match unsafe { arch::compare_swap(pointer(at), expected, change(expected), &mut old) } {
-            true if old != expected => {}
-            done => return done,
-        }
+        old = unsafe { arch::update(pointer(at), &change) };
+        old.is_some()
     };
-    let exchanged = exchange(address) || through_alias(address, &mut exchange);
+    if exchange(address) || through_alias(address, exchange) {
+        return old;
+    }
     // The program cannot store to a private page that is protected, so nothing comes between.
-    (exchanged || write_forced(address, &change(old).to_ne_bytes())).then_some(old)
+    let mut bytes = [0; 8];
+    let old = read(address, &mut bytes).then(|| u64::from_ne_bytes(bytes))?;
+    write_forced(address, &change(old).to_ne_bytes()).then_some(old)
 }

@@ -41,7 +41,9 @@ struct end { union ibv_gid gid; uint32_t qp, key; uint64_t address, lid; };
 
 static inline void open_device(void)
 {
-	context = MADE(ibv_open_device(MADE(ibv_get_device_list(NULL))[0]));
+	struct ibv_device **list = MADE(ibv_get_device_list(NULL));
+	context = MADE(ibv_open_device(list[0]));
+	ibv_free_device_list(list);
 	pd = MADE(ibv_alloc_pd(context));
 	cq = MADE(ibv_create_cq(context, 1024, NULL, NULL, 0));
 }
