@@ -306,8 +306,8 @@ impl Region {
 /// Whether the kernel can be asked to bring pages in.
 pub(crate) fn can_populate() -> bool {
     static ABLE: OnceLock<bool> = OnceLock::new();
-    // SAFETY: the range is empty.
     *ABLE.get_or_init(|| {
+        // SAFETY: the range is empty.
         unsafe { mm::madvise(ptr::null_mut(), 0, Advice::LinuxPopulateRead) }.is_ok()
     })
 }

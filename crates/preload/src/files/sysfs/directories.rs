@@ -255,8 +255,8 @@ pub(super) struct Glob {
 
 unsafe extern "C" fn glob_status<const FOLLOW: bool>(path: Text, out: *mut libc::stat) -> c_int {
     let flags = if FOLLOW { AtFlags::empty() } else { AtFlags::SYMLINK_NOFOLLOW };
-    // SAFETY: the contract is that of `stat`.
     answer(|| {
+        // SAFETY: the contract is that of `stat`.
         unsafe { status::of_path(CStr::from_ptr(path), flags).map(|it| out.write(it)) }.map(|()| 0)
     })
 }

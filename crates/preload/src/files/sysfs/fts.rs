@@ -91,8 +91,8 @@ impl Entry {
         (self.inode, self.device, self.links) = (st_ino, st_dev, st_nlink);
         // SAFETY: an entry's ancestors outlive it.
         let up = |entry: &*mut Entry| unsafe { entry.as_ref() }.map(|entry| entry.parent);
-        // SAFETY: the same.
         let is_same = |entry: &*mut Entry| {
+            // SAFETY: the same.
             unsafe { entry.as_ref() }.is_some_and(|it| (it.inode, it.device) == (st_ino, st_dev))
         };
         self.cycle = std::iter::successors(Some(self.parent), up).find(is_same).unwrap_or_default();
