@@ -66,7 +66,7 @@ fn reports(checker: Checker, bugs: &[(&str, &str)]) -> Result<()> {
     let program = checker.command(&hosts)?;
     for (case, text) in bugs {
         let output = hosts.server.on_device(program.clone().arg(case)).output()?;
-        assert!(!output.status.success() && output.contains(text), "{checker:?} {case}: {output}");
+        assert!(!output.succeeded() && output.contains(text), "{checker:?} {case}: {output}");
     }
     Ok(())
 }
