@@ -139,7 +139,7 @@ impl DeviceOptions {
         let config = self.config().map_err(Error::new)?;
         let core = Arc::new(anyverbs_device::Device::open(&config).map_err(Error::new)?);
         let events = Arc::new(EventQueue::new().map_err(Error::new)?);
-        let session = core.open_session(events.clone()).map_err(Error::new)?;
+        let session = core.open_session(0, events.clone()).map_err(Error::new)?;
         let (last_token, numbers) = Default::default();
         Ok(Device(Arc::new(Opened {
             core,

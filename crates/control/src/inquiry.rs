@@ -57,6 +57,8 @@ pub enum Order {
     Listen,
     /// Reply with a [`Description`].
     Describe,
+    /// Reply with its contexts and their objects.
+    Inventory,
     /// Bring its port up, or take it down.
     Port(bool),
     /// Put a QP into the error state.
@@ -76,6 +78,8 @@ pub enum Reply {
     NoSuchQp,
     /// The description that was asked for.
     Described(Box<Description>),
+    /// The contexts that were asked for.
+    Inventory(Vec<anyverbs_netlink::Context>),
 }
 
 /// A process's device at one moment.

@@ -13,6 +13,7 @@ mod device;
 mod engine;
 mod error;
 mod exit;
+mod inventory;
 mod links;
 mod mad_file;
 mod news;

@@ -78,8 +78,8 @@ impl Engine {
     }
 
     fn raise_all(&self, kind: EventKind) {
-        for (_, events) in self.resources.sessions.iter() {
-            events.push(AsyncEvent { kind, token: 0 });
+        for (_, session) in self.resources.sessions.iter() {
+            session.events.push(AsyncEvent { kind, token: 0 });
         }
     }
 }

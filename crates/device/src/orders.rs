@@ -17,6 +17,7 @@ impl Engine {
             // The thread panics once it has replied.
             Order::Listen | Order::Panic => {}
             Order::Describe => return Reply::Described(self.describe(port).into()),
+            Order::Inventory => return Reply::Inventory(self.inventory()),
             Order::Port(up) if up == self.is_port_down() => {
                 self.tap().down = !up;
                 self.on_port_event(if up { PortEvent::Active } else { PortEvent::Down });

@@ -42,8 +42,8 @@ impl Shared {
                 cq.notifier.iter().for_each(|notifier| notifier.push(cq.owner.token));
             }
         }
-        for (_, events) in engine.resources.sessions.iter().filter(|_| !had_failed) {
-            events.push(AsyncEvent { kind: EventKind::DeviceFatal, token: 0 });
+        for (_, session) in engine.resources.sessions.iter().filter(|_| !had_failed) {
+            session.events.push(AsyncEvent { kind: EventKind::DeviceFatal, token: 0 });
         }
         self.doorbell.ring();
     }

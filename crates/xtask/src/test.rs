@@ -15,6 +15,7 @@ const PACKAGES: &[&str] = &[
     "ibverbs-providers",
     "ibverbs-utils",
     "infiniband-diags",
+    "iproute2",
     "libjemalloc2",
     "man-db",
     "nftables",

@@ -46,6 +46,7 @@ mod kernel_peer;
 mod loading;
 mod loss;
 mod messenger;
+mod netlink;
 mod options;
 mod overload;
 mod owed_acks;

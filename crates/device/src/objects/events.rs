@@ -62,19 +62,25 @@ pub struct Owner {
     pub token: u64,
 }
 
-/// The open contexts, each with its queue of events.
-pub(crate) type Sessions = Table<SessionId, Arc<EventQueue<AsyncEvent>>>;
+/// An open context.
+pub(crate) struct Session {
+    /// The index of the listed device that it was opened on.
+    pub device: u8,
+    pub events: Arc<EventQueue<AsyncEvent>>,
+}
+
+pub(crate) type Sessions = Table<SessionId, Session>;
 
 impl Owner {
     pub(crate) fn raise(self, sessions: &Sessions, kind: EventKind) {
-        if let Some(events) = sessions.find(self.session) {
+        if let Some(Session { events, .. }) = sessions.find(self.session) {
             events.push(AsyncEvent { kind, token: self.token });
         }
     }
 
     /// Withdraws the events that the program has not taken, before the object goes.
     pub(crate) fn withdraw(self, sessions: &Sessions) {
-        if let Some(events) = sessions.find(self.session) {
+        if let Some(Session { events, .. }) = sessions.find(self.session) {
             events.remove(|event| event.token == self.token);
         }
     }

@@ -175,6 +175,13 @@ impl Keys {
         })
     }
 
+    /// Each region's position in the table, its domain and its length.
+    pub fn positions(&self) -> impl Iterator<Item = (u32, Domain, u64)> {
+        let entries = (0..).zip(&self.entries).filter_map(|(at, it)| Some((at, it.as_ref()?)));
+        let regions = entries.filter(|(_, it)| matches!(it.role, Role::Region { .. }));
+        regions.map(|(at, it)| (at, it.domain, it.memory.length()))
+    }
+
     /// Refuses a region that is past `limits`, if it is new or in the place of the one at `old`.
     pub fn check_limits(
         &mut self,

@@ -17,7 +17,7 @@ use crate::probe::{Probe, Witness};
 use crate::xrc::Xrc;
 pub(crate) use cq::{Arming, Cq};
 pub use cq::{Entry, Notifier};
-pub(crate) use events::Sessions;
+pub(crate) use events::{Session, Sessions};
 pub use events::{AsyncEvent, EventKind, Owner};
 pub(crate) use host::{QpHost, Ties};
 pub(crate) use keys::Keys;

@@ -120,6 +120,10 @@ impl<I: Id, T> Table<I, T> {
 pub(crate) struct Users(u32);
 
 impl Users {
+    pub fn get(&self) -> u32 {
+        self.0
+    }
+
     /// Counts one more, or one fewer.
     pub fn count(&mut self, more: bool) {
         self.0 = if more { self.0 + 1 } else { self.0.saturating_sub(1) };

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use anyverbs_sys::events::EventQueue;
 use anyverbs_transport::{Domain, limits};
 
-use crate::objects::{Protection, Users};
+use crate::objects::{Protection, Session, Users};
 use crate::probe::Object;
 use crate::{AsyncEvent, Device, Error, SessionId, Verb};
 
 impl Device {
-    /// Opens a context, whose asynchronous events go to `events`.
-    pub fn open_session(&self, events: Arc<EventQueue<AsyncEvent>>) -> Result<SessionId, Error> {
+    /// Opens a context on the listed device with this index. Its asynchronous events go to `events`.
+    pub fn open_session(&self, device: u8, events: Arc<EventQueue<AsyncEvent>>) -> Result<SessionId, Error> {
         let sessions = &mut self.enter_working(Verb::OpenDevice)?.resources.sessions;
-        sessions.check_room(u32::MAX, 0).map(|()| sessions.insert(events))
+        sessions.check_room(u32::MAX, 0).map(|()| sessions.insert(Session { device, events }))
     }
 
     /// Closes a context, and destroys what is left in it.

@@ -53,6 +53,13 @@ impl Xrc {
         self.last_call
     }
 
+    /// A context that has a handle to a QP of this process's own.
+    pub fn session_with_handle(&self, qp: Qpn, id: QpId) -> Option<SessionId> {
+        let mut holders = self.targets.get(&qp).filter(|it| it.id == id)?.holders.iter();
+        let (_, token) = holders.find(|(slot, _)| *slot == Slot::of(qp))?;
+        Some(self.handles.get(token)?.owner.session)
+    }
+
     /// A context's handles, each with its QP's id if the QP is this process's.
     pub fn handles_of(&self, session: SessionId) -> Vec<(XrcQp, Option<QpId>)> {
         let handles = self.handles.iter().filter(|(_, it)| it.owner.session == session);

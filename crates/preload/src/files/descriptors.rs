@@ -6,6 +6,7 @@ use libc::iovec;
 
 use super::{Descriptor, DeviceNode, Kind, descriptor_hooks, fail, missing, next};
 use crate::boundary::array;
+use crate::sockets::Socket;
 use crate::{rds, ucma, umad, verbs};
 
 impl Descriptor {
@@ -14,12 +15,12 @@ impl Descriptor {
     unsafe fn read(self, bytes: *mut u8, length: usize) -> isize {
         // SAFETY: the caller's promise. The slice is not made of a null pointer.
         let buffer = || unsafe { std::slice::from_raw_parts_mut(bytes, length) };
-        match self.kind {
-            Kind::Rds => rds::Socket(self).read(bytes, length),
-            Kind::CmChannel => fail(libc::EINVAL),
+        match (Socket::of(self), self.kind) {
+            (Some(socket), _) => socket.read(bytes, length),
+            (_, Kind::CmChannel) => fail(libc::EINVAL),
             _ if bytes.is_null() => fail(libc::EFAULT),
-            Kind::MadFile => umad::read(self, buffer()),
-            Kind::Events => verbs::read_event(self, buffer()),
+            (_, Kind::MadFile) => umad::read(self, buffer()),
+            _ => verbs::read_event(self, buffer()),
         }
     }
 
@@ -28,13 +29,13 @@ impl Descriptor {
     unsafe fn write(self, bytes: *const u8, length: usize) -> isize {
         // SAFETY: the caller's promise.
         unsafe {
-            match self.kind {
-                Kind::Rds => rds::Socket(self).write(),
+            match (Socket::of(self), self.kind) {
+                (Some(socket), _) => socket.write(bytes, length),
                 // Linux opens these for reading only.
-                Kind::Events => fail(libc::EBADF),
+                (_, Kind::Events) => fail(libc::EBADF),
                 _ if bytes.is_null() => fail(libc::EFAULT),
-                Kind::CmChannel => ucma::write(self, array(bytes, length)),
-                Kind::MadFile => umad::write(self, array(bytes, length)),
+                (_, Kind::CmChannel) => ucma::write(self, array(bytes, length)),
+                _ => umad::write(self, array(bytes, length)),
             }
         }
     }
@@ -42,8 +43,8 @@ impl Descriptor {
     /// # Safety
     /// That of `readv`.
     unsafe fn read_vectored(self, vectors: *const iovec, count: c_int) -> isize {
-        match self.kind {
-            Kind::Rds => rds::Socket(self).read_vectored(vectors, count),
+        match Socket::of(self) {
+            Some(socket) => socket.read_vectored(vectors, count),
             // SAFETY: the caller's promise.
             _ => unsafe { each_buffer(vectors, count, |bytes, length| self.read(bytes, length)) },
         }
@@ -52,8 +53,8 @@ impl Descriptor {
     /// # Safety
     /// That of `writev`.
     unsafe fn write_vectored(self, vectors: *const iovec, count: c_int) -> isize {
-        match self.kind {
-            Kind::Rds => rds::Socket(self).write(),
+        match Socket::of(self) {
+            Some(socket) => socket.write_vectored(vectors, count),
             // SAFETY: the caller's promise.
             _ => unsafe { each_buffer(vectors, count, |bytes, length| self.write(bytes, length)) },
         }
@@ -69,7 +70,7 @@ impl Descriptor {
             Kind::Rds => rds::Socket(self).ioctl(request, argument),
             // SAFETY: the caller's promise.
             Kind::MadFile => unsafe { umad::ioctl(self, request as u32, argument) },
-            Kind::CmChannel | Kind::Events => None,
+            Kind::CmChannel | Kind::Events | Kind::Netlink => None,
         }
     }
 
@@ -84,7 +85,7 @@ impl Descriptor {
             }
             // An anonymous inode has no type.
             Kind::Events => stat.st_mode = 0o600,
-            Kind::Rds => {}
+            Kind::Netlink | Kind::Rds => {}
         }
     }
 }

@@ -27,7 +27,7 @@ use crate::rds;
 static CANDIDATES: FdSet = FdSet::new();
 /// Every number is a candidate.
 static CHECKS_ALL: AtomicBool = AtomicBool::new(false);
-/// The files that this process has opened, by id. RDS sockets are the service's, and not here.
+/// The files that this process has opened, by id. Sockets work in any process, and are not here.
 static FILES: PerProcess<BTreeMap<u64, OpenFile>> = PerProcess::new();
 
 struct OpenFile {
@@ -46,11 +46,12 @@ pub enum Kind {
     MadFile = b'm',
     /// A completion channel, or a context's `async_fd`.
     Events = anyverbs_sys::events::LABEL,
+    Netlink = b'n',
     Rds = anyverbs_rds::internal::LABEL,
 }
 
 impl Kind {
-    const ALL: &[Self] = &[Self::CmChannel, Self::MadFile, Self::Events, Self::Rds];
+    const ALL: &[Self] = &[Self::CmChannel, Self::MadFile, Self::Events, Self::Netlink, Self::Rds];
 
     /// What to call it, and the errno with which it refuses a process that has not opened it.
     fn foreign(self) -> (&'static str, c_int) {
@@ -58,7 +59,7 @@ impl Kind {
             Self::CmChannel => ("rdma_cm event channel", libc::EACCES),
             Self::MadFile => ("umad file", libc::EACCES),
             Self::Events => ("completion channel or async_fd", libc::EIO),
-            Self::Rds => ("RDS socket", libc::EBADF),
+            Self::Netlink | Self::Rds => ("socket", libc::EBADF),
         }
     }
 }

@@ -10,7 +10,7 @@ mod table;
 
 pub(crate) use emulated::{Descriptor, Kind};
 pub(crate) use inherited::{on_received, on_sent};
-pub(crate) use sysfs::DeviceNode;
+pub(crate) use sysfs::{DeviceNode, roce_hardware_counters};
 
 pub(crate) use crate::loader::{missing, next};
 

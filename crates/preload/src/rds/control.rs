@@ -5,8 +5,7 @@ use anyverbs_rds::{Atomic, Cookie, Error, Result};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::refuse;
-use super::user::Pointer;
+use crate::sockets::{MOST_VECTORS, Pointer, refuse};
 
 pub const SOL_RDS: i32 = 276;
 
@@ -25,7 +24,6 @@ const USE_ONCE: u64 = 0x08;
 const NOTIFY_ME: u64 = 0x20;
 const SILENT: u64 = 0x40;
 
-pub const MOST_VECTORS: usize = 1024;
 
 /// `cmsghdr`.
 #[derive(FromBytes, IntoBytes, Immutable)]

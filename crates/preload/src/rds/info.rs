@@ -10,8 +10,8 @@ use anyverbs_wire::limits;
 use rustix::io::Errno;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::refuse;
 use crate::boundary::c_text;
+use crate::sockets::refuse;
 
 const CONNECTING: u8 = 2;
 const CONNECTED: u8 = 4;

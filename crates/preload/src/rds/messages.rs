@@ -1,4 +1,4 @@
-//! `sendmsg` and `recvmsg`, which all other ways to send and receive become.
+//! `sendmsg` and `recvmsg` on an RDS socket.
 
 use std::ffi::c_int;
 
@@ -11,61 +11,16 @@ use anyverbs_sys::memory::{Fault, Region};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::control::{self, Head, MOST_VECTORS, RDMA_DEST, SOL_RDS};
+use super::control::{self, Head, RDMA_DEST, SOL_RDS};
 use super::options::{TIMESTAMP_NEW, TIMESTAMP_OLD};
-use super::user::Pointer;
-use super::{Socket, guarded, refuse};
+use super::Socket;
 use crate::boundary::set_errno;
+use crate::sockets::{Message, refuse};
 
 const RDMA_STATUS: i32 = 4;
 const CONG_UPDATE: i32 = 5;
 const RXPATH_LATENCY: i32 = 11;
 const ZCOPY_COMPLETION: i32 = 13;
-
-/// `msghdr`.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Message {
-    pub name: Pointer,
-    pub name_length: u32,
-    pub _after_name: u32,
-    pub vectors: Pointer,
-    pub count: usize,
-    pub control: Pointer,
-    pub control_length: usize,
-    pub flags: i32,
-    pub _after_flags: u32,
-}
-
-impl Message {
-    /// One with this single `iovec`.
-    pub fn of(vector: &mut [u64; 2]) -> Self {
-        Self { vectors: Pointer::to(vector), count: 1, ..Self::default() }
-    }
-
-    fn buffers(&self) -> Result<impl Iterator<Item = Result<(Pointer, usize)>>> {
-        if self.count > MOST_VECTORS {
-            return refuse(Errno::MSGSIZE);
-        }
-        Ok((0..self.count).map(|index| match self.vectors.add(16 * index).read::<[u64; 2]>()? {
-            [_, length] if length > isize::MAX as u64 => refuse(Errno::INVAL),
-            [start, length] => Ok((Pointer(start), length as usize)),
-        }))
-    }
-
-    /// Has `copy` move up to `most` bytes, buffer by buffer, and returns how many that was.
-    fn copy(
-        &self,
-        most: usize,
-        copy: impl Fn(usize, &Region) -> std::result::Result<(), Fault>,
-    ) -> Result<usize> {
-        self.buffers()?.try_fold(0, |done, buffer| {
-            let (start, length) = buffer?;
-            let length = length.min(most - done);
-            copy(done, &start.region(length)?).map_or(Err(Error::FAULT), |()| Ok(done + length))
-        })
-    }
-}
 
 /// A receive's buffers, as they are filled.
 struct Receiver<'a> {
@@ -169,7 +124,7 @@ impl Sink for Receiver<'_> {
 }
 
 impl Socket {
-    pub(super) fn send(self, message: &Message, flags: c_int) -> isize {
+    pub fn send(self, message: &Message, flags: c_int) -> isize {
         let sent = self.call(|handle| {
             if flags & !(libc::MSG_DONTWAIT | libc::MSG_ZEROCOPY) != 0 {
                 return refuse(Errno::OPNOTSUPP);
@@ -200,13 +155,8 @@ impl Socket {
         sent.unwrap_or(-1)
     }
 
-    /// `sendmsg`.
-    pub(super) fn send_at(self, message: Pointer, flags: c_int) -> isize {
-        guarded(|| message.read()).map_or(-1, |message| self.send(&message, flags))
-    }
-
     /// Receives into a message's buffers, and updates its lengths and flags.
-    pub(super) fn receive(self, message: &mut Message, flags: c_int) -> isize {
+    pub fn receive(self, message: &mut Message, flags: c_int) -> isize {
         let manner = Manner {
             peek: flags & libc::MSG_PEEK != 0,
             hurried: flags & (libc::MSG_DONTWAIT | libc::MSG_ERRQUEUE) != 0,
@@ -250,82 +200,5 @@ impl Socket {
             return false;
         }
         peeked >= 0
-    }
-
-    /// `recvmsg`.
-    pub(super) fn receive_at(self, at: Pointer, flags: c_int) -> isize {
-        // Writing it back first finds a header that cannot be written while no datagram is taken yet.
-        let Some(mut message) =
-            guarded(|| at.read::<Message>().and_then(|it| at.write(&it).map(|()| it)))
-        else {
-            return -1;
-        };
-        let length = self.receive(&mut message, flags);
-        if length < 0 { -1 } else { guarded(|| at.write(&message)).map_or(-1, |()| length) }
-    }
-
-    /// `recvfrom`.
-    pub(super) fn receive_from(
-        self,
-        mut vector: [u64; 2],
-        flags: c_int,
-        name: Pointer,
-        length: Pointer,
-    ) -> isize {
-        let mut message = Message { name, ..Message::of(&mut vector) };
-        if name.is_null() {
-            return self.receive(&mut message, flags);
-        }
-        let Some(room) =
-            guarded(|| length.read_length().and_then(|it| length.write(&(it as u32)).map(|()| it)))
-        else {
-            return -1;
-        };
-        message.name_length = room as u32;
-        let received = self.receive(&mut message, flags);
-        if received < 0 {
-            -1
-        } else {
-            guarded(|| length.write(&message.name_length)).map_or(-1, |()| received)
-        }
-    }
-
-    /// `read`.
-    pub fn read(self, buffer: *mut u8, length: usize) -> isize {
-        let (vector, null) = ([Pointer::to(buffer).0, length as u64], Pointer::default());
-        if length == 0 { 0 } else { self.receive_from(vector, 0, null, null) }
-    }
-
-    /// `readv`.
-    pub fn read_vectored(self, vectors: *const libc::iovec, count: c_int) -> isize {
-        let (vectors, count) = (Pointer::to(vectors.cast_mut()), count as usize);
-        self.receive(&mut Message { vectors, count, ..Message::default() }, 0)
-    }
-
-    /// `write`, which Linux refuses because it would end a record.
-    pub fn write(self) -> isize {
-        self.send(&Message::default(), libc::MSG_EOR)
-    }
-
-    /// `sendmmsg` or `recvmmsg`. `one` is told whether its message is the first, and says by `None`
-    /// that there is no time for it.
-    pub(super) fn several(
-        self,
-        messages: Pointer,
-        count: u32,
-        one: impl Fn(Pointer, bool) -> Option<isize>,
-    ) -> c_int {
-        let count = count.min(MOST_VECTORS as u32) as c_int;
-        for done in 0..count {
-            let at = messages.add(done as usize * size_of::<libc::mmsghdr>());
-            let length = one(at, done == 0).and_then(|length| u32::try_from(length).ok());
-            if length
-                .and_then(|length| guarded(|| at.add(size_of::<Message>()).write(&length)))
-                .is_none()
-            {
-                return if done == 0 { -1 } else { done };
-            }
-        }
-        count
     }
 }

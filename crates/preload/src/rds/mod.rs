@@ -5,25 +5,24 @@
 //! comes by a descriptor can use it.
 
 mod control;
-mod hooks;
 mod info;
 mod messages;
 mod options;
-mod user;
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
 use std::sync::Arc;
 
 use anyverbs_device::Config;
-use anyverbs_rds::internal::{Handle, Line};
-use anyverbs_rds::{Error, Result};
+use anyverbs_rds::internal::{Handle, Line, Switch};
+use anyverbs_rds::Result;
 use rustix::io::{Errno, FdFlags};
 
-use crate::boundary::{attempt, os};
-use crate::files::{Descriptor, Kind};
+use crate::files::{self, Descriptor};
 use crate::process::PerProcess;
+use crate::sockets::{Pointer, guarded, refuse};
 
 static SOCKETS: PerProcess<Sockets> = PerProcess::new();
 
@@ -58,23 +57,7 @@ impl Sockets {
     }
 }
 
-/// Runs a call. A failure's errno is set.
-fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Option<T> {
-    let errno = |error: Error| {
-        if error.concerns_the_user() {
-            anyverbs_device::voice::say(&error);
-        }
-        os(error.errno())
-    };
-    attempt(|| call().map_err(errno)).ok()
-}
-
-/// A refusal that is no more than its errno.
-fn refuse<T>(errno: Errno) -> Result<T> {
-    Err(Error::new(errno, ""))
-}
-
-fn open(kind: c_int, protocol: c_int) -> c_int {
+pub fn open(kind: c_int, protocol: c_int) -> c_int {
     let opened = guarded(|| {
         if kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) != libc::SOCK_SEQPACKET
             || protocol != 0
@@ -111,16 +94,11 @@ pub fn on_range_closed() {
     });
 }
 
-/// A descriptor of the kind [`Kind::Rds`].
+/// A descriptor of the kind [`Kind::Rds`](files::Kind::Rds).
 #[derive(Clone, Copy)]
 pub struct Socket(pub Descriptor);
 
 impl Socket {
-    #[inline]
-    fn of(fd: c_int) -> Option<Self> {
-        Descriptor::of(fd).filter(|it| it.kind == Kind::Rds).map(Self)
-    }
-
     fn fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -135,5 +113,42 @@ impl Socket {
     /// For calls that return 0 or -1.
     fn status(self, call: impl FnOnce(&Handle) -> Result<()>) -> c_int {
         self.call(call).map_or(-1, |()| 0)
+    }
+
+    pub fn bind(self, name: Pointer, length: u32) -> c_int {
+        self.status(|handle| handle.bind(name.read_address(length, Errno::INVAL)?))
+    }
+
+    pub fn connect(self, name: Pointer, length: u32) -> c_int {
+        self.status(|handle| handle.connect(name.read_address(length, Errno::AFNOSUPPORT)?))
+    }
+
+    /// `getsockname` or `getpeername`.
+    pub fn name(self, peer: bool, name: Pointer, length: Pointer) -> c_int {
+        self.status(|handle| {
+            let unspecified = |like: SocketAddr| {
+                SocketAddr::new(
+                    if like.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) },
+                    0,
+                )
+            };
+            let address = match handle.addresses()? {
+                [_, None] if peer => return refuse(Errno::NOTCONN),
+                [_, connected] if peer => connected,
+                [bound, connected] => bound.or(connected.map(unspecified)),
+            };
+            length.write(&name.write_address(length.read_length()?, address)?)
+        })
+    }
+
+    /// An edge for every datagram costs a system call for each, so it is given only once an epoll
+    /// instance is to watch for edges. A bad `event` is left for `epoll_ctl` to refuse.
+    pub fn on_watched(self, event: Pointer) {
+        files::keeping_errno(|| {
+            self.call(|handle| match event.read::<c_int>()? & libc::EPOLLET {
+                0 => Ok(()),
+                _ => handle.set_switch(Switch::EdgeTriggered, true),
+            })
+        });
     }
 }

@@ -8,8 +8,8 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::control::{MapArgs, SOL_RDS};
-use super::user::Pointer;
-use super::{Socket, info, refuse};
+use super::{Socket, info};
+use crate::sockets::{Pointer, refuse};
 
 const CANCEL_SENT_TO: c_int = 1;
 const GET_MR: c_int = 2;
@@ -33,7 +33,7 @@ const FILTERS: [c_int; 2] = [libc::SO_ATTACH_FILTER, libc::SO_ATTACH_BPF];
 
 /// Whether the Unix socket behind the descriptor has an option as an RDS socket would: either it is
 /// a timeout, or Linux's RDS does no more than store it.
-pub fn is_generic(level: c_int, name: c_int) -> bool {
+fn is_generic(level: c_int, name: c_int) -> bool {
     let own = [libc::SO_DOMAIN, libc::SO_ZEROCOPY, libc::SO_PEEK_OFF];
     level == libc::SOL_SOCKET
         && limit(name).is_none()
@@ -164,13 +164,15 @@ impl Socket {
         }
     }
 
-    pub(super) fn set_option(
-        self,
-        level: c_int,
-        name: c_int,
-        value: Pointer,
-        length: u32,
-    ) -> c_int {
+    pub fn set_option(self, level: c_int, name: c_int, value: Pointer, length: u32) -> Option<c_int> {
+        (!is_generic(level, name)).then(|| self.set(level, name, value, length))
+    }
+
+    pub fn get_option(self, level: c_int, name: c_int, value: Pointer, length: Pointer) -> Option<c_int> {
+        (!is_generic(level, name)).then(|| self.get(level, name, value, length))
+    }
+
+    fn set(self, level: c_int, name: c_int, value: Pointer, length: u32) -> c_int {
         self.status(|handle| {
             let length = c_int::try_from(length).or_else(|_| refuse(Errno::INVAL))? as usize;
             match level {
@@ -181,7 +183,7 @@ impl Socket {
         })
     }
 
-    pub(super) fn get_option(
+    fn get(
         self,
         level: c_int,
         name: c_int,

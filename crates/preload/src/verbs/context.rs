@@ -53,10 +53,14 @@ fn devices() -> Result<&'static [AtomicPtr<Padded>]> {
     Ok(DEVICES.get_or_init(|| config.device_names().enumerate().map(make).collect()))
 }
 
-/// The GUID of a listed device.
-fn guid(device: *const ibv_device, port: &Port) -> Result<u64> {
+/// A device's position in the list, which is also its index in RDMA netlink.
+fn index(device: *const ibv_device) -> Result<u8> {
     let index = devices()?.iter().position(|listed| listed.load(Relaxed).addr() == device.addr());
-    Ok(port.guid_of(index.ok_or(Error::Unknown("device"))? as u8))
+    Ok(index.ok_or(Error::Unknown("device"))? as u8)
+}
+
+fn guid(device: *const ibv_device, port: &Port) -> Result<u64> {
+    Ok(port.guid_of(index(device)?))
 }
 
 /// A context's part in the device of one process.
@@ -116,7 +120,7 @@ impl MaybeContext {
         }
         let (device, events) = (process::device()?, Arc::new(EventQueue::new()?));
         let async_fd = Arc::new(AsyncFd::open(&events, context.public(|c| c.context.async_fd))?);
-        let id = device.open_session(events)?;
+        let id = device.open_session(index(context.public(|c| c.context.device))?, events)?;
         context.publish(|c| c.context.async_fd = async_fd.number());
         Ok(known.insert(Session { device, id, async_fd }).clone())
     }
@@ -141,10 +145,9 @@ extern "C" fn ibv_get_device_name(device: &ibv_device) -> *const c_char {
     device.name.as_ptr().cast()
 }
 
-/// There is no kernel device, and this keeps callers from asking netlink about one.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_device_index(_: *const ibv_device) -> c_int {
-    -1
+extern "C" fn ibv_get_device_index(device: *const ibv_device) -> c_int {
+    attempt(|| index(device)).map_or(-1, c_int::from)
 }
 
 #[unsafe(no_mangle)]
@@ -303,7 +306,7 @@ extern "C" fn ibv_close_device(context: MaybeContext) -> c_int {
     minus_one(|| context.handle().destroy(close))
 }
 
-/// Nothing is pinned, so a fork needs no preparation.
+/// After a fork, registered pages stay with the parent, so it needs no preparation.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_fork_init() -> c_int {
     0

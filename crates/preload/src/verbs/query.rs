@@ -19,7 +19,7 @@ pub const PART: u32 = subnet::DEVICE as u32;
 const INFINIBAND: u32 = 0;
 pub const ROCE_V2: u32 = 2;
 
-const CAPABILITIES: u32 = {
+pub const CAPABILITIES: u32 = {
     let (bad_pkey_counter, bad_qkey_counter, current_state, image_guid) =
         (1 << 1, 1 << 2, 1 << 7, 1 << 11);
     let (rnr_nak, srq_resize, windows, xrc, invalidation, windows_2b) =

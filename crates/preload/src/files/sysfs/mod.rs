@@ -111,6 +111,7 @@ mod tree;
 
 pub(crate) use attributes::DeviceNode;
 pub(crate) use handle::correct_status;
+pub(crate) use ports::roce_hardware_counters;
 
 /// The error is an errno.
 type Outcome<T> = Result<T, std::ffi::c_int>;

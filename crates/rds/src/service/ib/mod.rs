@@ -48,7 +48,7 @@ impl Adapter {
     pub fn open(config: &Config) -> Result<Self, Error> {
         let device = Arc::new(Device::open(config)?);
         // What these events say, failed completions say too.
-        let session = device.open_session(Arc::new(EventQueue::new()?))?;
+        let session = device.open_session(0, Arc::new(EventQueue::new()?))?;
         let (channel, ready) = CmChannel::open(device.clone())?;
         let (domain, notifier) = (device.create_domain(session)?, Arc::new(Notifier::new()?));
         Ok(Self { channel, ready, notifier, device, session, domain })

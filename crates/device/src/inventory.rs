@@ -1,0 +1,63 @@
+//! A process's contexts and their objects, as RDMA netlink reports them.
+
+use std::collections::BTreeMap;
+
+use anyverbs_netlink::{Context, Cq, Mr, Pd, Qp, Srq};
+
+use crate::engine::Engine;
+
+impl Engine {
+    pub fn inventory(&self) -> Vec<Context> {
+        // Like a QP's number, each has the process in its top byte, and so is the fabric's only one.
+        let number = |id: u32| u32::from(self.counters.slot.0) << 24 | id;
+        let resources = &self.resources;
+        let mut contexts = BTreeMap::new();
+        for (id, session) in resources.sessions.iter() {
+            let device = session.device.into();
+            contexts.insert(id.0, Context { number: number(id.0), device, ..Context::default() });
+        }
+        for (id, pd) in resources.domains.iter().filter(|it| resources.xrc.id_of(it.0).is_none()) {
+            if let Some(context) = contexts.get_mut(&pd.session.0) {
+                context.pds.push(Pd { number: number(id.0), users: pd.users.get() });
+            }
+        }
+        for (id, cq) in resources.cqs.iter() {
+            if let Some(context) = contexts.get_mut(&cq.owner.session.0) {
+                let (entries, users) = (cq.capacity, cq.users.get());
+                context.cqs.push(Cq { number: number(id.0), entries, users });
+            }
+        }
+        for (id, srq) in resources.srqs.iter() {
+            if let Some(context) = contexts.get_mut(&srq.owner.session.0) {
+                let (pd, cq) = (number(srq.queue.domain().0), srq.xrc.map(|it| number(it.1.0)));
+                context.srqs.push(Srq { number: number(id.0), pd, cq });
+            }
+        }
+        for (position, domain, length) in resources.keys.positions() {
+            let session = resources.domains.find(domain).map(|pd| pd.session.0);
+            if let Some(context) = session.and_then(|it| contexts.get_mut(&it)) {
+                context.mrs.push(Mr { number: number(position), length, pd: number(domain.0) });
+            }
+        }
+        for (id, queued) in self.qps.table.iter() {
+            let (qp, ties, attributes) = (&queued.qp, &queued.ties, queued.qp.query());
+            // An XRC receive QP is shown with its maker, for as long as that has a handle to it.
+            let session = match ties.xrcd {
+                Some(_) => resources.xrc.session_with_handle(ties.number, id),
+                None => Some(ties.owner.session),
+            };
+            if let Some(context) = session.and_then(|it| contexts.get_mut(&it.0)) {
+                context.qps.push(Qp {
+                    number: qp.number().get(),
+                    qp_type: qp.kind() as u8,
+                    state: qp.state() as u8,
+                    dest: attributes.dest.get(),
+                    sq_psn: attributes.send_psn.get(),
+                    rq_psn: attributes.receive_psn.get(),
+                    pd: ties.xrcd.is_none().then(|| number(ties.domain.0)),
+                });
+            }
+        }
+        contexts.into_values().collect()
+    }
+}
