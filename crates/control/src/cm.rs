@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::NetAddress;
 
 /// Names a queue of events.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ChannelId(pub u32);
 
 /// A call.

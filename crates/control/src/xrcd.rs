@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// Names an XRC domain in every process. It is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct XrcdId(pub u64);
 
 /// What makes two openings of a domain the same: as in Linux, the RDMA device and the file's inode.

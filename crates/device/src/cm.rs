@@ -1,6 +1,6 @@
 //! This process's side of the connection manager: its calls to the daemon.
 
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -22,9 +22,9 @@ pub(crate) struct Line {
     /// A call broke off, so replies no longer match calls.
     broken: bool,
     /// Each id with its channel, as the daemon last showed it.
-    views: HashMap<Id, (ChannelId, View)>,
+    views: BTreeMap<Id, (ChannelId, View)>,
     /// Withdrawn events that threads had already come for, until those get the line.
-    claimed: HashMap<ChannelId, (Event, View)>,
+    claimed: BTreeMap<ChannelId, (Event, View)>,
 }
 
 impl Line {

@@ -161,11 +161,12 @@ impl Error {
             | Self::Exhausted(..)
             | Self::Memlock(..)
             | Self::Post(PostError::Full | PostError::Clogged(_)) => Errno::NOMEM,
-            Self::Injected(.., errno) | Self::NoRoute(_, errno) => return *errno,
+            Self::Injected(.., errno) | Self::NoRoute(_, errno) | Self::Xrc(errno, _) => {
+                return *errno;
+            }
             Self::PortDown => Errno::NETDOWN,
             Self::Refused(_) => Errno::ADDRINUSE,
-            Self::Fatal | Self::Inherited => Errno::IO,
-            Self::XrcOwnerGone(_) => Errno::IO,
+            Self::Fatal | Self::Inherited | Self::XrcOwnerGone(_) => Errno::IO,
             Self::Reentered => Errno::DEADLK,
             Self::Busy(_) => Errno::BUSY,
             Self::Unsupported(_) => Errno::OPNOTSUPP,

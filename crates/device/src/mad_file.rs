@@ -1,6 +1,6 @@
 //! A file of management agents on one port. The agents themselves live in the daemon.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -62,7 +62,7 @@ pub struct MadFile {
     /// The requests whose end has not been read. Only a repeat of one can be refused for its
     /// transaction, so all others go without waiting for the daemon's word. A response is often read
     /// before its sender has let go of the line, so they have their own lock.
-    open: Mutex<HashSet<Asked>>,
+    open: Mutex<BTreeSet<Asked>>,
     /// The start of a message whose rest is still in the stream, and keeps that readable.
     begun: Mutex<Option<(Arrival, [u8; Mad::LEN])>>,
     port: u8,

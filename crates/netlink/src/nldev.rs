@@ -83,7 +83,9 @@ fn char_device(given: &Attributes<'_>, core: &impl Core) -> Result<Body, Refusal
             let handle = Handle::named(given, core)?;
             (Some(handle.index), handle.named_port(given)?.map(|(number, _)| number))
         }
-        None if given.get(PORT_INDEX).is_some() => return Err(Refusal::Missing("a device's index")),
+        None if given.get(PORT_INDEX).is_some() => {
+            return Err(Refusal::Missing("a device's index"));
+        }
         None => (None, None),
     };
     if matches!(client, "umad" | "issm") && device.is_some() && port.is_none() {

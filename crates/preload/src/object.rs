@@ -1,7 +1,7 @@
 //! Objects that C holds: its public structure, and behind that our own.
 
 use std::cell::UnsafeCell;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -14,6 +14,8 @@ use crate::boundary::Result;
 pub struct Object<C, T> {
     c: UnsafeCell<C>,
     own: T,
+    /// Where in `c` the program's pointer leads.
+    offset: usize,
 }
 
 // SAFETY: the public part is shared as libibverbs shares it: written when the object is made or
@@ -34,14 +36,28 @@ impl<C, T> Deref for Object<C, T> {
 impl<C, T> Object<C, T> {
     /// Makes an object. `make` is given its address, as the token for its events.
     pub fn create(make: impl FnOnce(u64) -> Result<(C, T)>) -> Result<Handle<Self>> {
+        Self::create_at(0, make)
+    }
+
+    /// The same, where the program is to get a pointer to the member at `offset`.
+    pub fn create_at(
+        offset: usize,
+        make: impl FnOnce(u64) -> Result<(C, T)>,
+    ) -> Result<Handle<Self>> {
         let room = Arc::into_raw(Arc::<Self>::new_uninit());
         // SAFETY: the allocation is ours alone. It is either filled, or freed as uninitialised.
         unsafe {
             let (c, own) =
                 make(room.expose_provenance() as u64).inspect_err(|_| drop(Arc::from_raw(room)))?;
-            room.cast::<Self>().cast_mut().write(Self { c: UnsafeCell::new(c), own });
+            room.cast::<Self>().cast_mut().write(Self { c: UnsafeCell::new(c), own, offset });
+            checkers::on_handed_out((*room.cast::<Self>()).handed_out());
         }
         Ok(Handle(room.cast()))
+    }
+
+    fn handed_out(&self) -> Range<usize> {
+        let start = std::ptr::from_ref(self).expose_provenance();
+        start + self.offset..start + size_of::<Self>()
     }
 
     /// Reads the public part.
@@ -109,14 +125,17 @@ impl<O> Handle<O> {
             Arc::from_raw(self.0)
         })
     }
+}
 
+impl<C, T> Handle<Object<C, T>> {
     /// Takes the object back from C, if `release` agrees. What a child inherited it may just drop.
-    pub fn destroy(self, release: impl FnOnce(&O) -> Result<()>) -> Result<()> {
+    pub fn destroy(self, release: impl FnOnce(&Object<C, T>) -> Result<()>) -> Result<()> {
         match release(self.get()?) {
-            // SAFETY: the pointer is from `Arc::into_raw`, and C gives up its count.
-            Ok(()) | Err(Error::Inherited) => unsafe { Arc::decrement_strong_count(self.0) },
+            Ok(()) | Err(Error::Inherited) => checkers::on_taken_back(self.get()?.handed_out()),
             Err(error) => return Err(error),
         }
+        // SAFETY: the pointer is from `Arc::into_raw`, and C gives up its count.
+        unsafe { Arc::decrement_strong_count(self.0) };
         Ok(())
     }
 }

@@ -4,6 +4,8 @@
 //!   [hidden](Hidden) from the race detectors.
 //! - What a thread did before a call to the device happens before a later completion or event.
 //! - DMA races with nothing, and what it moves counts as initialised.
+//! - Memcheck takes a block for "possibly lost" if no pointer leads to its first byte. That is so for
+//!   a `HashMap`'s, so what lives in a program for long is kept in B-trees.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::marker::PhantomData;
@@ -23,7 +25,10 @@ static CHECKER: AtomicU8 = AtomicU8::new(NONE);
 
 // Client requests, from valgrind.h, memcheck.h, helgrind.h and drd.h.
 const RUNNING_ON_VALGRIND: usize = 0x1001;
+const MALLOCLIKE_BLOCK: usize = 0x1301;
+const FREELIKE_BLOCK: usize = 0x1302;
 const CHANGE_ERR_DISABLEMENT: usize = 0x1801;
+const MAKE_MEM_DEFINED: usize = 0x4D43_0002;
 const MAKE_MEM_DEFINED_IF_ADDRESSABLE: usize = 0x4D43_000B;
 const HAPPENS_BEFORE: usize = 0x4847_0121;
 const HAPPENS_AFTER: usize = 0x4847_0122;
@@ -151,6 +156,36 @@ pub fn ignore_races(bytes: Range<usize>) {
         HELGRIND => _ = client_request(HG_ARANGE_MAKE_UNTRACKED, bytes.start, bytes.len()),
         DRD => _ = client_request(DRD_START_SUPPRESSION, bytes.start, bytes.len()),
         _ => {}
+    }
+}
+
+/// The same for ThreadSanitizer too, which never forgets them.
+pub fn allow_races(bytes: Range<usize>) {
+    type Annotation = unsafe extern "C" fn(*const c_char, c_int, usize, usize, *const c_char);
+    ignore_races(bytes.clone());
+    let (function, name) = (arch::weak_symbol!("AnnotateBenignRaceSized"), c"anyverbs".as_ptr());
+    // SAFETY: the function has this type, and only notes the range.
+    unsafe {
+        if let Some(annotate) = std::mem::transmute::<usize, Option<Annotation>>(function) {
+            annotate(name, 0, bytes.start, bytes.len(), name);
+        }
+    }
+}
+
+/// The program is given a pointer to these bytes, which end a heap block. Memcheck is to look for
+/// leaks as if they were the whole block.
+pub fn on_handed_out(bytes: Range<usize>) {
+    if CHECKER.load(Relaxed) == MEMCHECK {
+        client_request(MALLOCLIKE_BLOCK, bytes.start, bytes.len());
+        client_request(MAKE_MEM_DEFINED, bytes.start, bytes.len());
+    }
+}
+
+/// The program has given back what [`on_handed_out`] was told of. We may go on using it.
+pub fn on_taken_back(bytes: Range<usize>) {
+    if CHECKER.load(Relaxed) == MEMCHECK {
+        client_request(FREELIKE_BLOCK, bytes.start, 0);
+        client_request(MAKE_MEM_DEFINED, bytes.start, bytes.len());
     }
 }
 

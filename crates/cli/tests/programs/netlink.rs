@@ -30,7 +30,8 @@ fn rdma_shows_each_device_and_its_link() -> Result<()> {
     let (host, interface) = (&hosts.server, hosts.server.interface().unwrap());
     let two = |cmd| host.on_device(cmd).options("--device-name mlx5_0 --devices 2");
     let links = two(Cmd::line("rdma link")).run()?.stdout;
-    let link = |name| format!("link {name}/1 state ACTIVE physical_state LINK_UP netdev {interface}");
+    let link =
+        |name| format!("link {name}/1 state ACTIVE physical_state LINK_UP netdev {interface}");
     let lines: Vec<_> = links.lines().map(str::trim_end).collect();
     assert_eq!(lines, ["mlx5_0", "mlx5_1"].map(link));
 
@@ -87,7 +88,8 @@ fn a_container_on_a_kernel_with_rdma_modules_sees_only_our_device() -> Result<()
     let output = lab.in_guest(container).run()?;
     assert!(output.contains("ping data: rdma-ping-0"), "{output}");
 
-    let (ours, linuxs) = (serde_json::from_str(&output.stdout)?, parsed(lab.in_guest(rdma("link")))?);
+    let (ours, linuxs) =
+        (serde_json::from_str(&output.stdout)?, parsed(lab.in_guest(rdma("link")))?);
     let fields = |links: &Value| Vec::from_iter(links[0].as_object().unwrap().keys().cloned());
     assert_eq!(fields(&ours), fields(&linuxs));
     assert!(ours[0]["ifname"] == "anyverbs0" && ours[1].is_null(), "{ours}");

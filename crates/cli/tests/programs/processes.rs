@@ -66,7 +66,9 @@ fn a_child_is_told_why_other_objects_fail() -> Result<()> {
 /// A program in a pid namespace of its own uses both servers, and then one outside does.
 fn sandboxed_and_outside(hosts: &Hosts) -> Result<(Process, Process)> {
     let program = case(&hosts.stage, "members", "waits_for_both_servers_to_end")?;
-    let sandboxed = started(hosts.server.on_device(program.clone().within(pid_namespace())))?;
+    // A process 1 that changed its user would lose the signal that ends it with the wrapper.
+    let sandbox = pid_namespace().args(["sh", "-c", "\"$@\"; exit", "sh"]);
+    let sandboxed = started(hosts.server.on_device(program.clone().within(sandbox)))?;
     Ok((sandboxed, started(hosts.server.on_device(program))?))
 }
 

@@ -62,7 +62,8 @@ fn no_server_of_a_fabric_answers_another_user() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
     let _running = started(hosts.server.on_device(listener(&hosts)?))?;
     let sockets = hosts.server.plain(Cmd::line("ss -Hlx")).run()?.stdout;
-    let names: Vec<_> = sockets.split_whitespace().filter_map(|it| it.strip_prefix('@')).collect();
+    let words = sockets.lines().filter(|it| it.contains("LISTEN")).flat_map(str::split_whitespace);
+    let names: Vec<_> = words.filter_map(|it| it.strip_prefix('@')).collect();
     assert_eq!(names.len(), 2, "the daemon and RDS should listen\n{sockets}");
     for name in names {
         let socket = hosts.server.namespace().enter(|| Socket::connect(name.as_bytes()))??;

@@ -70,8 +70,8 @@ fn the_connection_manager_names_the_other_user_or_fabric() -> Result<()> {
     for (place, cause, cure) in ELSEWHERE {
         let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
         for (server, client, port) in [
-            ("rping -s", "rping -c -a 127.0.0.1", 7174),
-            ("udaddy -p 7175", "udaddy -p 7175 -s 127.0.0.1", 7175),
+            ("rping -s -p 7175", "rping -c -a 127.0.0.1 -p 7175", 7175),
+            ("udaddy", "udaddy -s 127.0.0.1", 7174),
         ] {
             let _server = place(&hosts.server, Cmd::line(server)).spawn()?;
             let told = format!("{cause}; {cure}");
@@ -135,7 +135,8 @@ fn the_connection_manager_and_rds_ask_for_net_whichever_host_lacks_it() -> Resul
 #[test]
 fn peers_of_one_fabric_get_no_word_while_another_runs() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
-    let _other = in_other_fabric(&hosts.server, Cmd::line("rping -s")).serve_rdma(7174)?;
+    let _other = in_other_fabric(&hosts.server, Cmd::line("rping -s")).spawn()?;
+    hosts.server.tool("wait --fabric other 7174").run()?;
     for (kind, size) in [("rc", 4096), ("ud", 1024)] {
         let outputs = run_both_ends(&hosts, &format!("ibv_{kind}_pingpong -g 0 -e -n 10"))?;
         assert_pingpong(&outputs, size, 10);

@@ -1,6 +1,6 @@
 //! A bad network, as a queue between a process and its links. It reads no clock.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use anyverbs_transport::Route;
@@ -46,7 +46,7 @@ pub(super) struct Line {
     /// When all that is queued will have been sent at the rate.
     idle_at: Duration,
     /// For each peer, its last ACK if that was lost.
-    lost_acks: HashMap<(Gid, Qpn), Parcel>,
+    lost_acks: BTreeMap<(Gid, Qpn), Parcel>,
 }
 
 impl Line {
@@ -129,8 +129,10 @@ impl Line {
             self.queue.drain(..).partition::<VecDeque<_>, _>(|it| hurried(&it.1));
         self.queue = kept;
         taken.extend(self.overtaken.take_if(|(_, parcel)| hurried(parcel)));
-        let lost = self.lost_acks.extract_if(|_, parcel| hurried(parcel));
-        taken.into_iter().map(|(_, parcel)| parcel).chain(lost.map(|(_, parcel)| parcel)).collect()
+        let (lost, kept): (BTreeMap<_, _>, _) =
+            std::mem::take(&mut self.lost_acks).into_iter().partition(|it| hurried(&it.1));
+        self.lost_acks = kept;
+        taken.into_iter().map(|(_, parcel)| parcel).chain(lost.into_values()).collect()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The last few packets of each queue pair, for stall reports.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
 use anyverbs_transport::Qp;
@@ -10,7 +10,7 @@ const KEPT: usize = 3;
 /// Past this many QPs the trail starts again, since those that are gone are never taken out.
 const MOST_QPS: usize = 1 << 18;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Direction {
     Sent,
     Received,
@@ -22,7 +22,7 @@ type Trace = (Instant, Header, usize);
 /// A connection's packets name only their destination, so those sent are kept under that.
 #[derive(Default)]
 pub(crate) struct Trail {
-    last: HashMap<(Direction, Qpn), VecDeque<Trace>>,
+    last: BTreeMap<(Direction, Qpn), VecDeque<Trace>>,
     /// Counts the packets that show traffic to be going on.
     pub messages: u64,
 }

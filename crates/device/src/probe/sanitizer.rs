@@ -1,6 +1,6 @@
 //! `--check`: following each request from its posting to the poll that gives its memory back.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use anyverbs_sys::trace::Trace;
 use anyverbs_transport::{
@@ -60,9 +60,9 @@ struct Book {
 #[derive(Default)]
 pub(crate) struct Sanitizer {
     /// By id.
-    qps: HashMap<u32, Book>,
-    srqs: HashMap<u32, VecDeque<Posted>>,
-    pledges: HashMap<u32, u32>,
+    qps: BTreeMap<u32, Book>,
+    srqs: BTreeMap<u32, VecDeque<Posted>>,
+    pledges: BTreeMap<u32, u32>,
     /// The QPs that may have a request with a checksum.
     summed: Vec<u32>,
     pub(super) origins: Origins,
@@ -104,7 +104,7 @@ impl Sanitizer {
         }
     }
 
-    fn redeem(pledges: &mut HashMap<u32, u32>, posted: &Posted) {
+    fn redeem(pledges: &mut BTreeMap<u32, u32>, posted: &Posted) {
         if let Some(pledged) = posted.pledge.and_then(|cq| pledges.get_mut(&cq.0)) {
             *pledged = pledged.saturating_sub(1);
         }

@@ -11,7 +11,11 @@ use crate::{AsyncEvent, Device, Error, SessionId, Verb};
 
 impl Device {
     /// Opens a context on the listed device with this index. Its asynchronous events go to `events`.
-    pub fn open_session(&self, device: u8, events: Arc<EventQueue<AsyncEvent>>) -> Result<SessionId, Error> {
+    pub fn open_session(
+        &self,
+        device: u8,
+        events: Arc<EventQueue<AsyncEvent>>,
+    ) -> Result<SessionId, Error> {
         let sessions = &mut self.enter_working(Verb::OpenDevice)?.resources.sessions;
         sessions.check_room(u32::MAX, 0).map(|()| sessions.insert(Session { device, events }))
     }

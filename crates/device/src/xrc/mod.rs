@@ -16,7 +16,7 @@ mod proxy;
 mod target;
 mod verbs;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use anyverbs_control::Slot;
@@ -42,20 +42,20 @@ const RETRY: Duration = Duration::from_micros(200);
 #[derive(Default)]
 pub(crate) struct Xrc {
     /// What each domain that is open here, by its local number, is called in the fabric.
-    domains: HashMap<u32, XrcdId>,
+    domains: BTreeMap<u32, XrcdId>,
     /// By token.
-    handles: HashMap<u64, Handle>,
+    handles: BTreeMap<u64, Handle>,
     /// This process's calls that await their reply, by number.
-    calls: HashMap<u32, Pending>,
+    calls: BTreeMap<u32, Pending>,
     last_call: u32,
-    targets: HashMap<Qpn, Target>,
-    proxies: HashMap<Qpn, Proxy>,
+    targets: BTreeMap<Qpn, Target>,
+    proxies: BTreeMap<Qpn, Proxy>,
     last_epoch: u32,
     /// No request needs a look at its target before this is set.
     has_relayed: bool,
 
     inbox: VecDeque<(Slot, Vec<u8>)>,
-    outboxes: HashMap<Slot, VecDeque<Vec<u8>>>,
+    outboxes: BTreeMap<Slot, VecDeque<Vec<u8>>>,
     events: Vec<(Qpn, EventKind)>,
     /// The targets and proxies that may have something to do.
     active: Vec<Qpn>,

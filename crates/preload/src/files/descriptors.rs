@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_ulong};
 
 use libc::iovec;
 
-use super::{Descriptor, DeviceNode, Kind, descriptor_hooks, fail, missing, next};
+use super::{Descriptor, DeviceNode, Kind, descriptor_hooks, fail};
 use crate::boundary::array;
 use crate::sockets::Socket;
 use crate::{rds, ucma, umad, verbs};
@@ -160,32 +160,4 @@ descriptor_hooks! {
     // The argument travels in the same register whether or not the function is variadic.
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> c_int =
         Descriptor::of(fd).and_then(|it| it.ioctl(request, argument));
-}
-
-macro_rules! fstat_hooks {
-    ($($name:ident($($version:ident)?);)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($version: c_int,)? fd: c_int, out: *mut libc::stat) -> c_int {
-            // SAFETY: the contract is the same, and a call that succeeds has filled `out`.
-            unsafe {
-                let Some(next) = next!($name: unsafe extern "C" fn($($version: c_int,)? c_int, *mut libc::stat) -> c_int) else {
-                    return missing(-1);
-                };
-                let status = next($($version,)? fd, out);
-                if status == 0 && let Some(descriptor) = Descriptor::of(fd) {
-                    descriptor.disguise(&mut *out);
-                } else if status == 0 {
-                    super::sysfs::correct_status(&mut *out);
-                }
-                status
-            }
-        }
-    )*};
-}
-
-fstat_hooks! {
-    fstat();
-    fstat64();
-    __fxstat(version);
-    __fxstat64(version);
 }

@@ -41,7 +41,8 @@ impl Core for Fabric {
             state: state::ACTIVE,
             physical_state: physical::LINK_UP,
             subnet: None,
-            interface: interface.map(|it| Interface { index: it.index, name: it.interface.clone() }),
+            interface: interface
+                .map(|it| Interface { index: it.index, name: it.interface.clone() }),
         };
         let adapter = port.adapter();
         let describe = |(index, name)| Device {
@@ -50,7 +51,8 @@ impl Core for Fabric {
             firmware: env!("CARGO_PKG_VERSION").into(),
             guid: port.guid_of(index),
             system_guid: adapter.map_or(port.guid_of(index), |it| it.system_guid),
-            ports: adapter.map_or(vec![roce.clone()], |it| it.ports.iter().map(in_subnet).collect()),
+            ports: adapter
+                .map_or(vec![roce.clone()], |it| it.ports.iter().map(in_subnet).collect()),
             data_port: adapter.map_or(1, |it| it.data_port as u32 + 1),
         };
         Ok((0..).zip(config.device_names()).map(describe).collect())
@@ -69,7 +71,9 @@ impl Core for Fabric {
         for ((slot, identity), reply) in members.iter().zip(replies) {
             let pid = identity.pid_for(&viewer);
             if let Some(Reply::Inventory(contexts)) = reply {
-                all.extend(contexts.into_iter().filter(|it| it.device == device).map(|it| (pid, it)));
+                all.extend(
+                    contexts.into_iter().filter(|it| it.device == device).map(|it| (pid, it)),
+                );
             } else if remaining.iter().any(|(other, _)| other == slot) {
                 let process = pid.map_or("in another pid namespace".into(), |pid| pid.to_string());
                 voice::say(format_args!(
@@ -92,8 +96,11 @@ impl Core for Fabric {
             ("rdma_cm", None) => DeviceNode::RdmaCm,
             ("uverbs", Some(index)) => DeviceNode::Uverbs(index as u8),
             ("umad" | "issm", Some(index)) => {
-                let mut nodes = DeviceNode::of_ports(&configured().ok()?.1, index as u8).into_iter();
-                nodes.find(|&(node, on)| u32::from(on) == port && node.name().starts_with(client))?.0
+                let mut nodes =
+                    DeviceNode::of_ports(&configured().ok()?.1, index as u8).into_iter();
+                nodes
+                    .find(|&(node, on)| u32::from(on) == port && node.name().starts_with(client))?
+                    .0
             }
             _ => return None,
         };

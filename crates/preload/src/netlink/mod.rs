@@ -28,8 +28,11 @@ const SO_MAX_PACING_RATE: c_int = 47;
 /// That option's first value.
 const UNBOUND: u32 = u32::MAX;
 
-/// By socket, the rest of a dump that is longer than the socket's buffer.
-static BACKLOGS: PerProcess<BTreeMap<u64, (Socket, VecDeque<Vec<u8>>)>> = PerProcess::new();
+/// The rest of a dump that is longer than its socket's buffer.
+type Backlog = (Socket, VecDeque<Vec<u8>>);
+
+/// By socket.
+static BACKLOGS: PerProcess<BTreeMap<u64, Backlog>> = PerProcess::new();
 
 /// `sockaddr_nl`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -128,7 +131,8 @@ impl Socket {
     pub fn name(self, peer: bool, name: Pointer, length: Pointer) -> c_int {
         status(|| {
             let port_id = self.port_id().filter(|_| !peer).unwrap_or(0);
-            length.write(&Address { port_id, ..Address::KERNEL }.write(name, length.read_length()?)?)
+            length
+                .write(&Address { port_id, ..Address::KERNEL }.write(name, length.read_length()?)?)
         })
     }
 
@@ -144,7 +148,13 @@ impl Socket {
         })
     }
 
-    pub fn get_option(self, level: c_int, name: c_int, out: Pointer, length: Pointer) -> Option<c_int> {
+    pub fn get_option(
+        self,
+        level: c_int,
+        name: c_int,
+        out: Pointer,
+        length: Pointer,
+    ) -> Option<c_int> {
         let value = match (level, name) {
             (libc::SOL_SOCKET, libc::SO_DOMAIN) => libc::AF_NETLINK,
             (libc::SOL_SOCKET, libc::SO_PROTOCOL) => libc::NETLINK_RDMA,
@@ -208,7 +218,8 @@ impl Socket {
         }
         let _ = keeping_errno(|| self.deliver(Vec::new()));
         let (name, room) = (message.name, message.name_length as usize);
-        let named = guarded(|| if name.is_null() { Ok(0) } else { Address::KERNEL.write(name, room) });
+        let named =
+            guarded(|| if name.is_null() { Ok(0) } else { Address::KERNEL.write(name, room) });
         let Some(name_length) = named else { return -1 };
         *message = Message { name, name_length, ..nameless };
         length

@@ -24,7 +24,6 @@ const USE_ONCE: u64 = 0x08;
 const NOTIFY_ME: u64 = 0x20;
 const SILENT: u64 = 0x40;
 
-
 /// `cmsghdr`.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -3,17 +3,16 @@
 use std::ffi::c_int;
 
 use anyverbs_device::Device;
+use anyverbs_rds::Result;
 use anyverbs_rds::internal::{
     Datagram, Handle, Manner, Notice, Sending, Sink, Timestamps, Window, blocks,
 };
-use anyverbs_rds::{Error, Result};
-use anyverbs_sys::memory::{Fault, Region};
 use rustix::io::Errno;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::IntoBytes;
 
+use super::Socket;
 use super::control::{self, Head, RDMA_DEST, SOL_RDS};
 use super::options::{TIMESTAMP_NEW, TIMESTAMP_OLD};
-use super::Socket;
 use crate::boundary::set_errno;
 use crate::sockets::{Message, refuse};
 

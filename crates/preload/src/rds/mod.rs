@@ -16,8 +16,8 @@ use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
 use std::sync::Arc;
 
 use anyverbs_device::Config;
-use anyverbs_rds::internal::{Handle, Line, Switch};
 use anyverbs_rds::Result;
+use anyverbs_rds::internal::{Handle, Line, Switch};
 use rustix::io::{Errno, FdFlags};
 
 use crate::files::{self, Descriptor};

@@ -164,11 +164,23 @@ impl Socket {
         }
     }
 
-    pub fn set_option(self, level: c_int, name: c_int, value: Pointer, length: u32) -> Option<c_int> {
+    pub fn set_option(
+        self,
+        level: c_int,
+        name: c_int,
+        value: Pointer,
+        length: u32,
+    ) -> Option<c_int> {
         (!is_generic(level, name)).then(|| self.set(level, name, value, length))
     }
 
-    pub fn get_option(self, level: c_int, name: c_int, value: Pointer, length: Pointer) -> Option<c_int> {
+    pub fn get_option(
+        self,
+        level: c_int,
+        name: c_int,
+        value: Pointer,
+        length: Pointer,
+    ) -> Option<c_int> {
         (!is_generic(level, name)).then(|| self.get(level, name, value, length))
     }
 
@@ -183,13 +195,7 @@ impl Socket {
         })
     }
 
-    fn get(
-        self,
-        level: c_int,
-        name: c_int,
-        value: Pointer,
-        length: Pointer,
-    ) -> c_int {
+    fn get(self, level: c_int, name: c_int, value: Pointer, length: Pointer) -> c_int {
         let got = self.call(|handle| {
             let room = length.read_length()?;
             let number: c_int = match (level, name) {

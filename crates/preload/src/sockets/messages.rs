@@ -62,7 +62,13 @@ impl Socket {
         guarded(|| message.read()).map_or(-1, |message| self.send(&message, flags))
     }
 
-    pub(super) fn send_to(self, mut vector: [u64; 2], flags: c_int, name: Pointer, name_length: u32) -> isize {
+    pub(super) fn send_to(
+        self,
+        mut vector: [u64; 2],
+        flags: c_int,
+        name: Pointer,
+        name_length: u32,
+    ) -> isize {
         self.send(&Message { name, name_length, ..Message::of(&mut vector) }, flags)
     }
 

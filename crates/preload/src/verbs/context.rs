@@ -279,7 +279,8 @@ extern "C" fn open_device(
             command_file: above_standard_streams(File::open("/dev/null")?),
             session: PerProcess::new(),
         };
-        let handle = Context::create(|_| Ok((tables(listed, own.command_file.as_raw_fd()), own)))?;
+        let public = tables(listed, own.command_file.as_raw_fd());
+        let handle = Context::create_at(offset_of!(verbs_context, context), |_| Ok((public, own)))?;
         let context = MaybeContext(handle.get()?.public(|c| &raw const c.context));
         context.session().inspect_err(|_| drop(handle.destroy(|_| Ok(()))))?;
         if is_in_librdmacm(caller)

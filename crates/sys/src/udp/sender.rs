@@ -35,6 +35,8 @@ pub struct Run {
 struct Cut {
     header: libc::cmsghdr,
     segment: u16,
+    /// The kernel reads it, so memcheck wants it initialised.
+    padding: [u8; 6],
 }
 
 /// A socket on a random port. Its multicast does not loop back.
@@ -115,7 +117,7 @@ impl Sender {
             (header.cmsg_level, header.cmsg_type) = (libc::IPPROTO_UDP, libc::UDP_SEGMENT);
             let (vector, cut) = part.write((
                 libc::iovec { iov_base: own.as_ptr().cast_mut().cast(), iov_len: own.len() },
-                Cut { header, segment: run.segment as u16 },
+                Cut { header, segment: run.segment as u16, padding: [0; 6] },
             ));
             let it = &mut all.msg_hdr;
             (it.msg_name, it.msg_namelen) = (dest.as_ptr().cast_mut().cast(), dest.addr_len());

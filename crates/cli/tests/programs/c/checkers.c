@@ -206,9 +206,16 @@ static void left_open(void)
 	static struct ibv_qp *volatile qp;
 	static struct ibv_mr *volatile mr;
 	qp = new_qp(IBV_QPT_RC), mr = unwritten_region();
-	connect_both(qp, qp);
+	EQUAL(try_connect(qp, end_of(qp, NULL)), 0);
 	struct ibv_sge word = entry(mr, 8, 8);
 	GOOD(run(qp, request(IBV_WR_RDMA_WRITE, &word, 1, end_of(qp, mr))));
+
+	static struct rdma_cm_id *id;
+	static struct ibv_xrcd *volatile xrcd;
+	struct sockaddr_in any = address("0.0.0.0", 0);
+	CHECK(!rdma_create_id(MADE(rdma_create_event_channel()), &id, NULL, RDMA_PS_TCP) && !rdma_bind_addr(id, (void *)&any));
+	xrcd = ibv_open_xrcd(context, &(struct ibv_xrcd_init_attr){ IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1, O_CREAT });
+	CHECK(xrcd && unbound() >= 0 && open("/dev/infiniband/umad0", O_RDWR) >= 0);
 }
 
 static volatile int shared;
@@ -240,7 +247,7 @@ static void inline_overflow(void)
 {
 	static struct ibv_qp *volatile qp;
 	qp = new_qp(IBV_QPT_RC);
-	connect_both(qp, qp);
+	EQUAL(try_connect(qp, end_of(qp, NULL)), 0);
 	struct ibv_sge list = { (uintptr_t)MADE(calloc(1, 8)), 40, 0 };
 	struct ibv_send_wr wr = request(IBV_WR_SEND, &list, 1, (struct end){ 0 });
 	wr.send_flags |= IBV_SEND_INLINE;

@@ -74,7 +74,7 @@ static void every_copy_of_a_descriptor_works(void)
 	EQUAL(add_server(umad), 0);
 	for (int way = 0; way < WAYS_TO_MOVE; way++) {
 		channel->fd = move_descriptor(channel->fd, way);
-		EQUAL(try_bind(CM_PORT), EADDRINUSE);
+		EQUAL(try_bind(CM_PORT), EADDRNOTAVAIL);
 		raise_cm_event();
 		EXPECT(ADDR_RESOLVED);
 		channel->fd = move_descriptor(channel->fd, 0);
@@ -99,7 +99,7 @@ static void every_way_to_close_the_last_descriptor_ends_its_file(void)
 		int first = channel->fd, second = dup(first);
 		channel = NULL;
 		close_descriptor(first, way);
-		EQUAL(try_bind(CM_PORT), EADDRINUSE);
+		EQUAL(try_bind(CM_PORT), EADDRNOTAVAIL);
 		close_descriptor(second, way);
 		EQUAL(try_bind(CM_PORT), 0);
 

@@ -5,7 +5,7 @@
 
 static void by_exec(void) { execl("/bin/true", "true", NULL); }
 static void by_sigkill(void) { raise(SIGKILL); }
-static void by_crash(void) { *(volatile int *)8 = 0; }
+static void by_crash(void) { *(volatile int *)mmap(NULL, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) = 0; }
 static void by_raw_exit(void) { syscall(SYS_exit_group, 0); }
 static void by_exit(void) { exit(0); }
 static void by_underscore_exit(void) { _exit(0); }

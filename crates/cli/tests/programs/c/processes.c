@@ -177,7 +177,7 @@ static void open_umad(void)
 static void is_still_in_roots_fabric(void)
 {
 	channel = NULL;
-	CHECK(rdma_bind_addr(new_id(RDMA_PS_TCP), address("127.0.0.1", CM_PORT)) && errno == EADDRINUSE);
+	CHECK(rdma_bind_addr(new_id(RDMA_PS_TCP), address("127.0.0.1", CM_PORT)) && errno == EADDRNOTAVAIL);
 	int fd = socket(AF_RDS, SOCK_SEQPACKET, 0);
 	CHECK(bind(fd, address("127.0.0.1", 4000), sizeof(struct sockaddr_in)) && errno == EADDRINUSE);
 }

@@ -22,7 +22,9 @@ int main(void)
 	CHECK(!close(open("script", O_WRONLY | O_CREAT, 0700)));
 	printf("realpath %d\n", !!realpath("/", NULL));
 	printf("nftw %d\n", nftw(".", stop, 4, 1 << 20));
-	printf("glob %d\n", glob("dangling", 0, NULL, &matches));
+	printf("glob %d", glob("dangling", 0, NULL, &matches));
+	matches = (glob_t){ .gl_stat = stat, .gl_lstat = lstat };
+	printf(" %d\n", glob("dangling", GLOB_ALTDIRFUNC, NULL, &matches));
 	printf("posix_spawn %d\n", posix_spawn(&child, "script", NULL, NULL, (char *[]){ "script", NULL }, environ));
 	wait(NULL);
 	CHECK(!unlink("dangling") && !unlink("script") && !rmdir(folder));

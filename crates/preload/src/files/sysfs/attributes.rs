@@ -1,6 +1,6 @@
 //! What the device's files are, and what each holds.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyverbs_device::{Config, Port};
@@ -189,7 +189,7 @@ pub(super) struct Sysfs {
     pub tree: Tree,
     config: Config,
     /// The text of those that never change.
-    fixed: HashMap<String, String>,
+    fixed: BTreeMap<String, String>,
 }
 
 impl Sysfs {

@@ -253,12 +253,16 @@ pub(super) struct Glob {
     stat: unsafe extern "C" fn(Text, *mut libc::stat) -> c_int,
 }
 
+/// With `FOLLOW`, a dangling link still has a status: the first version of `glob` asks a program's
+/// `stat` whether a name exists, where it would ask its own `lstat`.
 unsafe extern "C" fn glob_status<const FOLLOW: bool>(path: Text, out: *mut libc::stat) -> c_int {
-    let flags = if FOLLOW { AtFlags::empty() } else { AtFlags::SYMLINK_NOFOLLOW };
-    answer(|| {
-        // SAFETY: the contract is that of `stat`.
-        unsafe { status::of_path(CStr::from_ptr(path), flags).map(|it| out.write(it)) }.map(|()| 0)
-    })
+    // SAFETY: the contract is that of `stat`.
+    unsafe {
+        let find = |flags| status::of_path(CStr::from_ptr(path), flags);
+        let target = FOLLOW.then(|| find(AtFlags::empty()).ok()).flatten();
+        let found = target.map_or_else(|| find(AtFlags::SYMLINK_NOFOLLOW), Ok);
+        answer(|| found.map(|status| out.write(status)).map(|()| 0))
+    }
 }
 
 hooks! {

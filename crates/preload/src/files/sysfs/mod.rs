@@ -110,7 +110,6 @@ mod status;
 mod tree;
 
 pub(crate) use attributes::DeviceNode;
-pub(crate) use handle::correct_status;
 pub(crate) use ports::roce_hardware_counters;
 
 /// The error is an errno.

@@ -1,8 +1,8 @@
-//! Asking about a file by its path: `stat`, `access`, `statfs`, extended attributes.
+//! Asking about a file: `stat`, `access`, `statfs`, extended attributes.
 
 use std::ffi::{CStr, c_int};
 
-use libc::{AT_FDCWD, AT_SYMLINK_NOFOLLOW, SYS_newfstatat};
+use libc::{AT_FDCWD, AT_SYMLINK_NOFOLLOW, SYS_fstat, SYS_newfstatat};
 use rustix::fs::{AtFlags, CWD};
 
 use super::handle::{Stamp, correct_status, to_libc};
@@ -125,7 +125,27 @@ unsafe fn on_mount<T: super::lookup::Return>(path: Text, next: impl Fn(Text) -> 
     }
 }
 
+/// Corrects what `fstat` has stored, if its `result` is a success.
+///
+/// # Safety
+/// The arguments must be those of that call.
+unsafe fn after_fstat(result: c_int, fd: c_int, out: *mut libc::stat) -> c_int {
+    if result == 0 {
+        // SAFETY: the call has filled it.
+        let status = unsafe { &mut *out };
+        match Descriptor::of(fd) {
+            Some(descriptor) => descriptor.disguise(status),
+            None => correct_status(status),
+        }
+    }
+    result
+}
+
 hooks_or_system_calls! {
+    fstat | fstat64: (fd: c_int, out: *mut libc::stat) or (SYS_fstat, fd, out) =
+        |next| after_fstat(next(fd, out), fd, out);
+    __fxstat | __fxstat64: (version: c_int, fd: c_int, out: *mut libc::stat) or (SYS_fstat, fd, out) =
+        |next| after_fstat(next(version, fd, out), fd, out);
     stat | stat64: (path: Text, out: *mut libc::stat) or (SYS_newfstatat, AT_FDCWD, path, out, 0) =
         |next| status_at(AT_FDCWD, path, out, |path| next(path, out));
     lstat | lstat64: (path: Text, out: *mut libc::stat)
