@@ -40,6 +40,7 @@ impl Doctor {
     /// The status is 1 if something keeps programs from the device.
     pub fn run(self) -> anyhow::Result<c_int> {
         let mut findings = vec![
+            ("kernel", kernel()),
             ("device", self.device()),
             ("library", unpacking()),
             ("cross-process copy", copying()),
@@ -77,6 +78,22 @@ impl Doctor {
             (Ok(_), None) => Fine("it opens, and its daemon runs".into()),
             (Err(error), _) => Fault(error.to_string()),
         }
+    }
+}
+
+fn kernel() -> Finding {
+    const OLDEST: [u32; 2] = [4, 18];
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let numbers =
+        release.split(|it: char| !it.is_ascii_digit()).map_while(|it| it.parse::<u32>().ok());
+    if numbers.lt(OLDEST) {
+        Fault(format!("it is {release}, and anyverbs needs Linux {}.{}", OLDEST[0], OLDEST[1]))
+    } else if anyverbs_sys::memory::can_populate() {
+        Fine(format!("Linux {release}"))
+    } else {
+        Advice(format!(
+            "Linux {release} lacks MADV_POPULATE_WRITE, so ibv_reg_mr accepts pages that cannot be written, and may copy those that are released under an MR; use Linux 5.14 or later"
+        ))
     }
 }
 
@@ -153,7 +170,7 @@ fn port(interfaces::Address { ip, interface, index }: &interfaces::Address) -> F
 }
 
 fn preloading(command: &OsString) -> Finding {
-    match (which::which(command), reach::obstacle(command)) {
+    match (which::which(command), reach::obstacle(command).or_else(|| reach::old_glibc(command))) {
         (Err(_), _) => Fault(format!("{command:?} is not found; check its spelling and PATH")),
         (_, Some(obstacle)) => Fault(obstacle.to_string()),
         (Ok(path), None) => Fine(format!("{path:?} can be preloaded")),

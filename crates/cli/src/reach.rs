@@ -6,6 +6,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use elf::abi::PT_INTERP;
 use elf::endian::AnyEndian;
@@ -42,15 +43,36 @@ enum Cause {
     Architecture,
     #[error("it is linked with musl, and the preload library needs glibc; build it with glibc")]
     Musl,
+    #[error("its glibc is too old to load the preload library, which needs glibc 2.28 or later")]
+    OldGlibc,
 }
 
 /// What keeps the library out of `command`, which is looked up in PATH. A file that cannot be found
 /// or read shows no obstacle.
 pub fn obstacle(command: &OsStr) -> Option<Obstacle> {
-    let scripts = std::iter::successors(which::which(command).ok(), |script| interpreter(script));
-    let program = scripts.take(SCRIPTS + 1).last()?;
+    let program = executed(command)?;
     let cause = privilege(&program).map(Cause::Privileged).or_else(|| linkage(&program))?;
     Some(Obstacle { program, cause })
+}
+
+/// Asks the command's own loader whether it could load the library. That runs none of its code, but
+/// takes too long for every start, at which the loader names the missing version by itself.
+pub fn old_glibc(command: &OsStr) -> Option<Obstacle> {
+    let program = executed(command)?;
+    let file = open(&program)?;
+    let loader = loader(&file, &ElfStream::open_stream(&file).ok()?)?;
+    let mut list = Command::new(loader);
+    let output =
+        list.arg("--list").arg(&program).env("LD_PRELOAD", library::unpack().ok()?).output();
+    let is_ours = |line: &str| line.contains("version `GLIBC_") && line.contains("anyverbs");
+    let is_old = String::from_utf8_lossy(&output.ok()?.stderr).lines().any(is_ours);
+    is_old.then_some(Obstacle { program, cause: Cause::OldGlibc })
+}
+
+/// The file that the kernel runs for a command.
+fn executed(command: &OsStr) -> Option<PathBuf> {
+    let scripts = std::iter::successors(which::which(command).ok(), |script| interpreter(script));
+    scripts.take(SCRIPTS + 1).last()
 }
 
 fn interpreter(script: &Path) -> Option<PathBuf> {
@@ -90,13 +112,18 @@ fn linkage(program: &Path) -> Option<Cause> {
     if (theirs.ehdr.class, theirs.ehdr.e_machine) != (ours.class, ours.e_machine) {
         return Some(Cause::Architecture);
     }
-    let Some(segment) = theirs.segments().iter().find(|segment| segment.p_type == PT_INTERP) else {
+    let Some(loader) = loader(&file, &theirs) else {
         // The loader has no loader either, and can be run as a command.
         return (!is_named(&program.canonicalize().ok()?, "ld-")).then_some(Cause::Static);
     };
-    let mut loader = vec![0; segment.p_filesz.min(FIRST_LINE) as usize];
-    file.read_exact_at(&mut loader, segment.p_offset).ok()?;
-    is_named(Path::new(OsStr::from_bytes(&loader)), "ld-musl").then_some(Cause::Musl)
+    is_named(&loader, "ld-musl").then_some(Cause::Musl)
+}
+
+fn loader(file: &File, elf: &ElfStream<AnyEndian, &File>) -> Option<PathBuf> {
+    let segment = elf.segments().iter().find(|segment| segment.p_type == PT_INTERP)?;
+    let mut path = vec![0; segment.p_filesz.min(libc::PATH_MAX as u64) as usize];
+    file.read_exact_at(&mut path, segment.p_offset).ok()?;
+    Some(OsStr::from_bytes(path.split(|&byte| byte == 0).next()?).into())
 }
 
 fn is_named(path: &Path, start: &str) -> bool {

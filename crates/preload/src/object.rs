@@ -1,7 +1,7 @@
 //! Objects that C holds: its public structure, and behind that our own.
 
 use std::cell::UnsafeCell;
-use std::ops::{Deref, Range};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -140,8 +140,26 @@ impl<C, T> Handle<Object<C, T>> {
     }
 }
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// A locked mutex. Race detectors do not know Rust's, so its holder is hidden from them.
+pub struct Locked<'a, T>(MutexGuard<'a, T>, #[allow(dead_code, reason = "a guard")] Hidden);
+
+impl<T> Deref for Locked<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Locked<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
+    let hidden = Hidden::begin();
+    Locked(mutex.lock().unwrap_or_else(PoisonError::into_inner), hidden)
 }
 
 /// The events that the program has taken and not acknowledged. Their object must outlive them.
@@ -166,7 +184,8 @@ impl Unacknowledged {
     /// Waits, in the verb that destroys `object`, until they are acknowledged with `cure`.
     pub fn wait<O>(&self, object: Handle<O>, verb: &str, cure: &str) {
         const PATIENCE: Duration = Duration::from_secs(2);
-        let waited = self.none.wait_timeout_while(lock(&self.count), PATIENCE, |count| *count > 0);
+        let waited =
+            self.none.wait_timeout_while(lock(&self.count).0, PATIENCE, |count| *count > 0);
         let left = *waited.unwrap_or_else(PoisonError::into_inner).0;
         if left == 0 {
             return checkers::acquire();
@@ -178,7 +197,7 @@ impl Unacknowledged {
             // The run is to end with its findings. The object stays, for an acknowledgement to find.
             std::mem::forget(object.share());
         } else {
-            drop(self.none.wait_while(lock(&self.count), |count| *count > 0));
+            drop(self.none.wait_while(lock(&self.count).0, |count| *count > 0));
             checkers::acquire();
         }
     }

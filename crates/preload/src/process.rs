@@ -4,16 +4,18 @@ mod children;
 mod memlock;
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use anyverbs_device::{Config, Device};
+use anyverbs_sys::checkers::Hidden;
 use anyverbs_sys::fork::{Generation, keep_reachable};
 use anyverbs_sys::{checkers, faults, spawn};
 
 use crate::boundary::Result;
 use crate::files::next;
-use crate::object::lock;
+use crate::object::{Locked, lock};
 
 /// A value behind a lock. A forked child starts with a default one, and leaves the parent's alone,
 /// whose lock may be held for ever.
@@ -25,7 +27,8 @@ impl<T: Default> PerProcess<T> {
         Self(AtomicPtr::new(std::ptr::null_mut()))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, T> {
+    pub fn lock(&self) -> Locked<'_, T> {
+        let _hidden = Hidden::begin();
         loop {
             let known = self.0.load(SeqCst);
             // SAFETY: a stored pointer is from `Box::into_raw`, and is freed only with `self`.
@@ -105,15 +108,20 @@ exit_hooks!(_exit, _Exit);
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = on_load;
 
-extern "C" fn on_load() {
+/// The addresses of this library's code and data.
+fn library() -> Range<usize> {
     unsafe extern "C" {
         // The linker sets these at the library's first byte and after its last.
         static __ehdr_start: u8;
         static _end: u8;
     }
+    (&raw const __ehdr_start).addr()..(&raw const _end).addr()
+}
+
+extern "C" fn on_load() {
     checkers::detect();
     // Hooks read our statics without hiding, to pass the calls of others on at once.
-    checkers::ignore_races((&raw const __ehdr_start).addr()..(&raw const _end).addr());
+    checkers::ignore_races(library());
     spawn::watch_main_thread();
 }
 
@@ -135,6 +143,7 @@ extern "C" fn on_unload() {
         spawn::stop_background_threads();
         crate::verbs::release_hidden_contexts();
     }
+    crate::ucma::keep_devices_reachable();
     if spawn::has_threads() {
         // SAFETY: a preloaded library is never unmapped.
         unsafe { __cxa_atexit(finish, std::ptr::null_mut(), std::ptr::null_mut()) };

@@ -192,8 +192,9 @@ pub fn thread() -> usize {
 
 /// Makes a client request of valgrind's. Without valgrind it does nothing, and returns 0.
 #[inline]
-pub fn client_request(request: usize, first: usize, second: usize) -> usize {
-    let (words, mut answer) = ([request, first, second, 0, 0, 0], 0);
+pub fn client_request<const N: usize>(request: [usize; N]) -> usize {
+    let (mut words, mut answer) = ([0; 6], 0);
+    words[..N].copy_from_slice(&request);
     // SAFETY: the rotations add up to two whole turns, and the exchange changes nothing.
     unsafe {
         std::arch::asm!(

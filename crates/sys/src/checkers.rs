@@ -29,6 +29,7 @@ const MALLOCLIKE_BLOCK: usize = 0x1301;
 const FREELIKE_BLOCK: usize = 0x1302;
 const CHANGE_ERR_DISABLEMENT: usize = 0x1801;
 const MAKE_MEM_DEFINED: usize = 0x4D43_0002;
+const GET_VBITS: usize = 0x4D43_0008;
 const MAKE_MEM_DEFINED_IF_ADDRESSABLE: usize = 0x4D43_000B;
 const HAPPENS_BEFORE: usize = 0x4847_0121;
 const HAPPENS_AFTER: usize = 0x4847_0122;
@@ -39,7 +40,7 @@ const DRD_START_SUPPRESSION: usize = 0x4452_0002;
 pub fn detect() {
     if arch::weak_symbol!("__tsan_acquire") != 0 {
         CHECKER.store(THREAD_SANITIZER, Relaxed);
-    } else if client_request(RUNNING_ON_VALGRIND, 0, 0) != 0 {
+    } else if client_request([RUNNING_ON_VALGRIND]) != 0 {
         // Trying each tool's requests would make some other tools print warnings.
         // SAFETY: the name is a C string, and so is a value that is found.
         let preloaded = unsafe {
@@ -80,7 +81,7 @@ fn hide_thread(hides: bool) {
         THREAD_SANITIZER if hides => annotate!("AnnotateIgnoreWritesBegin", c"".as_ptr()),
         THREAD_SANITIZER => annotate!("AnnotateIgnoreWritesEnd", c"".as_ptr()),
         HELGRIND | DRD => {
-            client_request(CHANGE_ERR_DISABLEMENT, if hides { 1 } else { usize::MAX }, 0);
+            client_request([CHANGE_ERR_DISABLEMENT, if hides { 1 } else { usize::MAX }]);
         }
         _ => {}
     }
@@ -127,7 +128,7 @@ impl Drop for Hidden {
 fn release() {
     match CHECKER.load(Relaxed) {
         THREAD_SANITIZER => annotate!("__tsan_release", CHECKER.as_ptr().cast()),
-        HELGRIND | DRD => _ = client_request(HAPPENS_BEFORE, CHECKER.as_ptr().addr(), 0),
+        HELGRIND | DRD => _ = client_request([HAPPENS_BEFORE, CHECKER.as_ptr().addr()]),
         _ => {}
     }
 }
@@ -140,7 +141,7 @@ pub fn acquire() {
     fn tell(checker: u8) {
         match checker {
             THREAD_SANITIZER => annotate!("__tsan_acquire", CHECKER.as_ptr().cast()),
-            HELGRIND | DRD => _ = client_request(HAPPENS_AFTER, CHECKER.as_ptr().addr(), 0),
+            HELGRIND | DRD => _ = client_request([HAPPENS_AFTER, CHECKER.as_ptr().addr()]),
             _ => {}
         }
     }
@@ -153,8 +154,8 @@ pub fn acquire() {
 /// Has helgrind and DRD report no race on some bytes, until those are freed.
 pub fn ignore_races(bytes: Range<usize>) {
     match CHECKER.load(Relaxed) {
-        HELGRIND => _ = client_request(HG_ARANGE_MAKE_UNTRACKED, bytes.start, bytes.len()),
-        DRD => _ = client_request(DRD_START_SUPPRESSION, bytes.start, bytes.len()),
+        HELGRIND => _ = client_request([HG_ARANGE_MAKE_UNTRACKED, bytes.start, bytes.len()]),
+        DRD => _ = client_request([DRD_START_SUPPRESSION, bytes.start, bytes.len()]),
         _ => {}
     }
 }
@@ -175,24 +176,42 @@ pub fn allow_races(bytes: Range<usize>) {
 /// The program is given a pointer to these bytes, which end a heap block. Memcheck is to look for
 /// leaks as if they were the whole block.
 pub fn on_handed_out(bytes: Range<usize>) {
-    if CHECKER.load(Relaxed) == MEMCHECK {
-        client_request(MALLOCLIKE_BLOCK, bytes.start, bytes.len());
-        client_request(MAKE_MEM_DEFINED, bytes.start, bytes.len());
+    if is_memcheck() {
+        client_request([MALLOCLIKE_BLOCK, bytes.start, bytes.len()]);
+        client_request([MAKE_MEM_DEFINED, bytes.start, bytes.len()]);
     }
 }
 
 /// The program has given back what [`on_handed_out`] was told of. We may go on using it.
 pub fn on_taken_back(bytes: Range<usize>) {
-    if CHECKER.load(Relaxed) == MEMCHECK {
-        client_request(FREELIKE_BLOCK, bytes.start, 0);
-        client_request(MAKE_MEM_DEFINED, bytes.start, bytes.len());
+    if is_memcheck() {
+        client_request([FREELIKE_BLOCK, bytes.start]);
+        client_request([MAKE_MEM_DEFINED, bytes.start, bytes.len()]);
     }
+}
+
+/// Whether the process runs under memcheck.
+#[inline]
+pub fn is_memcheck() -> bool {
+    CHECKER.load(Relaxed) == MEMCHECK
+}
+
+/// The word at any address, if memcheck knows it to be readable and initialised.
+pub fn read_if_defined(address: usize) -> Option<usize> {
+    const SUCCESS: usize = 1;
+    let (mut undefined, mut word) = (usize::MAX, 0usize);
+    let bits = (&raw mut undefined).expose_provenance();
+    let is_known = is_memcheck() && client_request([GET_VBITS, address, bits, 8]) == SUCCESS;
+    let from = std::ptr::with_exposed_provenance(address);
+    // SAFETY: memcheck vouches for the address, and the routine is guarded against a fault.
+    (is_known && undefined == 0 && unsafe { arch::copy((&raw mut word).cast(), from, 8) })
+        .then_some(word)
 }
 
 /// Has memcheck take some bytes for initialised.
 #[inline]
 pub fn make_defined(bytes: *const [u8]) {
-    if CHECKER.load(Relaxed) == MEMCHECK {
-        client_request(MAKE_MEM_DEFINED_IF_ADDRESSABLE, bytes.expose_provenance(), bytes.len());
+    if is_memcheck() {
+        client_request([MAKE_MEM_DEFINED_IF_ADDRESSABLE, bytes.expose_provenance(), bytes.len()]);
     }
 }

@@ -304,7 +304,7 @@ impl Region {
 }
 
 /// Whether the kernel can be asked to bring pages in.
-pub(crate) fn can_populate() -> bool {
+pub fn can_populate() -> bool {
     static ABLE: OnceLock<bool> = OnceLock::new();
     *ABLE.get_or_init(|| {
         // SAFETY: the range is empty.

@@ -47,6 +47,7 @@ mod loading;
 mod loss;
 mod messenger;
 mod netlink;
+mod older_systems;
 mod options;
 mod overload;
 mod owed_acks;

@@ -1,5 +1,7 @@
 //! Registered memory keeps its pages, as it does under an adapter.
 
+use std::path::PathBuf;
+
 use anyverbs_rig::{Cmd, Hosts, Link, Result};
 
 use crate::support::{ANYVERBS, assert_passed, case, counter, passes, start_ends};
@@ -19,12 +21,16 @@ cases! {
         a_memory_hook_in_the_program_finds_libc;
 }
 
-fn releases(link: Link, name: &str) -> Result<()> {
-    let hosts = Hosts::new(ANYVERBS, link)?;
+/// A library for `dlclose` to take pages away with.
+pub fn library_with_data(hosts: &Hosts) -> Result<PathBuf> {
     let (source, library) =
         (hosts.stage.file("data.c", "char data[1 << 17];")?, hosts.stage.path().join("data.so"));
-    Cmd::line("cc -shared -fPIC -o").args([&library, &source]).run()?;
-    let case = case(&hosts.stage, "pinning", name)?.env("LIBRARY", library);
+    Cmd::line("cc -shared -fPIC -o").args([&library, &source]).run().map(|_| library)
+}
+
+fn releases(link: Link, name: &str) -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, link)?;
+    let case = case(&hosts.stage, "pinning", name)?.env("LIBRARY", library_with_data(&hosts)?);
     assert_passed(&start_ends(&hosts, case)?.finish()?);
     if matches!((link, name), (Link::SharedMemory, "every_release")) {
         assert!(counter(&hosts.server, "direct_writes")? > 0, "no WRITE was stored directly");

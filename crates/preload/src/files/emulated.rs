@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyverbs_device::voice;
-use anyverbs_sys::checkers::Hidden;
 use anyverbs_sys::fd_set::FdSet;
 use anyverbs_sys::fork::{Generation, is_vfork_child};
 use anyverbs_sys::label::Label;
@@ -186,7 +185,6 @@ impl Descriptor {
 
     /// A child of `vfork` shares this memory, but has its own descriptors.
     fn update(self, change: impl FnOnce(&mut OpenFile)) {
-        let _hidden = Hidden::begin();
         if !is_vfork_child() {
             FILES.lock().get_mut(&self.id).map(change);
         }
@@ -223,13 +221,11 @@ impl Descriptor {
 
     /// Whether this process has opened its file, and not ended it.
     pub fn is_own(self) -> bool {
-        let _hidden = Hidden::begin();
         FILES.lock().contains_key(&self.id)
     }
 
     /// Its own number if that is open, or another of its file's.
     fn surviving_number(self) -> Option<c_int> {
-        let _hidden = Hidden::begin();
         let files = FILES.lock();
         let fds = &files.get(&self.id)?.fds;
         Some(fds.first().filter(|_| !fds.contains(&self.fd)).map_or(self.fd, |&other| other))

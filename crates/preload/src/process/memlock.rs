@@ -8,6 +8,7 @@ use libc::{MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT};
 use rustix::mm::{self, MlockFlags};
 use rustix::process::{Resource, getrlimit};
 
+use super::library;
 use crate::files::keeping_errno;
 use crate::loader::{missing, next};
 
@@ -17,15 +18,6 @@ fn next_mlockall(flags: c_int) -> c_int {
         next!(mlockall: unsafe extern "C" fn(c_int) -> c_int)
             .map_or_else(|| missing(-1), |next| next(flags))
     }
-}
-
-/// The addresses of this library's code and data.
-fn library() -> Range<usize> {
-    unsafe extern "C" {
-        static __ehdr_start: u8;
-        static _end: u8;
-    }
-    (&raw const __ehdr_start).addr()..(&raw const _end).addr()
 }
 
 fn pointer(address: usize) -> *mut c_void {

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use anyverbs_control::cm::{Action, UserEvent};
 use anyverbs_device::{CmChannel, Error, EventKind};
 use anyverbs_mad::{Ece, Id, IdOption, Params, PortSpace, QpType, RejectReason, Timeout};
-use anyverbs_sys::checkers;
 use anyverbs_transport::limits;
 use anyverbs_wire::Qpn;
 
@@ -69,7 +68,7 @@ pub unsafe fn execute(channel: &CmChannel, command: &[u8]) -> Result<bool> {
             let command: rdma_ucm_create_id = read(body);
             let space = PortSpace::from_code(command.ps).ok_or(os(libc::EINVAL))?;
             let qp_type = space.qp_type().map_or_else(|| qp_type(command.qp_type), Ok)?;
-            allow_librdmacms_race(command.uid);
+            super::librdmacm::allow_race(command.uid);
             respond!(command.response, channel.create(command.uid, space, qp_type)?.0);
         }
         DESTROY_ID => {
@@ -273,13 +272,4 @@ fn option(level: u32, name: u32, value: &[u8]) -> Result<IdOption> {
         (OF_THE_ID, 0..=3, _) | (1, 1, _) => Err(os(libc::EINVAL)),
         _ => Err(os(libc::ENOSYS)),
     }
-}
-
-/// `rdma_resolve_addr` stores the destination in its id after the command has returned, while a
-/// thread that has the event may store the same. No program can prevent that. `uid` is the id's address.
-fn allow_librdmacms_race(uid: u64) {
-    /// `route.addr.dst_storage` in `struct rdma_cm_id`.
-    const OFFSET: usize = 32 + size_of::<libc::sockaddr_storage>();
-    let start = (uid as usize).saturating_add(OFFSET);
-    checkers::allow_races(start..start.saturating_add(size_of::<libc::sockaddr_storage>()));
 }

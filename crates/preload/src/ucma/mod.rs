@@ -6,6 +6,7 @@
 pub(crate) mod address;
 mod commands;
 mod events;
+mod librdmacm;
 mod queries;
 
 use std::ffi::c_int;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use anyverbs_device::CmChannel;
 use anyverbs_sys::checkers;
 
+pub use self::librdmacm::{is_librdmacm, keep_devices_reachable};
 use crate::boundary::attempt;
 use crate::files::{Descriptor, Kind};
 use crate::process;

@@ -18,6 +18,7 @@ use crate::abi::*;
 use crate::boundary::{Result, attempt, c_text, minus_one, or_null};
 use crate::object::{Handle, Object};
 use crate::process::{self, PerProcess};
+use crate::ucma::is_librdmacm;
 
 /// Completion vectors only spread interrupts, so any number of them works.
 pub const VECTORS: u32 = 64;
@@ -32,8 +33,13 @@ type DeviceList = [*mut Padded; Config::MOST_DEVICES as usize + 1];
 
 /// The listed devices. They are never freed, since programs keep them, so a leak checker must find
 /// these pointers.
+static DEVICES: OnceLock<Vec<AtomicPtr<Padded>>> = OnceLock::new();
+
+pub fn is_listed_device(address: usize) -> bool {
+    DEVICES.get().into_iter().flatten().any(|listed| listed.load(Relaxed).addr() == address)
+}
+
 fn devices() -> Result<&'static [AtomicPtr<Padded>]> {
-    static DEVICES: OnceLock<Vec<AtomicPtr<Padded>>> = OnceLock::new();
     if let Some(devices) = DEVICES.get() {
         return Ok(devices);
     }
@@ -243,9 +249,7 @@ static HIDDEN: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
 
 fn is_in_librdmacm(code: usize) -> bool {
     // SAFETY: the library of a function's caller stays loaded during the call.
-    let path = unsafe { crate::loader::file_of(ptr::without_provenance(code)) };
-    let file = path.and_then(|path| path.to_bytes().rsplit(|&byte| byte == b'/').next());
-    file.is_some_and(|file| file.starts_with(b"librdmacm"))
+    unsafe { crate::loader::file_of(ptr::without_provenance(code)) }.is_some_and(is_librdmacm)
 }
 
 /// As the last step of `exit`, lets the device close if librdmacm's contexts are its only users, so

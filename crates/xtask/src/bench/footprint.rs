@@ -1,4 +1,4 @@
-//! What anyverbs costs a program that moves no data: to start, to connect and to idle.
+//! What anyverbs costs a program that moves no data: to start, to allocate, to connect and to idle.
 
 use std::time::Instant;
 
@@ -10,6 +10,8 @@ use super::report::median;
 const IDLE_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/idle.c");
 
 const CONNECTIONS_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/connections.c");
+
+const HEAP_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/heap.c");
 
 /// One start takes a few milliseconds, which is too short to be a sample.
 const STARTS: usize = 21;
@@ -32,6 +34,14 @@ pub fn connecting(hosts: &Hosts) -> Result<f64> {
 /// The most bytes that each of them leaves behind in either process or the daemon.
 pub fn left_by_a_connection(hosts: &Hosts) -> Result<f64> {
     figure(hosts, CONNECTIONS_SOURCE, &["again"], "growth")
+}
+
+/// The seconds for a `malloc` and a `free` with this many MRs registered, and without anyverbs.
+pub fn malloc_and_free(hosts: &Hosts, regions: u32) -> Result<(f64, f64)> {
+    let program = Cmd::new(hosts.stage.compile(HEAP_SOURCE)?).arg(regions.to_string()).pinned(0);
+    let ours = hosts.client.on_device(program.clone().args((regions > 0).then_some("register")));
+    let bare = hosts.client.plain(program).as_nobody();
+    Ok((named(&ours.run()?, "seconds")?, named(&bare.run()?, "seconds")?))
 }
 
 /// Runs a C program on the device, and reads the figure that it prints behind `name`.

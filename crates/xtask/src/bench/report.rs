@@ -36,6 +36,7 @@ pub enum Samples {
 }
 
 impl Unit {
+    pub const NANOSECONDS: Self = Self { symbol: "ns", size: 1e-9 };
     pub const MICROSECONDS: Self = Self { symbol: "µs", size: 1e-6 };
     pub const MILLISECONDS: Self = Self { symbol: "ms", size: 1e-3 };
     pub const GIGABYTES_PER_SECOND: Self = Self { symbol: "GB/s", size: 1e9 };

@@ -68,6 +68,10 @@ const fn growth(unit: Unit, pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
     Method::Versus { unit, peer: "a tenth", pair }
 }
 
+const fn heap(pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
+    Method::Versus { unit: Unit::NANOSECONDS, peer: "no anyverbs", pair }
+}
+
 const fn told(pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
     Method::Versus { unit: Unit::MILLISECONDS, peer: "the timeout", pair }
 }
@@ -134,6 +138,8 @@ pub const ROWS: &[Row] = &[
     row("idle-100-qps-cpu", budget(Unit::PERCENT, footprint::idle_core_share), Under(1.0)),
     row("idle-100-qps-memory", budget(Unit::MEBIBYTES, footprint::idle_bytes), Under(16.0)),
     row("added-start-up", budget(Unit::MILLISECONDS, footprint::added_start_up), Under(10.0)),
+    row("malloc-free-no-mrs", heap(|hosts| footprint::malloc_and_free(hosts, 0)), AtMost(1.0)),
+    row("malloc-free-1000-mrs", heap(|hosts| footprint::malloc_and_free(hosts, 1000)), Under(1.05)),
 
     row("strike-told-shm", told(|hosts| strikes::longest_wait(hosts, false)), AtMost(1.0)),
     // Silence may not be given up on early, and each of eight timers wakes a thread a little late.

@@ -2,6 +2,7 @@
 #include "common.h"
 #include <ftw.h>
 #include <glob.h>
+#include <gnu/libc-version.h>
 #include <spawn.h>
 #include <sys/stat.h>
 
@@ -20,6 +21,7 @@ int main(void)
 	pid_t child;
 	CHECK(mkdtemp(folder) && !chdir(folder) && !symlink("none", "dangling"));
 	CHECK(!close(open("script", O_WRONLY | O_CREAT, 0700)));
+	fputs(gnu_get_libc_version(), stderr);
 	printf("realpath %d\n", !!realpath("/", NULL));
 	printf("nftw %d\n", nftw(".", stop, 4, 1 << 20));
 	printf("glob %d", glob("dangling", 0, NULL, &matches));
