@@ -310,3 +310,11 @@ macro_rules! with_caller_as_seventh {
         )
     };
 }
+
+/// The body of a naked function that jumps to the address which the static `$target` holds.
+#[macro_export]
+macro_rules! jump_through {
+    ($target:path) => {
+        ::std::arch::naked_asm!(".cfi_startproc", "jmp [rip + {}]", ".cfi_endproc", sym $target)
+    };
+}

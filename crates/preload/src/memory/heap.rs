@@ -4,13 +4,18 @@
 //! A block that stays in the heap stays under its region, as on an adapter, and registration caches
 //! rely on that. A block with a mapping of its own is kept before it goes. When `free` will shorten
 //! a heap cannot be told beforehand, so those pages are reported as lost afterwards.
+//!
+//! Both hooks are naked. The optimiser would inline any other into this library's own calls, and so
+//! give glibc the blocks of an allocator that stands before us: one in the program, or valgrind's.
 
 use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
+use anyverbs_sys::jump_through;
 use anyverbs_sys::memory::Region;
 use anyverbs_sys::pin::{self, Release};
+use rustix::mm::{MprotectFlags, mprotect};
 
 use super::keeping_errno;
 use crate::loader::{is_glibcs, missing, next};
@@ -28,6 +33,7 @@ type Free = unsafe extern "C" fn(usize);
 
 /// Where `free` jumps to. A program that registers nothing pays for that jump and no more.
 static FREE: AtomicPtr<()> = AtomicPtr::new(first_free as *mut ());
+static REALLOC: AtomicPtr<()> = AtomicPtr::new(watched_realloc as *mut ());
 static NEXT_FREE: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
 static WATCHING: AtomicBool = AtomicBool::new(false);
 
@@ -66,9 +72,15 @@ unsafe extern "C" fn first_free(block: usize) {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn free(block: usize) {
-    // SAFETY: the contract is the same.
-    unsafe { call(FREE.load(Relaxed), block) }
+#[unsafe(naked)]
+unsafe extern "C" fn free(_: usize) {
+    jump_through!(FREE)
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+unsafe extern "C" fn realloc(_: usize, _: usize) -> usize {
+    jump_through!(REALLOC)
 }
 
 /// The end of the main arena's heap.
@@ -174,15 +186,38 @@ unsafe fn free_elsewhere(block: usize) {
         let free = || call(NEXT_FREE.load(Relaxed), block);
         if header(block, 1) & IS_MMAPPED == 0 {
             in_other_heap(block, free);
-        } else if mapping_of(block).is_none_or(|it| keeping_errno(|| pin::keep(it, Release::Unmap)))
-        {
+        } else if keeping_errno(|| keep_mapping(block)) {
             free();
         }
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn realloc(block: usize, size: usize) -> usize {
+/// Has pins keep the mapping of a block that is about to be freed. Returns whether it may go.
+///
+/// # Safety
+/// The block must be glibc's.
+unsafe fn keep_mapping(block: usize) -> bool {
+    // SAFETY: the caller's promise. The program has given the block up, and its page is still mapped.
+    unsafe {
+        let Some(mapping) = mapping_of(block) else { return true };
+        let words = [header(block, 0), header(block, 1)];
+        if !pin::keep(mapping, Release::Unmap) {
+            return false;
+        }
+        // glibc reads the chunk's header, which has left with its page if that was registered.
+        if words != [header(block, 0), header(block, 1)] {
+            let at = std::ptr::with_exposed_provenance_mut::<[usize; 2]>(block - HEADER);
+            let page = at.map_addr(|at| at - at % rustix::param::page_size());
+            if mprotect(page.cast(), 1, MprotectFlags::READ | MprotectFlags::WRITE).is_err() {
+                return false;
+            }
+            at.write_volatile(words);
+        }
+        true
+    }
+}
+
+unsafe extern "C" fn watched_realloc(block: usize, size: usize) -> usize {
     // SAFETY: the contract is the same, and while the heap is watched a block is glibc's.
     unsafe {
         let Some(next) = next!(realloc: unsafe extern "C" fn(usize, usize) -> usize) else {
@@ -194,6 +229,11 @@ unsafe extern "C" fn realloc(block: usize, size: usize) -> usize {
         match header(block, 1) & (IS_MMAPPED | NON_MAIN_ARENA) {
             0 => in_main_heap(|| next(block, size)),
             NON_MAIN_ARENA => in_other_heap(block, || next(block, size)),
+            // To glibc that is a `free`.
+            _ if size == 0 => {
+                free_elsewhere(block);
+                0
+            }
             _ => realloc_mapped(block, size, || next(block, size)),
         }
     }
@@ -208,14 +248,13 @@ unsafe fn realloc_mapped(block: usize, size: usize, realloc: impl FnOnce() -> us
     // SAFETY: the caller's promise.
     let Some(old) = (unsafe { mapping_of(block) }) else { return realloc() };
     // A block that shrinks stays where it is, and keeps less than two headers past its new end.
-    let end =
-        if size == 0 { old.start } else { block.saturating_add(size).saturating_add(2 * HEADER) };
+    let end = block.saturating_add(size).saturating_add(2 * HEADER);
     let cut = end.checked_next_multiple_of(rustix::param::page_size()).filter(|&it| it < old.end);
     if let Some(cut) = cut {
         keeping_errno(|| pin::keep(cut..old.end, Release::Unmap));
     }
     super::remap(old.clone(), || match realloc() {
-        0 => (0, (size == 0).then_some(old.start..old.start)),
+        0 => (0, None),
         moved => {
             // SAFETY: the block is the one that glibc has just given.
             let new = unsafe { mapping_of(moved) };

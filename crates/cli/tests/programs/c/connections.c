@@ -186,7 +186,7 @@ struct job { void (*work)(void *); void *argument; _Atomic int task; };
 static void *do_job(void *given)
 {
 	struct job *job = given;
-	job->task = gettid();
+	job->task = syscall(SYS_gettid);
 	job->work(job->argument);
 	return NULL;
 }

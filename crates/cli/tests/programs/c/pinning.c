@@ -17,7 +17,11 @@ static char *map_at(void *at, size_t length, int flags, int fd)
 	return mapped;
 }
 
-static char *refill(char *at) { return map_at(at, LENGTH, MAP_PRIVATE | MAP_FIXED_NOREPLACE, -1); }
+static char *refill(char *at)
+{
+	size_t offset = (uintptr_t)at % PAGE;
+	return map_at(at - offset, offset + LENGTH, MAP_PRIVATE | MAP_FIXED_NOREPLACE, -1) + offset;
+}
 
 static int new_file(void)
 {
@@ -63,6 +67,9 @@ static char *above_the_break(void)
 static char *volatile block;
 static char *whole_page_in(char *at) { return at + PAGE - (uintptr_t)at % PAGE; }
 static char *mapped_block(void) { return whole_page_in(block = MADE(malloc(MAPPED_BLOCK))); }
+/* glibc's own header of the block is in the first of these pages. */
+static char *start_of_mapped_block(void) { return block = MADE(malloc(MAPPED_BLOCK)); }
+static char *start_of_aligned_block(void) { return block = MADE(aligned_alloc(64, MAPPED_BLOCK)); }
 static char *end_of_mapped_block(void) { return mapped_block() + MAPPED_BLOCK / 2; }
 
 static char *volatile blocks[HEAP_BLOCKS];
@@ -106,6 +113,7 @@ static char *punch_out(char *at) { return CHECK(!madvise(at, LENGTH, MADV_REMOVE
 static char *detach(char *at) { return CHECK(!shmdt(at)), refill(at); }
 static char *lower_the_break(char *at) { return CHECK(!brk(at)), sbrk(LENGTH); }
 static char *free_block(char *at) { return free(block), refill(at); }
+static char *realloc_to_nothing(char *at) { return CHECK(!realloc(block, 0)), refill(at); }
 static char *shrink_block(char *at) { return CHECK(realloc(block, MAPPED_BLOCK / 4) == block), refill(at); }
 static char *unload(char *at) { return CHECK(!dlclose(library)), refill(at); }
 static char *unmap_by_system_call(char *at) { return CHECK(!unmap_unseen(at, LENGTH)), refill(at); }
@@ -155,14 +163,16 @@ static const struct way { char *(*get)(void), *(*release)(char *); bool lost; } 
 	{ heap_block, shorten_the_heap, true }, { block_of_a_thread, shorten_a_threads_heap, true },
 	{ heap_block, trim, true }, { data_of_a_library, unload, true }, { private_pages, unmap_by_system_call, true },
 	{ mapped_block, free_block, false }, { mapped_block, grow_block, false }, { end_of_mapped_block, shrink_block, false },
+	{ start_of_mapped_block, free_block, false }, { start_of_aligned_block, free_block, false },
+	{ start_of_mapped_block, realloc_to_nothing, false }, { start_of_mapped_block, grow_block, false },
 	{ above_the_break, lower_the_break, false }, { private_pages, move_away, false }, { private_pages, move_onto, false },
 	{ private_pages, cut_short, false }, { private_pages, free_lazily, false }, { shared_pages, punch_out, false },
 	/* Valgrind can do those from here on. It has no MREMAP_DONTUNMAP, like a kernel before 5.7. */
-#define FOR_VALGRIND 14
+#define FOR_VALGRIND 18
 	{ private_pages, unmap, false }, { private_pages, replace, false }, { private_pages, discard, false },
 	{ private_pages, unmap_in_steps, false }, { private_file, unmap, false }, { private_file, discard, false },
 	{ locked_pages, unmap, false },
-#define END_FOR_VALGRIND 21
+#define END_FOR_VALGRIND 25
 	{ private_pages, protect_and_unmap, false }, { shared_pages, unmap, false }, { shared_pages, protect_and_unmap, false },
 	{ mixed_pages, unmap, false }, { segment, detach, false },
 };

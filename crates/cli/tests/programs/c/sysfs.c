@@ -151,6 +151,7 @@ static void streams_and_spawned_programs_read_a_file(void)
 	SAME(line_of(stdin), ACTIVE);
 	CHECK(!freopen(STATE, "w", fopen("/dev/null", "r")) && errno == EACCES);
 
+#if __GLIBC_PREREQ(2, 29) /* It brought the actions that change the directory. */
 	int ends[2], status, child;
 	posix_spawn_file_actions_t actions;
 	CHECK(!pipe(ends) && !posix_spawn_file_actions_init(&actions));
@@ -165,6 +166,7 @@ static void streams_and_spawned_programs_read_a_file(void)
 	EQUAL(posix_spawn_file_actions_addfchdir_np(&actions, open(DEVICE, O_RDONLY)), 0);
 	EQUAL(posix_spawn_file_actions_addopen(&actions, 1, "node_desc", O_WRONLY, 0), 0);
 	EQUAL(posix_spawnp(&child, "true", &actions, NULL, (char *[]){ "true", NULL }, environ), EACCES);
+#endif
 }
 
 static int count_entries(DIR *stream, const char *name)
