@@ -10,17 +10,20 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
-use anyverbs_sys::jump_through;
 use anyverbs_sys::memory::Region;
 use anyverbs_sys::pin::{self, Release};
+use anyverbs_sys::{checkers, jump_through};
 use rustix::mm::{MprotectFlags, mprotect};
 
 use super::keeping_errno;
 use crate::loader::{is_glibcs, missing, next};
+use crate::process::PerProcess;
 
 /// Flags in the word before a block, which is the size of its chunk.
+const PREV_INUSE: usize = 1;
 const IS_MMAPPED: usize = 2;
 const NON_MAIN_ARENA: usize = 4;
 const SIZE_BITS: usize = 7;
@@ -37,16 +40,84 @@ static REALLOC: AtomicPtr<()> = AtomicPtr::new(watched_realloc as *mut ());
 static NEXT_FREE: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
 static WATCHING: AtomicBool = AtomicBool::new(false);
 
-/// Looks at the heap's calls from now on.
-pub fn watch() {
+/// The last registered byte in the main heap, or 0.
+static LAST_BYTE: AtomicUsize = AtomicUsize::new(0);
+
+/// Looks at the heap's calls from now on, since `memory` is about to be registered.
+pub fn watch(memory: &Region) {
     static ONCE: std::sync::Once = std::sync::Once::new();
+    /// The highest end of all that has been registered in the main heap.
+    static HIGHEST: PerProcess<usize> = PerProcess::new();
     ONCE.call_once(|| {
-        if is_glibcs(c"free") && is_glibcs(c"realloc") {
+        if is_glibcs(c"free") && is_glibcs(c"realloc") && !checkers::see_all_accesses() {
             find_free();
             WATCHING.store(true, Relaxed);
-            FREE.store(watched_free as *mut (), std::sync::atomic::Ordering::SeqCst);
+            FREE.store(free_below_live_block as *mut (), SeqCst);
         }
     });
+    let start = memory.address() as usize;
+    let (end, mut highest) = (start + memory.length() as usize, HIGHEST.lock());
+    if !WATCHING.load(Relaxed) || start == end || start >= program_break() || end < *highest {
+        return;
+    }
+    *highest = end;
+    // A range that has been rounded to pages may end in memory that is free already.
+    if !end.is_multiple_of(rustix::param::page_size()) || starts_a_live_block(start..end) {
+        LAST_BYTE.store(end - 1, SeqCst);
+        FREE.store(free_below_live_block as *mut (), SeqCst);
+    } else {
+        FREE.store(watched_free as *mut (), SeqCst);
+    }
+}
+
+/// Whether some bytes are the first of a block in the main heap that has not been freed.
+fn starts_a_live_block(bytes: Range<usize>) -> bool {
+    let size_before = |block: usize| {
+        let (at, mut word) = (block.checked_sub(8).filter(|_| block <= program_break())?, [0; 8]);
+        // SAFETY: the bytes are only read.
+        let region = unsafe { Region::lent(std::ptr::with_exposed_provenance_mut(at), 8) }?;
+        let is_heap = keeping_errno(|| pin::is_mapped(at..program_break()));
+        is_heap.then(|| region.read(0, &mut word).ok())?.map(|()| usize::from_ne_bytes(word))
+    };
+    let size = size_before(bytes.start).filter(|size| size & (IS_MMAPPED | NON_MAIN_ARENA) == 0);
+    let next = size.and_then(|size| bytes.start.checked_add(size & !SIZE_BITS));
+    let next = next.filter(|&next| bytes.start.is_multiple_of(HEADER) && bytes.end + 8 <= next);
+    next.and_then(size_before).is_some_and(|size| size & PREV_INUSE != 0)
+}
+
+/// Whether a block of this size has the last registered byte.
+#[inline(always)]
+fn has_last_byte(block: usize, size: usize) -> bool {
+    LAST_BYTE.load(Relaxed).wrapping_sub(block) < size
+}
+
+/// `free`, while the block with the last registered byte has not been freed. The main heap is only
+/// shortened from its end, so until then no registered page can go, and this needs no look afterwards.
+unsafe extern "C" fn free_below_live_block(block: usize) {
+    // SAFETY: the contract is the same, and the block is glibc's.
+    unsafe {
+        if block == 0 {
+            return;
+        }
+        let size = header(block, 1);
+        if size & (IS_MMAPPED | NON_MAIN_ARENA) != 0 {
+            free_elsewhere(block)
+        } else if has_last_byte(block, size) {
+            free_last_block(block)
+        } else {
+            call(NEXT_FREE.load(Relaxed), block)
+        }
+    }
+}
+
+/// # Safety
+/// The block must be glibc's.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn free_last_block(block: usize) {
+    FREE.store(watched_free as *mut (), SeqCst);
+    // SAFETY: the caller's promise.
+    unsafe { watched_free(block) }
 }
 
 fn find_free() -> *mut () {
@@ -180,7 +251,7 @@ unsafe extern "C" fn watched_free(block: usize) {
 /// # Safety
 /// The block must be glibc's, and not of the main arena.
 #[inline(never)]
-unsafe fn free_elsewhere(block: usize) {
+unsafe extern "C" fn free_elsewhere(block: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         let free = || call(NEXT_FREE.load(Relaxed), block);
@@ -227,7 +298,12 @@ unsafe extern "C" fn watched_realloc(block: usize, size: usize) -> usize {
             return next(block, size);
         }
         match header(block, 1) & (IS_MMAPPED | NON_MAIN_ARENA) {
-            0 => in_main_heap(|| next(block, size)),
+            0 => {
+                if has_last_byte(block, header(block, 1)) {
+                    FREE.store(watched_free as *mut (), SeqCst);
+                }
+                in_main_heap(|| next(block, size))
+            }
             NON_MAIN_ARENA => in_other_heap(block, || next(block, size)),
             // To glibc that is a `free`.
             _ if size == 0 => {

@@ -70,7 +70,7 @@ impl MapArgs {
     pub fn register(self, handle: &Handle) -> Result<Cookie> {
         handle.check_rdma()?;
         let memory = self.memory.region(self.length).or_else(|_| refuse(Errno::INVAL))?;
-        crate::memory::watch();
+        crate::memory::watch(&memory);
         let cookie = handle.register(&memory, self.flags & USE_ONCE != 0)?;
         if !self.cookie.is_null() {
             self.cookie.write(&cookie.0).inspect_err(|_| drop(handle.free(cookie)))?;
@@ -217,7 +217,7 @@ pub fn send_with(
     if !vectors.is_empty() {
         let region = |&[address, length]: &Vector| Pointer(address).region(length as usize);
         let regions = vectors.iter().map(region).collect::<Result<Vec<_>>>()?;
-        crate::memory::watch();
+        regions.iter().for_each(crate::memory::watch);
         return handle
             .with_loans(regions, vectors, |vectors| send(&Sending { vectors, ..message }));
     }

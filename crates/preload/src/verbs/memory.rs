@@ -48,7 +48,7 @@ fn lend(address: *mut u8, length: usize, access: Access) -> Result<Region> {
     if access.contains(Access::ON_DEMAND) {
         return Ok(memory);
     }
-    crate::memory::watch();
+    crate::memory::watch(&memory);
     memory.kept().ok_or(os(libc::ENOMEM))
 }
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { SLOTS = 256, TURNS = 2000000, REPEATS = 15, MOST = 1000 };
+enum { SLOTS = 256, TURNS = 100000, REPEATS = 1000, MOST = 1000 };
 
 static double now(void)
 {
