@@ -20,7 +20,7 @@ cases! {
         rds_keeps_the_local_pages_of_a_transfer
         a_memory_hook_in_the_program_finds_libc;
     "heap":
-        free_of_the_last_block free_of_a_block_of_whole_pages realloc_that_shrinks_the_last_block
+        free_of_the_last_block free_of_a_block_whose_region_ends_with_a_page realloc_that_shrinks_the_last_block
         free_of_a_higher_block_whose_region_has_gone
         free_above_a_block_that_is_free_and_a_later_region
         free_above_a_region_that_ends_in_free_memory;

@@ -7,14 +7,14 @@ static char *volatile low, *volatile middle, *volatile high;
 static struct ibv_qp *qp;
 static struct ibv_mr *sink;
 
-static void allocate(size_t alignment)
+static void allocate(void)
 {
 	qp = new_qp(IBV_QPT_RC), sink = region(PAGE, ALL);
 	connect_both(qp, new_qp(IBV_QPT_RC));
 	CHECK(mallopt(M_TRIM_THRESHOLD, MIB) && mallopt(M_MMAP_THRESHOLD, 16 * MIB));
 	/* Other allocations find room here, and do not come between the blocks and the end of the heap. */
 	void *volatile room = malloc(BLOCK), *volatile fence = malloc(BLOCK);
-	low = MADE(malloc(BLOCK)), middle = MADE(malloc(BLOCK)), high = MADE(memalign(alignment, BLOCK));
+	low = MADE(malloc(BLOCK)), middle = MADE(malloc(BLOCK)), high = MADE(malloc(BLOCK));
 	free(room), (void)fence;
 }
 
@@ -34,23 +34,23 @@ static void has_lost_its_end(struct ibv_mr *mr)
 
 static void free_of_the_last_block(void)
 {
-	allocate(16);
+	allocate();
 	struct ibv_mr *mr = registered(high, high + BLOCK - 1);
 	free(high);
 	has_lost_its_end(mr);
 }
 
-static void free_of_a_block_of_whole_pages(void)
+static void free_of_a_block_whose_region_ends_with_a_page(void)
 {
-	allocate(PAGE);
-	struct ibv_mr *mr = registered(high, high + BLOCK);
+	allocate();
+	struct ibv_mr *mr = registered(high, page_of(high + BLOCK));
 	free(high);
 	has_lost_its_end(mr);
 }
 
 static void realloc_that_shrinks_the_last_block(void)
 {
-	allocate(16);
+	allocate();
 	struct ibv_mr *mr = registered(high, high + BLOCK - 1);
 	high = MADE(realloc(high, 16));
 	has_lost_its_end(mr);
@@ -58,7 +58,7 @@ static void realloc_that_shrinks_the_last_block(void)
 
 static void free_of_a_higher_block_whose_region_has_gone(void)
 {
-	allocate(16);
+	allocate();
 	struct ibv_mr *mr = registered(middle, middle + BLOCK - 1);
 	EQUAL(ibv_dereg_mr(registered(high, high + 1)), 0);
 	free(middle), free(high);
@@ -67,7 +67,7 @@ static void free_of_a_higher_block_whose_region_has_gone(void)
 
 static void free_above_a_block_that_is_free_and_a_later_region(void)
 {
-	allocate(16);
+	allocate();
 	struct ibv_mr *mr = registered(middle, middle + BLOCK - 1);
 	free(middle);
 	registered(low, low + 1);
@@ -78,7 +78,7 @@ static void free_above_a_block_that_is_free_and_a_later_region(void)
 /* A registration cache merges neighbours, and rounds to pages. */
 static void free_above_a_region_that_ends_in_free_memory(void)
 {
-	allocate(16);
+	allocate();
 	char *volatile end = page_of(middle + BLOCK);
 	free(middle);
 	struct ibv_mr *mr = registered(low, end);
@@ -86,6 +86,6 @@ static void free_above_a_region_that_ends_in_free_memory(void)
 	has_lost_its_end(mr);
 }
 
-MAIN(CASE(free_of_the_last_block), CASE(free_of_a_block_of_whole_pages), CASE(realloc_that_shrinks_the_last_block),
+MAIN(CASE(free_of_the_last_block), CASE(free_of_a_block_whose_region_ends_with_a_page), CASE(realloc_that_shrinks_the_last_block),
      CASE(free_of_a_higher_block_whose_region_has_gone), CASE(free_above_a_block_that_is_free_and_a_later_region),
      CASE(free_above_a_region_that_ends_in_free_memory))
