@@ -81,6 +81,11 @@ pub fn attempt<T, F: FnOnce() -> Result<T>>(verb: F) -> std::result::Result<T, c
     attempt_as(|| call_around(std::any::type_name::<F>()), verb)
 }
 
+/// [`attempt`], where an explanation is to name the call in which the closure `F` is written.
+pub fn attempt_for<F, T>(verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
+    attempt_as(|| call_around(std::any::type_name::<F>()), verb)
+}
+
 /// For verbs that return 0 or an errno.
 #[inline(always)]
 pub fn status(verb: impl FnOnce() -> Result<()>) -> c_int {

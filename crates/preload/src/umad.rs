@@ -13,12 +13,11 @@ use std::time::Duration;
 use anyverbs_control::management::Arrival;
 use anyverbs_device::{Config, Destination, MadFile, Path, Taken};
 use anyverbs_mad::{Class, Registration, Rmpp};
-use anyverbs_sys::checkers;
 use anyverbs_wire::{Gid, LidPath, Qpn};
 
 use crate::abi::*;
 use crate::boundary::{Result, attempt, os, read_sized, write_sized};
-use crate::files::{Descriptor, DeviceNode, Kind};
+use crate::files::{Descriptor, DeviceNode, Kind, Waiter};
 use crate::process;
 
 const REGISTER: u32 = 0xC01C_1B01;
@@ -136,37 +135,28 @@ fn header_of(file: &File, arrival: &Arrival, length: usize) -> ib_user_mad_hdr {
     }
 }
 
-pub fn read(mut descriptor: Descriptor, buffer: &mut [u8]) -> isize {
-    loop {
-        let taken = attempt(|| {
-            let file = descriptor.file::<File>()?;
-            let (header, room) =
-                buffer.split_at_mut_checked(file.header_length()?).ok_or(os(libc::EINVAL))?;
-            let (arrival, fits) = match file.agents.take(descriptor.as_fd(), room)? {
-                Taken::Nothing => return Ok(None),
-                Taken::Message(arrival) => (arrival, true),
-                Taken::TooLong(arrival) => (arrival, false),
-            };
-            let length = header.len() + arrival.length as usize;
-            // SAFETY: the length is that of the slice.
-            unsafe {
-                write_sized(
-                    header.as_mut_ptr().cast(),
-                    header.len(),
-                    &header_of(&file, &arrival, length),
-                )
-            };
-            if fits { Ok(Some(length)) } else { Err(os(libc::ENOSPC)) }
-        });
-        match taken {
-            Ok(Some(length)) => {
-                checkers::acquire();
-                return length as isize;
-            }
-            Ok(None) if descriptor.await_event() => {}
-            _ => return -1,
-        }
-    }
+pub fn read(descriptor: Descriptor, buffer: &mut [u8]) -> isize {
+    let length = Waiter::new(descriptor).take(|descriptor| {
+        let file = descriptor.file::<File>()?;
+        let (header, room) =
+            buffer.split_at_mut_checked(file.header_length()?).ok_or(os(libc::EINVAL))?;
+        let (arrival, fits) = match file.agents.take(descriptor.as_fd(), room)? {
+            Taken::Nothing => return Ok(None),
+            Taken::Message(arrival) => (arrival, true),
+            Taken::TooLong(arrival) => (arrival, false),
+        };
+        let length = header.len() + arrival.length as usize;
+        // SAFETY: the length is that of the slice.
+        unsafe {
+            write_sized(
+                header.as_mut_ptr().cast(),
+                header.len(),
+                &header_of(&file, &arrival, length),
+            )
+        };
+        if fits { Ok(Some(length)) } else { Err(os(libc::ENOSPC)) }
+    });
+    length.map_or(-1, |length| length as isize)
 }
 
 /// Carries out a request, or returns `None` for one that any descriptor takes, such as FIONBIO.

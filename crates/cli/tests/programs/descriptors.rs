@@ -17,6 +17,7 @@ cases! {
         each_event_is_an_edge
         events_can_be_read_as_the_kernels
         a_blocked_read_keeps_to_its_file_when_its_number_is_used_again
+        a_thread_that_runs_during_the_close_waits
         closing_wakes_no_other_thread;
     "locked_bystander":
         tracking_them_leaves_room_for_mlockall;

@@ -77,7 +77,6 @@ impl Descriptor {
     /// Makes the socket's status that of the file which it stands for.
     pub(super) fn disguise(self, stat: &mut libc::stat) {
         match self.kind {
-            // librdmacm accepts only a character device with the number that netlink has given.
             Kind::CmChannel | Kind::MadFile => {
                 let node =
                     if self.kind == Kind::MadFile { umad::node(self) } else { DeviceNode::RdmaCm };

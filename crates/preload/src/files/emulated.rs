@@ -18,7 +18,7 @@ use anyverbs_sys::label::Label;
 use rustix::io::FdFlags;
 
 use super::{missing, next};
-use crate::boundary::{Result, os, set_errno};
+use crate::boundary::{Result, os};
 use crate::process::PerProcess;
 use crate::rds;
 
@@ -30,7 +30,8 @@ static CHECKS_ALL: AtomicBool = AtomicBool::new(false);
 static FILES: PerProcess<BTreeMap<u64, OpenFile>> = PerProcess::new();
 
 struct OpenFile {
-    file: Arc<dyn Any + Send + Sync>,
+    /// `None` while its last descriptor is being closed.
+    file: Option<Arc<dyn Any + Send + Sync>>,
     /// Its descriptors in this process.
     fds: Vec<c_int>,
     /// How many more have been sent with `SCM_RIGHTS` than have come back.
@@ -161,7 +162,7 @@ impl Descriptor {
         let opened = Self { fd: fd.into_raw_fd(), kind, id };
         // A raw system call may have closed the file that had this number.
         release_closed(|file| file.fds.contains(&opened.fd));
-        FILES.lock().insert(id, OpenFile { file, fds: vec![opened.fd], in_flight: 0 });
+        FILES.lock().insert(id, OpenFile { file: Some(file), fds: vec![opened.fd], in_flight: 0 });
         opened.watch();
         Ok(opened)
     }
@@ -187,6 +188,22 @@ impl Descriptor {
     fn update(self, change: impl FnOnce(&mut OpenFile)) {
         if !is_vfork_child() {
             FILES.lock().get_mut(&self.id).map(change);
+        }
+    }
+
+    /// The program is about to close it. Ending a file takes time, in which other threads run. They
+    /// would not have on Linux, so they must still find the descriptor open, and wait on it.
+    pub fn before_close(self) {
+        let mut files = FILES.lock();
+        if let Some(open) = files.get_mut(&self.id).filter(|_| !is_vfork_child())
+            && open.recount(self.id)
+            && open.fds == [self.fd]
+            && open.in_flight <= 0
+        {
+            open.fds.clear();
+            let released = open.file.take();
+            drop(files);
+            drop(released);
         }
     }
 
@@ -225,9 +242,9 @@ impl Descriptor {
     }
 
     /// Its own number if that is open, or another of its file's.
-    fn surviving_number(self) -> Option<c_int> {
+    pub(super) fn surviving_number(self) -> Option<c_int> {
         let files = FILES.lock();
-        let fds = &files.get(&self.id)?.fds;
+        let fds = &files.get(&self.id).filter(|open| open.file.is_some())?.fds;
         Some(fds.first().filter(|_| !fds.contains(&self.fd)).map_or(self.fd, |&other| other))
     }
 
@@ -235,7 +252,7 @@ impl Descriptor {
     pub fn file<T: Any + Send + Sync>(self) -> Result<Arc<T>> {
         let file = FILES.lock().get(&self.id).map(|open| open.file.clone());
         match file {
-            Some(file) => file.downcast().map_err(|_| os(libc::EINVAL)),
+            Some(Some(file)) => file.downcast().map_err(|_| os(libc::EINVAL)),
             None if self.is_open() => {
                 let (what, errno) = self.kind.foreign();
                 voice::say(format_args!(
@@ -243,32 +260,8 @@ impl Descriptor {
                 ));
                 Err(os(errno))
             }
-            None => Err(os(libc::EBADF)),
+            _ => Err(os(libc::EBADF)),
         }
-    }
-
-    /// Blocks as the descriptor's flags say until it is readable, or sets `errno`. Signals interrupt
-    /// this and `pthread_cancel` ends it, as they would a `read`: so callers hold nothing to be dropped.
-    /// If it has been closed meanwhile, it becomes one that its file still has.
-    pub fn await_event(&mut self) -> bool {
-        unsafe extern "C-unwind" {
-            safe fn pause() -> c_int;
-        }
-        let peeked = self.peek();
-        if peeked < 0 {
-            return false;
-        }
-        // On Linux the wait goes on when another thread closes the file, and programs rely on that.
-        self.fd = loop {
-            match self.surviving_number() {
-                Some(fd) => break fd,
-                None => _ = pause(),
-            }
-        };
-        if peeked == 0 {
-            set_errno(libc::EIO);
-        }
-        peeked > 0
     }
 
     /// Waits in a `recv` on the socket that takes nothing.

@@ -7,10 +7,12 @@ mod emulated;
 mod inherited;
 mod sysfs;
 mod table;
+mod waiting;
 
 pub(crate) use emulated::{Descriptor, Kind};
 pub(crate) use inherited::{on_received, on_sent};
 pub(crate) use sysfs::{DeviceNode, roce_hardware_counters};
+pub(crate) use waiting::Waiter;
 
 pub(crate) use crate::loader::{missing, next};
 

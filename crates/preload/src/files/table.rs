@@ -116,11 +116,14 @@ unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
     if is_private(fd) {
         return 0;
     }
+    let ours = Descriptor::of(fd).inspect(|it| keeping_errno(|| it.before_close()));
     // SAFETY: the contract is the same.
-    closing(fd, || unsafe {
+    let status = unsafe {
         next!(close: unsafe extern "C-unwind" fn(c_int) -> c_int)
             .map_or_else(|| missing(-1), |next| next(fd))
-    })
+    };
+    ours.inspect(|it| keeping_errno(|| it.on_closed()));
+    status
 }
 
 #[unsafe(no_mangle)]

@@ -92,8 +92,9 @@ impl Core for Fabric {
     }
 
     fn char_device(&self, client: &str, device: Option<u32>, port: u32) -> Option<CharDevice> {
+        // `rdma_cm` is left to sysfs. Given its number, librdmacm would take any failure to open it
+        // for udev's delay, wait five seconds and lose the errno.
         let node = match (client, device) {
-            ("rdma_cm", None) => DeviceNode::RdmaCm,
             ("uverbs", Some(index)) => DeviceNode::Uverbs(index as u8),
             ("umad" | "issm", Some(index)) => {
                 let mut nodes =

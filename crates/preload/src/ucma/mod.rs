@@ -13,11 +13,10 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use anyverbs_device::CmChannel;
-use anyverbs_sys::checkers;
 
 pub use self::librdmacm::{is_librdmacm, keep_devices_reachable};
 use crate::boundary::attempt;
-use crate::files::{Descriptor, Kind};
+use crate::files::{Descriptor, Kind, Waiter};
 use crate::process;
 
 pub const PATH: &std::ffi::CStr = c"/dev/infiniband/rdma_cm";
@@ -34,23 +33,16 @@ pub fn open(flags: c_int) -> c_int {
 ///
 /// # Safety
 /// The pointers in the command must be valid.
-pub unsafe fn write(mut descriptor: Descriptor, command: &[u8]) -> isize {
-    loop {
-        // Another process's channel is refused at once.
-        if commands::waits(command) && descriptor.is_own() && !descriptor.await_event() {
-            return -1;
-        }
-        // SAFETY: the caller's promise.
-        match attempt(|| unsafe { commands::execute(&*descriptor.file()?, command) }) {
-            Ok(true) => {
-                if commands::waits(command) {
-                    checkers::acquire();
-                }
-                return command.len() as isize;
-            }
-            // Another thread took the event.
-            Ok(false) => {}
-            Err(_) => return -1,
-        }
-    }
+pub unsafe fn write(descriptor: Descriptor, command: &[u8]) -> isize {
+    // SAFETY: the caller's promise.
+    let execute = |it: Descriptor| unsafe { commands::execute(&*it.file()?, command) };
+    // Another process's channel is refused at once.
+    let done = if commands::waits(command) && descriptor.is_own() {
+        // Waiting first spares the daemon a call. There is no event if another thread has taken it.
+        let mut waiter = Waiter::new(descriptor);
+        waiter.wait().and_then(|()| waiter.take(|it| Ok(execute(it)?.then_some(()))))
+    } else {
+        attempt(|| execute(descriptor)).ok().map(drop)
+    };
+    done.map_or(-1, |()| command.len() as isize)
 }

@@ -9,7 +9,6 @@ use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use anyverbs_device::{AsyncEvent, Error, EventKind, Notifier};
-use anyverbs_sys::checkers;
 use anyverbs_sys::events::EventQueue;
 use anyverbs_sys::fork::Generation;
 use zerocopy::IntoBytes;
@@ -18,7 +17,7 @@ use super::qp::Qp;
 use super::{Cq, MaybeContext, Srq};
 use crate::abi::*;
 use crate::boundary::{Result, attempt, or_null, os, status};
-use crate::files::{Descriptor, Kind};
+use crate::files::{Descriptor, Kind, Waiter};
 use crate::object::{Handle, Object, Unacknowledged};
 
 /// What a descriptor of the kind [`Kind::Events`] stands for.
@@ -74,17 +73,9 @@ impl EventFile {
 }
 
 /// `read` on a completion channel or an `async_fd`.
-pub fn read_event(mut descriptor: Descriptor, buffer: &mut [u8]) -> isize {
-    loop {
-        match attempt(|| descriptor.file::<EventFile>()?.take(buffer)) {
-            Ok(Some(length)) => {
-                checkers::acquire();
-                return length as isize;
-            }
-            Ok(None) if descriptor.await_event() => {}
-            _ => return -1,
-        }
-    }
+pub fn read_event(descriptor: Descriptor, buffer: &mut [u8]) -> isize {
+    let length = Waiter::new(descriptor).take(|it| it.file::<EventFile>()?.take(buffer));
+    length.map_or(-1, |length| length as isize)
 }
 
 pub struct OwnChannel {

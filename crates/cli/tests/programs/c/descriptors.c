@@ -235,6 +235,22 @@ static void closing_wakes_no_other_thread(void)
 	for (int i = 0; i < 4; i++) await_system_call(&readers[i], SYS_recvfrom), await_system_call(&pollers[i], SYS_poll);
 }
 
+static void close_the_channel(void) { EQUAL(close(channel->fd), 0); }
+
+/* rping's event thread does this. On Linux the process would have ended before the thread ran. */
+static void a_thread_that_runs_during_the_close_waits(void)
+{
+	struct waiter closer = { .call = close_the_channel }, reader = { .call = get_cm_event };
+	int daemon = daemon_pid();
+	channel = MADE(rdma_create_event_channel());
+	EQUAL(kill(daemon, SIGSTOP), 0);
+	await_state(daemon, 'T');
+	start_waiter(&closer, SYS_ppoll);
+	start_waiter(&reader, SYS_pause);
+	CHECK(!kill(daemon, SIGCONT) && !pthread_join(closer.thread, NULL));
+	CHECK(fcntl(channel->fd, F_GETFD) == -1 && !reader.returned);
+}
+
 static void a_blocked_read_keeps_to_its_file_when_its_number_is_used_again(void)
 {
 	int ends[2], copy = dup(umad = open_umad());
@@ -300,4 +316,5 @@ static void dup2_over_everything(void)
 MAIN(CASE(every_copy_of_a_descriptor_works), CASE(every_way_to_close_the_last_descriptor_ends_its_file),
      CASE(a_number_that_is_used_again_is_the_programs), CASE(inherited_files_refuse), CASE(another_process_is_refused_and_takes_nothing),
      CASE(each_event_is_an_edge), CASE(events_can_be_read_as_the_kernels), CASE(closing_wakes_no_other_thread), CASE(close_loops),
-     CASE(dup2_over_everything), CASE(a_blocked_read_keeps_to_its_file_when_its_number_is_used_again))
+     CASE(dup2_over_everything), CASE(a_thread_that_runs_during_the_close_waits),
+     CASE(a_blocked_read_keeps_to_its_file_when_its_number_is_used_again))
