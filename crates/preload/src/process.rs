@@ -144,7 +144,9 @@ extern "C" fn on_unload() {
         crate::verbs::release_hidden_contexts();
     }
     crate::ucma::keep_devices_reachable();
-    if spawn::has_threads() {
+    // Joining gives the program's other threads a turn that they would not have on Linux, in which
+    // they may trip over what it has torn down. Only valgrind minds a thread that still runs.
+    if spawn::has_threads() && checkers::see_all_accesses() {
         // SAFETY: a preloaded library is never unmapped.
         unsafe { __cxa_atexit(finish, std::ptr::null_mut(), std::ptr::null_mut()) };
     }
