@@ -9,6 +9,7 @@ static void *library;
 /* Each exported verb that common.h calls becomes a lookup. */
 #define VERB(name) ((__typeof__(&name))dlvsym(library, #name, "IBVERBS_1.1"))
 #define ibv_get_device_list VERB(ibv_get_device_list)
+#define ibv_free_device_list VERB(ibv_free_device_list)
 #define ibv_open_device VERB(ibv_open_device)
 #define ibv_alloc_pd VERB(ibv_alloc_pd)
 #define ibv_create_cq VERB(ibv_create_cq)
