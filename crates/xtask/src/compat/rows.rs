@@ -230,7 +230,7 @@ pub const ROWS: &[Row] = &[
     ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_put_bw", 65536),
     ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_get", 65536),
     ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "ucp_fadd", 8),
-    mpi(&CONDA, "./conda/bin/mpirun -np 4 --oversubscribe --mca mpi_yield_when_idle 1 --mca pml ucx --mca osc ucx \
+    mpi(&CONDA, "./conda/bin/mpirun -np 4 --oversubscribe --map-by node --mca mpi_yield_when_idle 1 --mca pml ucx --mca osc ucx \
         --mca btl self --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any \
         -x UCX_TLS=rc_verbs,ud_verbs,self ./conda/mpi"),
     own(&IBVERBS, "./with-ibverbs S", 2 * MIB),
