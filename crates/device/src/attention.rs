@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use crate::engine::{Driver, Engine};
+use crate::engine::{Engine, ProgressMode};
 use crate::schedule::List;
 
 /// The time between the thread's looks. After a program stops polling, work that no sender nudges for
@@ -39,7 +39,7 @@ const LEISURELY: u32 = 64;
 
 /// How the thread sleeps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Posture {
+enum WaitMode {
     /// It is running.
     #[default]
     Awake,
@@ -52,8 +52,8 @@ enum Posture {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Attention {
-    posture: Posture,
+pub(crate) struct ProgressPolicy {
+    posture: WaitMode,
     /// Counts the program's passes.
     passes: u32,
     /// That count when the thread last looked, and whether it had then moved only a little.
@@ -76,7 +76,7 @@ pub(crate) struct Attention {
 
 /// What the thread remembers from turn to turn.
 #[derive(Debug, Default)]
-pub(crate) struct Vigil {
+pub(crate) struct ThreadState {
     program_until: Duration,
     tick: Duration,
     last_work: Duration,
@@ -102,11 +102,11 @@ pub(crate) enum Plan {
     },
 }
 
-impl Attention {
+impl ProgressPolicy {
     #[inline(always)]
-    fn rouse(&mut self, from: Posture) {
+    fn rouse(&mut self, from: WaitMode) {
         if self.posture == from && !self.driven {
-            (self.posture, self.kick) = (Posture::Awake, true);
+            (self.posture, self.kick) = (WaitMode::Awake, true);
         }
     }
 
@@ -114,13 +114,13 @@ impl Attention {
     #[inline(always)]
     pub fn on_post(&mut self) {
         self.posted = true;
-        self.rouse(Posture::Parked);
+        self.rouse(WaitMode::Parked);
     }
 
     /// The program has armed a completion queue, and may be about to sleep.
     pub fn on_arming(&mut self) {
         self.since_arming = 0;
-        self.rouse(Posture::Deferring);
+        self.rouse(WaitMode::Deferring);
     }
 
     /// The sockets that the thread is to watch have changed.
@@ -149,7 +149,7 @@ impl Engine {
     /// A pass on behalf of the program.
     #[inline(always)]
     pub fn program_pass(&mut self) {
-        let moved = self.pass(Driver::Program);
+        let moved = self.progress(ProgressMode::Program);
         self.count_program_pass(moved);
     }
 
@@ -157,11 +157,11 @@ impl Engine {
     /// arrives that does not count as polling, so the thread sleeps on and interrupts nobody.
     #[inline(always)]
     pub fn coast(&mut self) {
-        self.attention.coasted += 1;
-        if self.attention.coasted > COASTING {
-            self.attention.coasted = 0;
-            let moved = self.pass(Driver::Program);
-            if std::mem::take(&mut self.attention.overtaken) || moved {
+        self.policy.coasted += 1;
+        if self.policy.coasted > COASTING {
+            self.policy.coasted = 0;
+            let moved = self.progress(ProgressMode::Program);
+            if std::mem::take(&mut self.policy.overtaken) || moved {
                 self.count_program_pass(moved);
             }
         }
@@ -169,8 +169,8 @@ impl Engine {
 
     #[inline(always)]
     pub fn count_program_pass(&mut self, moved: bool) {
-        let weight = if self.links.udp.is_warm() { SYSTEM_CALL } else { 1 };
-        let attention = &mut self.attention;
+        let weight = if self.links.udp.is_active() { SYSTEM_CALL } else { 1 };
+        let attention = &mut self.policy;
         attention.passes = attention.passes.wrapping_add(1);
         attention.since_arming = attention.since_arming.saturating_add(1);
         attention.idle_passes =
@@ -180,14 +180,14 @@ impl Engine {
             attention.on_post();
         }
         if attention.passes.is_multiple_of(CLOCK_PERIOD) {
-            self.keep_time(self.now(), false);
+            self.run_timers(self.now(), false);
         }
     }
 
     /// Notes how a poll ended, and says whether its thread should yield.
     #[inline(always)]
     pub fn after_poll(&mut self, fruitful: bool) -> bool {
-        let attention = &mut self.attention;
+        let attention = &mut self.policy;
         attention.empty_polls = if fruitful { 0 } else { attention.empty_polls.saturating_add(1) };
         self.links.shm.set_polling(attention.empty_polls >= WAITING);
         let patience = if attention.shares_core { 1 } else { YIELDING };
@@ -196,20 +196,20 @@ impl Engine {
 
     /// Learns from a yield. If others have run and soon given way again, so should we.
     pub fn after_yield(&mut self, took: Duration) {
-        self.attention.shares_core = HANDOVER.contains(&took);
-        self.attention.idle_passes = YIELDING - YIELDING / 4;
+        self.policy.shares_core = HANDOVER.contains(&took);
+        self.policy.idle_passes = YIELDING - YIELDING / 4;
     }
 
     /// One turn of the thread. `rung` says that its doorbell woke it.
-    pub fn thread_turn(&mut self, vigil: &mut Vigil, rung: bool) -> Plan {
-        let attention = &mut self.attention;
-        let woke = std::mem::take(&mut attention.posture) != Posture::Awake || rung;
+    pub fn thread_turn(&mut self, vigil: &mut ThreadState, rung: bool) -> Plan {
+        let attention = &mut self.policy;
+        let woke = std::mem::take(&mut attention.posture) != WaitMode::Awake || rung;
         let sleepy = self.resources.armed > 0 && attention.since_arming < UNSLEEPING;
         let passes = attention.passes_unseen();
         (attention.passes_seen, attention.leisurely) = (attention.passes, passes < LEISURELY);
         if woke {
             vigil.notifications = self.resources.notifications;
-            self.links.shm.on_waking();
+            self.links.shm.on_wakeup();
         }
         let now = self.now();
         if passes > 0 {
@@ -220,25 +220,25 @@ impl Engine {
 
         // It may be what keeps the program off their core, and it would use up receives faster than
         // the program can post them. So it stands back for a while after each poll that it sees.
-        if now < vigil.program_until && !sleepy && !self.attention.driven {
+        if now < vigil.program_until && !sleepy && !self.policy.driven {
             self.links.shm.disarm();
             if rung {
-                self.pass(Driver::Watch);
+                self.progress(ProgressMode::Thorough);
             }
-            self.pay_acks();
-            self.keep_time(now, false);
+            self.send_delayed_acks();
+            self.run_timers(now, false);
             vigil.rest();
-            self.attention.posture = Posture::Deferring;
+            self.policy.posture = WaitMode::Deferring;
             return Plan::Sleep { timeout: Some(vigil.tick), network: false };
         }
 
-        let moved = self.pass(if woke { Driver::Watch } else { Driver::Spin });
+        let moved = self.progress(if woke { ProgressMode::Thorough } else { ProgressMode::Thread });
         if now >= vigil.last_clock + SPIN / 4 {
             vigil.last_clock = now;
-            self.keep_time(now, false);
+            self.run_timers(now, false);
         }
         if moved {
-            self.attention.overtaken = true;
+            self.policy.overtaken = true;
             if !vigil.worked {
                 self.links.shm.disarm();
             }
@@ -257,33 +257,33 @@ impl Engine {
         self.prepare_to_sleep(vigil, now)
     }
 
-    fn prepare_to_sleep(&mut self, vigil: &mut Vigil, now: Duration) -> Plan {
-        self.attention.empty_polls = 0;
+    fn prepare_to_sleep(&mut self, vigil: &mut ThreadState, now: Duration) -> Plan {
+        self.policy.empty_polls = 0;
         self.links.shm.set_polling(false);
         // A program that waits for an event is to have it at once.
         let must_look_again = self.links.shm.arm(self.resources.armed == 0);
-        if self.pass(Driver::Watch) {
+        if self.progress(ProgressMode::Thorough) {
             self.links.shm.disarm();
             (vigil.last_work, vigil.worked) = (now, true);
             return Plan::Again;
         }
-        self.keep_time(now, true);
+        self.run_timers(now, true);
         vigil.rest();
         // A sender may have missed the arming by an instant, so the first sleep is a short one.
-        let brief = std::mem::take(&mut self.attention.posted) || must_look_again;
+        let brief = std::mem::take(&mut self.policy.posted) || must_look_again;
         let blocked = self.schedule.len(List::Blocked) > 0;
-        let network = !self.attention.driven;
+        let network = !self.policy.driven;
         let limits = [
             self.deadline.map(|deadline| deadline.saturating_sub(now)),
             brief.then_some(TICK),
             blocked.then_some(BLOCKED_TICK),
         ];
-        self.attention.posture = if brief { Posture::Watching } else { Posture::Parked };
+        self.policy.posture = if brief { WaitMode::Watching } else { WaitMode::Parked };
         Plan::Sleep { timeout: limits.into_iter().flatten().min(), network }
     }
 }
 
-impl Vigil {
+impl ThreadState {
     /// Ends a waking spell. Spins that find nothing become rarer, and one that does undoes that.
     fn rest(&mut self) {
         if self.rewarded {

@@ -17,7 +17,7 @@ use crate::{Device, Error, Path, Port, Verb};
 
 /// The connection on which one device's calls are made, one at a time.
 #[derive(Default)]
-pub(crate) struct Line {
+pub(crate) struct CmConnection {
     connection: Option<Connection>,
     /// A call broke off, so replies no longer match calls.
     broken: bool,
@@ -27,14 +27,14 @@ pub(crate) struct Line {
     claimed: BTreeMap<ChannelId, (Event, View)>,
 }
 
-impl Line {
+impl CmConnection {
     /// Hangs up for good, so that the daemon disconnects this device's ids.
-    pub fn break_off(&mut self) {
+    pub fn close(&mut self) {
         (self.connection, self.broken) = (None, true);
     }
 }
 
-pub(crate) type SharedLine = Mutex<Line>;
+pub(crate) type SharedCmConnection = Mutex<CmConnection>;
 
 /// A queue of the connection manager's events, and the ids that report to it.
 pub struct CmChannel {
@@ -45,7 +45,7 @@ pub struct CmChannel {
 }
 
 impl Device {
-    fn line(&self) -> Result<MutexGuard<'_, Line>, Error> {
+    fn cm_connection(&self) -> Result<MutexGuard<'_, CmConnection>, Error> {
         self.check_process()?;
         Ok(self.cm.lock().unwrap_or_else(PoisonError::into_inner))
     }
@@ -56,12 +56,12 @@ impl Device {
         request: Request,
         channel: Option<ChannelId>,
     ) -> Result<(Answer, Vec<OwnedFd>), Error> {
-        self.call_on(&mut *self.line()?, request, channel)
+        self.call_on(&mut *self.cm_connection()?, request, channel)
     }
 
     fn call_on(
         &self,
-        line: &mut Line,
+        line: &mut CmConnection,
         request: Request,
         channel: Option<ChannelId>,
     ) -> Result<(Answer, Vec<OwnedFd>), Error> {
@@ -70,12 +70,12 @@ impl Device {
         }
         let connection = match &mut line.connection {
             Some(connection) => connection,
-            none => none.insert(self.connect_line()?),
+            none => none.insert(self.connect_cm()?),
         };
         let replied =
             connection.send(&ToDaemon::Cm(request), &[]).and_then(|()| connection.receive());
         let Ok((ToClient::Cm(reply), fds)) = replied else {
-            line.break_off();
+            line.close();
             return Err(Error::Fatal);
         };
         let answer = reply.outcome?;
@@ -87,10 +87,10 @@ impl Device {
         Ok((answer, fds))
     }
 
-    fn connect_line(&self) -> Result<Connection, Error> {
+    fn connect_cm(&self) -> Result<Connection, Error> {
         let (line, _) = self.fabric.connect(None)?;
         if let Some(recorder) =
-            self.hold()?.links.tap.as_ref().and_then(|tap| tap.recorder.as_ref())
+            self.lock()?.links.tap.as_ref().and_then(|tap| tap.recorder.as_ref())
         {
             line.try_send(&ToDaemon::Capture, &[recorder.0.as_fd()])?;
         }
@@ -140,7 +140,7 @@ impl CmChannel {
     /// destroying that id, and waits for the event to be acknowledged.
     pub fn next_event(&self) -> Result<Option<(Event, View)>, Error> {
         self.takers.fetch_add(1, SeqCst);
-        let line = self.device.line();
+        let line = self.device.cm_connection();
         self.takers.fetch_sub(1, SeqCst);
         let mut line = line?;
         if let Some(claimed) = line.claimed.remove(&self.id) {
@@ -174,10 +174,10 @@ impl CmChannel {
         let destroys = action == Action::Destroy;
         if destroys || action == Action::Disconnect {
             // The DREQ must not overtake them, and a program may stop its QP only later.
-            self.device.hold()?.pay_acks();
+            self.device.lock()?.send_delayed_acks();
         }
         // Held throughout, since the id may next be another's.
-        let line = &mut *self.device.line()?;
+        let line = &mut *self.device.cm_connection()?;
         let number = self.ask(line, Request::On(id, action))?;
         if destroys {
             line.views.remove(&id);
@@ -188,7 +188,7 @@ impl CmChannel {
     /// A thread that has seen the descriptor readable would wait for ever if the event were then
     /// withdrawn. Linux leaves an instant for that, and a call to the daemon takes far longer. So
     /// a thread that has come for the event during the call still gets it.
-    fn ask(&self, line: &mut Line, request: Request) -> Result<u32, Error> {
+    fn ask(&self, line: &mut CmConnection, request: Request) -> Result<u32, Error> {
         let (number, withdrawn) = match self.device.call_on(line, request, None)?.0 {
             Answer::Number(number) => (number, None),
             Answer::Ended(taken, withdrawn) => (taken, withdrawn),
@@ -211,13 +211,13 @@ impl CmChannel {
 
     /// Ends a membership, and returns how many of its events have been taken.
     pub fn leave(&self, membership: u32) -> Result<u32, Error> {
-        self.ask(&mut *self.device.line()?, Request::Leave(membership))
+        self.ask(&mut *self.device.cm_connection()?, Request::Leave(membership))
     }
 
     /// An id as it was after the last call or event that concerned it.
     pub fn view(&self, id: Id) -> Result<View, Error> {
         self.device
-            .line()?
+            .cm_connection()?
             .views
             .get(&id)
             .map(|(_, view)| view.clone())
@@ -334,7 +334,7 @@ impl Drop for CmChannel {
     fn drop(&mut self) {
         // Without the line the channel is the parent's. The line is held throughout, since the
         // daemon gives the channel's number to the next thread that asks.
-        if let Ok(mut line) = self.device.line() {
+        if let Ok(mut line) = self.device.cm_connection() {
             let _ = self.device.call_on(&mut line, Request::Close(self.id), None);
             line.views.retain(|_, (channel, _)| *channel != self.id);
         }

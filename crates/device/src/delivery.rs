@@ -52,7 +52,7 @@ fn pass_tap(
     packet: &Packet<'_>,
     origin: Origin,
 ) -> Result<(), Discard> {
-    let own = qps.numbered(packet.header.dest).map(|it| *it.qp.attributes()).unwrap_or_default();
+    let own = qps.by_qpn(packet.header.dest).map(|it| *it.qp.attributes()).unwrap_or_default();
     let here = packet.grh.is_some_and(|grh| {
         grh.lid.is_some() || grh.source == grh.dest || grh.source.ip().is_loopback()
     });
@@ -64,7 +64,7 @@ fn pass_tap(
     tap.admit(packet, &own.route, peer)?;
     let echo = peer == Some(resources.witness.counters.slot) && !packet.header.body.is_response();
     if !echo && !matches!(packet.header.body, Body::Ack(_)) {
-        resources.sanitize(probe::Sanitizer::on_news);
+        resources.sanitize(probe::Sanitizer::verify_send_buffers);
     }
     Ok(())
 }
@@ -76,7 +76,7 @@ fn hand_over(
     origin: Origin,
     wants_grant: bool,
 ) -> Delivery {
-    let Some(queued) = qps.numbered(packet.header.dest) else {
+    let Some(queued) = qps.by_qpn(packet.header.dest) else {
         if let (xrc::MAILBOX, Origin::Local(slot)) = (packet.header.dest, origin) {
             resources.on_xrc_message(slot, packet);
             return Ok(None);
@@ -103,7 +103,7 @@ fn hand_over(
     if kind.is_reliable() {
         schedule.add(List::Ready, queued);
     }
-    let (qp, mut host) = queued.with(resources);
+    let (qp, mut host) = queued.split(resources);
     qp.receive(packet, &mut host)?;
     // A program may watch the memory, and end as soon as that changes. Recording the ACK any sooner
     // would let a WRITE succeed that the end cut short, in memory that may be shared or a file's.
@@ -111,16 +111,16 @@ fn hand_over(
         packet.header.body
         && kind.is_reliable()
     {
-        resources.owed_acks.record(queued);
+        resources.pending_acks.record(queued);
     }
     match packet.header.body {
         // The WRITE has just passed every check that a grant stands for.
         Body::Write { target: Some(target), .. }
             if wants_grant && kind == Kind::Rc && target.length > 0 =>
         {
-            let (domain, key, address) = (queued.ties.domain, target.key.0, target.address);
+            let (domain, key, address) = (queued.bindings.pd, target.key.0, target.address);
             let place = Place { domain, key, address, length: 1, access: Access::REMOTE_WRITE };
-            let range = resources.keys.resolve(place, queued.ties.number).ok();
+            let range = resources.keys.resolve(place, queued.bindings.number).ok();
             Ok(range.map(|(memory, offset)| (address - offset, memory.clone())))
         }
         _ => Ok(None),
@@ -138,7 +138,7 @@ fn deliver_to_group(
     let mut outcome = Err(Discard::UnknownQp);
     for &id in qps.groups.members(grh.dest) {
         if let Some(queued) = qps.table.find_mut(id) {
-            let (qp, mut host) = queued.with(resources);
+            let (qp, mut host) = queued.split(resources);
             let taken = qp.receive(packet, &mut host);
             outcome = outcome.or(taken);
         }

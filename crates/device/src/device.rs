@@ -19,10 +19,10 @@ use anyverbs_sys::fork::Generation;
 use anyverbs_sys::lock::{Guard, Lock};
 use anyverbs_sys::spawn::Background;
 
-use crate::cm::SharedLine;
+use crate::cm::SharedCmConnection;
 use crate::engine::Engine;
-use crate::links::{Gate, Links, Shm, Tap, Udp, Wires};
-use crate::owed_acks::OwedAcks;
+use crate::links::{Forwarding, Links, RawLinks, Shm, Tap, Udp};
+use crate::owed_acks::PendingAcks;
 use crate::{Config, Error, Port, Probes, Verb, exit, node, progress, voice};
 
 /// How long a port may take to come free after the program that held it has ended.
@@ -35,7 +35,7 @@ pub(crate) struct Shared {
     pub daemon: Arc<Connection>,
     pub closing: AtomicBool,
     pub port: Port,
-    pub cm: Arc<SharedLine>,
+    pub cm: Arc<SharedCmConnection>,
     /// The engine has been failed after a panic.
     pub panicked: AtomicBool,
     /// The daemon is in a pid namespace that can end before this process's does.
@@ -46,14 +46,14 @@ pub(crate) struct Shared {
 }
 
 /// The engine, held by one of the program's calls.
-pub(crate) struct Held<'a> {
+pub(crate) struct EngineGuard<'a> {
     engine: Guard<'a, Engine>,
     shared: &'a Shared,
     /// A verb may be called from a destructor, while a panic of the program's own unwinds.
     was_panicking: bool,
 }
 
-impl Deref for Held<'_> {
+impl Deref for EngineGuard<'_> {
     type Target = Engine;
 
     #[inline(always)]
@@ -62,30 +62,30 @@ impl Deref for Held<'_> {
     }
 }
 
-impl DerefMut for Held<'_> {
+impl DerefMut for EngineGuard<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Engine {
         &mut self.engine
     }
 }
 
-impl Drop for Held<'_> {
+impl Drop for EngineGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if std::thread::panicking() && !self.was_panicking {
             return self.shared.on_panic(&mut self.engine);
         }
         let on_unwind = FailsDevice(self);
-        on_unwind.0.engine.settle();
+        on_unwind.0.engine.run_deferred();
         std::mem::forget(on_unwind);
-        if self.engine.attention.take_kick() {
+        if self.engine.policy.take_kick() {
             self.shared.doorbell.ring();
         }
     }
 }
 
 /// Fails the device if it is dropped, which only a panic does.
-struct FailsDevice<'a, 'b>(&'a mut Held<'b>);
+struct FailsDevice<'a, 'b>(&'a mut EngineGuard<'b>);
 
 impl Drop for FailsDevice<'_, '_> {
     fn drop(&mut self) {
@@ -99,7 +99,7 @@ pub struct Device {
     thread: Background,
     pub(crate) board: Arc<Board>,
     pub(crate) fabric: FabricName,
-    pub(crate) cm: Arc<SharedLine>,
+    pub(crate) cm: Arc<SharedCmConnection>,
     made_in: Generation,
 }
 
@@ -158,15 +158,16 @@ impl Device {
         let counters = Counters { board: board.clone(), slot };
         let mut shm = Shm::new(daemon.clone(), counters.clone());
         shm.link_to_self(&doorbell)?;
-        let gate = chart.map(|chart| Gate { chart, counters: counters.clone() });
-        let wires = Wires { shm, udp: Udp::new(&port, sockets, counters.clone())?, gate };
+        let gate = chart.map(|chart| Forwarding { table: chart, counters: counters.clone() });
+        let wires =
+            RawLinks { shm, udp: Udp::new(&port, sockets, counters.clone())?, forwarding: gate };
         let Probes { explain, check, pcap, faults, .. } = &probes;
         let tapped = *explain || *check || pcap.is_some() || faults.packets != Default::default();
         let links = Links::new(wires, tapped.then(|| Tap::new(counters.clone(), &probes)));
-        let owed_acks = OwedAcks::new(counters.clone(), daemon.clone());
+        let owed_acks = PendingAcks::new(counters.clone(), daemon.clone());
         let mut engine = Engine::new(links, counters, owed_acks, &probes);
         engine.on_cuts(cuts);
-        let cm = Arc::<SharedLine>::default();
+        let cm = Arc::<SharedCmConnection>::default();
         let shared = Arc::new(Shared {
             engine: Lock::new(engine),
             doorbell,
@@ -180,7 +181,7 @@ impl Device {
             _credential,
         });
         tally::add(Deed::DevicesOpened, 1);
-        exit::remember(&shared);
+        exit::register(&shared);
         let (for_thread, its_board) = (shared.clone(), board.clone());
         let to_stop = Arc::downgrade(&shared);
         let thread = Background::start(
@@ -233,23 +234,23 @@ impl Device {
     /// Whether the daemon has ended or the device has panicked. Objects can then only be polled and
     /// destroyed.
     pub fn has_failed(&self) -> bool {
-        self.hold().is_ok_and(|engine| engine.failed)
+        self.lock().is_ok_and(|engine| engine.failed)
     }
 
     /// Whether `anyverbs fault` has taken the port down.
     pub fn is_port_down(&self) -> bool {
-        self.hold().is_ok_and(|engine| engine.is_port_down())
+        self.lock().is_ok_and(|engine| engine.is_port_down())
     }
 
     /// Counts a call that is carried out elsewhere, and fails if `--fault` has chosen it.
     pub fn admit(&self, verb: Verb) -> Result<(), Error> {
-        self.enter(verb).map(drop)
+        self.enter_verb(verb).map(drop)
     }
 
     /// The engine, for a verb.
     #[inline(always)]
-    pub(crate) fn enter(&self, verb: Verb) -> Result<Held<'_>, Error> {
-        let mut engine = self.hold()?;
+    pub(crate) fn enter_verb(&self, verb: Verb) -> Result<EngineGuard<'_>, Error> {
+        let mut engine = self.lock()?;
         if let Some(probe) = &mut engine.resources.probe {
             probe.on_call(verb)?;
         }
@@ -257,25 +258,25 @@ impl Device {
     }
 
     #[inline(always)]
-    pub(crate) fn hold(&self) -> Result<Held<'_>, Error> {
+    pub(crate) fn lock(&self) -> Result<EngineGuard<'_>, Error> {
         if self.is_inherited() {
             return Err(Error::Inherited);
         }
         let engine = self.shared.engine.lock().map_err(|_| Error::Reentered)?;
-        Ok(Held { engine, shared: &self.shared, was_panicking: std::thread::panicking() })
+        Ok(EngineGuard { engine, shared: &self.shared, was_panicking: std::thread::panicking() })
     }
 
     /// The engine, for a verb that makes or changes an object.
-    pub(crate) fn enter_working(&self, verb: Verb) -> Result<Held<'_>, Error> {
-        self.enter(verb).and_then(Held::working)
+    pub(crate) fn enter_verb_unfailed(&self, verb: Verb) -> Result<EngineGuard<'_>, Error> {
+        self.enter_verb(verb).and_then(EngineGuard::working)
     }
 
-    pub(crate) fn hold_working(&self) -> Result<Held<'_>, Error> {
-        self.hold().and_then(Held::working)
+    pub(crate) fn lock_unfailed(&self) -> Result<EngineGuard<'_>, Error> {
+        self.lock().and_then(EngineGuard::working)
     }
 }
 
-impl Held<'_> {
+impl EngineGuard<'_> {
     fn working(self) -> Result<Self, Error> {
         if self.failed { Err(Error::Fatal) } else { Ok(self) }
     }
@@ -283,7 +284,7 @@ impl Held<'_> {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        if self.hold().is_err() {
+        if self.lock().is_err() {
             // The thread and the shared memory are the parent's, or the interrupted call's.
             let _ = ManuallyDrop::new(self.shared.clone());
             return;

@@ -9,12 +9,12 @@ use anyverbs_transport::{Discard, Frame};
 use anyverbs_wire::{Mtu, Qpn};
 
 use crate::Probes;
-use crate::attention::Attention;
+use crate::attention::ProgressPolicy;
 use crate::delivery::{deliver, deliver_by_call};
-use crate::links::{Haste, Links, Origin, PASS_BYTES, Wires};
-use crate::objects::{EventKind, QpId, Qps, Queued, Resources};
-use crate::owed_acks::OwedAcks;
-use crate::probe::Lookout;
+use crate::links::{DrainScope, Links, Origin, PASS_BYTES, RawLinks};
+use crate::objects::{EventKind, QpContext, QpId, Qps, Resources};
+use crate::owed_acks::PendingAcks;
+use crate::probe::Watchdog;
 use crate::schedule::{List, Schedule};
 
 /// The least time between two sweeps of the timers, and what each running timer adds to it.
@@ -26,13 +26,13 @@ const MOST_REFUSED: u32 = 8;
 
 /// Who runs a pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Driver {
+pub(crate) enum ProgressMode {
     /// The program, which may be about to post a reply that an ACK can travel with.
     Program,
     /// The device's thread, in a loop.
-    Spin,
+    Thread,
     /// The device's thread, on waking or before it sleeps. This pass must overlook nothing.
-    Watch,
+    Thorough,
 }
 
 /// Everything behind the device's lock.
@@ -41,12 +41,12 @@ pub(crate) struct Engine {
     pub resources: Resources,
     pub schedule: Schedule,
     pub links: Links,
-    pub attention: Attention,
+    pub policy: ProgressPolicy,
     pub counters: Counters,
     /// What the counters stood at when the slot became ours, and when they were last tallied.
     pub inherited: Vec<u64>,
     tallied: Vec<u64>,
-    pub lookout: Lookout,
+    pub lookout: Watchdog,
     /// The daemon has ended, or has been told to say so.
     pub failed: bool,
     epoch: Instant,
@@ -58,7 +58,7 @@ pub(crate) struct Engine {
 /// Lets a queue pair send, and puts it on the lists that it then needs.
 #[inline(always)]
 pub(crate) fn transmit(
-    queued: &mut Queued,
+    queued: &mut QpContext,
     resources: &mut Resources,
     links: &mut Links,
     schedule: &mut Schedule,
@@ -76,21 +76,21 @@ pub(crate) fn transmit(
 
 #[inline(never)]
 fn send_output(
-    queued: &mut Queued,
+    queued: &mut QpContext,
     resources: &mut Resources,
     links: &mut Links,
     schedule: &mut Schedule,
 ) {
     links.start_turn();
-    let (qp, mut host) = queued.with(resources);
+    let (qp, mut host) = queued.split(resources);
     if qp.transmit(&mut host, links).is_err() {
         schedule.add(List::Blocked, queued);
-        resources.owed_acks.hold(queued);
+        resources.pending_acks.record_if_pending(queued);
     }
 }
 
 impl Engine {
-    pub fn new(links: Links, counters: Counters, owed_acks: OwedAcks, probes: &Probes) -> Self {
+    pub fn new(links: Links, counters: Counters, owed_acks: PendingAcks, probes: &Probes) -> Self {
         let inherited: Vec<_> =
             Counter::all().map(|it| it.of(&counters.board, counters.slot.0)).collect();
         Self {
@@ -98,10 +98,10 @@ impl Engine {
             resources: Resources::new(counters.clone(), owed_acks, probes),
             tallied: inherited.clone(),
             inherited,
-            lookout: Lookout::default(),
+            lookout: Watchdog::default(),
             schedule: Schedule::default(),
             links,
-            attention: Attention::default(),
+            policy: ProgressPolicy::default(),
             counters,
             failed: false,
             epoch: Instant::now(),
@@ -116,28 +116,28 @@ impl Engine {
 
     /// Takes in what has arrived and sends what can go. Says whether anything moved.
     #[inline(never)]
-    pub fn pass(&mut self, driver: Driver) -> bool {
+    pub fn progress(&mut self, driver: ProgressMode) -> bool {
         if self.links.tap.is_some() {
             return self.tapped_pass(driver);
         }
         let Self { qps, resources, schedule, links, .. } = self;
-        let moved = links.wires.shm.receive(
-            driver == Driver::Watch,
+        let moved = links.raw.shm.receive(
+            driver == ProgressMode::Thorough,
             PASS_BYTES,
             #[inline(always)]
             |packet, origin, wants_grant| {
                 deliver((qps, resources, schedule), &mut None, packet, origin, wants_grant)
             },
         );
-        self.finish_pass(driver, moved)
+        self.finish_progress(driver, moved)
     }
 
     #[cold]
-    fn tapped_pass(&mut self, driver: Driver) -> bool {
+    fn tapped_pass(&mut self, driver: ProgressMode) -> bool {
         let Self { qps, resources, schedule, links, .. } = self;
-        let mut moved = links.release(Haste::None);
-        moved |= links.wires.shm.receive(
-            driver == Driver::Watch,
+        let mut moved = links.release(DrainScope::None);
+        moved |= links.raw.shm.receive(
+            driver == ProgressMode::Thorough,
             PASS_BYTES,
             |packet, origin, wants_grant| {
                 deliver_by_call(
@@ -149,33 +149,33 @@ impl Engine {
                 )
             },
         );
-        self.finish_pass(driver, moved)
+        self.finish_progress(driver, moved)
     }
 
     /// What is left of a pass after the rings have been read.
     #[inline(always)]
-    pub fn finish_pass(&mut self, driver: Driver, mut moved: bool) -> bool {
+    pub fn finish_progress(&mut self, driver: ProgressMode, mut moved: bool) -> bool {
         if self.links.udp.is_open() {
             moved |= self.receive_udp(driver);
         }
         if self.schedule.len(List::Blocked) > 0 {
-            moved |= self.retry_blocked(driver == Driver::Watch);
+            moved |= self.retry_blocked(driver == ProgressMode::Thorough);
         }
         if moved {
             while let Some(queued) =
                 self.schedule.take(List::Ready, |id| self.qps.table.find_mut(id))
             {
-                if driver == Driver::Program
+                if driver == ProgressMode::Program
                     && !queued.qp.attributes().route.local
                     && queued.qp.owes_only_an_ack()
-                    && self.resources.owed_acks.hold(queued)
+                    && self.resources.pending_acks.record_if_pending(queued)
                 {
-                    self.schedule.add(List::Owing, queued);
+                    self.schedule.add(List::AckPending, queued);
                 } else {
                     transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
                 }
             }
-            self.settle();
+            self.run_deferred();
         } else {
             self.links.shm.on_idle();
         }
@@ -183,11 +183,11 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn receive_udp(&mut self, driver: Driver) -> bool {
-        self.pay_acks();
-        let thorough = driver == Driver::Watch || self.attention.is_leisurely();
+    fn receive_udp(&mut self, driver: ProgressMode) -> bool {
+        self.send_delayed_acks();
+        let thorough = driver == ProgressMode::Thorough || self.policy.is_leisurely();
         let Self { qps, resources, schedule, links, counters, .. } = self;
-        let Links { wires: Wires { shm, udp, .. }, tap, .. } = links;
+        let Links { raw: RawLinks { shm, udp, .. }, tap, .. } = links;
         udp.receive(thorough, |packet| {
             let slot = Slot::of(packet.header.dest);
             let Some(&grh) = packet
@@ -218,21 +218,25 @@ impl Engine {
     }
 
     /// Sends the ACKs that have been held back.
-    pub fn pay_acks(&mut self) {
-        while let Some(queued) = self.schedule.take(List::Owing, |id| self.qps.table.find_mut(id)) {
+    pub fn send_delayed_acks(&mut self) {
+        while let Some(queued) =
+            self.schedule.take(List::AckPending, |id| self.qps.table.find_mut(id))
+        {
             transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
         }
-        self.flush_output();
+        self.send_batch();
     }
 
     /// Whether something that has been posted waits for its channel to be made.
     pub fn awaits_channel(&self) -> bool {
-        let held = self.links.tap.as_ref().is_some_and(|tap| tap.patience().is_some());
-        (held || self.schedule.len(List::Blocked) > 0) && !self.failed && self.links.shm.is_asking()
+        let held = self.links.tap.as_ref().is_some_and(|tap| tap.timeout().is_some());
+        (held || self.schedule.len(List::Blocked) > 0)
+            && !self.failed
+            && self.links.shm.awaits_channel()
     }
 
     /// Brings the tally of `anyverbs run` up to date.
-    pub fn tally(&mut self) {
+    pub fn update_run_stats(&mut self) {
         for (counter, tallied) in Counter::all().zip(&mut self.tallied).filter(|_| tally::is_kept())
         {
             let count = counter.of(&self.counters.board, self.counters.slot.0);
@@ -271,9 +275,9 @@ impl Engine {
 
     /// Does what must be done before the lock is released.
     #[inline(always)]
-    pub fn settle(&mut self) {
-        self.flush_output();
-        if self.resources.troubled || self.resources.grants_stale {
+    pub fn run_deferred(&mut self) {
+        self.send_batch();
+        if self.resources.has_deferred_work || self.resources.grants_stale {
             self.settle_trouble();
         }
     }
@@ -289,34 +293,36 @@ impl Engine {
             let overrun = |cq: Option<_>| {
                 cq.and_then(|cq| self.resources.cqs.find(cq)).is_some_and(|cq| cq.overrun)
             };
-            let running = |queued: &Queued| queued.qp.state().receives();
+            let running = |queued: &QpContext| queued.qp.state().receives();
             let victims = self.qps.table.ids_where(|it| {
                 running(it)
-                    && [it.ties.send_cq, it.ties.receives_complete_to()].into_iter().any(overrun)
+                    && [it.bindings.send_cq, it.bindings.receives_complete_to()]
+                        .into_iter()
+                        .any(overrun)
             });
-            self.stop_all(victims, Some(EventKind::QpFatal));
+            self.move_to_error(victims, Some(EventKind::QpFatal));
         }
         self.explain_mishaps();
-        self.resources.troubled = false;
+        self.resources.has_deferred_work = false;
         if std::mem::take(&mut self.resources.grants_stale) {
             self.links.shm.revoke_grants();
         }
     }
 
-    pub fn stop_all(&mut self, victims: Vec<QpId>, event: Option<EventKind>) {
+    pub fn move_to_error(&mut self, victims: Vec<QpId>, event: Option<EventKind>) {
         for id in victims {
             let Some(queued) = self.qps.table.find_mut(id) else { continue };
             if let Some(kind) = event {
-                self.resources.raise_on_qp(&queued.ties, kind);
+                self.resources.raise_on_qp(&queued.bindings, kind);
             }
-            let (qp, mut host) = queued.with(&mut self.resources);
+            let (qp, mut host) = queued.split(&mut self.resources);
             qp.stop(&mut host);
         }
     }
 
     /// Does what depends on the time. Unless `forced`, timers that were swept a moment ago wait.
-    pub fn keep_time(&mut self, now: Duration, forced: bool) {
-        self.links.shm.nudge(now);
+    pub fn run_timers(&mut self, now: Duration, forced: bool) {
+        self.links.shm.check_backlogs(now);
         if !forced && now < self.next_sweep {
             return;
         }
@@ -332,7 +338,7 @@ impl Engine {
             };
             let (local, slot) =
                 (queued.qp.attributes().route.local, Slot::of(queued.qp.attributes().dest));
-            let (qp, mut host) = queued.with(&mut self.resources);
+            let (qp, mut host) = queued.split(&mut self.resources);
             let behind = |lag: &mut _| local && self.links.shm.is_behind(slot, lag);
             let expired = qp.tick(now, behind, &mut host);
             self.counters.add(Traffic::Retries, qp.take_resends().into());
@@ -349,8 +355,8 @@ impl Engine {
             self.deadline = self.deadline.into_iter().chain(deadline).min();
         }
         self.links.udp.senders = senders;
-        self.resources.troubled |= self.resources.xrc.timeout().is_some();
-        self.settle();
+        self.resources.has_deferred_work |= self.resources.xrc.timeout().is_some();
+        self.run_deferred();
         let retry = self.resources.xrc.timeout().map(|timeout| now + timeout);
         self.deadline = self.deadline.into_iter().chain(retry).min();
     }

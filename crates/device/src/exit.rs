@@ -9,7 +9,7 @@ use anyverbs_sys::lock::{Guard, Lock};
 use crate::device::Shared;
 
 /// A lock's holder may have been stopped by a signal handler. So none is waited for longer.
-const PATIENCE: Duration = Duration::from_millis(100);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// The longest wait for a channel.
 const LINGER: Duration = Duration::from_secs(1);
@@ -17,20 +17,22 @@ const LINGER: Duration = Duration::from_secs(1);
 /// Each device with its process. A child of `vfork` shares this memory, but not the descriptors.
 static OPEN: Lock<Vec<(u32, Weak<Shared>)>> = Lock::new(Vec::new());
 
-pub(crate) fn briefly<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
+pub(crate) fn try_lock_for_a_while<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
     let start = Instant::now();
     loop {
         match lock.try_lock() {
-            None if !lock.is_held_here() && start.elapsed() < PATIENCE => std::thread::yield_now(),
+            None if !lock.is_held_here() && start.elapsed() < LOCK_TIMEOUT => {
+                std::thread::yield_now()
+            }
             guard => return guard,
         }
     }
 }
 
-pub(crate) fn remember(shared: &Arc<Shared>) {
+pub(crate) fn register(shared: &Arc<Shared>) {
     static REGISTER: Once = Once::new();
     REGISTER.call_once(|| anyverbs_sys::spawn::at_exit(before_exit));
-    if let Some(mut open) = briefly(&OPEN) {
+    if let Some(mut open) = try_lock_for_a_while(&OPEN) {
         open.retain(|(_, shared)| shared.strong_count() > 0);
         open.push((std::process::id(), Arc::downgrade(shared)));
     }
@@ -38,7 +40,8 @@ pub(crate) fn remember(shared: &Arc<Shared>) {
 
 /// Whether this process was forked from one that had a device open.
 pub(crate) fn has_inherited_device() -> bool {
-    briefly(&OPEN).is_some_and(|open| open.iter().any(|(pid, _)| *pid != std::process::id()))
+    try_lock_for_a_while(&OPEN)
+        .is_some_and(|open| open.iter().any(|(pid, _)| *pid != std::process::id()))
 }
 
 impl Shared {
@@ -46,7 +49,7 @@ impl Shared {
     /// right after posting an unsignalled request expects it to have gone, as it would on hardware.
     pub fn linger(&self) {
         let start = Instant::now();
-        while briefly(&self.engine).is_some_and(|engine| engine.awaits_channel())
+        while try_lock_for_a_while(&self.engine).is_some_and(|engine| engine.awaits_channel())
             && start.elapsed() < LINGER
         {
             std::thread::sleep(LINGER / 5000);
@@ -56,11 +59,11 @@ impl Shared {
     /// Sends what peers are owed, and accounts for what the device has done.
     pub fn leave(&self) {
         self.linger();
-        if let Some(mut engine) = briefly(&self.engine) {
+        if let Some(mut engine) = try_lock_for_a_while(&self.engine) {
             // A panic here would abort a process that is ending in good order.
             let _ = catch_unwind(AssertUnwindSafe(|| {
-                engine.part(crate::links::Haste::All);
-                engine.tally();
+                engine.quiesce(crate::links::DrainScope::All);
+                engine.update_run_stats();
                 engine.resources.warn_of_leaks("at exit", |_| true);
             }));
         }
@@ -70,7 +73,7 @@ impl Shared {
 /// A program may leave right after its last receive. `exit` calls this by itself, and `_exit` does not.
 pub extern "C" fn before_exit() {
     let _hidden = anyverbs_sys::checkers::Hidden::begin();
-    let Some(open) = briefly(&OPEN) else { return };
+    let Some(open) = try_lock_for_a_while(&OPEN) else { return };
     let ours = open.iter().filter(|(pid, _)| *pid == std::process::id());
     ours.filter_map(|(_, shared)| shared.upgrade()).for_each(|shared| shared.leave());
     crate::voice::conclude();

@@ -12,12 +12,12 @@ impl Engine {
         let number = |id: u32| u32::from(self.counters.slot.0) << 24 | id;
         let resources = &self.resources;
         let mut contexts = BTreeMap::new();
-        for (id, session) in resources.sessions.iter() {
+        for (id, session) in resources.contexts.iter() {
             let device = session.device.into();
             contexts.insert(id.0, Context { number: number(id.0), device, ..Context::default() });
         }
-        for (id, pd) in resources.domains.iter().filter(|it| resources.xrc.id_of(it.0).is_none()) {
-            if let Some(context) = contexts.get_mut(&pd.session.0) {
+        for (id, pd) in resources.pds.iter().filter(|it| resources.xrc.id_of(it.0).is_none()) {
+            if let Some(context) = contexts.get_mut(&pd.context.0) {
                 context.pds.push(Pd { number: number(id.0), users: pd.users.get() });
             }
         }
@@ -34,13 +34,13 @@ impl Engine {
             }
         }
         for (position, domain, length) in resources.keys.positions() {
-            let session = resources.domains.find(domain).map(|pd| pd.session.0);
+            let session = resources.pds.find(domain).map(|pd| pd.context.0);
             if let Some(context) = session.and_then(|it| contexts.get_mut(&it)) {
                 context.mrs.push(Mr { number: number(position), length, pd: number(domain.0) });
             }
         }
         for (id, queued) in self.qps.table.iter() {
-            let (qp, ties, attributes) = (&queued.qp, &queued.ties, queued.qp.query());
+            let (qp, ties, attributes) = (&queued.qp, &queued.bindings, queued.qp.query());
             // An XRC receive QP is shown with its maker, for as long as that has a handle to it.
             let session = match ties.xrcd {
                 Some(_) => resources.xrc.session_with_handle(ties.number, id),
@@ -54,7 +54,7 @@ impl Engine {
                     dest: attributes.dest.get(),
                     sq_psn: attributes.send_psn.get(),
                     rq_psn: attributes.receive_psn.get(),
-                    pd: ties.xrcd.is_none().then(|| number(ties.domain.0)),
+                    pd: ties.xrcd.is_none().then(|| number(ties.pd.0)),
                 });
             }
         }

@@ -20,7 +20,7 @@ use crate::links::Recorder;
 use crate::{Config, Device, Error, Path};
 
 /// How long the daemon may take over the rest of a message that it has begun.
-const PATIENCE: Timespec = Timespec { tv_sec: 20, tv_nsec: 0 };
+const READ_TIMEOUT: Timespec = Timespec { tv_sec: 20, tv_nsec: 0 };
 
 /// Where a message goes, as a program gives it.
 #[derive(Clone, Copy, Debug)]
@@ -45,24 +45,24 @@ pub enum Taken {
 }
 
 /// An agent's number, and a request's class and the half of its transaction that the program chose.
-type Asked = (u8, Class, u32);
+type Transaction = (u8, Class, u32);
 
-fn asked(agent: u8, header: &Header) -> Asked {
+fn transaction(agent: u8, header: &Header) -> Transaction {
     (agent, header.class, header.transaction as u32)
 }
 
-struct Line {
+struct Agents {
     daemon: Connection,
-    agents: [Option<Rmpp>; AGENTS as usize],
+    rmpp: [Option<Rmpp>; AGENTS as usize],
 }
 
 /// An open `umadN` or `issmN`.
 pub struct MadFile {
-    line: Mutex<Line>,
+    agents: Mutex<Agents>,
     /// The requests whose end has not been read. Only a repeat of one can be refused for its
     /// transaction, so all others go without waiting for the daemon's word. A response is often read
     /// before its sender has let go of the line, so they have their own lock.
-    open: Mutex<BTreeSet<Asked>>,
+    open: Mutex<BTreeSet<Transaction>>,
     /// The start of a message whose rest is still in the stream, and keeps that readable.
     begun: Mutex<Option<(Arrival, [u8; Mad::LEN])>>,
     port: u8,
@@ -75,7 +75,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Line {
+impl Agents {
     fn call(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<Vec<OwnedFd>, Error> {
         Ok(self.daemon.manage(request, fds).map_err(Error::Management)?.1)
     }
@@ -106,12 +106,12 @@ impl MadFile {
         roce: Option<Arc<Device>>,
     ) -> Result<(Self, OwnedFd), Error> {
         let (daemon, _) = config.fabric.connect(config.program.as_deref())?;
-        let line = Line { daemon, agents: Default::default() };
+        let line = Agents { daemon, rmpp: Default::default() };
         let stream =
             line.call(Request::Open(place), &[])?.pop().ok_or(io::Error::from(Errno::MFILE))?;
         let recorder = Recorder::open(&config.probes).map(Mutex::new);
         let (open, begun) = Default::default();
-        Ok((Self { line: Mutex::new(line), open, begun, port, roce, recorder }, stream))
+        Ok((Self { agents: Mutex::new(line), open, begun, port, roce, recorder }, stream))
     }
 
     /// Counts a message on its way to `address`, and records its first MAD.
@@ -129,19 +129,19 @@ impl MadFile {
         if what.qp0 && self.roce.is_some() {
             return Err(Error::NoSubnet);
         }
-        let mut line = lock(&self.line);
+        let mut line = lock(&self.agents);
         let number =
-            line.agents.iter().position(Option::is_none).ok_or(Refused::TooMany("agents"))?;
+            line.rmpp.iter().position(Option::is_none).ok_or(Refused::TooMany("agents"))?;
         line.call(Request::Register(number as u8, what), &[])?;
-        line.agents[number] = Some(what.rmpp);
+        line.rmpp[number] = Some(what.rmpp);
         Ok(number as u8)
     }
 
     /// Removes an agent, and cancels its requests.
     pub fn unregister(&self, number: u8) -> Result<(), Error> {
-        let mut line = lock(&self.line);
+        let mut line = lock(&self.agents);
         line.call(Request::Unregister(number), &[])?;
-        line.agents[usize::from(number)] = None;
+        line.rmpp[usize::from(number)] = None;
         lock(&self.open).retain(|&(agent, ..)| agent != number);
         Ok(())
     }
@@ -169,9 +169,9 @@ impl MadFile {
         patience: Option<(Duration, u32)>,
         message: &[u8],
     ) -> Result<(), Error> {
-        let line = lock(&self.line);
+        let line = lock(&self.agents);
         let rmpp =
-            line.agents.get(usize::from(agent)).copied().flatten().ok_or(Refused::UnknownAgent)?;
+            line.rmpp.get(usize::from(agent)).copied().flatten().ok_or(Refused::UnknownAgent)?;
         let segmented = rmpp.segments(message)?;
         check_directed_route(message, self.port)?;
         let header = Header::decode(message).map_err(|_| Refused::Length(message.len()))?;
@@ -179,7 +179,7 @@ impl MadFile {
         let address = self.address(to)?;
         self.account(&address, message);
         let confirm = !waits
-            || !lock(&self.open).insert(asked(agent, &header))
+            || !lock(&self.open).insert(transaction(agent, &header))
             || segmented
             || self.roce.is_some();
         let parcel = (message.len() > Mad::LEN).then(|| management::parcel(message)).transpose()?;
@@ -221,7 +221,7 @@ impl MadFile {
         if let Ok(header) = Header::decode(&first)
             && (arrival.status != 0 || header.method.is_response())
         {
-            lock(&self.open).remove(&asked(arrival.agent, &header));
+            lock(&self.open).remove(&transaction(arrival.agent, &header));
         }
         Ok(Taken::Message(arrival))
     }
@@ -235,7 +235,7 @@ fn fill(stream: BorrowedFd<'_>, mut buffer: &mut [u8], mut due: bool) -> Result<
             Err(Errno::AGAIN) if !due => return Ok(false),
             Err(Errno::AGAIN) => {
                 let mut watched = [PollFd::from_borrowed_fd(stream, PollFlags::IN)];
-                if rustix::event::poll(&mut watched, Some(&PATIENCE)) == Ok(0) {
+                if rustix::event::poll(&mut watched, Some(&READ_TIMEOUT)) == Ok(0) {
                     return Err(Error::Fatal);
                 }
             }

@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use anyverbs_control::Slot;
 use anyverbs_mad::subnet::PortEvent;
 
-use crate::engine::{Driver, Engine};
-use crate::links::Haste;
-use crate::objects::{AsyncEvent, EventKind, Queued};
+use crate::engine::{Engine, ProgressMode};
+use crate::links::DrainScope;
+use crate::objects::{AsyncEvent, EventKind, QpContext};
 
 impl Engine {
     /// The daemon has made a channel to a process.
@@ -21,17 +21,17 @@ impl Engine {
             crate::report(format_args!(
                 "cannot open the shared memory to another process, so its QPs cannot be reached: {error}"
             ));
-            self.links.shm.renounce(slot);
+            self.links.shm.report_broken(slot);
             self.abandon(slot);
         }
         // The program may be waiting to leave until this has gone.
-        self.pass(Driver::Watch);
+        self.progress(ProgressMode::Thorough);
     }
 
     /// A process has ended, or never was, or its channel to us is lost.
     pub fn on_gone(&mut self, slot: Slot) {
         // Its last frames may complete our requests.
-        self.catch_up(Some(slot));
+        self.drain(Some(slot));
         self.abandon(slot);
         self.links.shm.forget(slot);
     }
@@ -40,15 +40,15 @@ impl Engine {
         self.links.shm.unlink(slot);
         self.forget_xrc_peer(slot);
         self.retry_blocked(true);
-        let tied = |it: &Queued| {
+        let tied = |it: &QpContext| {
             it.qp.attributes().route.local && Slot::of(it.qp.attributes().dest) == slot
         };
         for id in self.qps.table.ids_where(|queued| tied(queued)) {
             let Some(queued) = self.qps.table.find_mut(id) else { continue };
-            let (qp, mut host) = queued.with(&mut self.resources);
+            let (qp, mut host) = queued.split(&mut self.resources);
             qp.peer_gone(&mut host);
         }
-        self.settle();
+        self.run_deferred();
     }
 
     /// Stops for good, as when the daemon has ended and with it any certainty about QP numbers.
@@ -56,11 +56,11 @@ impl Engine {
         if std::mem::replace(&mut self.failed, true) {
             return;
         }
-        self.part(Haste::All);
+        self.quiesce(DrainScope::All);
         self.links.udp.close();
-        self.stop_all(self.qps.table.ids_where(|_| true), None);
+        self.move_to_error(self.qps.table.ids_where(|_| true), None);
         self.raise_all(EventKind::DeviceFatal);
-        self.settle();
+        self.run_deferred();
     }
 
     /// The port has changed.
@@ -78,7 +78,7 @@ impl Engine {
     }
 
     fn raise_all(&self, kind: EventKind) {
-        for (_, session) in self.resources.sessions.iter() {
+        for (_, session) in self.resources.contexts.iter() {
             session.events.push(AsyncEvent { kind, token: 0 });
         }
     }

@@ -12,7 +12,7 @@ use anyverbs_mad::subnet::{NodeView, PortView};
 use crate::{Config, Device, Error};
 
 /// How long a subnet manager may take over a new node: opensm sweeps at least this often.
-const SETTLING: Duration = Duration::from_secs(10);
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Config {
     /// Makes one call on a connection of its own, which a program then cannot close by mistake.
@@ -38,9 +38,9 @@ impl Config {
         let Some(node) = self.node.clone() else { return Ok(()) };
         let (mut process, start) = (pidfd_open(getpid(), PidfdFlags::empty()).ok(), Instant::now());
         while self.ask(Request::Hold(node.clone()), process.take())? == Answer::Settling(true)
-            && start.elapsed() < SETTLING
+            && start.elapsed() < SWEEP_TIMEOUT
         {
-            std::thread::sleep(SETTLING / 1000);
+            std::thread::sleep(SWEEP_TIMEOUT / 1000);
         }
         Ok(())
     }
@@ -67,7 +67,7 @@ impl Device {
         if !self.port().is_infiniband() {
             return Ok(None);
         }
-        let slot = self.hold_working()?.counters.slot;
+        let slot = self.lock_unfailed()?.counters.slot;
         let config = Config { fabric: self.fabric.clone(), ..Config::default() };
         let Answer::Port(view) = config.ask(Request::PortOf(slot), None)? else {
             return Err(Error::Fatal);

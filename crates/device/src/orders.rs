@@ -24,20 +24,20 @@ impl Engine {
             }
             Order::Port(_) => {}
             Order::StopQp(number) => {
-                let Some(id) = self.qps.numbered(number).map(|queued| queued.ties.id) else {
+                let Some(id) = self.qps.by_qpn(number).map(|queued| queued.bindings.id) else {
                     return Reply::NoSuchQp;
                 };
-                self.stop_all(vec![id], Some(EventKind::QpFatal));
+                self.move_to_error(vec![id], Some(EventKind::QpFatal));
             }
             Order::Fail => self.fail(),
         }
-        self.settle();
+        self.run_deferred();
         Reply::Done
     }
 
     pub fn on_cuts(&mut self, cuts: Vec<Cut>) {
         if !cuts.is_empty() || self.links.tap.is_some() {
-            self.tap().cuts = cuts;
+            self.tap().partitions = cuts;
         }
     }
 

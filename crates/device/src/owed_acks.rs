@@ -13,11 +13,11 @@ use anyverbs_transport::Packet;
 
 use crate::QpId;
 use crate::delivery::deliver_by_call;
-use crate::engine::{Driver, Engine};
+use crate::engine::{Engine, ProgressMode};
 use crate::links::Origin;
-use crate::objects::Queued;
+use crate::objects::QpContext;
 
-pub(crate) struct OwedAcks {
+pub(crate) struct PendingAcks {
     counters: Counters,
     daemon: Arc<Connection>,
     /// A bit for each record that is in use.
@@ -28,7 +28,7 @@ pub(crate) struct OwedAcks {
 
 const _: () = assert!(ACK_RECORDS == u32::BITS as usize);
 
-impl OwedAcks {
+impl PendingAcks {
     pub fn new(counters: Counters, daemon: Arc<Connection>) -> Self {
         // This also maps the records' pages, whose first fault would delay a record.
         counters.board.ack_records(counters.slot.0).iter().for_each(OwedAck::erase);
@@ -38,12 +38,12 @@ impl OwedAcks {
     /// Records the ACK for what a QP has executed, in place of its last. Returns false if no record
     /// is free.
     #[inline(always)]
-    pub fn record(&mut self, queued: &mut Queued) -> bool {
+    pub fn record(&mut self, queued: &mut QpContext) -> bool {
         let index = queued.ack_record.unwrap_or(self.used.trailing_ones() as u8);
         let records = self.counters.board.ack_records(self.counters.slot.0);
         let Some(record) = records.get(usize::from(index)) else { return false };
         OwedAck::write(record, &queued.qp);
-        (self.qps[usize::from(index)], queued.ack_record) = (queued.ties.id, Some(index));
+        (self.qps[usize::from(index)], queued.ack_record) = (queued.bindings.id, Some(index));
         self.used |= 1 << index;
         let Counters { board, slot } = &self.counters;
         if !queued.qp.attributes().route.local && !board.has(Mark::AcksWatched, slot.0) {
@@ -65,7 +65,7 @@ impl OwedAcks {
 
     /// Records the ACK of a QP that is not to send yet, if it owes one. Returns whether it has.
     #[inline(never)]
-    pub fn hold(&mut self, queued: &mut Queued) -> bool {
+    pub fn record_if_pending(&mut self, queued: &mut QpContext) -> bool {
         queued.qp.owes_an_answer() && self.record(queued)
     }
 }
@@ -73,16 +73,16 @@ impl OwedAcks {
 impl Engine {
     /// Sends the batch of UDP packets, and then erases the records of the ACKs that have left.
     #[inline(always)]
-    pub fn flush_output(&mut self) {
-        self.links.udp.flush();
-        if self.resources.owed_acks.used != 0 {
+    pub fn send_batch(&mut self) {
+        self.links.udp.send_batch();
+        if self.resources.pending_acks.used != 0 {
             self.erase_sent_acks();
         }
     }
 
     #[inline(never)]
     fn erase_sent_acks(&mut self) {
-        let OwedAcks { counters, used, qps, .. } = &mut self.resources.owed_acks;
+        let PendingAcks { counters, used, qps, .. } = &mut self.resources.pending_acks;
         let mut left = *used;
         while left != 0 {
             let index = left.trailing_zeros() as usize;
@@ -116,7 +116,7 @@ impl Engine {
             moved = true;
         }
         if moved {
-            self.finish_pass(Driver::Watch, true);
+            self.finish_progress(ProgressMode::Thorough, true);
         }
     }
 }

@@ -32,17 +32,17 @@ impl Shared {
         }
         let mut flushed = true;
         for id in engine.qps.table.ids_where(|_| true) {
-            flushed &= succeeds(|| engine.stop_all(vec![id], None));
+            flushed &= succeeds(|| engine.move_to_error(vec![id], None));
         }
-        flushed &= succeeds(|| engine.settle());
+        flushed &= succeeds(|| engine.run_deferred());
         if !flushed {
             // Some completions will never come, so polling must fail where it would find none.
             for (_, cq) in engine.resources.cqs.iter_mut() {
                 cq.overrun = true;
-                cq.notifier.iter().for_each(|notifier| notifier.push(cq.owner.token));
+                cq.channel.iter().for_each(|notifier| notifier.push(cq.owner.token));
             }
         }
-        for (_, session) in engine.resources.sessions.iter().filter(|_| !had_failed) {
+        for (_, session) in engine.resources.contexts.iter().filter(|_| !had_failed) {
             session.events.push(AsyncEvent { kind: EventKind::DeviceFatal, token: 0 });
         }
         self.doorbell.ring();
@@ -51,6 +51,6 @@ impl Shared {
     /// Leaves the daemon, which then tells the peers what it tells them when a process ends.
     pub fn disconnect(&self) {
         let _ = shutdown(&*self.daemon, Shutdown::Both);
-        self.cm.lock().unwrap_or_else(PoisonError::into_inner).break_off();
+        self.cm.lock().unwrap_or_else(PoisonError::into_inner).close();
     }
 }

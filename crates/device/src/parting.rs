@@ -6,44 +6,44 @@
 use anyverbs_control::Slot;
 
 use crate::QpId;
-use crate::engine::{Driver, Engine};
-use crate::links::{Haste, RING_PASSES};
+use crate::engine::{Engine, ProgressMode};
+use crate::links::{DrainScope, RING_PASSES};
 use crate::schedule::List;
 
 impl Engine {
     /// Sends all that can go and that peers are owed.
-    pub fn part(&mut self, haste: Haste) {
+    pub fn quiesce(&mut self, haste: DrainScope) {
         // What other processes have executed for our XRC receive QPs is acknowledged through us.
         for executor in self.resources.xrc.executors() {
-            self.catch_up(Some(executor));
+            self.drain(Some(executor));
         }
         if self.schedule.len(List::Blocked) > 0 {
             self.retry_blocked(true);
         }
-        self.pay_acks();
+        self.send_delayed_acks();
         self.links.release(haste);
-        self.flush_output();
+        self.send_batch();
     }
 
     /// Takes in what has arrived for a QP, and then [`part`](Self::part)s.
-    pub fn part_with(&mut self, id: QpId) {
+    pub fn quiesce_qp(&mut self, id: QpId) {
         let Some(queued) = self.qps.table.find(id) else { return };
         let (peer, route) = (queued.qp.attributes().dest, queued.qp.attributes().route);
         if queued.qp.state().receives() {
-            self.catch_up(route.local.then(|| Slot::of(peer)));
+            self.drain(route.local.then(|| Slot::of(peer)));
         }
-        self.part(Haste::AnswersTo(peer));
+        self.quiesce(DrainScope::ResponsesTo(peer));
     }
 
     /// Takes in what a process of this host has sent, or else the network. A stream that goes on
     /// meanwhile cannot keep it here.
-    pub fn catch_up(&mut self, from: Option<Slot>) {
+    pub fn drain(&mut self, from: Option<Slot>) {
         for _ in 0..RING_PASSES {
             let unread = from.is_none_or(|slot| self.links.shm.has_unread(slot));
-            if !unread || !self.pass(Driver::Watch) {
+            if !unread || !self.progress(ProgressMode::Thorough) {
                 break;
             }
-            self.attention.on_post();
+            self.policy.on_post();
         }
         if let Some(slot) = from {
             self.take_owed_acks(slot);

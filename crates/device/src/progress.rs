@@ -13,7 +13,7 @@ use anyverbs_sys::fork::Private;
 use anyverbs_sys::lock::Guard;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::attention::{Plan, TICK, Vigil};
+use crate::attention::{Plan, TICK, ThreadState};
 use crate::device::Shared;
 use crate::engine::Engine;
 
@@ -39,7 +39,7 @@ pub(crate) fn run(shared: &Shared) {
 }
 
 fn serve(shared: &Shared) {
-    let (identity, mut vigil) = (Identity::current(), Vigil::default());
+    let (identity, mut vigil) = (Identity::current(), ThreadState::default());
     let (mut woken, mut last_wait) = (Woken::default(), Instant::now());
     let mut sockets: Vec<Arc<Private>> = Vec::new();
     let mut turns = 0u32;
@@ -53,13 +53,13 @@ fn serve(shared: &Shared) {
         let timeout = match plan {
             Plan::Sleep { timeout, network } => {
                 sockets.extend(engine.links.udp.sockets().filter(|_| network));
-                engine.tally();
-                let held = engine.links.tap.as_ref().and_then(|tap| tap.patience());
+                engine.update_run_stats();
+                let held = engine.links.tap.as_ref().and_then(|tap| tap.timeout());
                 timeout.into_iter().chain(held).min()
             }
             // Under a stream that never ends, the daemon must still be heard.
             Plan::Again if turns.is_multiple_of(64) && last_wait.elapsed() > TICK => {
-                engine.tally();
+                engine.update_run_stats();
                 Some(Duration::ZERO)
             }
             Plan::Again => {
@@ -78,7 +78,7 @@ fn serve(shared: &Shared) {
 }
 
 fn wait(shared: &Shared, sockets: &[Arc<Private>], timeout: Option<Duration>) -> Woken {
-    const MOST: usize = 2 + crate::links::MOST_SOCKETS;
+    const MOST: usize = 2 + crate::links::MAX_SOCKETS;
     let mut watched = [shared.doorbell.as_fd(), shared.daemon.as_fd()]
         .into_iter()
         .chain(sockets.iter().map(AsFd::as_fd));

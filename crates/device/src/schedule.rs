@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use crate::objects::{QpId, Queued};
+use crate::objects::{QpContext, QpId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum List {
     /// It has taken in a packet, and may have something to send.
     Ready,
     /// It owes an ACK, which waits a moment for a reply to travel with.
-    Owing,
+    AckPending,
     /// It has something to send at the next pass, mostly because its link had no room.
     Blocked,
     /// Its timer runs.
@@ -36,10 +36,10 @@ impl Schedule {
 
     /// Adds a queue pair that is not on the list yet, and says whether it did.
     #[inline(always)]
-    pub fn add(&mut self, list: List, queued: &mut Queued) -> bool {
+    pub fn add(&mut self, list: List, queued: &mut QpContext) -> bool {
         let new = !std::mem::replace(&mut queued.lists.0[list as usize], true);
         if new {
-            self.0[list as usize].push_back(queued.ties.id);
+            self.0[list as usize].push_back(queued.bindings.id);
         }
         new
     }
@@ -49,17 +49,17 @@ impl Schedule {
     pub fn take<'a>(
         &mut self,
         list: List,
-        find: impl FnOnce(QpId) -> Option<&'a mut Box<Queued>>,
-    ) -> Option<&'a mut Queued> {
+        find: impl FnOnce(QpId) -> Option<&'a mut Box<QpContext>>,
+    ) -> Option<&'a mut QpContext> {
         let queued = find(self.0[list as usize].pop_front()?)?;
         queued.lists.0[list as usize] = false;
         Some(queued)
     }
 
     /// Takes a queue pair off every list.
-    pub fn forget(&mut self, queued: &Queued) {
+    pub fn forget(&mut self, queued: &QpContext) {
         for (list, _) in self.0.iter_mut().zip(queued.lists.0).filter(|&(_, listed)| listed) {
-            list.retain(|&id| id != queued.ties.id);
+            list.retain(|&id| id != queued.bindings.id);
         }
     }
 }

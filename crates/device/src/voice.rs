@@ -57,7 +57,7 @@ pub fn checks() -> bool {
 /// Whether a line is to be printed. One that is not is counted.
 fn is_news(line: &str) -> bool {
     // Another thread is speaking, or was when this process was forked.
-    let Some(mut kinds) = crate::exit::briefly(&KINDS) else { return true };
+    let Some(mut kinds) = crate::exit::try_lock_for_a_while(&KINDS) else { return true };
     let words = line.split(' ').filter(|word| !word.contains(|it: char| it.is_ascii_digit()));
     if kinds.len() >= MOST_KINDS {
         kinds.clear();

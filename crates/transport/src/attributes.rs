@@ -15,7 +15,7 @@ pub enum Kind {
     Ud = 4,
     /// The requesting end of an extended reliable connection.
     XrcSend = 9,
-    /// Its responding end.
+    /// The responding end of one.
     XrcReceive = 10,
 }
 
@@ -66,7 +66,7 @@ impl State {
     }
 }
 
-/// The way to a peer.
+/// An address vector: the path to a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Route {
     /// Our address.
@@ -143,7 +143,7 @@ attributes! {
     port: u8 = PORT 5,
     /// The key that datagrams for this QP must carry.
     qkey: u32 = QKEY 6,
-    /// The way to the peer.
+    /// The address vector.
     route: Route = AV 7,
     /// The payload of a full packet.
     mtu: Mtu = PATH_MTU 8,

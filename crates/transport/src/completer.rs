@@ -1,4 +1,4 @@
-//! The completer: turns the peer's answers, or its silence, into completions and retries.
+//! The completer: turns the peer's responses, or a timeout, into completions and retries.
 
 use anyverbs_wire::{Aeth, Body, Nak, Psn, Syndrome};
 
@@ -6,7 +6,7 @@ use crate::timer::Wait;
 use crate::{Discard, Event, Failure, Host, Operation, Packet, Qp, State};
 
 /// The least RNR retry count that never runs out.
-const FOR_EVER: u8 = 7;
+const RNR_RETRY_INFINITE: u8 = 7;
 
 impl Qp {
     #[inline(always)]
@@ -17,7 +17,7 @@ impl Qp {
     ) -> Result<(), Discard> {
         let (psn, requester) = (packet.header.psn, &self.requester);
         if psn.since(requester.unacked) >= requester.limit.since(requester.unacked) {
-            self.requester.timer.on_second_answer();
+            self.requester.timer.on_duplicate_response();
             return Err(Discard::StaleResponse);
         }
         // An ACK covers its own PSN. Every other response covers those before its own.
@@ -47,7 +47,7 @@ impl Qp {
                 return Err(Discard::OutOfSequence);
             }
             Some(Syndrome::Ack(_)) => {}
-            Some(Syndrome::NotReady(code)) => self.on_not_ready(code, host),
+            Some(Syndrome::NotReady(code)) => self.on_rnr_nak(code, host),
             None => {
                 if let Err(failure) = self.on_data(packet, host) {
                     self.fail_oldest(failure, host);
@@ -57,8 +57,8 @@ impl Qp {
         Ok(())
     }
 
-    /// Takes all before `end` as executed. Returns false if that passes a request whose own
-    /// response has not come, and so was lost.
+    /// Takes every PSN before `end` as executed. Returns false on reaching a READ or an atomic whose
+    /// own response has not come: that response was lost.
     #[inline(always)]
     fn acknowledge(&mut self, end: Psn, host: &mut impl Host) -> bool {
         while let Some(oldest) = self.sends.entries.front() {
@@ -101,7 +101,7 @@ impl Qp {
         }
         .map_err(Failure::LocalMemory)?;
 
-        // An answer to a try before the last rewind frees no resource that is counted now.
+        // A response to an attempt before the last rewind frees none of the READ resources counted now.
         let requester = &mut self.requester;
         if packet.header.body.position().last && packet.header.psn.precedes(requester.next) {
             requester.reads = requester.reads.saturating_sub(1);
@@ -111,17 +111,17 @@ impl Qp {
         Ok(())
     }
 
-    /// Records that the oldest `packets` PSNs are answered, by a response for all before `end`.
+    /// Records that the oldest `packets` PSNs are acknowledged, by a response for all before `end`.
     #[inline(always)]
     fn advance(&mut self, packets: u32, end: Psn, host: &mut impl Host) {
         let requester = &mut self.requester;
         requester.unacked += packets;
         if requester.timer.timeouts > 0 {
-            // An answer for more than was sent again, but not for all, is from a peer still at work.
+            // An ACK for more than was resent, but not for all, is from a peer that is slow but at work.
             let (has_more, has_all) = (requester.next.precedes(end), end == requester.limit);
             requester.timer.on_recovery(has_more && !has_all);
             if has_more && has_all {
-                requester.window.undo_timeout();
+                requester.cwnd.undo_timeout();
             }
         }
         if requester.next.precedes(requester.unacked) {
@@ -131,10 +131,10 @@ impl Qp {
             requester.reads = 0;
         }
         (requester.retries, requester.rnr_retries, requester.timer.timeouts) = (0, 0, 0);
-        (requester.recovering, requester.turned_away, requester.proven) = (false, false, true);
-        requester.window.on_progress(packets);
+        (requester.recovering, requester.rnr_nak_last, requester.ever_acked) = (false, false, true);
+        requester.cwnd.on_progress(packets);
         let idle = requester.unacked == requester.limit;
-        requester.timer.start(if idle { Wait::Nothing } else { Wait::Answer });
+        requester.timer.start(if idle { Wait::Idle } else { Wait::Ack });
         self.retire(host);
     }
 
@@ -169,14 +169,14 @@ impl Qp {
     fn on_gap(&mut self, host: &mut impl Host) {
         let requester = &mut self.requester;
         if !requester.recovering {
-            requester.window.on_loss(requester.limit.since(requester.unacked));
+            requester.cwnd.on_loss(requester.limit.since(requester.unacked));
             self.retry(host);
         }
     }
 
     pub(crate) fn on_timeout(&mut self, host: &mut impl Host) {
         let requester = &mut self.requester;
-        requester.window.on_timeout(requester.limit.since(requester.unacked));
+        requester.cwnd.on_timeout(requester.limit.since(requester.unacked));
         requester.timer.timeouts += 1;
         self.retry(host);
     }
@@ -186,17 +186,17 @@ impl Qp {
             return self.fail_oldest(Failure::NoAnswer, host);
         }
         self.requester.retries += 1;
-        self.rewind(Wait::Answer);
+        self.rewind(Wait::Ack);
     }
 
     #[cold]
-    fn on_not_ready(&mut self, code: u8, host: &mut impl Host) {
+    fn on_rnr_nak(&mut self, code: u8, host: &mut impl Host) {
         let requester = &mut self.requester;
-        requester.turned_away = true;
-        if matches!(requester.timer.wait, Wait::Receiver(_)) {
+        requester.rnr_nak_last = true;
+        if matches!(requester.timer.wait, Wait::Rnr(_)) {
             return;
         }
-        if self.attributes.rnr_retries < FOR_EVER {
+        if self.attributes.rnr_retries < RNR_RETRY_INFINITE {
             if requester.rnr_retries >= self.attributes.rnr_retries {
                 return self.fail_oldest(Failure::PeerNotReady, host);
             }
@@ -205,7 +205,7 @@ impl Qp {
         requester.rnr_naks += 1;
         // The peer is alive, so the losses of a long wait for a receive must not add up.
         (requester.retries, requester.timer.timeouts) = (0, 0);
-        self.rewind(Wait::Receiver(code));
+        self.rewind(Wait::Rnr(code));
     }
 
     pub(crate) fn rewind(&mut self, wait: Wait) {
@@ -216,7 +216,7 @@ impl Qp {
         requester.timer.start(wait);
     }
 
-    /// Fails the request that holds `psn`. Those before it have lost their responses for good.
+    /// Fails the request that holds `psn`. Earlier requests will never get their responses.
     #[cold]
     fn fail_at(&mut self, psn: Psn, failure: Failure, host: &mut impl Host) {
         while self.sends.entries.front().is_some_and(|wqe| psn.since(wqe.first) >= wqe.packets) {

@@ -1,4 +1,4 @@
-//! How work ends.
+//! Work completions, and the causes and statuses of their errors.
 
 use anyverbs_wire::{AtomicOp, LidPath, Nak, Qpn, Trailer};
 
@@ -9,15 +9,15 @@ use crate::{Denial, Operation};
 /// The end of one request or receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Completion {
-    /// The number that it was posted with.
+    /// The `wr_id`.
     pub id: u64,
-    /// What it was.
+    /// The opcode.
     pub work: Work,
-    /// Why it failed, if it did.
+    /// The cause of an error completion.
     pub failure: Option<Failure>,
     /// The length of the message; for a datagram, with the routing header.
     pub length: u32,
-    /// What came beside a received message.
+    /// The immediate data or the invalidated key of a received message.
     pub trailer: Trailer,
     /// Who sent a received datagram.
     pub sender: Option<Sender>,
@@ -39,11 +39,11 @@ impl Completion {
 /// The origin of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sender {
-    /// Its QP.
+    /// The source QP.
     pub qp: Qpn,
     /// Whether the routing header is an IPv4 one.
     pub ipv4: bool,
-    /// On InfiniBand, its LID.
+    /// On InfiniBand, the source LID.
     pub lid: Option<LidPath>,
 }
 
@@ -65,7 +65,7 @@ pub enum Work {
 }
 
 impl Work {
-    /// Whether it came from a receive queue.
+    /// Whether the completion is from a receive queue.
     #[inline]
     pub fn is_receive(self) -> bool {
         matches!(self, Self::Receive | Self::ReceiveWrite)
@@ -134,7 +134,7 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// The status that a completion reports it with.
+    /// The status that a completion reports the failure with.
     pub fn status(self) -> Status {
         match self {
             Self::Injected(status) => status,
@@ -158,7 +158,7 @@ impl Failure {
         }
     }
 
-    /// The NAK with which a responder reports it.
+    /// The NAK with which a responder reports the failure.
     pub(crate) fn nak(self) -> Nak {
         match self {
             Self::RequestAccess(_) => Nak::RemoteAccess,

@@ -1,4 +1,4 @@
-//! The part of a responder's state with which another party can answer in its place.
+//! The part of a responder's state with which another process can respond in its place.
 
 use anyverbs_wire::{Body, Header, Psn};
 
@@ -9,7 +9,7 @@ use crate::{Attributes, Failure, Host, Qp, State};
 pub struct ResponderState {
     expected: Psn,
     msn: u32,
-    naked: bool,
+    nak_sent: bool,
     established: bool,
 }
 
@@ -17,11 +17,11 @@ impl Qp {
     /// Whether an ACK, a NAK or a response has yet to be sent.
     #[inline]
     pub fn owes_an_answer(&self) -> bool {
-        !self.replies.is_empty()
+        !self.responses.is_empty()
     }
 
     /// Whether a request is a SEND or WRITE that is not next in sequence. The expected PSN alone
-    /// decides its answer, so the process that has its SRQ need not see it, nor be alive.
+    /// decides its ACK or NAK, so the process that has its SRQ need not see it, nor be alive.
     pub fn answers_by_psn(&self, request: &Header) -> bool {
         request.psn != self.responder.expected
             && matches!(request.body, Body::Send(..) | Body::Write { .. })
@@ -32,8 +32,8 @@ impl Qp {
         let responder = &self.responder;
         ResponderState {
             expected: responder.expected,
-            msn: self.replies.msn,
-            naked: responder.naked,
+            msn: self.responses.msn,
+            nak_sent: responder.nak_sent,
             established: responder.established || self.state != State::Rtr,
         }
     }
@@ -41,8 +41,8 @@ impl Qp {
     /// Goes on from where another responder of the same connection stands.
     pub fn resume(&mut self, state: ResponderState) {
         let responder = &mut self.responder;
-        (responder.expected, self.replies.msn) = (state.expected, state.msn);
-        (responder.naked, responder.established) = (state.naked, state.established);
+        (responder.expected, self.responses.msn) = (state.expected, state.msn);
+        (responder.nak_sent, responder.established) = (state.nak_sent, state.established);
     }
 
     /// Takes on the attributes of the XRC receive QP for which this one executes requests.
@@ -51,7 +51,7 @@ impl Qp {
             self.state = State::Rtr;
         }
         self.attributes = *attributes;
-        self.replies.allow(attributes.reads_in);
+        self.responses.set_resources(attributes.reads_in);
     }
 
     /// Ends the connection over the request that is next in sequence.

@@ -113,17 +113,17 @@ pub enum Event {
 
 /// The device, as one queue pair sees it.
 pub trait Host {
-    /// Checks a place without touching it.
+    /// Checks a range without touching it.
     fn check(&self, place: Place) -> Result<(), Denial>;
-    /// Checks a place and copies it out.
+    /// Checks a range and copies it out.
     fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial>;
-    /// The address of a place that passes its checks, if a link could read it there.
+    /// The address of a range that passes its checks, if a link could read it there.
     fn locate(&self, _place: Place) -> Option<usize> {
         None
     }
-    /// Checks a place and stores into it. The last bytes become visible last.
+    /// Checks a range and stores into it. The last bytes become visible last.
     fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial>;
-    /// Checks a place of eight bytes, updates it in one step and returns its old value.
+    /// Checks a range of eight bytes, updates it in one step and returns its old value.
     fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial>;
     /// Binds a memory window.
     fn bind(&mut self, domain: Domain, bind: &Bind) -> Result<(), Denial>;

@@ -1,4 +1,4 @@
-//! What a queue pair is in the middle of, for those who have to explain it.
+//! What a queue pair is in the middle of, for diagnostics.
 
 use std::fmt;
 
@@ -10,27 +10,27 @@ use crate::{Failure, Kind, Operation, Qp, ReceiveQueue, SendFlags, Sge, State, S
 /// A request that has been posted and has not completed.
 #[derive(Clone, Copy, Debug)]
 pub struct Outstanding<'a> {
-    /// The number that it was posted with.
+    /// The `wr_id`.
     pub id: u64,
-    /// What it does.
+    /// The operation.
     pub operation: Operation,
-    /// The length of its message.
+    /// The length of the message.
     pub length: u32,
-    /// Its registered memory.
+    /// The scatter-gather list.
     pub sges: &'a [Sge],
 }
 
 /// What a requester waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Waiting {
-    /// The oldest PSN without an answer.
+    /// The oldest unacknowledged PSN.
     pub psn: Psn,
-    /// The peer has said that it has no receive, and nothing since.
+    /// The peer's last response was an RNR NAK.
     pub for_receive: bool,
 }
 
 impl Qp {
-    /// Its requests, oldest first.
+    /// The send queue's requests, oldest first.
     pub fn outstanding(&self) -> impl ExactSizeIterator<Item = Outstanding<'_>> {
         self.sends.entries.iter().map(|wqe| Outstanding {
             id: wqe.id,
@@ -40,26 +40,26 @@ impl Qp {
         })
     }
 
-    /// Its own receive queue.
+    /// The receive queue, unless the QP uses an SRQ.
     pub fn receive_queue(&self) -> Option<&ReceiveQueue> {
         self.receives.as_ref()
     }
 
-    /// The size of the receive that it took last.
+    /// The size of the receive that the responder took last.
     pub fn last_receive_room(&self) -> u64 {
         self.responder.receive.length
     }
 
-    /// What it waits for, if anything.
+    /// What the requester waits for, if anything.
     pub fn waiting(&self) -> Option<Waiting> {
         let requester = &self.requester;
-        (requester.timer.wait != Wait::Nothing)
-            .then_some(Waiting { psn: requester.unacked, for_receive: requester.turned_away })
+        (requester.timer.wait != Wait::Idle)
+            .then_some(Waiting { psn: requester.unacked, for_receive: requester.rnr_nak_last })
     }
 
-    /// Whether any request of its has ever been acknowledged.
+    /// Whether any request has ever been acknowledged.
     pub fn has_been_answered(&self) -> bool {
-        self.requester.proven
+        self.requester.ever_acked
     }
 
     /// Whether a request with these flags gives a completion.
@@ -76,7 +76,7 @@ impl Qp {
 }
 
 impl Operation {
-    /// Its name in the specification.
+    /// The operation's name in the specification.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Send(Trailer::None) => "SEND",

@@ -5,28 +5,28 @@
 //! and the wire through a [`Link`].
 //!
 //! A [`Qp`] plays three parts. The *requester* turns posted work into packets, the *completer*
-//! turns their answers into completions, and the *responder* serves the peer's requests.
+//! turns their ACKs and responses into completions, and the *responder* serves the peer's requests.
 
 #![forbid(unsafe_code)]
 
 mod attributes;
 mod completer;
 mod completion;
+mod congestion;
 mod handover;
 mod host;
 mod inspection;
 mod link;
 mod qp;
 mod receive_queue;
-mod replies;
 mod requester;
 mod responder;
+mod responses;
 mod scatter;
 mod send_queue;
 mod timer;
 mod transitions;
 mod unreliable;
-mod window;
 mod work;
 
 pub use anyverbs_wire::limits;

@@ -4,26 +4,26 @@ use anyverbs_wire::{Grh, Header, Malformed, Mtu, Qpn, Reth};
 
 use crate::{Denial, Route};
 
-/// What a link declares about the way to one peer.
+/// The properties of the path to one peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Carriage {
     /// The most payload that a frame may have. One packet is always allowed.
     pub frame: u32,
-    /// On a way that drops what it cannot hold, the bytes that one QP may have in flight.
-    /// `None` where it pushes back instead.
+    /// On a path that drops what it cannot hold, the bytes that one QP may have in flight.
+    /// `None` on a path with back-pressure.
     pub window: Option<u32>,
 }
 
-/// Consecutive packets of one message, under one header. It takes a PSN for each.
+/// Consecutive packets of one message, under one header. Each takes a PSN.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
     /// The header, with the first packet's PSN.
     pub header: Header,
-    /// Where it goes.
+    /// The address vector.
     pub route: &'a Route,
     /// The length of the payload.
     pub length: usize,
-    /// The size of its packets.
+    /// The size of the frame's packets.
     pub mtu: Mtu,
 }
 
@@ -37,7 +37,7 @@ impl<F: FnMut(usize, &mut [u8]) -> Result<(), Denial>> Fill for F {}
 pub enum Unsent {
     /// The link has no room now.
     Blocked,
-    /// Its payload could not be read, after this many of its packets had left.
+    /// The payload could not be read, after this many of the frame's packets had left.
     Denied(Denial, u32),
 }
 
@@ -45,7 +45,7 @@ pub enum Unsent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Blocked;
 
-/// What a link has found out, during one wait for an answer, about a peer that is merely behind.
+/// What a link has found out, during one wait for an ACK, about a peer that is merely behind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Lag {
     /// Nothing yet.
@@ -53,13 +53,13 @@ pub enum Lag {
     Unknown,
     /// The peer has yet to take the frames before this count.
     Before(u32),
-    /// It has taken them, and has had one more period for its answer.
+    /// The peer has taken those frames, and has had one more timeout period for its ACK.
     Over,
 }
 
 /// A way out for frames.
 pub trait Link {
-    /// What the way along `route` is like.
+    /// The properties of the path along `route`.
     fn carriage(&self, route: &Route) -> Carriage;
 
     /// Sends one frame.
@@ -83,7 +83,7 @@ pub trait Link {
 pub struct Placement {
     /// The responder.
     pub dest: Qpn,
-    /// Where it goes.
+    /// The remote memory.
     pub target: Reth,
     /// What [`Host::locate`](crate::Host::locate) says of its bytes, if they are in one piece.
     pub source: Option<usize>,
@@ -92,13 +92,13 @@ pub struct Placement {
 /// A packet or frame that has arrived. All of it is untrusted.
 #[derive(Clone, Copy, Debug)]
 pub struct Packet<'a> {
-    /// Its header.
+    /// The transport headers.
     pub header: Header,
-    /// Its payload.
+    /// The payload.
     pub payload: &'a [u8],
     /// The size of the packets in it, if it is a frame of several; else at least the payload's.
     pub unit: u32,
-    /// The IP header that it came under. Datagrams need one.
+    /// The IP header that the packet came under. Datagrams need one.
     pub grh: Option<&'a Grh>,
 }
 
@@ -119,39 +119,39 @@ impl Packet<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum Discard {
-    /// It is not a RoCEv2 packet.
+    /// The datagram is not a RoCEv2 packet.
     Malformed,
-    /// Its invariant CRC is wrong.
+    /// The invariant CRC is wrong.
     BadIcrc,
-    /// No QP has its destination number.
+    /// No QP has the destination number.
     UnknownQp,
-    /// It is not from the QP's peer.
+    /// The packet is not from the QP's peer.
     WrongSource,
-    /// It is of another service than the QP.
+    /// The opcode is of another service than the QP.
     WrongService,
     /// The QP is not in a state to receive.
     WrongState,
-    /// It is of another partition.
+    /// The P_Key is of another partition.
     WrongPkey,
     /// A datagram's Q_Key is not the QP's.
     WrongQkey,
-    /// Packets before it are missing.
+    /// Earlier packets are missing.
     OutOfSequence,
-    /// It repeats a request that has been executed.
+    /// The packet repeats a request that has been executed.
     Duplicate,
-    /// It answers nothing that is outstanding.
+    /// The response is for no request that is outstanding.
     StaleResponse,
     /// No receive was posted.
     NoReceive,
-    /// Its key, range, length or operation is not allowed.
+    /// The key, range, length or operation is not allowed.
     Refused,
-    /// The process or host that it was for cannot be reached, or takes nothing in.
+    /// The process or host at the destination cannot be reached, or takes nothing in.
     Undeliverable,
-    /// It is a management datagram that fits no request or connection, or repeats one.
+    /// A management datagram fits no request or connection, or repeats one.
     UnwantedMad,
-    /// The InfiniBand subnet has no way to its LID, or that is not the LID of its QP's port.
+    /// The InfiniBand subnet has no route to the LID, or the QP's port has another LID.
     NoRoute,
-    /// `--fault` has chosen to lose it.
+    /// `--fault` has chosen to drop the packet.
     ByFault,
     /// `anyverbs fault` has taken the port down, or cut the path.
     PathDown,

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyverbs_wire::{Mtu, Qpn, Service};
 
-use crate::replies::Replies;
 use crate::requester::Requester;
 use crate::responder::Responder;
-use crate::send_queue::{Addressee, SendQueue, Wqe};
+use crate::responses::ResponseQueue;
+use crate::send_queue::{SendQueue, UdDest, Wqe};
 use crate::timer::Wait;
 use crate::{
     Attributes, Blocked, Changes, Completion, Discard, Domain, Event, Failure, Host, Kind, Lag,
@@ -35,7 +35,7 @@ impl Capacity {
     /// The most memory that queues of these sizes reserve.
     pub fn bytes(&self) -> usize {
         let data = self.send_sges as usize * size_of::<Sge>() + self.inline as usize;
-        self.sends as usize * (size_of::<Wqe>() + size_of::<Addressee>() + data)
+        self.sends as usize * (size_of::<Wqe>() + size_of::<UdDest>() + data)
             + ReceiveQueue::bytes(self.receives, self.receive_sges)
     }
 }
@@ -54,7 +54,7 @@ pub struct Qp {
     pub(crate) receives: Option<ReceiveQueue>,
     pub(crate) requester: Requester,
     pub(crate) responder: Responder,
-    pub(crate) replies: Replies,
+    pub(crate) responses: ResponseQueue,
     /// In SQD, with requests that have started and not completed.
     pub(crate) draining: bool,
     /// The port's MTU, which bounds a datagram.
@@ -62,7 +62,7 @@ pub struct Qp {
 }
 
 impl Qp {
-    /// A queue pair in the reset state. With `shared` it takes its receives from the host.
+    /// A queue pair in the reset state. With `shared`, its receives come from an SRQ of the host.
     pub fn new(
         number: Qpn,
         kind: Kind,
@@ -85,30 +85,30 @@ impl Qp {
                 .then(|| ReceiveQueue::new(domain, capacity.receives, capacity.receive_sges)),
             requester: Requester::default(),
             responder: Responder::new(if own { capacity.receive_sges } else { limits::SGES }),
-            replies: Replies::default(),
+            responses: ResponseQueue::default(),
             draining: false,
             port_mtu,
         }
     }
 
-    /// Its number.
+    /// The QP number.
     #[inline]
     pub fn number(&self) -> Qpn {
         self.number
     }
 
-    /// Its type.
+    /// The QP type.
     #[inline]
     pub fn kind(&self) -> Kind {
         self.kind
     }
 
-    /// Its protection domain.
+    /// The QP's protection domain.
     pub fn domain(&self) -> Domain {
         self.domain
     }
 
-    /// Its state.
+    /// The QP's state.
     #[inline]
     pub fn state(&self) -> State {
         self.state
@@ -126,7 +126,7 @@ impl Qp {
         Attributes { send_psn, receive_psn, ..self.attributes }
     }
 
-    /// Whether it is in SQD and has not drained yet.
+    /// Whether the QP is in SQD and has not drained yet.
     pub fn is_draining(&self) -> bool {
         self.draining
     }
@@ -148,7 +148,7 @@ impl Qp {
             self.requester = Requester::starting_at(psn);
         }
         if to == State::Rtr || changes.reads_in.is_some() {
-            self.replies.allow(self.attributes.reads_in);
+            self.responses.set_resources(self.attributes.reads_in);
         }
         match to {
             State::Reset => self.reset(),
@@ -171,23 +171,23 @@ impl Qp {
         }
         self.requester = Requester::default();
         self.responder.reset();
-        self.replies = Replies::default();
+        self.responses = ResponseQueue::default();
         self.draining = false;
     }
 
     /// Moves to the error state and flushes all work.
     pub fn stop(&mut self, host: &mut impl Host) {
-        self.replies.abandon_data();
+        self.responses.drop_responses();
         self.enter_error(host);
     }
 
     pub(crate) fn enter_error(&mut self, host: &mut impl Host) {
-        let news = self.state != State::Error;
+        let is_new = self.state != State::Error;
         self.state = State::Error;
         self.flush_sends(host);
         self.responder.fail_receive(Failure::Flushed, host);
         self.flush_receives(host);
-        if news {
+        if is_new {
             host.event(Event::Stopped);
         }
     }
@@ -261,7 +261,7 @@ impl Qp {
         self.sends.free(count);
     }
 
-    /// Takes in a packet. What it calls for goes out at the next [`transmit`](Self::transmit).
+    /// Processes a packet. Its ACK or response goes out at the next [`transmit`](Self::transmit).
     #[inline(always)]
     pub fn receive(&mut self, packet: &Packet<'_>, host: &mut impl Host) -> Result<(), Discard> {
         if !self.state.receives() {
@@ -285,36 +285,36 @@ impl Qp {
         }
     }
 
-    /// Sends all that can go now. The ACK comes last, so that it never delays a request.
+    /// Sends all that can go now. The ACK comes last, so that no request waits behind it.
     #[inline(always)]
     pub fn transmit(&mut self, host: &mut impl Host, link: &mut impl Link) -> Result<(), Blocked> {
         let data = self.send_responses(host, link);
         let requests = self.send_requests(host, link);
-        data.and_then(|()| self.send_verdict(link)).and(requests)
+        data.and_then(|()| self.send_ack(link)).and(requests)
     }
 
     /// Whether [`transmit`](Self::transmit) may have anything to send.
     #[inline(always)]
     pub fn has_output(&self) -> bool {
-        !self.replies.is_empty() || self.requester.cursor < self.sends.entries.len()
+        !self.responses.is_empty() || self.requester.cursor < self.sends.entries.len()
     }
 
-    /// Whether its peer is known to have all that it was ever to be sent.
+    /// Whether every request has been acknowledged, and no ACK or response is pending.
     #[inline(always)]
     pub fn is_at_rest(&self) -> bool {
-        self.sends.entries.is_empty() && self.kind.is_reliable() && self.replies.is_empty()
+        self.sends.entries.is_empty() && self.kind.is_reliable() && self.responses.is_empty()
     }
 
     /// Whether a plain ACK is all that there is to send.
     #[inline]
     pub fn owes_only_an_ack(&self) -> bool {
-        self.replies.is_plain_ack() && self.requester.cursor == self.sends.entries.len()
+        self.responses.is_plain_ack() && self.requester.cursor == self.sends.entries.len()
     }
 
     /// Whether [`tick`](Self::tick) has anything to do.
     #[inline]
     pub fn is_timed(&self) -> bool {
-        self.requester.timer.wait != Wait::Nothing
+        self.requester.timer.wait != Wait::Idle
     }
 
     /// Acts on the timer if it has expired, and then returns true: there may be more to send.
@@ -330,9 +330,9 @@ impl Qp {
         let expired = timer.deadline.is_some_and(|deadline| deadline <= now);
         match timer.wait {
             _ if !expired => {}
-            Wait::Answer if behind(&mut timer.lag) => timer.deadline = None,
-            Wait::Answer => self.on_timeout(host),
-            _ => timer.start(Wait::Nothing),
+            Wait::Ack if behind(&mut timer.lag) => timer.deadline = None,
+            Wait::Ack => self.on_timeout(host),
+            _ => timer.start(Wait::Idle),
         }
         expired
     }
@@ -346,15 +346,15 @@ impl Qp {
         timer.deadline
     }
 
-    /// The peer's process has ended: what is waiting for it fails now.
+    /// The peer's process has ended, so outstanding requests fail without waiting for their timeout.
     pub fn peer_gone(&mut self, host: &mut impl Host) {
-        self.replies.abandon();
+        self.responses.clear();
         if self.kind.is_reliable() && self.requester.started > 0 {
             self.fail_oldest(Failure::PeerGone, host);
         }
     }
 
-    /// How many times it has waited after an RNR NAK, since this was last called.
+    /// How many times the requester has waited after an RNR NAK, since this was last called.
     #[inline]
     pub fn take_rnr_naks(&mut self) -> u32 {
         std::mem::take(&mut self.requester.rnr_naks)

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::scatter::{self, Buffer, Slots};
+use crate::scatter::{self, Buffer, WqeStorage};
 use crate::{Domain, PostError, Sge};
 
 /// A receive that has been taken from its queue to hold a message.
@@ -26,9 +26,9 @@ impl Receive {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Entry {
+struct RecvWqe {
     id: u64,
-    slot: u32,
+    index: u32,
     count: u32,
     /// A list of one is kept here, and leaves the pages for longer ones untouched.
     only: Sge,
@@ -39,9 +39,9 @@ struct Entry {
 pub struct ReceiveQueue {
     domain: Domain,
     depth: u32,
-    entries: VecDeque<Entry>,
-    sges: Slots<Sge>,
-    next_slot: u32,
+    entries: VecDeque<RecvWqe>,
+    sges: WqeStorage<Sge>,
+    next_index: u32,
 }
 
 impl ReceiveQueue {
@@ -52,22 +52,22 @@ impl ReceiveQueue {
             domain,
             depth,
             entries,
-            sges: Slots::new(if sges > 1 { depth } else { 0 }, sges),
-            next_slot: 0,
+            sges: WqeStorage::new(if sges > 1 { depth } else { 0 }, sges),
+            next_index: 0,
         }
     }
 
     /// The memory that such a queue reserves.
     pub fn bytes(depth: u32, sges: u32) -> usize {
-        depth as usize * (size_of::<Entry>() + sges as usize * size_of::<Sge>())
+        depth as usize * (size_of::<RecvWqe>() + sges as usize * size_of::<Sge>())
     }
 
-    /// The domain of its buffers.
+    /// The protection domain of the posted buffers.
     pub fn domain(&self) -> Domain {
         self.domain
     }
 
-    /// How many receives it can hold.
+    /// How many receives the queue can hold.
     pub fn depth(&self) -> u32 {
         self.depth
     }
@@ -77,7 +77,7 @@ impl ReceiveQueue {
         self.sges.stride()
     }
 
-    /// How many receives it holds.
+    /// How many receives are posted.
     #[inline]
     pub fn held(&self) -> u32 {
         self.entries.len() as u32
@@ -92,22 +92,22 @@ impl ReceiveQueue {
         if self.held() == self.depth {
             return Err(PostError::Full);
         }
-        let slot = self.next_slot;
-        self.next_slot = if slot + 1 == self.depth { 0 } else { slot + 1 };
+        let index = self.next_index;
+        self.next_index = if index + 1 == self.depth { 0 } else { index + 1 };
         if sges.len() > 1 {
-            self.sges.put(slot, sges);
+            self.sges.put(index, sges);
         }
         let only = sges.first().copied().unwrap_or_default();
-        self.entries.push_back(Entry { id, slot, count: sges.len() as u32, only });
+        self.entries.push_back(RecvWqe { id, index: index, count: sges.len() as u32, only });
         Ok(())
     }
 
     #[inline(always)]
-    fn list<'a>(&'a self, entry: &'a Entry) -> &'a [Sge] {
+    fn list<'a>(&'a self, entry: &'a RecvWqe) -> &'a [Sge] {
         match entry.count {
             0 => &[],
             1 => std::slice::from_ref(&entry.only),
-            count => self.sges.get(entry.slot, count as usize),
+            count => self.sges.get(entry.index, count as usize),
         }
     }
 

@@ -2,55 +2,55 @@
 
 use anyverbs_wire::{Body, Header, Position, Psn, Reth, Service, Trailer};
 
+use crate::congestion::CongestionWindow;
 use crate::send_queue::Wqe;
 use crate::timer::{Timer, Wait};
-use crate::window::Window;
 use crate::{
     Access, Blocked, Carriage, Failure, Frame, Host, Kind, Link, Operation, Placement, Qp, Remote,
     Request, SendFlags, State, Unsent,
 };
 
-/// Nothing paces a READ's response, so on a lossy link a long READ is asked for in pieces of this
-/// many bytes. They never vary, so that a retry always falls within one earlier request.
-const READ_PIECE: u32 = 1 << 16;
+/// Nothing paces a READ's response, so on a lossy link a long READ is requested in chunks of this
+/// many bytes. The size never varies, so that a retry always falls within one earlier request.
+const READ_CHUNK: u32 = 1 << 16;
 /// A receiver's buffer is charged about this much for a packet, however small it is.
-const SMALLEST_CHARGE: u32 = 1024;
-/// The bytes that an XRC requester has in flight on a link that pushes back. Its responder has to
-/// hold what it relays to other processes, so the link alone would not bound that.
+const MIN_CHARGE: u32 = 1024;
+/// The bytes that an XRC requester has in flight on a link with back-pressure. The responder buffers
+/// the requests that it relays to other processes, and the link alone would not bound those.
 const XRC_WINDOW: u32 = 1 << 20;
 /// Half the number space would make new packets look like duplicates.
-const MOST_IN_FLIGHT: u32 = Psn::HALF / 2;
+const MAX_IN_FLIGHT: u32 = Psn::HALF / 2;
 
 /// The sending side's progress through the send queue. `unacked <= next <= limit`.
 #[derive(Debug, Default)]
 pub(crate) struct Requester {
-    /// The oldest PSN that has not been answered.
+    /// The oldest PSN that has not been acknowledged.
     pub unacked: Psn,
     /// The PSN to send next. It moves back for a retry.
     pub next: Psn,
     /// The first PSN that has never been sent.
     pub limit: Psn,
-    /// The entry that `next` lies in.
+    /// The WQE that `next` lies in.
     pub cursor: usize,
-    /// How many entries have their PSNs.
+    /// How many WQEs have their PSNs.
     pub started: usize,
     /// Requests between `unacked` and `next` that hold one of the responder's READ resources.
     pub reads: u8,
     /// Packets sent since the last that asked for an ACK.
-    unasked: u32,
+    since_ack_request: u32,
     /// Retries and RNR retries spent since the last progress.
     pub retries: u8,
     pub rnr_retries: u8,
     /// A retry is under way, so more signs of the same loss are to be ignored.
     pub recovering: bool,
-    /// The peer has answered at least once.
-    pub proven: bool,
-    /// Its last word was that it has no receive.
-    pub turned_away: bool,
+    /// The peer has acknowledged at least one packet.
+    pub ever_acked: bool,
+    /// The peer's last response was an RNR NAK.
+    pub rnr_nak_last: bool,
     pub resends: u32,
     pub rnr_naks: u32,
     pub timer: Timer,
-    pub window: Window,
+    pub cwnd: CongestionWindow,
 }
 
 impl Requester {
@@ -62,24 +62,24 @@ impl Requester {
     #[inline(always)]
     fn on_sent(&mut self, packets: u32, reliable: bool) {
         self.next += packets;
-        self.reach(self.next);
+        self.extend_limit(self.next);
         if !reliable {
             self.unacked = self.next;
-        } else if self.timer.wait == Wait::Nothing {
-            self.timer.start(Wait::Answer);
+        } else if self.timer.wait == Wait::Idle {
+            self.timer.start(Wait::Ack);
         }
     }
 
     /// Records that all before `end` has been sent.
     #[inline(always)]
-    fn reach(&mut self, end: Psn) {
+    fn extend_limit(&mut self, end: Psn) {
         if self.limit.precedes(end) {
             self.limit = end;
         }
     }
 }
 
-/// What became of the entry at the cursor.
+/// What became of the WQE at the cursor.
 enum Step {
     Advanced,
     Waiting,
@@ -97,10 +97,10 @@ impl Qp {
             && self.state == State::Rts
             && cursor + 1 == sends.entries.len()
             && cursor == requester.started
-            && !matches!(requester.timer.wait, Wait::Receiver(_))
+            && !matches!(requester.timer.wait, Wait::Rnr(_))
             && !request.flags.contains(SendFlags::FENCE)
             && link.carriage(route).window.is_none()
-            && requester.next.since(requester.unacked) < MOST_IN_FLIGHT;
+            && requester.next.since(requester.unacked) < MAX_IN_FLIGHT;
         let Some(length) = request.data.only_length().filter(|&it| is_free && it <= mtu.bytes())
         else {
             return;
@@ -137,7 +137,7 @@ impl Qp {
         link: &mut impl Link,
     ) -> Result<(), Blocked> {
         while self.requester.cursor < self.sends.entries.len() {
-            if matches!(self.requester.timer.wait, Wait::Receiver(_)) {
+            if matches!(self.requester.timer.wait, Wait::Rnr(_)) {
                 break;
             }
             let cursor = self.requester.cursor;
@@ -150,7 +150,7 @@ impl Qp {
                     Err(Unsent::Blocked) => return Err(Blocked),
                     Err(Unsent::Denied(denial, sent)) => {
                         // The ACK for earlier requests may name the packets that did leave.
-                        self.requester.reach(self.requester.next + sent);
+                        self.requester.extend_limit(self.requester.next + sent);
                         Err(Failure::LocalMemory(denial))
                     }
                 },
@@ -159,16 +159,17 @@ impl Qp {
             if let Err(failure) = step {
                 self.sends.entries[cursor].failure = Some(failure);
             }
-            // With nothing in flight, no answer will come to move the queue on.
+            // With nothing in flight, no ACK will come to retire the completed WQEs.
             if self.requester.unacked == self.requester.next {
                 self.retire(host);
             }
-            let Requester { unasked, unacked, next, .. } = &mut self.requester;
+            let Requester { since_ack_request: since_ack_request, unacked, next, .. } =
+                &mut self.requester;
             match step {
                 Ok(Step::Advanced) => {}
-                // It was to ask for the ACK of those before it, so they go again and ask themselves.
-                Err(_) if std::mem::take(unasked) > 0 && unacked != next => {
-                    self.rewind(Wait::Answer)
+                // The failed WQE was to request the ACK for earlier ones, so those are resent with the bit set.
+                Err(_) if std::mem::take(since_ack_request) > 0 && unacked != next => {
+                    self.rewind(Wait::Ack)
                 }
                 _ => break,
             }
@@ -176,7 +177,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Checks the entry at the cursor and gives it its PSNs. Returns `None` if it is to be sent.
+    /// Checks the WQE at the cursor and assigns its PSNs. Returns `None` if it has packets to send.
     #[inline(always)]
     fn start(
         &mut self,
@@ -196,7 +197,7 @@ impl Qp {
         if self.kind == Kind::Ud && wqe.length > mtu.bytes() {
             return Err(Failure::TooLong);
         }
-        // A message of one packet is checked as it is copied. Of others nothing may leave before.
+        // A message of one packet is checked as it is copied. A longer one must pass before any packet leaves.
         if wqe.operation.fetches() || wqe.length > mtu.bytes() {
             let access =
                 if wqe.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
@@ -206,7 +207,7 @@ impl Qp {
         let done = match wqe.operation {
             Operation::Bind(ref bind) => host.bind(self.domain, bind).map(|()| true),
             Operation::Invalidate(key) => host.invalidate(self.domain, key).map(|()| true),
-            Operation::Write(remote, None) if requester.cursor == 0 && requester.proven => {
+            Operation::Write(remote, None) if requester.cursor == 0 && requester.ever_acked => {
                 let fill = |offset, into: &mut [u8]| self.sends.gather(wqe, host, offset, into);
                 let (route, dest) = (&self.attributes.route, self.attributes.dest);
                 let (target, source) =
@@ -225,15 +226,15 @@ impl Qp {
         Ok(done.then_some(Step::Advanced))
     }
 
-    /// How many PSNs may be unanswered.
+    /// How many PSNs may be unacknowledged.
     #[inline(always)]
     fn window(&self, carriage: Carriage) -> u32 {
         match carriage.window.or((self.kind == Kind::XrcSend).then_some(XRC_WINDOW)) {
             Some(bytes) if self.kind.is_reliable() => {
-                let charge = self.attributes.mtu.bytes().max(SMALLEST_CHARGE);
-                (bytes / charge).clamp(1, self.requester.window.size())
+                let charge = self.attributes.mtu.bytes().max(MIN_CHARGE);
+                (bytes / charge).clamp(1, self.requester.cwnd.size())
             }
-            _ => MOST_IN_FLIGHT,
+            _ => MAX_IN_FLIGHT,
         }
     }
 
@@ -246,25 +247,25 @@ impl Qp {
         let window = self.window(carriage);
         let room = window.saturating_sub(in_flight);
         if wqe.operation.awaits_response() {
-            let piece = mtu.packets(READ_PIECE);
-            let wanted = match (carriage.window, sent % piece) {
+            let chunk = mtu.packets(READ_CHUNK);
+            let wanted = match (carriage.window, sent % chunk) {
                 (None, _) => left,
-                (_, 0) => left.min(piece),
-                // The responder has this piece's request, and will repeat any part of it.
-                (_, answered) => left.min(piece - answered).min(window),
+                (_, 0) => left.min(chunk),
+                // The responder has this chunk's request, and will repeat any part of its response.
+                (_, answered) => left.min(chunk - answered).min(window),
             };
             let resource = requester.reads < self.attributes.reads_out.max(1);
             return (resource && (wanted <= room || in_flight == 0)).then_some(wanted);
         }
         // After loss, several frames are kept in flight, so that a later one makes good a lost ACK.
-        let wanted = left.min(mtu.packets(carriage.frame)).min(requester.window.size().div_ceil(4));
+        let wanted = left.min(mtu.packets(carriage.frame)).min(requester.cwnd.size().div_ceil(4));
         // A short frame costs as much as a full one, so wait for room if the window can give it.
         (room > 0 && (wanted <= room || window < 2 * wanted)).then_some(wanted.min(room))
     }
 
-    /// Whether the entry at the cursor can leave the asking for an ACK to the one after it.
+    /// Whether the WQE at the cursor needs no AckReq bit, because the next WQE's ACK will cover it.
     #[inline(always)]
-    fn next_one_asks(&self, wqe: &Wqe) -> bool {
+    fn next_wqe_requests_ack(&self, wqe: &Wqe) -> bool {
         let is_awaited = self.signal_all
             || wqe.flags.contains(SendFlags::SIGNALED)
             || wqe.operation.awaits_response();
@@ -294,7 +295,7 @@ impl Qp {
             Kind::Rc => (Service::Rc, &attributes.route, attributes.dest),
             Kind::Uc => (Service::Uc, &attributes.route, attributes.dest),
             Kind::Ud => {
-                let to = self.sends.addressee(wqe);
+                let to = self.sends.ud_dest(wqe);
                 let qkey = if to.qkey >> 31 != 0 { attributes.qkey } else { to.qkey };
                 (Service::Ud { qkey, source: self.number }, &to.route, to.qp)
             }
@@ -310,10 +311,10 @@ impl Qp {
         let position = Position { first: sent == 0, last: sent + packets == wqe.packets };
         let (body, consumes_receive) = body(&wqe.operation, wqe.length, position, offset, span);
         // Within a message, an ACK is asked for often enough to keep the window open.
-        let unasked = self.requester.unasked + packets;
+        let since_ack_request = self.requester.since_ack_request + packets;
         let asks = carriage.window.is_none()
-            || (position.last && !self.next_one_asks(wqe))
-            || unasked >= self.window(carriage) / 4
+            || (position.last && !self.next_wqe_requests_ack(wqe))
+            || since_ack_request >= self.window(carriage) / 4
             || self.requester.recovering;
         let header = Header {
             solicited: consumes_receive && wqe.flags.contains(SendFlags::SOLICITED),
@@ -330,7 +331,7 @@ impl Qp {
         let requester = &mut self.requester;
         requester.reads += u8::from(wqe.operation.awaits_response());
         requester.cursor += usize::from(position.last);
-        requester.unasked = if asks { 0 } else { unasked };
+        requester.since_ack_request = if asks { 0 } else { since_ack_request };
         requester.on_sent(packets, self.kind.is_reliable());
         Ok(Step::Advanced)
     }
@@ -366,6 +367,8 @@ fn body(
         Operation::Flush { remote, length, kind } => {
             (Body::Flush(kind, reth(remote, 0, length)), false)
         }
-        Operation::Bind(_) | Operation::Invalidate(_) => unreachable!("it takes no PSN"),
+        Operation::Bind(_) | Operation::Invalidate(_) => {
+            unreachable!("a local operation has no PSN")
+        }
     }
 }

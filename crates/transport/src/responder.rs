@@ -1,9 +1,9 @@
 //! The responder: checks a request (PSN, order, permission, resources, length, key), executes
-//! it, completes its receive and notes the answer that it is owed.
+//! it, completes its receive and queues its ACK or response.
 
 use anyverbs_wire::{Body, Nak, Position, Psn, Reth, Service, Syndrome, Trailer};
 
-use crate::replies::Reply;
+use crate::responses::Response;
 use crate::{
     Access, Completion, Denial, Discard, Domain, Event, Failure, Host, Kind, Packet, Place, Qp,
     Receive, State, Work, limits,
@@ -24,27 +24,27 @@ pub(crate) enum Incoming {
 pub(crate) struct Responder {
     pub expected: Psn,
     pub incoming: Incoming,
-    /// A NAK for `expected` has been given, so packets beyond it get silence.
-    pub naked: bool,
+    /// A NAK for `expected` has been queued, so later packets are dropped without another.
+    pub nak_sent: bool,
     pub established: bool,
     pub receive: Receive,
     /// `receive` holds a posted receive that has not completed.
     pub holding: bool,
-    ration: Ration,
+    srq_quota: SrqQuota,
 }
 
 /// How much of a shared receive queue one QP may use.
 #[derive(Debug, Default)]
-struct Ration {
+struct SrqQuota {
     taken: u64,
     limit: Option<u64>,
-    /// Messages turned away in a row, because of the limit.
+    /// RNR NAKs in a row, because of the limit.
     refusals: u8,
 }
 
-impl Ration {
+impl SrqQuota {
     /// The RNR timer code, 41 ms, up to which the wait grows.
-    const LONGEST_WAIT: u8 = 24;
+    const MAX_RNR_TIMER: u8 = 24;
 
     #[inline(always)]
     fn take(&mut self, take: impl FnOnce() -> bool) -> bool {
@@ -60,7 +60,7 @@ impl Ration {
     /// A limit may stand for hours, and each try resends all that the peer has posted.
     fn rnr_timer(&self, own: u8) -> u8 {
         match own {
-            1..Self::LONGEST_WAIT => own.saturating_add(self.refusals).min(Self::LONGEST_WAIT),
+            1..Self::MAX_RNR_TIMER => own.saturating_add(self.refusals).min(Self::MAX_RNR_TIMER),
             _ => own,
         }
     }
@@ -122,10 +122,10 @@ fn srq(packet: &Packet<'_>) -> Option<u32> {
 }
 
 impl Qp {
-    /// Lets it take receives from its shared queue until it has taken `total` in all. After that,
-    /// the peer is told to wait as if the queue were empty.
+    /// Lets the QP take `total` receives in all from its SRQ. After that the peer gets RNR NAKs, as if
+    /// the SRQ were empty.
     pub fn limit_shared_receives(&mut self, total: u64) {
-        self.responder.ration.limit = Some(total);
+        self.responder.srq_quota.limit = Some(total);
     }
 
     /// Takes a whole, plain SEND that is next in sequence, and leaves its payload to the caller.
@@ -140,8 +140,8 @@ impl Qp {
             && packet.fits(mtu, true);
         if takes {
             responder.expected += mtu.packets(packet.payload.len() as u32);
-            responder.naked = false;
-            self.replies.executed(responder.expected.previous(), true, true);
+            responder.nak_sent = false;
+            self.responses.on_executed(responder.expected.previous(), true, true);
         }
         takes
     }
@@ -160,13 +160,13 @@ impl Qp {
         match self.execute(packet, host) {
             Ok(packets) => {
                 self.responder.expected += packets;
-                self.responder.naked = false;
+                self.responder.nak_sent = false;
                 Ok(())
             }
             Err(Refusal::NoReceive) => {
-                self.responder.naked = true;
-                let wait = self.responder.ration.rnr_timer(self.attributes.rnr_timer & 31);
-                self.replies.judge(psn, Syndrome::NotReady(wait));
+                self.responder.nak_sent = true;
+                let wait = self.responder.srq_quota.rnr_timer(self.attributes.rnr_timer & 31);
+                self.responses.queue_nak(psn, Syndrome::NotReady(wait));
                 Err(Discard::NoReceive)
             }
             Err(Refusal::Fatal(failure)) => {
@@ -176,10 +176,10 @@ impl Qp {
         }
     }
 
-    /// Ends the connection over the request at `psn`. Earlier requests still get their answers.
+    /// Ends the connection over the request at `psn`. Earlier requests still get their responses.
     #[cold]
     pub(crate) fn refuse(&mut self, psn: Psn, failure: Failure, host: &mut impl Host) {
-        self.replies.judge(psn, Syndrome::Nak(failure.nak()));
+        self.responses.queue_nak(psn, Syndrome::Nak(failure.nak()));
         if !self.responder.fail_receive(failure, host) {
             host.event(Event::Refused(failure));
         }
@@ -190,13 +190,13 @@ impl Qp {
     fn on_unexpected(&mut self, packet: &Packet<'_>, host: &mut impl Host) -> Result<(), Discard> {
         let (psn, expected) = (packet.header.psn, self.responder.expected);
         if !psn.precedes(expected) {
-            if !std::mem::replace(&mut self.responder.naked, true) {
-                self.replies.judge(expected, Syndrome::Nak(Nak::Sequence));
+            if !std::mem::replace(&mut self.responder.nak_sent, true) {
+                self.responses.queue_nak(expected, Syndrome::Nak(Nak::Sequence));
             }
             return Err(Discard::OutOfSequence);
         }
         match packet.header.body {
-            // A READ runs again. It passes the same checks, since it need not be the same READ.
+            // A duplicate READ is executed and checked again, since its range may differ from the original's.
             Body::Read(reth) => {
                 let packets = self.attributes.mtu.packets(reth.length);
                 let checked = self
@@ -204,13 +204,17 @@ impl Qp {
                     .and_then(|domain| self.check_read(domain, reth, host));
                 match checked {
                     _ if packets > expected.since(psn) => {}
-                    Ok(place) => self.replies.repeat(psn, Reply::Read(place)),
+                    Ok(place) => {
+                        self.responses.queue_duplicate_response(psn, Response::Read(place))
+                    }
                     Err(failure) => self.refuse(psn, failure, host),
                 }
             }
-            Body::Atomic(..) => self.replies.repeat_atomic(psn),
-            Body::AtomicWrite(_) | Body::Flush(..) => self.replies.repeat(psn, Reply::Done),
-            _ => self.replies.confirm(expected.previous()),
+            Body::Atomic(..) => self.responses.replay_atomic(psn),
+            Body::AtomicWrite(_) | Body::Flush(..) => {
+                self.responses.queue_duplicate_response(psn, Response::Done)
+            }
+            _ => self.responses.ack_duplicate(expected.previous()),
         }
         Err(Discard::Duplicate)
     }
@@ -244,11 +248,15 @@ impl Qp {
             Body::Write { target, last, immediate } => {
                 self.execute_write(packet, target, last, immediate, domain, host)?;
             }
-            _ => return Ok(self.execute_answered(packet, domain, host)?),
+            _ => return Ok(self.execute_rd_atomic(packet, domain, host)?),
         }
         let packets = mtu.packets(packet.payload.len() as u32);
         if self.kind.is_reliable() {
-            self.replies.executed(header.psn + (packets - 1), position.last, header.ack_request);
+            self.responses.on_executed(
+                header.psn + (packets - 1),
+                position.last,
+                header.ack_request,
+            );
         }
         Ok(packets)
     }
@@ -264,14 +272,14 @@ impl Qp {
         responder.holding = responder.holding
             || match &mut self.receives {
                 Some(receives) => receives.take(&mut responder.receive),
-                None => {
-                    responder.ration.take(|| host.take_shared(srq(packet), &mut responder.receive))
-                }
+                None => responder
+                    .srq_quota
+                    .take(|| host.take_shared(srq(packet), &mut responder.receive)),
             };
         if responder.holding { Ok(()) } else { Err(Refusal::NoReceive) }
     }
 
-    /// The successful completion of the receive that is held, which lets go of it.
+    /// The successful completion of the receive that is held, which is thereby released.
     #[inline(always)]
     pub(crate) fn received(
         &mut self,
@@ -383,25 +391,25 @@ impl Qp {
     }
 
     /// Executes a request that has a response of its own, and returns how many PSNs it took.
-    fn execute_answered(
+    fn execute_rd_atomic(
         &mut self,
         packet: &Packet<'_>,
         domain: Domain,
         host: &mut impl Host,
     ) -> Result<u32, Failure> {
-        require(self.replies.make_room(), Failure::RequestOverflow)?;
+        require(self.responses.make_room(), Failure::RequestOverflow)?;
         let enabled =
             |right| require(self.attributes.access.contains(right), Failure::RequestNotEnabled);
         let (reply, packets) = match packet.header.body {
             Body::Read(reth) => (
-                Reply::Read(self.check_read(domain, reth, host)?),
+                Response::Read(self.check_read(domain, reth, host)?),
                 self.attributes.mtu.packets(reth.length),
             ),
             Body::Atomic(address, key, op) => {
                 enabled(Access::REMOTE_ATOMIC)?;
                 require(address.is_multiple_of(8), Failure::RequestAlignment)?;
                 let place = place(domain, Reth { address, key, length: 8 }, Access::REMOTE_ATOMIC);
-                (Reply::Atomic(host.update(place, op).map_err(atomic_failure)?), 1)
+                (Response::Atomic(host.update(place, op).map_err(atomic_failure)?), 1)
             }
             Body::AtomicWrite(reth) => {
                 enabled(Access::REMOTE_WRITE)?;
@@ -409,7 +417,7 @@ impl Qp {
                 require(reth.address.is_multiple_of(8), Failure::RequestAlignment)?;
                 let place = place(domain, reth, Access::REMOTE_WRITE);
                 host.write(place, packet.payload).map_err(Failure::RequestAccess)?;
-                (Reply::Done, 1)
+                (Response::Done, 1)
             }
             // Earlier writes are in place by now, so only the checks are left to do.
             Body::Flush(kind, reth) => {
@@ -419,11 +427,11 @@ impl Qp {
                 let whole_region = kind >> 4 & 3 == 1;
                 let range = Reth { length: if whole_region { 0 } else { reth.length }, ..reth };
                 host.check(place(domain, range, rights)).map_err(Failure::RequestAccess)?;
-                (Reply::Done, 1)
+                (Response::Done, 1)
             }
             _ => return Err(Failure::RequestOrder),
         };
-        self.replies.answer(packet.header.psn, reply);
+        self.responses.queue_response(packet.header.psn, reply);
         Ok(packets)
     }
 }

@@ -18,7 +18,7 @@ pub(crate) fn total(sges: &[Sge]) -> u64 {
 }
 
 impl Buffer<'_> {
-    /// Visits the places that hold `length` bytes from `offset` on, each with its share of them.
+    /// Visits the memory ranges that hold `length` bytes from `offset` on, each with its share of them.
     #[inline(always)]
     fn each(
         self,
@@ -52,7 +52,7 @@ impl Buffer<'_> {
         self.each(bytes.start, bytes.len(), access, |place, _| host.check(place))
     }
 
-    /// Its address, if it is in one piece.
+    /// The buffer's address, if it has exactly one SGE.
     #[inline(always)]
     pub fn locate(self, host: &impl Host) -> Option<usize> {
         let &[Sge { address, length, key }] = self.sges else { return None };
@@ -88,7 +88,7 @@ impl Buffer<'_> {
 }
 
 impl Data<'_> {
-    /// Its length, if it is in one piece or none.
+    /// The data's length, if it has at most one SGE.
     #[inline(always)]
     pub(crate) fn only_length(&self) -> Option<u32> {
         match *self {
@@ -99,7 +99,7 @@ impl Data<'_> {
         }
     }
 
-    /// Copies it out, from `offset` on.
+    /// Copies the data out, from `offset` on.
     #[inline(always)]
     pub(crate) fn gather(
         &self,
@@ -118,15 +118,15 @@ impl Data<'_> {
     }
 }
 
-/// Storage for the variable part of a ring's entries: `stride` items for each of `depth` slots.
-/// Memory is reserved at once and touched only as slots come into use.
+/// Storage for the variable part of a ring's entries: `stride` items for each of `depth` WQEs.
+/// Memory is reserved at once and touched only as WQEs come into use.
 #[derive(Debug)]
-pub(crate) struct Slots<T> {
+pub(crate) struct WqeStorage<T> {
     items: Vec<T>,
     stride: usize,
 }
 
-impl<T: Copy + Default> Slots<T> {
+impl<T: Copy + Default> WqeStorage<T> {
     pub fn new(depth: u32, stride: u32) -> Self {
         let stride = stride as usize;
         Self { items: Vec::with_capacity(depth as usize * stride), stride }
@@ -137,8 +137,8 @@ impl<T: Copy + Default> Slots<T> {
     }
 
     #[inline(always)]
-    pub fn put(&mut self, slot: u32, items: &[T]) {
-        let start = slot as usize * self.stride;
+    pub fn put(&mut self, index: u32, items: &[T]) {
+        let start = index as usize * self.stride;
         if self.items.len() < start + self.stride {
             self.items.resize(start + self.stride, T::default());
         }
@@ -150,7 +150,7 @@ impl<T: Copy + Default> Slots<T> {
     }
 
     #[inline(always)]
-    pub fn get(&self, slot: u32, count: usize) -> &[T] {
-        &self.items[slot as usize * self.stride..][..count]
+    pub fn get(&self, index: u32, count: usize) -> &[T] {
+        &self.items[index as usize * self.stride..][..count]
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use anyverbs_wire::{Psn, Qpn};
 
-use crate::scatter::{self, Buffer, Slots};
+use crate::scatter::{self, Buffer, WqeStorage};
 use crate::{
     Capacity, Completion, Data, Denial, Destination, Domain, Failure, Host, Kind, Operation,
     PostError, Request, Route, SendFlags, Sge, Work, limits,
@@ -17,21 +17,21 @@ pub(crate) struct Wqe {
     pub operation: Operation,
     pub flags: SendFlags,
     pub length: u32,
-    /// The XRC shared receive queue that it is for.
+    /// The number of the remote XRC SRQ.
     pub srq: u32,
-    /// Its PSNs, which it gets when it starts. A local operation takes none.
+    /// The WQE's PSNs, assigned when it starts. A local operation takes none.
     pub first: Psn,
     pub packets: u32,
-    /// Found on the way, and reported when all before it have completed.
+    /// An error that is reported once all earlier WQEs have completed.
     pub failure: Option<Failure>,
-    slot: u32,
+    index: u32,
     /// The number of scatter-gather entries, or `None` for inline data.
     sges: Option<u8>,
 }
 
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Addressee {
+pub(crate) struct UdDest {
     pub route: Route,
     pub qp: Qpn,
     pub qkey: u32,
@@ -43,14 +43,14 @@ pub(crate) struct SendQueue {
     pub entries: VecDeque<Wqe>,
     domain: Domain,
     depth: u32,
-    sges: Slots<Sge>,
-    inline: Slots<u8>,
-    addressees: Slots<Addressee>,
-    next_slot: u32,
+    sges: WqeStorage<Sge>,
+    inline: WqeStorage<u8>,
+    ud_dests: WqeStorage<UdDest>,
+    next_index: u32,
     /// As on an adapter, an entry stays taken until a completion that covers it is polled.
     taken: u32,
     /// Unsignalled requests that completed since the last completion.
-    silent: u32,
+    unsignaled: u32,
 }
 
 impl SendQueue {
@@ -60,12 +60,12 @@ impl SendQueue {
             entries: VecDeque::with_capacity(depth as usize),
             domain,
             depth,
-            sges: Slots::new(depth, capacity.send_sges),
-            inline: Slots::new(depth, capacity.inline),
-            addressees: Slots::new(depth, (kind == Kind::Ud).into()),
-            next_slot: 0,
+            sges: WqeStorage::new(depth, capacity.send_sges),
+            inline: WqeStorage::new(depth, capacity.inline),
+            ud_dests: WqeStorage::new(depth, (kind == Kind::Ud).into()),
+            next_index: 0,
             taken: 0,
-            silent: 0,
+            unsignaled: 0,
         }
     }
 
@@ -78,7 +78,7 @@ impl SendQueue {
     #[cold]
     pub fn why_full(&self, signal_all: bool) -> PostError {
         let all_unreported =
-            self.depth > 0 && self.silent + self.entries.len() as u32 == self.depth;
+            self.depth > 0 && self.unsignaled + self.entries.len() as u32 == self.depth;
         let signalled = |wqe: &Wqe| wqe.flags.contains(SendFlags::SIGNALED);
         match all_unreported && !signal_all && !self.entries.iter().any(signalled) {
             true => PostError::Clogged(self.depth),
@@ -130,16 +130,16 @@ impl SendQueue {
         if self.room() == 0 {
             return Err(self.why_full(signal_all));
         }
-        let slot = self.next_slot;
-        self.next_slot = if slot + 1 == self.depth { 0 } else { slot + 1 };
+        let index = self.next_index;
+        self.next_index = if index + 1 == self.depth { 0 } else { index + 1 };
         self.taken += 1;
         let sges = match request.data {
             Data::Registered(sges) => {
-                self.sges.put(slot, sges);
+                self.sges.put(index, sges);
                 Some(sges.len() as u8)
             }
             Data::Inline(bytes) => {
-                self.inline.put(slot, bytes);
+                self.inline.put(index, bytes);
                 None
             }
         };
@@ -148,7 +148,7 @@ impl SendQueue {
             Destination::Peer => {}
             Destination::Shared(number) => srq = number,
             Destination::Datagram { route, qp, qkey } => {
-                self.addressees.put(slot, &[Addressee { route: *route, qp, qkey }]);
+                self.ud_dests.put(index, &[UdDest { route: *route, qp, qkey }]);
             }
         }
         self.entries.push_back(Wqe {
@@ -160,7 +160,7 @@ impl SendQueue {
             first: Psn::default(),
             packets: 0,
             failure: (length > limits::MESSAGE.into()).then_some(Failure::TooLong),
-            slot,
+            index: index,
             sges,
         });
         Ok(())
@@ -169,13 +169,13 @@ impl SendQueue {
     /// The registered memory of an entry; inline data has none.
     #[inline(always)]
     pub fn buffer(&self, wqe: &Wqe) -> Buffer<'_> {
-        let sges = wqe.sges.map_or(&[][..], |count| self.sges.get(wqe.slot, count.into()));
+        let sges = wqe.sges.map_or(&[][..], |count| self.sges.get(wqe.index, count.into()));
         Buffer { domain: self.domain, sges }
     }
 
     #[inline]
-    pub fn addressee(&self, wqe: &Wqe) -> &Addressee {
-        &self.addressees.get(wqe.slot, 1)[0]
+    pub fn ud_dest(&self, wqe: &Wqe) -> &UdDest {
+        &self.ud_dests.get(wqe.index, 1)[0]
     }
 
     /// Copies out an entry's data from `offset` on.
@@ -189,7 +189,7 @@ impl SendQueue {
     ) -> Result<(), Denial> {
         let data = match wqe.sges {
             Some(_) => Data::Registered(self.buffer(wqe).sges),
-            None => Data::Inline(self.inline.get(wqe.slot, wqe.length as usize)),
+            None => Data::Inline(self.inline.get(wqe.index, wqe.length as usize)),
         };
         data.gather(self.domain, host, offset, into)
     }
@@ -198,13 +198,13 @@ impl SendQueue {
     #[inline(always)]
     pub fn complete(&mut self, failure: Option<Failure>, signal_all: bool, host: &mut impl Host) {
         let Some(wqe) = self.entries.front() else { return };
-        self.silent += 1;
+        self.unsignaled += 1;
         if signal_all || failure.is_some() || wqe.flags.contains(SendFlags::SIGNALED) {
             if failure.is_some() {
                 host.failing(&wqe.operation);
             }
             let completion = Completion::new(wqe.id, Work::of(&wqe.operation), failure, wqe.length);
-            host.complete(Completion { frees: std::mem::take(&mut self.silent), ..completion });
+            host.complete(Completion { frees: std::mem::take(&mut self.unsignaled), ..completion });
         }
         self.entries.pop_front();
     }
@@ -216,6 +216,6 @@ impl SendQueue {
 
     pub fn clear(&mut self) {
         self.entries.clear();
-        (self.taken, self.silent) = (0, 0);
+        (self.taken, self.unsignaled) = (0, 0);
     }
 }

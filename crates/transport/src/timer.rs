@@ -1,6 +1,6 @@
 //! The requester's one timer: for an acknowledgement, or for the end of an RNR delay.
 //!
-//! Starting it reads no clock. It takes its deadline when next asked, so it never fires early,
+//! Starting the timer reads no clock. Its deadline is set at the next sweep, so it never fires early,
 //! and the data path stays free of clock calls.
 
 use std::time::Duration;
@@ -8,17 +8,17 @@ use std::time::Duration;
 use crate::{Attributes, Lag, limits};
 
 /// The soonest that the first resend on a lossy link comes. It doubles for a peer that is slower.
-const EAGER: Duration = Duration::from_micros(125);
-const FIRST_PATIENCE: u32 = 3;
-const MOST_PATIENCE: u32 = 8;
+const MIN_RTO: Duration = Duration::from_micros(125);
+const INITIAL_BACKOFF: u32 = 3;
+const MAX_BACKOFF: u32 = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Wait {
     #[default]
-    Nothing,
-    Answer,
-    /// The peer had no receive, and named this timer code.
-    Receiver(u8),
+    Idle,
+    Ack,
+    /// The peer has sent an RNR NAK with this timer code.
+    Rnr(u8),
 }
 
 #[derive(Debug)]
@@ -28,8 +28,8 @@ pub(crate) struct Timer {
     pub lag: Lag,
     /// Timeouts since the last progress.
     pub timeouts: u32,
-    /// Doublings of [`EAGER`].
-    patience: u32,
+    /// Doublings of [`MIN_RTO`].
+    backoff: u32,
     /// The last timeout has been taken for a loss.
     presumed_loss: bool,
 }
@@ -37,7 +37,7 @@ pub(crate) struct Timer {
 impl Default for Timer {
     fn default() -> Self {
         let (wait, deadline, lag, timeouts, presumed_loss) = Default::default();
-        Self { wait, deadline, lag, timeouts, patience: FIRST_PATIENCE, presumed_loss }
+        Self { wait, deadline, lag, timeouts, backoff: INITIAL_BACKOFF, presumed_loss }
     }
 }
 
@@ -47,20 +47,20 @@ impl Timer {
         (self.wait, self.deadline, self.lag) = (wait, None, Lag::Unknown);
     }
 
-    /// A timeout has ended in progress. Unless the peer is known to be slow, or a second answer
+    /// A timeout has ended in progress. Unless the peer is known to be slow, or a duplicate response
     /// follows, something was lost.
     pub fn on_recovery(&mut self, is_slow: bool) {
         self.presumed_loss = !is_slow;
-        self.patience = match is_slow {
-            true => (self.patience + 1).min(MOST_PATIENCE),
-            false => self.patience.saturating_sub(1),
+        self.backoff = match is_slow {
+            true => (self.backoff + 1).min(MAX_BACKOFF),
+            false => self.backoff.saturating_sub(1),
         };
     }
 
-    /// The peer has answered a packet twice, so it was slow and nothing was lost.
-    pub fn on_second_answer(&mut self) {
+    /// The peer has acknowledged a packet twice, so it was slow and nothing was lost.
+    pub fn on_duplicate_response(&mut self) {
         if std::mem::take(&mut self.presumed_loss) {
-            self.patience = (self.patience + 3).min(MOST_PATIENCE);
+            self.backoff = (self.backoff + 3).min(MAX_BACKOFF);
         }
     }
 
@@ -71,16 +71,16 @@ impl Timer {
     /// the time at which the request fails, stay what the attributes prescribe.
     pub fn length(&self, attributes: &Attributes, lossy: bool) -> Option<Duration> {
         match self.wait {
-            Wait::Nothing => None,
-            Wait::Receiver(code) => Some(rnr_delay(code)),
-            Wait::Answer if attributes.timeout == 0 => None,
-            Wait::Answer => {
+            Wait::Idle => None,
+            Wait::Rnr(code) => Some(rnr_delay(code)),
+            Wait::Ack if attributes.timeout == 0 => None,
+            Wait::Ack => {
                 let period =
                     Duration::from_nanos(4096 << attributes.timeout.max(limits::MIN_TIMEOUT));
                 let early = if lossy { u32::from(attributes.retries.min(7)) / 2 } else { 0 };
                 let due = |nth: u32| match nth {
                     1.. if nth <= early => {
-                        (period * nth).min(EAGER * (1 << (self.patience + 2 * (nth - 1))))
+                        (period * nth).min(MIN_RTO * (1 << (self.backoff + 2 * (nth - 1))))
                     }
                     _ => period * nth,
                 };

@@ -1,4 +1,4 @@
-//! The responder for UC and UD, which answers nothing and drops what it cannot take.
+//! The responder for UC and UD, which sends no ACKs and drops what it cannot take.
 
 use anyverbs_wire::{Body, Grh, Qpn};
 
@@ -11,7 +11,7 @@ impl Qp {
         packet: &Packet<'_>,
         host: &mut impl Host,
     ) -> Result<(), Discard> {
-        // A gap loses the message. Its receive is kept, for the next one that starts.
+        // A gap loses the message. Its receive is kept for the next message.
         let responder = &mut self.responder;
         if packet.header.body.position().first {
             responder.incoming = Incoming::Nothing;
@@ -30,7 +30,7 @@ impl Qp {
         self.responder.incoming = Incoming::Nothing;
         match refusal {
             Refusal::NoReceive => return Err(Discard::NoReceive),
-            // A receive that names bad memory is the program's own fault, and it is told.
+            // A receive that names bad memory is the program's own fault, and gets an error completion.
             Refusal::Fatal(failure @ Failure::LocalMemory(_)) => {
                 self.responder.fail_receive(failure, host);
                 self.enter_error(host);

@@ -57,7 +57,7 @@ pub enum Operation {
     Flush {
         /// The start of the range.
         remote: Remote,
-        /// Its length.
+        /// The length of the range.
         length: u32,
         /// The flush header: placement type, and selectivity from bit 4.
         kind: u32,
@@ -69,13 +69,13 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// Whether only its own response, and no plain ACK, can complete it.
+    /// Whether the operation completes only by its own response, and not by a plain ACK.
     #[inline]
     pub(crate) fn awaits_response(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..) | Self::AtomicWrite(_) | Self::Flush { .. })
     }
 
-    /// Whether its data is written rather than read.
+    /// Whether the local buffer is written rather than read.
     #[inline]
     pub fn fetches(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..))
@@ -113,11 +113,11 @@ pub enum Destination<'a> {
     Shared(u32),
     /// Any UD queue pair.
     Datagram {
-        /// The way there.
+        /// The address vector.
         route: &'a Route,
-        /// Its number.
+        /// The remote QP number.
         qp: Qpn,
-        /// Its Q_Key; with the top bit set, the sender's own is used.
+        /// The remote Q_Key; with the top bit set, the sender's own is used.
         qkey: u32,
     },
 }
@@ -144,9 +144,9 @@ pub struct Request<'a> {
     pub operation: Operation,
     /// The local bytes.
     pub data: Data<'a>,
-    /// Whom it is for.
+    /// The destination.
     pub destination: Destination<'a>,
-    /// How to do it.
+    /// The send flags.
     pub flags: SendFlags,
 }
 
@@ -156,7 +156,7 @@ pub enum PostError {
     /// The ring has no free entry.
     #[error("the queue is full; make it larger, or poll its completions before posting more")]
     Full,
-    /// It has none, and no completion is coming that would free one.
+    /// The ring has no free entry, and no completion is coming that would free one.
     #[error(
         "the send queue is full of unsignalled requests, and only a polled completion frees them; set IBV_SEND_SIGNALED on at least one in every {0}"
     )]

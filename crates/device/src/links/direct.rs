@@ -13,12 +13,12 @@ use anyverbs_transport::{Fill, Placement};
 use anyverbs_wire::{Body, Header, Qpn, Rkey};
 
 /// Beyond this, the wake-up is a small part of the time.
-pub(super) const LONGEST: usize = 256 << 10;
+pub(super) const MAX_LENGTH: usize = 256 << 10;
 /// On one core the ring's two copies cannot overlap. From this length on one call is as good, and
 /// needs no turn of the peer's.
 const LONG: usize = 32 << 10;
 /// The long writes after which the ring is tried again, in case the peer has a core by then.
-const STAY: u32 = 256;
+const LONG_WRITES: u32 = 256;
 
 fn name(qp: Qpn, key: Rkey) -> u64 {
     1 << 63 | u64::from(qp.get()) << 32 | u64::from(key.0)
@@ -46,36 +46,36 @@ pub(super) struct Direct {
     /// `None` where we cannot name the process, or may not write to it.
     pid: Option<u32>,
     /// It had to be woken, and has not been seen polling since.
-    absent: bool,
+    not_polling: bool,
     /// The next frame is to ask for a grant.
-    wish: bool,
+    wants_grant: bool,
     /// The long writes that are still to be stored directly, even in a stream.
-    stay: u32,
+    long_writes_left: u32,
     /// When the last direct write ended, and how long it took.
     last: Option<(Instant, Duration)>,
 }
 
 impl Direct {
     pub fn new(pid: Option<u32>) -> Self {
-        Self { pid, absent: false, wish: false, stay: 0, last: None }
+        Self { pid, not_polling: false, wants_grant: false, long_writes_left: 0, last: None }
     }
 
-    pub fn peer_was_absent(&mut self) {
-        self.absent = self.pid.is_some();
+    pub fn on_peer_woken(&mut self) {
+        self.not_polling = self.pid.is_some();
     }
 
-    pub fn peer_took_our_core(&mut self) {
-        self.stay = STAY;
+    pub fn on_shared_core(&mut self) {
+        self.long_writes_left = LONG_WRITES;
     }
 
     #[inline(always)]
     pub fn is_worth_trying(&self) -> bool {
-        self.absent
+        self.not_polling
     }
 
     #[inline(always)]
-    pub fn take_wish(&mut self) -> bool {
-        std::mem::take(&mut self.wish)
+    pub fn take_grant_request(&mut self) -> bool {
+        std::mem::take(&mut self.wants_grant)
     }
 
     /// Stores the WRITE, or returns false and leaves it, and any error, to the ring.
@@ -93,20 +93,20 @@ impl Direct {
             return false;
         };
         if out.flags().is_polling() {
-            self.absent = false;
+            self.not_polling = false;
             return false;
         }
         let name = name(dest, target.key);
         if !out.grants.holds(name) {
-            self.wish = true;
+            self.wants_grant = true;
             return false;
         }
         // A program that comes back much faster than we can write is streaming.
         // The last write may have been preempted, so its time counts only as far as it is plausible.
         let (start, most) = (Instant::now(), Duration::from_nanos(500 + bytes.len() as u64 / 16));
         let streams = self.last.is_some_and(|(ended, took)| start - ended < (took / 4).min(most));
-        let stays = bytes.len() >= LONG && self.stay > 0;
-        self.stay -= u32::from(stays);
+        let stays = bytes.len() >= LONG && self.long_writes_left > 0;
+        self.long_writes_left -= u32::from(stays);
         if (streams && !stays) || (source.is_none() && fill(0, bytes).is_err()) {
             return false;
         }
@@ -124,7 +124,7 @@ impl Direct {
                 return true;
             }
             Err(Unwritten::Forbidden) => *self = Self::new(None),
-            Err(Unwritten::NotGranted) => self.wish = true,
+            Err(Unwritten::NotGranted) => self.wants_grant = true,
         }
         false
     }

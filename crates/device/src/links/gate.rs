@@ -8,21 +8,21 @@ use anyverbs_wire::{LidPath, Mtu, Qpn, Service};
 
 use super::Shm;
 
-pub(crate) struct Gate {
-    pub chart: Chart,
+pub(crate) struct Forwarding {
+    pub table: Chart,
     pub counters: Counters,
 }
 
-impl Gate {
+impl Forwarding {
     #[inline]
     fn row(&self) -> Row<'_> {
-        self.chart.row(self.counters.slot)
+        self.table.row(self.counters.slot)
     }
 
     /// Which of a process's LIDs this is, if it is one and the subnet carries data to it.
     #[inline]
     fn admit(&self, to: Slot, lid: u16) -> Option<u8> {
-        let path_bits = u8::try_from(lid.wrapping_sub(self.chart.row(to).first_lid())).ok()?;
+        let path_bits = u8::try_from(lid.wrapping_sub(self.table.row(to).first_lid())).ok()?;
         self.row().is_open(Way::to(to), path_bits).then_some(path_bits)
     }
 
@@ -85,7 +85,7 @@ impl Gate {
     pub fn place(&self, shm: &mut Shm, path: LidPath, write: Placement, fill: impl Fill) -> bool {
         let to = Slot::of(write.dest);
         let placed = self.admit(to, path.lid).is_some()
-            && self.chart.row(to).is_open(Way::to(self.counters.slot), path.path_bits)
+            && self.table.row(to).is_open(Way::to(self.counters.slot), path.path_bits)
             && shm.place(write, fill);
         if placed {
             self.count(Way::to(to), path, Mtu::B4096, write.target.length as usize);

@@ -9,67 +9,74 @@ use anyverbs_wire::{Body, Gid, Header, Mtu, Qpn};
 use crate::settings::Impairment;
 
 /// A packet that waits to be overtaken goes on after this long, if none comes.
-const OVERTAKING: Duration = Duration::from_micros(500);
+const REORDER_TIMEOUT: Duration = Duration::from_micros(500);
 /// Senders are held back while the queue has this many packets, or takes this long at its rate.
-const MOST_PACKETS: usize = 8192;
-const LONGEST_BACKLOG: Duration = Duration::from_millis(2);
+const MAX_PACKETS: usize = 8192;
+const MAX_BACKLOG: Duration = Duration::from_millis(2);
 /// Ethernet, IPv4, UDP and the base transport header with the CRC.
 const OVERHEAD: usize = 58;
 
 #[derive(Clone, Debug)]
-pub(super) struct Parcel {
+pub(super) struct QueuedPacket {
     pub header: Header,
     pub route: Route,
     pub mtu: Mtu,
     pub payload: Vec<u8>,
-    pub spoilt: bool,
+    pub corrupted: bool,
 }
 
 /// The packets that cannot wait for their time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Haste {
+pub(crate) enum DrainScope {
     None,
     /// Their QP is stopping, and the news of that must not overtake them.
-    AnswersTo(Qpn),
+    ResponsesTo(Qpn),
     /// The process is leaving.
     All,
 }
 
-pub(super) struct Line {
-    terms: Impairment,
+pub(super) struct FaultQueue {
+    impairment: Impairment,
     /// For requests and for responses. How many ACKs there are depends on timing, and must not
     /// change which requests are chosen.
-    dice: [fastrand::Rng; 2],
+    random: [fastrand::Rng; 2],
     /// Each with the time at which it leaves. Those never decrease.
-    queue: VecDeque<(Duration, Parcel)>,
-    overtaken: Option<(Duration, Parcel)>,
+    queue: VecDeque<(Duration, QueuedPacket)>,
+    overtaken: Option<(Duration, QueuedPacket)>,
     /// When all that is queued will have been sent at the rate.
     idle_at: Duration,
     /// For each peer, its last ACK if that was lost.
-    lost_acks: BTreeMap<(Gid, Qpn), Parcel>,
+    lost_acks: BTreeMap<(Gid, Qpn), QueuedPacket>,
 }
 
-impl Line {
+impl FaultQueue {
     pub fn new(terms: Impairment, seed: u64) -> Self {
         let mut dice = fastrand::Rng::with_seed(seed);
         let (queue, overtaken, idle_at, lost_acks) = Default::default();
-        Self { terms, dice: [dice.fork(), dice.fork()], queue, overtaken, idle_at, lost_acks }
+        Self {
+            impairment: terms,
+            random: [dice.fork(), dice.fork()],
+            queue,
+            overtaken,
+            idle_at,
+            lost_acks,
+        }
     }
 
     pub fn is_full(&self, now: Duration) -> bool {
-        self.queue.len() >= MOST_PACKETS || self.idle_at > now + LONGEST_BACKLOG
+        self.queue.len() >= MAX_PACKETS || self.idle_at > now + MAX_BACKLOG
     }
 
     /// Takes a packet, and says whether it is dropped.
-    pub fn add(&mut self, now: Duration, mut parcel: Parcel) -> bool {
-        let Impairment { drop, corrupt, duplicate, reorder, delay, rate } = self.terms;
-        let dice = &mut self.dice[usize::from(parcel.header.body.is_response())];
+    pub fn add(&mut self, now: Duration, mut parcel: QueuedPacket) -> bool {
+        let Impairment { drop, corrupt, duplicate, reorder, delay, rate } = self.impairment;
+        let dice = &mut self.random[usize::from(parcel.header.body.is_response())];
         let [drop, corrupt, duplicate, reorder] =
             [drop, corrupt, duplicate, reorder].map(|share| dice.f64() < share);
         if parcel.header.body.is_response() {
             let peer = (parcel.route.dest, parcel.header.dest);
             self.lost_acks.remove(&peer);
-            let hopeless = self.terms.drop >= 1.0 || self.terms.corrupt >= 1.0;
+            let hopeless = self.impairment.drop >= 1.0 || self.impairment.corrupt >= 1.0;
             if (drop || corrupt) && !hopeless && matches!(parcel.header.body, Body::Ack(_)) {
                 self.lost_acks.insert(peer, parcel.clone());
             }
@@ -81,10 +88,10 @@ impl Line {
         if drop {
             return true;
         }
-        parcel.spoilt = corrupt;
+        parcel.corrupted = corrupt;
         self.queue.extend(duplicate.then(|| (due, parcel.clone())));
         if reorder && self.overtaken.is_none() {
-            self.overtaken = Some((due + OVERTAKING, parcel));
+            self.overtaken = Some((due + REORDER_TIMEOUT, parcel));
         } else {
             self.queue.push_back((due, parcel));
             self.queue.extend(self.overtaken.take().map(|(_, parcel)| (due, parcel)));
@@ -93,7 +100,7 @@ impl Line {
     }
 
     /// The next packet whose time has come.
-    pub fn take(&mut self, now: Duration) -> Option<Parcel> {
+    pub fn take(&mut self, now: Duration) -> Option<QueuedPacket> {
         match self.queue.front() {
             Some(&(due, _)) if due <= now => self.queue.pop_front(),
             Some(_) => None,
@@ -104,7 +111,7 @@ impl Line {
 
     /// When there is next something to take, or room again.
     pub fn deadline(&self, now: Duration) -> Option<Duration> {
-        let room = self.idle_at.checked_sub(LONGEST_BACKLOG).filter(|&room| room > now);
+        let room = self.idle_at.checked_sub(MAX_BACKLOG).filter(|&room| room > now);
         self.queue
             .front()
             .or(self.overtaken.as_ref())
@@ -116,13 +123,13 @@ impl Line {
 
     /// Takes packets before their time. A lost last ACK comes after all, since nobody would be
     /// there to repeat it, and a correct peer would fail by chance.
-    pub fn hasten(&mut self, haste: Haste) -> Vec<Parcel> {
-        let hurried = |Parcel { header, .. }: &Parcel| match haste {
-            Haste::None => false,
-            Haste::AnswersTo(peer) => header.dest == peer && header.body.is_response(),
-            Haste::All => true,
+    pub fn drain(&mut self, haste: DrainScope) -> Vec<QueuedPacket> {
+        let hurried = |QueuedPacket { header, .. }: &QueuedPacket| match haste {
+            DrainScope::None => false,
+            DrainScope::ResponsesTo(peer) => header.dest == peer && header.body.is_response(),
+            DrainScope::All => true,
         };
-        if haste == Haste::None {
+        if haste == DrainScope::None {
             return Vec::new();
         }
         let (mut taken, kept) =
@@ -144,17 +151,20 @@ mod tests {
 
     /// When each of `count` packets of 942 bytes, all sent at time 0, arrives unspoilt.
     fn arrivals(terms: Impairment, seed: u64, count: u32) -> Vec<(Duration, u32)> {
-        let mut line = Line::new(terms, seed);
+        let mut line = FaultQueue::new(terms, seed);
         for psn in 0..count {
             let body = Body::Send(Position::ONLY, Trailer::None);
             let header = Header::new(Service::Rc, body, Qpn::new(2), Psn::new(psn));
             let (route, mtu, payload) = (Route::default(), Mtu::B1024, vec![0; 942]);
-            line.add(Duration::ZERO, Parcel { header, route, mtu, payload, spoilt: false });
+            line.add(
+                Duration::ZERO,
+                QueuedPacket { header, route, mtu, payload, corrupted: false },
+            );
         }
         let (mut now, mut arrived) = (Duration::ZERO, Vec::new());
         while let Some(deadline) = line.deadline(now) {
             now = deadline;
-            let whole = std::iter::from_fn(|| line.take(now)).filter(|parcel| !parcel.spoilt);
+            let whole = std::iter::from_fn(|| line.take(now)).filter(|parcel| !parcel.corrupted);
             arrived.extend(whole.map(|parcel| (now, parcel.header.psn.get())));
         }
         arrived

@@ -16,18 +16,18 @@ use anyverbs_control::Slot;
 use anyverbs_transport::{Carriage, Fill, Frame, Link, Placement, Route, Unsent, limits};
 use anyverbs_wire::Qpn;
 
-pub(crate) use gate::Gate;
-pub(crate) use impairment::Haste;
+pub(crate) use gate::Forwarding;
+pub(crate) use impairment::DrainScope;
 pub(crate) use peer::{Delivery, PASS_BYTES, RING_PASSES};
 pub(crate) use shm::Shm;
 pub(crate) use tap::{Recorder, Tap};
 pub(crate) use udp::Udp;
 
 /// The most sockets that packets arrive on.
-pub(crate) const MOST_SOCKETS: usize = limits::GIDS + limits::GROUPS as usize;
+pub(crate) const MAX_SOCKETS: usize = limits::GIDS + limits::GROUPS as usize;
 
 /// One queue pair sends at most this many bytes before others, and the other direction, get a turn.
-const TURN: usize = 256 << 10;
+const QUANTUM: usize = 256 << 10;
 
 /// What a QP may have in flight on shared memory, when packets are lost on purpose.
 const LOSSY_WINDOW: u32 = 256 << 10;
@@ -41,15 +41,15 @@ pub(crate) enum Origin {
     Addressed,
 }
 
-pub(crate) struct Wires {
+pub(crate) struct RawLinks {
     pub shm: Shm,
     pub udp: Udp,
     /// Only a process on an InfiniBand adapter has one.
-    pub gate: Option<Gate>,
+    pub forwarding: Option<Forwarding>,
 }
 
 pub(crate) struct Links {
-    pub wires: Wires,
+    pub raw: RawLinks,
     pub tap: Option<Box<Tap>>,
     /// What is left of the current turn.
     turn: usize,
@@ -58,53 +58,53 @@ pub(crate) struct Links {
 }
 
 impl std::ops::Deref for Links {
-    type Target = Wires;
+    type Target = RawLinks;
 
     #[inline(always)]
-    fn deref(&self) -> &Wires {
-        &self.wires
+    fn deref(&self) -> &RawLinks {
+        &self.raw
     }
 }
 
 impl std::ops::DerefMut for Links {
     #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Wires {
-        &mut self.wires
+    fn deref_mut(&mut self) -> &mut RawLinks {
+        &mut self.raw
     }
 }
 
 impl Links {
-    pub fn new(wires: Wires, tap: Option<Box<Tap>>) -> Self {
-        Self { wires, tap, turn: TURN, frames: 0 }
+    pub fn new(wires: RawLinks, tap: Option<Box<Tap>>) -> Self {
+        Self { raw: wires, tap, turn: QUANTUM, frames: 0 }
     }
 
     #[inline(always)]
     pub fn start_turn(&mut self) {
-        self.turn = TURN;
+        self.turn = QUANTUM;
     }
 
     /// Sends what the tap has held back until now, or is in `haste`, and says whether there was any.
     #[inline(always)]
-    pub fn release(&mut self, haste: Haste) -> bool {
-        self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.wires, haste))
+    pub fn release(&mut self, haste: DrainScope) -> bool {
+        self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.raw, haste))
     }
 
     /// The shared-memory link, if frames along `route` go straight to it.
     #[inline(always)]
     pub fn straight(&mut self, route: &Route) -> Option<&mut Shm> {
-        (route.local && self.tap.is_none() && self.wires.gate.is_none())
-            .then_some(&mut self.wires.shm)
+        (route.local && self.tap.is_none() && self.raw.forwarding.is_none())
+            .then_some(&mut self.raw.shm)
     }
 
-    pub fn trail(&self) -> Option<&trail::Trail> {
+    pub fn trail(&self) -> Option<&trail::PacketHistory> {
         self.tap.as_ref()?.trail.as_ref()
     }
 }
 
-impl Wires {
+impl RawLinks {
     #[inline(always)]
     fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
-        match (frame.route.lid, &self.gate) {
+        match (frame.route.lid, &self.forwarding) {
             (Some(path), Some(gate)) => gate.send(&mut self.shm, path, frame, fill),
             _ if frame.header.dest == Qpn::MULTICAST => self.send_to_group(frame, fill),
             _ if frame.route.local => self.shm.send(Slot::of(frame.header.dest), frame, fill),
@@ -134,8 +134,8 @@ impl Link for Links {
     fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
         self.turn = self.turn.checked_sub(frame.length).ok_or(Unsent::Blocked)?;
         match &mut self.tap {
-            None => self.wires.send(frame, fill)?,
-            Some(tap) => tap.send(&mut self.wires, frame, fill)?,
+            None => self.raw.send(frame, fill)?,
+            Some(tap) => tap.send(&mut self.raw, frame, fill)?,
         }
         self.frames = self.frames.wrapping_add(1);
         Ok(())
@@ -143,7 +143,7 @@ impl Link for Links {
 
     #[inline(always)]
     fn place(&mut self, route: &Route, write: Placement, fill: impl Fill) -> bool {
-        let Wires { shm, gate, .. } = &mut self.wires;
+        let RawLinks { shm, forwarding: gate, .. } = &mut self.raw;
         match (route.lid, gate) {
             _ if self.tap.is_some() => false,
             (Some(path), Some(gate)) => gate.place(shm, path, write, fill),

@@ -12,33 +12,33 @@ use anyverbs_sys::ring;
 /// a trial. Faster ones cannot gain, and slower ones are held up by the program.
 const SLOW: std::ops::Range<Duration> = Duration::from_micros(120)..Duration::from_millis(10);
 /// Laps between trials; the pause doubles each time that a trial loses.
-const FIRST_PAUSE: u32 = 8;
-const LAST_PAUSE: u32 = 256;
+const MIN_PAUSE: u32 = 8;
+const MAX_PAUSE: u32 = 256;
 
 /// In the order of what they cost other programs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Way {
+pub(super) enum CopyStrategy {
     /// From one core's cache into the other's. Most of the ring's pages are never touched.
     #[default]
-    Near,
+    PrivateCache,
     /// Through the shared cache, since the whole ring is more than a core's own holds.
-    Shared,
+    SharedCache,
     /// Around the caches.
-    Around,
+    NonTemporal,
 }
 
-impl Way {
-    const ALL: [Self; 3] = [Self::Near, Self::Shared, Self::Around];
+impl CopyStrategy {
+    const ALL: [Self; 3] = [Self::PrivateCache, Self::SharedCache, Self::NonTemporal];
 
     /// The bytes of the ring that it uses.
     pub fn depth(self) -> usize {
-        if self == Self::Near { ring::CAPACITY / 8 } else { ring::CAPACITY }
+        if self == Self::PrivateCache { ring::CAPACITY / 8 } else { ring::CAPACITY }
     }
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Pace {
-    pub way: Way,
+pub(super) struct CopyTuner {
+    pub strategy: CopyStrategy,
     bytes: usize,
     lap_start: Option<Instant>,
     /// Laps since the last change of way. The first still finds the ring as the other way left it.
@@ -48,10 +48,10 @@ pub(super) struct Pace {
     pause: u32,
     trials: usize,
     /// During a trial, the way to beat and its lap time.
-    rival: Option<(Way, Duration)>,
+    incumbent: Option<(CopyStrategy, Duration)>,
 }
 
-impl Pace {
+impl CopyTuner {
     /// Says whether the way may have changed.
     #[inline(always)]
     pub fn on_payload(&mut self, length: usize) -> bool {
@@ -78,16 +78,21 @@ impl Pace {
         if self.laps < 3 {
             return;
         }
-        if let Some((rival, its_time)) = self.rival.take() {
+        if let Some((rival, its_time)) = self.incumbent.take() {
             // The dearer way has to win clearly.
-            let won =
-                if self.way > rival { time < its_time * 4 / 5 } else { time * 4 / 5 <= its_time };
-            self.pause = if won { 0 } else { (self.pause * 2).clamp(FIRST_PAUSE, LAST_PAUSE) };
-            (self.way, self.laps) = (if won { self.way } else { rival }, 0);
-        } else if self.laps > self.pause && (self.way != Way::Near || SLOW.contains(&time)) {
-            let other = Way::ALL[(self.way as usize + 1 + self.trials % 2) % 3];
+            let won = if self.strategy > rival {
+                time < its_time * 4 / 5
+            } else {
+                time * 4 / 5 <= its_time
+            };
+            self.pause = if won { 0 } else { (self.pause * 2).clamp(MIN_PAUSE, MAX_PAUSE) };
+            (self.strategy, self.laps) = (if won { self.strategy } else { rival }, 0);
+        } else if self.laps > self.pause
+            && (self.strategy != CopyStrategy::PrivateCache || SLOW.contains(&time))
+        {
+            let other = CopyStrategy::ALL[(self.strategy as usize + 1 + self.trials % 2) % 3];
             self.trials += 1;
-            (self.rival, self.way, self.laps) = (Some((self.way, time)), other, 0);
+            (self.incumbent, self.strategy, self.laps) = (Some((self.strategy, time)), other, 0);
         }
     }
 }
@@ -97,18 +102,18 @@ mod tests {
     use super::*;
 
     /// How many of 5,000 laps go each way, given each way's lap time in µs.
-    fn shares(pace: &mut Pace, times: [u64; 3]) -> [u32; 3] {
+    fn shares(pace: &mut CopyTuner, times: [u64; 3]) -> [u32; 3] {
         let mut shares = [0; 3];
         for _ in 0..5000 {
-            shares[pace.way as usize] += 1;
-            pace.on_lap(Duration::from_micros(times[pace.way as usize]));
+            shares[pace.strategy as usize] += 1;
+            pace.on_lap(Duration::from_micros(times[pace.strategy as usize]));
         }
         shares
     }
 
     #[test]
     fn the_fastest_way_is_used_and_followed_when_it_changes() {
-        let mut pace = Pace::default();
+        let mut pace = CopyTuner::default();
         assert_eq!(shares(&mut pace, [100, 150, 380]), [5000, 0, 0]);
         assert!(shares(&mut pace, [1200, 1200, 380])[2] > 4800);
         assert!(shares(&mut pace, [600, 150, 380])[1] > 4400);
@@ -117,6 +122,6 @@ mod tests {
 
     #[test]
     fn a_trickle_stays_in_the_first_pages() {
-        assert_eq!(shares(&mut Pace::default(), [20_000; 3]), [5000, 0, 0]);
+        assert_eq!(shares(&mut CopyTuner::default(), [20_000; 3]), [5000, 0, 0]);
     }
 }

@@ -12,8 +12,8 @@ use anyverbs_wire::{Body, Header};
 
 use super::Origin;
 use super::direct::{self, Direct};
-use super::doze::{Doze, Waking};
-use super::pace::{Pace, Way};
+use super::doze::{Wakeup, WakeupCoalescing};
+use super::pace::{CopyStrategy, CopyTuner};
 use super::tag::{WANTS_GRANT, address_length, unpack};
 
 /// What one pass takes from one peer, before it answers.
@@ -23,11 +23,11 @@ pub(crate) const PASS_BYTES: usize = 128 << 10;
 pub(crate) const RING_PASSES: usize = ring::FRAMES / PASS_FRAMES + ring::CAPACITY / PASS_BYTES + 1;
 /// Watching the slot that a sender is about to fill takes its cache line away, and stalls it. So
 /// after catching up with a stream of small requests, the ring is left alone for this many passes.
-const REST: u32 = 24;
+const POLLS_SKIPPED: u32 = 24;
 /// A peer that leaves frames untouched for this long has stopped polling.
-const NUDGE: Duration = Duration::from_micros(15);
+const WAKEUP_DELAY: Duration = Duration::from_micros(15);
 /// After this long it is not running at all, and UC and UD stop waiting for it.
-const STALL: Duration = Duration::from_millis(500);
+const STALL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What became of a packet, as far as the link cares.
 pub(crate) type Delivery = Result<Option<(u64, Region)>, Discard>;
@@ -37,7 +37,7 @@ pub(crate) type Delivery = Result<Option<(u64, Region)>, Discard>;
 struct Backlog {
     position: u32,
     since: Duration,
-    nudged: bool,
+    woken: bool,
 }
 
 pub(super) struct Peer {
@@ -48,14 +48,14 @@ pub(super) struct Peer {
     pub direct: Direct,
     backlog: Option<Backlog>,
     /// The frames that it has not taken include a request, and not just answers to its own.
-    asking: bool,
+    has_request: bool,
     pub stalled: bool,
-    pace: Pace,
-    doze: Doze,
+    copy_tuner: CopyTuner,
+    coalescing: WakeupCoalescing,
     /// Requests that have found it asleep since we last waited.
-    calls: u32,
+    requests_while_asleep: u32,
     /// Passes for which its ring is left alone.
-    pub rest: u32,
+    pub skip_polls: u32,
     /// The last frame offered found no room.
     pub full: bool,
     /// It has written nonsense, and is not listened to any more.
@@ -73,7 +73,7 @@ impl Peer {
         doorbell: Doorbell,
         pid: Option<u32>,
     ) -> Self {
-        out.ring.set_depth(Way::default().depth());
+        out.ring.set_depth(CopyStrategy::default().depth());
         Self {
             slot,
             out,
@@ -81,12 +81,12 @@ impl Peer {
             doorbell,
             direct: Direct::new(pid),
             backlog: None,
-            asking: false,
+            has_request: false,
             stalled: false,
-            pace: Pace::default(),
-            doze: Doze::default(),
-            calls: 0,
-            rest: 0,
+            copy_tuner: CopyTuner::default(),
+            coalescing: WakeupCoalescing::default(),
+            requests_while_asleep: 0,
+            skip_polls: 0,
             full: false,
             corrupt: false,
         }
@@ -101,13 +101,13 @@ impl Peer {
         fill: impl Fill,
         calling: &mut bool,
     ) -> Result<(), Unsent> {
-        let wish = if self.direct.take_wish() { WANTS_GRANT } else { 0 };
+        let wish = if self.direct.take_grant_request() { WANTS_GRANT } else { 0 };
         let length = frame.length + address_length(flags);
         let urgent = matches!(frame.header.body, Body::Ack(_));
         let pushed = self.out.ring.push(
             frame.mtu.code() | flags | wish,
             urgent,
-            self.pace.way == Way::Around,
+            self.copy_tuner.strategy == CopyStrategy::NonTemporal,
             #[inline(always)]
             |room| frame.header.encode(0, room),
             length,
@@ -118,11 +118,11 @@ impl Peer {
             self.out.flags().set_starved(true);
             return Err(Unsent::Blocked);
         }
-        if self.pace.on_payload(length) {
-            self.out.ring.set_depth(self.pace.way.depth());
+        if self.copy_tuner.on_payload(length) {
+            self.out.ring.set_depth(self.copy_tuner.strategy.depth());
         }
         let asks = !frame.header.body.is_response();
-        self.asking |= asks;
+        self.has_request |= asks;
         if self.out.flags().sleep() != Sleep::Awake {
             *calling |= asks;
             self.on_found_asleep(asks);
@@ -132,7 +132,7 @@ impl Peer {
 
     #[cold]
     fn on_found_asleep(&mut self, asks: bool) {
-        self.calls = self.calls.saturating_add(asks.into());
+        self.requests_while_asleep = self.requests_while_asleep.saturating_add(asks.into());
         if !asks || self.out.flags().sleep() == Sleep::Armed {
             self.wake();
         }
@@ -141,57 +141,59 @@ impl Peer {
     /// Wakes it if it dozes over our requests.
     #[cold]
     pub fn end_stream(&mut self) {
-        if self.calls > 0 && self.out.ring.backlog().is_some() {
+        if self.requests_while_asleep > 0 && self.out.ring.backlog().is_some() {
             self.wake();
         }
-        self.calls = 0;
+        self.requests_while_asleep = 0;
     }
 
     fn wake(&mut self) {
         if self.out.flags().take_armed() {
-            if self.calls > 1 {
+            if self.requests_while_asleep > 1 {
                 self.out.flags().set_caller(current_core());
             }
             self.doorbell.ring();
-            self.direct.peer_was_absent();
+            self.direct.on_peer_woken();
             // A thread on another core takes far longer to wake than the call does.
             if self.out.ring.backlog().is_none() {
-                self.direct.peer_took_our_core();
+                self.direct.on_shared_core();
             }
         }
     }
 
     /// Wakes it if it has stopped taking frames without having armed its doorbell.
-    pub fn nudge(&mut self, now: Duration) {
+    pub fn check_backlog(&mut self, now: Duration) {
         let known = |position| self.backlog.filter(|backlog| backlog.position == position);
         self.backlog = (self.out.ring.backlog()).map(|position| {
-            known(position).unwrap_or(Backlog { position, since: now, nudged: false })
+            known(position).unwrap_or(Backlog { position, since: now, woken: false })
         });
         let waited =
             self.backlog.map_or(Duration::ZERO, |backlog| now.saturating_sub(backlog.since));
-        self.stalled = waited > STALL;
-        self.asking &= self.backlog.is_some();
-        if let Some(backlog) =
-            self.backlog.as_mut().filter(|backlog| self.asking && waited > NUDGE && !backlog.nudged)
+        self.stalled = waited > STALL_TIMEOUT;
+        self.has_request &= self.backlog.is_some();
+        if let Some(backlog) = self
+            .backlog
+            .as_mut()
+            .filter(|backlog| self.has_request && waited > WAKEUP_DELAY && !backlog.woken)
         {
-            backlog.nudged = true;
+            backlog.woken = true;
             self.doorbell.ring();
-            self.direct.peer_was_absent();
+            self.direct.on_peer_woken();
         }
     }
 
     /// See [`Shm::arm`](super::Shm::arm).
     pub fn arm(&self, may_doze: bool) -> bool {
-        let dozes = may_doze && self.doze.is_due();
+        let dozes = may_doze && self.coalescing.is_due();
         self.into.flags().set_sleep(if dozes { Sleep::Dozing } else { Sleep::Armed }) || dozes
     }
 
-    pub fn on_our_waking(&mut self) {
+    pub fn on_own_wakeup(&mut self) {
         let flags = self.into.flags();
-        self.doze.on_waking(match flags.take_caller() {
-            Some(core) if core == current_core() => Waking::Called,
-            _ if flags.sleep() == Sleep::Dozing && self.has_unread() => Waking::Unannounced,
-            _ => Waking::Other,
+        self.coalescing.on_wakeup(match flags.take_caller() {
+            Some(core) if core == current_core() => Wakeup::SameCore,
+            _ if flags.sleep() == Sleep::Dozing && self.has_unread() => Wakeup::TimedOut,
+            _ => Wakeup::Other,
         });
     }
 
@@ -254,7 +256,8 @@ impl Peer {
             );
             match popped {
                 Ok(None) => {
-                    self.rest = if requests > 1 && bytes < requests * 1024 { REST } else { 0 };
+                    self.skip_polls =
+                        if requests > 1 && bytes < requests * 1024 { POLLS_SKIPPED } else { 0 };
                     break;
                 }
                 // Room for long payloads is given back at once, to keep the sender copying.

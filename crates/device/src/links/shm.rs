@@ -22,55 +22,55 @@ use super::{Origin, direct};
 pub(super) const CARRIAGE: Carriage = Carriage { frame: 32 << 10, window: None };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Contact {
+enum ChannelState {
     None,
     /// The daemon has been asked for a channel.
-    Asked,
+    Requested,
     /// Its position in `peers`.
     Linked(u8),
     /// There is no such process, and what waits for it is being given up.
-    Void,
+    Gone,
 }
 
 pub(crate) struct Shm {
     daemon: Arc<Connection>,
     counters: Counters,
-    contacts: [Contact; 256],
+    states: [ChannelState; 256],
     peers: Vec<Peer>,
     polling: bool,
     /// A request has found its peer asleep since we last waited.
-    calling: bool,
+    wakeup_deferred: bool,
     /// A direct write's bytes, if they have to be gathered.
     staging: Vec<u8>,
 }
 
 impl Shm {
     pub fn new(daemon: Arc<Connection>, counters: Counters) -> Self {
-        let staging = vec![0; direct::LONGEST];
+        let staging = vec![0; direct::MAX_LENGTH];
         Self {
             daemon,
             counters,
-            contacts: [Contact::None; 256],
+            states: [ChannelState::None; 256],
             peers: Vec::new(),
             polling: false,
-            calling: false,
+            wakeup_deferred: false,
             staging,
         }
     }
 
     /// Asks for a channel to a process, unless there is one or it has been asked for.
-    pub fn reach(&mut self, slot: Slot) {
+    pub fn request_channel(&mut self, slot: Slot) {
         // If the daemon has no room for the request, the next frame for the slot asks again.
-        if self.contacts[slot.index()] == Contact::None
+        if self.states[slot.index()] == ChannelState::None
             && self.daemon.try_send(&ToDaemon::Link(slot), &[]).is_ok()
         {
-            self.contacts[slot.index()] = Contact::Asked;
+            self.states[slot.index()] = ChannelState::Requested;
         }
     }
 
     /// Whether a channel has been asked for and has not come.
-    pub fn is_asking(&self) -> bool {
-        self.contacts.contains(&Contact::Asked)
+    pub fn awaits_channel(&self) -> bool {
+        self.states.contains(&ChannelState::Requested)
     }
 
     /// Makes the channel on which this process's queue pairs reach each other.
@@ -93,37 +93,37 @@ impl Shm {
         };
         let peer = Peer::new(slot, channel::open(channel, end)?, doorbell, pid);
         peer.into.flags().set_polling(self.polling);
-        self.contacts[slot.index()] = Contact::Linked(self.peers.len() as u8);
+        self.states[slot.index()] = ChannelState::Linked(self.peers.len() as u8);
         self.peers.push(peer);
         Ok(())
     }
 
     /// Drops the channel to a process. Frames for it are dropped too, until [`forget`](Self::forget).
     pub fn unlink(&mut self, slot: Slot) {
-        if let Contact::Linked(position) =
-            std::mem::replace(&mut self.contacts[slot.index()], Contact::Void)
+        if let ChannelState::Linked(position) =
+            std::mem::replace(&mut self.states[slot.index()], ChannelState::Gone)
         {
             self.peers.swap_remove(position.into());
             if let Some(moved) = self.peers.get(usize::from(position)) {
-                self.contacts[moved.slot.index()] = Contact::Linked(position);
+                self.states[moved.slot.index()] = ChannelState::Linked(position);
             }
         }
     }
 
     /// Gives up a channel that cannot be used, so that the other end does not wait on it either.
-    pub fn renounce(&self, slot: Slot) {
-        renounce(&self.daemon, slot);
+    pub fn report_broken(&self, slot: Slot) {
+        report_broken(&self.daemon, slot);
     }
 
     /// Another process may take the slot, so the next frame for it asks the daemon again.
     pub fn forget(&mut self, slot: Slot) {
-        self.contacts[slot.index()] = Contact::None;
+        self.states[slot.index()] = ChannelState::None;
     }
 
     #[inline(always)]
     fn position(&self, slot: Slot) -> Option<usize> {
-        match self.contacts[slot.index()] {
-            Contact::Linked(position) => Some(position.into()),
+        match self.states[slot.index()] {
+            ChannelState::Linked(position) => Some(position.into()),
             _ => None,
         }
     }
@@ -149,7 +149,7 @@ impl Shm {
         for slot in (0..=u8::MAX).map(Slot) {
             if !self.counters.board.has(Mark::Multicast, slot.0)
                 || !reached(slot)
-                || self.contacts[slot.index()] == Contact::Void
+                || self.states[slot.index()] == ChannelState::Gone
             {
                 continue;
             }
@@ -164,7 +164,7 @@ impl Shm {
                 }
                 Some(_) => {}
                 None => {
-                    self.reach(slot);
+                    self.request_channel(slot);
                     ready = false;
                 }
             }
@@ -212,7 +212,7 @@ impl Shm {
     ) -> Result<(), Unsent> {
         let Some(position) = self.position(slot) else { return self.send_unlinked(slot) };
         let peer = &mut self.peers[position];
-        match peer.push(frame, flags, fill, &mut self.calling) {
+        match peer.push(frame, flags, fill, &mut self.wakeup_deferred) {
             // Nothing holds an unreliable sender up on a network, so a stopped receiver must not.
             Err(Unsent::Blocked) if peer.stalled && frame.header.service == Service::Uc => {
                 peer.full = false;
@@ -228,11 +228,11 @@ impl Shm {
 
     #[cold]
     fn send_unlinked(&mut self, slot: Slot) -> Result<(), Unsent> {
-        if self.contacts[slot.index()] == Contact::Void {
+        if self.states[slot.index()] == ChannelState::Gone {
             self.counters.dropped(Discard::Undeliverable);
             return Ok(());
         }
-        self.reach(slot);
+        self.request_channel(slot);
         Err(Unsent::Blocked)
     }
 
@@ -272,12 +272,12 @@ impl Shm {
     ) -> bool {
         let mut any = false;
         for peer in &mut self.peers {
-            if peer.rest > 0 && !thorough {
-                peer.rest -= 1;
+            if peer.skip_polls > 0 && !thorough {
+                peer.skip_polls -= 1;
             } else if peer.has_unread() {
                 peer.receive(&self.counters, enough, &mut deliver);
                 if peer.corrupt {
-                    renounce(&self.daemon, peer.slot);
+                    report_broken(&self.daemon, peer.slot);
                 }
                 any = true;
             }
@@ -294,28 +294,28 @@ impl Shm {
     /// other QPs have added since the first time that this was asked is no excuse.
     pub fn is_behind(&mut self, slot: Slot, lag: &mut Lag) -> bool {
         let Some(at) = self.position(slot).filter(|&at| !self.peers[at].corrupt) else {
-            return self.contacts[slot.index()] == Contact::Asked;
+            return self.states[slot.index()] == ChannelState::Requested;
         };
         self.peers[at].is_behind(lag)
     }
 
     /// Wakes the peers that have stopped taking frames without having armed their doorbells.
-    pub fn nudge(&mut self, now: Duration) {
-        self.peers.iter_mut().for_each(|peer| peer.nudge(now));
+    pub fn check_backlogs(&mut self, now: Duration) {
+        self.peers.iter_mut().for_each(|peer| peer.check_backlog(now));
     }
 
     /// We have nothing to do but wait, so the peers that doze over our requests are woken.
     #[inline(always)]
     pub fn on_idle(&mut self) {
-        if self.calling {
-            self.calling = false;
+        if self.wakeup_deferred {
+            self.wakeup_deferred = false;
             self.peers.iter_mut().for_each(Peer::end_stream);
         }
     }
 
     /// Our thread has woken.
-    pub fn on_waking(&mut self) {
-        self.peers.iter_mut().for_each(Peer::on_our_waking);
+    pub fn on_wakeup(&mut self) {
+        self.peers.iter_mut().for_each(Peer::on_own_wakeup);
     }
 
     /// Tells all peers not to ring our doorbell.
@@ -360,7 +360,7 @@ impl Link for Shm {
 }
 
 #[cold]
-fn renounce(daemon: &Connection, slot: Slot) {
+fn report_broken(daemon: &Connection, slot: Slot) {
     // If this fails the daemon is gone, and with it every channel.
     let _ = daemon.send(&ToDaemon::Unlink(slot), &[]);
 }

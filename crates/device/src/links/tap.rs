@@ -12,16 +12,16 @@ use anyverbs_sys::board::Mark;
 use anyverbs_transport::{Discard, Fill, Frame, Packet, Route, Unsent};
 use anyverbs_wire::{Gid, Grh, Header, Mtu};
 
-use super::Wires;
-use super::impairment::{Haste, Line, Parcel};
-use super::trail::{Direction, Trail};
+use super::RawLinks;
+use super::impairment::{DrainScope, FaultQueue, QueuedPacket};
+use super::trail::{Direction, PacketHistory};
 use crate::Probes;
 use crate::settings::Impairment;
 
 /// How soon a packet is offered again to a link that had no room for it.
 const RETRY: Duration = Duration::from_micros(200);
 /// Packets that wait for such links. Past this they are lost, as a switch would lose them.
-const MOST_WAITING: usize = 4096;
+const MAX_WAITING: usize = 4096;
 
 /// A capture, and its name for the one message that says it has failed.
 pub(crate) struct Recorder(pub Capture, PathBuf);
@@ -51,51 +51,51 @@ pub(crate) struct Tap {
     counters: Counters,
     epoch: Instant,
     pub down: bool,
-    pub cuts: Vec<Cut>,
-    pub trail: Option<Trail>,
+    pub partitions: Vec<Cut>,
+    pub trail: Option<PacketHistory>,
     pub recorder: Option<Recorder>,
     /// Frames that were recorded and then found no room, so that their next try is not.
     recorded: VecDeque<Header>,
     payload: Vec<u8>,
-    line: Option<Line>,
+    faults: Option<FaultQueue>,
     /// Packets that have left the line and found no room.
-    waiting: VecDeque<Parcel>,
+    waiting: VecDeque<QueuedPacket>,
 }
 
 impl Tap {
     pub fn new(counters: Counters, probes: &Probes) -> Box<Self> {
         let (recorder, terms) = (Recorder::open(probes), probes.faults.packets);
-        let line =
-            (terms != Impairment::default()).then(|| Line::new(terms, probes.seed.unwrap_or(0)));
+        let line = (terms != Impairment::default())
+            .then(|| FaultQueue::new(terms, probes.seed.unwrap_or(0)));
         let name = recorder.as_ref().map_or(0, |recorder| recorder.0.name());
         counters.board.capture(counters.slot.0).store(name, Relaxed);
         counters.board.set(Mark::Lossy, counters.slot.0, line.is_some());
         let (down, cuts, recorded, payload, waiting) = Default::default();
-        let (epoch, trail) = (Instant::now(), probes.explain.then(Trail::default));
+        let (epoch, trail) = (Instant::now(), probes.explain.then(PacketHistory::default));
         Box::new(Self {
             counters,
             epoch,
             down,
-            cuts,
+            partitions: cuts,
             trail,
             recorder,
             recorded,
             payload,
-            line,
+            faults: line,
             waiting,
         })
     }
 
     pub fn is_lossy(&self) -> bool {
-        self.line.is_some()
+        self.faults.is_some()
     }
 
     fn is_cut(&self, source: Gid, dest: Gid) -> bool {
-        self.down || self.cuts.contains(&Cut::between(source.ip(), dest.ip()))
+        self.down || self.partitions.contains(&Cut::between(source.ip(), dest.ip()))
     }
 
     /// What has been done on purpose to the packets along a route.
-    pub fn handicap(&self, route: &Route) -> Option<&'static str> {
+    pub fn injected_fault(&self, route: &Route) -> Option<&'static str> {
         match self.is_cut(route.source, route.dest) {
             true if self.down => Some("`anyverbs fault` has taken the port down"),
             true => Some("`anyverbs fault` has cut the path"),
@@ -106,36 +106,36 @@ impl Tap {
     #[inline(never)]
     pub(super) fn send(
         &mut self,
-        wires: &mut Wires,
+        wires: &mut RawLinks,
         frame: Frame<'_>,
         mut fill: impl Fill,
     ) -> Result<(), Unsent> {
         let now = self.epoch.elapsed();
-        if self.line.as_ref().is_some_and(|line| line.is_full(now)) {
+        if self.faults.as_ref().is_some_and(|line| line.is_full(now)) {
             return Err(Unsent::Blocked);
         }
         let mut payload = std::mem::take(&mut self.payload);
         payload.resize(frame.length, 0);
         fill(0, &mut payload).map_err(|denial| Unsent::Denied(denial, 0))?;
-        let sent = match &mut self.line {
+        let sent = match &mut self.faults {
             None => self.pass_on(wires, frame, &payload, false),
             Some(line) => {
                 for segment in frame.header.segments(frame.length, frame.mtu) {
                     let (header, payload) = (segment.header, payload[segment.payload].to_vec());
                     if line.add(
                         now,
-                        Parcel {
+                        QueuedPacket {
                             header,
                             route: *frame.route,
                             mtu: frame.mtu,
                             payload,
-                            spoilt: false,
+                            corrupted: false,
                         },
                     ) {
                         self.counters.dropped(Discard::ByFault);
                     }
                 }
-                self.release(wires, Haste::None);
+                self.release(wires, DrainScope::None);
                 Ok(())
             }
         };
@@ -149,7 +149,7 @@ impl Tap {
     /// Records a frame before it is sent, so that its answer cannot come first in the file.
     fn pass_on(
         &mut self,
-        wires: &mut Wires,
+        wires: &mut RawLinks,
         frame: Frame<'_>,
         payload: &[u8],
         spoilt: bool,
@@ -178,10 +178,10 @@ impl Tap {
             Ok(())
         });
         match sent {
-            Ok(()) if spoilt => wires.udp.spoil_last(),
+            Ok(()) if spoilt => wires.udp.corrupt_last(),
             Err(_) if self.recorder.is_some() => {
                 self.recorded.push_front(header);
-                self.recorded.truncate(MOST_WAITING);
+                self.recorded.truncate(MAX_WAITING);
             }
             _ => {}
         }
@@ -189,28 +189,28 @@ impl Tap {
     }
 
     /// Sends the packets whose time has come, and those that are in `haste`, and says whether any left.
-    pub(super) fn release(&mut self, wires: &mut Wires, haste: Haste) -> bool {
-        let Some(line) = &mut self.line else { return false };
+    pub(super) fn release(&mut self, wires: &mut RawLinks, haste: DrainScope) -> bool {
+        let Some(line) = &mut self.faults else { return false };
         let (now, mut due) = (self.epoch.elapsed(), std::mem::take(&mut self.waiting));
         due.extend(std::iter::from_fn(|| line.take(now)));
-        due.extend(line.hasten(haste));
+        due.extend(line.drain(haste));
         let (before, mut full) = (due.len(), [false; 256]);
-        due.retain(|Parcel { header, route, mtu, payload, spoilt }| {
+        due.retain(|QueuedPacket { header, route, mtu, payload, corrupted: spoilt }| {
             let frame = Frame { header: *header, route, length: payload.len(), mtu: *mtu };
             let full = &mut full[Slot::of(header.dest).index()];
             *full = *full || self.pass_on(wires, frame, payload, *spoilt).is_err();
             *full
         });
-        (MOST_WAITING..due.len()).for_each(|_| self.counters.dropped(Discard::Undeliverable));
-        due.truncate(MOST_WAITING);
+        (MAX_WAITING..due.len()).for_each(|_| self.counters.dropped(Discard::Undeliverable));
+        due.truncate(MAX_WAITING);
         self.waiting = due;
         self.waiting.len() < before
     }
 
     /// How long [`release`](Self::release) has nothing to do.
-    pub fn patience(&self) -> Option<Duration> {
+    pub fn timeout(&self) -> Option<Duration> {
         let now = self.epoch.elapsed();
-        let line = self.line.as_ref()?.deadline(now).map(|due| due.saturating_sub(now));
+        let line = self.faults.as_ref()?.deadline(now).map(|due| due.saturating_sub(now));
         line.into_iter().chain((!self.waiting.is_empty()).then_some(RETRY)).min()
     }
 

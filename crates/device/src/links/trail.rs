@@ -8,7 +8,7 @@ use anyverbs_wire::{Body, Header, Qpn, Service, Syndrome};
 
 const KEPT: usize = 3;
 /// Past this many QPs the trail starts again, since those that are gone are never taken out.
-const MOST_QPS: usize = 1 << 18;
+const MAX_QPS: usize = 1 << 18;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Direction {
@@ -21,13 +21,13 @@ type Trace = (Instant, Header, usize);
 
 /// A connection's packets name only their destination, so those sent are kept under that.
 #[derive(Default)]
-pub(crate) struct Trail {
+pub(crate) struct PacketHistory {
     last: BTreeMap<(Direction, Qpn), VecDeque<Trace>>,
     /// Counts the packets that show traffic to be going on.
     pub messages: u64,
 }
 
-impl Trail {
+impl PacketHistory {
     pub(super) fn add(&mut self, direction: Direction, header: &Header, length: usize) {
         let qp = match (direction, header.service) {
             (Direction::Sent, Service::Ud { source, .. }) => source,
@@ -35,7 +35,7 @@ impl Trail {
         };
         let refusal =
             matches!(header.body, Body::Ack(aeth) if !matches!(aeth.syndrome, Syndrome::Ack(_)));
-        if self.last.len() >= MOST_QPS {
+        if self.last.len() >= MAX_QPS {
             self.last.clear();
         }
         let last = self.last.entry((direction, qp)).or_default();

@@ -36,11 +36,11 @@ pub(crate) struct Cq {
     pub entries: VecDeque<Entry>,
     pub capacity: u32,
     pub owner: Owner,
-    pub notifier: Option<Arc<Notifier>>,
+    pub channel: Option<Arc<Notifier>>,
     pub arming: Arming,
     pub timestamps: bool,
     /// Whether a completion too many replaces the oldest, rather than ending the queue.
-    pub forgiving: bool,
+    pub ignore_overrun: bool,
     pub overrun: bool,
     pub users: Users,
 }
@@ -69,11 +69,11 @@ impl Resources {
     pub fn complete(&mut self, id: CqId, qp: QpId, number: Qpn, completion: Completion) {
         let Some(cq) = self.cqs.find_mut(id) else { return };
         if cq.entries.len() >= cq.capacity as usize || cq.overrun {
-            if !cq.forgiving {
+            if !cq.ignore_overrun {
                 return self.overflow(id);
             }
             self.lost.extend(cq.entries.pop_front());
-            (self.overrun, self.troubled) = (true, true);
+            (self.overrun, self.has_deferred_work) = (true, true);
         }
         let timestamp = if cq.timestamps { crate::Device::clock() } else { 0 };
         cq.entries.push_back(Entry { completion, number, timestamp, qp });
@@ -86,15 +86,15 @@ impl Resources {
             cq.arming = Arming::Off;
             self.armed -= 1;
             self.notifications = self.notifications.wrapping_add(1);
-            cq.notifier.iter().for_each(|notifier| notifier.push(cq.owner.token));
+            cq.channel.iter().for_each(|notifier| notifier.push(cq.owner.token));
         }
     }
 
     #[cold]
     fn overflow(&mut self, id: CqId) {
         let Some(cq) = self.cqs.find_mut(id).filter(|cq| !cq.overrun) else { return };
-        (cq.overrun, self.overrun, self.troubled) = (true, true, true);
-        cq.owner.raise(&self.sessions, EventKind::CqOverrun);
+        (cq.overrun, self.overrun, self.has_deferred_work) = (true, true, true);
+        cq.owner.raise(&self.contexts, EventKind::CqOverrun);
         crate::report(format_args!(
             "a completion queue of {} entries has overflowed, and its QPs have stopped; make it larger, or poll it sooner",
             cq.capacity

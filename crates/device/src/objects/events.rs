@@ -63,24 +63,24 @@ pub struct Owner {
 }
 
 /// An open context.
-pub(crate) struct Session {
+pub(crate) struct Context {
     /// The index of the listed device that it was opened on.
     pub device: u8,
     pub events: Arc<EventQueue<AsyncEvent>>,
 }
 
-pub(crate) type Sessions = Table<SessionId, Session>;
+pub(crate) type Contexts = Table<SessionId, Context>;
 
 impl Owner {
-    pub(crate) fn raise(self, sessions: &Sessions, kind: EventKind) {
-        if let Some(Session { events, .. }) = sessions.find(self.session) {
+    pub(crate) fn raise(self, sessions: &Contexts, kind: EventKind) {
+        if let Some(Context { events, .. }) = sessions.find(self.session) {
             events.push(AsyncEvent { kind, token: self.token });
         }
     }
 
     /// Withdraws the events that the program has not taken, before the object goes.
-    pub(crate) fn withdraw(self, sessions: &Sessions) {
-        if let Some(Session { events, .. }) = sessions.find(self.session) {
+    pub(crate) fn withdraw(self, sessions: &Contexts) {
+        if let Some(Context { events, .. }) = sessions.find(self.session) {
             events.remove(|event| event.token == self.token);
         }
     }

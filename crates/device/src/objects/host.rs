@@ -14,11 +14,11 @@ use crate::xrc::slot_of_srq;
 
 /// The objects that a queue pair is tied to.
 #[derive(Clone, Copy)]
-pub(crate) struct Ties {
+pub(crate) struct Bindings {
     pub id: QpId,
     pub number: Qpn,
     pub owner: Owner,
-    pub domain: Domain,
+    pub pd: Domain,
     pub send_cq: Option<CqId>,
     pub receive_cq: Option<CqId>,
     pub srq: Option<SrqId>,
@@ -28,7 +28,7 @@ pub(crate) struct Ties {
     pub xrcd: Option<XrcdId>,
 }
 
-impl Ties {
+impl Bindings {
     #[inline(always)]
     pub fn receives_complete_to(&self) -> Option<CqId> {
         self.receive_cq.or(self.xrc.map(|(_, cq)| cq))
@@ -37,18 +37,18 @@ impl Ties {
 
 pub(crate) struct QpHost<'a> {
     pub resources: &'a mut Resources,
-    pub ties: &'a mut Ties,
+    pub bindings: &'a mut Bindings,
 }
 
 impl QpHost<'_> {
     /// Checks a place and lets `touch` have its memory, at an offset.
     #[inline(always)]
-    fn reach<T>(
+    fn access<T>(
         &self,
         place: Place,
         touch: impl FnOnce(&Region, u64) -> Result<T, Fault>,
     ) -> Result<T, Denial> {
-        let (resources, qp) = (&*self.resources, self.ties.number);
+        let (resources, qp) = (&*self.resources, self.bindings.number);
         match resources.keys.resolve(place, qp) {
             Ok((memory, offset)) => touch(memory, offset).map_err(denial),
             Err(denial) => Err(denial),
@@ -60,12 +60,12 @@ impl QpHost<'_> {
 impl Host for QpHost<'_> {
     #[inline(always)]
     fn check(&self, place: Place) -> Result<(), Denial> {
-        self.reach(place, |_, _| Ok(()))
+        self.access(place, |_, _| Ok(()))
     }
 
     #[inline(always)]
     fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial> {
-        self.reach(
+        self.access(
             place,
             #[inline(always)]
             |memory, offset| memory.read(offset, into),
@@ -74,13 +74,13 @@ impl Host for QpHost<'_> {
 
     #[inline(always)]
     fn locate(&self, place: Place) -> Option<usize> {
-        let (memory, offset) = self.resources.keys.resolve(place, self.ties.number).ok()?;
+        let (memory, offset) = self.resources.keys.resolve(place, self.bindings.number).ok()?;
         memory.locate(offset, place.length as usize)
     }
 
     #[inline(always)]
     fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial> {
-        self.reach(
+        self.access(
             place,
             #[inline(always)]
             |memory, offset| memory.write(offset, from),
@@ -88,7 +88,7 @@ impl Host for QpHost<'_> {
     }
 
     fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial> {
-        self.reach(place, |memory, offset| match op {
+        self.access(place, |memory, offset| match op {
             AtomicOp::FetchAdd(add) => memory.fetch_add(offset, add),
             AtomicOp::CompareSwap { compare, swap } => memory.compare_swap(offset, compare, swap),
         })
@@ -96,38 +96,38 @@ impl Host for QpHost<'_> {
 
     fn bind(&mut self, domain: Domain, bind: &Bind) -> Result<(), Denial> {
         self.resources.grants_stale = true;
-        self.resources.keys.bind(domain, self.ties.number, bind)
+        self.resources.keys.bind(domain, self.bindings.number, bind)
     }
 
     fn invalidate(&mut self, domain: Domain, key: Rkey) -> Result<(), Denial> {
         self.resources.grants_stale = true;
-        self.resources.keys.invalidate(domain, self.ties.number, key)
+        self.resources.keys.invalidate(domain, self.bindings.number, key)
     }
 
     fn shared_domain(&self, srq: u32) -> Option<Domain> {
         let is_ours = slot_of_srq(srq) == self.resources.witness.counters.slot;
         let srq = self.resources.srqs.find(SrqId::from_number(srq)).filter(|_| is_ours)?;
         let xrcd = self.resources.xrc.id_of(srq.xrc?.0)?;
-        (self.ties.xrcd == Some(xrcd)).then(|| srq.queue.domain())
+        (self.bindings.xrcd == Some(xrcd)).then(|| srq.queue.domain())
     }
 
     fn take_shared(&mut self, srq: Option<u32>, into: &mut Receive) -> bool {
-        let id = srq.map(SrqId::from_number).or(self.ties.srq);
+        let id = srq.map(SrqId::from_number).or(self.bindings.srq);
         let Some(srq) = id.and_then(|id| self.resources.srqs.find_mut(id)) else { return false };
         if !srq.queue.take(into) {
             return false;
         }
-        self.ties.xrc = id.zip(srq.xrc.map(|(_, cq)| cq));
+        self.bindings.xrc = id.zip(srq.xrc.map(|(_, cq)| cq));
         if srq.queue.held() < srq.limit {
             srq.limit = 0;
-            srq.owner.raise(&self.resources.sessions, EventKind::SrqLimit);
+            srq.owner.raise(&self.resources.contexts, EventKind::SrqLimit);
         }
         true
     }
 
     #[inline(always)]
     fn complete(&mut self, completion: Completion) {
-        let ties = &self.ties;
+        let ties = &self.bindings;
         if let Some(failure) = completion.failure {
             self.resources.on_failure(ties, failure, Some(completion));
         }
@@ -144,7 +144,7 @@ impl Host for QpHost<'_> {
 
     fn event(&mut self, event: Event) {
         if let Event::Refused(failure) = event {
-            self.resources.on_failure(self.ties, failure, None);
+            self.resources.on_failure(self.bindings, failure, None);
         }
         self.resources.grants_stale |= event == Event::Stopped;
         let kind = match event {
@@ -152,21 +152,21 @@ impl Host for QpHost<'_> {
             Event::Drained => EventKind::SendQueueDrained,
             Event::Refused(Failure::RequestAccess(_)) => EventKind::QpAccess,
             Event::Refused(_) => EventKind::QpInvalidRequest,
-            Event::Stopped if self.ties.srq.is_some() => EventKind::LastReceive,
-            Event::Stopped if self.ties.xrcd.is_some() => {
-                return self.resources.on_xrc_event(self.ties.number, None);
+            Event::Stopped if self.bindings.srq.is_some() => EventKind::LastReceive,
+            Event::Stopped if self.bindings.xrcd.is_some() => {
+                return self.resources.on_xrc_event(self.bindings.number, None);
             }
             Event::Stopped => return,
         };
-        self.resources.raise_on_qp(self.ties, kind);
+        self.resources.raise_on_qp(self.bindings, kind);
     }
 }
 
 impl Resources {
-    pub fn raise_on_qp(&mut self, ties: &Ties, kind: EventKind) {
+    pub fn raise_on_qp(&mut self, ties: &Bindings, kind: EventKind) {
         match ties.xrcd {
             Some(_) => self.on_xrc_event(ties.number, Some(kind)),
-            None => ties.owner.raise(&self.sessions, kind),
+            None => ties.owner.raise(&self.contexts, kind),
         }
     }
 }

@@ -10,7 +10,7 @@ use anyverbs_wire::{Qpn, Rkey};
 use crate::{Error, Limits};
 
 /// A freed position rests until this many others have been freed after it.
-const REST: usize = 256;
+const QUARANTINE: usize = 256;
 
 /// The key of eight zero bytes at address 0, which any QP may read. ConnectX adapters have such a
 /// key, and UCX fences its puts with a READ through this one.
@@ -101,7 +101,7 @@ impl Keys {
     }
 
     /// The entry that a key names, whatever its low byte.
-    fn named(&mut self, key: u32) -> Option<&mut Entry> {
+    fn entry_mut(&mut self, key: u32) -> Option<&mut Entry> {
         let position = self.position(key);
         self.entries.get_mut(position)?.as_mut().filter(|entry| entry.key >> 8 == key >> 8)
     }
@@ -193,7 +193,7 @@ impl Keys {
         let held = (self.entries.len() - self.freed.len()).saturating_sub(old.is_some().into());
         Error::check_room("memory region or window", held, limits.max_mr)?;
         Error::check_size("a memory region's length", memory.length(), 0, limits.max_mr_size)?;
-        let freed = old.and_then(|key| self.named(key)).map_or(0, |entry| entry.pinned());
+        let freed = old.and_then(|key| self.entry_mut(key)).map_or(0, |entry| entry.pinned());
         let locked = self.locked.saturating_sub(freed).saturating_add(pinned(memory, access));
         if locked > limits.memlock { Err(Error::Memlock(locked, limits.memlock)) } else { Ok(()) }
     }
@@ -207,7 +207,7 @@ impl Keys {
         role: Role,
     ) -> Result<u32, Error> {
         let full = self.entries.len() == limits::KEYS as usize;
-        let position = match self.freed.len() > REST || full {
+        let position = match self.freed.len() > QUARANTINE || full {
             true => self
                 .freed
                 .pop_front()
@@ -284,7 +284,7 @@ impl Keys {
     }
 
     fn unshared(&mut self, key: u32) -> Result<&mut Entry, Error> {
-        match self.named(key).ok_or(Error::Unknown("memory region or window"))? {
+        match self.entry_mut(key).ok_or(Error::Unknown("memory region or window"))? {
             Entry { role: Role::Region { windows: 1.. }, .. } => Err(Error::Busy("memory region")),
             entry => Ok(entry),
         }
@@ -310,13 +310,15 @@ impl Keys {
     }
 
     fn count_window(&mut self, region: u32, more: bool) {
-        if let Some(Entry { role: Role::Region { windows }, .. }) = self.named(region) {
+        if let Some(Entry { role: Role::Region { windows }, .. }) = self.entry_mut(region) {
             *windows = if more { *windows + 1 } else { *windows - 1 };
         }
     }
 
     fn unbind(&mut self, key: u32) {
-        if let Some(Entry { role: Role::Window { region, qp, .. }, memory, .. }) = self.named(key) {
+        if let Some(Entry { role: Role::Window { region, qp, .. }, memory, .. }) =
+            self.entry_mut(key)
+        {
             (*memory, *qp) = (Region::default(), None);
             if let Some(region) = region.take() {
                 self.count_window(region, false);
@@ -325,7 +327,7 @@ impl Keys {
     }
 
     pub fn bind(&mut self, domain: Domain, qp: Qpn, bind: &Bind) -> Result<(), Denial> {
-        let window = self.named(bind.key.0).ok_or(Denial::Key)?;
+        let window = self.entry_mut(bind.key.0).ok_or(Denial::Key)?;
         let Role::Window { kind, region: bound, .. } = window.role else { return Err(Denial::Key) };
         if window.domain != domain {
             return Err(Denial::Domain);
@@ -357,7 +359,7 @@ impl Keys {
         self.unbind(bind.key.0);
         let region = memory.is_some().then_some(bind.region.0);
         region.into_iter().for_each(|region| self.count_window(region, true));
-        *self.named(bind.key.0).ok_or(Denial::Key)? = Entry {
+        *self.entry_mut(bind.key.0).ok_or(Denial::Key)? = Entry {
             key: bind.key.0,
             domain,
             access: bind.access & Access::REMOTE,
@@ -369,7 +371,7 @@ impl Keys {
     }
 
     pub fn invalidate(&mut self, domain: Domain, qp: Qpn, key: Rkey) -> Result<(), Denial> {
-        let entry = self.named(key.0).filter(|entry| entry.key == key.0).ok_or(Denial::Key)?;
+        let entry = self.entry_mut(key.0).filter(|entry| entry.key == key.0).ok_or(Denial::Key)?;
         match entry.role {
             _ if entry.domain != domain => return Err(Denial::Domain),
             Role::Window { qp: Some(bound_by), .. } if bound_by != qp => {

@@ -12,26 +12,26 @@ use anyverbs_control::Counters;
 use anyverbs_transport::{Domain, ReceiveQueue};
 
 use crate::Probes;
-use crate::owed_acks::OwedAcks;
+use crate::owed_acks::PendingAcks;
 use crate::probe::{Probe, Witness};
 use crate::xrc::Xrc;
 pub(crate) use cq::{Arming, Cq};
 pub use cq::{Entry, Notifier};
 pub use events::{AsyncEvent, EventKind, Owner};
-pub(crate) use events::{Session, Sessions};
-pub(crate) use host::{QpHost, Ties};
+pub(crate) use events::{Context, Contexts};
+pub(crate) use host::{Bindings, QpHost};
 pub(crate) use keys::Keys;
 pub use keys::WindowKind;
-pub(crate) use qps::{QpNumbers, Qps, Queued};
+pub(crate) use qps::{QpContext, QpNumbers, Qps};
 pub use table::{CqId, QpId, SessionId, SrqId};
 pub(crate) use table::{Table, Users};
 
 /// A protection domain, or one opening of an XRC domain.
-pub(crate) struct Protection {
-    pub session: SessionId,
+pub(crate) struct Pd {
+    pub context: SessionId,
     pub users: Users,
     /// Its share of [`Resources::kept_by_callers`].
-    pub kept: usize,
+    pub handles: usize,
 }
 
 /// A shared receive queue.
@@ -50,16 +50,16 @@ pub(crate) struct Resources {
     pub witness: Witness,
     pub probe: Option<Box<Probe>>,
     /// There is an overflow to act on, a mishap to explain or work for XRC, before the lock is released.
-    pub troubled: bool,
-    pub sessions: Sessions,
-    pub domains: Table<Domain, Protection>,
+    pub has_deferred_work: bool,
+    pub contexts: Contexts,
+    pub pds: Table<Domain, Pd>,
     pub keys: Keys,
     pub cqs: Table<CqId, Cq>,
     pub srqs: Table<SrqId, Srq>,
     pub xrc: Xrc,
-    pub owed_acks: OwedAcks,
+    pub pending_acks: PendingAcks,
     /// Address handles and parent domains, of which the device has only this count.
-    pub kept_by_callers: usize,
+    pub handles: usize,
     /// Something that a grant rests on has changed, and the lock must not be released before
     /// all grants are revoked.
     pub grants_stale: bool,
@@ -74,22 +74,22 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    pub fn new(counters: Counters, owed_acks: OwedAcks, probes: &Probes) -> Self {
+    pub fn new(counters: Counters, owed_acks: PendingAcks, probes: &Probes) -> Self {
         let (sessions, domains, keys, cqs, srqs, lost) = Default::default();
         let (troubled, grants_stale, overrun, notifications, armed) = Default::default();
         let (witness, probe) = (Witness::new(counters, probes.explain), Probe::new(probes));
         Self {
             witness,
             probe,
-            troubled,
-            sessions,
-            domains,
+            has_deferred_work: troubled,
+            contexts: sessions,
+            pds: domains,
             keys,
             cqs,
             srqs,
             xrc: Xrc::default(),
-            owed_acks,
-            kept_by_callers: 0,
+            pending_acks: owed_acks,
+            handles: 0,
             grants_stale,
             overrun,
             lost,
@@ -113,7 +113,7 @@ impl Resources {
                 }
             };
             for id in domains.into_iter().flatten() {
-                count(&mut self.domains.get(id)?.users);
+                count(&mut self.pds.get(id)?.users);
             }
             for id in cqs.into_iter().flatten() {
                 count(&mut self.cqs.get(id)?.users);

@@ -8,15 +8,15 @@ use anyverbs_transport::Qp;
 use anyverbs_wire::Qpn;
 
 use super::groups::Groups;
-use super::{Entry, QpHost, QpId, Resources, Table, Ties};
+use super::{Bindings, Entry, QpHost, QpId, Resources, Table};
 use crate::Error;
 use crate::probe::Stall;
 use crate::schedule::Lists;
 
 /// A queue pair with its place in the device.
-pub(crate) struct Queued {
+pub(crate) struct QpContext {
     pub qp: Qp,
-    pub ties: Ties,
+    pub bindings: Bindings,
     /// The schedule's lists that it is on.
     pub lists: Lists,
     pub stall: Stall,
@@ -24,14 +24,20 @@ pub(crate) struct Queued {
     pub ack_record: Option<u8>,
 }
 
-impl Queued {
-    pub fn new(qp: Qp, ties: Ties) -> Self {
-        Self { qp, ties, lists: Lists::default(), stall: Stall::default(), ack_record: None }
+impl QpContext {
+    pub fn new(qp: Qp, ties: Bindings) -> Self {
+        Self {
+            qp,
+            bindings: ties,
+            lists: Lists::default(),
+            stall: Stall::default(),
+            ack_record: None,
+        }
     }
 
     #[inline(always)]
-    pub fn with<'a>(&'a mut self, resources: &'a mut Resources) -> (&'a mut Qp, QpHost<'a>) {
-        (&mut self.qp, QpHost { resources, ties: &mut self.ties })
+    pub fn split<'a>(&'a mut self, resources: &'a mut Resources) -> (&'a mut Qp, QpHost<'a>) {
+        (&mut self.qp, QpHost { resources, bindings: &mut self.bindings })
     }
 }
 
@@ -67,7 +73,7 @@ impl QpNumbers {
 }
 
 pub(crate) struct Qps {
-    pub table: Table<QpId, Box<Queued>>,
+    pub table: Table<QpId, Box<QpContext>>,
     pub groups: Groups,
     counters: Counters,
     given_out: QpNumbers,
@@ -92,12 +98,12 @@ impl Qps {
     }
 
     #[inline(always)]
-    pub fn numbered(&mut self, number: Qpn) -> Option<&mut Queued> {
+    pub fn by_qpn(&mut self, number: Qpn) -> Option<&mut QpContext> {
         let id = self.by_number[usize::from(number.get() as u16)].checked_sub(1)?;
         self.table
             .find_mut(QpId(id.into()))
             .map(Box::as_mut)
-            .filter(|queued| queued.ties.number == number)
+            .filter(|queued| queued.bindings.number == number)
     }
 
     /// Frees the send queue entries that a completion covers, as it leaves its queue.
@@ -110,7 +116,10 @@ impl Qps {
         }
     }
 
-    pub fn insert(&mut self, make: impl FnOnce(QpId, Qpn) -> Queued) -> Result<&mut Queued, Error> {
+    pub fn insert(
+        &mut self,
+        make: impl FnOnce(QpId, Qpn) -> QpContext,
+    ) -> Result<&mut QpContext, Error> {
         let id = self.table.next_id();
         // The limit on QPs is below 2^16, so there is a free number.
         while self.by_number[usize::from(self.cursor)] != 0 {
@@ -124,9 +133,9 @@ impl Qps {
         self.table.get(id).map(Box::as_mut)
     }
 
-    pub fn remove(&mut self, id: QpId) -> Result<Box<Queued>, Error> {
+    pub fn remove(&mut self, id: QpId) -> Result<Box<QpContext>, Error> {
         let queued = self.table.remove(id)?;
-        self.by_number[usize::from(queued.ties.number.get() as u16)] = 0;
+        self.by_number[usize::from(queued.bindings.number.get() as u16)] = 0;
         Ok(queued)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyverbs_transport::{Failure, Kind, Operation, Qp, Remote, STATUS_NAMES};
 
-use super::sighting::{Mishap, Note, Sighting, Witness};
+use super::sighting::{DropReason, DropRecord, ErrorRecord, Witness};
 use crate::engine::Engine;
 use crate::links::Links;
 use crate::voice;
@@ -53,7 +53,7 @@ pub(super) fn its_peer(qp: &Qp) -> String {
 }
 
 impl Witness {
-    fn peers_note(&self, qp: &Qp) -> Option<Note> {
+    fn peers_note(&self, qp: &Qp) -> Option<DropRecord> {
         let it = qp.attributes();
         // A QP number says nothing about another host's processes.
         (it.route.local || it.route.dest == it.route.source).then(|| self.read(it.dest))?
@@ -62,16 +62,16 @@ impl Witness {
     /// Why a QP's requests go unanswered.
     pub(super) fn silence(&self, qp: &Qp, links: &Links) -> String {
         let (number, peer, attributes) = (qp.number(), its_peer(qp), qp.attributes());
-        let seen = self.peers_note(qp).and_then(|note| match note.sighting {
-            Sighting::Psn { expected, .. } => {
+        let seen = self.peers_note(qp).and_then(|note| match note.reason {
+            DropReason::Psn { expected, .. } => {
                 let got = attributes.send_psn.get();
                 (got != expected && !qp.has_been_answered())
-                    .then_some(Sighting::Psn { expected, got })
+                    .then_some(DropReason::Psn { expected, got })
             }
-            Sighting::NoReceive => None,
+            DropReason::NoReceive => None,
             other => Some(other),
         });
-        match (seen, links.tap.as_ref().and_then(|tap| tap.handicap(&attributes.route))) {
+        match (seen, links.tap.as_ref().and_then(|tap| tap.injected_fault(&attributes.route))) {
             (Some(seen), _) => format!("QP {number} gets no answer: {peer} {}", seen.predicate()),
             (_, Some(handicap)) => format!("QP {number} gets no answer from {peer}: {handicap}"),
             _ if qp.has_been_answered() => format!(
@@ -87,19 +87,19 @@ impl Witness {
         }
     }
 
-    fn cause(&self, qp: &Qp, mishap: &Mishap, links: &Links) -> String {
-        let &Mishap { failure, operation, trespass, completion, .. } = mishap;
+    fn cause(&self, qp: &Qp, mishap: &ErrorRecord, links: &Links) -> String {
+        let &ErrorRecord { failure, operation, violation: trespass, completion, .. } = mishap;
         let (peer, length) = (its_peer(qp), completion.map_or(0, |it| it.length));
-        let refusal = |note: &Note| note.sighting.is_refusal();
+        let refusal = |note: &DropRecord| note.reason.is_refusal();
         match (failure, trespass) {
             (Failure::Flushed, _) => "it was flushed, since the QP is in the error state".into(),
             (_, Some(trespass)) => trespass.in_process(None).to_string(),
             _ if operation.is_none() => {
-                match self.read(qp.number()).filter(refusal).map(|it| it.sighting) {
-                    Some(Sighting::ShortReceive(room)) => {
+                match self.read(qp.number()).filter(refusal).map(|it| it.reason) {
+                    Some(DropReason::ShortReceive(room)) => {
                         format!("the message is longer than the receive's {room} bytes")
                     }
-                    Some(Sighting::Refused(_)) | None => failure.to_string(),
+                    Some(DropReason::Refused(_)) | None => failure.to_string(),
                     Some(sighting) => format!("this QP {}", sighting.predicate()),
                 }
             }
@@ -121,10 +121,10 @@ impl Witness {
             ),
             (Failure::RefusedAccess | Failure::RefusedAsInvalid | Failure::PeerFailed, _) => {
                 match (self.peers_note(qp).filter(refusal), operation.and_then(remote)) {
-                    (Some(Note { sighting: Sighting::Memory(trespass), pid, .. }), _) => {
+                    (Some(DropRecord { reason: DropReason::Memory(trespass), pid, .. }), _) => {
                         trespass.in_process(Some(pid)).to_string()
                     }
-                    (Some(Note { sighting, pid, .. }), _) => {
+                    (Some(DropRecord { reason: sighting, pid, .. }), _) => {
                         format!("{peer} of pid {pid} {}", sighting.predicate())
                     }
                     (None, Some(Remote { address, key })) => format!(

@@ -8,7 +8,7 @@ use anyverbs_sys::trace::Trace;
 use crate::objects::Resources;
 
 /// A report names this many places.
-const MOST_PLACES: usize = 8;
+const MAX_ORIGINS: usize = 8;
 
 /// An object, by its id or key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
@@ -51,17 +51,17 @@ impl Resources {
                 *counts.entry(place.clone()).or_insert_with(|| (places.push(place), 0).1) += 1;
             }
             tally::add(Deed::Leaks, counts.values().sum());
-            for place @ (noun, trace) in places.iter().take(MOST_PLACES) {
+            for place @ (noun, trace) in places.iter().take(MAX_ORIGINS) {
                 let count = counts[place];
                 let are = if count == 1 { " is" } else { "s are" };
                 crate::report(format_args!(
                     "warning: leak: {count} {noun}{are} left {when}\n  made by:{trace}"
                 ));
             }
-            if places.len() > MOST_PLACES {
+            if places.len() > MAX_ORIGINS {
                 crate::report(format_args!(
                     "warning: leak: so are objects from {} more places",
-                    places.len() - MOST_PLACES
+                    places.len() - MAX_ORIGINS
                 ));
             }
         });

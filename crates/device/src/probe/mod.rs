@@ -17,14 +17,14 @@ use anyverbs_control::tally;
 use anyverbs_transport::{Qp, Request, Status};
 use strum::VariantArray;
 
-use crate::objects::{Resources, Ties};
+use crate::objects::{Bindings, Resources};
 use crate::{Error, Probes, Verb};
 pub(crate) use connections::explain_event;
 pub(crate) use drops::on_drop;
 pub(crate) use leaks::Object;
 pub(crate) use sanitizer::Sanitizer;
 pub(crate) use sighting::Witness;
-pub(crate) use stalls::{Lookout, Stall};
+pub(crate) use stalls::{Stall, Watchdog};
 
 pub(crate) struct Probe {
     /// The calls of each verb so far, and those that are to fail.
@@ -69,7 +69,7 @@ impl Probe {
 impl Resources {
     /// A request has been posted, and has not left yet.
     #[cold]
-    pub fn on_posted(&mut self, qp: &mut Qp, ties: &Ties, request: &Request<'_>) {
+    pub fn on_posted(&mut self, qp: &mut Qp, ties: &Bindings, request: &Request<'_>) {
         let Some(probe) = &mut self.probe else { return };
         probe.requests += 1;
         if let Some(&(_, status)) = probe.failing_requests.iter().find(|it| it.0 == probe.requests)

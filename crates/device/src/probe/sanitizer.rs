@@ -11,7 +11,7 @@ use anyverbs_wire::Qpn;
 
 use super::Object;
 use super::leaks::Origins;
-use crate::objects::{Qps, Resources, Ties};
+use crate::objects::{Bindings, Qps, Resources};
 use crate::{CqId, Entry, SrqId, voice};
 
 /// A request or a receive whose completion has not been polled.
@@ -20,28 +20,28 @@ struct Posted {
     id: u64,
     sges: Vec<Sge>,
     /// The checksum of what is to be sent, until the program could know that it has been.
-    sum: Option<u32>,
+    checksum: Option<u32>,
     /// The queue that is sure to get a completion for it.
-    pledge: Option<CqId>,
+    cq: Option<CqId>,
     trace: Trace,
 }
 
 impl Posted {
-    fn blame(&self, queue: impl std::fmt::Display, misuse: impl std::fmt::Display) {
+    fn report(&self, queue: impl std::fmt::Display, misuse: impl std::fmt::Display) {
         let Self { name, id, trace, .. } = self;
         voice::finding(format_args!("{name} wr_id {id} on {queue}: {misuse}"), "posted by", trace);
     }
 
     fn verify(&mut self, resources: &Resources, (number, domain): (Qpn, Domain)) {
-        let Some(sum) = self.sum.take() else { return };
+        let Some(sum) = self.checksum.take() else { return };
         match checksum(resources, domain, &self.sges) {
             Ok(now) if now != sum => {
-                self.blame(
+                self.report(
                     format_args!("QP {number}"),
                     "its send buffer was changed before its completion was polled",
                 );
             }
-            Err(Denial::Unmapped) => self.blame(format_args!("QP {number}"), UNMAPPED),
+            Err(Denial::Unmapped) => self.report(format_args!("QP {number}"), UNMAPPED),
             _ => {}
         }
     }
@@ -51,7 +51,7 @@ const UNMAPPED: &str = "its memory was unmapped or protected before its completi
 
 /// What has been posted to one QP, oldest first.
 #[derive(Default)]
-struct Book {
+struct ShadowQueues {
     owner: (Qpn, Domain),
     sends: VecDeque<Posted>,
     receives: VecDeque<Posted>,
@@ -60,11 +60,11 @@ struct Book {
 #[derive(Default)]
 pub(crate) struct Sanitizer {
     /// By id.
-    qps: BTreeMap<u32, Book>,
+    qps: BTreeMap<u32, ShadowQueues>,
     srqs: BTreeMap<u32, VecDeque<Posted>>,
-    pledges: BTreeMap<u32, u32>,
+    reserved_cqes: BTreeMap<u32, u32>,
     /// The QPs that may have a request with a checksum.
-    summed: Vec<u32>,
+    with_checksums: Vec<u32>,
     pub(super) origins: Origins,
 }
 
@@ -83,35 +83,36 @@ fn checksum(resources: &Resources, domain: Domain, sges: &[Sge]) -> Result<u32, 
 }
 
 impl Sanitizer {
-    fn book(&mut self, ties: &Ties) -> &mut Book {
-        let owner = (ties.number, ties.domain);
-        self.qps.entry(ties.id.0).or_insert_with(|| Book { owner, ..Book::default() })
+    fn shadow_queues(&mut self, ties: &Bindings) -> &mut ShadowQueues {
+        let owner = (ties.number, ties.pd);
+        self.qps
+            .entry(ties.id.0)
+            .or_insert_with(|| ShadowQueues { owner, ..ShadowQueues::default() })
     }
 
-    fn pledge(&mut self, resources: &Resources, ties: &Ties, posted: &Posted) {
-        let Some((id, cq)) = posted.pledge.and_then(|id| Some((id, resources.cqs.find(id)?)))
-        else {
+    fn reserve_cqe(&mut self, resources: &Resources, ties: &Bindings, posted: &Posted) {
+        let Some((id, cq)) = posted.cq.and_then(|id| Some((id, resources.cqs.find(id)?))) else {
             return;
         };
-        let pledged = self.pledges.entry(id.0).or_default();
+        let pledged = self.reserved_cqes.entry(id.0).or_default();
         *pledged += 1;
-        if *pledged == cq.capacity + 1 && !cq.forgiving {
+        if *pledged == cq.capacity + 1 && !cq.ignore_overrun {
             let misuse = format_args!(
                 "its CQ is too small: it holds {} completions, and {pledged} are now due",
                 cq.capacity
             );
-            posted.blame(format_args!("QP {}", ties.number), misuse);
+            posted.report(format_args!("QP {}", ties.number), misuse);
         }
     }
 
-    fn redeem(pledges: &mut BTreeMap<u32, u32>, posted: &Posted) {
-        if let Some(pledged) = posted.pledge.and_then(|cq| pledges.get_mut(&cq.0)) {
+    fn release_cqe(pledges: &mut BTreeMap<u32, u32>, posted: &Posted) {
+        if let Some(pledged) = posted.cq.and_then(|cq| pledges.get_mut(&cq.0)) {
             *pledged = pledged.saturating_sub(1);
         }
     }
 
     /// Looks at the queues of which every entry gives a completion.
-    pub fn on_new_qp(&self, resources: &Resources, qp: &Qp, ties: &Ties, capacity: &Capacity) {
+    pub fn on_new_qp(&self, resources: &Resources, qp: &Qp, ties: &Bindings, capacity: &Capacity) {
         let send_cq = ties.send_cq.filter(|_| qp.signals(SendFlags::empty()));
         let shared = ties.srq.and_then(|id| resources.srqs.find(id)).map(|srq| srq.queue.depth());
         let queues = [
@@ -121,7 +122,7 @@ impl Sanitizer {
         for (name, depth, cq) in queues {
             if let Some(cq) = cq
                 .and_then(|id| resources.cqs.find(id))
-                .filter(|cq| depth > cq.capacity && !cq.forgiving)
+                .filter(|cq| depth > cq.capacity && !cq.ignore_overrun)
             {
                 let misuse = format_args!(
                     "the CQ of QP {} is too small: it holds {} completions, and the {name} queue can give {depth}",
@@ -132,31 +133,44 @@ impl Sanitizer {
         }
     }
 
-    pub fn on_send(&mut self, resources: &Resources, qp: &Qp, ties: &Ties, request: &Request<'_>) {
+    pub fn on_send(
+        &mut self,
+        resources: &Resources,
+        qp: &Qp,
+        ties: &Bindings,
+        request: &Request<'_>,
+    ) {
         let sges = match request.data {
             Data::Registered(sges) => sges.to_vec(),
             Data::Inline(_) => Vec::new(),
         };
         let sends = !request.operation.fetches() && !sges.is_empty();
-        let sum = sends.then(|| checksum(resources, ties.domain, &sges).ok()).flatten();
+        let sum = sends.then(|| checksum(resources, ties.pd, &sges).ok()).flatten();
         let pledge = ties.send_cq.filter(|_| qp.signals(request.flags));
         let (name, id) = (request.operation.name(), request.id);
-        let posted = Posted { name, id, sges, sum, pledge, trace: Trace::here() };
-        self.pledge(resources, ties, &posted);
-        if sum.is_some() && !self.summed.contains(&ties.id.0) {
-            self.summed.push(ties.id.0);
+        let posted = Posted { name, id, sges, checksum: sum, cq: pledge, trace: Trace::here() };
+        self.reserve_cqe(resources, ties, &posted);
+        if sum.is_some() && !self.with_checksums.contains(&ties.id.0) {
+            self.with_checksums.push(ties.id.0);
         }
-        self.book(ties).sends.push_back(posted);
+        self.shadow_queues(ties).sends.push_back(posted);
     }
 
     fn receive(id: u64, sges: &[Sge], pledge: Option<CqId>) -> Posted {
-        Posted { name: "RECV", id, sges: sges.into(), sum: None, pledge, trace: Trace::here() }
+        Posted {
+            name: "RECV",
+            id,
+            sges: sges.into(),
+            checksum: None,
+            cq: pledge,
+            trace: Trace::here(),
+        }
     }
 
-    pub fn on_receive(&mut self, resources: &Resources, ties: &Ties, id: u64, sges: &[Sge]) {
+    pub fn on_receive(&mut self, resources: &Resources, ties: &Bindings, id: u64, sges: &[Sge]) {
         let posted = Self::receive(id, sges, ties.receive_cq);
-        self.pledge(resources, ties, &posted);
-        self.book(ties).receives.push_back(posted);
+        self.reserve_cqe(resources, ties, &posted);
+        self.shadow_queues(ties).receives.push_back(posted);
     }
 
     pub fn on_shared_receive(&mut self, srq: SrqId, id: u64, sges: &[Sge]) {
@@ -165,9 +179,9 @@ impl Sanitizer {
 
     /// A receive has been polled, or another process has sent something. That may land in a send buffer, or tell the program
     /// that its messages have arrived, so a change after this proves nothing.
-    pub fn on_news(&mut self, resources: &Resources) {
-        for id in self.summed.drain(..) {
-            let Some(Book { owner, sends, .. }) = self.qps.get_mut(&id) else { continue };
+    pub fn verify_send_buffers(&mut self, resources: &Resources) {
+        for id in self.with_checksums.drain(..) {
+            let Some(ShadowQueues { owner, sends, .. }) = self.qps.get_mut(&id) else { continue };
             sends.iter_mut().for_each(|posted| posted.verify(resources, *owner));
         }
     }
@@ -175,29 +189,29 @@ impl Sanitizer {
     /// A completion leaves its queue.
     pub fn on_polled(&mut self, resources: &Resources, qps: &Qps, entry: &Entry) {
         let Some(queued) = qps.table.find(entry.qp) else { return };
-        let (ties, completion) = (&queued.ties, &entry.completion);
+        let (ties, completion) = (&queued.bindings, &entry.completion);
         let ended: Vec<_> = if completion.work.is_receive() {
-            self.on_news(resources);
+            self.verify_send_buffers(resources);
             let queue = match ties.srq.or(ties.xrc.map(|(srq, _)| srq)) {
                 Some(srq) => self.srqs.entry(srq.0).or_default(),
-                None => &mut self.book(ties).receives,
+                None => &mut self.shadow_queues(ties).receives,
             };
             let position = queue.iter().position(|posted| posted.id == completion.id);
             position.and_then(|at| queue.remove(at)).into_iter().collect()
         } else {
-            let sends = &mut self.book(ties).sends;
+            let sends = &mut self.shadow_queues(ties).sends;
             sends.drain(..sends.len().min(completion.frees as usize)).collect()
         };
         if let Some(posted) = ended
             .last()
             .filter(|_| completion.failure == Some(Failure::LocalMemory(Denial::Unmapped)))
         {
-            posted.blame(format_args!("QP {}", ties.number), UNMAPPED);
+            posted.report(format_args!("QP {}", ties.number), UNMAPPED);
         }
         for mut posted in ended {
-            Self::redeem(&mut self.pledges, &posted);
+            Self::release_cqe(&mut self.reserved_cqes, &posted);
             if completion.failure.is_none() {
-                posted.verify(resources, (ties.number, ties.domain));
+                posted.verify(resources, (ties.number, ties.pd));
             }
         }
     }
@@ -215,29 +229,31 @@ impl Sanitizer {
             );
             // One that has completed still counts if the program cannot know that it has.
             let unknown = |posted: &&Posted| {
-                posted.sum.is_some() && posted.pledge.is_some() && qp.state().receives()
+                posted.checksum.is_some() && posted.cq.is_some() && qp.state().receives()
             };
             let sends =
                 book.sends.range(..completed).filter(unknown).chain(book.sends.range(completed..));
             if let Some(posted) =
                 sends.chain(book.receives.iter().rev().take(held as usize)).find(uses)
             {
-                posted.blame(format_args!("QP {}", qp.number()), &misuse);
+                posted.report(format_args!("QP {}", qp.number()), &misuse);
             }
         }
         for (id, srq) in resources.srqs.iter() {
-            let in_use =
-                qps.table.iter().any(|(_, it)| it.ties.srq == Some(id) && it.qp.state().receives());
+            let in_use = qps
+                .table
+                .iter()
+                .any(|(_, it)| it.bindings.srq == Some(id) && it.qp.state().receives());
             let receives = self.srqs.get(&id.0).filter(|_| in_use).into_iter().flatten();
             if let Some(posted) = receives.rev().take(srq.queue.held() as usize).find(uses) {
-                posted.blame("an SRQ", &misuse);
+                posted.report("an SRQ", &misuse);
             }
         }
     }
 
     /// A QP is destroyed. Requests that it has not finished were still the device's.
-    pub fn on_abandoned(&mut self, resources: &Resources, qp: &Qp, ties: &Ties) {
-        let Book { owner, sends, .. } = self.book(ties);
+    pub fn on_abandoned(&mut self, resources: &Resources, qp: &Qp, ties: &Bindings) {
+        let ShadowQueues { owner, sends, .. } = self.shadow_queues(ties);
         let unfinished = sends.iter_mut().rev().take(qp.outstanding().len());
         unfinished.for_each(|posted| posted.verify(resources, *owner));
     }
@@ -246,11 +262,16 @@ impl Sanitizer {
     pub fn forget(&mut self, object: Object) {
         match object {
             Object::Qp(id) => {
-                let Some(Book { sends, receives, .. }) = self.qps.remove(&id) else { return };
-                sends.iter().chain(&receives).for_each(|it| Self::redeem(&mut self.pledges, it));
+                let Some(ShadowQueues { sends, receives, .. }) = self.qps.remove(&id) else {
+                    return;
+                };
+                sends
+                    .iter()
+                    .chain(&receives)
+                    .for_each(|it| Self::release_cqe(&mut self.reserved_cqes, it));
             }
             Object::Srq(id) => drop(self.srqs.remove(&id)),
-            Object::Cq(id) => drop(self.pledges.remove(&id)),
+            Object::Cq(id) => drop(self.reserved_cqes.remove(&id)),
             Object::Mr(_) | Object::Pd(_) => {}
         }
     }

@@ -10,12 +10,12 @@ use anyverbs_transport::{Access, Completion, Denial, Failure, Kind, Operation, P
 use anyverbs_wire::{Gid, Qpn};
 use serde::{Deserialize, Serialize};
 
-use super::trespass::{self, Trespass};
+use super::trespass::{self, AccessViolation};
 use crate::QpId;
-use crate::objects::{Resources, Ties};
+use crate::objects::{Bindings, Resources};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Sighting {
+pub(crate) enum DropReason {
     NoQp,
     State(State),
     OtherType(Kind),
@@ -37,20 +37,20 @@ pub(crate) enum Sighting {
     NoRoomForGrh(u64),
     NotEnabled(u32),
     /// The memory that the request names.
-    Memory(Trespass),
+    Memory(AccessViolation),
     /// The memory of the receive.
-    Buffer(Trespass),
+    Buffer(AccessViolation),
     Refused(Failure),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Note {
+pub(crate) struct DropRecord {
     qp: Qpn,
     pub pid: u32,
-    pub sighting: Sighting,
+    pub reason: DropReason,
 }
 
-impl Sighting {
+impl DropReason {
     /// What follows "the QP" in a sentence.
     pub fn predicate(self) -> String {
         match self {
@@ -97,7 +97,7 @@ impl Sighting {
 
     /// Whether it is the reason of a NAK that ends a connection.
     pub fn is_refusal(self) -> bool {
-        use Sighting::*;
+        use DropReason::*;
         matches!(
             self,
             Mtu { .. }
@@ -112,13 +112,13 @@ impl Sighting {
 }
 
 /// An error that is yet to be explained.
-pub(crate) struct Mishap {
+pub(crate) struct ErrorRecord {
     pub qp: QpId,
     pub failure: Failure,
     /// Absent if only an asynchronous event reports it.
     pub completion: Option<Completion>,
     pub operation: Option<Operation>,
-    pub trespass: Option<Trespass>,
+    pub violation: Option<AccessViolation>,
 }
 
 pub(crate) struct Witness {
@@ -128,7 +128,7 @@ pub(crate) struct Witness {
     denied: Cell<Option<(Qpn, Place, Denial)>>,
     /// The request whose error completion comes next.
     pub failing: Option<Operation>,
-    pub mishaps: Vec<Mishap>,
+    pub mishaps: Vec<ErrorRecord>,
     /// Why the packet that is being delivered was refused.
     pub refusal: Option<Failure>,
 }
@@ -145,17 +145,18 @@ impl Witness {
         denial
     }
 
-    pub fn note(&self, qp: Qpn, sighting: Sighting) {
-        let (note, mut bytes) = (Note { qp, pid: std::process::id(), sighting }, [0; _]);
+    pub fn note(&self, qp: Qpn, sighting: DropReason) {
+        let (note, mut bytes) =
+            (DropRecord { qp, pid: std::process::id(), reason: sighting }, [0; _]);
         if postcard::to_slice(&note, &mut bytes).is_ok() {
             self.counters.board.put_up(self.counters.slot.0, qp.get() as usize, &bytes);
         }
     }
 
     /// What a QP of this host has last seen.
-    pub fn read(&self, qp: Qpn) -> Option<Note> {
+    pub fn read(&self, qp: Qpn) -> Option<DropRecord> {
         let bytes = self.counters.board.read(Slot::of(qp).0, qp.get() as usize);
-        postcard::from_bytes(&bytes).ok().filter(|note: &Note| note.qp == qp && qp.get() != 0)
+        postcard::from_bytes(&bytes).ok().filter(|note: &DropRecord| note.qp == qp && qp.get() != 0)
     }
 
     /// One of our QPs starts afresh.
@@ -168,14 +169,19 @@ impl Witness {
 
 impl Resources {
     /// The access that has just been denied to a QP.
-    pub fn trespass(&self, qp: Qpn) -> Option<Trespass> {
+    pub fn trespass(&self, qp: Qpn) -> Option<AccessViolation> {
         let (_, place, denial) = self.witness.denied.get().filter(|denied| denied.0 == qp)?;
-        Some(Trespass::new(place, denial, &self.keys))
+        Some(AccessViolation::new(place, denial, &self.keys))
     }
 
     /// A QP has failed some work, or with no `completion` has refused a request.
     #[cold]
-    pub fn on_failure(&mut self, ties: &Ties, failure: Failure, completion: Option<Completion>) {
+    pub fn on_failure(
+        &mut self,
+        ties: &Bindings,
+        failure: Failure,
+        completion: Option<Completion>,
+    ) {
         let about_memory = matches!(failure, Failure::LocalMemory(_) | Failure::RequestAccess(_));
         let trespass = self.trespass(ties.number).filter(|_| about_memory);
         if matches!(
@@ -198,16 +204,22 @@ impl Resources {
             if operation.is_none() {
                 witness.refusal = Some(failure);
                 let sighting = match (failure, trespass) {
-                    (Failure::LocalMemory(_), Some(trespass)) => Sighting::Buffer(trespass),
-                    (_, Some(trespass)) => Sighting::Memory(trespass),
-                    (_, None) => Sighting::Refused(failure),
+                    (Failure::LocalMemory(_), Some(trespass)) => DropReason::Buffer(trespass),
+                    (_, Some(trespass)) => DropReason::Memory(trespass),
+                    (_, None) => DropReason::Refused(failure),
                 };
                 witness.note(ties.number, sighting);
             }
         }
         if witness.explains {
-            witness.mishaps.push(Mishap { qp: ties.id, failure, completion, operation, trespass });
-            self.troubled = true;
+            witness.mishaps.push(ErrorRecord {
+                qp: ties.id,
+                failure,
+                completion,
+                operation,
+                violation: trespass,
+            });
+            self.has_deferred_work = true;
         }
     }
 }

@@ -8,7 +8,7 @@ use anyverbs_wire::Psn;
 
 use super::failures::its_peer;
 use crate::engine::Engine;
-use crate::objects::Queued;
+use crate::objects::QpContext;
 use crate::schedule::List;
 use crate::voice;
 
@@ -16,8 +16,8 @@ const PERIOD: Duration = Duration::from_secs(1);
 /// The looks, a period apart, that must find no progress.
 const STALLED: u8 = 3;
 /// A report names no more QPs than this, and no more requests of each.
-const MOST_QPS: usize = 8;
-const MOST_REQUESTS: usize = 4;
+const MAX_QPS: usize = 8;
+const MAX_REQUESTS: usize = 4;
 
 /// A count of progress, and for how many looks it has stood still.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,7 +33,7 @@ impl<T: PartialEq> Stall<T> {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Lookout {
+pub(crate) struct Watchdog {
     next: Duration,
     device: Stall<u64>,
 }
@@ -83,7 +83,7 @@ impl Engine {
             "stall: pid {} has waiting QPs, and no progress for {STALLED} s",
             std::process::id()
         );
-        for queued in stalled.iter().take(MOST_QPS).filter_map(|&id| self.qps.table.find(id)) {
+        for queued in stalled.iter().take(MAX_QPS).filter_map(|&id| self.qps.table.find(id)) {
             let (qp, receives) = (&queued.qp, self.receives_of(queued));
             let (kind, state, requests) = (qp.kind(), qp.state(), qp.outstanding().len());
             let _ = write!(report, "\n  {}", self.awaited(queued));
@@ -91,7 +91,7 @@ impl Engine {
                 report,
                 "\n    {kind} in {state}; requests outstanding: {requests}; receives posted: {receives}"
             );
-            for it in qp.outstanding().take(MOST_REQUESTS) {
+            for it in qp.outstanding().take(MAX_REQUESTS) {
                 let _ = write!(
                     report,
                     "\n    {} wr_id {} of {} bytes",
@@ -102,8 +102,8 @@ impl Engine {
             }
             trail.of(qp).for_each(|packet| _ = write!(report, "\n    {packet}"));
         }
-        if stalled.len() > MOST_QPS {
-            let _ = write!(report, "\n  and {} more QPs", stalled.len() - MOST_QPS);
+        if stalled.len() > MAX_QPS {
+            let _ = write!(report, "\n  and {} more QPs", stalled.len() - MAX_QPS);
         }
         crate::report(report);
     }
@@ -113,13 +113,13 @@ impl Engine {
         self.qps.table.iter().any(|(_, queued)| queued.stall.1 > STALLED)
     }
 
-    fn receives_of(&self, queued: &Queued) -> u32 {
+    fn receives_of(&self, queued: &QpContext) -> u32 {
         let shared =
-            queued.ties.srq.and_then(|id| self.resources.srqs.find(id)).map(|it| &it.queue);
+            queued.bindings.srq.and_then(|id| self.resources.srqs.find(id)).map(|it| &it.queue);
         queued.qp.receive_queue().or(shared).map_or(0, ReceiveQueue::held)
     }
 
-    fn awaited(&self, Queued { qp, .. }: &Queued) -> String {
+    fn awaited(&self, QpContext { qp, .. }: &QpContext) -> String {
         match qp.waiting() {
             Some(Waiting { for_receive: true, .. }) => {
                 format!("QP {} waits: {} has no receive posted", qp.number(), its_peer(qp))

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::objects::Keys;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Trespass {
+pub(crate) struct AccessViolation {
     denial: Denial,
     key: u32,
     address: u64,
@@ -18,7 +18,7 @@ pub(crate) struct Trespass {
     extent: (u64, u64),
 }
 
-impl Trespass {
+impl AccessViolation {
     pub fn new(place: Place, denial: Denial, keys: &Keys) -> Self {
         let Place { key, address, length, access, .. } = place;
         let extent = keys.extent(key).unwrap_or_default();

@@ -9,7 +9,7 @@ use strum::VariantArray;
 
 use super::spec::{self, Bad, SpecError, must_be, one_of};
 
-const LONGEST_DELAY: Duration = Duration::from_secs(60);
+const MAX_DELAY: Duration = Duration::from_secs(60);
 
 /// The calls that can be made to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, VariantArray)]
@@ -122,7 +122,7 @@ fn share(word: &str) -> Result<f64, Bad<'_>> {
 }
 
 fn delay(word: &str) -> Result<Duration, Bad<'_>> {
-    let time = humantime::parse_duration(word).ok().filter(|&time| time <= LONGEST_DELAY);
+    let time = humantime::parse_duration(word).ok().filter(|&time| time <= MAX_DELAY);
     must_be(word, "a time of up to 60s, such as 200us or 5ms", time)
 }
 

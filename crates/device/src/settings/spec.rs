@@ -5,7 +5,7 @@ use std::fmt;
 use anyverbs_control::printable;
 
 /// Longer than any list that makes sense.
-const LONGEST: usize = 4096;
+const MAX_LENGTH: usize = 4096;
 
 /// What is wrong with a list. `Display` shows the list, with a mark under the word.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -65,9 +65,9 @@ pub(super) fn read<'a>(
         let parts = Box::new([before, word, &rest[word.len()..]].map(printable));
         SpecError { option, parts, complaint }
     };
-    if list.len() > LONGEST {
+    if list.len() > MAX_LENGTH {
         let start = &list[..list.char_indices().nth(20).map_or(0, |(at, _)| at)];
-        return Err(fail(start, Bad(start, format!("begins a list of over {LONGEST} bytes"))));
+        return Err(fail(start, Bad(start, format!("begins a list of over {MAX_LENGTH} bytes"))));
     }
     let mut items = list.split(',').map(str::trim).filter(|item| !item.is_empty());
     let taken = items.try_for_each(|item| {

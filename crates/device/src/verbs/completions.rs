@@ -29,16 +29,16 @@ impl Device {
             entries: VecDeque::new(),
             capacity: 0,
             owner: spec.owner,
-            notifier: spec.notifier,
+            channel: spec.notifier,
             arming: Arming::Off,
             timestamps: spec.timestamps,
-            forgiving: spec.ignore_overrun,
+            ignore_overrun: spec.ignore_overrun,
             overrun: false,
             users: Users::default(),
         };
         let limits = self.port().limits();
         let capacity = cq.resize(spec.entries, limits.max_cqe)?;
-        let resources = &mut self.enter_working(Verb::CreateCq)?.resources;
+        let resources = &mut self.enter_verb_unfailed(Verb::CreateCq)?.resources;
         resources.cqs.check_room(limits.max_cq, 0)?;
         let id = resources.cqs.insert(cq);
         resources.on_made(Object::Cq(id.0));
@@ -47,7 +47,7 @@ impl Device {
 
     /// Changes a queue's size and keeps its completions in order. Returns the true size.
     pub fn resize_cq(&self, id: CqId, entries: u32) -> Result<u32, Error> {
-        self.enter_working(Verb::ResizeCq)?
+        self.enter_verb_unfailed(Verb::ResizeCq)?
             .resources
             .cqs
             .get(id)?
@@ -56,12 +56,12 @@ impl Device {
 
     /// Destroys a queue that nothing completes to. Its events that are still queued go with it.
     pub fn destroy_cq(&self, id: CqId) -> Result<(), Error> {
-        let resources = &mut self.enter(Verb::DestroyCq)?.resources;
+        let resources = &mut self.enter_verb(Verb::DestroyCq)?.resources;
         let cq = resources.cqs.remove_unused(id, |cq| &cq.users)?;
         resources.on_destroyed(Object::Cq(id.0));
         resources.armed -= u32::from(cq.arming != Arming::Off);
-        cq.owner.withdraw(&resources.sessions);
-        cq.notifier
+        cq.owner.withdraw(&resources.contexts);
+        cq.channel
             .iter()
             .for_each(|notifier| drop(notifier.remove(|&token| token == cq.owner.token)));
         Ok(())
@@ -69,13 +69,13 @@ impl Device {
 
     /// Asks for one event: at the next completion, or at the next solicited or failed one.
     pub fn arm_cq(&self, id: CqId, solicited_only: bool) -> Result<(), Error> {
-        let mut engine = self.enter(Verb::ReqNotifyCq)?;
+        let mut engine = self.enter_verb(Verb::ReqNotifyCq)?;
         let cq = engine.resources.cqs.get(id)?;
-        if cq.notifier.is_some() {
+        if cq.channel.is_some() {
             let before = cq.arming;
             cq.arming = before.max(if solicited_only { Arming::Solicited } else { Arming::Next });
             engine.resources.armed += u32::from(before == Arming::Off);
-            engine.attention.on_arming();
+            engine.policy.on_arming();
         }
         Ok(())
     }
@@ -88,7 +88,7 @@ impl Device {
         most: usize,
         mut take: impl FnMut(usize, &Entry),
     ) -> Result<usize, Error> {
-        let mut held = self.enter(Verb::PollCq)?;
+        let mut held = self.enter_verb(Verb::PollCq)?;
         let engine = &mut *held;
         if engine.resources.cqs.get(id)?.entries.is_empty() {
             engine.program_pass();
@@ -120,7 +120,7 @@ impl Device {
             engine.resources.probe.as_mut().filter(|it| count > 0 && it.prompt_tallies > 0)
         {
             probe.prompt_tallies -= 1;
-            engine.tally();
+            engine.update_run_stats();
         }
         if engine.after_poll(count > 0) {
             drop(held);
@@ -133,6 +133,6 @@ impl Device {
     fn give_way(&self) -> Result<(), Error> {
         let start = std::time::Instant::now();
         std::thread::yield_now();
-        self.hold().map(|mut engine| engine.after_yield(start.elapsed()))
+        self.lock().map(|mut engine| engine.after_yield(start.elapsed()))
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::engine::Driver;
+use crate::engine::ProgressMode;
 use crate::schedule::List;
 use crate::{Device, Error};
 
@@ -16,27 +16,31 @@ impl Device {
     /// [`drive`](Self::drive) when one is readable, and ask for [`patience`](Self::patience) before
     /// it sleeps. It must join no multicast group.
     pub fn take_over(&self) -> Result<Vec<impl AsFd + use<>>, Error> {
-        let mut engine = self.hold()?;
-        engine.attention.driven = true;
-        engine.attention.on_new_socket();
+        let mut engine = self.lock()?;
+        engine.policy.driven = true;
+        engine.policy.on_new_socket();
         Ok(engine.links.udp.sockets().collect())
     }
 
     /// Takes in what has arrived on the socket at position `readable`, or on all, and sends what
     /// can go. For one socket, ACKs wait for a reply to travel with, until the call before the sleep.
     pub fn drive(&self, readable: Option<usize>) -> Result<(), Error> {
-        let mut engine = self.hold()?;
+        let mut engine = self.lock()?;
         readable.inspect(|&position| engine.links.udp.on_readable(position));
-        engine.pass(if readable.is_some() { Driver::Program } else { Driver::Watch });
+        engine.progress(if readable.is_some() {
+            ProgressMode::Program
+        } else {
+            ProgressMode::Thorough
+        });
         Ok(())
     }
 
     /// Acts on the timers that have expired, and says how soon to [`drive`](Self::drive) in any case.
     pub fn patience(&self) -> Result<Option<Duration>, Error> {
-        let mut engine = self.hold()?;
+        let mut engine = self.lock()?;
         let now = engine.now();
-        engine.pay_acks();
-        engine.keep_time(now, true);
+        engine.send_delayed_acks();
+        engine.run_timers(now, true);
         let busy = engine.schedule.len(List::Blocked) > 0;
         let deadline = if busy { Some(now) } else { engine.deadline };
         Ok(deadline.map(|deadline| deadline.saturating_sub(now)))
@@ -57,6 +61,6 @@ impl Device {
         while is_ringing() && start.elapsed() < TIMEOUT {
             std::thread::sleep(Duration::from_micros(50));
         }
-        drop(self.hold());
+        drop(self.lock());
     }
 }

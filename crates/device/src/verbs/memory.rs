@@ -27,8 +27,8 @@ impl Device {
         access: Access,
     ) -> Result<u32, Error> {
         let start = prepare(&memory, start, access)?;
-        let resources = &mut self.enter_working(Verb::RegMr)?.resources;
-        let users = &mut resources.domains.get(domain)?.users;
+        let resources = &mut self.enter_verb_unfailed(Verb::RegMr)?.resources;
+        let users = &mut resources.pds.get(domain)?.users;
         resources.keys.check_limits(self.port().limits(), &memory, access, None)?;
         let key = resources.keys.register(domain, memory, start, access)?;
         users.count(true);
@@ -46,20 +46,20 @@ impl Device {
         access: Access,
     ) -> Result<(), Error> {
         let start = prepare(&memory, start, access)?;
-        let resources = &mut self.enter_working(Verb::ReregMr)?.resources;
-        resources.domains.get(domain)?;
+        let resources = &mut self.enter_verb_unfailed(Verb::ReregMr)?.resources;
+        resources.pds.get(domain)?;
         resources.keys.check_limits(self.port().limits(), &memory, access, Some(key))?;
         let old = resources.keys.reregister(key, domain, memory, start, access)?;
         resources.grants_stale = true;
-        resources.domains.get(old)?.users.count(false);
-        resources.domains.get(domain)?.users.count(true);
+        resources.pds.get(old)?.users.count(false);
+        resources.pds.get(domain)?.users.count(true);
         Ok(())
     }
 
     /// Takes the memory and the rights away from a region that peers cannot reach. Its key stays
     /// taken, so requests that still name it fail, and never find another region under it.
     pub fn empty_region(&self, domain: Domain, key: u32) -> Result<(), Error> {
-        let keys = &mut self.hold()?.resources.keys;
+        let keys = &mut self.lock()?.resources.keys;
         keys.reregister(key, domain, Region::default(), 0, Access::empty()).map(drop)
     }
 
@@ -77,7 +77,7 @@ impl Device {
         let part = |(memory, offset): (&Region, u64)| {
             memory.part(offset, length.into()).map_err(|_| Denial::Range)
         };
-        let memory = self.hold()?.resources.keys.resolve(place, Qpn::default()).and_then(part);
+        let memory = self.lock()?.resources.keys.resolve(place, Qpn::default()).and_then(part);
         match memory.map_err(Error::Denied)? {
             memory if populate => memory.populate(!access.is_empty()).map_err(|_| Error::Unmapped),
             _ => Ok(()),
@@ -86,14 +86,14 @@ impl Device {
 
     /// Makes an unbound window, and returns its key.
     pub fn create_window(&self, domain: Domain, kind: WindowKind) -> Result<u32, Error> {
-        let resources = &mut self.enter_working(Verb::AllocMw)?.resources;
+        let resources = &mut self.enter_verb_unfailed(Verb::AllocMw)?.resources;
         resources.keys.check_limits(
             self.port().limits(),
             &Region::default(),
             Access::ON_DEMAND,
             None,
         )?;
-        let users = &mut resources.domains.get(domain)?.users;
+        let users = &mut resources.pds.get(domain)?.users;
         resources.keys.create_window(domain, kind).inspect(|_| users.count(true))
     }
 
@@ -104,14 +104,14 @@ impl Device {
 
     /// Removes a region or a window. When this returns, no byte is touched through it any more.
     pub fn remove_key(&self, key: u32) -> Result<(), Error> {
-        let mut held = self.hold()?;
+        let mut held = self.lock()?;
         let engine = &mut *held;
         // This comes first, since the key may be what keeps the memory mapped.
         engine.links.shm.revoke_grants();
         let domain = engine.resources.keys.remove(key)?;
         engine.resources.sanitize(|it, resources| it.on_key_gone(resources, &engine.qps, key));
         engine.resources.on_destroyed(Object::Mr(key));
-        engine.resources.domains.get(domain)?.users.count(false);
+        engine.resources.pds.get(domain)?.users.count(false);
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use crate::{Device, Error, QpId, Verb};
 impl Device {
     /// Lets a UD queue pair receive what is sent to a group. Joining again changes nothing.
     pub fn attach(&self, id: QpId, group: Gid) -> Result<(), Error> {
-        let mut engine = self.enter_working(Verb::AttachMcast)?;
+        let mut engine = self.enter_verb_unfailed(Verb::AttachMcast)?;
         if engine.qps.table.get(id)?.qp.kind() != Kind::Ud || !group.ip().is_multicast() {
             return Err(Error::Invalid(
                 "only a UD QP can be attached, and only to a multicast GID",
@@ -24,7 +24,7 @@ impl Device {
         engine.qps.groups.check_room(group)?;
         if first {
             engine.links.udp.join(group)?;
-            engine.attention.on_new_socket();
+            engine.policy.on_new_socket();
         }
         engine.qps.groups.add(group, id);
         engine.counters.board.set(Mark::Multicast, engine.counters.slot.0, true);
@@ -33,7 +33,7 @@ impl Device {
 
     /// Ends an attachment.
     pub fn detach(&self, id: QpId, group: Gid) -> Result<(), Error> {
-        let mut engine = self.hold()?;
+        let mut engine = self.lock()?;
         if !engine.qps.groups.members(group).contains(&id) {
             return Err(Error::Invalid("the QP is not attached to the group"));
         }
@@ -47,7 +47,7 @@ impl Engine {
         self.qps.groups.remove(group, id);
         if self.qps.groups.members(group).is_empty() {
             self.links.udp.leave(group);
-            self.attention.on_new_socket();
+            self.policy.on_new_socket();
         }
         self.counters.board.set(Mark::Multicast, self.counters.slot.0, !self.qps.groups.is_empty());
     }

@@ -6,10 +6,10 @@ use anyverbs_transport::{
 };
 use anyverbs_wire::{Mtu, Qpn};
 
-use crate::device::Held;
+use crate::device::EngineGuard;
 use crate::engine::{Engine, transmit};
 use crate::links::Links;
-use crate::objects::{QpHost, Queued, Resources, Ties};
+use crate::objects::{Bindings, QpContext, QpHost, Resources};
 use crate::probe::Object;
 use crate::schedule::List;
 use crate::{CqId, Device, Error, Limits, Owner, QpId, SrqId, Verb};
@@ -74,7 +74,7 @@ impl Poster<'_> {
             self.foreign_qp = Some(qp);
         }
         if self.host.resources.probe.is_some() {
-            self.host.resources.on_posted(self.qp, self.host.ties, &{ *request });
+            self.host.resources.on_posted(self.qp, self.host.bindings, &{ *request });
         } else if let Some(shm) = self.links.straight(&self.qp.attributes().route) {
             self.qp.send_at_once(request, &self.host, shm);
         }
@@ -119,7 +119,7 @@ impl QpSpec {
 }
 
 /// Takes a QP's completions out of its queues, as adapters do when it is reset or destroyed.
-fn purge(resources: &mut Resources, ties: &Ties) {
+fn purge(resources: &mut Resources, ties: &Bindings) {
     for cq in [ties.send_cq, ties.receive_cq].into_iter().flatten() {
         if let Some(cq) = resources.cqs.find_mut(cq) {
             cq.entries.retain(|entry| entry.qp != ties.id);
@@ -136,7 +136,7 @@ fn post_probed<'a>(
 ) -> Result<(), Error> {
     for (id, sges) in receives {
         qp.post_receive(id, sges, &mut host)?;
-        host.resources.sanitize(|it, resources| it.on_receive(resources, host.ties, id, sges));
+        host.resources.sanitize(|it, resources| it.on_receive(resources, host.bindings, id, sges));
     }
     Ok(())
 }
@@ -148,20 +148,20 @@ fn stops(changes: &Changes) -> bool {
 impl Engine {
     /// The part of `modify_qp` that is left when the device's limits have been checked.
     pub(crate) fn apply_changes(&mut self, id: QpId, changes: &Changes) -> Result<State, Error> {
-        let Self { qps, resources, links, schedule, attention, .. } = self;
+        let Self { qps, resources, links, schedule, policy: attention, .. } = self;
         let queued = qps.table.get(id)?;
-        let (qp, mut host) = queued.with(resources);
+        let (qp, mut host) = queued.split(resources);
         qp.modify(changes, &mut host)?;
         resources.grants_stale = true;
         if changes.route.is_some_and(|route| route.local) {
-            links.shm.reach(Slot::of(queued.qp.attributes().dest));
+            links.shm.request_channel(Slot::of(queued.qp.attributes().dest));
         }
         if changes.state == Some(State::Reset) {
-            purge(resources, &queued.ties);
+            purge(resources, &queued.bindings);
             resources.sanitize(|sanitizer, _| sanitizer.forget(Object::Qp(id.0)));
         }
         if changes.state == Some(State::Rtr) {
-            resources.witness.withdraw(queued.ties.number);
+            resources.witness.withdraw(queued.bindings.number);
             queued.stall = Default::default();
         }
         transmit(queued, resources, links, schedule);
@@ -177,7 +177,7 @@ impl Device {
     pub fn create_qp(&self, spec: &QpSpec) -> Result<(QpId, Qpn, Capacity), Error> {
         let capacity = spec.true_capacity(self.port().limits())?;
         let &QpSpec { owner, kind, domain, send_cq, receive_cq, srq, signal_all, .. } = spec;
-        let mut held = self.enter_working(Verb::CreateQp)?;
+        let mut held = self.enter_verb_unfailed(Verb::CreateQp)?;
         let Engine { qps, resources, schedule, .. } = &mut *held;
         if srq.and_then(|id| resources.srqs.find(id)).is_some_and(|srq| srq.xrc.is_some()) {
             return Err(Error::Invalid("an XRC shared receive queue is not attached to QPs"));
@@ -195,23 +195,34 @@ impl Device {
                 signal_all,
                 self.port().mtu(),
             );
-            Queued::new(
+            QpContext::new(
                 qp,
-                Ties { id, number, owner, domain, send_cq, receive_cq, srq, xrc: None, xrcd: None },
+                Bindings {
+                    id,
+                    number,
+                    owner,
+                    pd: domain,
+                    send_cq,
+                    receive_cq,
+                    srq,
+                    xrc: None,
+                    xrcd: None,
+                },
             )
         })?;
-        resources.on_made(Object::Qp(queued.ties.id.0));
-        resources
-            .sanitize(|it, resources| it.on_new_qp(resources, &queued.qp, &queued.ties, &capacity));
-        Ok((queued.ties.id, queued.ties.number, capacity))
+        resources.on_made(Object::Qp(queued.bindings.id.0));
+        resources.sanitize(|it, resources| {
+            it.on_new_qp(resources, &queued.qp, &queued.bindings, &capacity)
+        });
+        Ok((queued.bindings.id, queued.bindings.number, capacity))
     }
 
     /// The engine for a `modify_qp` whose values are within the device's limits.
-    pub(crate) fn enter_to_modify(&self, changes: &Changes) -> Result<Held<'_>, Error> {
+    pub(crate) fn enter_to_modify(&self, changes: &Changes) -> Result<EngineGuard<'_>, Error> {
         let held = if stops(changes) {
-            self.enter(Verb::ModifyQp)?
+            self.enter_verb(Verb::ModifyQp)?
         } else {
-            self.enter_working(Verb::ModifyQp)?
+            self.enter_verb_unfailed(Verb::ModifyQp)?
         };
         let most = self.port().limits().max_qp_rd_atom;
         Error::check_size("max_rd_atomic", changes.reads_out.unwrap_or(0), 0, most)?;
@@ -236,9 +247,9 @@ impl Device {
     pub fn modify_qp(&self, id: QpId, changes: &Changes) -> Result<State, Error> {
         let mut held = self.enter_to_modify(changes)?;
         if stops(changes) {
-            held.part_with(id)
+            held.quiesce_qp(id)
         } else {
-            held.pay_acks()
+            held.send_delayed_acks()
         }
         self.check_route(changes, held.qps.table.get(id)?.qp.attributes().mtu)?;
         let state = held.apply_changes(id, changes)?;
@@ -249,35 +260,35 @@ impl Device {
 
     /// A queue pair's state and attributes.
     pub fn query_qp(&self, id: QpId) -> Result<QpReport, Error> {
-        let mut engine = self.enter(Verb::QueryQp)?;
+        let mut engine = self.enter_verb(Verb::QueryQp)?;
         Ok(QpReport::of(&engine.qps.table.get(id)?.qp))
     }
 
     /// A queue pair's state. This is no verb, and no fault strikes it.
     pub fn state_of(&self, id: QpId) -> Result<State, Error> {
-        Ok(self.hold()?.qps.table.get(id)?.qp.state())
+        Ok(self.lock()?.qps.table.get(id)?.qp.state())
     }
 
     /// Destroys a queue pair. Its work ends without completions, and its queued events go too.
     pub fn destroy_qp(&self, id: QpId) -> Result<(), Error> {
-        if self.hold()?.awaits_channel() {
+        if self.lock()?.awaits_channel() {
             self.shared.linger();
         }
-        let mut engine = self.enter(Verb::DestroyQp)?;
+        let mut engine = self.enter_verb(Verb::DestroyQp)?;
         if !engine.qps.groups.of(id).is_empty() {
             return Err(Error::Busy("QP, which is attached to a multicast group,"));
         }
-        engine.part_with(id);
+        engine.quiesce_qp(id);
         let queued = engine.qps.remove(id)?;
         engine.schedule.forget(&queued);
-        let (resources, ties) = (&mut engine.resources, &queued.ties);
+        let (resources, ties) = (&mut engine.resources, &queued.bindings);
         resources.grants_stale = true;
         purge(resources, ties);
         resources.sanitize(|it, resources| it.on_abandoned(resources, &queued.qp, ties));
         resources.on_destroyed(Object::Qp(id.0));
-        ties.owner.withdraw(&resources.sessions);
+        ties.owner.withdraw(&resources.contexts);
         resources.count_users(
-            [Some(ties.domain), None],
+            [Some(ties.pd), None],
             [ties.send_cq, ties.receive_cq],
             ties.srq,
             false,
@@ -291,10 +302,10 @@ impl Device {
         id: QpId,
         post: impl FnOnce(&mut Poster<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut held = self.enter(Verb::PostSend)?;
-        let Engine { qps, resources, links, schedule, attention, .. } = &mut *held;
+        let mut held = self.enter_verb(Verb::PostSend)?;
+        let Engine { qps, resources, links, schedule, policy: attention, .. } = &mut *held;
         let queued = qps.table.get(id)?;
-        let (qp, host) = queued.with(resources);
+        let (qp, host) = queued.split(resources);
         let mut poster =
             Poster { qp, host, links, expects_more: false, device: self, foreign_qp: None };
         let posted = post(&mut poster);
@@ -324,9 +335,9 @@ impl Device {
         id: QpId,
         receives: impl Iterator<Item = (u64, &'a [Sge])>,
     ) -> Result<(), Error> {
-        let mut held = self.enter(Verb::PostRecv)?;
+        let mut held = self.enter_verb(Verb::PostRecv)?;
         let Engine { qps, resources, .. } = &mut *held;
-        let (qp, mut host) = qps.table.get(id)?.with(resources);
+        let (qp, mut host) = qps.table.get(id)?.split(resources);
         if host.resources.probe.is_some() {
             return post_probed(qp, host, receives);
         }

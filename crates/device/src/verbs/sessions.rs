@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyverbs_sys::events::EventQueue;
 use anyverbs_transport::{Domain, limits};
 
-use crate::objects::{Protection, Session, Users};
+use crate::objects::{Context, Pd, Users};
 use crate::probe::Object;
 use crate::{AsyncEvent, Device, Error, SessionId, Verb};
 
@@ -16,21 +16,21 @@ impl Device {
         device: u8,
         events: Arc<EventQueue<AsyncEvent>>,
     ) -> Result<SessionId, Error> {
-        let sessions = &mut self.enter_working(Verb::OpenDevice)?.resources.sessions;
-        sessions.check_room(u32::MAX, 0).map(|()| sessions.insert(Session { device, events }))
+        let sessions = &mut self.enter_verb_unfailed(Verb::OpenDevice)?.resources.contexts;
+        sessions.check_room(u32::MAX, 0).map(|()| sessions.insert(Context { device, events }))
     }
 
     /// Closes a context, and destroys what is left in it.
     pub fn close_session(&self, session: SessionId) -> Result<(), Error> {
-        let mut engine = self.hold()?;
-        let qps = engine.qps.table.ids_where(|queued| queued.ties.owner.session == session);
+        let mut engine = self.lock()?;
+        let qps = engine.qps.table.ids_where(|queued| queued.bindings.owner.session == session);
         for &id in &qps {
             engine.qps.groups.of(id).into_iter().for_each(|group| engine.leave(id, group));
         }
         let resources = &engine.resources;
         let srqs = resources.srqs.ids_where(|srq| srq.owner.session == session);
         let cqs = resources.cqs.ids_where(|cq| cq.owner.session == session);
-        let domains = resources.domains.ids_where(|domain| domain.session == session);
+        let domains = resources.pds.ids_where(|domain| domain.context == session);
         let keys = resources.keys.of_domains(&domains);
         let xrc_qps = resources.xrc.handles_of(session);
         engine.resources.warn_of_leaks("when the device is closed", |object| match *object {
@@ -43,8 +43,8 @@ impl Device {
             Object::Pd(id) => domains.contains(&Domain(id)),
         });
         for &id in &domains {
-            let kept = std::mem::take(&mut engine.resources.domains.get(id)?.kept);
-            engine.resources.kept_by_callers -= kept;
+            let kept = std::mem::take(&mut engine.resources.pds.get(id)?.handles);
+            engine.resources.handles -= kept;
         }
         drop(engine);
 
@@ -55,26 +55,26 @@ impl Device {
         cqs.into_iter().for_each(|id| drop(self.destroy_cq(id)));
         keys.into_iter().for_each(|key| drop(self.remove_key(key)));
         domains.into_iter().for_each(|id| drop(self.close_xrcd(id)));
-        self.hold()?.resources.sessions.remove(session).map(drop)
+        self.lock()?.resources.contexts.remove(session).map(drop)
     }
 
     /// Makes a protection domain.
     pub fn create_domain(&self, session: SessionId) -> Result<Domain, Error> {
-        let resources = &mut self.enter_working(Verb::AllocPd)?.resources;
-        resources.domains.check_room(self.port().limits().max_pd, 0)?;
+        let resources = &mut self.enter_verb_unfailed(Verb::AllocPd)?.resources;
+        resources.pds.check_room(self.port().limits().max_pd, 0)?;
         let domain =
-            resources.domains.insert(Protection { session, users: Users::default(), kept: 0 });
+            resources.pds.insert(Pd { context: session, users: Users::default(), handles: 0 });
         resources.on_made(Object::Pd(domain.0));
         Ok(domain)
     }
 
     /// Destroys a domain that holds nothing.
     pub fn destroy_domain(&self, domain: Domain) -> Result<(), Error> {
-        let resources = &mut self.enter(Verb::DeallocPd)?.resources;
-        if resources.domains.get(domain)?.kept > 0 {
+        let resources = &mut self.enter_verb(Verb::DeallocPd)?.resources;
+        if resources.pds.get(domain)?.handles > 0 {
             return Err(Error::Busy("protection domain"));
         }
-        resources.domains.remove_unused(domain, |domain| &domain.users)?;
+        resources.pds.remove_unused(domain, |domain| &domain.users)?;
         resources.on_destroyed(Object::Pd(domain.0));
         Ok(())
     }
@@ -84,8 +84,8 @@ impl Device {
         if more {
             Error::check_memory(0)?;
         }
-        let resources = &mut self.hold()?.resources;
-        let (own, all) = (&mut resources.domains.get(domain)?.kept, &mut resources.kept_by_callers);
+        let resources = &mut self.lock()?.resources;
+        let (own, all) = (&mut resources.pds.get(domain)?.handles, &mut resources.handles);
         if more {
             Error::check_room("address handle", *all, limits::OBJECTS)?;
             (*own, *all) = (*own + 1, *all + 1);

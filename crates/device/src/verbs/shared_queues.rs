@@ -45,7 +45,7 @@ impl Device {
         check_depth(spec.depth, limits)?;
         Error::check_size("the number of scatter-gather entries", spec.sges, 0, limits.max_sge)?;
         let (depth, sges) = (spec.depth, spec.sges.max(1));
-        let resources = &mut self.enter_working(Verb::CreateSrq)?.resources;
+        let resources = &mut self.enter_verb_unfailed(Verb::CreateSrq)?.resources;
         resources.srqs.check_room(limits.max_srq, ReceiveQueue::bytes(depth, sges))?;
         if spec.xrc.is_some() {
             let position = resources.srqs.next_id().0 as usize;
@@ -71,7 +71,7 @@ impl Device {
         depth: Option<u32>,
         limit: Option<u32>,
     ) -> Result<(), Error> {
-        let mut engine = self.enter_working(Verb::ModifySrq)?;
+        let mut engine = self.enter_verb_unfailed(Verb::ModifySrq)?;
         let srq = engine.resources.srqs.get(id)?;
         let (new_depth, new_limit) =
             (depth.unwrap_or(srq.queue.depth()), limit.unwrap_or(srq.limit));
@@ -87,7 +87,7 @@ impl Device {
 
     /// The number by which XRC requests name a queue. No other in the fabric has it.
     pub fn srq_number(&self, id: SrqId) -> Result<u32, Error> {
-        let mut engine = self.hold()?;
+        let mut engine = self.lock()?;
         match engine.resources.srqs.get(id)?.xrc {
             Some(_) => Ok(id.number(engine.counters.slot)),
             None => Err(Error::Unsupported("a number for a plain shared receive queue")),
@@ -96,23 +96,24 @@ impl Device {
 
     /// A queue's attributes.
     pub fn query_srq(&self, id: SrqId) -> Result<SrqReport, Error> {
-        let mut engine = self.hold()?;
+        let mut engine = self.lock()?;
         let srq = engine.resources.srqs.get(id)?;
         Ok(SrqReport { depth: srq.queue.depth(), sges: srq.queue.sges(), limit: srq.limit })
     }
 
     /// Destroys a queue that no QP uses.
     pub fn destroy_srq(&self, id: SrqId) -> Result<(), Error> {
-        let mut engine = self.enter(Verb::DestroySrq)?;
+        let mut engine = self.enter_verb(Verb::DestroySrq)?;
         let Engine { qps, resources, .. } = &mut *engine;
         let srq = resources.srqs.remove_unused(id, |srq| &srq.users)?;
         if srq.xrc.is_some() {
-            for qp in qps.table.ids_where(|it| it.ties.xrc.is_some_and(|(last, _)| last == id)) {
-                qps.table.get(qp)?.ties.xrc = None;
+            for qp in qps.table.ids_where(|it| it.bindings.xrc.is_some_and(|(last, _)| last == id))
+            {
+                qps.table.get(qp)?.bindings.xrc = None;
             }
         }
         resources.on_destroyed(Object::Srq(id.0));
-        srq.owner.withdraw(&resources.sessions);
+        srq.owner.withdraw(&resources.contexts);
         count_users(resources, srq.queue.domain(), srq.xrc, false)
     }
 
@@ -123,7 +124,7 @@ impl Device {
         id: SrqId,
         receives: impl Iterator<Item = (u64, &'a [Sge])>,
     ) -> Result<(), Error> {
-        let resources = &mut self.enter(Verb::PostSrqRecv)?.resources;
+        let resources = &mut self.enter_verb(Verb::PostSrqRecv)?.resources;
         for (receive, sges) in receives {
             resources.srqs.get(id)?.queue.post(receive, sges)?;
             resources.sanitize(|sanitizer, _| sanitizer.on_shared_receive(id, receive, sges));

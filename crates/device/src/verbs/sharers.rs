@@ -7,7 +7,7 @@ use crate::{Device, Error, QpId};
 impl Device {
     /// Lets a queue pair take receives from its shared queue until it has taken `total` in all.
     pub fn limit_shared_receives(&self, id: QpId, total: u64) -> Result<(), Error> {
-        self.hold()?.qps.table.get(id)?.qp.limit_shared_receives(total);
+        self.lock()?.qps.table.get(id)?.qp.limit_shared_receives(total);
         Ok(())
     }
 
@@ -15,8 +15,8 @@ impl Device {
     /// Destroying it forgets those, and nothing else would tell that their memory is free.
     pub fn stop_sharer(&self, id: QpId) -> Result<Vec<u64>, Error> {
         self.modify_qp(id, &Changes { state: Some(State::Error), ..Changes::default() })?;
-        let mut engine = self.hold()?;
-        let Some(cq) = engine.qps.table.get(id)?.ties.receive_cq else { return Ok(Vec::new()) };
+        let mut engine = self.lock()?;
+        let Some(cq) = engine.qps.table.get(id)?.bindings.receive_cq else { return Ok(Vec::new()) };
         let entries = engine.resources.cqs.get(cq)?.entries.iter();
         let taken = entries.filter(|entry| entry.qp == id && entry.completion.work.is_receive());
         Ok(taken.map(|entry| entry.completion.id).collect())

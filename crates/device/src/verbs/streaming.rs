@@ -3,7 +3,7 @@
 use anyverbs_control::Slot;
 
 use crate::delivery::deliver_by_call;
-use crate::engine::{Driver, Engine};
+use crate::engine::{Engine, ProgressMode};
 use crate::links::{Origin, PASS_BYTES};
 use crate::schedule::List;
 use crate::{Device, Error, QpId};
@@ -17,12 +17,12 @@ impl Device {
         into: &mut [u8],
         longest: usize,
     ) -> Result<(usize, usize), Error> {
-        let mut held = self.hold()?;
+        let mut held = self.lock()?;
         let Engine { qps, resources, schedule, links, .. } = &mut *held;
         let queued = qps.table.get(id)?;
-        let (number, attributes) = (queued.ties.number, queued.qp.attributes());
+        let (number, attributes) = (queued.bindings.number, queued.qp.attributes());
         let peer = Origin::Local(Slot::of(attributes.dest));
-        let cq = queued.ties.receive_cq.and_then(|cq| resources.cqs.find(cq));
+        let cq = queued.bindings.receive_cq.and_then(|cq| resources.cqs.find(cq));
         let is_first_in_line = cq.is_some_and(|cq| cq.entries.is_empty() && !cq.overrun);
         let is_watched = resources.probe.is_some() || links.tap.is_some();
         if !is_first_in_line || is_watched || !attributes.route.local {
@@ -31,7 +31,7 @@ impl Device {
         let (mut messages, mut filled, mut open) = (0, 0, true);
         // A message that might not fit is left in the ring, for the caller's next bytes.
         let enough = PASS_BYTES.min(into.len().saturating_sub(longest) + 1);
-        let moved = links.wires.shm.receive(false, enough, |packet, origin, wants_grant| {
+        let moved = links.raw.shm.receive(false, enough, |packet, origin, wants_grant| {
             if open && packet.header.dest == number && !packet.header.body.is_response() {
                 let room = into[filled..].get_mut(..packet.payload.len());
                 if let Some(room) = room.filter(|room| (1..=longest).contains(&room.len()))
@@ -47,7 +47,7 @@ impl Device {
             }
             deliver_by_call((qps, resources, schedule), &mut links.tap, packet, origin, wants_grant)
         });
-        let moved = held.finish_pass(Driver::Program, moved);
+        let moved = held.finish_progress(ProgressMode::Program, moved);
         held.count_program_pass(moved);
         Ok((messages, filled))
     }

@@ -62,7 +62,7 @@ impl Engine {
         let target = self.resources.xrc.targets.get_mut(&qp).ok_or(NO_SUCH_QP)?;
         let id = target.id;
         match call {
-            Call::Open(token, xrcd) if self.qps.table.get(id)?.ties.xrcd == Some(xrcd) => {
+            Call::Open(token, xrcd) if self.qps.table.get(id)?.bindings.xrcd == Some(xrcd) => {
                 target.holders.push((from, token))
             }
             Call::Open(..) => return Err(NO_SUCH_QP),
@@ -72,7 +72,7 @@ impl Engine {
                 return Ok(Reply::Closed);
             }
             Call::Modify(changes) => {
-                self.pay_acks();
+                self.send_delayed_acks();
                 if self.apply_changes(id, &changes)? == State::Reset {
                     self.resources.xrc.end_connection(qp);
                 }
@@ -92,7 +92,7 @@ impl Engine {
             self.resources.on_destroyed(Object::Qp(id.0));
         }
         if is_unused {
-            self.pay_acks();
+            self.send_delayed_acks();
             self.resources.xrc.end_connection(qp);
             self.resources.xrc.targets.remove(&qp);
             if let Ok(queued) = self.qps.remove(id) {
@@ -102,7 +102,7 @@ impl Engine {
     }
 
     /// Sends an event on its way to every handle, as Linux does.
-    pub(super) fn announce(&mut self, qp: Qpn, kind: EventKind) {
+    pub(super) fn broadcast_event(&mut self, qp: Qpn, kind: EventKind) {
         let xrc = &mut self.resources.xrc;
         let mut slots = match xrc.targets.get(&qp) {
             Some(target) => target.holders.iter().map(|&(slot, _)| slot).collect(),
@@ -118,7 +118,7 @@ impl Engine {
     pub(super) fn raise_on_handles(&self, qp: Qpn, kind: EventKind) {
         let handles = self.resources.xrc.handles.values();
         for handle in handles.filter(|it| it.qp == qp && it.open && !it.lost) {
-            handle.owner.raise(&self.resources.sessions, kind);
+            handle.owner.raise(&self.resources.contexts, kind);
         }
     }
 
@@ -131,7 +131,7 @@ impl Engine {
         for handle in xrc.handles.values_mut().filter(|it| Slot::of(it.qp) == owner) {
             if !std::mem::replace(&mut handle.lost, true) && handle.open {
                 crate::report(Error::XrcOwnerGone(handle.qp));
-                handle.owner.raise(&self.resources.sessions, EventKind::QpFatal);
+                handle.owner.raise(&self.resources.contexts, EventKind::QpFatal);
             }
         }
     }

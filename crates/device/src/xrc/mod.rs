@@ -25,7 +25,7 @@ use anyverbs_transport::{Capacity, Discard, Domain, Frame, Kind, Packet, Qp, Rou
 use anyverbs_wire::{Body, Header, Mtu, Position, Psn, Qpn, Service, Trailer};
 
 use crate::engine::Engine;
-use crate::objects::{Queued, Resources, Ties};
+use crate::objects::{Bindings, QpContext, Resources};
 use crate::{EventKind, Owner, QpId, SessionId};
 use handles::{Handle, Pending};
 use message::Message;
@@ -96,14 +96,14 @@ pub(crate) fn slot_of_srq(number: u32) -> Slot {
 }
 
 /// A target's or a proxy's QP. It belongs to no context or protection domain.
-fn responder(id: QpId, number: Qpn, xrcd: XrcdId, port_mtu: Mtu) -> Queued {
+fn responder(id: QpId, number: Qpn, xrcd: XrcdId, port_mtu: Mtu) -> QpContext {
     let (domain, owner) = (Domain(u32::MAX), Owner { session: SessionId(u32::MAX), token: 0 });
     let qp =
         Qp::new(number, Kind::XrcReceive, domain, &Capacity::default(), false, false, port_mtu);
     let (send_cq, receive_cq, srq, xrc) = Default::default();
-    Queued::new(
+    QpContext::new(
         qp,
-        Ties { id, number, owner, domain, send_cq, receive_cq, srq, xrc, xrcd: Some(xrcd) },
+        Bindings { id, number, owner, pd: domain, send_cq, receive_cq, srq, xrc, xrcd: Some(xrcd) },
     )
 }
 
@@ -112,7 +112,7 @@ impl Resources {
     #[cold]
     pub fn on_xrc_message(&mut self, from: Slot, packet: &Packet<'_>) {
         self.xrc.inbox.push_back((from, packet.payload.to_vec()));
-        self.troubled = true;
+        self.has_deferred_work = true;
     }
 
     /// A target or a proxy has an event for the handles, or with `None` has stopped.
@@ -120,7 +120,7 @@ impl Resources {
     pub fn on_xrc_event(&mut self, qp: Qpn, kind: Option<EventKind>) {
         self.xrc.events.extend(kind.map(|kind| (qp, kind)));
         self.xrc.activate(qp);
-        self.troubled = true;
+        self.has_deferred_work = true;
     }
 }
 
@@ -145,16 +145,16 @@ impl Engine {
                 }
             }
             for (qp, kind) in std::mem::take(&mut self.resources.xrc.events) {
-                self.announce(qp, kind);
+                self.broadcast_event(qp, kind);
             }
             let (xrc, own) = (&mut self.resources.xrc, self.counters.slot);
             let Some(to_self) = xrc.outboxes.remove(&own) else { break };
             xrc.inbox.extend(to_self.into_iter().map(|bytes| (own, bytes)));
         }
         self.send_messages();
-        self.flush_output();
+        self.send_batch();
         if self.resources.xrc.has_work() {
-            self.attention.on_post();
+            self.policy.on_post();
         }
     }
 
@@ -165,7 +165,7 @@ impl Engine {
             Message::Event(qp, kind) if from == Slot::of(qp) => {
                 self.raise_on_handles(qp, kind.into())
             }
-            Message::Event(qp, kind) => self.announce(qp, kind.into()),
+            Message::Event(qp, kind) => self.broadcast_event(qp, kind.into()),
             Message::ToProxy(lease, body)
                 if from == Slot::of(lease.qp) && from != self.counters.slot =>
             {
@@ -184,7 +184,7 @@ impl Engine {
             MAILBOX,
             Psn::default(),
         );
-        let (route, shm) = (&Route::default(), &mut self.links.wires.shm);
+        let (route, shm) = (&Route::default(), &mut self.links.raw.shm);
         self.resources.xrc.outboxes.retain(|&slot, outbox| {
             while let Some(bytes) = outbox.front() {
                 let fill = |at: usize, into: &mut [u8]| {
@@ -207,6 +207,6 @@ impl Engine {
         self.lose_handles(slot);
         self.remove_proxies(slot);
         self.detach_targets(slot);
-        self.resources.troubled |= self.resources.xrc.has_work();
+        self.resources.has_deferred_work |= self.resources.xrc.has_work();
     }
 }

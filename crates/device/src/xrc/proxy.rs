@@ -93,7 +93,7 @@ impl Engine {
         let Some(proxy) = self.resources.xrc.proxies.get_mut(&qp) else { return };
         let Some(queued) = self.qps.table.find_mut(proxy.id) else { return };
         proxy.taken = proxy.taken.saturating_add(1);
-        let (responder, mut host) = queued.with(&mut self.resources);
+        let (responder, mut host) = queued.split(&mut self.resources);
         responder.mirror(&request.attributes);
         if let Some(state) = request.state {
             responder.resume(state);
@@ -113,7 +113,7 @@ impl Engine {
         };
         let Some(queued) = self.qps.table.find_mut(id) else { return };
         let (lease, (responder, mut host)) =
-            (Lease { qp, epoch }, queued.with(&mut self.resources));
+            (Lease { qp, epoch }, queued.split(&mut self.resources));
         let mut link = Responses { lease, credit, messages: Vec::new() };
         let is_done = responder.transmit(&mut host, &mut link).is_ok();
         let last = match responder.state() {
@@ -133,7 +133,7 @@ impl Engine {
     fn remove_proxy(&mut self, qp: Qpn) {
         let Some(Proxy { id, .. }) = self.resources.xrc.proxies.remove(&qp) else { return };
         if let Ok(mut queued) = self.qps.table.remove(id) {
-            let (responder, mut host) = queued.with(&mut self.resources);
+            let (responder, mut host) = queued.split(&mut self.resources);
             responder.stop(&mut host);
             self.resources.on_destroyed(Object::Qp(id.0));
         }

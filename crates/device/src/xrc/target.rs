@@ -97,7 +97,7 @@ impl Resources {
         relay.waiting_bytes += packet.size();
         relay.waiting.push_back((to, packet));
         self.xrc.activate(header.dest);
-        (self.xrc.has_relayed, self.troubled) = (true, true);
+        (self.xrc.has_relayed, self.has_deferred_work) = (true, true);
         Ok(true)
     }
 }
@@ -132,7 +132,7 @@ impl Engine {
         if !self.forward_responses(qp) {
             self.resources.xrc.activate(qp);
         }
-        if self.qps.numbered(qp).is_some_and(|queued| queued.qp.state().receives()) {
+        if self.qps.by_qpn(qp).is_some_and(|queued| queued.qp.state().receives()) {
             while self.dispatch_oldest(qp).is_some() {}
         } else {
             self.resources.xrc.release_proxies(qp);
@@ -143,7 +143,7 @@ impl Engine {
     fn forward_responses(&mut self, qp: Qpn) -> bool {
         let xrc = &mut self.resources.xrc;
         while let Some((Target { relay, .. }, queued)) =
-            xrc.targets.get_mut(&qp).zip(self.qps.numbered(qp))
+            xrc.targets.get_mut(&qp).zip(self.qps.by_qpn(qp))
             && let Some(&(from, header, ref payload)) = relay.responses.front()
         {
             let attributes = queued.qp.attributes();
@@ -173,7 +173,7 @@ impl Engine {
     /// Executes or relays the oldest request that waits, if its turn has come.
     fn dispatch_oldest(&mut self, qp: Qpn) -> Option<()> {
         let Self { qps, resources, links, schedule, counters, .. } = self;
-        let (queued, xrc) = (qps.numbered(qp)?, &mut resources.xrc);
+        let (queued, xrc) = (qps.by_qpn(qp)?, &mut resources.xrc);
         let relay = &mut xrc.targets.get_mut(&qp)?.relay;
         let &(to, StoredPacket { ref header, .. }) = relay.waiting.front()?;
         if to == counters.slot || (relay.executor.is_none() && queued.qp.answers_by_psn(header)) {
@@ -182,7 +182,7 @@ impl Engine {
             }
             let StoredPacket { header, unit, payload } = relay.pop_waiting()?;
             let packet = Packet { header, unit, payload: &payload, grh: None };
-            let (responder, mut host) = queued.with(resources);
+            let (responder, mut host) = queued.split(resources);
             let outcome = responder.receive(&packet, &mut host);
             transmit(queued, resources, links, schedule);
             if let Err(reason) = outcome {
@@ -213,7 +213,7 @@ impl Engine {
         let request = Request {
             header: WireHeader::new(&packet.header),
             unit: packet.unit,
-            xrcd: queued.ties.xrcd?,
+            xrcd: queued.bindings.xrcd?,
             attributes: *queued.qp.attributes(),
             state: (relayed == 0).then(|| queued.qp.responder_state()),
         };
@@ -236,7 +236,7 @@ impl Engine {
             .targets
             .get_mut(&lease.qp)
             .filter(|it| it.relay.epoch == lease.epoch);
-        let Some((Target { relay, .. }, queued)) = target.zip(self.qps.numbered(lease.qp)) else {
+        let Some((Target { relay, .. }, queued)) = target.zip(self.qps.by_qpn(lease.qp)) else {
             return;
         };
         match body {
@@ -261,7 +261,7 @@ impl Engine {
                 }
             }
             ToOwner::Stopped => {
-                let (qp, mut host) = queued.with(&mut self.resources);
+                let (qp, mut host) = queued.split(&mut self.resources);
                 qp.stop(&mut host);
             }
         }
@@ -272,12 +272,12 @@ impl Engine {
     pub(super) fn detach_targets(&mut self, slot: Slot) {
         for qp in self.resources.xrc.targets.keys().copied().collect::<Vec<_>>() {
             let target = self.resources.xrc.targets.get_mut(&qp);
-            let Some((Target { relay, .. }, queued)) = target.zip(self.qps.numbered(qp)) else {
+            let Some((Target { relay, .. }, queued)) = target.zip(self.qps.by_qpn(qp)) else {
                 continue;
             };
             relay.proxies.retain(|&proxy| proxy != slot);
             if relay.executor.take_if(|(executor, _)| *executor == slot).is_some() {
-                let (responder, mut host) = queued.with(&mut self.resources);
+                let (responder, mut host) = queued.split(&mut self.resources);
                 responder.refuse_next(Failure::RequestQueue, &mut host);
                 transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
             }

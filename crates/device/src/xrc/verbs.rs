@@ -13,8 +13,8 @@ use rustix::io::Errno;
 use super::handles::{Handle, NO_SUCH_QP, Pending};
 use super::message::{Call, Message, Reply};
 use super::{Target, Xrc};
-use crate::device::Held;
-use crate::engine::Driver;
+use crate::device::EngineGuard;
+use crate::engine::ProgressMode;
 use crate::probe::Object;
 use crate::{Device, Error, Owner, QpId, QpReport, SessionId, Verb};
 
@@ -74,9 +74,9 @@ impl Device {
     fn await_reply(&self, number: u32) -> Result<Reply, Error> {
         let (start, mut pause) = (Instant::now(), PAUSES.0);
         loop {
-            let mut engine = self.hold()?;
-            if engine.pass(Driver::Watch) {
-                engine.attention.on_post();
+            let mut engine = self.lock()?;
+            if engine.progress(ProgressMode::Thorough) {
+                engine.policy.on_post();
             }
             let (failed, calls) = (engine.failed, &mut engine.resources.xrc.calls);
             let is_over = failed || start.elapsed() > TIMEOUT;
@@ -98,32 +98,37 @@ impl Device {
     }
 
     fn call_daemon(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<Reply, Error> {
-        let number = self.hold_working()?.resources.xrc.begin_call(Slot::DAEMON);
+        let number = self.lock_unfailed()?.resources.xrc.begin_call(Slot::DAEMON);
         if let Err(error) = self.shared.daemon.send(&ToDaemon::Xrcd(number, request), fds) {
-            self.hold()?.resources.xrc.calls.remove(&number);
+            self.lock()?.resources.xrc.calls.remove(&number);
             return Err(error.into());
         }
         self.await_reply(number)
     }
 
     /// If this process is the owner, the call is served as the lock is released.
-    fn call_owner(&self, mut engine: Held<'_>, qp: Qpn, call: Call) -> Result<Reply, Error> {
+    fn call_owner(&self, mut engine: EngineGuard<'_>, qp: Qpn, call: Call) -> Result<Reply, Error> {
         let stops = match &call {
             Call::Modify(changes) => matches!(changes.state, Some(State::Reset | State::Error)),
             call => matches!(call, Call::Close(_)),
         };
         if let Some(id) = engine.resources.xrc.targets.get(&qp).map(|it| it.id).filter(|_| stops) {
-            engine.part_with(id);
+            engine.quiesce_qp(id);
         }
         let xrc = &mut engine.resources.xrc;
         let number = xrc.begin_call(Slot::of(qp));
         xrc.send(Slot::of(qp), &Message::Call { number, qp, call }, &[]);
-        engine.resources.troubled = true;
+        engine.resources.has_deferred_work = true;
         drop(engine);
         self.await_reply(number)
     }
 
-    fn call_for_report(&self, engine: Held<'_>, qp: Qpn, call: Call) -> Result<QpReport, Error> {
+    fn call_for_report(
+        &self,
+        engine: EngineGuard<'_>,
+        qp: Qpn,
+        call: Call,
+    ) -> Result<QpReport, Error> {
         match self.call_owner(engine, qp, call)? {
             Reply::Qp(report) => Ok(*report),
             _ => Err(NO_SUCH_QP),
@@ -145,7 +150,7 @@ impl Device {
         };
         match reply {
             Ok(Reply::Xrcd(id)) => {
-                self.hold()?.resources.xrc.domains.insert(domain.0, id);
+                self.lock()?.resources.xrc.domains.insert(domain.0, id);
                 Ok(domain)
             }
             other => {
@@ -173,12 +178,12 @@ impl Device {
     /// Closes one opening of an XRC domain, if nothing uses that. Any other domain is just destroyed.
     pub fn close_xrcd(&self, domain: Domain) -> Result<(), Error> {
         // Once the domain is destroyed, another thread may open one under the same local number.
-        let id = self.hold()?.resources.xrc.domains.remove(&domain.0);
+        let id = self.lock()?.resources.xrc.domains.remove(&domain.0);
         let destroyed = self.destroy_domain(domain);
         match id {
             // A daemon that has ended holds no reference.
             Some(id) if destroyed.is_ok() => drop(self.call_daemon(Request::Close(id), &[])),
-            Some(id) => drop(self.hold()?.resources.xrc.domains.insert(domain.0, id)),
+            Some(id) => drop(self.lock()?.resources.xrc.domains.insert(domain.0, id)),
             None => {}
         }
         destroyed
@@ -186,14 +191,15 @@ impl Device {
 
     /// Makes an XRC receive QP, and returns the first handle to it.
     pub fn create_xrc_qp(&self, owner: Owner, domain: Domain) -> Result<XrcQp, Error> {
-        let engine = &mut *self.enter_working(Verb::CreateQp)?;
+        let engine = &mut *self.enter_verb_unfailed(Verb::CreateQp)?;
         let (qps, resources) = (&mut engine.qps, &mut engine.resources);
         let xrcd = resources.xrc.id_of(domain).ok_or(NOT_AN_XRCD)?;
         qps.table.check_room(self.port().limits().max_qp, 0)?;
-        resources.domains.get(domain)?.users.count(true);
+        resources.pds.get(domain)?.users.count(true);
         engine.schedule.reserve(qps.table.len() + 1);
-        let ties =
-            qps.insert(|id, number| super::responder(id, number, xrcd, self.port().mtu()))?.ties;
+        let ties = qps
+            .insert(|id, number| super::responder(id, number, xrcd, self.port().mtu()))?
+            .bindings;
         resources.on_made(Object::Qp(ties.id.0));
         let (qp, token) = (ties.number, owner.token);
         resources.xrc.targets.insert(qp, Target::new(ties.id, (Slot::of(qp), token)));
@@ -208,13 +214,13 @@ impl Device {
         domain: Domain,
         qp: Qpn,
     ) -> Result<(XrcQp, State), Error> {
-        let mut engine = self.hold_working()?;
+        let mut engine = self.lock_unfailed()?;
         let (resources, token) = (&mut engine.resources, owner.token);
         let xrcd = resources.xrc.id_of(domain).ok_or(NOT_AN_XRCD)?;
-        resources.domains.get(domain)?.users.count(true);
+        resources.pds.get(domain)?.users.count(true);
         resources.xrc.handles.insert(token, Handle { qp, owner, domain, open: false, lost: false });
         let report = self.call_for_report(engine, qp, Call::Open(token, xrcd));
-        let mut engine = self.hold()?;
+        let mut engine = self.lock()?;
         let resources = &mut engine.resources;
         let handle = resources.xrc.handles.get_mut(&token).filter(|it| !it.lost);
         if let (Ok(report), Some(handle)) = (&report, handle) {
@@ -222,24 +228,24 @@ impl Device {
             return Ok((XrcQp { number: qp, token }, report.state));
         }
         resources.xrc.handles.remove(&token);
-        resources.domains.get(domain)?.users.count(false);
+        resources.pds.get(domain)?.users.count(false);
         // An owner that was merely stopped will yet count the handle. No call has the number 0.
         resources.xrc.send(
             Slot::of(qp),
             &Message::Call { number: 0, qp, call: Call::Close(token) },
             &[],
         );
-        resources.troubled = true;
+        resources.has_deferred_work = true;
         report.and(Err(NO_SUCH_QP))
     }
 
     /// Gives a handle up. The QP is destroyed with its last, in whichever process that is.
     pub fn close_xrc_qp(&self, XrcQp { number, token }: XrcQp) -> Result<(), Error> {
-        let mut engine = self.enter(Verb::DestroyQp)?;
+        let mut engine = self.enter_verb(Verb::DestroyQp)?;
         let resources = &mut engine.resources;
         let handle = resources.xrc.handles.remove(&token).ok_or(NO_SUCH_QP)?;
-        handle.owner.withdraw(&resources.sessions);
-        resources.domains.get(handle.domain)?.users.count(false);
+        handle.owner.withdraw(&resources.contexts);
+        resources.pds.get(handle.domain)?.users.count(false);
         if !handle.lost {
             // An owner that does not answer now acts on it later, or has ended.
             let _ = self.call_owner(engine, number, Call::Close(token));
@@ -259,7 +265,7 @@ impl Device {
 
     /// [`query_qp`](Self::query_qp), through a handle.
     pub fn query_xrc_qp(&self, qp: XrcQp) -> Result<QpReport, Error> {
-        let engine = self.enter(Verb::QueryQp)?;
+        let engine = self.enter_verb(Verb::QueryQp)?;
         if engine.resources.xrc.handles.get(&qp.token).ok_or(NO_SUCH_QP)?.lost {
             return Ok(QpReport {
                 state: State::Error,

@@ -19,22 +19,22 @@ use outbox::Outbox;
 /// As many full packets as one batch holds.
 const FRAME: u32 = 15 * 4096;
 /// More in flight than this only falls out of the cache.
-const WIDEST_WINDOW: usize = 1 << 20;
+const MAX_WINDOW: usize = 1 << 20;
 const PASS_BATCHES: usize = 32;
 /// A socket is read in every pass for this many after it was last used, and then only now and then.
-const WARMTH: u32 = 1 << 16;
-const COLD_PERIOD: u32 = 64;
+const ACTIVE_POLLS: u32 = 1 << 16;
+const IDLE_POLL_PERIOD: u32 = 64;
 /// Asking an empty socket slows a sender that is filling it. So in the middle of a long message it
 /// is left alone for this many passes, a fraction of the time that a batch takes.
-const REST: u32 = 128;
+const POLLS_SKIPPED: u32 = 128;
 
 /// Port 4791 on one of our addresses, or on a group's.
 struct Listener {
     socket: Arc<Private>,
     address: SocketAddr,
-    warmth: u32,
+    active_polls: u32,
     /// Passes for which it is left alone.
-    rest: u32,
+    skip_polls: u32,
 }
 
 pub(crate) struct Udp {
@@ -64,8 +64,8 @@ impl Udp {
         let listeners = addresses.iter().zip(sockets).map(|(address, socket)| Listener {
             socket: Arc::new(socket.into()),
             address: udp::endpoint(address.ip, UDP_PORT, address.interface),
-            warmth: 0,
-            rest: 0,
+            active_polls: 0,
+            skip_polls: 0,
         });
         Ok(Self {
             addresses: addresses.to_vec(),
@@ -74,7 +74,7 @@ impl Udp {
             outbox: Outbox::new(addresses, counters.clone())?,
             inbox: Inbox::default(),
             counters,
-            window: (buffer * 2 / 5).min(WIDEST_WINDOW) as u32,
+            window: (buffer * 2 / 5).min(MAX_WINDOW) as u32,
             senders: 0,
             passes: 0,
         })
@@ -92,14 +92,14 @@ impl Udp {
 
     /// Whether a socket is read in every pass.
     #[inline(always)]
-    pub fn is_warm(&self) -> bool {
-        self.listeners.iter().any(|listener| listener.warmth > 0)
+    pub fn is_active(&self) -> bool {
+        self.listeners.iter().any(|listener| listener.active_polls > 0)
     }
 
     /// Makes the next pass read one of the [`sockets`](Self::sockets).
     pub fn on_readable(&mut self, position: usize) {
         if let Some(listener) = self.listeners.get_mut(position) {
-            (listener.warmth, listener.rest) = (WARMTH, 0);
+            (listener.active_polls, listener.skip_polls) = (ACTIVE_POLLS, 0);
         }
     }
 
@@ -114,8 +114,8 @@ impl Udp {
         self.listeners.push(Listener {
             socket: Arc::new(socket.into()),
             address,
-            warmth: 0,
-            rest: 0,
+            active_polls: 0,
+            skip_polls: 0,
         });
         Ok(())
     }
@@ -139,18 +139,18 @@ impl Udp {
             self.counters.dropped(Discard::Undeliverable);
             return Ok(());
         };
-        listener.warmth = WARMTH;
+        listener.active_polls = ACTIVE_POLLS;
         self.outbox.add(source, frame, fill)
     }
 
     /// Gives the packet that has just been added a wrong CRC.
-    pub fn spoil_last(&mut self) {
-        self.outbox.spoil_last();
+    pub fn corrupt_last(&mut self) {
+        self.outbox.corrupt_last();
     }
 
     /// Sends the batch that is being built.
     #[inline(always)]
-    pub fn flush(&mut self) {
+    pub fn send_batch(&mut self) {
         self.outbox.flush();
     }
 
@@ -164,23 +164,26 @@ impl Udp {
         self.passes = self.passes.wrapping_add(1);
         let mut any = false;
         for listener in &mut self.listeners {
-            if listener.warmth == 0 && !thorough && !self.passes.is_multiple_of(COLD_PERIOD) {
+            if listener.active_polls == 0
+                && !thorough
+                && !self.passes.is_multiple_of(IDLE_POLL_PERIOD)
+            {
                 continue;
             }
-            if listener.rest > 0 && !thorough {
-                listener.rest -= 1;
+            if listener.skip_polls > 0 && !thorough {
+                listener.skip_polls -= 1;
                 continue;
             }
-            let was_idle = listener.warmth < WARMTH;
-            listener.warmth = listener.warmth.saturating_sub(1);
+            let was_idle = listener.active_polls < ACTIVE_POLLS;
+            listener.active_polls = listener.active_polls.saturating_sub(1);
             let (mut packets, mut bytes, mut unfinished) = (0, 0, false);
             for _ in 0..PASS_BATCHES {
                 let Some(batch) = self.inbox.receive(listener.socket.as_fd()) else {
-                    listener.rest =
-                        if unfinished && bytes >= u64::from(FRAME / 2) { REST } else { 0 };
+                    listener.skip_polls =
+                        if unfinished && bytes >= u64::from(FRAME / 2) { POLLS_SKIPPED } else { 0 };
                     break;
                 };
-                (any, listener.warmth) = (true, WARMTH);
+                (any, listener.active_polls) = (true, ACTIVE_POLLS);
                 let flow = Flow { source: batch.source, dest: listener.address };
                 let mut grh = Grh {
                     lid: None,

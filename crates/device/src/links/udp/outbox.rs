@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 /// How long a batch waits for room in the socket, before it is lost like any packet.
-const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const SEND_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// A receiving kernel steers a coalesced flow by its first packet, and the rest must then be passed
 /// on. So processes at the far end are sent to from different ports, of which each address has this many.
@@ -131,18 +131,18 @@ impl Outbox {
         Ok(())
     }
 
-    pub fn spoil_last(&mut self) {
+    pub fn corrupt_last(&mut self) {
         anyverbs_wire::spoil(&mut self.buffer[..self.batch.as_ref().map_or(0, |it| it.length)]);
     }
 
     #[inline(always)]
     pub fn flush(&mut self) {
         if self.batch.is_some() {
-            self.send_batch();
+            self.send_runs();
         }
     }
 
-    fn send_batch(&mut self) {
+    fn send_runs(&mut self) {
         let Some(mut batch) = self.batch.take() else { return };
         let (mut done, mut offset, mut patient, mut split) = (0, 0, true, false);
         while let Some(&first) = self.runs.get(done) {
@@ -156,7 +156,7 @@ impl Outbox {
                 Err(error) => match Errno::from_io_error(&error) {
                     Some(Errno::AGAIN) if patient => {
                         let mut room = [PollFd::new(sender, PollFlags::OUT)];
-                        let _ = rustix::event::poll(&mut room, Some(&PATIENCE));
+                        let _ = rustix::event::poll(&mut room, Some(&SEND_TIMEOUT));
                         patient = false;
                         0
                     }

@@ -1,16 +1,16 @@
 //! The congestion window, for links that drop what they cannot hold.
 
 /// Loss never shrinks the window below this many packets, so that a later packet can reveal a gap.
-const FLOOR: u32 = 4;
+const MIN_PACKETS: u32 = 4;
 /// Above any link's own window.
-const CEILING: u32 = 1 << 16;
+const MAX_PACKETS: u32 = 1 << 16;
 /// Packets gained for each window that gets through.
 const GAIN: u32 = 2;
 
-/// How many packets may be in flight. It opens fully at first: the link's own window is small
+/// How many packets may be in flight. The window starts fully open: the link's own window is small
 /// enough for an idle receiver.
 #[derive(Debug)]
-pub(crate) struct Window {
+pub(crate) struct CongestionWindow {
     size: u32,
     /// Below this the window doubles with each round trip.
     threshold: u32,
@@ -19,13 +19,18 @@ pub(crate) struct Window {
     before: (u32, u32),
 }
 
-impl Default for Window {
+impl Default for CongestionWindow {
     fn default() -> Self {
-        Self { size: CEILING, threshold: CEILING, credit: 0, before: (CEILING, CEILING) }
+        Self {
+            size: MAX_PACKETS,
+            threshold: MAX_PACKETS,
+            credit: 0,
+            before: (MAX_PACKETS, MAX_PACKETS),
+        }
     }
 }
 
-impl Window {
+impl CongestionWindow {
     #[inline]
     pub fn size(&self) -> u32 {
         self.size
@@ -35,7 +40,7 @@ impl Window {
     pub fn on_progress(&mut self, packets: u32) {
         if self.size < self.threshold {
             self.size = (self.size + packets).min(self.threshold);
-        } else if self.size < CEILING {
+        } else if self.size < MAX_PACKETS {
             self.credit += packets * GAIN;
             let gained = self.credit / self.size;
             self.credit %= self.size;
@@ -45,12 +50,13 @@ impl Window {
 
     pub fn on_loss(&mut self, in_flight: u32) {
         // A flight that the program left short says nothing about what the path can hold.
-        let tried = if self.size >= CEILING { in_flight.max(16 * FLOOR) } else { self.size };
-        self.threshold = (tried * 2 / 3).max(FLOOR);
+        let tried =
+            if self.size >= MAX_PACKETS { in_flight.max(16 * MIN_PACKETS) } else { self.size };
+        self.threshold = (tried * 2 / 3).max(MIN_PACKETS);
         self.size = self.threshold;
     }
 
-    /// Silence may be a slow peer rather than loss, so one packet asks how far it has come.
+    /// A timeout may mean a slow peer rather than loss, so only one packet is resent, as a probe.
     pub fn on_timeout(&mut self, in_flight: u32) {
         if self.size > 1 {
             self.before = (self.size, self.threshold);
@@ -72,21 +78,21 @@ mod tests {
     #[test]
     fn a_loss_takes_a_third_and_each_window_that_gets_through_gains_two_packets() {
         for (in_flight, left) in [(300, 200), (1, 42)] {
-            let mut window = Window::default();
-            window.on_progress(CEILING);
-            assert_eq!(window.size(), CEILING);
+            let mut window = CongestionWindow::default();
+            window.on_progress(MAX_PACKETS);
+            assert_eq!(window.size(), MAX_PACKETS);
             window.on_loss(in_flight);
             assert_eq!(window.size(), left);
             (0..left + 1).for_each(|_| window.on_progress(1));
             assert_eq!(window.size(), left + 2);
             (0..20).for_each(|_| window.on_loss(in_flight));
-            assert_eq!(window.size(), FLOOR);
+            assert_eq!(window.size(), MIN_PACKETS);
         }
     }
 
     #[test]
     fn timeouts_leave_one_packet_which_doubles_up_to_two_thirds_of_what_was() {
-        let mut window = Window::default();
+        let mut window = CongestionWindow::default();
         window.on_loss(90);
         (0..3).for_each(|_| window.on_timeout(60));
         let sizes = [(); 7].map(|()| {

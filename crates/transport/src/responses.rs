@@ -1,4 +1,4 @@
-//! What the responder owes the peer, in PSN order: responses, and then one ACK or NAK.
+//! What the responder has yet to send, in PSN order: READ and atomic responses, then one ACK or NAK.
 
 use std::collections::VecDeque;
 
@@ -8,8 +8,8 @@ use crate::{Blocked, Failure, Frame, Host, Kind, Link, Place, Qp, Unsent};
 
 /// The content of a response.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Reply {
-    /// The bytes of a place, read as they are sent.
+pub(crate) enum Response {
+    /// The bytes of a memory range, read as they are sent.
     Read(Place),
     /// The value that an atomic found.
     Atomic(u64),
@@ -20,18 +20,18 @@ pub(crate) enum Reply {
 #[derive(Clone, Copy, Debug)]
 struct Pending {
     psn: Psn,
-    reply: Reply,
+    response: Response,
     msn: u32,
     begun: bool,
-    /// It answers a duplicate, so the requester may have stopped waiting for it.
-    repeated: bool,
+    /// The request was a duplicate, so the requester may have stopped waiting for this response.
+    for_duplicate: bool,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Replies {
+pub(crate) struct ResponseQueue {
     pending: VecDeque<Pending>,
-    /// Later verdicts replace earlier ones, which is what coalesces ACKs.
-    verdict: Option<(Psn, Syndrome)>,
+    /// The pending ACK or NAK. A later one replaces it, which is what coalesces ACKs.
+    ack: Option<(Psn, Syndrome)>,
     /// The results of the latest atomics, for their duplicates.
     atomics: VecDeque<(Psn, u64)>,
     resources: usize,
@@ -39,9 +39,9 @@ pub(crate) struct Replies {
     pub msn: u32,
 }
 
-impl Replies {
-    /// Sets how many responses may be owed at once. Adapters take none to mean one.
-    pub fn allow(&mut self, resources: u8) {
+impl ResponseQueue {
+    /// Sets how many responses may be pending at once. Adapters take 0 to mean 1.
+    pub fn set_resources(&mut self, resources: u8) {
         self.resources = resources.max(1).into();
         self.pending.reserve(self.resources);
         self.atomics.reserve(self.resources);
@@ -49,42 +49,42 @@ impl Replies {
 
     /// Notes that a SEND or WRITE has been executed up to `psn`.
     #[inline(always)]
-    pub fn executed(&mut self, psn: Psn, ends_message: bool, asked: bool) {
+    pub fn on_executed(&mut self, psn: Psn, ends_message: bool, asked: bool) {
         self.msn = self.msn.wrapping_add(ends_message.into());
-        if asked || self.verdict.is_some() {
-            self.verdict = Some((psn, Syndrome::ACK));
+        if asked || self.ack.is_some() {
+            self.ack = Some((psn, Syndrome::ACK));
         }
     }
 
-    pub fn judge(&mut self, psn: Psn, syndrome: Syndrome) {
-        self.verdict = Some((psn, syndrome));
+    pub fn queue_nak(&mut self, psn: Psn, syndrome: Syndrome) {
+        self.ack = Some((psn, syndrome));
     }
 
-    /// Acknowledges a duplicate, unless a verdict that says more is waiting.
-    pub fn confirm(&mut self, psn: Psn) {
-        self.verdict.get_or_insert((psn, Syndrome::ACK));
+    /// Acknowledges a duplicate, unless an ACK or NAK that says more is pending.
+    pub fn ack_duplicate(&mut self, psn: Psn) {
+        self.ack.get_or_insert((psn, Syndrome::ACK));
     }
 
-    /// Whether another response fits, if need be in the place of a repeated one.
+    /// Whether another response fits, if need be in place of one for a duplicate.
     pub fn make_room(&mut self) -> bool {
-        if self.pending.len() >= self.resources && self.pending[0].repeated {
+        if self.pending.len() >= self.resources && self.pending[0].for_duplicate {
             self.pending.pop_front();
         }
         self.pending.len() < self.resources
     }
 
-    /// Queues the response to a new request. It acknowledges all before it.
-    pub fn answer(&mut self, psn: Psn, reply: Reply) {
+    /// Queues the response to a new request. That acknowledges all earlier PSNs too.
+    pub fn queue_response(&mut self, psn: Psn, reply: Response) {
         self.msn = self.msn.wrapping_add(1);
-        self.verdict = None;
+        self.ack = None;
         self.pending.push_back(Pending {
             psn,
-            reply,
+            response: reply,
             msn: self.msn,
             begun: false,
-            repeated: false,
+            for_duplicate: false,
         });
-        if let Reply::Atomic(original) = reply {
+        if let Response::Atomic(original) = reply {
             if self.atomics.len() >= self.resources {
                 self.atomics.pop_front();
             }
@@ -94,60 +94,61 @@ impl Replies {
 
     /// Queues the response to a duplicate. The requester has gone back to `psn`, and will ask
     /// again for all that follows it.
-    pub fn repeat(&mut self, psn: Psn, reply: Reply) {
+    pub fn queue_duplicate_response(&mut self, psn: Psn, reply: Response) {
         self.pending.retain(|pending| pending.psn.precedes(psn));
         if self.make_room() {
             self.pending.push_back(Pending {
                 psn,
-                reply,
+                response: reply,
                 msn: self.msn,
                 begun: false,
-                repeated: true,
+                for_duplicate: true,
             });
         }
     }
 
-    pub fn repeat_atomic(&mut self, psn: Psn) {
+    pub fn replay_atomic(&mut self, psn: Psn) {
         if let Some(&(_, original)) = self.atomics.iter().rfind(|(saved, _)| *saved == psn) {
-            self.repeat(psn, Reply::Atomic(original));
+            self.queue_duplicate_response(psn, Response::Atomic(original));
         }
     }
 
-    /// Drops the responses. An ACK that is owed still goes out: the peer may be correct and
+    /// Drops the responses. A pending ACK still goes out, since a correct peer may be
     /// waiting for it.
-    pub fn abandon_data(&mut self) {
+    pub fn drop_responses(&mut self) {
         self.pending.clear();
     }
 
-    pub fn abandon(&mut self) {
+    pub fn clear(&mut self) {
         self.pending.clear();
-        self.verdict = None;
+        self.ack = None;
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.pending.is_empty() && self.verdict.is_none()
+        self.pending.is_empty() && self.ack.is_none()
     }
 
     #[inline]
     pub fn is_plain_ack(&self) -> bool {
-        self.pending.is_empty() && matches!(self.verdict, Some((_, Syndrome::Ack(_))))
+        self.pending.is_empty() && matches!(self.ack, Some((_, Syndrome::Ack(_))))
     }
 }
 
 impl Qp {
-    /// The PSN and body of the answer that says the most about what has been executed, of those that
+    /// The PSN and body of the response that says the most about what has been executed, of those that
     /// need no memory and would be in order as the next packet.
     #[inline(always)]
     pub fn next_acknowledgement(&self) -> (Psn, Body) {
         let aeth = |msn| Aeth { syndrome: Syndrome::ACK, msn };
-        let Some(&Pending { psn, reply, msn, .. }) = self.replies.pending.front() else {
-            return (self.responder.expected.previous(), Body::Ack(aeth(self.replies.msn)));
+        let Some(&Pending { psn, response: reply, msn, .. }) = self.responses.pending.front()
+        else {
+            return (self.responder.expected.previous(), Body::Ack(aeth(self.responses.msn)));
         };
         match reply {
-            Reply::Read(_) => (psn.previous(), Body::Ack(aeth(msn.wrapping_sub(1)))),
-            Reply::Atomic(original) => (psn, Body::AtomicAck(aeth(msn), original)),
-            Reply::Done => (psn, Body::ReadResponse(Position::ONLY, aeth(msn))),
+            Response::Read(_) => (psn.previous(), Body::Ack(aeth(msn.wrapping_sub(1)))),
+            Response::Atomic(original) => (psn, Body::AtomicAck(aeth(msn), original)),
+            Response::Done => (psn, Body::ReadResponse(Position::ONLY, aeth(msn))),
         }
     }
 
@@ -169,7 +170,7 @@ impl Qp {
         host: &mut impl Host,
         link: &mut impl Link,
     ) -> Result<(), Blocked> {
-        while let Some(&pending) = self.replies.pending.front() {
+        while let Some(&pending) = self.responses.pending.front() {
             self.send_response(pending, host, link)?;
         }
         Ok(())
@@ -185,15 +186,15 @@ impl Qp {
         let (mtu, aeth) = (self.attributes.mtu, Aeth { syndrome: Syndrome::ACK, msn: pending.msn });
         let nothing = |_, _: &mut [u8]| Ok(());
         let mut rest = None;
-        let sent = match pending.reply {
-            Reply::Atomic(original) => {
+        let sent = match pending.response {
+            Response::Atomic(original) => {
                 link.send(self.response(Body::AtomicAck(aeth, original), pending.psn, 0), nothing)
             }
-            Reply::Done => link.send(
+            Response::Done => link.send(
                 self.response(Body::ReadResponse(Position::ONLY, aeth), pending.psn, 0),
                 nothing,
             ),
-            Reply::Read(place) => {
+            Response::Read(place) => {
                 let packets = mtu.packets(link.carriage(&self.attributes.route).frame);
                 let length = place.length.min(packets * mtu.bytes());
                 let position = Position { first: !pending.begun, last: length == place.length };
@@ -203,9 +204,13 @@ impl Qp {
                     ..place
                 };
                 if !position.last {
-                    let reply = Reply::Read(part(length as usize, place.length - length));
-                    rest =
-                        Some(Pending { psn: pending.psn + packets, reply, begun: true, ..pending });
+                    let reply = Response::Read(part(length as usize, place.length - length));
+                    rest = Some(Pending {
+                        psn: pending.psn + packets,
+                        response: reply,
+                        begun: true,
+                        ..pending
+                    });
                 }
                 let frame = self.response(Body::ReadResponse(position, aeth), pending.psn, length);
                 link.send(frame, |offset, into: &mut [u8]| match into.len() {
@@ -217,22 +222,22 @@ impl Qp {
         match (sent, rest) {
             (Err(Unsent::Blocked), _) => return Err(Blocked),
             (Err(Unsent::Denied(denial, sent)), _) => {
-                self.replies.abandon();
+                self.responses.clear();
                 self.refuse(pending.psn + sent, Failure::RequestAccess(denial), host);
             }
-            (Ok(()), Some(rest)) => self.replies.pending[0] = rest,
-            (Ok(()), None) => drop(self.replies.pending.pop_front()),
+            (Ok(()), Some(rest)) => self.responses.pending[0] = rest,
+            (Ok(()), None) => drop(self.responses.pending.pop_front()),
         }
         Ok(())
     }
 
-    /// Sends the ACK or NAK that is owed. No response may be waiting before it.
+    /// Sends the ACK or NAK that is pending. All responses must have been sent.
     #[inline(always)]
-    pub(crate) fn send_verdict(&mut self, link: &mut impl Link) -> Result<(), Blocked> {
-        let Some((psn, syndrome)) = self.replies.verdict else { return Ok(()) };
-        let body = Body::Ack(Aeth { syndrome, msn: self.replies.msn });
+    pub(crate) fn send_ack(&mut self, link: &mut impl Link) -> Result<(), Blocked> {
+        let Some((psn, syndrome)) = self.responses.ack else { return Ok(()) };
+        let body = Body::Ack(Aeth { syndrome, msn: self.responses.msn });
         link.send(self.response(body, psn, 0), |_, _: &mut [u8]| Ok(())).map_err(|_| Blocked)?;
-        self.replies.verdict = None;
+        self.responses.ack = None;
         Ok(())
     }
 }
