@@ -1,4 +1,4 @@
-//! What the connection manager tells programs.
+//! The events that the connection manager reports to programs.
 
 use anyverbs_wire::Qpn;
 
@@ -10,12 +10,12 @@ use crate::{Params, Path, RejectReason};
 )]
 pub struct Id(pub u32);
 
-/// Something that happened to an id.
+/// An event on an id.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
     /// The id. For a connect request it is the new one.
     pub id: Id,
-    /// Whose it is.
+    /// The id's owner.
     pub owner: u64,
     /// What happened.
     pub kind: EventKind,
@@ -24,40 +24,40 @@ pub struct Event {
 /// What happened to an id.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum EventKind {
-    /// The id has both its addresses.
+    /// The id has a source and a destination address.
     AddressResolved,
     /// The id has a path, and may connect.
     RouteResolved,
     /// A peer asks to connect. The new id has no other event until it is accepted.
     ConnectRequest {
-        /// The id that it asked.
+        /// The listening id.
         listener: Id,
-        /// The peer's offer.
+        /// The peer's connection parameters.
         params: Params,
     },
     /// The peer accepted. Accepting in turn, with no parameters, establishes the connection.
     ConnectResponse(Params),
-    /// The connecting end has confirmed. Only the accepting end gets this.
+    /// The active side has confirmed. Only the passive side gets this event.
     Established,
-    /// A UD listener has named its QP. Programs know this as "established" too.
+    /// A SIDR_REP has named the listener's QP. Programs see `RDMA_CM_EVENT_ESTABLISHED`.
     DatagramResolved {
         /// The QP to send to.
         qpn: Qpn,
         /// Its Q_Key.
         qkey: u32,
-        /// The way there.
+        /// The path to that QP.
         path: Path,
         /// The whole field of 136 bytes.
         private_data: Vec<u8>,
     },
-    /// The peer, or its connection manager, said no.
+    /// The peer, or its connection manager, sent a REJ.
     Rejected {
-        /// Why.
+        /// The REJ's reason.
         reason: RejectReason,
         /// The whole field of 148 bytes.
         private_data: Vec<u8>,
     },
-    /// A UD lookup was turned down. Programs know this as "unreachable".
+    /// A SIDR_REQ was refused. Programs see `RDMA_CM_EVENT_UNREACHABLE`.
     DatagramRefused {
         /// 1 if nobody listens, 2 if the listener rejected.
         status: u8,
@@ -66,7 +66,7 @@ pub enum EventKind {
     },
     /// The peer did not answer.
     Unreachable(Failure),
-    /// The connection is over; with a failure if the peer never confirmed that.
+    /// The connection has ended; with a failure if no DREP came.
     Disconnected(Option<Failure>),
     /// The connection's packets have left the network, so its QP may be used again.
     TimeWaitExit,
@@ -75,16 +75,16 @@ pub enum EventKind {
 /// Why no answer came.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Failure {
-    /// The announced time has passed.
+    /// The announced timeout has expired.
     TimedOut,
     /// The message could not be sent.
     NoRoute,
-    /// The peer's host is there, and nothing on it has opened RoCE's UDP port.
+    /// The peer's host is reachable, but its RoCE UDP port is closed.
     PortClosed,
 }
 
 impl EventKind {
-    /// Its number in `enum rdma_cm_event_type`.
+    /// The event's value in `enum rdma_cm_event_type`.
     pub const fn code(&self) -> u32 {
         match self {
             Self::AddressResolved => 0,

@@ -10,8 +10,8 @@
 //! - [`MadLayer`] (`layer`) shares a port's QP0 and QP1 among agents, and resends for them.
 //! - [`Mad`] (`format`) is the bytes.
 //!
-//! Beside the connection manager stand a port's [`PerformanceAgent`], and [`subnet`]: a whole
-//! InfiniBand subnet, with a MAD layer and both management agents at each of its ports.
+//! The crate also has a port's [`PerformanceAgent`], and [`subnet`]: a whole InfiniBand subnet,
+//! with a MAD layer, a subnet management agent and a performance agent at each of its ports.
 
 #![forbid(unsafe_code)]
 

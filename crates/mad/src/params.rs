@@ -1,4 +1,4 @@
-//! What the two ends of a connection tell each other.
+//! The parameters that the two ends of a connection exchange.
 
 use anyverbs_wire::{Gid, Mtu, Qpn};
 
@@ -20,41 +20,41 @@ pub enum QpType {
 }
 
 impl QpType {
-    /// Whether it makes requests that are acknowledged.
+    /// Whether the QP sends requests that are acknowledged.
     pub(crate) fn is_requester(self) -> bool {
         matches!(self, Self::Rc | Self::XrcSend)
     }
 
-    /// Whether it acknowledges requests.
+    /// Whether the QP acknowledges requests.
     pub(crate) fn is_responder(self) -> bool {
         matches!(self, Self::Rc | Self::XrcReceive)
     }
 }
 
-/// One end's offer. UD uses only `qpn` and `private_data`.
+/// One end's connection parameters, like `rdma_conn_param`. UD uses only `qpn` and `private_data`.
 ///
-/// In an event it is the peer's offer, with the two READ limits swapped so that they say what
-/// this end should use.
+/// In an event these are the peer's parameters, with `responder_resources` and `initiator_depth`
+/// swapped so that they say what this end should use.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Params {
-    /// The QP of the end that makes the offer.
+    /// The QP of the end that sends the parameters.
     pub qpn: Qpn,
-    /// At most 56 bytes to connect and 196 to accept (UD: 180 and 136). No length travels, so an
-    /// event holds that many, padded with zeros.
+    /// At most 56 bytes to connect and 196 to accept (UD: 180 and 136). The length is not
+    /// transmitted, so an event holds that many, padded with zeros.
     pub private_data: Vec<u8>,
-    /// How many READs and atomics it serves at once.
+    /// How many READs and atomics the QP serves at once, as responder.
     pub responder_resources: u8,
-    /// How many READs and atomics it asks for at once.
+    /// How many READs and atomics the QP has outstanding at once, as requester.
     pub initiator_depth: u8,
-    /// Whether its acknowledgements carry credits.
+    /// Whether the QP's ACKs carry end-to-end credits.
     pub flow_control: bool,
-    /// How often both ends resend after a timeout, at most 7. The connecting end decides.
+    /// How often both ends retry after an ACK timeout, at most 7. The active side decides.
     pub retry_count: u8,
-    /// How often the other end resends to a receiver that is not ready; 7 is for ever.
+    /// How often the other end retries after an RNR NAK; 7 is for ever.
     pub rnr_retry_count: u8,
-    /// Whether the QP receives through a shared queue.
+    /// Whether the QP receives through an SRQ.
     pub srq: bool,
-    /// What its adapter offers beyond the specification.
+    /// The adapter's vendor options.
     pub ece: Ece,
 }
 
@@ -67,14 +67,14 @@ pub struct Ece {
     pub options: u32,
 }
 
-/// The way to a peer, on port 1 with the default partition key and service level 0.
+/// The path to a peer, on port 1 with the default P_Key and service level 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Path {
     /// This end.
     pub source: Gid,
     /// The peer.
     pub dest: Gid,
-    /// The most payload in one packet.
+    /// The path MTU.
     pub mtu: Mtu,
     /// The IP type of service.
     pub traffic_class: u8,
@@ -82,7 +82,7 @@ pub struct Path {
     pub flow_label: u32,
     /// The IP time to live.
     pub hop_limit: u8,
-    /// How long a packet may be under way.
+    /// How long a packet may be in flight.
     pub packet_lifetime: Timeout,
 }
 

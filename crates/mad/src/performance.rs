@@ -3,17 +3,17 @@
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
-use crate::format::{Place, Status, bits, bytes};
+use crate::format::{BitRange, Status, bits, bytes};
 use crate::{AgentEvent, AgentId, Class, Mad, MadLayer, Method, Refused};
 
 const CLASS_PORT_INFO: u16 = 0x01;
 const PORT_COUNTERS: u16 = 0x12;
 const PORT_COUNTERS_EXTENDED: u16 = 0x1D;
-/// Where the attribute lies in a MAD.
-const DATA: usize = 64;
+/// The offset of the attribute in a MAD.
+const DATA_OFFSET: usize = 64;
 
-/// The local routing header, the base transport header and the invariant CRC of each packet.
-const HEADERS: u64 = 8 + 12 + 4;
+/// The bytes of each packet's local routing header, base transport header and invariant CRC.
+const PACKET_OVERHEAD: u64 = 8 + 12 + 4;
 
 /// One counter of a port. Its name is that of its file in sysfs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, VariantArray)]
@@ -45,7 +45,7 @@ pub enum PortCounter {
 }
 
 /// The counters of PortCounters, in the order of their select bits.
-const BASIC: &[(PortCounter, Place)] = {
+const BASIC: &[(PortCounter, BitRange)] = {
     use PortCounter::*;
     &[
         (SymbolError, bytes(4, 2)),
@@ -68,8 +68,8 @@ const BASIC: &[(PortCounter, Place)] = {
     ]
 };
 
-/// Those of PortCountersExtended.
-const EXTENDED: &[(PortCounter, Place)] = {
+/// The counters of PortCountersExtended, in the order of their select bits.
+const EXTENDED: &[(PortCounter, BitRange)] = {
     use PortCounter::*;
     &[
         (PortXmitData, bytes(8, 8)),
@@ -83,14 +83,14 @@ const EXTENDED: &[(PortCounter, Place)] = {
     ]
 };
 
-/// Some packets, and the bytes of their payloads.
+/// A number of packets, and the bytes of their payloads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Volume {
     /// How many packets.
     pub packets: u64,
     /// How many bytes.
     pub bytes: u64,
-    /// Whether they are for a group.
+    /// Whether the packets are multicast.
     pub multicast: bool,
 }
 
@@ -105,59 +105,62 @@ impl PortCounters {
         self.0[counter as usize] / if data { 4 } else { 1 }
     }
 
-    /// The name and value of each.
+    /// The name and value of each counter.
     pub fn all(&self) -> impl Iterator<Item = (&'static str, u64)> {
         PortCounter::VARIANTS.iter().map(|&counter| (counter.into(), self.get(counter)))
     }
 
-    /// Adds to a counter, which stops at its maximum.
+    /// Adds to a counter, which saturates.
     pub fn add(&mut self, counter: PortCounter, amount: u64) {
         let value = &mut self.0[counter as usize];
         *value = value.saturating_add(amount);
     }
 
-    /// Counts what has left.
-    pub fn sent(&mut self, volume: Volume) {
+    /// Counts transmitted packets.
+    pub fn sent(&mut self, traffic: Volume) {
         use PortCounter::*;
-        let kind = if volume.multicast { MulticastXmitPackets } else { UnicastXmitPackets };
-        self.moved([PortXmitData, PortXmitPackets, kind], volume);
+        let kind = if traffic.multicast { MulticastXmitPackets } else { UnicastXmitPackets };
+        self.add_traffic([PortXmitData, PortXmitPackets, kind], traffic);
     }
 
-    /// Counts what has come.
-    pub fn received(&mut self, volume: Volume) {
+    /// Counts received packets.
+    pub fn received(&mut self, traffic: Volume) {
         use PortCounter::*;
-        let kind = if volume.multicast { MulticastRcvPackets } else { UnicastRcvPackets };
-        self.moved([PortRcvData, PortRcvPackets, kind], volume);
+        let kind = if traffic.multicast { MulticastRcvPackets } else { UnicastRcvPackets };
+        self.add_traffic([PortRcvData, PortRcvPackets, kind], traffic);
     }
 
-    fn moved(&mut self, [data, packets, kind]: [PortCounter; 3], volume: Volume) {
-        self.add(data, volume.bytes.saturating_add(volume.packets.saturating_mul(HEADERS)));
-        self.add(packets, volume.packets);
-        self.add(kind, volume.packets);
+    fn add_traffic(&mut self, [data, packets, kind]: [PortCounter; 3], traffic: Volume) {
+        self.add(
+            data,
+            traffic.bytes.saturating_add(traffic.packets.saturating_mul(PACKET_OVERHEAD)),
+        );
+        self.add(packets, traffic.packets);
+        self.add(kind, traffic.packets);
     }
 }
 
-/// Answers a request, for a node whose ports are numbered from `first` on. `arrival` is the port
+/// Answers a request, for a node whose ports are numbered from `first` on. `in_port` is the port
 /// that the request came through. Returns `None` for a MAD that has no response.
 pub(crate) fn answer(
     mut mad: Mad,
     ports: &mut [PortCounters],
     first: u8,
-    arrival: u8,
+    in_port: u8,
 ) -> Option<Mad> {
     let outcome = match mad.header.method {
         Method::SEND | Method::TRAP => return None,
         _ if mad.header.class_version != 1 => Err(Status::Version),
-        Method::GET | Method::SET => serve(&mut mad, ports, first, arrival),
+        Method::GET | Method::SET => serve(&mut mad, ports, first, in_port),
         _ => Err(Status::Method),
     };
     Some(mad.into_response(outcome.err()))
 }
 
-fn serve(mad: &mut Mad, ports: &mut [PortCounters], first: u8, arrival: u8) -> Result<(), Status> {
+fn serve(mad: &mut Mad, ports: &mut [PortCounters], first: u8, in_port: u8) -> Result<(), Status> {
     const ALL_PORTS: u8 = 0xFF;
     let (attribute, resets) = (mad.header.attribute, mad.header.method == Method::SET);
-    let data = mad.at_mut(DATA);
+    let data = mad.at_mut(DATA_OFFSET);
     let table = match attribute {
         CLASS_PORT_INFO if !resets => {
             let (all_ports, extended, wait, response_time) = (0x100, 0x200, 0x1000, 18);
@@ -173,21 +176,21 @@ fn serve(mad: &mut Mad, ports: &mut [PortCounters], first: u8, arrival: u8) -> R
     };
     let chosen = match data[1] {
         ALL_PORTS => ports,
-        // An adapter has no port 0, and programs mean by it whichever they have reached.
+        // An adapter has no port 0. Programs use 0 for the port that the request came through.
         number => {
-            let number = if number < first { arrival } else { number };
+            let number = if number < first { in_port } else { number };
             let position = usize::from(number.wrapping_sub(first));
             ports.get_mut(position..=position).ok_or(Status::Value)?
         }
     };
     let selected = bytes(2, 2).get(data) | bytes(18, 1).get(data) << 16;
     data[4..].fill(0);
-    for (bit, &(counter, place)) in table.iter().enumerate() {
+    for (bit, &(counter, range)) in table.iter().enumerate() {
         if resets && selected >> bit & 1 != 0 {
             chosen.iter_mut().for_each(|port| port.0[counter as usize] = 0);
         }
         let sum = chosen.iter().fold(0, |sum: u64, port| sum.saturating_add(port.get(counter)));
-        place.put(data, sum.min(place.mask()));
+        range.put(data, sum.min(range.mask()));
     }
     Ok(())
 }
@@ -199,7 +202,7 @@ pub struct PerformanceAgent(AgentId);
 impl PerformanceAgent {
     /// Takes all performance requests that reach `layer`.
     pub fn new(layer: &mut MadLayer) -> Result<Self, Refused> {
-        layer.register_own(Class::PERFORMANCE).map(Self)
+        layer.register_port_agent(Class::PERFORMANCE).map(Self)
     }
 
     /// Answers the requests that have come. `update` first brings `counters` up to date.
@@ -212,7 +215,7 @@ impl PerformanceAgent {
         while let Some(AgentEvent::Received(request)) = layer.poll_event_of(self.0) {
             update(counters);
             if let Some(response) = answer(request.mad, std::slice::from_mut(counters), 1, 1) {
-                // With no room for the answer, the peer's resend may find some.
+                // If the response cannot be queued, the peer retries.
                 let _ = layer.respond(request.address, response);
             }
         }

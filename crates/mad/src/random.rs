@@ -2,8 +2,8 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-/// SipHash of a secret and a counter. A small generator would give its state away in its output,
-/// and whoever guesses a communication ID can end that connection.
+/// SipHash of a secret and a counter. A small generator's output would reveal its state, and
+/// whoever guesses a communication ID can end that connection.
 pub(crate) struct Random {
     secret: u128,
     drawn: u64,

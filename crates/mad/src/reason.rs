@@ -2,13 +2,13 @@
 
 use crate::{Class, Malformed, RejectReason};
 
-/// Why a call was refused. It has then changed nothing.
+/// Why a call was refused. A refused call changes nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refused {
     /// The id never existed, or was destroyed.
     #[error("there is no such id")]
     UnknownId,
-    /// The call does not fit what has happened to the id so far.
+    /// The call is not valid in the id's state.
     #[error("the id is in the wrong state")]
     WrongState,
     /// The connection is established already.
@@ -49,7 +49,7 @@ pub enum Refused {
     /// The limit on ids, agents or unfinished sends is reached.
     #[error("too many {0}")]
     TooMany(&'static str),
-    /// The agent was never registered, or is no more.
+    /// The agent was never registered, or has been unregistered.
     #[error("there is no such agent")]
     UnknownAgent,
     /// The class is unassigned, or belongs on the other QP.
@@ -58,7 +58,7 @@ pub enum Refused {
     /// Only an InfiniBand port has QP0.
     #[error("a RoCE port has no subnet management")]
     NoQp0,
-    /// The class has no messages of many segments, or the agent did not register for them.
+    /// The class does not use RMPP, or the agent did not register for it.
     #[error("RMPP is not for this class or agent")]
     Rmpp,
     /// The message is too short for its headers, or too long.
@@ -73,7 +73,7 @@ pub enum Refused {
     /// Another agent serves one of the methods.
     #[error("another agent serves one of these methods")]
     MethodsTaken,
-    /// A response could not be told from that to an earlier request.
+    /// An outstanding request has the same transaction ID and class, so the responses would be ambiguous.
     #[error("a request with this transaction ID and class is still waiting")]
     TransactionInUse,
     /// No send with that `wr_id` awaits a completion.
@@ -113,46 +113,46 @@ impl Refused {
 /// Why an incoming MAD reached no agent or program. Its sender may still have been answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Dropped {
-    /// It does not parse.
+    /// The MAD does not parse.
     #[error(transparent)]
     Malformed(#[from] Malformed),
     /// Subnet management has QP0, and all other classes have QP1.
     #[error("the class does not travel on that QP")]
     WrongQp,
-    /// A port on its way is down or not active, or a forwarding table has no entry for it.
+    /// A port on the route is down or not active, or a forwarding table has no entry for the LID.
     #[error("there is no way to the destination")]
     NoRoute,
-    /// It lacks the M_Key that protects the port.
+    /// The SMP lacks the M_Key that protects the port.
     #[error("the M_Key is wrong")]
     WrongMkey,
-    /// It is a segment or acknowledgement that fits no transfer.
+    /// The RMPP segment or ACK fits no transfer.
     #[error("the segment fits no transfer")]
     Segment,
-    /// No agent serves its class, version and method.
+    /// No agent serves the MAD's class, version and method.
     #[error("no agent serves the request")]
     Unclaimed,
-    /// It is a response that no request waits for.
+    /// No request waits for this response.
     #[error("no request waits for the response")]
     Unmatched,
-    /// Its agent has too many MADs unread.
+    /// The agent has too many MADs unread.
     #[error("the agent has too many MADs unread")]
     InboxFull,
-    /// Its communication IDs name no connection with its sender.
+    /// The communication IDs match no connection with the sender.
     #[error("there is no such connection")]
     UnknownConnection,
-    /// It repeats a message that has had its effect.
+    /// The message is a duplicate of one that has been processed.
     #[error("the message is a duplicate")]
     Duplicate,
-    /// It means nothing in the connection's state.
+    /// The message is not valid in the connection's state.
     #[error("the connection is in the wrong state")]
     WrongState,
-    /// It is a DREQ for another QP than the connection's.
+    /// The DREQ names another QP than the connection's.
     #[error("the disconnect request names another QP")]
     WrongQpn,
-    /// There is no room for another request now. The peer's resend may find some.
+    /// There is no room for another request now. The peer's retry may succeed.
     #[error("the listener's backlog is full")]
     BacklogFull,
-    /// It was turned down without asking a program.
+    /// The connection manager rejected the message without asking a program.
     #[error("rejected with reason {}", .0.0)]
     Rejected(RejectReason),
 }

@@ -64,7 +64,7 @@ impl Refusal {
 /// The datagrams that answer the messages in `sent`, which came from the socket with this port id.
 pub fn answer(sent: &[u8], port_id: u32, core: &impl Core) -> Vec<Vec<u8>> {
     let mut datagrams = Vec::new();
-    for request in Request::all_in(sent) {
+    for request in Request::parse_all(sent) {
         let reply = Reply { request: &request, port_id };
         let outcome = request.is_for_a_client().then(|| nldev::execute(&request, core));
         match outcome {

@@ -33,8 +33,8 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// As in Linux, the first message with an impossible length ends the datagram in silence.
-    pub fn all_in(mut datagram: &'a [u8]) -> impl Iterator<Item = Self> {
+    /// The messages of a datagram. As in Linux, parsing stops silently at the first invalid length.
+    pub fn parse_all(mut datagram: &'a [u8]) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let length = u32::from_ne_bytes(*datagram.first_chunk()?) as usize;
             let (header, body) = datagram.get(..length)?.split_first_chunk()?;
@@ -51,7 +51,7 @@ impl<'a> Request<'a> {
         u16::from_ne_bytes([self.header[6], self.header[7]])
     }
 
-    /// Whether it is a request, and not one of netlink's own control messages.
+    /// Whether the message is a request, and not one of netlink's own control messages.
     pub fn is_for_a_client(&self) -> bool {
         self.flags() & NLM_F_REQUEST != 0 && self.kind() >= NLMSG_MIN_TYPE
     }
@@ -80,7 +80,7 @@ impl<'a> Attributes<'a> {
         Ok(Self(all))
     }
 
-    /// Of several with one type, the last counts.
+    /// If several attributes have this type, the last one counts.
     pub fn get(&self, kind: u16) -> Option<&'a [u8]> {
         self.0.iter().rev().find(|(own, _)| *own == kind).map(|&(_, value)| value)
     }
@@ -96,7 +96,7 @@ impl<'a> Attributes<'a> {
     }
 }
 
-/// Attributes as they are written.
+/// Encoded attributes: the body of a message or of a nested attribute.
 #[derive(Clone, Default)]
 pub struct Body(pub Vec<u8>);
 

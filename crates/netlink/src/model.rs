@@ -1,15 +1,16 @@
-//! What there is to report.
+//! The devices and resources that netlink reports.
 
 use serde::{Deserialize, Serialize};
 
 use crate::Refusal;
 
-/// What the kernel's RDMA core would know. A device's index is its position among the devices.
+/// The source of the data that the kernel's RDMA core would hold. A device's index is its position
+/// among the devices.
 pub trait Core {
     /// The devices, as they are now.
     fn devices(&self) -> Result<Vec<Device>, Refusal>;
 
-    /// The contexts that are open on a device, each with the process that has it, if that is visible.
+    /// The contexts that are open on a device, each with its process ID, if that is visible.
     fn contexts(&self, device: u32) -> Result<Vec<(Option<u32>, Context)>, Refusal>;
 
     /// The names and values in a port's `hw_counters`.
@@ -45,20 +46,20 @@ pub struct Port {
     pub state: u8,
     /// The PortPhysicalState of its PortInfo.
     pub physical_state: u8,
-    /// What only an InfiniBand port has.
+    /// The subnet attributes, for an InfiniBand port.
     pub subnet: Option<SubnetPort>,
-    /// What only a RoCE port has.
+    /// The network interface, for a RoCE port.
     pub interface: Option<Interface>,
 }
 
-/// An InfiniBand port's place in its subnet.
+/// The subnet attributes of an InfiniBand port.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SubnetPort {
     /// The capability mask of its PortInfo.
     pub capabilities: u32,
     /// The subnet prefix.
     pub prefix: u64,
-    /// Its first LID.
+    /// The base LID.
     pub lid: u16,
     /// The subnet manager's LID.
     pub sm_lid: u16,
@@ -82,7 +83,7 @@ pub struct CharDevice {
     pub name: String,
     /// Its device number, as the kernel encodes it.
     pub number: u64,
-    /// The version of its interface.
+    /// The ABI version.
     pub abi_version: u64,
 }
 
@@ -119,7 +120,7 @@ pub struct Pd {
 pub struct Cq {
     /// Its number.
     pub number: u32,
-    /// How many entries it has room for.
+    /// How many CQEs it has room for.
     pub entries: u32,
     /// How many queues complete to it.
     pub users: u32,
@@ -149,7 +150,7 @@ pub struct Qp {
 pub struct Mr {
     /// Its number.
     pub number: u32,
-    /// Its bytes.
+    /// Its length in bytes.
     pub length: u64,
     /// Its protection domain.
     pub pd: u32,
@@ -162,6 +163,6 @@ pub struct Srq {
     pub number: u32,
     /// Its protection domain.
     pub pd: u32,
-    /// The completion queue that it has if it is of XRC.
+    /// The CQ of an XRC SRQ.
     pub cq: Option<u32>,
 }

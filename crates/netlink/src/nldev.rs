@@ -1,4 +1,4 @@
-//! The commands of the client NLDEV, which `rdma`, libibverbs and librdmacm ask.
+//! The commands of the NLDEV client, which `rdma`, libibverbs and librdmacm send.
 
 use crate::message::{Attributes, Body, Request};
 use crate::numbers::attribute::*;
@@ -10,37 +10,37 @@ const RDMA_NODE_IB_CA: u8 = 1;
 const RDMA_DRIVER_UNKNOWN: u32 = 0;
 
 /// A device with its index.
-pub struct Handle {
+pub struct IndexedDevice {
     pub index: u32,
     pub device: Device,
 }
 
-impl Handle {
+impl IndexedDevice {
     fn all(core: &impl Core) -> Result<impl Iterator<Item = Self>, Refusal> {
         Ok((0..).zip(core.devices()?).map(|(index, device)| Self { index, device }))
     }
 
-    /// The one that a request names.
-    fn named(given: &Attributes<'_>, core: &impl Core) -> Result<Self, Refusal> {
-        let index = given.u32(DEV_INDEX)?.ok_or(Refusal::Missing("a device's index"))?;
+    /// The device that a request names.
+    fn named(attrs: &Attributes<'_>, core: &impl Core) -> Result<Self, Refusal> {
+        let index = attrs.u32(DEV_INDEX)?.ok_or(Refusal::Missing("a device's index"))?;
         Self::all(core)?.nth(index as usize).ok_or(Refusal::NoDevice(index))
     }
 
     /// The port that a request names, if it does, and its number.
-    pub fn named_port(&self, given: &Attributes<'_>) -> Result<Option<(u32, &Port)>, Refusal> {
+    pub fn named_port(&self, attrs: &Attributes<'_>) -> Result<Option<(u32, &Port)>, Refusal> {
         let find = |number| self.ports().find(|it| it.0 == number).ok_or(Refusal::NoPort(number));
-        given.u32(PORT_INDEX)?.map(find).transpose()
+        attrs.u32(PORT_INDEX)?.map(find).transpose()
     }
 
-    fn required_port(&self, given: &Attributes<'_>) -> Result<(u32, &Port), Refusal> {
-        self.named_port(given)?.ok_or(Refusal::Missing("a port's number"))
+    fn required_port(&self, attrs: &Attributes<'_>) -> Result<(u32, &Port), Refusal> {
+        self.named_port(attrs)?.ok_or(Refusal::Missing("a port's number"))
     }
 
     fn ports(&self) -> impl Iterator<Item = (u32, &Port)> {
         (1..).zip(&self.device.ports)
     }
 
-    /// How every message about the device begins.
+    /// The attributes that begin every message about the device.
     pub fn body(&self) -> Body {
         Body::default().u32(DEV_INDEX, self.index).text(DEV_NAME, &self.device.name)
     }
@@ -76,14 +76,14 @@ impl Handle {
     }
 }
 
-fn char_device(given: &Attributes<'_>, core: &impl Core) -> Result<Body, Refusal> {
-    let client = given.text(CHARDEV_TYPE)?.ok_or(Refusal::Missing("a character device's type"))?;
-    let (device, port) = match given.get(DEV_INDEX) {
+fn char_device(attrs: &Attributes<'_>, core: &impl Core) -> Result<Body, Refusal> {
+    let client = attrs.text(CHARDEV_TYPE)?.ok_or(Refusal::Missing("a character device's type"))?;
+    let (device, port) = match attrs.get(DEV_INDEX) {
         Some(_) => {
-            let handle = Handle::named(given, core)?;
-            (Some(handle.index), handle.named_port(given)?.map(|(number, _)| number))
+            let dev = IndexedDevice::named(attrs, core)?;
+            (Some(dev.index), dev.named_port(attrs)?.map(|(number, _)| number))
         }
-        None if given.get(PORT_INDEX).is_some() => {
+        None if attrs.get(PORT_INDEX).is_some() => {
             return Err(Refusal::Missing("a device's index"));
         }
         None => (None, None),
@@ -93,7 +93,7 @@ fn char_device(given: &Attributes<'_>, core: &impl Core) -> Result<Body, Refusal
     }
     let file = core.char_device(client, device, port.unwrap_or(1));
     let file = file.ok_or(Refusal::NotFound("character device"))?;
-    // No provider of libibverbs may take the device for its own.
+    // The driver ID is "unknown", so that no provider of libibverbs claims the device.
     let driver = (client == "uverbs").then_some(RDMA_DRIVER_UNKNOWN);
     Ok(Body::default()
         .optional_u32(UVERBS_DRIVER_ID, driver)
@@ -102,14 +102,14 @@ fn char_device(given: &Attributes<'_>, core: &impl Core) -> Result<Body, Refusal
         .text(CHARDEV_NAME, &file.name))
 }
 
-fn port_statistics(given: &Attributes<'_>, core: &impl Core) -> Result<Body, Refusal> {
-    let handle = Handle::named(given, core)?;
-    let (port, _) = handle.required_port(given)?;
-    let counters = core.hardware_counters(handle.index, port)?;
+fn port_statistics(attrs: &Attributes<'_>, core: &impl Core) -> Result<Body, Refusal> {
+    let dev = IndexedDevice::named(attrs, core)?;
+    let (port, _) = dev.required_port(attrs)?;
+    let counters = core.hardware_counters(dev.index, port)?;
     let entries = counters.into_iter().map(|(name, value)| {
         Body::default().text(STAT_HWCOUNTER_ENTRY_NAME, name).u64(STAT_HWCOUNTER_ENTRY_VALUE, value)
     });
-    Ok(handle.body().u32(PORT_INDEX, port).table(STAT_HWCOUNTERS, STAT_HWCOUNTER_ENTRY, entries))
+    Ok(dev.body().u32(PORT_INDEX, port).table(STAT_HWCOUNTERS, STAT_HWCOUNTER_ENTRY, entries))
 }
 
 /// The bodies of the messages that answer a request.
@@ -118,30 +118,31 @@ pub fn execute(request: &Request<'_>, core: &impl Core) -> Result<Vec<Body>, Ref
     if request.kind() >> CLIENT_SHIFT != RDMA_NL_NLDEV {
         return Err(Refusal::UnknownCommand);
     }
-    let (given, is_dump) = (&Attributes::parse(request.body)?, request.is_dump());
-    let named = || Handle::named(given, core);
-    let devices = || Ok(if is_dump { Handle::all(core)?.collect() } else { vec![named()?] });
+    let (attrs, is_dump) = (&Attributes::parse(request.body)?, request.is_dump());
+    let named = || IndexedDevice::named(attrs, core);
+    let devices = || Ok(if is_dump { IndexedDevice::all(core)?.collect() } else { vec![named()?] });
     let list = |resource: Resource| {
         if is_dump {
-            resource.dump(&named()?, given, core)
+            resource.dump(&named()?, attrs, core)
         } else {
-            resource.get(&named()?, given, core).map(|body| vec![body])
+            resource.get(&named()?, attrs, core).map(|body| vec![body])
         }
     };
     match request.kind() % (1 << CLIENT_SHIFT) {
-        GET => Ok(devices()?.iter().map(Handle::describe).collect()),
+        GET => Ok(devices()?.iter().map(IndexedDevice::describe).collect()),
         PORT_GET => {
-            let handle = named()?;
+            let dev = named()?;
             let ports =
-                if is_dump { handle.ports().collect() } else { vec![handle.required_port(given)?] };
-            Ok(ports.into_iter().map(|port| handle.describe_port(port)).collect())
+                if is_dump { dev.ports().collect() } else { vec![dev.required_port(attrs)?] };
+            Ok(ports.into_iter().map(|port| dev.describe_port(port)).collect())
         }
-        GET_CHARDEV if !is_dump => Ok(vec![char_device(given, core)?]),
-        // A fabric belongs to one network namespace, and a fork leaves the parent its pages.
+        GET_CHARDEV if !is_dump => Ok(vec![char_device(attrs, core)?]),
+        // A fabric belongs to one network namespace, and after a fork the parent keeps its
+        // registered pages.
         SYS_GET if !is_dump => {
             Ok(vec![Body::default().u8(system::NETNS_MODE, 0).u8(system::COPY_ON_FORK, 1)])
         }
-        RES_GET => devices()?.iter().map(|handle| resources::summary(handle, core)).collect(),
+        RES_GET => devices()?.iter().map(|dev| resources::summary(dev, core)).collect(),
         RES_PD_GET => list(Resource::Pd),
         RES_CQ_GET => list(Resource::Cq),
         RES_QP_GET => list(Resource::Qp),
@@ -152,8 +153,8 @@ pub fn execute(request: &Request<'_>, core: &impl Core) -> Result<Vec<Body>, Ref
         RES_QP_GET_RAW | RES_CQ_GET_RAW | RES_MR_GET_RAW => {
             Err(Refusal::Unsupported("raw objects"))
         }
-        STAT_GET if !is_dump && given.get(STAT_RES).is_none() => {
-            Ok(vec![port_statistics(given, core)?])
+        STAT_GET if !is_dump && attrs.get(STAT_RES).is_none() => {
+            Ok(vec![port_statistics(attrs, core)?])
         }
         STAT_GET => Err(Refusal::Unsupported("the counters of single objects")),
         STAT_GET_STATUS => Err(Refusal::Unsupported("optional counters")),

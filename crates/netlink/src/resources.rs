@@ -1,11 +1,11 @@
 //! The objects that processes have on a device, as `rdma resource` shows them.
 
 use crate::message::{Attributes, Body};
-use crate::nldev::Handle;
+use crate::nldev::IndexedDevice;
 use crate::numbers::attribute::*;
 use crate::{Context, Core, Qp, Refusal};
 
-/// No entry is longer than 112 bytes. Programs receive into one page, and so must get no more.
+/// An entry has at most 112 bytes, and a message must fit the one page that programs receive into.
 const ENTRIES_PER_MESSAGE: usize = 32;
 
 // Values of `ibv_qp_type`, `ibv_qp_state`, `ibv_mig_state` and `ibv_srq_type`.
@@ -52,7 +52,8 @@ fn describe_qp(qp: &Qp) -> Body {
 impl Resource {
     const ALL: [Self; 6] = [Self::Pd, Self::Cq, Self::Qp, Self::Mr, Self::Context, Self::Srq];
 
-    /// Its name in a summary, and the attributes of its table, of an entry and of an object's number.
+    /// The type's name in a summary, and the attribute types of its table, of an entry and of an
+    /// object's number.
     fn layout(self) -> (&'static str, u16, u16, u16) {
         match self {
             Self::Pd => ("pd", RES_PD, RES_PD_ENTRY, RES_PDN),
@@ -90,7 +91,7 @@ impl Resource {
             }
             Self::Qp => {
                 let qp = &context.qps[at];
-                // A QP is given its port on the way to INIT.
+                // A QP gets its port in the transition to INIT.
                 port = (qp.state != QPS_RESET).then_some(data_port);
                 (qp.number, describe_qp(qp))
             }
@@ -111,15 +112,15 @@ impl Resource {
     /// The objects of this type, on the port that the request names if it does, in their numbers' order.
     fn entries(
         self,
-        handle: &Handle,
-        given: &Attributes<'_>,
+        dev: &IndexedDevice,
+        attrs: &Attributes<'_>,
         core: &impl Core,
     ) -> Result<Vec<Entry>, Refusal> {
-        let wanted = handle.named_port(given)?.map(|(number, _)| number);
+        let wanted = dev.named_port(attrs)?.map(|(number, _)| number);
         let (mut entries, (.., number)) = (Vec::new(), self.layout());
-        for (pid, context) in core.contexts(handle.index)? {
+        for (pid, context) in core.contexts(dev.index)? {
             for at in 0..self.count(&context) {
-                let entry = self.entry(&context, at, handle.device.data_port);
+                let entry = self.entry(&context, at, dev.device.data_port);
                 if matches!(self, Self::Qp) && wanted.is_some() && entry.port != wanted {
                     continue;
                 }
@@ -135,39 +136,39 @@ impl Resource {
     /// All objects of this type, in tables.
     pub fn dump(
         self,
-        handle: &Handle,
-        given: &Attributes<'_>,
+        dev: &IndexedDevice,
+        attrs: &Attributes<'_>,
         core: &impl Core,
     ) -> Result<Vec<Body>, Refusal> {
         let (_, table, entry, _) = self.layout();
         let message = |entries: &[Entry]| {
-            handle.body().table(table, entry, entries.iter().map(|it| it.body.clone()))
+            dev.body().table(table, entry, entries.iter().map(|it| it.body.clone()))
         };
-        Ok(self.entries(handle, given, core)?.chunks(ENTRIES_PER_MESSAGE).map(message).collect())
+        Ok(self.entries(dev, attrs, core)?.chunks(ENTRIES_PER_MESSAGE).map(message).collect())
     }
 
     /// The one object whose number the request gives. Its attributes are not nested.
     pub fn get(
         self,
-        handle: &Handle,
-        given: &Attributes<'_>,
+        dev: &IndexedDevice,
+        attrs: &Attributes<'_>,
         core: &impl Core,
     ) -> Result<Body, Refusal> {
         let (name, .., number) = self.layout();
-        let wanted = given.u32(number)?.ok_or(Refusal::Missing("an object's number"))?;
-        let entry = self.entries(handle, given, core)?.into_iter().find(|it| it.number == wanted);
-        Ok(Body([handle.body().0, entry.ok_or(Refusal::NotFound(name))?.body.0].concat()))
+        let wanted = attrs.u32(number)?.ok_or(Refusal::Missing("an object's number"))?;
+        let entry = self.entries(dev, attrs, core)?.into_iter().find(|it| it.number == wanted);
+        Ok(Body([dev.body().0, entry.ok_or(Refusal::NotFound(name))?.body.0].concat()))
     }
 }
 
 /// How many objects of each type a device has.
-pub fn summary(handle: &Handle, core: &impl Core) -> Result<Body, Refusal> {
-    let contexts = core.contexts(handle.index)?;
+pub fn summary(dev: &IndexedDevice, core: &impl Core) -> Result<Body, Refusal> {
+    let contexts = core.contexts(dev.index)?;
     let entries = Resource::ALL.into_iter().map(|resource| {
         let count: usize = contexts.iter().map(|(_, context)| resource.count(context)).sum();
         Body::default()
             .text(RES_SUMMARY_ENTRY_NAME, resource.layout().0)
             .u64(RES_SUMMARY_ENTRY_CURR, count as u64)
     });
-    Ok(handle.body().table(RES_SUMMARY, RES_SUMMARY_ENTRY, entries))
+    Ok(dev.body().table(RES_SUMMARY, RES_SUMMARY_ENTRY, entries))
 }

@@ -13,7 +13,7 @@ const PORT_ID: u32 = 0x1234_5678;
 const SEQUENCE: u32 = 77;
 const QPS: u32 = 100;
 
-/// Device 0 is of RoCE and has the QPs, the first in RESET. Device 1 has two InfiniBand ports.
+/// Device 0 is RoCE and has the QPs, the first in RESET. Device 1 has two InfiniBand ports.
 struct Host;
 
 impl Core for Host {
@@ -61,7 +61,7 @@ fn on(device: u32) -> Body {
 }
 
 fn parse(datagram: &[u8]) -> Request<'_> {
-    Request::all_in(datagram).next().unwrap()
+    Request::parse_all(datagram).next().unwrap()
 }
 
 fn attributes(datagram: &[u8]) -> Attributes<'_> {
@@ -194,10 +194,10 @@ proptest! {
     fn any_request_gets_well_formed_answers(
         command in 0..32u16,
         flags in prop::sample::select(vec![0, NLM_F_ACK, NLM_F_DUMP]),
-        given in prop::collection::vec((prop::sample::select(vec![1, 3, 21, 69]), 0..3u32), 0..4),
+        attrs in prop::collection::vec((prop::sample::select(vec![1, 3, 21, 69]), 0..3u32), 0..4),
         tail in prop::collection::vec(0..12u8, 0..9),
     ) {
-        let body = given.iter().fold(Body::default(), |body, &(kind, value)| body.u32(kind, value));
+        let body = attrs.iter().fold(Body::default(), |body, &(kind, value)| body.u32(kind, value));
         let answers = ask(command, flags, Body([body.0, tail].concat()));
         prop_assert!(!answers.is_empty());
         for datagram in answers {

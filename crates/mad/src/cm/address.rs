@@ -1,4 +1,4 @@
-//! Giving an id its addresses, options and path.
+//! Binding an id, resolving its address and route, and setting its options.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -6,48 +6,49 @@ use anyverbs_wire::Mtu;
 
 use super::endpoint::Options;
 use super::ports::{Binding, Port, Scope};
-use super::{Cm, Stage};
+use super::{Cm, IdState};
 use crate::{EventKind, Id, Path, PortSpace, QpType, Refused, Timeout};
 
-/// A setting of an id.
+/// An option of an id, as `rdma_set_option` sets it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum IdOption {
     /// The traffic class of a path that is resolved later.
     Tos(u8),
-    /// The QP's ACK timeout, for the types that resend.
+    /// The QP's ACK timeout, for the QP types that retransmit.
     AckTimeout(Timeout),
-    /// Lets ids that all set it share an address, for as long as none listens. Once bound, it can
-    /// only be switched on.
+    /// Lets ids that all set this option share an address, as long as none listens. After binding,
+    /// the option can only be switched on.
     ReuseAddress(bool),
     /// Keeps the IPv6 wildcard from covering IPv4.
     FamilyOnly(bool),
-    /// Makes a wildcard cover this one address, for a host within this one.
+    /// Restricts a wildcard to this one address, for a virtual host (`anyverbs run --address`).
     Host(IpAddr),
     /// The hop limit of a path that is resolved later.
     HopLimit(u8),
 }
 
-/// What an id has come to so far.
+/// The owner, addresses and path of an id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct IdInfo {
-    /// Whose it is.
+    /// The id's owner.
     pub owner: u64,
-    /// Where its port is.
+    /// The port space of the id's port.
     pub space: PortSpace,
     /// The type of its QP.
     pub qp_type: QpType,
-    /// Its own address, once bound. With a wildcard it belongs to no device yet.
+    /// The local address, once bound. An id bound to a wildcard belongs to no device yet.
     pub source: Option<SocketAddr>,
     /// The peer's address, once resolved.
     pub dest: Option<SocketAddr>,
-    /// The way to the peer, once resolved. An incoming UD lookup brings none.
+    /// The path to the peer, once resolved. An id made by an incoming SIDR_REQ has none.
     pub path: Option<Path>,
-    /// Whether it is bound to the wildcard of `AF_IB`, for which IPv6's stands in `source`.
+    /// Whether the id is bound to the `AF_IB` wildcard. `source` then holds the IPv6 wildcard.
     pub af_ib: bool,
 }
 
 impl Options {
-    /// As in Linux, loopback covers what its family's wildcard does, unless it is a host's own.
+    /// As in Linux, a loopback address covers the same as its family's wildcard, unless it is a
+    /// virtual host's own address.
     fn binding(&self, port: Port, ip: IpAddr) -> Binding {
         let ip = ip.to_canonical();
         let wildcard = ip.is_unspecified() || (ip.is_loopback() && self.host != Some(ip));
@@ -67,26 +68,26 @@ impl Options {
 }
 
 impl Cm {
-    /// Takes a port, or with port 0 an ephemeral one. The caller has checked that the address is
-    /// a wildcard or one of the host's.
+    /// Binds an id to a port, or with port 0 to an ephemeral one. The caller has checked that the
+    /// address is a wildcard or one of the host's.
     pub fn bind(&mut self, id: Id, mut address: SocketAddr) -> Result<(), Refused> {
         let endpoint = self.endpoints.get_mut(&id).ok_or(Refused::UnknownId)?;
-        let Stage::Idle = endpoint.stage else { return Err(Refused::WrongState) };
+        let IdState::Idle = endpoint.state else { return Err(Refused::WrongState) };
         let port = match address.port() {
             0 => self.ports.ephemeral(endpoint.space, &mut self.manager.random)?,
             number => Port { space: endpoint.space, number },
         };
         let binding = endpoint.options.binding(port, address.ip());
-        self.ports.hold(binding)?;
+        self.ports.bind(binding)?;
         address.set_port(port.number);
         endpoint.binding = Some(binding);
         endpoint.source = Some(address);
-        endpoint.stage = Stage::Bound;
+        endpoint.state = IdState::Bound;
         Ok(())
     }
 
-    /// Takes a port of `space` on the wildcard of `AF_IB`. With only RoCE ports no connection comes
-    /// of that, but librdmacm does it to learn whether it may use the newer commands.
+    /// Binds an id to a port of `space` on the `AF_IB` wildcard. With only RoCE ports such an id
+    /// cannot connect, but librdmacm binds one to learn whether it may use the newer commands.
     pub fn bind_af_ib(&mut self, id: Id, space: PortSpace, port: u16) -> Result<(), Refused> {
         let own = std::mem::replace(&mut self.endpoint_mut(id)?.space, space);
         let bound = self.bind(id, (Ipv6Addr::UNSPECIFIED, port).into());
@@ -98,25 +99,26 @@ impl Cm {
         bound
     }
 
-    /// Makes an id wait for its next hop. An unbound one is bound to `source`, which may be a
-    /// wildcard.
+    /// Marks an id as waiting for the neighbour resolution of its next hop. An unbound id is bound
+    /// to `source`, which may be a wildcard.
     pub fn begin_address_query(&mut self, id: Id, source: SocketAddr) -> Result<(), Refused> {
         let endpoint = self.endpoint(id)?;
-        match endpoint.stage {
+        match endpoint.state {
             _ if endpoint.af_ib => return Err(Refused::AfIb),
-            Stage::Idle => self.bind(id, source)?,
-            Stage::Bound => {}
+            IdState::Idle => self.bind(id, source)?,
+            IdState::Bound => {}
             _ => return Err(Refused::WrongState),
         }
-        self.endpoint_mut(id)?.stage = Stage::AddressQuery;
+        self.endpoint_mut(id)?.state = IdState::AddressQuery;
         Ok(())
     }
 
-    /// Ends that wait, however it went. The id is merely bound again, and may be resolved.
+    /// Ends the neighbour resolution, whatever its result. The id returns to the bound state, and
+    /// may be resolved.
     pub fn end_address_query(&mut self, id: Id) -> Result<(), Refused> {
         let endpoint = self.endpoint_mut(id)?;
-        let Stage::AddressQuery = endpoint.stage else { return Err(Refused::WrongState) };
-        endpoint.stage = Stage::Bound;
+        let IdState::AddressQuery = endpoint.state else { return Err(Refused::WrongState) };
+        endpoint.state = IdState::Bound;
         Ok(())
     }
 
@@ -132,11 +134,13 @@ impl Cm {
         mtu: Mtu,
     ) -> Result<(), Refused> {
         let endpoint = self.endpoint(id)?;
-        let (Stage::Idle | Stage::Bound) = endpoint.stage else { return Err(Refused::WrongState) };
+        let (IdState::Idle | IdState::Bound) = endpoint.state else {
+            return Err(Refused::WrongState);
+        };
         if endpoint.af_ib {
             return Err(Refused::AfIb);
         }
-        // A host within this one has one address to leave from, though it may bind loopback too.
+        // A virtual host has one source address, though it may bind loopback too.
         let host = endpoint.options.host;
         let mut source = endpoint.device_address().filter(|_| host.is_none()).unwrap_or(source);
         if source.ip().is_unspecified() {
@@ -148,7 +152,7 @@ impl Cm {
         if dest.ip().is_unspecified() {
             dest.set_ip(source.ip());
         }
-        // At 127.0.0.1 such a host finds its own listeners, before those of the one around it.
+        // At 127.0.0.1 a virtual host finds its own listeners before those of the real host.
         let port = Port { space: endpoint.space, number: dest.port() };
         if let Some(host) = host.filter(|_| dest.ip() == Ipv4Addr::LOCALHOST)
             && let Some(listener) = self.ports.listener(port, host)
@@ -163,7 +167,7 @@ impl Cm {
         source.set_port(endpoint.source.map_or(0, |bound| bound.port()));
         endpoint.source = Some(source);
         endpoint.dest = Some(dest);
-        endpoint.stage = Stage::AddressResolved(mtu);
+        endpoint.state = IdState::AddressResolved(mtu);
         self.manager.events.push_back((id, EventKind::AddressResolved));
         Ok(())
     }
@@ -171,8 +175,8 @@ impl Cm {
     /// Fixes the path, with the options set so far. [`EventKind::RouteResolved`] follows.
     pub fn resolve_route(&mut self, id: Id) -> Result<(), Refused> {
         let endpoint = self.endpoints.get_mut(&id).ok_or(Refused::UnknownId)?;
-        let (&Stage::AddressResolved(mtu), Some(source), Some(dest)) =
-            (&endpoint.stage, endpoint.source, endpoint.dest)
+        let (&IdState::AddressResolved(mtu), Some(source), Some(dest)) =
+            (&endpoint.state, endpoint.source, endpoint.dest)
         else {
             return Err(Refused::WrongState);
         };
@@ -180,33 +184,34 @@ impl Cm {
         path.traffic_class = endpoint.options.tos;
         path.hop_limit = endpoint.options.hop_limit.unwrap_or(path.hop_limit);
         path.flow_label = self.manager.random.u32() & 0xF_FFFF;
-        // The peer learns the ACK timeout through the lifetime. Code 0, "never", has none.
+        // The peer learns the ACK timeout through the packet lifetime. Code 0, "infinite", has no
+        // lifetime.
         if let Some(timeout) = endpoint.options.ack_timeout.filter(|timeout| timeout.code() != 0) {
             path.packet_lifetime = timeout.halved();
         }
-        endpoint.stage = Stage::RouteResolved(path);
+        endpoint.state = IdState::RouteResolved(path);
         self.manager.events.push_back((id, EventKind::RouteResolved));
         Ok(())
     }
 
-    /// Changes a setting.
+    /// Sets an option.
     pub fn set_option(&mut self, id: Id, option: IdOption) -> Result<(), Refused> {
         let endpoint = self.endpoints.get_mut(&id).ok_or(Refused::UnknownId)?;
         let old = endpoint.options;
-        let new = match (option, &endpoint.stage) {
+        let new = match (option, &endpoint.state) {
             (IdOption::Tos(tos), _) => Options { tos, ..old },
             (IdOption::HopLimit(limit), _) => Options { hop_limit: Some(limit), ..old },
             (IdOption::AckTimeout(_), _) if !endpoint.qp_type.is_requester() => {
                 return Err(Refused::QpType);
             }
             (IdOption::AckTimeout(timeout), _) => Options { ack_timeout: Some(timeout), ..old },
-            (_, Stage::Listening(_)) => return Err(Refused::WrongState),
-            (IdOption::ReuseAddress(reuse_address), Stage::Idle)
+            (_, IdState::Listening(_)) => return Err(Refused::WrongState),
+            (IdOption::ReuseAddress(reuse_address), IdState::Idle)
             | (IdOption::ReuseAddress(reuse_address @ true), _) => Options { reuse_address, ..old },
-            (IdOption::FamilyOnly(family_only), Stage::Idle | Stage::Bound) => {
+            (IdOption::FamilyOnly(family_only), IdState::Idle | IdState::Bound) => {
                 Options { family_only, ..old }
             }
-            (IdOption::Host(ip), Stage::Idle) => Options { host: Some(ip), ..old },
+            (IdOption::Host(ip), IdState::Idle) => Options { host: Some(ip), ..old },
             _ => return Err(Refused::WrongState),
         };
         if let (Some(held), Some(source)) = (endpoint.binding, endpoint.source) {
@@ -216,7 +221,7 @@ impl Cm {
                 _ => None,
             };
             if let Some(wanted) = wanted {
-                self.ports.exchange(id, held, wanted)?;
+                self.ports.rebind(id, held, wanted)?;
                 endpoint.binding = Some(wanted);
             }
         }
@@ -227,14 +232,14 @@ impl Cm {
     /// The owner, addresses and path of an id.
     pub fn query(&self, id: Id) -> Result<IdInfo, Refused> {
         let endpoint = self.endpoint(id)?;
-        let path = match endpoint.stage {
-            Stage::RouteResolved(path) => Some(path),
-            Stage::Connection(_)
+        let path = match endpoint.state {
+            IdState::RouteResolved(path) => Some(path),
+            IdState::Connection(_)
                 if endpoint.qp_type == QpType::Ud && endpoint.binding.is_none() =>
             {
                 None
             }
-            Stage::Connection(connection) => Some(self.manager.connection(connection).terms.path),
+            IdState::Connection(connection) => Some(self.manager.connection(connection).attrs.path),
             _ => None,
         };
         Ok(IdInfo {

@@ -1,4 +1,4 @@
-//! What is known about one id.
+//! The state of one id.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -9,24 +9,24 @@ use super::ports::Binding;
 use crate::format::CommId;
 use crate::{Id, Path, PortSpace, QpType, Timeout};
 
-pub(super) enum Stage {
+pub(super) enum IdState {
     Idle,
     Bound,
     Listening(Listener),
-    /// Its next hop has yet to answer.
+    /// Waiting for the neighbour resolution of the next hop.
     AddressQuery,
     AddressResolved(Mtu),
     RouteResolved(Path),
-    /// From here on the connection has the state. An id makes one attempt only.
+    /// From here on the state is kept in the connection. An id makes only one connection attempt.
     Connection(CommId),
 }
 
 pub(super) struct Listener {
     /// How many requests may be pending.
     pub backlog: usize,
-    /// The requests that the program has not been handed.
+    /// The requests that have not been dequeued for the program.
     pub pending: BTreeSet<Id>,
-    /// The local addresses on which the network may reach it.
+    /// The local addresses on which the listener takes requests from the network.
     pub network: Vec<IpAddr>,
 }
 
@@ -44,18 +44,18 @@ pub(super) struct Endpoint {
     pub owner: u64,
     pub space: PortSpace,
     pub qp_type: QpType,
-    pub stage: Stage,
+    pub state: IdState,
     pub options: Options,
-    /// Its hold on a port. An id that a listener made has none.
+    /// The id's port binding. An id created by a listener has none.
     pub binding: Option<Binding>,
-    /// Unlike the binding, a wildcard here gives way to the address that a route leaves from.
+    /// Unlike in `binding`, a wildcard here is replaced by the route's source address.
     pub source: Option<SocketAddr>,
     pub dest: Option<SocketAddr>,
-    /// The listener among whose pending requests it is.
+    /// The listener in whose backlog this id is.
     pub backlog_of: Option<Id>,
-    /// A listener made it, and it has not been accepted.
-    pub undecided: bool,
-    /// It is bound to the wildcard of `AF_IB`, for which IPv6's stands in `source`.
+    /// A listener created this id, and it has not been accepted yet.
+    pub awaiting_accept: bool,
+    /// The id is bound to the `AF_IB` wildcard. `source` then holds the IPv6 wildcard.
     pub af_ib: bool,
 }
 
@@ -65,18 +65,18 @@ impl Endpoint {
             owner,
             space,
             qp_type,
-            stage: Stage::Idle,
+            state: IdState::Idle,
             options: Options::default(),
             binding: None,
             source: None,
             dest: None,
             backlog_of: None,
-            undecided: false,
+            awaiting_accept: false,
             af_ib: false,
         }
     }
 
-    /// Its source address, unless that is a wildcard.
+    /// The source address, unless that is a wildcard.
     pub fn device_address(&self) -> Option<SocketAddr> {
         self.source.filter(|source| !source.ip().is_unspecified())
     }

@@ -1,4 +1,4 @@
-//! Listeners, and the way of a request to one.
+//! Listeners, and the matching of incoming requests to them.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -7,35 +7,36 @@ use anyverbs_wire::{Mtu, limits};
 
 use super::endpoint::Listener;
 use super::ports::{Binding, Port, PortSpace};
-use super::{Cm, Endpoint, Stage};
-use crate::connection::{Request, RequestKind, Terms};
+use super::{Cm, Endpoint, IdState};
+use crate::connection::{ConnectionAttrs, Request, RequestKind};
 use crate::format::IpHeader;
 use crate::{Dropped, Ece, EventKind, Id, Origin, Params, Path, QpType, Refused, RejectReason};
 
 impl Cm {
-    /// Starts to take requests. An unbound id gets an ephemeral port on the IPv4 wildcard.
+    /// Starts listening. An unbound id gets an ephemeral port on the IPv4 wildcard.
     ///
-    /// At most `backlog` requests (0 means 1,024, the most) wait to be handed out. Further ones
-    /// are dropped, and their senders try again. A request from the network is taken only if it
-    /// was sent to one of the addresses in `network`; others hear that nobody listens.
+    /// At most `backlog` requests (0 means the maximum, 1,024) wait to be dequeued. Further ones
+    /// are dropped, and their senders retry. A request from the network is taken only if it was
+    /// sent to one of the addresses in `network`; others are rejected as if there were no listener.
     pub fn listen(&mut self, id: Id, backlog: u32, network: Vec<IpAddr>) -> Result<(), Refused> {
-        if let Stage::Idle = self.endpoint(id)?.stage {
+        if let IdState::Idle = self.endpoint(id)?.state {
             self.bind(id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         let endpoint = self.endpoints.get_mut(&id).ok_or(Refused::UnknownId)?;
         if endpoint.af_ib {
             return Err(Refused::AfIb);
         }
-        let (Stage::Bound, Some(held)) = (&endpoint.stage, endpoint.binding) else {
+        let (IdState::Bound, Some(held)) = (&endpoint.state, endpoint.binding) else {
             return Err(Refused::WrongState);
         };
-        let alone = Binding { shared: false, ..held };
-        self.ports.exchange(id, held, alone)?;
-        self.ports.listen(id, alone);
+        let exclusive = Binding { shared: false, ..held };
+        self.ports.rebind(id, held, exclusive)?;
+        self.ports.listen(id, exclusive);
         let backlog =
             if backlog == 0 { limits::BACKLOG } else { limits::BACKLOG.min(backlog as usize) };
-        endpoint.binding = Some(alone);
-        endpoint.stage = Stage::Listening(Listener { backlog, pending: BTreeSet::new(), network });
+        endpoint.binding = Some(exclusive);
+        endpoint.state =
+            IdState::Listening(Listener { backlog, pending: BTreeSet::new(), network });
         Ok(())
     }
 
@@ -44,9 +45,9 @@ impl Cm {
         PortSpace::ALL.map(|space| self.ports.listeners(Port { space, number })).into_iter().sum()
     }
 
-    /// Says that the program is being given the [`EventKind::ConnectRequest`] of this id, which
-    /// frees its place in the backlog and lets it outlive its listener. Accepting or rejecting
-    /// does so too. If the id is unknown, it went with its listener: skip the event.
+    /// Dequeues a request when the program is given its [`EventKind::ConnectRequest`]. That frees
+    /// its place in the backlog and lets the id outlive its listener. Accepting or rejecting
+    /// dequeues too. An unknown id was destroyed with its listener: skip the event.
     pub fn hand_out(&mut self, request: Id) -> Result<(), Refused> {
         let listener = self.endpoint_mut(request)?.backlog_of.take();
         self.leave_backlog(request, listener);
@@ -60,25 +61,25 @@ impl Cm {
     }
 
     fn listener_mut(&mut self, id: Id) -> Option<&mut Listener> {
-        match &mut self.endpoints.get_mut(&id)?.stage {
-            Stage::Listening(listener) => Some(listener),
+        match &mut self.endpoints.get_mut(&id)?.state {
+            IdState::Listening(listener) => Some(listener),
             _ => None,
         }
     }
 
     pub(super) fn on_request(&mut self, request: &Request) -> Result<(), Dropped> {
-        let offered = self.offer(request);
-        if let Err(Dropped::Rejected(reason)) = offered {
-            self.manager.turn_away(request, reason);
+        let queued = self.queue_request(request);
+        if let Err(Dropped::Rejected(reason)) = queued {
+            self.manager.reject_request(request, reason);
         }
-        offered
+        queued
     }
 
-    fn offer(&mut self, request: &Request) -> Result<(), Dropped> {
+    fn queue_request(&mut self, request: &Request) -> Result<(), Dropped> {
         let (listener, port) =
             self.find_listener(request).ok_or(Dropped::Rejected(RejectReason::NO_LISTENER))?;
         let Endpoint { owner, qp_type, .. } = *self.endpoints[&listener];
-        let (header, terms, params) = read(request, qp_type)?;
+        let (header, attrs, params) = parse_request(request, qp_type)?;
 
         let has_room = self.listener_mut(listener).is_some_and(|it| it.pending.len() < it.backlog);
         let id = has_room.then(|| self.unused_id().ok()).flatten().ok_or(Dropped::BacklogFull)?;
@@ -86,11 +87,11 @@ impl Cm {
             listener.pending.insert(id);
         }
         let endpoint = Endpoint {
-            stage: Stage::Connection(self.manager.admit(request, id, terms)),
+            state: IdState::Connection(self.manager.admit(request, id, attrs)),
             source: Some(SocketAddr::new(header.dest, port.number)),
             dest: Some(header.source),
             backlog_of: Some(listener),
-            undecided: true,
+            awaiting_accept: true,
             ..Endpoint::new(owner, port.space, qp_type)
         };
         self.insert(id, endpoint);
@@ -98,16 +99,16 @@ impl Cm {
         Ok(())
     }
 
-    /// Goes by the address that the packet came to, not by what it says inside.
+    /// Matches on the packet's destination address, not on the address that the payload claims.
     fn find_listener(&self, request: &Request) -> Option<(Id, Port)> {
         let port = Port::from_service(match &request.kind {
             RequestKind::Connect(req) => req.service,
-            RequestKind::Lookup(req) => req.service,
+            RequestKind::Sidr(req) => req.service,
         })?;
-        let local = request.envelope.address.local.ip();
+        let local = request.recv.address.local.ip();
         let id = self.ports.listener(port, local)?;
-        let Stage::Listening(listener) = &self.endpoints.get(&id)?.stage else { return None };
-        let reachable = match request.envelope.origin {
+        let IdState::Listening(listener) = &self.endpoints.get(&id)?.state else { return None };
+        let reachable = match request.recv.origin {
             Origin::Local => true,
             Origin::Network => listener.network.iter().any(|ip| ip.to_canonical() == local),
         };
@@ -115,10 +116,13 @@ impl Cm {
     }
 }
 
-/// Checks a request for a listener with this type of QP, and takes it apart.
-fn read(request: &Request, qp_type: QpType) -> Result<(IpHeader, Terms, Params), Dropped> {
-    let address = request.envelope.address;
-    let (header, terms, params) = match &request.kind {
+/// Validates and parses a request for a listener with this QP type.
+fn parse_request(
+    request: &Request,
+    qp_type: QpType,
+) -> Result<(IpHeader, ConnectionAttrs, Params), Dropped> {
+    let address = request.recv.address;
+    let (header, attrs, params) = match &request.kind {
         RequestKind::Connect(req) if req.acceptor() == Some(qp_type) => {
             let (header, data) = IpHeader::split(&req.private_data)?;
             let params = Params {
@@ -130,22 +134,23 @@ fn read(request: &Request, qp_type: QpType) -> Result<(IpHeader, Terms, Params),
                 retry_count: req.retry_count,
                 rnr_retry_count: req.rnr_retry_count,
                 srq: req.srq,
-                ece: Ece { vendor: req.vendor, options: request.envelope.modifier },
+                ece: Ece { vendor: req.vendor, options: request.recv.modifier },
             };
-            (header, Terms::proposed(qp_type, req), params)
+            (header, ConnectionAttrs::from_req(qp_type, req), params)
         }
-        RequestKind::Lookup(req) if qp_type == QpType::Ud => {
+        RequestKind::Sidr(req) if qp_type == QpType::Ud => {
             let (header, data) = IpHeader::split(&req.private_data)?;
             let path = Path::new(address.local, address.remote, Mtu::default());
             let params = Params { private_data: data.to_vec(), ..Params::default() };
-            (header, Terms::new(qp_type, path), params)
+            (header, ConnectionAttrs::new(qp_type, path), params)
         }
         _ => return Err(Dropped::Rejected(RejectReason::BAD_TRANSPORT)),
     };
-    // Otherwise a peer could pose as another host, or aim the listener's QP at one.
-    let travelled = (address.remote, address.local);
-    if header.gids() != travelled || (terms.path.dest, terms.path.source) != travelled {
+    // The addresses in the request must be those of the packet. Otherwise a peer could pose as
+    // another host, or aim the listener's QP at one.
+    let packet_gids = (address.remote, address.local);
+    if header.gids() != packet_gids || (attrs.path.dest, attrs.path.source) != packet_gids {
         return Err(Dropped::Rejected(RejectReason::BAD_GID));
     }
-    Ok((header, terms, params))
+    Ok((header, attrs, params))
 }

@@ -1,7 +1,8 @@
 //! Connections by IP address and port: what Linux calls the RDMA CM.
 //!
-//! This file has ids and the way in and out. `address` has binding and resolving, `listen` has
-//! incoming requests, `connect` has the calls on a connection, and `qp` has QP attributes.
+//! This file has the ids, and the input and output of the state machine. `address` has binding and
+//! resolving, `listen` has incoming requests, `connect` has the calls on a connection, and `qp` has
+//! QP attributes.
 
 mod address;
 mod connect;
@@ -22,7 +23,7 @@ use crate::{
     Transmit, WrId,
 };
 pub use address::{IdInfo, IdOption};
-use endpoint::{Endpoint, Stage};
+use endpoint::{Endpoint, IdState};
 pub use ports::PortSpace;
 use ports::Ports;
 pub use qp::{QpAttributes, QpState, RemoteAccess};
@@ -61,23 +62,23 @@ pub struct Cm {
     endpoints: HashMap<Id, Box<Endpoint>>,
     by_owner: BTreeSet<(u64, Id)>,
     ports: Ports,
-    /// librdmacm has a table by id that never shrinks, so ids are used again. They rest here first,
-    /// so that a late call or event does not find a newer one.
-    resting: VecDeque<Id>,
+    /// Destroyed ids, oldest first. librdmacm's table by id never shrinks, so ids are reused. They
+    /// wait here first, so that a late call or event does not find a newer id of the same number.
+    free_ids: VecDeque<Id>,
     last_id: u32,
 }
 
-/// The ids that must have been destroyed after one, before it is used again.
-const REST: usize = 1000;
+/// How many other ids must be destroyed after an id before its number is reused.
+const ID_REUSE_DELAY: usize = 1000;
 
-/// What a [`Cm`] holds. With no ids left, the rest falls to zero as its timers run out.
+/// The resources that a [`Cm`] holds. Once no id is left, the other counts fall to zero as timers expire.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Census {
     /// Ids that have not been destroyed.
     pub ids: usize,
     /// Ports that are bound.
     pub ports: usize,
-    /// Connections, including those that are over and linger.
+    /// Connections, including closed ones that linger.
     pub connections: usize,
     /// MADs that are not yet completed, or that wait for an answer.
     pub sends: usize,
@@ -92,12 +93,12 @@ impl Cm {
             endpoints: HashMap::new(),
             by_owner: BTreeSet::new(),
             ports: Ports::default(),
-            resting: VecDeque::new(),
+            free_ids: VecDeque::new(),
             last_id: 0,
         }
     }
 
-    /// Makes an id. The TCP port space is for RC, the UDP one for UD, and the IB one for any.
+    /// Creates an id. The TCP port space is for RC, the UDP one for UD, and the IB one for any QP type.
     pub fn create(&mut self, owner: u64, space: PortSpace, qp_type: QpType) -> Result<Id, Refused> {
         if space.qp_type().is_some_and(|only| only != qp_type) {
             return Err(Refused::QpType);
@@ -108,18 +109,18 @@ impl Cm {
     }
 
     /// Frees an id and its port, drops its unpolled events, and rejects or disconnects its peer.
-    /// A listener takes with it the requests that were not yet handed out.
+    /// Destroying a listener also destroys the requests in its backlog.
     pub fn destroy(&mut self, now: Duration, id: Id) -> Result<(), Refused> {
         let endpoint = self.endpoints.remove(&id).ok_or(Refused::UnknownId)?;
-        self.resting.push_back(id);
+        self.free_ids.push_back(id);
         self.by_owner.remove(&(endpoint.owner, id));
         self.leave_backlog(id, endpoint.backlog_of);
         if let Some(binding) = endpoint.binding {
             self.ports.release(id, binding);
         }
-        match endpoint.stage {
-            Stage::Connection(connection) => self.manager.release(now, connection),
-            Stage::Listening(listener) => {
+        match endpoint.state {
+            IdState::Connection(connection) => self.manager.release(now, connection),
+            IdState::Listening(listener) => {
                 listener.pending.into_iter().try_for_each(|request| self.destroy(now, request))?;
             }
             _ => {}
@@ -141,12 +142,12 @@ impl Cm {
         self.by_owner.range((owner, Id(0))..=(owner, Id(u32::MAX))).map(|&(_, id)| id).collect()
     }
 
-    /// Gives an id to another owner; a listener with the requests that were not yet handed out.
+    /// Moves an id to another owner. The requests in a listener's backlog move with it.
     pub fn set_owner(&mut self, id: Id, owner: u64) -> Result<(), Refused> {
         let endpoint = self.endpoint_mut(id)?;
         let former = std::mem::replace(&mut endpoint.owner, owner);
-        let pending = match &endpoint.stage {
-            Stage::Listening(listener) => listener.pending.clone(),
+        let pending = match &endpoint.state {
+            IdState::Listening(listener) => listener.pending.clone(),
             _ => BTreeSet::new(),
         };
         self.by_owner.remove(&(former, id));
@@ -154,8 +155,8 @@ impl Cm {
         pending.into_iter().try_for_each(|request| self.set_owner(request, owner))
     }
 
-    /// Takes the payload of a UD SEND to QP1. The caller has checked its Q_Key. An error is only
-    /// for counting: duplicates, for one, are a part of normal life.
+    /// Handles the payload of a UD SEND to QP1. The caller has checked its Q_Key. An error is only
+    /// for counting: duplicates, for example, occur in normal operation.
     pub fn handle_datagram(
         &mut self,
         now: Duration,
@@ -164,13 +165,13 @@ impl Cm {
         payload: &[u8],
     ) -> Result<(), Dropped> {
         self.manager.layer.handle_datagram(now, address, origin, payload)?;
-        match self.manager.advance(now)? {
+        match self.manager.process_events(now)? {
             Some(request) => self.on_request(&request),
             None => Ok(()),
         }
     }
 
-    /// Takes the completion of a [`Transmit`]. Each needs exactly one, in any order, and is not
+    /// Handles the completion of a [`Transmit`]. Each needs exactly one, in any order, and is not
     /// resent before it.
     pub fn handle_completion(
         &mut self,
@@ -179,11 +180,11 @@ impl Cm {
         status: SendStatus,
     ) -> Result<(), Refused> {
         self.manager.layer.handle_completion(now, wr_id, status)?;
-        self.manager.settle(now);
+        self.manager.process_finished_sends(now);
         Ok(())
     }
 
-    /// Does what has become due.
+    /// Handles the timers that have expired.
     pub fn handle_timeout(&mut self, now: Duration) {
         self.manager.handle_timeout(now);
     }
@@ -197,8 +198,8 @@ impl Cm {
     pub fn poll_event(&mut self) -> Option<Event> {
         while let Some((id, kind)) = self.manager.events.pop_front() {
             let Some(endpoint) = self.endpoints.get(&id) else { continue };
-            // librdmacm has no place for an id's events before it has accepted.
-            if !endpoint.undecided || matches!(kind, EventKind::ConnectRequest { .. }) {
+            // librdmacm cannot handle further events on an id that it has not accepted yet.
+            if !endpoint.awaiting_accept || matches!(kind, EventKind::ConnectRequest { .. }) {
                 return Some(Event { id, owner: endpoint.owner, kind });
             }
         }
@@ -216,7 +217,7 @@ impl Cm {
         &mut self.manager.layer
     }
 
-    /// Counts what is held.
+    /// Counts the resources that are held.
     pub fn census(&self) -> Census {
         Census {
             ids: self.endpoints.len(),
@@ -230,9 +231,10 @@ impl Cm {
         if self.endpoints.len() >= limits::CM_IDS {
             return Err(Refused::TooMany("ids"));
         }
-        let rested = (self.resting.len() > REST).then(|| self.resting.pop_front()).flatten();
-        self.last_id += u32::from(rested.is_none());
-        Ok(rested.unwrap_or(Id(self.last_id)))
+        let reused =
+            (self.free_ids.len() > ID_REUSE_DELAY).then(|| self.free_ids.pop_front()).flatten();
+        self.last_id += u32::from(reused.is_none());
+        Ok(reused.unwrap_or(Id(self.last_id)))
     }
 
     fn insert(&mut self, id: Id, endpoint: Endpoint) {

@@ -1,4 +1,4 @@
-//! Who holds which port.
+//! Port spaces, and the bindings and listeners of each port.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -10,7 +10,7 @@ use crate::{Id, QpType, Refused};
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
-/// A set of port numbers. None of them has anything to do with the host's sockets.
+/// A namespace of port numbers, independent of the host's sockets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum PortSpace {
     /// For UD, with the multicast groups of IP over InfiniBand. On RoCE it is like the UDP one.
@@ -31,7 +31,7 @@ impl PortSpace {
         Self::ALL.into_iter().find(|&space| space as u16 == code)
     }
 
-    /// The one type of QP that it is for, if it is for only one.
+    /// The QP type that this port space requires, if any.
     pub const fn qp_type(self) -> Option<QpType> {
         match self {
             Self::Tcp => Some(QpType::Rc),
@@ -91,11 +91,11 @@ impl Scope {
 pub(super) struct Binding {
     pub port: Port,
     pub scope: Scope,
-    /// Whether it was made with a wildcard, as which Linux counts loopback too.
+    /// Whether the bound address is a wildcard. As in Linux, loopback counts as one.
     pub wildcard: bool,
-    /// Whether its address is of IPv6, and it has not been confined to that family.
+    /// Whether the address is IPv6 and `FamilyOnly` is not set.
     pub dual_stack: bool,
-    /// Whether others who also say so may hold the same addresses.
+    /// Whether other shared bindings may cover the same addresses (`ReuseAddress`).
     pub shared: bool,
 }
 
@@ -108,14 +108,14 @@ impl Binding {
 }
 
 #[derive(Default)]
-struct Holders {
-    /// Counted by kind, so that a thousand ids which share a port are checked as one.
+struct BindList {
+    /// Equal bindings are counted, so that a thousand ids that share a port cost one conflict check.
     counts: HashMap<Binding, usize>,
     listeners: Vec<(Scope, Id)>,
 }
 
 #[derive(Default)]
-pub(super) struct Ports(HashMap<Port, Holders>);
+pub(super) struct Ports(HashMap<Port, BindList>);
 
 impl Ports {
     pub fn len(&self) -> usize {
@@ -123,7 +123,8 @@ impl Ports {
     }
 
     pub fn ephemeral(&self, space: PortSpace, random: &mut Random) -> Result<Port, Refused> {
-        // Random tries keep taken ports from forming runs. The sweep finds the very last ones.
+        // Random tries keep bound ports from clustering. The linear scan after them finds the last
+        // free ones.
         let count = EPHEMERAL.len() as u32;
         let tries = (0..64).map(|_| EPHEMERAL.start() + (random.u32() % count) as u16);
         (tries.chain(EPHEMERAL).map(|number| Port { space, number }))
@@ -131,7 +132,7 @@ impl Ports {
             .ok_or(Refused::NoFreePort)
     }
 
-    pub fn hold(&mut self, binding: Binding) -> Result<(), Refused> {
+    pub fn bind(&mut self, binding: Binding) -> Result<(), Refused> {
         let mut held = self.0.get(&binding.port).into_iter().flat_map(|it| it.counts.keys());
         if let Some(held) = held.find(|&&held| held.excludes(binding) || binding.excludes(held)) {
             let wildcard = held.wildcard || binding.wildcard;
@@ -145,31 +146,31 @@ impl Ports {
         *self.0.entry(binding.port).or_default().counts.entry(binding).or_default() += 1;
     }
 
-    /// Exchanges the binding of an id that does not listen, or leaves it as it was.
-    pub fn exchange(&mut self, id: Id, old: Binding, new: Binding) -> Result<(), Refused> {
+    /// Replaces the binding of an id that does not listen. On a conflict the old binding stays.
+    pub fn rebind(&mut self, id: Id, old: Binding, new: Binding) -> Result<(), Refused> {
         self.release(id, old);
-        self.hold(new).inspect_err(|_| self.add(old))
+        self.bind(new).inspect_err(|_| self.add(old))
     }
 
     pub fn release(&mut self, id: Id, binding: Binding) {
-        let Some(holders) = self.0.get_mut(&binding.port) else { return };
-        holders.listeners.retain(|&(_, listener)| listener != id);
-        match holders.counts.get_mut(&binding) {
+        let Some(list) = self.0.get_mut(&binding.port) else { return };
+        list.listeners.retain(|&(_, listener)| listener != id);
+        match list.counts.get_mut(&binding) {
             Some(count) if *count > 1 => *count -= 1,
-            _ => drop(holders.counts.remove(&binding)),
+            _ => drop(list.counts.remove(&binding)),
         }
-        if holders.counts.is_empty() {
+        if list.counts.is_empty() {
             self.0.remove(&binding.port);
         }
     }
 
-    /// The binding is held and not shared, so no two listeners cover one address.
+    /// `binding` is already bound and not shared, so no two listeners cover one address.
     pub fn listen(&mut self, id: Id, binding: Binding) {
         self.0.entry(binding.port).or_default().listeners.push((binding.scope, id));
     }
 
     pub fn listeners(&self, port: Port) -> usize {
-        self.0.get(&port).map_or(0, |holders| holders.listeners.len())
+        self.0.get(&port).map_or(0, |list| list.listeners.len())
     }
 
     pub fn listener(&self, port: Port, ip: IpAddr) -> Option<Id> {

@@ -1,12 +1,12 @@
-//! The attributes with which a program moves its own QP.
+//! The attributes with which a program modifies its own QP, as `rdma_init_qp_attr` returns them.
 
 use anyverbs_wire::{Psn, Qpn};
 
-use super::{Cm, Stage};
-use crate::connection::{State, Terms};
+use super::{Cm, IdState};
+use crate::connection::{ConnectionAttrs, State};
 use crate::{DATAGRAM_QKEY, Id, Path, QpType, Refused, Timeout};
 
-/// A state on a QP's way up.
+/// The target state of a QP transition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpState {
     /// Initialised.
@@ -17,7 +17,7 @@ pub enum QpState {
     Rts,
 }
 
-/// What the peer may do to memory through the QP.
+/// The remote access that the QP allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum RemoteAccess {
     /// Nothing, since there is no peer yet.
@@ -33,7 +33,7 @@ pub enum RemoteAccess {
 pub struct QpAttributes {
     /// The port.
     pub port: Option<u8>,
-    /// The partition key's place in the port's table.
+    /// The index into the port's P_Key table.
     pub pkey_index: Option<u16>,
     /// The Q_Key.
     pub qkey: Option<u32>,
@@ -47,15 +47,15 @@ pub struct QpAttributes {
     pub receive_psn: Option<Psn>,
     /// `max_dest_rd_atomic`.
     pub responder_resources: Option<u8>,
-    /// The code of the delay that a receiver asks for when it is not ready.
+    /// The code of the delay that an RNR NAK asks for.
     pub min_rnr_timer: Option<u8>,
     /// The first PSN to send.
     pub send_psn: Option<Psn>,
     /// `max_rd_atomic`.
     pub initiator_depth: Option<u8>,
-    /// Resends after a timeout.
+    /// Retries after an ACK timeout.
     pub retry_count: Option<u8>,
-    /// Resends to a receiver that is not ready.
+    /// Retries after an RNR NAK.
     pub rnr_retry_count: Option<u8>,
     /// How long to wait for an acknowledgement.
     pub ack_timeout: Option<Timeout>,
@@ -68,14 +68,14 @@ impl Cm {
     pub fn qp_attributes(&self, id: Id, state: QpState) -> Result<QpAttributes, Refused> {
         let endpoint = self.endpoint(id)?;
         endpoint.device_address().ok_or(Refused::WrongState)?;
-        let connection = match endpoint.stage {
+        let connection = match endpoint.state {
             _ if endpoint.qp_type == QpType::Ud => {
                 return Ok(QpAttributes { qkey: Some(DATAGRAM_QKEY), ..on_port() });
             }
-            Stage::Connection(connection) => self.manager.connection(connection),
+            IdState::Connection(connection) => self.manager.connection(connection),
             _ => return Ok(init(RemoteAccess::None)),
         };
-        let terms = &connection.terms;
+        let attrs = &connection.attrs;
         match connection.state {
             State::ReqSent if state == QpState::Init => {}
             State::ReqReceived { .. }
@@ -85,10 +85,10 @@ impl Cm {
             _ => return Err(Refused::WrongState),
         }
         Ok(match state {
-            QpState::Init if terms.responder_resources == 0 => init(RemoteAccess::Write),
+            QpState::Init if attrs.responder_resources == 0 => init(RemoteAccess::Write),
             QpState::Init => init(RemoteAccess::All),
-            QpState::Rtr => ready_to_receive(terms),
-            QpState::Rts => ready_to_send(terms, endpoint.options.ack_timeout),
+            QpState::Rtr => ready_to_receive(attrs),
+            QpState::Rts => ready_to_send(attrs, endpoint.options.ack_timeout),
         })
     }
 }
@@ -101,27 +101,27 @@ fn init(access: RemoteAccess) -> QpAttributes {
     QpAttributes { access: Some(access), ..on_port() }
 }
 
-fn ready_to_receive(terms: &Terms) -> QpAttributes {
-    let responder = terms.qp_type.is_responder();
+fn ready_to_receive(attrs: &ConnectionAttrs) -> QpAttributes {
+    let responder = attrs.qp_type.is_responder();
     QpAttributes {
-        path: Some(terms.path),
-        dest_qpn: Some(terms.remote_qpn),
-        receive_psn: Some(terms.receive_psn),
-        responder_resources: responder.then_some(terms.responder_resources),
+        path: Some(attrs.path),
+        dest_qpn: Some(attrs.remote_qpn),
+        receive_psn: Some(attrs.receive_psn),
+        responder_resources: responder.then_some(attrs.responder_resources),
         min_rnr_timer: responder.then_some(0),
         ..QpAttributes::default()
     }
 }
 
-fn ready_to_send(terms: &Terms, ack_timeout: Option<Timeout>) -> QpAttributes {
-    let requester = terms.qp_type.is_requester();
-    let reliable = requester || terms.qp_type.is_responder();
+fn ready_to_send(attrs: &ConnectionAttrs, ack_timeout: Option<Timeout>) -> QpAttributes {
+    let requester = attrs.qp_type.is_requester();
+    let reliable = requester || attrs.qp_type.is_responder();
     QpAttributes {
-        send_psn: Some(terms.send_psn),
-        initiator_depth: requester.then_some(terms.initiator_depth),
-        retry_count: requester.then_some(terms.retry_count),
-        rnr_retry_count: requester.then_some(terms.rnr_retry_count),
-        ack_timeout: reliable.then_some(ack_timeout.unwrap_or(terms.ack_timeout)),
+        send_psn: Some(attrs.send_psn),
+        initiator_depth: requester.then_some(attrs.initiator_depth),
+        retry_count: requester.then_some(attrs.retry_count),
+        rnr_retry_count: requester.then_some(attrs.rnr_retry_count),
+        ack_timeout: reliable.then_some(ack_timeout.unwrap_or(attrs.ack_timeout)),
         ..QpAttributes::default()
     }
 }

@@ -1,11 +1,10 @@
 //! The InfiniBand connection manager, as an agent on the MAD layer.
 //!
-//! `setup` has REQ, REP, RTU and MRA; `teardown` has REJ, DREQ, DREP and time-wait; `lookup` has
-//! SIDR. Ports and listeners are the business of the layer above, which decides on each new
-//! [`Request`].
+//! `setup` has REQ, REP, RTU and MRA; `teardown` has REJ, DREQ, DREP and time-wait; `sidr` has
+//! SIDR. Ports and listeners belong to the layer above, which decides on each new [`Request`].
 
-mod lookup;
 mod setup;
+mod sidr;
 mod state;
 mod table;
 mod teardown;
@@ -20,13 +19,13 @@ use crate::{
     Address, AgentEvent, AgentId, Class, Dropped, EventKind, Failure, Id, MadLayer, Method, Origin,
     Outcome, Patience, Received, Refused, Registration, RejectReason, WrId,
 };
-pub(crate) use state::{Connection, State, Terms};
-use state::{Ending, Name};
+use state::{CloseReason, PeerKey};
+pub(crate) use state::{Connection, ConnectionAttrs, State};
 use table::Table;
 
-/// How a message came, which is also how to answer it.
+/// The source and transaction of a received message, which are also those of a reply to it.
 #[derive(Clone, Copy)]
-pub(crate) struct Envelope {
+pub(crate) struct RecvInfo {
     pub address: Address,
     pub origin: Origin,
     transaction: u64,
@@ -34,15 +33,15 @@ pub(crate) struct Envelope {
     pub modifier: u32,
 }
 
-/// A request that repeats no earlier one. Nothing is kept of it unless it is admitted.
+/// A REQ or SIDR_REQ that is not a duplicate. It creates no state unless it is admitted.
 pub(crate) struct Request {
-    pub envelope: Envelope,
+    pub recv: RecvInfo,
     pub kind: RequestKind,
 }
 
 pub(crate) enum RequestKind {
     Connect(Req),
-    Lookup(SidrReq),
+    Sidr(SidrReq),
 }
 
 pub(crate) struct Manager {
@@ -52,9 +51,9 @@ pub(crate) struct Manager {
     agent: AgentId,
     guid: u64,
     table: Table,
-    /// The connection behind each message that is being resent.
+    /// The connection of each message that is being resent.
     resending: HashMap<WrId, CommId>,
-    /// The connections in [`State::Lingering`], by when that ends.
+    /// The connections in [`State::Lingering`], ordered by expiry.
     lingering: BTreeSet<(Duration, CommId)>,
 }
 
@@ -84,45 +83,47 @@ impl Manager {
         self.table.len()
     }
 
-    /// Acts on what the MAD layer has to report, up to the first incoming message.
-    pub fn advance(&mut self, now: Duration) -> Result<Option<Request>, Dropped> {
+    /// Processes the MAD layer's events, up to and including the first received message.
+    pub fn process_events(&mut self, now: Duration) -> Result<Option<Request>, Dropped> {
         while let Some(event) = self.layer.poll_event_of(self.agent) {
             match event {
                 AgentEvent::Received(received) => return self.receive(now, &received),
-                AgentEvent::Finished { wr_id, outcome, .. } => self.finished(now, wr_id, outcome),
+                AgentEvent::Finished { wr_id, outcome, .. } => {
+                    self.on_send_finished(now, wr_id, outcome)
+                }
             }
         }
         Ok(None)
     }
 
-    /// Acts on finished sends, when no message can have come.
-    pub fn settle(&mut self, now: Duration) {
+    /// Processes finished sends. Call it only when no message can have been received.
+    pub fn process_finished_sends(&mut self, now: Duration) {
         while let Some(AgentEvent::Finished { wr_id, outcome, .. }) =
             self.layer.poll_event_of(self.agent)
         {
-            self.finished(now, wr_id, outcome);
+            self.on_send_finished(now, wr_id, outcome);
         }
     }
 
     fn receive(&mut self, now: Duration, received: &Received) -> Result<Option<Request>, Dropped> {
         let Received { address, origin, ref mad, .. } = *received;
         let crate::Header { transaction, modifier, .. } = mad.header;
-        let envelope = Envelope { address, origin, transaction, modifier };
+        let recv = RecvInfo { address, origin, transaction, modifier };
         match Message::decode(mad)? {
-            Message::Req(req) => return self.on_req(now, envelope, req).map(Some),
-            Message::SidrReq(req) => return self.on_sidr_req(envelope, req).map(Some),
-            Message::Mra(mra) => self.on_mra(now, envelope, &mra),
-            Message::Rej(rej) => self.on_rej(now, envelope, &rej),
-            Message::Rep(rep) => self.on_rep(now, envelope, &rep),
-            Message::Rtu(rtu) => self.on_rtu(envelope, &rtu),
-            Message::Dreq(dreq) => self.on_dreq(now, envelope, &dreq),
-            Message::Drep(drep) => self.on_drep(now, envelope, &drep),
-            Message::SidrRep(rep) => self.on_sidr_rep(envelope, &rep),
+            Message::Req(req) => return self.on_req(now, recv, req).map(Some),
+            Message::SidrReq(req) => return self.on_sidr_req(recv, req).map(Some),
+            Message::Mra(mra) => self.on_mra(now, recv, &mra),
+            Message::Rej(rej) => self.on_rej(now, recv, &rej),
+            Message::Rep(rep) => self.on_rep(now, recv, &rep),
+            Message::Rtu(rtu) => self.on_rtu(recv, &rtu),
+            Message::Dreq(dreq) => self.on_dreq(now, recv, &dreq),
+            Message::Drep(drep) => self.on_drep(now, recv, &drep),
+            Message::SidrRep(rep) => self.on_sidr_rep(recv, &rep),
         }?;
         Ok(None)
     }
 
-    fn finished(&mut self, now: Duration, wr_id: WrId, outcome: Outcome) {
+    fn on_send_finished(&mut self, now: Duration, wr_id: WrId, outcome: Outcome) {
         let Some(id) = self.resending.remove(&wr_id) else { return };
         self.table[id].resend = None;
         let failure = match outcome {
@@ -133,38 +134,38 @@ impl Manager {
         if let State::DreqSent = self.table[id].state {
             self.disconnected(now, id, Some(failure));
         } else {
-            self.tell(id, EventKind::Unreachable(failure));
+            self.push_event(id, EventKind::Unreachable(failure));
             self.abandon(now, id);
         }
     }
 
-    /// Makes a connection of a request, for `user` to accept or reject.
-    pub fn admit(&mut self, request: &Request, user: Id, terms: Terms) -> CommId {
-        let Request { envelope, ref kind } = *request;
+    /// Creates the connection for a request, for `user` to accept or reject.
+    pub fn admit(&mut self, request: &Request, user: Id, attrs: ConnectionAttrs) -> CommId {
+        let Request { recv, ref kind } = *request;
         match kind {
-            RequestKind::Connect(req) => self.admit_req(envelope, req, Some(user), terms),
-            RequestKind::Lookup(req) => self.admit_lookup(envelope, req, user, terms),
+            RequestKind::Connect(req) => self.admit_req(recv, req, Some(user), attrs),
+            RequestKind::Sidr(req) => self.admit_sidr_req(recv, req, user, attrs),
         }
     }
 
-    /// Says no to a request, and keeps nothing: its duplicates will fare the same.
-    pub fn turn_away(&mut self, request: &Request, reason: RejectReason) {
-        let answer = match &request.kind {
+    /// Rejects a request without keeping state: its duplicates will be rejected for the same reason.
+    pub fn reject_request(&mut self, request: &Request, reason: RejectReason) {
+        let reply = match &request.kind {
             RequestKind::Connect(req) => {
                 Message::Rej(Rej::new(CommId::NONE, req.sender, Subject::Req, reason))
             }
-            RequestKind::Lookup(req) => {
+            RequestKind::Sidr(req) => {
                 Message::SidrRep(SidrRep::new(req.sender, req.service, SidrRep::UNSUPPORTED))
             }
         };
-        self.answer(request.envelope, &answer);
+        self.reply(request.recv, &reply);
     }
 
     pub fn handle_timeout(&mut self, now: Duration) {
         self.layer.handle_timeout(now);
-        self.settle(now);
+        self.process_finished_sends(now);
         while self.lingering.first().is_some_and(|&(until, _)| until <= now) {
-            self.forget_next();
+            self.expire_next_lingering();
         }
     }
 
@@ -173,12 +174,12 @@ impl Manager {
         [lingering, self.layer.poll_timeout()].into_iter().flatten().min()
     }
 
-    fn tell(&mut self, id: CommId, event: EventKind) {
+    fn push_event(&mut self, id: CommId, event: EventKind) {
         self.events.extend(self.table[id].user.map(|user| (user, event)));
     }
 
-    /// Every change of state ends the wait for an answer.
-    fn enter(&mut self, id: CommId, state: State) {
+    /// Changes the state. Every change also cancels the message that is being resent.
+    fn set_state(&mut self, id: CommId, state: State) {
         let connection = &mut self.table[id];
         connection.state = state;
         if let Some(wr_id) = connection.resend.take() {
@@ -187,64 +188,72 @@ impl Manager {
         }
     }
 
-    /// Enters `state` and resends `message` for as long as it lasts.
-    fn ask(
+    /// Enters `state`, and resends `message` until the state changes.
+    fn send_with_retries(
         &mut self,
         id: CommId,
         message: &Message,
-        patience: Patience,
+        retry_policy: Patience,
         state: State,
     ) -> Result<(), Refused> {
-        let Connection { address, transaction, terms, .. } = self.table[id];
+        let Connection { address, transaction, attrs, .. } = self.table[id];
         let mut mad = message.encode(transaction);
         if let Message::Req(_) | Message::Rep(_) = message {
-            mad.header.modifier = terms.ece_options;
+            mad.header.modifier = attrs.ece_options;
         }
-        let wr_id = self.layer.send_verbatim(self.agent, address, mad, Some(patience))?;
-        self.enter(id, state);
+        let wr_id = self.layer.send_verbatim(self.agent, address, mad, Some(retry_policy))?;
+        self.set_state(id, state);
         self.table[id].resend = Some(wr_id);
         self.resending.insert(wr_id, id);
         Ok(())
     }
 
-    /// Opens a connection with its first message, or leaves nothing behind.
-    fn start(
+    /// Creates an active-side connection and sends its first message. On failure no state is left.
+    fn open_active(
         &mut self,
         now: Duration,
         user: Id,
-        terms: Terms,
+        attrs: ConnectionAttrs,
         state: State,
         message: impl FnOnce(CommId) -> Message,
     ) -> Result<CommId, Refused> {
         let id = self.table.unused_id(&mut self.random);
-        let address = Address::new(terms.path.source, terms.path.dest);
+        let address = Address::new(attrs.path.source, attrs.path.dest);
         let transaction = self.agent.transaction(id.0);
-        self.table.insert(id, Connection::new(Some(user), address, transaction, terms));
-        let patience = timing::own_patience(now, &terms.path);
-        self.ask(id, &message(id), patience, state).inspect_err(|_| self.table.remove(id))?;
+        self.table.insert(id, Connection::new(Some(user), address, transaction, attrs));
+        let retry_policy = timing::request_retry_policy(now, &attrs.path);
+        self.send_with_retries(id, &message(id), retry_policy, state)
+            .inspect_err(|_| self.table.remove(id))?;
         Ok(id)
     }
 
-    /// Opens a connection for a peer's request, under the name that its duplicates will carry.
-    fn open(&mut self, envelope: Envelope, name: Name, user: Option<Id>, terms: Terms) -> CommId {
+    /// Creates a passive-side connection, indexed by the key that duplicates of the request will carry.
+    fn open_passive(
+        &mut self,
+        recv: RecvInfo,
+        key: PeerKey,
+        user: Option<Id>,
+        attrs: ConnectionAttrs,
+    ) -> CommId {
         let id = self.table.unused_id(&mut self.random);
-        self.table.insert(id, Connection::new(user, envelope.address, envelope.transaction, terms));
-        self.table.claim(id, envelope, name);
+        self.table.insert(id, Connection::new(user, recv.address, recv.transaction, attrs));
+        self.table.add_peer_key(id, recv, key);
         id
     }
 
     /// Sends a message of a connection once.
-    fn say(&mut self, id: CommId, message: &Message) {
+    fn send(&mut self, id: CommId, message: &Message) {
         let Connection { address, transaction, .. } = self.table[id];
         self.send_once(address, transaction, message);
     }
 
-    fn answer(&mut self, envelope: Envelope, message: &Message) {
-        self.send_once(envelope.address, envelope.transaction, message);
+    fn reply(&mut self, recv: RecvInfo, message: &Message) {
+        self.send_once(recv.address, recv.transaction, message);
     }
 
     fn send_once(&mut self, address: Address, transaction: u64, message: &Message) {
-        // With the queue full it is lost as it might be on the wire, and the peer asks again.
+        // If the send queue is full the message is lost, as it might be on the wire, and the peer
+        // retries.
         let _ = self.layer.send_verbatim(self.agent, address, message.encode(transaction), None);
     }
 }

@@ -1,17 +1,19 @@
-//! Making a connection: REQ, REP and RTU, with MRA while a user takes its time.
+//! Connection establishment: REQ, REP and RTU, with MRA while the user has not yet decided.
 
 use std::time::Duration;
 
 use anyverbs_wire::{DEFAULT_PKEY, Psn, Qpn};
 
-use super::{Ending, Envelope, Manager, Name, Request, RequestKind, State, Terms, timing};
+use super::{
+    CloseReason, ConnectionAttrs, Manager, PeerKey, RecvInfo, Request, RequestKind, State, timing,
+};
 use crate::format::{CommId, IpHeader, Message, Mra, Rej, Rep, Req, Rtu, Subject, padded};
 use crate::{Dropped, Ece, EventKind, Id, Params, QpType, Refused, RejectReason};
 
 /// RoCE has no LIDs.
 const PERMISSIVE_LID: u16 = 0xFFFF;
 
-/// The most that the three bits of a retry count hold.
+/// The largest value of a three-bit retry count.
 const MAX_RETRIES: u8 = 7;
 
 impl Manager {
@@ -19,21 +21,21 @@ impl Manager {
         &mut self,
         now: Duration,
         user: Id,
-        terms: Terms,
+        attrs: ConnectionAttrs,
         service: u64,
         header: IpHeader,
         params: &Params,
     ) -> Result<CommId, Refused> {
         let (transport, extended_transport) =
-            Req::transport_of(terms.qp_type).ok_or(Refused::QpType)?;
-        let terms = Terms {
+            Req::transport_of(attrs.qp_type).ok_or(Refused::QpType)?;
+        let attrs = ConnectionAttrs {
             local_qpn: params.qpn,
             receive_psn: Psn::new(self.random.u32()),
             responder_resources: params.responder_resources,
             initiator_depth: params.initiator_depth,
             retry_count: params.retry_count.min(MAX_RETRIES),
             ece_options: params.ece.options,
-            ..terms
+            ..attrs
         };
         let req = Req {
             sender: CommId::NONE,
@@ -43,66 +45,69 @@ impl Manager {
             qpn: params.qpn,
             responder_resources: params.responder_resources,
             initiator_depth: params.initiator_depth,
-            receiver_timeout: timing::RESPONSE,
+            remote_cm_response_timeout: timing::CM_RESPONSE_TIMEOUT,
             transport,
             flow_control: params.flow_control,
-            psn: terms.receive_psn,
-            sender_timeout: timing::RESPONSE,
-            retry_count: terms.retry_count,
+            psn: attrs.receive_psn,
+            local_cm_response_timeout: timing::CM_RESPONSE_TIMEOUT,
+            retry_count: attrs.retry_count,
             pkey: DEFAULT_PKEY,
-            mtu: terms.path.mtu,
+            mtu: attrs.path.mtu,
             rnr_retry_count: params.rnr_retry_count.min(MAX_RETRIES),
-            resends: timing::RESENDS,
+            max_cm_retries: timing::MAX_CM_RETRIES,
             srq: params.srq,
             extended_transport,
             sender_lid: PERMISSIVE_LID,
             receiver_lid: PERMISSIVE_LID,
-            sender_gid: terms.path.source,
-            receiver_gid: terms.path.dest,
-            flow_label: terms.path.flow_label,
-            traffic_class: terms.path.traffic_class,
-            hop_limit: terms.path.hop_limit,
-            ack_timeout: terms.ack_timeout,
+            sender_gid: attrs.path.source,
+            receiver_gid: attrs.path.dest,
+            flow_label: attrs.path.flow_label,
+            traffic_class: attrs.path.traffic_class,
+            hop_limit: attrs.path.hop_limit,
+            ack_timeout: attrs.ack_timeout,
             private_data: header.join(&params.private_data)?,
         };
-        self.start(now, user, terms, State::ReqSent, |sender| Message::Req(Req { sender, ..req }))
+        self.open_active(now, user, attrs, State::ReqSent, |sender| {
+            Message::Req(Req { sender, ..req })
+        })
     }
 
     pub(super) fn on_req(
         &mut self,
         now: Duration,
-        envelope: Envelope,
+        recv: RecvInfo,
         req: Req,
     ) -> Result<Request, Dropped> {
-        if let Some(id) = self.table.holder(envelope, Name::Request(req.sender)) {
-            self.on_duplicate_req(envelope, id);
+        if let Some(id) = self.table.find_by_peer_key(recv, PeerKey::Request(req.sender)) {
+            self.on_duplicate_req(recv, id);
             return Err(Dropped::Duplicate);
         }
-        if self.evict_stale(now, envelope, Name::Qp { guid: req.guid, qpn: req.qpn }) {
-            // The QP is free now, so only a record keeps a duplicate from being taken as new.
-            let id = self.admit_req(envelope, &req, None, Terms::proposed(QpType::Rc, &req));
+        if self.evict_stale(now, recv, PeerKey::Qp { guid: req.guid, qpn: req.qpn }) {
+            // The remote QP is free now, so without a lingering entry a duplicate REQ would count as new.
+            let id = self.admit_req(recv, &req, None, ConnectionAttrs::from_req(QpType::Rc, &req));
             self.send_rej(now, id, Rej::new(id, req.sender, Subject::Req, RejectReason::STALE));
             return Err(Dropped::Rejected(RejectReason::STALE));
         }
-        Ok(Request { envelope, kind: RequestKind::Connect(req) })
+        Ok(Request { recv, kind: RequestKind::Connect(req) })
     }
 
-    fn on_duplicate_req(&mut self, envelope: Envelope, id: CommId) {
+    fn on_duplicate_req(&mut self, recv: RecvInfo, id: CommId) {
         let remote = self.table[id].remote;
         match self.table[id].state {
-            State::ReqReceived { .. } => self.ask_for_time(id, Subject::Req),
+            State::ReqReceived { .. } => self.send_mra(id, Subject::Req),
             State::Lingering(_) => {
-                self.reject_late(envelope, id, remote, Subject::Req, RejectReason::STALE);
+                self.reject_late(recv, id, remote, Subject::Req, RejectReason::STALE);
             }
             // The REP is being resent, or has arrived.
             _ => {}
         }
     }
 
-    /// Ends the connection that holds a QP which the peer now offers anew. Says whether that
-    /// connection was established: its packets may then be under way, and the offer must fail.
-    fn evict_stale(&mut self, now: Duration, envelope: Envelope, qp: Name) -> bool {
-        let Some(old) = self.table.holder(envelope, qp) else { return false };
+    /// Ends the stale connection to a remote QP that the peer uses in a new REQ or REP. Returns
+    /// whether that connection was established: its packets may then be in flight, and the new one
+    /// must be rejected.
+    fn evict_stale(&mut self, now: Duration, recv: RecvInfo, qp: PeerKey) -> bool {
+        let Some(old) = self.table.find_by_peer_key(recv, qp) else { return false };
         let established = matches!(self.table[old].state, State::Established);
         if established {
             self.send_dreq(now, old);
@@ -114,28 +119,29 @@ impl Manager {
 
     fn reject_stale(&mut self, now: Duration, id: CommId) {
         let rej = Rej::new(id, self.table[id].remote, self.subject(id), RejectReason::STALE);
-        self.tell(id, rej.event());
+        self.push_event(id, rej.event());
         self.send_rej(now, id, rej);
     }
 
     pub(super) fn admit_req(
         &mut self,
-        envelope: Envelope,
+        recv: RecvInfo,
         req: &Req,
         user: Option<Id>,
-        terms: Terms,
+        attrs: ConnectionAttrs,
     ) -> CommId {
         // The user moves its QP to RTR before it accepts, so the PSN is needed now.
-        let terms = Terms { receive_psn: Psn::new(self.random.u32()), ..terms };
-        let id = self.open(envelope, Name::Request(req.sender), user, terms);
-        self.table.claim(id, envelope, Name::Qp { guid: req.guid, qpn: req.qpn });
+        let attrs = ConnectionAttrs { receive_psn: Psn::new(self.random.u32()), ..attrs };
+        let id = self.open_passive(recv, PeerKey::Request(req.sender), user, attrs);
+        self.table.add_peer_key(id, recv, PeerKey::Qp { guid: req.guid, qpn: req.qpn });
         self.table[id].remote = req.sender;
-        let allowance = timing::allowance(req.sender_timeout, req.resends, &terms.path);
-        self.enter(id, State::ReqReceived { allowance });
+        let total_timeout =
+            timing::total_timeout(req.local_cm_response_timeout, req.max_cm_retries, &attrs.path);
+        self.set_state(id, State::ReqReceived { total_timeout });
         id
     }
 
-    /// Says yes to whatever the peer sent last.
+    /// Accepts the pending REQ, SIDR_REQ or REP.
     pub fn accept(
         &mut self,
         now: Duration,
@@ -143,14 +149,14 @@ impl Manager {
         params: Option<&Params>,
     ) -> Result<(), Refused> {
         match (&self.table[id].state, params) {
-            (&State::ReqReceived { allowance }, Some(params)) => {
-                self.send_rep(now, id, params, allowance)
+            (&State::ReqReceived { total_timeout }, Some(params)) => {
+                self.send_rep(now, id, params, total_timeout)
             }
-            (&State::LookupReceived { service }, Some(params)) => {
-                self.accept_lookup(now, id, service, params)
+            (&State::SidrReqReceived { service }, Some(params)) => {
+                self.accept_sidr_req(now, id, service, params)
             }
             (State::RepReceived, None) => {
-                self.enter(id, State::Established);
+                self.set_state(id, State::Established);
                 self.send_rtu(id);
                 Ok(())
             }
@@ -163,12 +169,12 @@ impl Manager {
         now: Duration,
         id: CommId,
         params: &Params,
-        allowance: Duration,
+        total_timeout: Duration,
     ) -> Result<(), Refused> {
-        self.table[id].terms.ece_options = params.ece.options;
+        self.table[id].attrs.ece_options = params.ece.options;
         let [_, vendor_high, vendor_middle, vendor_low] = params.ece.vendor.to_be_bytes();
         let connection = &self.table[id];
-        let (qpn, xrc_qpn) = match connection.terms.qp_type {
+        let (qpn, xrc_qpn) = match connection.attrs.qp_type {
             QpType::XrcReceive => (Qpn::default(), params.qpn),
             _ => (params.qpn, Qpn::default()),
         };
@@ -177,7 +183,7 @@ impl Manager {
             receiver: connection.remote,
             qpn,
             xrc_qpn,
-            psn: connection.terms.receive_psn,
+            psn: connection.attrs.receive_psn,
             vendor_high,
             vendor_middle,
             vendor_low,
@@ -190,65 +196,65 @@ impl Manager {
             guid: self.guid,
             private_data: padded(0, &params.private_data)?,
         };
-        self.ask(id, &Message::Rep(rep), timing::patience(now, allowance), State::RepSent)?;
-        let terms = &mut self.table[id].terms;
-        terms.local_qpn = params.qpn;
-        terms.responder_resources = params.responder_resources;
-        terms.initiator_depth = params.initiator_depth;
+        self.send_with_retries(
+            id,
+            &Message::Rep(rep),
+            timing::retry_policy(now, total_timeout),
+            State::RepSent,
+        )?;
+        let attrs = &mut self.table[id].attrs;
+        attrs.local_qpn = params.qpn;
+        attrs.responder_resources = params.responder_resources;
+        attrs.initiator_depth = params.initiator_depth;
         Ok(())
     }
 
     pub(super) fn on_rep(
         &mut self,
         now: Duration,
-        envelope: Envelope,
+        recv: RecvInfo,
         rep: &Rep,
     ) -> Result<(), Dropped> {
         let id = rep.receiver;
-        let found = self.table.addressed(envelope, id);
+        let found = self.table.find(recv, id);
         match found.map(|connection| (&connection.state, connection.remote == rep.sender)) {
-            Ok((State::ReqSent, _)) => return self.on_first_rep(now, envelope, rep),
-            Ok((State::RepReceived, true)) => self.ask_for_time(id, Subject::Rep),
+            Ok((State::ReqSent, _)) => return self.on_first_rep(now, recv, rep),
+            Ok((State::RepReceived, true)) => self.send_mra(id, Subject::Rep),
             Ok((State::Established, true)) => self.send_rtu(id),
             Ok((
-                State::DreqSent | State::DreqReceived | State::Lingering(Ending::Disconnected),
+                State::DreqSent | State::DreqReceived | State::Lingering(CloseReason::Disconnected),
                 true,
             )) => {}
-            // Without an answer the peer's user would wait for a minute.
+            // Without a REJ the peer's user would wait for a minute.
             _ => {
                 let reason = RejectReason::BAD_COMMUNICATION_ID;
-                self.reject_late(envelope, id, rep.sender, Subject::Rep, reason);
+                self.reject_late(recv, id, rep.sender, Subject::Rep, reason);
                 return Err(Dropped::UnknownConnection);
             }
         }
         Err(Dropped::Duplicate)
     }
 
-    fn on_first_rep(
-        &mut self,
-        now: Duration,
-        envelope: Envelope,
-        rep: &Rep,
-    ) -> Result<(), Dropped> {
+    fn on_first_rep(&mut self, now: Duration, recv: RecvInfo, rep: &Rep) -> Result<(), Dropped> {
         let id = rep.receiver;
-        self.enter(id, State::RepReceived);
+        self.set_state(id, State::RepReceived);
         let connection = &mut self.table[id];
         connection.remote = rep.sender;
-        let terms = &mut connection.terms;
-        let qpn = if terms.qp_type == QpType::XrcSend { rep.xrc_qpn } else { rep.qpn };
-        terms.remote_qpn = qpn;
-        terms.send_psn = rep.psn;
-        terms.responder_resources = rep.initiator_depth;
-        terms.initiator_depth = rep.responder_resources;
-        terms.rnr_retry_count = rep.rnr_retry_count;
-        terms.ack_timeout = timing::ack_timeout(&terms.path, rep.ack_delay);
+        let attrs = &mut connection.attrs;
+        let qpn = if attrs.qp_type == QpType::XrcSend { rep.xrc_qpn } else { rep.qpn };
+        attrs.remote_qpn = qpn;
+        attrs.send_psn = rep.psn;
+        attrs.responder_resources = rep.initiator_depth;
+        attrs.initiator_depth = rep.responder_resources;
+        attrs.rnr_retry_count = rep.rnr_retry_count;
+        attrs.ack_timeout = timing::ack_timeout(&attrs.path, rep.ack_delay);
 
-        let qp = Name::Qp { guid: rep.guid, qpn };
-        if self.evict_stale(now, envelope, qp) {
+        let qp = PeerKey::Qp { guid: rep.guid, qpn };
+        if self.evict_stale(now, recv, qp) {
             self.reject_stale(now, id);
             return Err(Dropped::Rejected(RejectReason::STALE));
         }
-        self.table.claim(id, envelope, qp);
+        self.table.add_peer_key(id, recv, qp);
         let vendor = u32::from_be_bytes([0, rep.vendor_high, rep.vendor_middle, rep.vendor_low]);
         let params = Params {
             qpn,
@@ -259,22 +265,22 @@ impl Manager {
             retry_count: 0,
             rnr_retry_count: rep.rnr_retry_count,
             srq: rep.srq,
-            ece: Ece { vendor, options: envelope.modifier },
+            ece: Ece { vendor, options: recv.modifier },
         };
-        self.tell(id, EventKind::ConnectResponse(params));
+        self.push_event(id, EventKind::ConnectResponse(params));
         Ok(())
     }
 
     fn send_rtu(&mut self, id: CommId) {
-        self.say(id, &Message::Rtu(Rtu { sender: id, receiver: self.table[id].remote }));
+        self.send(id, &Message::Rtu(Rtu { sender: id, receiver: self.table[id].remote }));
     }
 
-    pub(super) fn on_rtu(&mut self, envelope: Envelope, rtu: &Rtu) -> Result<(), Dropped> {
+    pub(super) fn on_rtu(&mut self, recv: RecvInfo, rtu: &Rtu) -> Result<(), Dropped> {
         let id = rtu.receiver;
-        if let State::Lingering(Ending::Rejected(_)) =
-            self.table.between(envelope, id, rtu.sender)?.state
+        if let State::Lingering(CloseReason::Rejected(_)) =
+            self.table.find_by_ids(recv, id, rtu.sender)?.state
         {
-            self.reject_late(envelope, id, rtu.sender, Subject::Other, RejectReason::APPLICATION);
+            self.reject_late(recv, id, rtu.sender, Subject::Other, RejectReason::APPLICATION);
         }
         self.establish(id).map_err(|refused| match refused {
             Refused::AlreadyEstablished => Dropped::Duplicate,
@@ -282,12 +288,12 @@ impl Manager {
         })
     }
 
-    /// Takes any proof that the peer has the REP.
+    /// Establishes the connection on any proof that the peer has the REP: an RTU, or data.
     pub fn establish(&mut self, id: CommId) -> Result<(), Refused> {
         match self.table[id].state {
             State::RepSent => {
-                self.enter(id, State::Established);
-                self.tell(id, EventKind::Established);
+                self.set_state(id, State::Established);
+                self.push_event(id, EventKind::Established);
                 Ok(())
             }
             State::Established => Err(Refused::AlreadyEstablished),
@@ -295,21 +301,21 @@ impl Manager {
         }
     }
 
-    fn ask_for_time(&mut self, id: CommId, subject: Subject) {
+    fn send_mra(&mut self, id: CommId, subject: Subject) {
         let receiver = self.table[id].remote;
-        let mra = Mra { sender: id, receiver, subject, timeout: timing::DECIDING };
-        self.say(id, &Message::Mra(mra));
+        let mra = Mra { sender: id, receiver, subject, timeout: timing::MRA_SERVICE_TIMEOUT };
+        self.send(id, &Message::Mra(mra));
     }
 
     pub(super) fn on_mra(
         &mut self,
         now: Duration,
-        envelope: Envelope,
+        recv: RecvInfo,
         mra: &Mra,
     ) -> Result<(), Dropped> {
         let connection = match mra.subject {
-            Subject::Req => self.table.addressed(envelope, mra.receiver),
-            _ => self.table.between(envelope, mra.receiver, mra.sender),
+            Subject::Req => self.table.find(recv, mra.receiver),
+            _ => self.table.find_by_ids(recv, mra.receiver, mra.sender),
         }?;
         let ((State::ReqSent, Subject::Req, Some(wr_id))
         | (State::RepSent, Subject::Rep, Some(wr_id))) =
@@ -317,9 +323,9 @@ impl Manager {
         else {
             return Err(Dropped::WrongState);
         };
-        // Resends go on and draw further MRAs, so the wait lasts while the peer is alive.
-        let allowance = timing::allowance(mra.timeout, 0, &connection.terms.path);
-        self.layer.extend(wr_id, now + allowance);
+        // Resends continue and trigger further MRAs, so the wait lasts as long as the peer is alive.
+        let total_timeout = timing::total_timeout(mra.timeout, 0, &connection.attrs.path);
+        self.layer.extend(wr_id, now + total_timeout);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! What is known about one connection.
+//! The state of one connection.
 
 use std::time::Duration;
 
@@ -10,54 +10,54 @@ use crate::{Address, Id, Path, QpType, Timeout, WrId};
 
 pub(crate) enum State {
     ReqSent,
-    /// The user is deciding. The REP will be resent for as long as the REQ allowed.
+    /// Waiting for the user to accept or reject. The REP will be resent for as long as the REQ allowed.
     ReqReceived {
-        allowance: Duration,
+        total_timeout: Duration,
     },
     RepSent,
-    /// The user is moving its QP.
+    /// Waiting for the user to modify its QP and confirm.
     RepReceived,
     Established,
     DreqSent,
-    /// The DREP says that the QP has stopped, so it waits for the user.
+    /// Waiting for the user to disconnect, because a DREP tells the peer that the QP has stopped.
     DreqReceived,
-    LookupSent,
-    LookupReceived {
+    SidrReqSent,
+    SidrReqReceived {
         service: u64,
     },
-    /// Over, but the peer's duplicates may still come.
-    Lingering(Ending),
-    /// Over, and kept only because its user still holds it.
+    /// Ended, but kept because duplicates from the peer may still arrive.
+    Lingering(CloseReason),
+    /// Ended, and kept only because its user still holds it.
     Closed,
 }
 
-pub(crate) enum Ending {
-    /// This is time-wait.
+pub(crate) enum CloseReason {
+    /// Time-wait.
     Disconnected,
-    /// This end rejected, and says so again to a peer that did not hear.
+    /// This end sent the REJ, and repeats it if the peer retries.
     Rejected(Box<Rej>),
-    /// This end answered a lookup, likewise.
+    /// This end sent the SIDR_REP, and repeats it if the peer retries.
     Answered(Box<SidrRep>),
-    /// The peer rejected, or fell silent.
+    /// The peer rejected, or stopped answering.
     Abandoned,
 }
 
-/// Something of the peer's that only one connection at a time can have.
+/// A remote communication ID or QP, which only one connection at a time can have.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Name {
+pub(super) enum PeerKey {
     Request(CommId),
-    Lookup(CommId),
+    Sidr(CommId),
     Qp { guid: u64, qpn: Qpn },
 }
 
-/// What the two ends have agreed on so far, seen from this one.
+/// The connection's attributes as negotiated so far, seen from this end.
 #[derive(Clone, Copy)]
-pub(crate) struct Terms {
+pub(crate) struct ConnectionAttrs {
     pub qp_type: QpType,
     pub path: Path,
     pub local_qpn: Qpn,
     pub remote_qpn: Qpn,
-    /// The PSN that this end announces: as in Linux, it is where receiving starts.
+    /// The starting PSN that this end announces. As in Linux, it is the first PSN to receive.
     pub receive_psn: Psn,
     pub send_psn: Psn,
     pub responder_resources: u8,
@@ -65,12 +65,12 @@ pub(crate) struct Terms {
     pub retry_count: u8,
     pub rnr_retry_count: u8,
     pub ack_timeout: Timeout,
-    /// Those that this end announces.
+    /// The ECE options that this end announces.
     pub ece_options: u32,
 }
 
-impl Terms {
-    /// Before anything is agreed.
+impl ConnectionAttrs {
+    /// The attributes before any negotiation.
     pub fn new(qp_type: QpType, path: Path) -> Self {
         Self {
             qp_type,
@@ -88,8 +88,8 @@ impl Terms {
         }
     }
 
-    /// What a REQ proposes to a QP of this end.
-    pub fn proposed(qp_type: QpType, req: &Req) -> Self {
+    /// The attributes that a REQ proposes for the local QP.
+    pub fn from_req(qp_type: QpType, req: &Req) -> Self {
         let path = Path {
             source: req.receiver_gid,
             dest: req.sender_gid,
@@ -114,20 +114,25 @@ impl Terms {
 
 pub(crate) struct Connection {
     pub state: State,
-    pub terms: Terms,
-    /// Who gets its events. Without one it lives on only to end cleanly.
+    pub attrs: ConnectionAttrs,
+    /// The id that gets the connection's events. Without one, the connection only finishes its teardown.
     pub(super) user: Option<Id>,
     pub(super) address: Address,
     pub(super) remote: CommId,
-    /// That of the exchange under way: the REQ's, and later the DREQ's.
+    /// The transaction ID of the current exchange: the REQ's, and later the DREQ's.
     pub(super) transaction: u64,
     /// The message that waits for an answer.
     pub(super) resend: Option<WrId>,
 }
 
 impl Connection {
-    pub(super) fn new(user: Option<Id>, address: Address, transaction: u64, terms: Terms) -> Self {
+    pub(super) fn new(
+        user: Option<Id>,
+        address: Address,
+        transaction: u64,
+        attrs: ConnectionAttrs,
+    ) -> Self {
         let (state, remote) = (State::Closed, CommId::NONE);
-        Self { state, terms, user, address, remote, transaction, resend: None }
+        Self { state, attrs, user, address, remote, transaction, resend: None }
     }
 }

@@ -1,27 +1,27 @@
-//! Connections by this end's ID, and by what the peer calls them.
+//! Connections, indexed by local communication ID and by remote communication ID or QP.
 
 use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
 
-use super::{Connection, Envelope, Name};
+use super::{Connection, PeerKey, RecvInfo};
 use crate::format::CommId;
 use crate::random::Random;
 use crate::{Address, Dropped, Origin};
 
-/// A name holds for one peer only. GUIDs and QP numbers are no secret, and a stranger must not
-/// end a connection by naming them.
-type Claim = (Origin, Address, Name);
+/// A key is scoped to one peer. GUIDs and QP numbers are no secret, and another host must not be
+/// able to end a connection by naming them.
+type IndexKey = (Origin, Address, PeerKey);
 
 struct Entry {
     connection: Connection,
-    request: Option<Claim>,
-    qp: Option<Claim>,
+    request: Option<IndexKey>,
+    qp: Option<IndexKey>,
 }
 
 #[derive(Default)]
 pub(super) struct Table {
     entries: HashMap<CommId, Box<Entry>>,
-    claims: HashMap<Claim, CommId>,
+    by_peer_key: HashMap<IndexKey, CommId>,
 }
 
 impl Table {
@@ -43,58 +43,58 @@ impl Table {
     }
 
     pub fn remove(&mut self, id: CommId) {
-        self.release_names(id);
+        self.release_peer_keys(id);
         self.entries.remove(&id);
     }
 
     /// The connection that a message is addressed to, if it came from that connection's peer.
-    pub fn addressed(&self, envelope: Envelope, id: CommId) -> Result<&Connection, Dropped> {
+    pub fn find(&self, recv: RecvInfo, id: CommId) -> Result<&Connection, Dropped> {
         (self.entries.get(&id).map(|entry| &entry.connection))
-            .filter(|connection| connection.address == envelope.address)
+            .filter(|connection| connection.address == recv.address)
             .ok_or(Dropped::UnknownConnection)
     }
 
-    /// The same, for a message that must also carry the peer's ID.
-    pub fn between(
+    /// Like [`Self::find`], for a message that must also carry the remote communication ID.
+    pub fn find_by_ids(
         &self,
-        envelope: Envelope,
+        recv: RecvInfo,
         id: CommId,
         sender: CommId,
     ) -> Result<&Connection, Dropped> {
-        let connection = self.addressed(envelope, id)?;
+        let connection = self.find(recv, id)?;
         (connection.remote == sender).then_some(connection).ok_or(Dropped::UnknownConnection)
     }
 
-    pub fn holder(&self, envelope: Envelope, name: Name) -> Option<CommId> {
-        self.claims.get(&(envelope.origin, envelope.address, name)).copied()
+    pub fn find_by_peer_key(&self, recv: RecvInfo, key: PeerKey) -> Option<CommId> {
+        self.by_peer_key.get(&(recv.origin, recv.address, key)).copied()
     }
 
-    /// Takes a name that has no holder.
-    pub fn claim(&mut self, id: CommId, envelope: Envelope, name: Name) {
-        let claim = (envelope.origin, envelope.address, name);
-        self.claims.insert(claim, id);
+    /// Indexes a connection by a key that no connection has.
+    pub fn add_peer_key(&mut self, id: CommId, recv: RecvInfo, key: PeerKey) {
+        let index_key = (recv.origin, recv.address, key);
+        self.by_peer_key.insert(index_key, id);
         let entry = self.entry(id);
-        match name {
-            Name::Request(_) | Name::Lookup(_) => entry.request = Some(claim),
-            Name::Qp { .. } => entry.qp = Some(claim),
+        match key {
+            PeerKey::Request(_) | PeerKey::Sidr(_) => entry.request = Some(index_key),
+            PeerKey::Qp { .. } => entry.qp = Some(index_key),
         }
     }
 
-    /// Whether the peer began it, and so may repeat its request.
+    /// Whether the peer sent the request, and so may repeat it.
     pub fn is_passive(&self, id: CommId) -> bool {
         self.entries[&id].request.is_some()
     }
 
     pub fn release_qp(&mut self, id: CommId) {
-        if let Some(claim) = self.entry(id).qp.take() {
-            self.claims.remove(&claim);
+        if let Some(index_key) = self.entry(id).qp.take() {
+            self.by_peer_key.remove(&index_key);
         }
     }
 
-    pub fn release_names(&mut self, id: CommId) {
+    pub fn release_peer_keys(&mut self, id: CommId) {
         self.release_qp(id);
-        if let Some(claim) = self.entry(id).request.take() {
-            self.claims.remove(&claim);
+        if let Some(index_key) = self.entry(id).request.take() {
+            self.by_peer_key.remove(&index_key);
         }
     }
 

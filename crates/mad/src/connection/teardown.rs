@@ -1,10 +1,10 @@
-//! Ending a connection: REJ, DREQ and DREP, and the time after them.
+//! Connection teardown: REJ, DREQ, DREP and time-wait.
 
 use std::time::Duration;
 
 use anyverbs_wire::limits;
 
-use super::{Ending, Envelope, Manager, Name, State, timing};
+use super::{CloseReason, Manager, PeerKey, RecvInfo, State, timing};
 use crate::format::{CommId, Drep, Dreq, Message, Rej, SidrRep, Subject, padded};
 use crate::{Dropped, EventKind, Failure, Refused, RejectReason};
 
@@ -15,7 +15,7 @@ impl Rej {
 }
 
 impl Manager {
-    /// Says no to a connection that is not yet established, or to a lookup.
+    /// Rejects a connection that is not yet established, or a SIDR_REQ.
     pub fn reject(
         &mut self,
         now: Duration,
@@ -29,13 +29,14 @@ impl Manager {
                 let mut rej = Rej::new(id, remote, self.subject(id), reason);
                 rej.private_data = padded(0, data)?;
                 if reason == RejectReason::TIMEOUT {
-                    // The peer's ID is unknown, so it finds the request by this end's GUID and ID.
+                    // The remote communication ID is unknown, so the peer finds the request by this
+                    // end's GUID and ID.
                     rej.info = padded(0, &self.guid.to_be_bytes())?;
                     rej.info_length = 8;
                 }
                 self.send_rej(now, id, rej);
             }
-            State::LookupReceived { service } => {
+            State::SidrReqReceived { service } => {
                 let mut rep = SidrRep::new(remote, service, SidrRep::REJECTED);
                 rep.private_data = padded(0, data)?;
                 self.send_sidr_rep(now, id, rep);
@@ -55,45 +56,45 @@ impl Manager {
     }
 
     pub(super) fn send_rej(&mut self, now: Duration, id: CommId, rej: Rej) {
-        self.say(id, &Message::Rej(rej.clone()));
-        self.linger(id, now + timing::KEEP_ANSWER, Ending::Rejected(Box::new(rej)));
+        self.send(id, &Message::Rej(rej.clone()));
+        self.linger(id, now + timing::REPLY_RETENTION, CloseReason::Rejected(Box::new(rej)));
     }
 
-    /// Rejects a message for a connection that is over: as before if there was a REJ, else with
-    /// `reason`.
+    /// Rejects a message for a connection that has ended: with the earlier REJ if there was one,
+    /// else with `reason`.
     pub(super) fn reject_late(
         &mut self,
-        envelope: Envelope,
+        recv: RecvInfo,
         id: CommId,
         receiver: CommId,
         subject: Subject,
         reason: RejectReason,
     ) {
-        let rej = match self.table.addressed(envelope, id).map(|connection| &connection.state) {
-            Ok(State::Lingering(Ending::Rejected(rej))) => {
+        let rej = match self.table.find(recv, id).map(|connection| &connection.state) {
+            Ok(State::Lingering(CloseReason::Rejected(rej))) => {
                 Rej { receiver, subject, ..Rej::clone(rej) }
             }
             _ => Rej::new(id, receiver, subject, reason),
         };
-        self.answer(envelope, &Message::Rej(rej));
+        self.reply(recv, &Message::Rej(rej));
     }
 
     pub(super) fn on_rej(
         &mut self,
         now: Duration,
-        envelope: Envelope,
+        recv: RecvInfo,
         rej: &Rej,
     ) -> Result<(), Dropped> {
         let id = match rej.receiver {
-            CommId::NONE => self.table.holder(envelope, Name::Request(rej.sender)),
+            CommId::NONE => self.table.find_by_peer_key(recv, PeerKey::Request(rej.sender)),
             id => Some(id),
         };
         let id = id.ok_or(Dropped::UnknownConnection)?;
-        let connection = self.table.addressed(envelope, id)?;
+        let connection = self.table.find(recv, id)?;
         match connection.state {
             State::ReqSent => {}
             _ if connection.remote != rej.sender => return Err(Dropped::UnknownConnection),
-            // The REQ was answered, so this is about a stray copy of it.
+            // The REQ was answered, so this REJ is for a stray duplicate of it.
             _ if rej.subject == Subject::Req => return Err(Dropped::WrongState),
             State::ReqReceived { .. }
             | State::RepSent
@@ -105,18 +106,17 @@ impl Manager {
             }
             _ => return Err(Dropped::WrongState),
         }
-        self.tell(id, rej.event());
+        self.push_event(id, rej.event());
         self.abandon(now, id);
         Ok(())
     }
 
-    /// Starts to disconnect, or confirms that the peer has. In other states, as in Linux, it
-    /// does nothing.
+    /// Sends a DREQ, or the DREP for a received one. In other states, as in Linux, it does nothing.
     pub fn disconnect(&mut self, now: Duration, id: CommId) {
         match self.table[id].state {
             State::Established => self.send_dreq(now, id),
             State::DreqReceived => {
-                self.say(id, &Message::Drep(Drep { sender: id, receiver: self.table[id].remote }));
+                self.send(id, &Message::Drep(Drep { sender: id, receiver: self.table[id].remote }));
                 self.time_wait(now, id);
             }
             _ => {}
@@ -127,10 +127,11 @@ impl Manager {
         self.table.release_qp(id);
         let connection = &mut self.table[id];
         connection.transaction = self.agent.transaction(id.0);
-        let receiver_qpn = connection.terms.remote_qpn;
+        let receiver_qpn = connection.attrs.remote_qpn;
         let dreq = Dreq { sender: id, receiver: connection.remote, receiver_qpn };
-        let patience = timing::own_patience(now, &connection.terms.path);
-        if self.ask(id, &Message::Dreq(dreq), patience, State::DreqSent).is_err() {
+        let retry_policy = timing::request_retry_policy(now, &connection.attrs.path);
+        if self.send_with_retries(id, &Message::Dreq(dreq), retry_policy, State::DreqSent).is_err()
+        {
             self.disconnected(now, id, Some(Failure::NoRoute));
         }
     }
@@ -138,38 +139,38 @@ impl Manager {
     pub(super) fn on_dreq(
         &mut self,
         now: Duration,
-        envelope: Envelope,
+        recv: RecvInfo,
         dreq: &Dreq,
     ) -> Result<(), Dropped> {
         let id = dreq.receiver;
         let drep = Message::Drep(Drep { sender: id, receiver: dreq.sender });
-        let Ok(connection) = self.table.between(envelope, id, dreq.sender) else {
-            self.answer(envelope, &drep);
+        let Ok(connection) = self.table.find_by_ids(recv, id, dreq.sender) else {
+            self.reply(recv, &drep);
             return Err(Dropped::UnknownConnection);
         };
-        if connection.terms.local_qpn != dreq.receiver_qpn {
+        if connection.attrs.local_qpn != dreq.receiver_qpn {
             return Err(Dropped::WrongQpn);
         }
         match connection.state {
             State::RepSent | State::Established => {
                 if let State::RepSent = connection.state {
-                    // The RTU was lost or overtaken. Users expect the two events as a pair.
-                    self.tell(id, EventKind::Established);
+                    // The RTU was lost or overtaken. Users expect Established before Disconnected.
+                    self.push_event(id, EventKind::Established);
                 }
-                self.enter(id, State::DreqReceived);
+                self.set_state(id, State::DreqReceived);
                 self.table.release_qp(id);
-                self.table[id].transaction = envelope.transaction;
-                self.tell(id, EventKind::Disconnected(None));
+                self.table[id].transaction = recv.transaction;
+                self.push_event(id, EventKind::Disconnected(None));
                 Ok(())
             }
-            // They crossed. This end's user has had its say, so the answer need not wait.
+            // The DREQs crossed. The local user has already disconnected, so the DREP need not wait.
             State::DreqSent => {
-                self.answer(envelope, &drep);
+                self.reply(recv, &drep);
                 self.disconnected(now, id, None);
                 Ok(())
             }
             State::Lingering(_) | State::Closed => {
-                self.answer(envelope, &drep);
+                self.reply(recv, &drep);
                 Err(Dropped::Duplicate)
             }
             State::DreqReceived => Err(Dropped::Duplicate),
@@ -180,10 +181,10 @@ impl Manager {
     pub(super) fn on_drep(
         &mut self,
         now: Duration,
-        envelope: Envelope,
+        recv: RecvInfo,
         drep: &Drep,
     ) -> Result<(), Dropped> {
-        match self.table.between(envelope, drep.receiver, drep.sender)?.state {
+        match self.table.find_by_ids(recv, drep.receiver, drep.sender)?.state {
             State::DreqSent => self.disconnected(now, drep.receiver, None),
             State::Lingering(_) => return Err(Dropped::Duplicate),
             _ => return Err(Dropped::WrongState),
@@ -191,7 +192,7 @@ impl Manager {
         Ok(())
     }
 
-    /// The user is gone. The connection stays for as long as it takes to tell the peer.
+    /// Detaches the user. The connection stays for as long as it takes to notify the peer.
     pub fn release(&mut self, now: Duration, id: CommId) {
         self.table[id].user = None;
         let reason = match self.table[id].state {
@@ -199,9 +200,9 @@ impl Manager {
             State::ReqReceived { .. }
             | State::RepSent
             | State::RepReceived
-            | State::LookupReceived { .. } => RejectReason::APPLICATION,
+            | State::SidrReqReceived { .. } => RejectReason::APPLICATION,
             State::Established | State::DreqReceived => return self.disconnect(now, id),
-            State::LookupSent | State::Closed => return self.close(id),
+            State::SidrReqSent | State::Closed => return self.close(id),
             State::DreqSent | State::Lingering(_) => return,
         };
         let rejected = self.reject(now, id, reason, &[]);
@@ -209,46 +210,46 @@ impl Manager {
     }
 
     pub(super) fn disconnected(&mut self, now: Duration, id: CommId, failure: Option<Failure>) {
-        self.tell(id, EventKind::Disconnected(failure));
+        self.push_event(id, EventKind::Disconnected(failure));
         self.time_wait(now, id);
     }
 
     fn time_wait(&mut self, now: Duration, id: CommId) {
-        let until = now + limits::CM_WAIT.min(self.table[id].terms.ack_timeout.duration());
-        self.linger(id, until, Ending::Disconnected);
+        let until = now + limits::CM_WAIT.min(self.table[id].attrs.ack_timeout.duration());
+        self.linger(id, until, CloseReason::Disconnected);
     }
 
-    /// Ends a connection without a word to the peer.
+    /// Ends a connection without sending a message to the peer.
     pub(super) fn abandon(&mut self, now: Duration, id: CommId) {
         if self.table.is_passive(id) {
-            self.linger(id, now + timing::KEEP_ANSWER, Ending::Abandoned);
+            self.linger(id, now + timing::REPLY_RETENTION, CloseReason::Abandoned);
         } else {
             self.close(id);
         }
     }
 
-    pub(super) fn linger(&mut self, id: CommId, until: Duration, ending: Ending) {
+    pub(super) fn linger(&mut self, id: CommId, until: Duration, reason: CloseReason) {
         if self.lingering.len() >= limits::LINGERING {
-            self.forget_next();
+            self.expire_next_lingering();
         }
-        // The peer may reconnect with the same QP at once. Duplicates are known by their ID.
+        // The peer may reconnect with the same QP at once. Duplicates are detected by communication ID.
         self.table.release_qp(id);
-        self.enter(id, State::Lingering(ending));
+        self.set_state(id, State::Lingering(reason));
         self.lingering.insert((until, id));
     }
 
-    pub(super) fn forget_next(&mut self) {
+    pub(super) fn expire_next_lingering(&mut self) {
         let Some((_, id)) = self.lingering.pop_first() else { return };
-        if let State::Lingering(Ending::Disconnected) = self.table[id].state {
-            self.tell(id, EventKind::TimeWaitExit);
+        if let State::Lingering(CloseReason::Disconnected) = self.table[id].state {
+            self.push_event(id, EventKind::TimeWaitExit);
         }
         self.close(id);
     }
 
     pub(super) fn close(&mut self, id: CommId) {
-        self.enter(id, State::Closed);
+        self.set_state(id, State::Closed);
         match self.table[id].user {
-            Some(_) => self.table.release_names(id),
+            Some(_) => self.table.release_peer_keys(id),
             None => self.table.remove(id),
         }
     }

@@ -6,25 +6,25 @@ use anyverbs_wire::{Gid, Mtu, Psn, Qpn};
 
 use super::{Class, CommId, Malformed, Method, RejectReason, Subject, Timeout};
 
-/// Where a field lies, in bits from the top of the first byte.
+/// The position of a field, in bits from the most significant bit of the first byte.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct BitRange {
     start: usize,
     width: usize,
 }
 
 /// `width` bits that start `skip` bits below the top of `byte`.
-pub(crate) const fn bits(byte: usize, skip: usize, width: usize) -> Place {
-    Place { start: byte * 8 + skip, width }
+pub(crate) const fn bits(byte: usize, skip: usize, width: usize) -> BitRange {
+    BitRange { start: byte * 8 + skip, width }
 }
 
 /// `count` whole bytes from `byte` on.
-pub(crate) const fn bytes(byte: usize, count: usize) -> Place {
+pub(crate) const fn bytes(byte: usize, count: usize) -> BitRange {
     bits(byte, 0, count * 8)
 }
 
-// Places are constants, so that inlining makes each access a load or a store.
-impl Place {
+// Bit ranges are constants, so inlining makes each access a load or a store.
+impl BitRange {
     #[inline(always)]
     fn span(self) -> Range<usize> {
         self.start / 8..(self.start + self.width).div_ceil(8)
@@ -35,7 +35,7 @@ impl Place {
         self.span().end * 8 - self.start - self.width
     }
 
-    /// The largest value that it holds.
+    /// The largest value that the field holds.
     pub fn mask(self) -> u64 {
         u64::MAX >> (64 - self.width)
     }
@@ -57,29 +57,29 @@ impl Place {
 }
 
 pub(super) trait Field: Sized {
-    fn read(data: &[u8], place: Place) -> Result<Self, Malformed>;
-    fn write(&self, data: &mut [u8], place: Place);
+    fn read(data: &[u8], range: BitRange) -> Result<Self, Malformed>;
+    fn write(&self, data: &mut [u8], range: BitRange);
 }
 
 impl<const N: usize> Field for [u8; N] {
-    fn read(data: &[u8], place: Place) -> Result<Self, Malformed> {
+    fn read(data: &[u8], range: BitRange) -> Result<Self, Malformed> {
         let mut field = [0; N];
-        field.copy_from_slice(&data[place.span()]);
+        field.copy_from_slice(&data[range.span()]);
         Ok(field)
     }
 
-    fn write(&self, data: &mut [u8], place: Place) {
-        data[place.span()].copy_from_slice(self);
+    fn write(&self, data: &mut [u8], range: BitRange) {
+        data[range.span()].copy_from_slice(self);
     }
 }
 
 impl Field for Gid {
-    fn read(data: &[u8], place: Place) -> Result<Self, Malformed> {
-        Field::read(data, place).map(Self)
+    fn read(data: &[u8], range: BitRange) -> Result<Self, Malformed> {
+        Field::read(data, range).map(Self)
     }
 
-    fn write(&self, data: &mut [u8], place: Place) {
-        self.0.write(data, place);
+    fn write(&self, data: &mut [u8], range: BitRange) {
+        self.0.write(data, range);
     }
 }
 
@@ -87,15 +87,15 @@ macro_rules! numbers {
     ($($type:ty: |$number:ident| $read:expr, |$value:ident| $write:expr;)*) => {$(
         impl Field for $type {
             #[inline(always)]
-            fn read(data: &[u8], place: Place) -> Result<Self, Malformed> {
-                let $number = place.get(data);
+            fn read(data: &[u8], range: BitRange) -> Result<Self, Malformed> {
+                let $number = range.get(data);
                 $read
             }
 
             #[inline(always)]
-            fn write(&self, data: &mut [u8], place: Place) {
+            fn write(&self, data: &mut [u8], range: BitRange) {
                 let $value = *self;
-                place.put(data, $write);
+                range.put(data, $write);
             }
         }
     )*};
@@ -118,10 +118,10 @@ numbers! {
     Subject: |n| Subject::from_code(n as u8).ok_or(Malformed::Subject), |v| v as u64;
 }
 
-/// Declares a struct with the place of each field. The caller checks the length, once.
+/// Declares a struct with the bit range of each field. The caller checks the length, once.
 macro_rules! layout {
     ($(#[$doc:meta])* $vis:vis struct $name:ident {
-        $($(#[$field_doc:meta])* $field:ident: $type:ty = $place:expr,)*
+        $($(#[$field_doc:meta])* $field:ident: $type:ty = $range:expr,)*
     }) => {
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, Eq)]
@@ -132,11 +132,11 @@ macro_rules! layout {
         impl $name {
             #[allow(dead_code, reason = "some attributes are only ever written")]
             pub(crate) fn read(data: &[u8]) -> Result<Self, Malformed> {
-                Ok(Self { $($field: Field::read(data, $place)?,)* })
+                Ok(Self { $($field: Field::read(data, $range)?,)* })
             }
 
             pub(crate) fn write(&self, zeroed: &mut [u8]) {
-                $(self.$field.write(zeroed, $place);)*
+                $(self.$field.write(zeroed, $range);)*
             }
         }
     };

@@ -1,4 +1,4 @@
-//! The connection manager's messages. Places count from the end of the MAD header.
+//! The connection manager's messages. Offsets count from the end of the MAD header.
 //!
 //! What RoCE has no use for (alternate paths, end-to-end contexts) is sent as zero and
 //! ignored on arrival.
@@ -10,7 +10,7 @@ use super::{Class, CommId, IpHeader, Mad, Malformed, Method, RejectReason, Subje
 use crate::{QpType, Refused};
 
 layout! {
-    /// Asks for a connection.
+    /// REQ: requests a connection.
     pub(crate) struct Req {
         sender: CommId = bytes(0, 4),
         vendor: u32 = bytes(5, 3),
@@ -20,18 +20,18 @@ layout! {
         responder_resources: u8 = bytes(35, 1),
         initiator_depth: u8 = bytes(39, 1),
         /// How long the receiver may take to answer.
-        receiver_timeout: Timeout = bits(43, 0, 5),
+        remote_cm_response_timeout: Timeout = bits(43, 0, 5),
         transport: u8 = bits(43, 5, 2),
         flow_control: bool = bits(43, 7, 1),
         psn: Psn = bytes(44, 3),
         /// How long the sender may take to answer.
-        sender_timeout: Timeout = bits(47, 0, 5),
+        local_cm_response_timeout: Timeout = bits(47, 0, 5),
         retry_count: u8 = bits(47, 5, 3),
         pkey: u16 = bytes(48, 2),
         mtu: Mtu = bits(50, 0, 4),
         rnr_retry_count: u8 = bits(50, 5, 3),
         /// How often either end may resend a message.
-        resends: u8 = bits(51, 0, 4),
+        max_cm_retries: u8 = bits(51, 0, 4),
         srq: bool = bits(51, 4, 1),
         extended_transport: u8 = bits(51, 5, 3),
         sender_lid: u16 = bytes(52, 2),
@@ -57,7 +57,7 @@ impl Req {
         }
     }
 
-    /// The type of QP that can accept it.
+    /// The type of QP that can accept this REQ.
     pub fn acceptor(&self) -> Option<QpType> {
         match (self.transport, self.extended_transport) {
             (0, _) => Some(QpType::Rc),
@@ -69,7 +69,7 @@ impl Req {
 }
 
 layout! {
-    /// Asks for more time.
+    /// MRA: acknowledges the receipt of a message, and asks for more time to answer it.
     pub(crate) struct Mra {
         sender: CommId = bytes(0, 4),
         receiver: CommId = bytes(4, 4),
@@ -79,7 +79,7 @@ layout! {
 }
 
 layout! {
-    /// Says no.
+    /// REJ: rejects a connection.
     pub(crate) struct Rej {
         sender: CommId = bytes(0, 4),
         receiver: CommId = bytes(4, 4),
@@ -99,7 +99,7 @@ impl Rej {
 }
 
 layout! {
-    /// Accepts a connection.
+    /// REP: accepts a connection.
     pub(crate) struct Rep {
         sender: CommId = bytes(0, 4),
         receiver: CommId = bytes(4, 4),
@@ -123,7 +123,7 @@ layout! {
 }
 
 layout! {
-    /// Confirms a REP: ready to use.
+    /// RTU (ready to use): confirms a REP.
     pub(crate) struct Rtu {
         sender: CommId = bytes(0, 4),
         receiver: CommId = bytes(4, 4),
@@ -131,7 +131,7 @@ layout! {
 }
 
 layout! {
-    /// Asks to disconnect.
+    /// DREQ: requests a disconnect.
     pub(crate) struct Dreq {
         sender: CommId = bytes(0, 4),
         receiver: CommId = bytes(4, 4),
@@ -140,7 +140,7 @@ layout! {
 }
 
 layout! {
-    /// Confirms a DREQ.
+    /// DREP: confirms a DREQ.
     pub(crate) struct Drep {
         sender: CommId = bytes(0, 4),
         receiver: CommId = bytes(4, 4),
@@ -148,7 +148,7 @@ layout! {
 }
 
 layout! {
-    /// Asks which UD QP offers a service.
+    /// SIDR_REQ: asks which UD QP offers a service.
     pub(crate) struct SidrReq {
         sender: CommId = bytes(0, 4),
         pkey: u16 = bytes(4, 2),
@@ -158,7 +158,7 @@ layout! {
 }
 
 layout! {
-    /// Answers a SIDR_REQ.
+    /// SIDR_REP: answers a SIDR_REQ.
     pub(crate) struct SidrRep {
         receiver: CommId = bytes(0, 4),
         status: u8 = bytes(4, 1),
@@ -238,21 +238,21 @@ pub(crate) fn padded<const N: usize>(offset: usize, data: &[u8]) -> Result<[u8; 
 /// Which connection a message of the connection manager belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Belonging {
-    /// It asks for a new one.
+    /// A REQ or SIDR_REQ, which starts a new connection.
     Request {
-        /// The asker's communication ID.
+        /// The sender's communication ID.
         id: u32,
-        /// The asker's port.
+        /// The source port.
         from: u16,
-        /// The port that it asks for.
+        /// The destination port.
         to: u16,
     },
-    /// The communication IDs that it names; an absent one is 0.
+    /// The sender's and the receiver's communication ID in any other message; an absent one is 0.
     Named([u32; 2]),
 }
 
 impl Belonging {
-    /// `None` for any other MAD.
+    /// Returns `None` for a MAD that is not a message of the connection manager.
     pub fn of(payload: &[u8]) -> Option<Self> {
         let mad = Mad::decode(payload).ok().filter(|mad| mad.header.class == Class::CONNECTION)?;
         let request = |sender: CommId, service: u64, header: Result<(IpHeader, _), _>| {

@@ -1,4 +1,4 @@
-//! MADs as bytes. The bytes are untrusted.
+//! The wire formats of MADs. The bytes are untrusted.
 
 mod field;
 mod ip;
@@ -7,8 +7,8 @@ mod numbers;
 pub(crate) mod rmpp;
 pub(crate) mod smp;
 
+pub(crate) use field::{BitRange, bits, bytes};
 use field::{Field, layout};
-pub(crate) use field::{Place, bits, bytes};
 pub(crate) use ip::IpHeader;
 pub use message::Belonging;
 pub(crate) use message::{Drep, Dreq, Message, Mra, Rej, Rep, Req, Rtu, SidrRep, SidrReq, padded};
@@ -17,13 +17,13 @@ pub(crate) use numbers::{CommId, Status, Subject};
 
 pub(crate) const BASE_VERSION: u8 = 1;
 const HEADER_LEN: usize = 24;
-/// In the status of a directed-route SMP: it is on its way back.
-const RETURNING: u16 = 0x8000;
+/// The D bit in the status of a directed-route SMP: set on the return path.
+const DIRECTION_BIT: u16 = 0x8000;
 
 /// Why bytes are not a MAD, or not a message of the connection manager.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
-    /// It is not 256 bytes long.
+    /// The MAD is not 256 bytes long.
     #[error("a MAD has 256 bytes, not {0}")]
     Length(usize),
     /// The base version is not 1.
@@ -47,9 +47,9 @@ pub enum Malformed {
 }
 
 layout! {
-    /// What every MAD starts with, after its base version.
+    /// The common MAD header, without its base version.
     pub struct Header {
-        /// The kind of management.
+        /// The management class.
         class: Class = bytes(1, 1),
         /// The version of that class.
         class_version: u8 = bytes(2, 1),
@@ -57,19 +57,20 @@ layout! {
         method: Method = bytes(3, 1),
         /// In a response, 0 or what went wrong.
         status: u16 = bytes(4, 2),
-        /// Left to the class.
+        /// The class-specific field.
         class_specific: u16 = bytes(6, 2),
-        /// Pairs a response with its request. The upper half names the agent that asked.
+        /// The transaction ID, which pairs a response with its request. The upper half is the
+        /// requesting agent's ID.
         transaction: u64 = bytes(8, 8),
-        /// What the data is.
+        /// The attribute ID.
         attribute: u16 = bytes(16, 2),
-        /// Which instance of the attribute is meant.
+        /// The attribute modifier, which selects an instance of the attribute.
         modifier: u32 = bytes(20, 4),
     }
 }
 
 impl Header {
-    /// The length of a MAD up to the end of this.
+    /// The header's length, including the base version.
     pub const LEN: usize = HEADER_LEN;
 
     /// The start of a MAD that has this header.
@@ -91,7 +92,7 @@ impl Header {
 pub struct Mad {
     /// The part that all classes share.
     pub header: Header,
-    /// The rest.
+    /// The class-specific data.
     pub data: [u8; Self::LEN - HEADER_LEN],
 }
 
@@ -99,7 +100,7 @@ impl Mad {
     /// The length of every MAD.
     pub const LEN: usize = 256;
 
-    /// A MAD that is zero in everything else.
+    /// A MAD whose other fields are zero.
     pub fn new(class: Class, class_version: u8, method: Method, attribute: u16) -> Self {
         let header = Header {
             class,
@@ -134,7 +135,7 @@ impl Mad {
         payload
     }
 
-    /// Reads the start of a message of any length and base version. A short one ends in zeros.
+    /// Reads the first MAD of a message of any length and base version. A short one is padded with zeros.
     pub(crate) fn starting(message: &[u8]) -> Result<Self, Malformed> {
         let (mut data, rest) =
             ([0; Self::LEN - HEADER_LEN], message.get(HEADER_LEN..).unwrap_or(&[]));
@@ -152,9 +153,9 @@ impl Mad {
         &mut self.data[offset - HEADER_LEN..]
     }
 
-    /// Makes a request its own response.
+    /// Turns a request into its response.
     pub(crate) fn into_response(mut self, failure: Option<Status>) -> Self {
-        let direction = if self.header.class == Class::SUBNET_DIRECTED { RETURNING } else { 0 };
+        let direction = if self.header.class == Class::SUBNET_DIRECTED { DIRECTION_BIT } else { 0 };
         self.header.method = Method::GET_RESPONSE;
         self.header.status = failure.map_or(0, |status| status as u16) | direction;
         self

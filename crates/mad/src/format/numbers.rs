@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// A kind of management.
+/// A management class.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
 )]
@@ -20,17 +20,17 @@ impl Class {
     /// Subnet management along a directed route.
     pub const SUBNET_DIRECTED: Self = Self(0x81);
 
-    /// Whether it is subnet management, which alone travels on QP0.
+    /// Whether the class is subnet management, which alone uses QP0.
     pub fn belongs_on_qp0(self) -> bool {
         matches!(self, Self::SUBNET | Self::SUBNET_DIRECTED)
     }
 
-    /// Whether vendors share it, told apart by their OUI.
+    /// Whether this is a vendor class whose MADs carry an OUI.
     pub(crate) fn has_oui(self) -> bool {
         matches!(self.0, 0x30..=0x4F)
     }
 
-    /// If it has messages of many segments, the length of the headers that each repeats.
+    /// If the class uses RMPP, the length of the headers that each segment repeats.
     pub fn segment_headers(self) -> Option<usize> {
         match self.0 {
             0x03 => Some(56),
@@ -41,7 +41,7 @@ impl Class {
     }
 }
 
-/// What a MAD asks for.
+/// A management method.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Method(pub u8);
 
@@ -52,14 +52,14 @@ impl Method {
     pub const SET: Self = Self(0x02);
     /// A message that has no response.
     pub const SEND: Self = Self(0x03);
-    /// Reports an event, unasked.
+    /// Reports an event, unsolicited.
     pub const TRAP: Self = Self(0x05);
     /// Tells the sender of a trap to stop repeating it.
     pub const TRAP_REPRESS: Self = Self(0x07);
     /// Answers a Get or a Set.
     pub const GET_RESPONSE: Self = Self(0x81);
 
-    /// Whether it is routed by transaction ID, to whoever asked.
+    /// Whether a MAD with this method is routed by transaction ID, to the agent that sent the request.
     pub fn is_response(self) -> bool {
         self.0 & 0x80 != 0 || self == Self::TRAP_REPRESS
     }
@@ -70,18 +70,18 @@ impl Method {
 pub(crate) enum Status {
     Version = 0x04,
     Method = 0x08,
-    /// Nobody serves the method with this attribute.
+    /// The combination of method and attribute is not supported.
     Attribute = 0x0C,
     /// A field or the modifier is out of range.
     Value = 0x1C,
 }
 
-/// One end's name for a connection.
+/// A communication ID: one end's identifier of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct CommId(pub u32);
 
 impl CommId {
-    /// Stands in for an ID that its end has not told or not made.
+    /// The placeholder for an ID that is not yet known or not assigned.
     pub const NONE: Self = Self(0);
 }
 
@@ -104,19 +104,19 @@ impl Subject {
 pub struct RejectReason(pub u16);
 
 impl RejectReason {
-    /// The connecting end gave up.
+    /// The active side gave up.
     pub const TIMEOUT: Self = Self(4);
-    /// The reply is to no request that is still open.
+    /// The REP matches no outstanding REQ.
     pub const BAD_COMMUNICATION_ID: Self = Self(6);
     /// Nobody listens on that port.
     pub const NO_LISTENER: Self = Self(8);
     /// The listener is for another type of QP.
     pub const BAD_TRANSPORT: Self = Self(9);
-    /// The QP is part of an older connection.
+    /// The QP is part of a stale connection.
     pub const STALE: Self = Self(10);
-    /// The request names other addresses than those it travelled between.
+    /// The addresses in the request differ from those of its packet.
     pub const BAD_GID: Self = Self(12);
-    /// The program said no, or went away.
+    /// The program rejected, or went away.
     pub const APPLICATION: Self = Self(28);
     /// The program lacks a vendor's option that the peer asked for.
     pub const VENDOR_OPTION: Self = Self(35);
@@ -136,7 +136,7 @@ impl From<u8> for Timeout {
 }
 
 impl Timeout {
-    /// Takes a code above 31 for 31.
+    /// Clamps the code to 31.
     pub const fn saturating(code: u8) -> Self {
         Self(if code > 31 { 31 } else { code })
     }

@@ -3,8 +3,8 @@
 use super::field::{Field, layout};
 use super::{HEADER_LEN, Mad, Malformed, bits, bytes};
 
-/// Where it ends in a MAD. The lengths that it states count from there.
-pub(crate) const END: usize = 36;
+/// The offset in a MAD at which the RMPP header ends. Payload lengths count from there.
+pub(crate) const HEADER_END: usize = 36;
 pub(crate) const VERSION: u8 = 1;
 
 pub(crate) const DATA: u8 = 1;
@@ -14,19 +14,19 @@ pub(crate) const ABORT: u8 = 4;
 
 /// Why a transfer is stopped or aborted.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Fault {
+pub(crate) enum RmppStatus {
     NoResources = 1,
-    TooSlow = 118,
-    FirstFlag = 120,
-    Kind = 121,
-    Window = 122,
+    TotalTimeTooLong = 118,
+    InconsistentFirst = 120,
+    BadType = 121,
+    WindowTooSmall = 122,
     SegmentTooHigh = 123,
-    Version = 125,
+    UnsupportedVersion = 125,
     TooManyRetries = 126,
 }
 
 layout! {
-    /// It follows the common header.
+    /// The RMPP header, which follows the common MAD header.
     pub(crate) struct Segment {
         version: u8 = bytes(0, 1),
         kind: u8 = bytes(1, 1),
@@ -35,9 +35,9 @@ layout! {
         first: bool = bits(2, 6, 1),
         active: bool = bits(2, 7, 1),
         status: u8 = bytes(3, 1),
-        /// From 1. In an ACK, the last that has come in order.
+        /// The segment number, from 1. In an ACK, the last segment that has arrived in order.
         number: u32 = bytes(4, 4),
-        /// In an ACK, the last segment that may be sent.
+        /// The payload length. In an ACK, the last segment that may be sent.
         length: u32 = bytes(8, 4),
     }
 }
@@ -64,11 +64,11 @@ impl Segment {
         Self::read(&mad.data).ok().filter(|segment| segment.active)
     }
 
-    /// A MAD with this header, the other headers of `model`, and `data`.
-    pub fn around(&self, model: &Mad, data: &[u8]) -> Mad {
-        let headers = model.header.class.segment_headers().unwrap_or(END);
-        let mut mad = model.clone();
-        mad.data[..END - HEADER_LEN].fill(0);
+    /// A MAD with this RMPP header, the other headers of `template`, and `data`.
+    pub fn to_mad(&self, template: &Mad, data: &[u8]) -> Mad {
+        let headers = template.header.class.segment_headers().unwrap_or(HEADER_END);
+        let mut mad = template.clone();
+        mad.data[..HEADER_END - HEADER_LEN].fill(0);
         self.write(&mut mad.data);
         mad.at_mut(headers).fill(0);
         mad.at_mut(headers)[..data.len()].copy_from_slice(data);

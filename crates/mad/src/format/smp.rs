@@ -3,7 +3,7 @@
 use anyverbs_wire::LidPath;
 
 use super::field::{Field, layout};
-use super::{Mad, Malformed, RETURNING, bits, bytes};
+use super::{DIRECTION_BIT, Mad, Malformed, bits, bytes};
 
 pub(crate) const NOTICE: u16 = 0x02;
 pub(crate) const NODE_DESCRIPTION: u16 = 0x10;
@@ -17,12 +17,12 @@ pub(crate) const VL_ARBITRATION: u16 = 0x18;
 pub(crate) const LINEAR_TABLE: u16 = 0x19;
 pub(crate) const MULTICAST_TABLE: u16 = 0x1B;
 pub(crate) const SM_INFO: u16 = 0x20;
-/// Mellanox's own. Only it tells FDR10 from QDR.
+/// A Mellanox vendor attribute, the only one that tells FDR10 from QDR.
 pub(crate) const VENDOR_PORT_INFO: u16 = 0xFF90;
 
-/// The most hops of a directed route.
-pub(crate) const MOST_HOPS: u8 = 63;
-/// Where the two lists of ports lie. Entry 0 of each is unused.
+/// The maximum hop count of a directed route.
+pub(crate) const MAX_HOPS: u8 = 63;
+/// The offsets of the initial path and the return path. Entry 0 of each is unused.
 pub(crate) const INITIAL_PATH: usize = 128;
 pub(crate) const RETURN_PATH: usize = 192;
 
@@ -36,15 +36,15 @@ pub(crate) fn attribute(write: impl FnOnce(&mut [u8])) -> Attribute {
     bytes
 }
 
-/// The fields of a directed route, but for its lists of ports.
+/// The fields of a directed route, without the initial path and the return path.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Directed {
+pub(crate) struct DirectedRoute {
     pub returning: bool,
-    pub pointer: u8,
-    pub hops: u8,
-    /// The LID of the asker, if the route starts by LID.
+    pub hop_pointer: u8,
+    pub hop_count: u8,
+    /// DrSLID: the LID of the requester, if the route starts by LID.
     pub source: Option<u16>,
-    /// The LID of the responder, if the route ends by LID.
+    /// DrDLID: the LID of the responder, if the route ends by LID.
     pub dest: Option<u16>,
 }
 
@@ -61,16 +61,17 @@ impl Mad {
         self.at_mut(64)[..data.len()].copy_from_slice(data);
     }
 
-    pub(crate) fn directed(&self) -> Directed {
-        let [pointer, hops] = self.header.class_specific.to_be_bytes();
+    pub(crate) fn directed(&self) -> DirectedRoute {
+        let [hop_pointer, hop_count] = self.header.class_specific.to_be_bytes();
         let lid =
             |at| Some(bytes(0, 2).get(self.at(at)) as u16).filter(|&it| it != LidPath::PERMISSIVE);
-        let returning = self.header.status & RETURNING != 0;
-        Directed { returning, pointer, hops, source: lid(32), dest: lid(34) }
+        let returning = self.header.status & DIRECTION_BIT != 0;
+        DirectedRoute { returning, hop_pointer, hop_count, source: lid(32), dest: lid(34) }
     }
 
-    pub(crate) fn set_hop_pointer(&mut self, pointer: u8) {
-        self.header.class_specific = u16::from(pointer) << 8 | self.header.class_specific & 0xFF;
+    pub(crate) fn set_hop_pointer(&mut self, hop_pointer: u8) {
+        self.header.class_specific =
+            u16::from(hop_pointer) << 8 | self.header.class_specific & 0xFF;
     }
 }
 
@@ -87,13 +88,13 @@ layout! {
         pkeys: u16 = bytes(28, 2),
         device: u16 = bytes(30, 2),
         revision: u32 = bytes(32, 4),
-        arrival: u8 = bytes(36, 1),
+        local_port: u8 = bytes(36, 1),
         vendor: u32 = bytes(37, 3),
     }
 }
 
 layout! {
-    /// What is not here is 0: there is no random table, and no enforcement of partitions.
+    /// The omitted fields are 0: there is no random forwarding table, and no partition enforcement.
     #[derive(Default)]
     pub(crate) struct SwitchInfo {
         linear_capacity: u16 = bytes(0, 2),
@@ -116,7 +117,7 @@ layout! {
         sm_lid: u16 = bytes(18, 2),
         capabilities: u32 = bytes(20, 4),
         m_key_lease: u16 = bytes(26, 2),
-        arrival: u8 = bytes(28, 1),
+        local_port: u8 = bytes(28, 1),
         width_enabled: u8 = bytes(29, 1),
         width_supported: u8 = bytes(30, 1),
         width_active: u8 = bytes(31, 1),
@@ -130,14 +131,14 @@ layout! {
         speed_enabled: u8 = bits(35, 4, 4),
         neighbour_mtu: u8 = bits(36, 0, 4),
         sm_service_level: u8 = bits(36, 4, 4),
-        lane_capacity: u8 = bits(37, 0, 4),
-        high_limit: u8 = bytes(38, 1),
-        high_capacity: u8 = bytes(39, 1),
-        low_capacity: u8 = bytes(40, 1),
+        vl_capacity: u8 = bits(37, 0, 4),
+        vl_high_limit: u8 = bytes(38, 1),
+        vl_arbitration_high_capacity: u8 = bytes(39, 1),
+        vl_arbitration_low_capacity: u8 = bytes(40, 1),
         init_reply: u8 = bits(41, 0, 4),
         mtu_capacity: u8 = bits(41, 4, 4),
-        stall_and_life: u8 = bytes(42, 1),
-        lanes: u8 = bits(43, 0, 4),
+        vl_stall_and_hoq_life: u8 = bytes(42, 1),
+        operational_vls: u8 = bits(43, 0, 4),
         m_key_violations: u16 = bytes(44, 2),
         guid_capacity: u8 = bytes(50, 1),
         reregister: bool = bits(51, 0, 1),
@@ -153,9 +154,9 @@ layout! {
 /// What a trap reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Notice {
-    /// A link of the switch has come or gone.
+    /// A link of the switch has gone up or down.
     LinkChanged,
-    /// The port's capabilities are now these.
+    /// The port's capability mask has changed to this value.
     Capabilities(u32),
 }
 
@@ -167,7 +168,7 @@ impl Notice {
         }
     }
 
-    /// The attribute, from the port with this LID on a node of this kind.
+    /// The Notice attribute, from the port with this LID on a node of this type.
     pub fn encode(self, lid: u16, node_kind: u8) -> Attribute {
         let (generic, urgent, informational) = (0x80, 1, 4);
         attribute(|data| {

@@ -1,4 +1,4 @@
-//! Who is registered for what, and what each has yet to read.
+//! MAD agents: their registrations and their event queues.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Address, Outcome, Received, WrId};
 use crate::{Class, Dropped, Header, Mad, Method, Refused};
 
-/// An agent's name: 24 bits.
+/// An agent's ID: 24 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct AgentId(pub(super) u32);
 
@@ -23,17 +23,17 @@ impl AgentId {
 /// The requests that an agent serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Registration {
-    /// Their class.
+    /// The management class.
     pub class: Class,
-    /// Its version.
+    /// The class version.
     pub class_version: u8,
     /// Bit N stands for method N. A pure client sets none.
     pub methods: u128,
     /// The vendor, for classes 0x30 to 0x4F. Others ignore it.
     pub oui: u32,
-    /// Whether it is on QP0, and not on QP1.
+    /// Whether the agent is on QP0, and not on QP1.
     pub qp0: bool,
-    /// Who cuts its long messages into segments, and joins them.
+    /// Who segments and reassembles the agent's long messages.
     pub rmpp: Rmpp,
 }
 
@@ -63,7 +63,7 @@ impl Registration {
     }
 
     fn check(&self) -> Result<Service, Refused> {
-        // Class 0 is how a client says that it has none.
+        // A pure client registers with class 0.
         let fits = match self.class {
             Class(0) => self.methods == 0,
             class if class.belongs_on_qp0() => self.qp0,
@@ -87,25 +87,25 @@ fn bit(method: Method) -> u128 {
     1u128.checked_shl(method.0.into()).unwrap_or(0)
 }
 
-/// What an agent is told.
+/// An event for an agent.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AgentEvent {
-    /// A request that it serves, or a response that it waited for.
+    /// A request that the agent serves, or a response that it waited for.
     Received(Box<Received>),
-    /// A send is over, and its buffer is released.
+    /// A send has finished, and its buffer is released.
     Finished {
-        /// Which one.
+        /// The send's ID.
         wr_id: WrId,
-        /// The header that it had, which a timeout hands back to the program.
+        /// The send's header, which a timeout hands back to the program.
         header: Header,
-        /// The address that it had.
+        /// The send's address.
         address: Address,
-        /// How it ended.
+        /// How the send ended.
         outcome: Outcome,
     },
 }
 
-/// What is shared out among agents, method by method.
+/// A class, version and OUI. Each of its methods has at most one agent.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Service {
     class: Class,
@@ -133,9 +133,10 @@ pub(super) struct Agents {
     all: HashMap<AgentId, Agent>,
     /// Method masks, which do not overlap.
     servers: HashMap<Service, Vec<(u128, AgentId)>>,
-    /// Those that have events and are not built in.
+    /// The agents that have events and are not built in.
     ready: BTreeSet<AgentId>,
-    /// IDs go round, so that a late response does not find a newer agent.
+    /// The last ID assigned. IDs are allocated cyclically, so that a late response does not find a
+    /// newer agent.
     last: u32,
 }
 

@@ -1,9 +1,10 @@
 //! The MAD layer: many agents share a port's QP0 and QP1.
 //!
-//! It routes, resends, and runs RMPP. How a MAD gets from port to port is not its business.
+//! The layer dispatches MADs to agents, resends requests, and runs RMPP. The caller moves MADs from
+//! port to port.
 
 mod agents;
-mod patience;
+mod retry;
 mod rmpp;
 mod sends;
 #[cfg(test)]
@@ -18,13 +19,13 @@ use crate::format::rmpp::Segment;
 use crate::{Class, Dropped, Mad, Method, Refused};
 use agents::Agents;
 pub use agents::{AgentEvent, AgentId, Registration, Rmpp};
-pub use patience::Patience;
+pub use retry::Patience;
 pub use rmpp::LONGEST_MESSAGE;
 use rmpp::{Outgoing, Transfers};
+use sends::{MadSend, Sends, Transaction};
 pub use sends::{Outcome, SendStatus, Transmit, WrId};
-use sends::{Send, Sends, Transaction};
 
-/// The two ends of a MAD's way, seen from this port in both directions.
+/// The local and remote address of a MAD, seen from this port for both sends and receives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Address {
     /// This port's address.
@@ -33,17 +34,17 @@ pub struct Address {
     pub remote: Gid,
     /// The peer's QP.
     pub remote_qpn: Qpn,
-    /// In an InfiniBand subnet, the LIDs. They alone decide the way there.
+    /// In an InfiniBand subnet, the LIDs. They alone determine the route.
     pub lid: Option<LidPath>,
 }
 
 impl Address {
-    /// The way to a peer's QP1.
+    /// The address of a peer's QP1.
     pub fn new(local: Gid, remote: Gid) -> Self {
         Self { local, remote, remote_qpn: Qpn::GENERAL_SERVICES, lid: None }
     }
 
-    /// The way to the QP that takes `class` at the port with this LID.
+    /// The address of the QP that takes `class` at the port with this LID.
     pub fn by_lid(lid: u16, class: Class) -> Self {
         Self {
             remote_qpn: Qpn::new((!class.belongs_on_qp0()).into()),
@@ -57,7 +58,7 @@ impl Address {
         self.lid.map_or((0, self.remote), |path| (path.lid, Gid::default()))
     }
 
-    /// The way as the peer sees it. A MAD that is looped back arrives with this.
+    /// The address as the peer sees it. A MAD that is looped back arrives with this address.
     pub fn reversed(self) -> Self {
         Self::new(self.remote, self.local)
     }
@@ -75,13 +76,13 @@ pub enum Origin {
 /// A MAD that has arrived.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Received {
-    /// Its way, which is also that of the reply.
+    /// The MAD's address, which is also that of the reply.
     pub address: Address,
-    /// Where it came from.
+    /// Where the MAD came from.
     pub origin: Origin,
     /// The MAD, or the first segment.
     pub mad: Mad,
-    /// The message, if it came in segments: the first one's headers, and the data of all.
+    /// The reassembled RMPP message: the headers of the first segment, and the data of all segments.
     pub whole: Option<Vec<u8>>,
 }
 
@@ -101,8 +102,8 @@ pub struct MadLayer {
     sends: Sends,
     transfers: Transfers,
     has_qp0: bool,
-    /// An agent of the port's own, which gets all requests of a class before any other can.
-    own: Option<(Class, AgentId)>,
+    /// The port's own agent, which gets all requests of a class in preference to any other agent.
+    port_agent: Option<(Class, AgentId)>,
 }
 
 impl MadLayer {
@@ -112,9 +113,9 @@ impl MadLayer {
     }
 
     /// Adds a built-in agent that gets every request of a class, of any version and method.
-    pub(crate) fn register_own(&mut self, class: Class) -> Result<AgentId, Refused> {
+    pub(crate) fn register_port_agent(&mut self, class: Class) -> Result<AgentId, Refused> {
         let agent = self.register_built_in(Registration::new(class, 0, &[]))?;
-        self.own = Some((class, agent));
+        self.port_agent = Some((class, agent));
         Ok(agent)
     }
 
@@ -142,16 +143,16 @@ impl MadLayer {
 
     /// Queues a MAD. Exactly one [`AgentEvent::Finished`] follows.
     ///
-    /// A request gets the agent's ID as the upper half of its transaction ID. With `patience` it
-    /// is resent until its response comes.
+    /// A request gets the agent's ID as the upper half of its transaction ID. With `retry_policy`
+    /// it is resent until its response arrives.
     pub fn send(
         &mut self,
         agent: AgentId,
         address: Address,
         mad: Mad,
-        patience: Option<Patience>,
+        retry_policy: Option<Patience>,
     ) -> Result<WrId, Refused> {
-        let send = self.prepare(agent, address, mad, patience)?;
+        let send = self.prepare(agent, address, mad, retry_policy)?;
         Ok(self.sends.add(send))
     }
 
@@ -163,21 +164,21 @@ impl MadLayer {
         agent: AgentId,
         address: Address,
         message: Vec<u8>,
-        patience: Option<Patience>,
+        retry_policy: Option<Patience>,
     ) -> Result<WrId, Refused> {
         let segmented = self.agents.rmpp(agent).segments(&message)?;
         let mad = Mad::starting(&message).map_err(|_| Refused::Length(message.len()))?;
-        let mut send = self.prepare(agent, address, mad, patience)?;
+        let mut send = self.prepare(agent, address, mad, retry_policy)?;
         send.base_version = message[0];
         if !segmented {
             return Ok(self.sends.add(send));
         }
-        let transfer = Outgoing::new(address, send.mad.clone(), message, patience);
+        let transfer = Outgoing::new(address, send.mad.clone(), message, retry_policy);
         let key = transfer.key();
         if self.transfers.outgoing.contains_key(&key) {
             return Err(Refused::TransactionInUse);
         }
-        self.transfers.make_room_for(transfer.len())?;
+        self.transfers.check_room_for(transfer.len())?;
         let wr_id = self.sends.add(send.segmented());
         self.start_transfer(now, key, wr_id, transfer);
         Ok(wr_id)
@@ -188,51 +189,55 @@ impl MadLayer {
         agent: AgentId,
         address: Address,
         mad: Mad,
-        patience: Option<Patience>,
-    ) -> Result<Send, Refused> {
-        self.admit(agent, &mad)?;
-        let own_segment = self.agents.rmpp(agent) == Rmpp::Agent && Segment::of(&mad).is_some();
-        let mut send = Send::new(Some(agent), address, mad);
+        retry_policy: Option<Patience>,
+    ) -> Result<MadSend, Refused> {
+        self.check_send(agent, &mad)?;
+        let agent_segment = self.agents.rmpp(agent) == Rmpp::Agent && Segment::of(&mad).is_some();
+        let mut send = MadSend::new(Some(agent), address, mad);
         let header = &mut send.mad.header;
         if !header.method.is_response() {
             header.transaction = agent.transaction(header.transaction as u32);
             let transaction = Transaction::of(header);
             match self.sends.awaiting(transaction) {
                 // The segments of one message share their transaction.
-                Some(_) if own_segment => {}
+                Some(_) if agent_segment => {}
                 Some(_) => return Err(Refused::TransactionInUse),
-                None => (send.awaits, send.patience) = (patience.and(Some(transaction)), patience),
+                None => {
+                    (send.awaits, send.retry_policy) =
+                        (retry_policy.and(Some(transaction)), retry_policy)
+                }
             }
         }
         Ok(send)
     }
 
-    /// Queues a MAD as it is, for an agent that matches answers itself and then cancels. The
-    /// connection manager's answers are Sends, yet they keep the peer's transaction ID.
+    /// Queues a MAD unchanged, for an agent that matches replies itself and then cancels the send.
+    /// The connection manager's replies have the method Send, yet they keep the peer's transaction
+    /// ID.
     pub(crate) fn send_verbatim(
         &mut self,
         agent: AgentId,
         address: Address,
         mad: Mad,
-        patience: Option<Patience>,
+        retry_policy: Option<Patience>,
     ) -> Result<WrId, Refused> {
-        self.admit(agent, &mad)?;
-        let mut send = Send::new(Some(agent), address, mad);
-        send.patience = patience;
+        self.check_send(agent, &mad)?;
+        let mut send = MadSend::new(Some(agent), address, mad);
+        send.retry_policy = retry_policy;
         Ok(self.sends.add(send))
     }
 
-    /// Queues an answer of the port's own. It owns its buffer and its address until
-    /// [`handle_completion`](Self::handle_completion) names it; one that cannot be queued gives
-    /// both up at once.
+    /// Queues a response that belongs to no agent. The send owns its buffer and its address until
+    /// [`handle_completion`](Self::handle_completion) names it; if it cannot be queued, both are
+    /// released at once.
     pub fn respond(&mut self, address: Address, response: Mad) -> Result<WrId, Refused> {
         if self.sends.count(None) >= limits::MAD_RESPONSES {
             return Err(Refused::TooMany("unfinished responses"));
         }
-        Ok(self.sends.add(Send::new(None, address, response)))
+        Ok(self.sends.add(MadSend::new(None, address, response)))
     }
 
-    fn admit(&self, agent: AgentId, mad: &Mad) -> Result<(), Refused> {
+    fn check_send(&self, agent: AgentId, mad: &Mad) -> Result<(), Refused> {
         let unreported = self.agents.unread(agent)?;
         if mad.header.class.belongs_on_qp0() && !self.has_qp0 {
             return Err(Refused::Class(mad.header.class));
@@ -243,7 +248,7 @@ impl MadLayer {
         Ok(())
     }
 
-    /// Stops a send, unless it is over. One that is posted lives on until its completion.
+    /// Cancels a send, unless it has finished. A posted send is kept until its completion.
     pub fn cancel(&mut self, wr_id: WrId) {
         self.end(wr_id, Outcome::Cancelled);
     }
@@ -253,7 +258,7 @@ impl MadLayer {
         self.sends.extend(wr_id, until);
     }
 
-    /// Takes the payload of a UD SEND to QP0 or QP1. The caller has checked its Q_Key.
+    /// Handles the payload of a UD SEND to QP0 or QP1. The caller has checked its Q_Key.
     pub fn handle_datagram(
         &mut self,
         now: Duration,
@@ -273,19 +278,21 @@ impl MadLayer {
     }
 
     /// The agent that a MAD is for, and the request that it answers.
-    fn taker(&self, received: &Received) -> Result<(AgentId, Option<WrId>), Dropped> {
+    fn find_agent(&self, received: &Received) -> Result<(AgentId, Option<WrId>), Dropped> {
         let header = &received.mad.header;
         if !header.method.is_response() {
-            let own = self.own.filter(|&(class, _)| class == header.class).map(|(_, agent)| agent);
-            let agent = own.or_else(|| self.agents.serving(&received.mad));
+            let port_agent =
+                self.port_agent.filter(|&(class, _)| class == header.class).map(|(_, agent)| agent);
+            let agent = port_agent.or_else(|| self.agents.serving(&received.mad));
             return Ok((agent.ok_or(Dropped::Unclaimed)?, None));
         }
         let (transaction, directed) =
             (Transaction::of(header), header.class == Class::SUBNET_DIRECTED);
         let request = (self.sends.awaiting(transaction))
-            .filter(|(_, asked)| directed || asked.peer() == received.address.peer());
+            .filter(|(_, requested)| directed || requested.peer() == received.address.peer());
         let agent = transaction.agent();
-        // Its first segment has answered the request, and the agent is to see the others.
+        // The first segment has completed the request, but an agent that runs RMPP itself needs the
+        // others too.
         let later_segment =
             || self.agents.rmpp(agent) == Rmpp::Agent && Segment::of(&received.mad).is_some();
         match request {
@@ -295,12 +302,12 @@ impl MadLayer {
     }
 
     fn route(&mut self, received: Received) -> Result<(), Dropped> {
-        let (agent, request) = match self.taker(&received) {
-            Ok(taker) => taker,
+        let (agent, request) = match self.find_agent(&received) {
+            Ok(recipient) => recipient,
             Err(dropped) => {
                 let Received { address, mad, .. } = received;
                 if matches!(mad.header.method, Method::GET | Method::SET) {
-                    // With no room for the answer, the peer's resend may find some.
+                    // If the response cannot be queued, the peer retries.
                     let _ = self.respond(address, mad.into_response(Some(Status::Attribute)));
                 }
                 return Err(dropped);
@@ -313,7 +320,7 @@ impl MadLayer {
         Ok(())
     }
 
-    /// Takes the completion of a [`Transmit`], or the failure to post it. Each needs exactly one,
+    /// Handles the completion of a [`Transmit`], or the failure to post it. Each needs exactly one,
     /// in any order. Returns what the send owned, if this releases it.
     pub fn handle_completion(
         &mut self,
@@ -325,7 +332,7 @@ impl MadLayer {
         Ok(outcome.and_then(|outcome| self.end(wr_id, outcome)))
     }
 
-    /// Resends or fails the requests and transfers whose time has come.
+    /// Resends or fails the requests and transfers whose deadline has passed.
     pub fn handle_timeout(&mut self, now: Duration) {
         while let Some(wr_id) = self.sends.next_expired(now) {
             self.end(wr_id, Outcome::TimedOut);
@@ -334,7 +341,7 @@ impl MadLayer {
     }
 
     fn end(&mut self, wr_id: WrId, outcome: Outcome) -> Option<Released> {
-        let Send { agent, address, mad, .. } = *self.sends.end(wr_id, outcome)?;
+        let MadSend { agent, address, mad, .. } = *self.sends.end(wr_id, outcome)?;
         if let Some(agent) = agent {
             self.transfers.abandon(wr_id, address, &mad.header);
             let header = mad.header.clone();
@@ -343,7 +350,7 @@ impl MadLayer {
         Some(Released { address, buffer: mad })
     }
 
-    /// The next MAD to put on its way.
+    /// The next MAD to post.
     pub fn poll_transmit(&mut self) -> Option<Transmit> {
         self.sends.post()
     }

@@ -1,4 +1,4 @@
-//! The life of a send: queued, posted, waiting, and queued again.
+//! The states of a send: queued, posted, waiting for a response, and queued again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,50 +9,50 @@ use super::{Address, AgentId, Patience};
 use crate::format::BASE_VERSION;
 use crate::{Class, Header, Mad, Refused};
 
-/// The name of a send. No two sends have the same; a resend keeps it.
+/// The ID of a send. It is unique, and a resend keeps it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct WrId(pub u64);
 
-/// A UD SEND from QP0 or QP1, to be made and then completed.
+/// A UD SEND from QP0 or QP1, which the caller posts and then completes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Transmit {
-    /// What its completion must name.
+    /// The ID that the completion must carry.
     pub wr_id: WrId,
-    /// From where to where.
+    /// The source and destination.
     pub address: Address,
     /// The MAD.
     pub payload: [u8; Mad::LEN],
 }
 
-/// What became of a [`Transmit`].
+/// The completion status of a [`Transmit`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SendStatus {
-    /// It left, or was lost in a way that a resend may mend, such as a full socket buffer.
+    /// The MAD was sent, or was lost for a transient reason, such as a full socket buffer.
     Sent,
-    /// There is no way to its destination, so resending is pointless.
+    /// There is no route to the destination, so resending is pointless.
     Unreachable,
-    /// The same, because that host has said that its RoCE port is closed.
+    /// The destination host has reported that its RoCE port is closed, so resending is pointless.
     PortClosed,
 }
 
 /// How a send ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// It left, and waited for nothing.
+    /// The MAD was sent, and expected no response.
     Sent,
-    /// Its response came.
+    /// The response arrived.
     Answered,
     /// No response came, after all resends.
     TimedOut,
-    /// Its completion said so.
+    /// The completion had [`SendStatus::Unreachable`], or the RMPP transfer was stopped or aborted.
     Unreachable,
-    /// Its completion said so.
+    /// The completion had [`SendStatus::PortClosed`].
     PortClosed,
-    /// Its agent stopped it.
+    /// The agent cancelled the send.
     Cancelled,
 }
 
-/// What a response shares with its request.
+/// The transaction ID and class, which a response shares with its request.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Transaction(u64, Class);
 
@@ -67,58 +67,62 @@ impl Transaction {
 }
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum SendState {
     Queued,
-    /// Until its completion nothing may release it, so an earlier end is only noted.
+    /// The send must not be released before its completion, so an earlier outcome is stored here.
     Posted(Option<Outcome>),
-    /// It is not posted itself: its segments are sends of their own.
+    /// An RMPP message, which is not posted itself: its segments are sends of their own.
     Segmented,
     Waiting(Duration),
 }
 
-/// A send. It owns its buffer and its address handle, which go when it does.
-pub(super) struct Send {
-    /// None for the port's own answers, and for segments.
+/// A send. It owns its buffer and its address handle, which are released with it.
+pub(super) struct MadSend {
+    /// `None` for the port's own responses, and for RMPP segments.
     pub agent: Option<AgentId>,
     pub address: Address,
     pub mad: Mad,
-    /// A program may send any, to see its MAD dropped.
+    /// A program may send any base version, to see its MAD dropped.
     pub base_version: u8,
-    pub patience: Option<Patience>,
+    pub retry_policy: Option<Patience>,
     pub awaits: Option<Transaction>,
-    stage: Stage,
+    state: SendState,
 }
 
-impl Send {
+impl MadSend {
     /// A send that waits for nothing but its completion.
     pub fn new(agent: Option<AgentId>, address: Address, mad: Mad) -> Self {
-        let (base_version, stage) = (BASE_VERSION, Stage::Queued);
-        Self { agent, address, mad, base_version, patience: None, awaits: None, stage }
+        let (base_version, state) = (BASE_VERSION, SendState::Queued);
+        Self { agent, address, mad, base_version, retry_policy: None, awaits: None, state }
     }
 
     pub fn segmented(self) -> Self {
-        Self { stage: Stage::Segmented, patience: self.patience.map(Patience::once), ..self }
+        Self {
+            state: SendState::Segmented,
+            retry_policy: self.retry_policy.map(Patience::once),
+            ..self
+        }
     }
 }
 
 #[derive(Default)]
 pub(super) struct Sends {
-    all: BTreeMap<WrId, Box<Send>>,
+    all: BTreeMap<WrId, Box<MadSend>>,
     by_agent: HashMap<Option<AgentId>, BTreeSet<WrId>>,
     by_transaction: HashMap<Transaction, WrId>,
-    /// Names rise, so this is the order in which the sends were made.
+    /// IDs increase, so this set is in the order in which the sends were made.
     queued: BTreeSet<WrId>,
     waiting: BTreeSet<(Duration, WrId)>,
     last: u64,
 }
 
 impl Sends {
-    pub fn add(&mut self, send: Send) -> WrId {
+    pub fn add(&mut self, send: MadSend) -> WrId {
         self.last += 1;
         let wr_id = WrId(self.last);
         self.by_agent.entry(send.agent).or_default().insert(wr_id);
         self.by_transaction.extend(send.awaits.map(|transaction| (transaction, wr_id)));
-        if matches!(send.stage, Stage::Queued) {
+        if matches!(send.state, SendState::Queued) {
             self.queued.insert(wr_id);
         }
         self.all.insert(wr_id, Box::new(send));
@@ -143,27 +147,29 @@ impl Sends {
     }
 
     pub fn extend(&mut self, wr_id: WrId, until: Duration) {
-        if let Some(patience) = self.all.get_mut(&wr_id).and_then(|send| send.patience.as_mut()) {
-            patience.extend(until);
+        if let Some(retry_policy) =
+            self.all.get_mut(&wr_id).and_then(|send| send.retry_policy.as_mut())
+        {
+            retry_policy.extend(until);
         }
     }
 
     pub fn post(&mut self) -> Option<Transmit> {
         let wr_id = self.queued.pop_first()?;
         let send = self.all.get_mut(&wr_id)?;
-        send.stage = Stage::Posted(None);
+        send.state = SendState::Posted(None);
         let mut payload = send.mad.encode();
         payload[0] = send.base_version;
         Some(Transmit { wr_id, address: send.address, payload })
     }
 
-    /// The peer has all segments of a send. If it has an outcome now, the caller must end it.
+    /// Handles the ACK of a send's last segment. If that gives an outcome, the caller must end the send.
     pub fn transferred(&mut self, now: Duration, wr_id: WrId) -> Option<Outcome> {
-        self.all.get_mut(&wr_id)?.stage = Stage::Posted(None);
+        self.all.get_mut(&wr_id)?.state = SendState::Posted(None);
         self.complete(now, wr_id, SendStatus::Sent).ok()?
     }
 
-    /// Takes a send back from the wire. If it has an outcome now, the caller must end it.
+    /// Handles a send's completion. If that gives an outcome, the caller must end the send.
     pub fn complete(
         &mut self,
         now: Duration,
@@ -171,13 +177,13 @@ impl Sends {
         status: SendStatus,
     ) -> Result<Option<Outcome>, Refused> {
         let send = self.all.get_mut(&wr_id).ok_or(Refused::NotPosted)?;
-        let Stage::Posted(noted) = send.stage else { return Err(Refused::NotPosted) };
-        let deadline = send.patience.map_or(now, |patience| patience.deadline(now));
-        send.stage = Stage::Waiting(deadline);
-        let outcome = noted.or(match status {
+        let SendState::Posted(pending) = send.state else { return Err(Refused::NotPosted) };
+        let deadline = send.retry_policy.map_or(now, |retry_policy| retry_policy.deadline(now));
+        send.state = SendState::Waiting(deadline);
+        let outcome = pending.or(match status {
             SendStatus::Unreachable => Some(Outcome::Unreachable),
             SendStatus::PortClosed => Some(Outcome::PortClosed),
-            SendStatus::Sent => send.patience.is_none().then_some(Outcome::Sent),
+            SendStatus::Sent => send.retry_policy.is_none().then_some(Outcome::Sent),
         });
         if outcome.is_none() {
             self.waiting.insert((deadline, wr_id));
@@ -189,33 +195,33 @@ impl Sends {
         self.waiting.first().map(|&(deadline, _)| deadline)
     }
 
-    /// Queues the resends that are due, up to the first send that has none left.
+    /// Queues the resends that are due, and returns the first expired send that has no resend left.
     pub fn next_expired(&mut self, now: Duration) -> Option<WrId> {
         while self.deadline()? <= now {
             let (_, wr_id) = self.waiting.pop_first()?;
             let send = self.all.get_mut(&wr_id)?;
-            if !send.patience.as_mut().is_some_and(|patience| patience.retry(now)) {
+            if !send.retry_policy.as_mut().is_some_and(|retry_policy| retry_policy.retry(now)) {
                 return Some(wr_id);
             }
-            send.stage = Stage::Queued;
+            send.state = SendState::Queued;
             self.queued.insert(wr_id);
         }
         None
     }
 
-    /// The one place where a send is released. One that is posted stays.
-    pub fn end(&mut self, wr_id: WrId, outcome: Outcome) -> Option<Box<Send>> {
+    /// The one place where a send is released. A posted send stays until its completion.
+    pub fn end(&mut self, wr_id: WrId, outcome: Outcome) -> Option<Box<MadSend>> {
         let send = self.all.get_mut(&wr_id)?;
         if let Some(transaction) = send.awaits.take() {
             self.by_transaction.remove(&transaction);
         }
-        match send.stage {
-            Stage::Posted(noted) => {
-                send.stage = Stage::Posted(noted.or(Some(outcome)));
+        match send.state {
+            SendState::Posted(pending) => {
+                send.state = SendState::Posted(pending.or(Some(outcome)));
                 return None;
             }
-            Stage::Queued | Stage::Segmented => self.queued.remove(&wr_id),
-            Stage::Waiting(deadline) => self.waiting.remove(&(deadline, wr_id)),
+            SendState::Queued | SendState::Segmented => self.queued.remove(&wr_id),
+            SendState::Waiting(deadline) => self.waiting.remove(&(deadline, wr_id)),
         };
         let send = self.all.remove(&wr_id)?;
         let siblings = self.by_agent.get_mut(&send.agent)?;

@@ -98,9 +98,9 @@ fn of_the_unclaimed_only_get_and_set_are_answered_and_at_their_source_qp() {
 #[test]
 fn a_response_must_match_a_waiting_request_by_transaction_class_and_peer() {
     let (mut layer, agent) = with_agent(&[]);
-    let patience = Some(Patience::fixed(SECOND, 0));
-    let wr_id = layer.send(agent, peer(2), mad(Method::GET, u64::MAX), patience).unwrap();
-    let again = layer.send(agent, peer(3), mad(Method::GET, u64::MAX), patience);
+    let retry_policy = Some(Patience::fixed(SECOND, 0));
+    let wr_id = layer.send(agent, peer(2), mad(Method::GET, u64::MAX), retry_policy).unwrap();
+    let again = layer.send(agent, peer(3), mad(Method::GET, u64::MAX), retry_policy);
     assert_eq!(again, Err(Refused::TransactionInUse));
     let request = transmit(&mut layer, Duration::ZERO);
     assert_eq!(request.header.transaction, agent.transaction(u32::MAX));
@@ -124,8 +124,8 @@ fn a_response_must_match_a_waiting_request_by_transaction_class_and_peer() {
 #[test]
 fn a_request_nobody_answers_is_resent_unchanged_and_comes_back_timed_out() {
     let (mut layer, agent) = with_agent(&[]);
-    let patience = Some(Patience::fixed(SECOND, 2));
-    let wr_id = layer.send(agent, peer(2), mad(Method::GET, 1), patience).unwrap();
+    let retry_policy = Some(Patience::fixed(SECOND, 2));
+    let wr_id = layer.send(agent, peer(2), mad(Method::GET, 1), retry_policy).unwrap();
     let request = mad(Method::GET, agent.transaction(1));
     for round in 0..3 {
         assert_eq!(transmit(&mut layer, round * SECOND), request);
@@ -143,8 +143,9 @@ fn in_any_order_of_completions_each_send_is_released_once_and_by_its_own() {
     let mut expected = HashMap::new();
     for number in 0..4000 {
         let outcome = outcomes[number as usize % 4];
-        let patience = (outcome != Outcome::Sent).then(|| Patience::fixed(SECOND, 1));
-        let wr_id = layer.send(agent, peer(2), mad(Method::GET, number.into()), patience).unwrap();
+        let retry_policy = (outcome != Outcome::Sent).then(|| Patience::fixed(SECOND, 1));
+        let wr_id =
+            layer.send(agent, peer(2), mad(Method::GET, number.into()), retry_policy).unwrap();
         assert_eq!(layer.poll_transmit().unwrap().wr_id, wr_id);
         let transaction = agent.transaction(number);
         if outcome == Outcome::Cancelled {
@@ -174,9 +175,9 @@ fn in_any_order_of_completions_each_send_is_released_once_and_by_its_own() {
 #[test]
 fn a_posted_send_outlives_its_agent_until_its_completion() {
     let (mut layer, agent) = with_agent(&[]);
-    let patience = Some(Patience::fixed(SECOND, 1));
+    let retry_policy = Some(Patience::fixed(SECOND, 1));
     let names: HashSet<_> = (0..3)
-        .map(|n| layer.send(agent, peer(2), mad(Method::GET, n), patience).unwrap())
+        .map(|n| layer.send(agent, peer(2), mad(Method::GET, n), retry_policy).unwrap())
         .collect();
     transmit(&mut layer, SECOND);
     let posted = layer.poll_transmit().unwrap().wr_id;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyverbs_wire::{Gid, LidPath};
 
-use super::forwarding::{Journey, Lane};
+use super::forwarding::{PacketTrace, VirtualLane};
 use super::node::{self, PortId, state};
 use super::{Subnet, sma};
 use crate::format::smp::{self, Notice};
@@ -13,36 +13,36 @@ use crate::{
     SendStatus, Transmit, Volume, WrId, performance,
 };
 
-/// A trap is repeated this often and this many times, until the subnet manager represses it.
+/// A trap is resent at this interval and this many times, unless the subnet manager represses it.
 const TRAP_PERIOD: Duration = Duration::from_millis(250);
 const TRAP_REPEATS: u32 = 20;
 
-/// A MAD's payload, and its datagram header.
+/// One packet with a MAD and its DETH.
 const ONE_MAD: Volume = Volume { packets: 1, bytes: Mad::LEN as u64 + 8, multicast: false };
 
-/// What a port that has a LID has besides.
-pub(super) struct Station {
+/// The MAD layer and trap state of an end port, that is, a port that has a LID.
+pub(super) struct MadPort {
     pub layer: MadLayer,
-    /// The agent that sends its traps.
-    trapper: Option<AgentId>,
-    /// The newest trap of each number. It makes the one before it pointless.
+    /// The agent that sends the port's traps.
+    trap_agent: Option<AgentId>,
+    /// The newest trap of each trap number. A new one supersedes the one before it.
     traps: Vec<(u16, WrId)>,
 }
 
-impl Default for Station {
+impl Default for MadPort {
     fn default() -> Self {
         let mut layer = MadLayer::with_qp0();
-        let trapper = layer.register_built_in(Registration::new(Class::SUBNET, 1, &[])).ok();
-        Self { layer, trapper, traps: Vec::new() }
+        let trap_agent = layer.register_built_in(Registration::new(Class::SUBNET, 1, &[])).ok();
+        Self { layer, trap_agent, traps: Vec::new() }
     }
 }
 
 impl Subnet {
-    /// Delivers all that the ports have to send, and all that this gives rise to. Each MAD that
-    /// reaches no agent is passed to `dropped`.
+    /// Delivers all queued MADs, and the responses and traps that they cause. The reason for each
+    /// MAD that reaches no agent is passed to `dropped`.
     pub fn run(&mut self, now: Duration, mut dropped: impl FnMut(Dropped)) {
         loop {
-            if let Some(port) = self.stirred.pop_first() {
+            if let Some(port) = self.dirty.pop_first() {
                 self.drain(now, port, &mut dropped);
             } else if let Some((port, notice)) = self.network.notices.pop_front() {
                 self.trap(port, notice);
@@ -57,18 +57,18 @@ impl Subnet {
     fn drain(&mut self, now: Duration, port: PortId, dropped: &mut impl FnMut(Dropped)) {
         while let Some(transmit) = self.layer(port).poll_transmit() {
             let up = self.network[port].info.state == state::ACTIVE;
-            // A response that QP1 cannot post is over at once. A request waits for its resend.
+            // A response that QP1 cannot post fails at once. A request waits for its resend.
             let answers = Method(transmit.payload[3]).is_response();
             let failed = answers && !up && transmit.address.remote_qpn.get() != 0;
             let status = if failed { SendStatus::Unreachable } else { SendStatus::Sent };
-            // It was posted just now, so it cannot be unknown.
+            // The send was posted just now, so its `wr_id` cannot be unknown.
             let _ = self.layer(port).handle_completion(now, transmit.wr_id, status);
-            self.carry(now, port, &transmit).unwrap_or_else(&mut *dropped);
+            self.deliver(now, port, &transmit).unwrap_or_else(&mut *dropped);
         }
-        self.stirred.remove(&port);
-        let Station { layer, trapper, .. } = self.stations.entry(port).or_default();
-        // However a trap ends, there is no more to do about it.
-        while trapper.and_then(|agent| layer.poll_event_of(agent)).is_some() {}
+        self.dirty.remove(&port);
+        let MadPort { layer, trap_agent, .. } = self.mad_ports.entry(port).or_default();
+        // Discard the trap agent's events: no outcome of a trap needs handling.
+        while trap_agent.and_then(|agent| layer.poll_event_of(agent)).is_some() {}
         let events = std::iter::from_fn(|| layer.poll_event());
         self.events.extend(events.map(|(agent, event)| (port, agent, event)));
         match layer.poll_timeout() {
@@ -77,29 +77,29 @@ impl Subnet {
         };
     }
 
-    fn carry(&mut self, now: Duration, from: PortId, transmit: &Transmit) -> Result<(), Dropped> {
+    fn deliver(&mut self, now: Duration, from: PortId, transmit: &Transmit) -> Result<(), Dropped> {
         let (mut mad, asked) = (Mad::decode(&transmit.payload)?, transmit.address);
         let (class, path) = (mad.header.class, asked.lid.ok_or(Dropped::NoRoute)?);
         if asked.remote_qpn != Address::by_lid(path.lid, class).remote_qpn {
             return Err(Dropped::WrongQp);
         }
-        let (network, mut journey) = (&self.network, Journey::default());
+        let (network, mut trace) = (&self.network, PacketTrace::default());
         let source = network[from].lid(path.path_bits);
         let arrived = match class {
-            Class::SUBNET_DIRECTED => network.direct(&mut journey, from, path, &mut mad),
-            Class::SUBNET => {
-                network.forward(&mut journey, from, path.lid, Lane::Management).zip(Some(source))
-            }
+            Class::SUBNET_DIRECTED => network.forward_directed(&mut trace, from, path, &mut mad),
+            Class::SUBNET => network
+                .forward(&mut trace, from, path.lid, VirtualLane::Management)
+                .zip(Some(source)),
             _ if path.lid >= LidPath::FIRST_MULTICAST => None,
             _ => {
-                journey = network.journey(from, path.lid, false);
-                journey.arrivals.pop().zip(Some(source))
+                trace = network.trace(from, path.lid, false);
+                trace.destinations.pop().zip(Some(source))
             }
         };
-        self.network.count(&journey, ONE_MAD);
-        let (arrival, source) = arrived.ok_or(Dropped::NoRoute)?;
+        self.network.count(&trace, ONE_MAD);
+        let (in_port, source) = arrived.ok_or(Dropped::NoRoute)?;
 
-        let to = self.network.end_port(arrival);
+        let to = self.network.end_port(in_port);
         let path_bits = self.network[to].path_bits(path.lid).unwrap_or(0);
         let gid = |id: PortId| {
             let port = &self.network[id];
@@ -108,12 +108,12 @@ impl Subnet {
         let lid = Some(LidPath { lid: source, path_bits, ..path });
         let address = Address { local: gid(to), remote: gid(from), lid, ..asked };
 
-        let response = if class.belongs_on_qp0() && sma::takes(&mad) {
-            Some(self.network.manage(arrival, mad)?)
+        let response = if class.belongs_on_qp0() && sma::handles(&mad) {
+            Some(self.network.handle_smp(in_port, mad)?)
         } else if class == Class::PERFORMANCE && !mad.header.method.is_response() {
             let node = &mut self.network.nodes[to.node];
             let first = u8::from(!node.is_switch());
-            performance::answer(mad, &mut node.counters[first.into()..], first, arrival.number)
+            performance::answer(mad, &mut node.counters[first.into()..], first, in_port.number)
         } else {
             return self.layer(to).handle_datagram(now, address, Origin::Local, &mad.encode());
         };
@@ -132,12 +132,12 @@ impl Subnet {
         trap.header.transaction = self.traps.into();
         let address = Address::by_lid(info.sm_lid, Class::SUBNET);
 
-        self.stirred.insert(port);
-        let Station { layer, trapper, traps } = self.stations.entry(port).or_default();
+        self.dirty.insert(port);
+        let MadPort { layer, trap_agent, traps } = self.mad_ports.entry(port).or_default();
         let earlier = traps.extract_if(.., |(number, _)| *number == notice.number());
         earlier.for_each(|(_, wr_id)| layer.cancel(wr_id));
-        let patience = Some(Patience::fixed(TRAP_PERIOD, TRAP_REPEATS));
-        let sent = trapper.and_then(|agent| layer.send(agent, address, trap, patience).ok());
+        let retry_policy = Some(Patience::fixed(TRAP_PERIOD, TRAP_REPEATS));
+        let sent = trap_agent.and_then(|agent| layer.send(agent, address, trap, retry_policy).ok());
         traps.extend(sent.map(|wr_id| (notice.number(), wr_id)));
     }
 }

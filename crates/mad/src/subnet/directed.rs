@@ -1,34 +1,37 @@
-//! Directed routes: SMPs that list the ports to leave by, and so need no LIDs and no tables.
+//! Directed routes: SMPs that list their output ports, and so need no LIDs and no forwarding tables.
 //!
 //! A route may also start by LID, up to a switch, and end by LID, from one.
 
 use anyverbs_wire::LidPath;
 
-use super::forwarding::{Journey, Lane};
+use super::forwarding::{PacketTrace, VirtualLane};
 use super::network::Network;
 use super::node::PortId;
-use crate::format::smp::{Directed, INITIAL_PATH, MOST_HOPS, RETURN_PATH};
+use crate::format::smp::{DirectedRoute, INITIAL_PATH, MAX_HOPS, RETURN_PATH};
 use crate::{Class, Mad, Refused};
 
-impl Directed {
+impl DirectedRoute {
     /// Whether the hop count and the hop pointer are those of an SMP that is yet to leave.
     fn is_at_start(self) -> bool {
-        self.hops <= MOST_HOPS && self.pointer == if self.returning { self.hops + 1 } else { 0 }
+        self.hop_count <= MAX_HOPS
+            && self.hop_pointer == if self.returning { self.hop_count + 1 } else { 0 }
     }
 
-    /// The LID that the last leg goes to, and whether the first leg goes by LID.
-    fn legs(self) -> (Option<u16>, bool) {
-        match self.returning {
-            false => (self.dest, self.source.is_some()),
-            true => (self.source, self.dest.is_some()),
+    /// The destination LID of the final LID-routed part, and whether there is an initial LID-routed part.
+    fn lid_routed_parts(self) -> (Option<u16>, bool) {
+        if self.returning {
+            (self.source, self.dest.is_some())
+        } else {
+            (self.dest, self.source.is_some())
         }
     }
 
-    /// The entries of the list of ports, in the order in which they are used.
-    fn steps(self) -> impl Iterator<Item = usize> {
-        let (list, hops) =
-            (if self.returning { RETURN_PATH } else { INITIAL_PATH }, usize::from(self.hops));
-        (1..=hops).map(move |hop| list + if self.returning { hops + 1 - hop } else { hop })
+    /// The offsets in the MAD of the path's entries, in the order in which they are used.
+    fn path_offsets(self) -> impl Iterator<Item = usize> {
+        let (list, hop_count) =
+            (if self.returning { RETURN_PATH } else { INITIAL_PATH }, usize::from(self.hop_count));
+        (1..=hop_count)
+            .map(move |hop| list + if self.returning { hop_count + 1 - hop } else { hop })
     }
 }
 
@@ -36,46 +39,50 @@ impl Directed {
 pub fn check_directed_route(message: &[u8], port: u8) -> Result<(), Refused> {
     let mad = Mad::starting(message).map_err(|_| Refused::Length(message.len()))?;
     let route = mad.directed();
-    if mad.header.class != Class::SUBNET_DIRECTED || route.legs().1 {
+    if mad.header.class != Class::SUBNET_DIRECTED || route.lid_routed_parts().1 {
         return Ok(());
     }
-    let leaves = route.is_at_start() && route.steps().take(1).all(|at| mad.at(at)[0] == port);
+    let leaves =
+        route.is_at_start() && route.path_offsets().take(1).all(|at| mad.at(at)[0] == port);
     if leaves { Ok(()) } else { Err(Refused::DirectedRoute) }
 }
 
 impl Network {
-    /// Takes an SMP along its route. Returns where it arrives, and the LID that it comes from.
-    pub fn direct(
+    /// Forwards an SMP along its route. Returns the port at which it arrives, and its source LID.
+    pub fn forward_directed(
         &self,
-        journey: &mut Journey,
+        trace: &mut PacketTrace,
         from: PortId,
         path: LidPath,
         mad: &mut Mad,
     ) -> Option<(PortId, u16)> {
         let route = Some(mad.directed()).filter(|route| route.is_at_start())?;
-        let (last_leg, starts_by_lid) = route.legs();
+        let (final_lid, starts_by_lid) = route.lid_routed_parts();
         let (mut at, mut source) = (from, LidPath::PERMISSIVE);
         if starts_by_lid {
-            at = self.forward(journey, from, path.lid, Lane::Management)?;
+            at = self.forward(trace, from, path.lid, VirtualLane::Management)?;
             source = self[from].lid(path.path_bits);
         }
-        for (hop, entry) in route.steps().enumerate() {
-            let exit = PortId { number: mad.at(entry)[0], ..at };
+        for (hop, entry) in route.path_offsets().enumerate() {
+            let out_port = PortId { number: mad.at(entry)[0], ..at };
             // Adapters forward nothing.
-            if !self.nodes[at.node].is_switch() && (hop > 0 || exit != from) {
+            if !self.nodes[at.node].is_switch() && (hop > 0 || out_port != from) {
                 return None;
             }
-            (at, source) = (self.cross(journey, exit, Lane::Management)?, LidPath::PERMISSIVE);
+            (at, source) =
+                (self.cross_link(trace, out_port, VirtualLane::Management)?, LidPath::PERMISSIVE);
             if !route.returning {
                 mad.at_mut(RETURN_PATH)[hop + 1] = at.number;
             }
         }
-        mad.set_hop_pointer(if route.returning { 0 } else { route.hops + 1 });
+        mad.set_hop_pointer(if route.returning { 0 } else { route.hop_count + 1 });
         let here = &self[self.end_port(at)];
-        match last_leg.filter(|&lid| here.path_bits(lid).is_none()) {
+        match final_lid.filter(|&lid| here.path_bits(lid).is_none()) {
             None => Some((at, source)),
             Some(_) if !self.nodes[at.node].is_switch() => None,
-            Some(lid) => Some((self.forward(journey, at, lid, Lane::Management)?, here.lid(0))),
+            Some(lid) => {
+                Some((self.forward(trace, at, lid, VirtualLane::Management)?, here.lid(0)))
+            }
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A virtual InfiniBand subnet: adapters and switches, their cables, and their management agents.
 //!
-//! MADs travel through it here. Data does not: its carrier asks where a LID leads, and reports
-//! what it has moved, so that data obeys the tables and shows in the counters.
+//! This module delivers MADs through the subnet, but not data. The data path asks which ports a LID
+//! reaches and reports what it has moved, so that data follows the forwarding tables and shows in
+//! the counters.
 
 mod delivery;
 mod directed;
@@ -24,12 +25,12 @@ use foldhash::HashMap;
 
 use crate::format::smp::Notice;
 use crate::{AgentEvent, AgentId, MadLayer, Volume};
-use delivery::Station;
+use delivery::MadPort;
 pub use directed::check_directed_route;
 pub use names::NameError;
 use network::Network;
 pub use network::PortEvent;
-use node::IS_MANAGER;
+use node::IS_SM;
 pub use node::{GROUPS, NodeView, PortId, PortView, physical, state};
 pub use rate::Rate;
 pub use topology::TopologyError;
@@ -42,12 +43,12 @@ pub const DEVICE: u16 = 0xA9E5;
 /// One subnet.
 pub struct Subnet {
     network: Network,
-    /// It is from a topology, and only a real subnet manager brings it up.
+    /// The subnet was loaded from a topology, so only a real subnet manager brings it up.
     loaded: bool,
-    /// Each is made when it is first needed.
-    stations: HashMap<PortId, Station>,
+    /// The MAD state of the end ports, each created on first use.
+    mad_ports: HashMap<PortId, MadPort>,
     /// The ports whose layers may have something to send or to report.
-    stirred: BTreeSet<PortId>,
+    dirty: BTreeSet<PortId>,
     deadlines: HashMap<PortId, Duration>,
     events: VecDeque<(PortId, AgentId, AgentEvent)>,
     /// Counts traps, for their transaction IDs.
@@ -56,8 +57,8 @@ pub struct Subnet {
 
 impl Subnet {
     fn of(network: Network, loaded: bool) -> Self {
-        let (stations, stirred, deadlines, events) = Default::default();
-        Self { network, loaded, stations, stirred, deadlines, events, traps: 0 }
+        let (mad_ports, dirty, deadlines, events) = Default::default();
+        Self { network, loaded, mad_ports, dirty, deadlines, events, traps: 0 }
     }
 
     /// Reads a topology as `ibnetdiscover` prints it or ibsim reads it. Its links are left in Init.
@@ -70,10 +71,10 @@ impl Subnet {
         self.loaded
     }
 
-    /// The MAD layer of a port. What is done to it takes effect at the next [`run`](Self::run).
+    /// The MAD layer of a port. Calls on it take effect at the next [`run`](Self::run).
     pub fn layer(&mut self, port: PortId) -> &mut MadLayer {
-        self.stirred.insert(port);
-        &mut self.stations.entry(port).or_default().layer
+        self.dirty.insert(port);
+        &mut self.mad_ports.entry(port).or_default().layer
     }
 
     /// The next event of an agent that has been registered on a port's layer.
@@ -91,7 +92,7 @@ impl Subnet {
         self.deadlines.values().min().copied()
     }
 
-    /// Resends or fails the requests whose time has come.
+    /// Resends or fails the requests whose deadline has passed.
     pub fn handle_timeout(&mut self, now: Duration) {
         let due: Vec<_> = self.deadlines.extract_if(|_, deadline| *deadline <= now).collect();
         due.into_iter().for_each(|(port, _)| self.layer(port).handle_timeout(now));
@@ -119,13 +120,13 @@ impl Subnet {
         self.network.notices.clear();
     }
 
-    /// Says whether a subnet manager runs on a port. Returns false if that is no news.
-    pub fn set_manager(&mut self, port: PortId, runs: bool) -> bool {
+    /// Sets a port's IsSM capability bit. Returns false if the bit already had that value.
+    pub fn set_manager(&mut self, port: PortId, running: bool) -> bool {
         let capabilities = &mut self.network[port].info.capabilities;
-        if (*capabilities & IS_MANAGER != 0) == runs {
+        if (*capabilities & IS_SM != 0) == running {
             return false;
         }
-        *capabilities ^= IS_MANAGER;
+        *capabilities ^= IS_SM;
         let notice = Notice::Capabilities(*capabilities);
         self.network.notices.push_back((port, notice));
         self.network.rerouted = true;
@@ -143,12 +144,12 @@ impl Subnet {
         self.network.nodes[port.node].port_view(port.number)
     }
 
-    /// Whether the way of data may have changed since this was last called.
+    /// Whether the routes of data may have changed since the last call.
     pub fn take_rerouted(&mut self) -> bool {
         std::mem::take(&mut self.network.rerouted)
     }
 
-    /// Whether every port is in every multicast group, as it is where nobody takes joins.
+    /// Whether every port is in every multicast group, as it is when no subnet manager handles joins.
     pub fn floods(&self) -> bool {
         self.is_self_managed()
     }
@@ -159,18 +160,18 @@ impl Subnet {
         groups.map(|group| LidPath::FIRST_MULTICAST + group).collect()
     }
 
-    fn journey(&self, from: PortId, lid: u16) -> forwarding::Journey {
-        self.network.journey(from, lid, lid >= LidPath::FIRST_MULTICAST && self.floods())
+    fn trace(&self, from: PortId, lid: u16) -> forwarding::PacketTrace {
+        self.network.trace(from, lid, lid >= LidPath::FIRST_MULTICAST && self.floods())
     }
 
     /// The ports that data for a LID reaches.
     pub fn reach(&self, from: PortId, lid: u16) -> Vec<PortId> {
-        self.journey(from, lid).arrivals
+        self.trace(from, lid).destinations
     }
 
-    /// Counts data that has been sent to a LID, at each port that it passes or is lost at.
+    /// Counts data that has been sent to a LID, at each port that passes or drops it.
     pub fn count(&mut self, from: PortId, lid: u16, packets: u64, bytes: u64) {
-        let volume = Volume { packets, bytes, multicast: lid >= LidPath::FIRST_MULTICAST };
-        self.network.count(&self.journey(from, lid), volume);
+        let traffic = Volume { packets, bytes, multicast: lid >= LidPath::FIRST_MULTICAST };
+        self.network.count(&self.trace(from, lid), traffic);
     }
 }

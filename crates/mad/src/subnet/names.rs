@@ -1,17 +1,17 @@
-//! Finding a node by what a user calls it.
+//! Finding a node by its description or GUID.
 
 use std::collections::HashSet;
 
 use super::Subnet;
-use super::node::{Kind, Node, PortId};
+use super::node::{Node, NodeType, PortId};
 use super::one_switch::PORTS;
 
-/// The most bytes in a node's description.
-pub(super) const LONGEST: usize = 64;
-/// The most names that a message lists.
-const LISTED: usize = 4;
+/// The maximum length of a node description, in bytes.
+pub(super) const MAX_DESCRIPTION_LEN: usize = 64;
+/// The maximum number of names that an error message lists.
+const MAX_LISTED_NAMES: usize = 4;
 
-/// Why a name stands for nothing that would do.
+/// Why a name does not resolve to a usable node or port.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum NameError {
@@ -24,7 +24,7 @@ pub enum NameError {
     Ambiguous(String, usize, String),
     #[error("node {0:?} is a switch or router, and programs run on adapters only")]
     NotAnAdapter(String),
-    #[error("a node's name takes 1 to {LONGEST} bytes, and no control characters")]
+    #[error("a node's name takes 1 to {MAX_DESCRIPTION_LEN} bytes, and no control characters")]
     Invalid,
     #[error(
         "all {PORTS} ports of the default switch are taken; use one of its nodes again, or load \
@@ -66,7 +66,11 @@ impl Subnet {
         let list = |found: &[usize], show: fn(&Node) -> String| {
             let mut seen = HashSet::new();
             let shown = found.iter().map(|&at| show(&nodes[at]));
-            shown.filter(|it| seen.insert(it.clone())).take(LISTED).collect::<Vec<_>>().join(", ")
+            shown
+                .filter(|it| seen.insert(it.clone()))
+                .take(MAX_LISTED_NAMES)
+                .collect::<Vec<_>>()
+                .join(", ")
         };
         match tests.into_iter().map(matching).find(|found| !found.is_empty()).as_deref() {
             Some(&[only]) => Ok(only),
@@ -88,7 +92,7 @@ impl Subnet {
     /// The adapter with this description or GUID. Without a topology, a new name makes a new one.
     pub fn adapter(&mut self, name: &str) -> Result<usize, NameError> {
         match self.find(name) {
-            Ok(node) if self.network.nodes[node].kind == Kind::Adapter => Ok(node),
+            Ok(node) if self.network.nodes[node].kind == NodeType::Adapter => Ok(node),
             Ok(_) => Err(NameError::NotAnAdapter(name.into())),
             Err(NameError::Unknown(..)) if !self.loaded => self.plug_in(name),
             Err(error) => Err(error),

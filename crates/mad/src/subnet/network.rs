@@ -1,30 +1,30 @@
-//! The nodes together: their links, and what follows when one changes.
+//! The nodes and links of a subnet, and the events and traps that a change causes.
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 
-use super::node::{Kind, Node, Port, PortId, physical, state};
+use super::node::{Node, NodeType, Port, PortId, physical, state};
 use crate::format::smp::Notice;
 use crate::{PortCounter, PortCounters};
 
-/// What the programs on a port are told.
+/// An asynchronous event for the programs on a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PortEvent {
-    /// It has become Active.
+    /// The port has become Active.
     Active,
-    /// It is Active no more.
+    /// The port has left the Active state.
     Down,
-    /// It has other LIDs.
+    /// The LID or the LMC has changed.
     Lid,
-    /// It has another P_Key.
+    /// The P_Key has changed.
     Pkey,
-    /// It has another subnet manager.
+    /// The subnet manager's LID or service level has changed.
     Manager,
-    /// The subnet manager has forgotten what they had registered with it.
+    /// The subnet manager asks its clients to register again.
     Reregister,
-    /// It has another GID.
+    /// The GID has changed.
     Gid,
 }
 
@@ -34,9 +34,9 @@ pub(super) struct Network {
     pub events: VecDeque<(PortId, PortEvent)>,
     /// The traps that ports have yet to send.
     pub notices: VecDeque<(PortId, Notice)>,
-    /// Something has changed on which the way of data depends.
+    /// The routes of data may have changed.
     pub rerouted: bool,
-    /// A Set has switched a port on, which is like plugging its cable in.
+    /// A Set has enabled a port, which has the effect of plugging its cable in.
     pub enabled: bool,
 }
 
@@ -55,7 +55,7 @@ impl IndexMut<PortId> for Network {
 }
 
 impl Network {
-    /// The port that has the LID and the agents for what arrives at `id`.
+    /// The end port for `id`: the port with the LID and the agents for packets that arrive there.
     pub fn end_port(&self, id: PortId) -> PortId {
         PortId { number: self.nodes[id.node].end_port(id.number), ..id }
     }
@@ -64,13 +64,13 @@ impl Network {
         &mut self.nodes[id.node].counters[usize::from(id.number)]
     }
 
-    /// Changes a port, and tells its programs what they would notice.
+    /// Changes a port, and queues the port events that the change causes.
     pub fn change(&mut self, id: PortId, change: impl FnOnce(&mut Port)) {
         let before = self[id].clone();
         change(&mut self[id]);
         let (old, new) = (&before.info, &self[id].info);
         let (was_active, active) = (old.state == state::ACTIVE, new.state == state::ACTIVE);
-        let news = [
+        let changes = [
             (PortEvent::Lid, (old.lid, old.lmc) != (new.lid, new.lmc)),
             (PortEvent::Gid, old.prefix != new.prefix),
             (PortEvent::Pkey, before.pkey != self[id].pkey),
@@ -81,14 +81,14 @@ impl Network {
             (PortEvent::Active, active && !was_active),
             (PortEvent::Down, was_active && !active),
         ];
-        for (event, _) in news.into_iter().filter(|&(_, happened)| happened) {
+        for (event, _) in changes.into_iter().filter(|&(_, happened)| happened) {
             self.rerouted = true;
-            self.tell(id, event);
+            self.push_event(id, event);
         }
     }
 
-    pub fn tell(&mut self, id: PortId, event: PortEvent) {
-        if self.nodes[id.node].kind == Kind::Adapter {
+    pub fn push_event(&mut self, id: PortId, event: PortEvent) {
+        if self.nodes[id.node].kind == NodeType::Adapter {
             self.events.push_back((id, event));
         }
     }
@@ -116,7 +116,7 @@ impl Network {
         }
     }
 
-    /// Lays a cable between two free ports.
+    /// Connects two free ports with a cable.
     pub fn connect(&mut self, one: PortId, other: PortId) {
         (self[one].peer, self[other].peer) = (Some(other), Some(one));
         self.retrain(one);

@@ -14,7 +14,7 @@ pub const GROUPS: u16 = 1024;
 /// In a forwarding table: the LID is not forwarded.
 pub(super) const NO_PORT: u8 = 0xFF;
 
-pub(super) const IS_MANAGER: u32 = 1 << 1;
+pub(super) const IS_SM: u32 = 1 << 1;
 const TRAPS: u32 = 1 << 3;
 const SL_MAPPING: u32 = 1 << 6;
 const SYSTEM_GUID: u32 = 1 << 11;
@@ -34,31 +34,31 @@ pub mod state {
     pub const ACTIVE: u8 = 4;
 }
 
-/// A port's physical state, numbered likewise.
+/// A port's physical state, as PortInfo and sysfs number it.
 pub mod physical {
-    /// It looks for a peer.
+    /// The port is polling for a peer.
     pub const POLLING: u8 = 2;
-    /// It has been switched off.
+    /// The port has been disabled.
     pub const DISABLED: u8 = 3;
-    /// It has a peer.
+    /// The link is trained.
     pub const LINK_UP: u8 = 5;
 }
 
-/// Names a port.
+/// Identifies a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PortId {
-    /// Its node's position in the subnet.
+    /// The node's index in the subnet.
     pub node: usize,
-    /// Its number there.
+    /// The port number on that node.
     pub number: u8,
 }
 
-/// What a node is. The values are those of NodeInfo.
+/// The type of a node, with the values of NodeInfo.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Kind {
+pub(super) enum NodeType {
     Adapter = 1,
     Switch = 2,
-    /// It is managed like an adapter, and routes nothing.
+    /// A router is managed like an adapter, and routes nothing.
     Router = 3,
 }
 
@@ -73,35 +73,36 @@ pub(super) struct Port {
     pub pkey: u16,
 }
 
-/// What only a switch has.
+/// A switch's SwitchInfo and forwarding tables.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Tables {
     pub info: SwitchInfo,
-    /// The way out for each LID, as far as it has been set.
+    /// The linear forwarding table: the output port for each LID, as far as it has been set.
     pub linear: Vec<u8>,
-    /// For each group, counted from the first, a bit for each way out.
+    /// The multicast forwarding table: a mask of output ports for each offset from the first
+    /// multicast LID.
     pub multicast: BTreeMap<u16, [u16; 16]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Node {
-    pub kind: Kind,
+    pub kind: NodeType,
     pub guid: u64,
     pub system_guid: u64,
     pub vendor: u32,
     pub device: u16,
     pub description: String,
-    /// By number. Port 0 is a switch's own, and on other nodes only fills the place.
+    /// Indexed by port number. Port 0 is a switch's management port, and a placeholder on other nodes.
     pub ports: Vec<Port>,
     pub counters: Vec<PortCounters>,
     pub tables: Tables,
-    /// Attributes that have been set and change nothing here, by ID and modifier.
-    pub kept: HashMap<(u16, u32), Attribute>,
+    /// Attributes that are stored but have no effect, by attribute ID and modifier.
+    pub stored: HashMap<(u16, u32), Attribute>,
 }
 
 impl Port {
     fn new(guid: u64, capabilities: u32) -> Self {
-        let (link_local, eight_lanes, quarter_second) = (0xFE80 << 48, 4, 16);
+        let (link_local, eight_vls, quarter_second) = (0xFE80 << 48, 4, 16);
         let info = PortInfo {
             prefix: link_local,
             capabilities,
@@ -110,10 +111,10 @@ impl Port {
             down_default: physical::POLLING,
             neighbour_mtu: Mtu::B4096.code(),
             mtu_capacity: Mtu::B4096.code(),
-            lane_capacity: eight_lanes,
-            lanes: eight_lanes,
-            high_capacity: 8,
-            low_capacity: 8,
+            vl_capacity: eight_vls,
+            operational_vls: eight_vls,
+            vl_arbitration_high_capacity: 8,
+            vl_arbitration_low_capacity: 8,
             guid_capacity: 1,
             response_time: quarter_second,
             ..PortInfo::default()
@@ -124,7 +125,7 @@ impl Port {
         port
     }
 
-    /// Makes it a port whose best rate is that of its link.
+    /// Makes `rate` the port's active rate, and the highest that it supports and enables.
     pub fn set_rate(&mut self, rate: Rate) {
         let (info, (speed, extended)) = (&mut self.info, rate.port_info_codes());
         let up_to = |bit: u8| bit | bit.saturating_sub(1);
@@ -137,23 +138,23 @@ impl Port {
             (info.width_supported, info.speed_supported, info.extended_supported);
     }
 
-    /// Whether it has a link, and waits to be configured.
-    pub fn waits(&self) -> bool {
+    /// Whether the link is up, but the port is not yet Active.
+    pub fn needs_configuration(&self) -> bool {
         matches!(self.info.state, state::INIT | state::ARMED)
     }
 
-    /// Which of its LIDs this is, if it is one.
+    /// The path bits of `lid`, if it is one of the port's LIDs.
     pub fn path_bits(&self, lid: u16) -> Option<u8> {
         let offset = lid.checked_sub(self.info.lid).filter(|_| self.info.lid != 0)?;
         (offset >> self.info.lmc == 0).then_some(offset as u8)
     }
 
-    /// The LID that it sends from.
+    /// The source LID for these path bits.
     pub fn lid(&self, path_bits: u8) -> u16 {
         self.info.lid + u16::from(path_bits) % (1 << self.info.lmc)
     }
 
-    /// Whether the two are of one partition, and one of them is a full member.
+    /// Whether the two ports are in one partition, and at least one is a full member.
     pub fn shares_partition(&self, other: &Self) -> bool {
         const FULL: u16 = 0x8000;
         (self.pkey ^ other.pkey) & !FULL == 0
@@ -164,10 +165,10 @@ impl Port {
 
 impl Node {
     /// A node with no cables.
-    pub fn new(kind: Kind, guid: u64, ports: u8, description: String) -> Self {
+    pub fn new(kind: NodeType, guid: u64, ports: u8, description: String) -> Self {
         let common = TRAPS | SL_MAPPING | SYSTEM_GUID | EXTENDED_SPEEDS;
         let port = |number: u8| match kind {
-            Kind::Switch => Port::new(guid, if number == 0 { common } else { 0 }),
+            NodeType::Switch => Port::new(guid, if number == 0 { common } else { 0 }),
             _ => Port::new(
                 guid.wrapping_add(number.into()),
                 common | CAPABILITY_NOTICE | REREGISTRATION,
@@ -183,7 +184,7 @@ impl Node {
             ports: (0..=ports).map(port).collect(),
             counters: vec![PortCounters::default(); usize::from(ports) + 1],
             tables: Tables::default(),
-            kept: HashMap::new(),
+            stored: HashMap::new(),
         };
         if node.is_switch() {
             let (own, switch) = (&mut node.ports[0].info, &mut node.tables.info);
@@ -195,16 +196,16 @@ impl Node {
     }
 
     pub fn is_switch(&self) -> bool {
-        self.kind == Kind::Switch
+        self.kind == NodeType::Switch
     }
 
     pub fn port_count(&self) -> u8 {
         (self.ports.len() - 1) as u8
     }
 
-    /// The port that has the LID and the agents for what arrives at port `arrival`.
-    pub fn end_port(&self, arrival: u8) -> u8 {
-        if self.is_switch() { 0 } else { arrival }
+    /// The end port for `in_port`: the port with the LID and the agents for packets that arrive there.
+    pub fn end_port(&self, in_port: u8) -> u8 {
+        if self.is_switch() { 0 } else { in_port }
     }
 
     /// The ports that have a cable, each with its number and its other end.
@@ -214,20 +215,20 @@ impl Node {
     }
 }
 
-/// What programs can know of a port.
+/// The attributes of a port that programs can query.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PortView {
-    /// The lower half of its GID.
+    /// The port GUID: the lower half of the GID.
     pub guid: u64,
-    /// The upper half.
+    /// The subnet prefix: the upper half of the GID.
     pub prefix: u64,
-    /// Its first LID, or 0.
+    /// The base LID, or 0.
     pub lid: u16,
-    /// It has two to this power of LIDs.
+    /// The LID mask control: the port has 2^`lmc` LIDs.
     pub lmc: u8,
     /// The subnet manager's LID, or 0.
     pub sm_lid: u16,
-    /// The service level on which that is reached.
+    /// The service level for reaching the subnet manager.
     pub sm_service_level: u8,
     /// One of [`state`].
     pub state: u8,
@@ -258,14 +259,14 @@ pub(super) fn gid(prefix: u64, guid: u64) -> Gid {
     Gid((u128::from(prefix) << 64 | u128::from(guid)).to_be_bytes())
 }
 
-/// What programs can know of an adapter.
+/// The attributes of an adapter that programs can query.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeView {
-    /// Its GUID.
+    /// The node GUID.
     pub guid: u64,
-    /// That of the system that it is part of.
+    /// The system image GUID.
     pub system_guid: u64,
-    /// Its description.
+    /// The node description.
     pub description: String,
     /// Its ports, from number 1 on.
     pub ports: Vec<PortView>,

@@ -21,7 +21,7 @@ enum Speed {
     Xdr,
 }
 
-/// The lanes that a link can have, in the order of their bits in PortInfo.
+/// The link widths, in the order of their bits in PortInfo.
 const WIDTHS: [u8; 5] = [1, 4, 8, 12, 2];
 
 /// A link's lanes, and their speed.
@@ -45,18 +45,18 @@ impl fmt::Display for Rate {
 }
 
 impl Rate {
-    /// Reads a word such as `4xEDR`. A width or speed that is not known becomes the usual one.
+    /// Parses a word such as `4xEDR`. An unknown width or speed becomes the default one.
     pub(super) fn parse(word: &str) -> Option<Self> {
-        let ((lanes, speed), usual) = (word.split_once(['x', 'X'])?, Self::default());
+        let ((lanes, speed), default) = (word.split_once(['x', 'X'])?, Self::default());
         let lanes = lanes.parse().ok().filter(|&lanes| lanes > 0)?;
         Some(Self {
-            lanes: if WIDTHS.contains(&lanes) { lanes } else { usual.lanes },
-            speed: speed.parse().unwrap_or(usual.speed),
+            lanes: if WIDTHS.contains(&lanes) { lanes } else { default.lanes },
+            speed: speed.parse().unwrap_or(default.speed),
         })
     }
 
-    /// The best rate within PortInfo's masks of widths, speeds and extended speeds, if there is one.
-    /// What has no mask is as usual.
+    /// The best rate within PortInfo's masks of widths, speeds and extended speeds, if there is
+    /// one. Without a mask, the default applies.
     pub(super) fn best_of(
         widths: Option<u8>,
         speeds: Option<u8>,
@@ -66,10 +66,10 @@ impl Rate {
         fn best<T: Copy>(mask: u8, by_bit: &[T]) -> impl Iterator<Item = T> {
             (0..by_bit.len()).filter(move |bit| mask >> bit & 1 != 0).map(|bit| by_bit[bit])
         }
-        let usual = Self::default();
-        let lanes = widths.map_or(Some(usual.lanes), |mask| best(mask, &WIDTHS).max())?;
+        let default = Self::default();
+        let lanes = widths.map_or(Some(default.lanes), |mask| best(mask, &WIDTHS).max())?;
         let speed = match (speeds, extended) {
-            (None, None) => usual.speed,
+            (None, None) => default.speed,
             _ => best(speeds.unwrap_or(u8::MAX), &[Sdr, Ddr, Qdr])
                 .chain(best(extended.unwrap_or(0), &[Fdr, Edr, Hdr, Ndr]))
                 .last()?,
@@ -96,7 +96,7 @@ impl Rate {
         self.speed == Speed::Fdr10
     }
 
-    /// The gigabits in a second.
+    /// The rate in Gb/s.
     pub fn gigabits(self) -> f32 {
         [2.5, 5., 10., 10., 14., 25., 50., 100., 200.][self.speed as usize] * f32::from(self.lanes)
     }

@@ -30,10 +30,10 @@ fn each_end_sees_the_others_offer_and_gets_matching_qp_attributes() {
     world.hosts[SERVER].accept(world.now, server, Some(&granted)).unwrap();
     let seen = world.response(CLIENT, client);
     assert_eq!(seen, Params { responder_resources: 0, initiator_depth: 1, ..granted });
-    world.expect_silence(SERVER);
+    world.expect_no_event(SERVER);
     world.confirm(client);
     world.expect(SERVER, server, EventKind::Established);
-    world.expect_silence(CLIENT);
+    world.expect_no_event(CLIENT);
 
     let ends = [(CLIENT, client), (SERVER, server)];
     let ask = |state| ends.map(|(host, id)| world.hosts[host].qp_attributes(id, state).unwrap());

@@ -1,4 +1,4 @@
-//! Looking up a UD QP.
+//! Finding a UD QP with SIDR.
 
 use anyverbs_wire::Qpn;
 
@@ -12,7 +12,7 @@ fn look_up(world: &mut World) -> Id {
 }
 
 #[test]
-fn a_lookup_finds_the_qp_and_asks_the_program_once_though_the_answer_is_lost() {
+fn a_sidr_req_finds_the_qp_and_asks_the_program_once_though_the_answer_is_lost() {
     let mut world = World::new();
     world.listen_as(QpType::Ud, SERVICE, 0);
     let client = look_up(&mut world);
@@ -32,12 +32,12 @@ fn a_lookup_finds_the_qp_and_asks_the_program_once_though_the_answer_is_lost() {
     let path = world.hosts[CLIENT].query(client).unwrap().path.unwrap();
     let (qpn, qkey, private_data) = (Qpn::new(7), DATAGRAM_QKEY, padded(b"me", 136));
     world.expect(CLIENT, client, EventKind::DatagramResolved { qpn, qkey, path, private_data });
-    world.expect_silence(SERVER);
+    world.expect_no_event(SERVER);
     world.finish();
 }
 
 #[test]
-fn a_failed_lookup_is_unreachable_with_a_status_that_says_why() {
+fn a_failed_sidr_req_is_unreachable_with_a_status_that_says_why() {
     let mut world = World::new();
     let outcome = |world: &mut World| {
         let kind = world.event(CLIENT).kind;
@@ -59,7 +59,7 @@ fn a_failed_lookup_is_unreachable_with_a_status_that_says_why() {
 }
 
 #[test]
-fn a_lookup_holds_180_bytes_of_private_data() {
+fn a_sidr_req_holds_180_bytes_of_private_data() {
     let mut world = World::new();
     let id = world.resolve(QpType::Ud, CLIENT_IP, SERVICE);
     let params = Params { private_data: vec![1; 181], ..Params::default() };

@@ -61,7 +61,7 @@ fn a_lost_rtu_is_made_up_for_by_a_resend_by_data_or_by_a_dreq() {
         let (client, server) = world.offer_and_accept(1, 2);
         world.lose = |m| matches!(m, Message::Rtu(_));
         world.confirm(client);
-        world.expect_silence(SERVER);
+        world.expect_no_event(SERVER);
         world.lose = |_| false;
         (world, client, server)
     };
@@ -95,7 +95,7 @@ fn a_lost_rej_is_repeated_without_asking_the_program_again() {
     world.wait(ms(7000));
     world.lose = |_| false;
     world.expect(CLIENT, client, EventKind::Rejected { reason, private_data: padded(b"no", 148) });
-    world.expect_silence(SERVER);
+    world.expect_no_event(SERVER);
     world.finish();
 }
 
@@ -108,8 +108,8 @@ fn replaying_a_whole_connection_changes_nothing_while_it_lasts_or_in_time_wait()
         for (_, sent) in world.sent.clone() {
             assert!(world.deliver(&sent).is_err());
         }
-        world.expect_silence(CLIENT);
-        world.expect_silence(SERVER);
+        world.expect_no_event(CLIENT);
+        world.expect_no_event(SERVER);
     };
     replay(&mut world);
     world.disconnect(CLIENT, client);
@@ -122,8 +122,8 @@ fn replaying_a_whole_connection_changes_nothing_while_it_lasts_or_in_time_wait()
     world.finish();
 }
 
-/// Programs that say yes to everything; a client disconnects as soon as it is established.
-/// Gives the event codes of each id, and when the last connection came up.
+/// Runs programs that accept everything; a client disconnects as soon as it is established. Returns
+/// the event codes of each id, and when the last connection came up.
 fn churn(world: &mut World) -> ([HashMap<Id, Vec<u32>>; 2], Duration) {
     let (mut seen, mut last_up) = (<[HashMap<Id, Vec<u32>>; 2]>::default(), ms(0));
     world.settle();

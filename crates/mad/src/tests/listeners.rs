@@ -21,7 +21,7 @@ fn the_network_reaches_a_listener_only_on_the_addresses_that_it_opened() {
     for closed in ["10.77.1.3:7174", "127.0.0.1:7174"] {
         let client = world.dial_as(QpType::Rc, CLIENT_IP, closed, &offer(1));
         world.expect(CLIENT, client, rejected(RejectReason::NO_LISTENER));
-        world.expect_silence(SERVER);
+        world.expect_no_event(SERVER);
     }
     world.dial_as(QpType::Rc, "10.77.1.3", "10.77.1.3:7174", &offer(2));
     assert_eq!(world.request().1.qpn.get(), 2);
@@ -55,7 +55,7 @@ fn a_request_for_another_type_of_qp_is_rejected() {
 }
 
 #[test]
-fn a_request_beyond_the_backlog_gets_in_once_another_is_handed_out() {
+fn a_request_beyond_the_backlog_gets_in_once_another_is_dequeued() {
     let mut world = World::new();
     world.listen_as(QpType::Rc, SERVICE, 1);
     world.dial(1);
@@ -64,21 +64,21 @@ fn a_request_beyond_the_backlog_gets_in_once_another_is_handed_out() {
     assert_eq!(world.events[SERVER].len(), 1);
     assert!(world.dropped.contains(&Dropped::BacklogFull));
     assert_eq!([world.request().1.qpn.get(), world.request().1.qpn.get()], [1, 2]);
-    world.expect_silence(CLIENT);
+    world.expect_no_event(CLIENT);
     world.finish();
 }
 
 #[test]
-fn a_destroyed_listener_rejects_only_the_requests_not_yet_handed_out() {
+fn a_destroyed_listener_rejects_only_the_requests_not_yet_dequeued() {
     let mut world = World::new();
     let listener = world.listen();
     let clients = [world.dial(1), world.dial(2)];
-    let (handed_out, _) = world.request();
+    let (dequeued, _) = world.request();
     let waiting = world.event(SERVER).id;
     world.destroy(SERVER, listener);
     world.expect(CLIENT, clients[1], rejected(RejectReason::APPLICATION));
     assert_eq!(world.hosts[SERVER].hand_out(waiting), Err(Refused::UnknownId));
-    world.accept(handed_out, 3);
+    world.accept(dequeued, 3);
     world.response(CLIENT, clients[0]);
     world.finish();
 }

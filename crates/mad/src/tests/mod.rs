@@ -1,4 +1,4 @@
-//! The connection manager on a virtual clock. `world` is the bench; the rest are tests.
+//! The connection manager on a virtual clock. `world` is the harness; the rest are tests.
 
 mod captures;
 mod connect;

@@ -1,4 +1,4 @@
-//! Who may bind what.
+//! Port binding and its conflicts.
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
@@ -23,9 +23,9 @@ fn bind(cm: &mut Cm, address: &str, options: &[IdOption]) -> Result<Id, Refused>
 
 #[test]
 fn two_bindings_clash_when_their_addresses_overlap_unless_both_reuse() {
-    type Wish = (&'static str, &'static [IdOption]);
+    type BindArgs = (&'static str, &'static [IdOption]);
     let (same, wildcard) = (Some(libc::EADDRINUSE), Some(libc::EADDRNOTAVAIL));
-    let cases: &[(Wish, Wish, Option<i32>)] = &[
+    let cases: &[(BindArgs, BindArgs, Option<i32>)] = &[
         (("10.0.0.1:5", &[]), ("10.0.0.1:5", &[]), same),
         (("10.0.0.1:5", &[]), ("10.0.0.1:6", &[]), None),
         (("10.0.0.1:5", &[]), ("10.0.0.2:5", &[]), None),

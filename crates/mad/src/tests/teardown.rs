@@ -1,4 +1,4 @@
-//! Disconnecting, going away, and coming back with the same QP.
+//! Disconnecting, destroying ids, and reconnecting with the same QP.
 
 use super::world::*;
 use crate::format::Message;
@@ -19,7 +19,7 @@ fn the_drep_waits_for_the_program_and_time_wait_lasts_one_ack_timeout() {
     world.disconnect(CLIENT, client);
     world.expect(SERVER, server, DISCONNECTED);
     world.wait(ms(1000));
-    world.expect_silence(CLIENT);
+    world.expect_no_event(CLIENT);
     world.disconnect(SERVER, server);
     world.expect(CLIENT, client, DISCONNECTED);
     world.disconnect(CLIENT, client);
@@ -107,7 +107,7 @@ fn a_request_withdrawn_before_it_is_accepted_gives_no_event_but_fails_the_accept
     let client = world.dial(1);
     let (server, _) = world.request();
     world.destroy(CLIENT, client);
-    world.expect_silence(SERVER);
+    world.expect_no_event(SERVER);
     let outcome = world.hosts[SERVER].accept(world.now, server, Some(&offer(2)));
     assert_eq!(outcome, Err(Refused::WrongState));
     world.finish();

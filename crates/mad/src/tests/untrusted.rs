@@ -48,7 +48,7 @@ fn a_peer_cannot_announce_a_wait_of_days() {
     world.listen();
     world.dial(1);
     let mut req = intercept(&mut world);
-    // The longest ACK timeout, which is also taken for the life of a packet.
+    // The longest ACK timeout, which is also taken as the packet lifetime.
     req.payload[24 + 95] = 0xFF;
     world.lose = |_| true;
     world.deliver(&req).unwrap();
@@ -73,7 +73,7 @@ fn a_dreq_needs_the_right_ids_qp_and_sender() {
     }
     let address = Address { local: ip("192.0.2.1").into(), ..dreq.address };
     assert_eq!(world.deliver(&Transmit { address, ..dreq.clone() }), Err(unknown));
-    world.expect_silence(SERVER);
+    world.expect_no_event(SERVER);
     world.deliver(&dreq).unwrap();
     world.expect(SERVER, server, EventKind::Disconnected(None));
 }
@@ -87,7 +87,7 @@ fn another_host_cannot_make_a_connection_stale_by_naming_its_qp() {
     req.address.local = ip("192.0.2.1").into();
     req.payload[24] ^= 1;
     assert_eq!(world.deliver(&req), Err(Dropped::Rejected(RejectReason::BAD_GID)));
-    world.expect_silence(CLIENT);
+    world.expect_no_event(CLIENT);
 }
 
 #[test]

@@ -63,7 +63,7 @@ pub struct World {
     pub faults: Faults,
     /// Messages that the link always loses.
     pub lose: fn(&Message) -> bool,
-    flying: BTreeMap<(Duration, usize, bool), Transmit>,
+    in_flight: BTreeMap<(Duration, usize, bool), Transmit>,
     random: fastrand::Rng,
 }
 
@@ -81,7 +81,7 @@ impl World {
             dropped: Vec::new(),
             faults: Faults::default(),
             lose: |_| false,
-            flying: BTreeMap::new(),
+            in_flight: BTreeMap::new(),
             random: fastrand::Rng::with_seed(seed),
         }
     }
@@ -105,7 +105,7 @@ impl World {
                 self.random.f64() < self.faults.loss || (self.lose)(&message(&transmit.payload));
             if routed && exists && !lost {
                 let arrival = self.now + ms(self.random.u64(0..=self.faults.delay_ms));
-                self.flying.insert((arrival, self.sent.len(), copy), transmit.clone());
+                self.in_flight.insert((arrival, self.sent.len(), copy), transmit.clone());
             }
         }
         self.sent.push((self.now, transmit));
@@ -119,7 +119,7 @@ impl World {
         self.hosts[host].handle_datagram(self.now, address, origin, &transmit.payload)
     }
 
-    /// Does all that needs no time to pass.
+    /// Delivers all messages that are due and collects events, without advancing the clock.
     pub fn settle(&mut self) {
         loop {
             for host in [CLIENT, SERVER] {
@@ -128,7 +128,7 @@ impl World {
                 }
                 self.events[host].extend(std::iter::from_fn(|| self.hosts[host].poll_event()));
             }
-            let due = self.flying.first_entry().filter(|entry| entry.key().0 <= self.now);
+            let due = self.in_flight.first_entry().filter(|entry| entry.key().0 <= self.now);
             let Some(transmit) = due.map(|entry| entry.remove()) else { return };
             let outcome = self.deliver(&transmit);
             self.dropped.extend(outcome.err());
@@ -136,7 +136,7 @@ impl World {
     }
 
     fn deadline(&self) -> Option<Duration> {
-        let arrival = self.flying.keys().next().map(|key| key.0);
+        let arrival = self.in_flight.keys().next().map(|key| key.0);
         self.hosts.iter().filter_map(Cm::poll_timeout).chain(arrival).min()
     }
 
@@ -176,7 +176,7 @@ impl World {
     }
 
     #[track_caller]
-    pub fn expect_silence(&mut self, host: usize) {
+    pub fn expect_no_event(&mut self, host: usize) {
         self.settle();
         assert_eq!(self.events[host], []);
     }
@@ -192,7 +192,7 @@ impl World {
         assert_eq!(self.hosts.map(|host| host.census()), [Census::default(); 2]);
     }
 
-    /// What was sent of one kind.
+    /// The sent messages that `wanted` selects.
     pub fn all_sent(&self, wanted: fn(&Message) -> bool) -> Vec<(Duration, Transmit)> {
         self.sent.iter().filter(|(_, sent)| wanted(&message(&sent.payload))).cloned().collect()
     }
@@ -231,7 +231,7 @@ impl World {
         self.dial_as(QpType::Rc, CLIENT_IP, SERVICE, &offer(qpn))
     }
 
-    /// Waits for the server's next connect request, and hands it out.
+    /// Waits for the server's next connect request, and dequeues it.
     #[track_caller]
     pub fn request(&mut self) -> (Id, Params) {
         let Event { id, owner, kind } = self.event(SERVER);

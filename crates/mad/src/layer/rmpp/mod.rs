@@ -1,4 +1,4 @@
-//! RMPP: messages of many segments, sent under a window that the receiver moves.
+//! RMPP: multi-segment messages, sent under a sliding window that the receiver advances.
 
 mod incoming;
 mod outgoing;
@@ -11,15 +11,15 @@ use std::time::Duration;
 use anyverbs_wire::{Gid, limits};
 
 use super::{Address, MadLayer, Outcome, Received, Rmpp, Transaction, WrId};
-use crate::format::rmpp::{ABORT, ACK, DATA, END, Fault, STOP, Segment, VERSION};
+use crate::format::rmpp::{ABORT, ACK, DATA, HEADER_END, RmppStatus, STOP, Segment, VERSION};
 use crate::{Dropped, Header, Mad, Method, Refused};
 use incoming::Incoming;
 pub(super) use outgoing::Outgoing;
 
-/// The most bytes in one message.
+/// The maximum length of a message, in bytes.
 pub const LONGEST_MESSAGE: usize = limits::RMPP_MESSAGE;
 
-/// Names a transfer, by the headers of its data segments.
+/// Identifies a transfer, by the headers of its data segments.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
     peer: (u16, Gid),
@@ -33,30 +33,31 @@ impl Key {
         Self { peer: address.peer(), transaction: Transaction::of(header), response }
     }
 
-    /// The transfer that a MAD from its receiver is about. Such a MAD has the other direction.
+    /// The key of the transfer that an ACK, STOP or ABORT refers to: the receiver inverts the
+    /// response bit.
     fn opposite(self) -> Self {
         Self { response: !self.response, ..self }
     }
 }
 
-/// Ordered, so that those which expire together do so in the same order in every run.
+/// The maps are ordered, so that transfers that expire together do so in the same order in every run.
 #[derive(Default)]
 pub(super) struct Transfers {
     pub outgoing: BTreeMap<Key, (WrId, Outgoing)>,
     incoming: BTreeMap<Key, Incoming>,
-    /// What all of `incoming` hold.
+    /// The bytes in all reassembly buffers of `incoming`.
     incoming_bytes: usize,
 }
 
 impl Transfers {
-    pub fn make_room_for(&self, bytes: usize) -> Result<(), Refused> {
+    pub fn check_room_for(&self, bytes: usize) -> Result<(), Refused> {
         let held: usize = self.outgoing.values().map(|(_, transfer)| transfer.len()).sum();
         let fits =
             self.outgoing.len() < limits::RMPP_TRANSFERS && held + bytes <= limits::RMPP_BYTES;
         if fits { Ok(()) } else { Err(Refused::TooMany("unfinished transfers")) }
     }
 
-    /// Forgets the transfer of a send that has ended.
+    /// Removes the transfer of a send that has ended.
     pub fn abandon(&mut self, wr_id: WrId, address: Address, header: &Header) {
         let key = Key::new(address, header);
         if self.outgoing.get(&key).is_some_and(|(owner, _)| *owner == wr_id) {
@@ -71,19 +72,20 @@ impl Transfers {
 }
 
 impl Rmpp {
-    /// Checks the length of a message that such an agent sends, and says whether the layer is to
-    /// cut it into segments.
+    /// Checks the length of a message from an agent in this mode. Returns whether the layer must
+    /// segment it.
     pub fn segments(self, message: &[u8]) -> Result<bool, Refused> {
         let wrong = Refused::Length(message.len());
-        let mad = Mad::starting(message).ok().filter(|_| message.len() >= END).ok_or(wrong)?;
+        let mad =
+            Mad::starting(message).ok().filter(|_| message.len() >= HEADER_END).ok_or(wrong)?;
         let segmented = self == Self::Layer && Segment::of(&mad).is_some();
-        let longest = if segmented { LONGEST_MESSAGE } else { Mad::LEN };
-        if message.len() <= longest { Ok(segmented) } else { Err(wrong) }
+        let max_len = if segmented { LONGEST_MESSAGE } else { Mad::LEN };
+        if message.len() <= max_len { Ok(segmented) } else { Err(wrong) }
     }
 }
 
 impl MadLayer {
-    /// Takes a MAD that is part of a transfer.
+    /// Handles a MAD that is part of a transfer.
     pub(super) fn on_segment(
         &mut self,
         now: Duration,
@@ -92,40 +94,40 @@ impl MadLayer {
     ) -> Result<(), Dropped> {
         let key = Key::new(received.address, &received.mad.header);
         if segment.kind != DATA && self.transfers.outgoing.contains_key(&key.opposite()) {
-            return self.on_verdict(now, key.opposite(), &segment);
+            return self.on_reply(now, key.opposite(), &segment);
         }
-        let taker = self.taker(&received);
-        match taker.map(|(agent, _)| self.agents.rmpp(agent)) {
+        let recipient = self.find_agent(&received);
+        match recipient.map(|(agent, _)| self.agents.rmpp(agent)) {
             Ok(Rmpp::Layer) => {}
             // The request has its response, yet the peer may have missed the last ACK.
             Err(_) if self.transfers.incoming.contains_key(&key) => {}
             Err(dropped) if segment.kind != DATA || !segment.first => return Err(dropped),
             _ => return self.route(received),
         }
-        let fault = match segment.kind {
-            _ if segment.version != VERSION => Fault::Version,
-            DATA if segment.first != (segment.number == 1) => Fault::FirstFlag,
+        let status = match segment.kind {
+            _ if segment.version != VERSION => RmppStatus::UnsupportedVersion,
+            DATA if segment.first != (segment.number == 1) => RmppStatus::InconsistentFirst,
             DATA => {
-                let asked_anew = matches!(taker, Ok((_, Some(_))));
-                return self.on_data(now, key, &segment, received, asked_anew);
+                let request_waiting = matches!(recipient, Ok((_, Some(_))));
+                return self.on_data(now, key, &segment, received, request_waiting);
             }
             STOP | ABORT => {
-                self.forget_incoming(key);
+                self.remove_incoming(key);
                 return Ok(());
             }
             ACK => return Err(Dropped::Segment),
-            _ => Fault::Kind,
+            _ => RmppStatus::BadType,
         };
-        self.forget_incoming(key);
-        self.tell_sender(received.address, &received.mad, &failure(fault));
+        self.remove_incoming(key);
+        self.reply_to_sender(received.address, &received.mad, &error_segment(status));
         Err(Dropped::Segment)
     }
 
-    /// Answers the sender of `model`.
-    fn tell_sender(&mut self, address: Address, model: &Mad, verdict: &Segment) {
-        let mut mad = verdict.around(model, &[]);
+    /// Sends an ACK, STOP or ABORT to the sender of `template`.
+    fn reply_to_sender(&mut self, address: Address, template: &Mad, reply: &Segment) {
+        let mut mad = reply.to_mad(template, &[]);
         mad.header.method = Method(mad.header.method.0 ^ 0x80);
-        // One that finds no room is as good as lost, and the sender tries again.
+        // A reply that cannot be queued counts as lost, and the sender retries.
         let _ = self.respond(address, mad);
     }
 
@@ -136,19 +138,20 @@ impl MadLayer {
         let (due, stale): (Vec<_>, Vec<_>) =
             (due.map(|(&key, _)| key).collect(), stale.map(|(&key, _)| key).collect());
         due.into_iter().for_each(|key| self.resend_window(now, key));
-        stale.into_iter().for_each(|key| self.give_up_incoming(key, Fault::TooSlow));
+        stale.into_iter().for_each(|key| self.abort_incoming(key, RmppStatus::TotalTimeTooLong));
     }
 
-    fn fail_outgoing(&mut self, key: Key, outcome: Outcome, fault: Option<Fault>) {
+    fn fail_outgoing(&mut self, key: Key, outcome: Outcome, status: Option<RmppStatus>) {
         let Some((wr_id, transfer)) = self.transfers.outgoing.remove(&key) else { return };
-        if let Some(fault) = fault {
-            let _ = self.respond(transfer.address, failure(fault).around(&transfer.model, &[]));
+        if let Some(status) = status {
+            let _ = self
+                .respond(transfer.address, error_segment(status).to_mad(&transfer.template, &[]));
         }
         self.end(wr_id, outcome);
     }
 }
 
-fn failure(fault: Fault) -> Segment {
-    let kind = if matches!(fault, Fault::NoResources) { STOP } else { ABORT };
-    Segment { status: fault as u8, ..Segment::new(kind, 0, 0) }
+fn error_segment(status: RmppStatus) -> Segment {
+    let kind = if matches!(status, RmppStatus::NoResources) { STOP } else { ABORT };
+    Segment { status: status as u8, ..Segment::new(kind, 0, 0) }
 }

@@ -5,7 +5,7 @@ const GET_TABLE: Method = Method(0x12);
 const TABLE: Method = Method(0x92);
 const SECOND: Duration = Duration::from_secs(1);
 
-/// A client, which is end 0, and an administrator.
+/// A client (end 0) and a subnet administrator (end 1).
 struct Pair {
     layers: [MadLayer; 2],
     agents: [AgentId; 2],
@@ -19,7 +19,7 @@ fn peer_of(end: usize) -> Address {
 fn message(method: Method, transaction: u64, data: usize) -> Vec<u8> {
     let mut mad = Mad::new(Class::ADMINISTRATION, 2, method, 0x11);
     mad.header.transaction = transaction;
-    let mut message = Segment::new(DATA, 0, 0).around(&mad, &[]).encode()[..56].to_vec();
+    let mut message = Segment::new(DATA, 0, 0).to_mad(&mad, &[]).encode()[..56].to_vec();
     message.extend((0..data).map(|at| (at % 251) as u8));
     message
 }
@@ -66,8 +66,8 @@ impl Pair {
     /// The client asks, and the administrator starts to answer with this much data.
     fn ask(&mut self, data: usize) -> Vec<u8> {
         let request = Mad::new(Class::ADMINISTRATION, 2, GET_TABLE, 0x11);
-        let patience = Some(Patience::fixed(60 * SECOND, 0));
-        self.layers[0].send(self.agents[0], peer_of(0), request, patience).unwrap();
+        let retry_policy = Some(Patience::fixed(60 * SECOND, 0));
+        self.layers[0].send(self.agents[0], peer_of(0), request, retry_policy).unwrap();
         self.carry(|| true);
         assert_eq!(self.events(1).0.len(), 1);
         self.answer(data)
@@ -75,9 +75,9 @@ impl Pair {
 
     fn answer(&mut self, data: usize) -> Vec<u8> {
         let table = message(TABLE, self.agents[0].transaction(0), data);
-        let patience = Some(Patience::fixed(SECOND / 10, 10));
+        let retry_policy = Some(Patience::fixed(SECOND / 10, 10));
         self.layers[1]
-            .send_message(self.now, self.agents[1], peer_of(1), table.clone(), patience)
+            .send_message(self.now, self.agents[1], peer_of(1), table.clone(), retry_policy)
             .unwrap();
         table
     }
@@ -96,8 +96,9 @@ impl Pair {
     #[track_caller]
     fn assert_delivered(&mut self, table: &[u8]) {
         let (received, outcomes) = self.events(0);
-        let whole: Vec<_> = received.iter().map(|it| &it.whole.as_ref().unwrap()[END..]).collect();
-        assert_eq!((whole, outcomes), (vec![&table[END..]], vec![Outcome::Answered]));
+        let whole: Vec<_> =
+            received.iter().map(|it| &it.whole.as_ref().unwrap()[HEADER_END..]).collect();
+        assert_eq!((whole, outcomes), (vec![&table[HEADER_END..]], vec![Outcome::Answered]));
         assert_eq!(self.events(1), (vec![], vec![Outcome::Sent]));
     }
 }
@@ -133,7 +134,7 @@ fn segments_and_acks_have_the_specified_numbers_and_lengths() {
 }
 
 #[test]
-fn lost_segments_and_acks_are_made_good() {
+fn lost_segments_and_acks_are_resent() {
     for seed in 0..50 {
         let (mut pair, mut random) = (Pair::new(Rmpp::Layer), fastrand::Rng::with_seed(seed));
         let table = pair.ask(20_000);
@@ -143,14 +144,14 @@ fn lost_segments_and_acks_are_made_good() {
 }
 
 #[test]
-fn a_long_request_is_joined_for_its_server_and_then_waits_for_its_response() {
+fn a_long_request_is_reassembled_for_its_server_and_then_waits_for_its_response() {
     let mut pair = Pair::new(Rmpp::Layer);
-    let (request, patience) = (message(GET_TABLE, 0, 700), Some(Patience::fixed(SECOND, 3)));
+    let (request, retry_policy) = (message(GET_TABLE, 0, 700), Some(Patience::fixed(SECOND, 3)));
     pair.layers[0]
-        .send_message(pair.now, pair.agents[0], peer_of(0), request.clone(), patience)
+        .send_message(pair.now, pair.agents[0], peer_of(0), request.clone(), retry_policy)
         .unwrap();
     pair.carry(|| true);
-    assert_eq!(pair.events(1).0[0].whole.as_ref().unwrap()[END..], request[END..]);
+    assert_eq!(pair.events(1).0[0].whole.as_ref().unwrap()[HEADER_END..], request[HEADER_END..]);
     assert_eq!(pair.events(0), (vec![], vec![]));
     let table = pair.answer(300);
     pair.settle(|| true);
@@ -176,7 +177,7 @@ fn an_agent_that_runs_rmpp_itself_sees_each_segment() {
     pair.ask(450);
     pair.carry(|| true);
     let first = pair.events(0).0.remove(0);
-    let mut ack = Segment::new(ACK, 1, 9).around(&first.mad, &[]);
+    let mut ack = Segment::new(ACK, 1, 9).to_mad(&first.mad, &[]);
     ack.header.method = GET_TABLE;
     pair.layers[0]
         .send_message(pair.now, pair.agents[0], peer_of(0), ack.encode().into(), None)
@@ -209,9 +210,11 @@ fn lengths_outside_the_limits_are_refused() {
 #[test]
 fn a_flood_of_first_segments_takes_bounded_memory_and_other_peers_are_served() {
     let mut pair = Pair::new(Rmpp::Layer);
-    let patience = Some(Patience::fixed(SECOND, 0));
+    let retry_policy = Some(Patience::fixed(SECOND, 0));
     let request = message(GET_TABLE, 0, 20_000);
-    pair.layers[0].send_message(pair.now, pair.agents[0], peer_of(0), request, patience).unwrap();
+    pair.layers[0]
+        .send_message(pair.now, pair.agents[0], peer_of(0), request, retry_policy)
+        .unwrap();
     let mut first = pair.layers[0].poll_transmit().unwrap().payload;
     let (flooder, server) = (Address::by_lid(9, Class::ADMINISTRATION), &mut pair.layers[1]);
     for transaction in 0..3 * limits::RMPP_TRANSFERS as u64 {

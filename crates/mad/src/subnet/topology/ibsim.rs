@@ -1,17 +1,17 @@
-//! What ibsim's files have beyond `ibnetdiscover`'s: link options, runs of GUIDs, modules.
+//! ibsim's extensions to `ibnetdiscover`'s format: link options, GUID ranges and modules.
 
 use std::collections::HashMap;
 
 use crate::subnet::Rate;
-use crate::subnet::node::Kind;
+use crate::subnet::node::NodeType;
 
 /// The widths, speeds and extended speeds that a port has enabled, as PortInfo's masks.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Enabled([Option<u8>; 3]);
 
 impl Enabled {
-    /// Takes an option of a link, such as `w=1`, or of all that follow, such as `width=1`. Others
-    /// are ignored. `None` says that the value is out of range.
+    /// Sets an option of one link, such as `w=1`, or of all following links, such as `width=1`.
+    /// Other options are ignored. Returns `None` if the value is out of range.
     pub fn set(&mut self, name: &str, value: Option<u64>) -> Option<()> {
         const QDR: u8 = 4;
         let mask = value.and_then(|value| u8::try_from(value).ok());
@@ -44,24 +44,24 @@ impl Enabled {
 #[derive(Default)]
 pub(super) struct Defaults {
     pub enabled: Enabled,
-    /// What the names of nodes are within, so that one file can be included many times.
+    /// The namespace of node names, so that one file can be included many times.
     pub module: String,
-    /// For each kind of node, where its run of GUIDs began and where it has come to.
-    runs: HashMap<Kind, (u64, u64)>,
+    /// For each node type, the first and the next GUID of its range.
+    ranges: HashMap<NodeType, (u64, u64)>,
 }
 
 impl Defaults {
-    /// Has the next nodes of a kind count up from `start`, or from `offset` past the last start.
-    pub fn begin_guids(&mut self, kind: Kind, start: Option<u64>, offset: u64) {
-        let (first, next) = self.runs.entry(kind).or_insert(((kind as u64) << 20, 0));
+    /// Makes the next GUIDs of a node type count up from `start`, or from `offset` past the last start.
+    pub fn begin_guids(&mut self, kind: NodeType, start: Option<u64>, offset: u64) {
+        let (first, next) = self.ranges.entry(kind).or_insert(((kind as u64) << 20, 0));
         *first = start.unwrap_or(*first);
         *next = first.wrapping_add(offset);
     }
 
-    /// The GUID of the next node, if its kind has a run. An adapter's ports take those that follow.
-    pub fn take_guid(&mut self, kind: Kind, ports: u8) -> Option<u64> {
-        let (_, next) = self.runs.get_mut(&kind)?;
-        let count = if kind == Kind::Switch { 1 } else { 1 + u64::from(ports) };
+    /// The GUID of the next node, if its type has a range. An adapter's ports take the GUIDs that follow.
+    pub fn take_guid(&mut self, kind: NodeType, ports: u8) -> Option<u64> {
+        let (_, next) = self.ranges.get_mut(&kind)?;
+        let count = if kind == NodeType::Switch { 1 } else { 1 + u64::from(ports) };
         Some(std::mem::replace(next, next.wrapping_add(count)))
     }
 

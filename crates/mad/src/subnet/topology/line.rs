@@ -4,13 +4,13 @@ use super::ibsim::Enabled;
 use super::names_a_guid;
 use super::report::{self, PortLine};
 use crate::subnet::Rate;
-use crate::subnet::node::Kind;
+use crate::subnet::node::NodeType;
 
 /// The commands of ibsim's console that leave nodes and cables as they are.
 const HARMLESS: [&str; 8] =
     ["attached", "baselid", "dump", "help", "route", "start", "verbose", "wait"];
-/// The most characters of a line that a message quotes.
-const QUOTED: usize = 60;
+/// The maximum number of characters of a line that an error message quotes.
+const MAX_QUOTED_CHARS: usize = 60;
 
 pub(super) enum Line<'a> {
     Nothing,
@@ -19,7 +19,7 @@ pub(super) enum Line<'a> {
     Cable(Cable<'a>),
     Port(PortLine<'a>),
     /// `switchguids=0x200000` or `hcaguids+16`: a start, or an offset from the last one.
-    Guids(Kind, Option<u64>, u64),
+    Guids(NodeType, Option<u64>, u64),
     /// `width=3`
     Enabled(Enabled),
     /// `module="rack1"`
@@ -37,13 +37,13 @@ pub(super) enum Setting {
     Device,
     SystemGuid,
     Guid,
-    /// That of a switch's port 0.
+    /// The GUID of a switch's port 0.
     PortGuid,
 }
 
 /// `Switch 36 "S-0002c90200412740"  # "leaf1" enhanced port 0 lid 2 lmc 0`
 pub(super) struct Heading<'a> {
-    pub kind: Kind,
+    pub kind: NodeType,
     pub ports: u8,
     pub name: &'a str,
     pub description: Option<&'a str>,
@@ -61,10 +61,10 @@ pub(super) struct Cable<'a> {
     pub enabled: Enabled,
 }
 
-/// What is left of a line.
-struct Rest<'a>(&'a str);
+/// The unparsed remainder of a line.
+struct Scanner<'a>(&'a str);
 
-impl<'a> Rest<'a> {
+impl<'a> Scanner<'a> {
     fn word(&mut self) -> &'a str {
         let text = self.0.trim_start();
         let end = text.find(|it: char| it.is_whitespace() || "\"#=+([".contains(it));
@@ -123,7 +123,7 @@ pub(super) fn parse(text: &str) -> Result<Line<'_>, String> {
     let text = text.trim();
     let (word, rest) =
         text.split_at(text.find(|it: char| !it.is_alphabetic()).unwrap_or(text.len()));
-    let (word, mut rest) = (word.to_ascii_lowercase(), Rest(rest));
+    let (word, mut rest) = (word.to_ascii_lowercase(), Scanner(rest));
     let assigns = rest.0.trim_start().starts_with('=');
     let (line, form) = match word.as_str() {
         _ if report::is_port_line(text) => {
@@ -135,18 +135,20 @@ pub(super) fn parse(text: &str) -> Result<Line<'_>, String> {
         "" if rest.skip('@') => {
             (cable(rest).map(Line::Alias), r#"an alias, such as @[1] "uplink""#)
         }
-        "switch" => (heading(Kind::Switch, rest), "Switch, 1 to 254 ports and a quoted GUID"),
-        "ca" | "hca" => (heading(Kind::Adapter, rest), "Ca, its number of ports and a quoted GUID"),
-        "rt" => (heading(Kind::Router, rest), "Rt, its number of ports and a quoted GUID"),
+        "switch" => (heading(NodeType::Switch, rest), "Switch, 1 to 254 ports and a quoted GUID"),
+        "ca" | "hca" => {
+            (heading(NodeType::Adapter, rest), "Ca, its number of ports and a quoted GUID")
+        }
+        "rt" => (heading(NodeType::Router, rest), "Rt, its number of ports and a quoted GUID"),
         "vendid" => (setting(Setting::Vendor, 24, rest), "vendid= and 24 bits in hexadecimal"),
         "devid" => (setting(Setting::Device, 16, rest), "devid= and 16 bits in hexadecimal"),
         "sysimgguid" => (setting(Setting::SystemGuid, 64, rest), GUID),
         "switchguid" | "caguid" | "rtguid" | "routerguid" if assigns => {
             (setting(Setting::Guid, 64, rest), GUID)
         }
-        "switchguid" | "switchguids" => (guids(Kind::Switch, rest), GUID),
-        "caguid" | "caguids" | "hcaguids" => (guids(Kind::Adapter, rest), GUID),
-        "rtguid" | "rtguids" => (guids(Kind::Router, rest), GUID),
+        "switchguid" | "switchguids" => (guids(NodeType::Switch, rest), GUID),
+        "caguid" | "caguids" | "hcaguids" => (guids(NodeType::Adapter, rest), GUID),
+        "rtguid" | "rtguids" => (guids(NodeType::Router, rest), GUID),
         "width" | "speed" | "extspeed" if rest.skip('=') => {
             let mut enabled = Enabled::default();
             let line = enabled.set(&word, number(rest.word())).map(|()| Line::Enabled(enabled));
@@ -158,26 +160,26 @@ pub(super) fn parse(text: &str) -> Result<Line<'_>, String> {
             (command(rest), r#"do Link "a"[1] "b"[2], or a command that changes no node or port"#)
         }
         // A misspelt heading would give its links to the node above.
-        _ if !word.is_empty() && heading(Kind::Switch, rest).is_some() => {
+        _ if !word.is_empty() && heading(NodeType::Switch, rest).is_some() => {
             (None, "Switch, Ca or Rt")
         }
-        // Like ibsim we pass over all else: comments, warnings, prompts, the headings of chassis.
+        // Like ibsim, ignore all other lines: comments, warnings, prompts and chassis headings.
         _ => return Ok(Line::Nothing),
     };
     line.ok_or_else(|| {
-        let start: String = text.replace('\t', " ").chars().take(QUOTED).collect();
+        let start: String = text.replace('\t', " ").chars().take(MAX_QUOTED_CHARS).collect();
         format!("cannot read {start:?}; expected {form}")
     })
 }
 
-fn setting(name: Setting, bits: u32, mut rest: Rest<'_>) -> Option<Line<'_>> {
+fn setting(name: Setting, bits: u32, mut rest: Scanner<'_>) -> Option<Line<'_>> {
     let value =
         rest.skip('=').then(|| number(rest.word()))?.filter(|it| it >> 1 >> (bits - 1) == 0)?;
     let port_guid = rest.guid()?.map(|guid| (Setting::PortGuid, guid));
     Some(Line::Settings([(name, value)].into_iter().chain(port_guid).collect()))
 }
 
-fn guids(kind: Kind, mut rest: Rest<'_>) -> Option<Line<'_>> {
+fn guids(kind: NodeType, mut rest: Scanner<'_>) -> Option<Line<'_>> {
     if rest.skip('=') {
         Some(Line::Guids(kind, Some(number(rest.word())?), 0))
     } else {
@@ -185,48 +187,48 @@ fn guids(kind: Kind, mut rest: Rest<'_>) -> Option<Line<'_>> {
     }
 }
 
-fn command(mut rest: Rest<'_>) -> Option<Line<'_>> {
+fn command(mut rest: Scanner<'_>) -> Option<Line<'_>> {
     match rest.word().to_ascii_lowercase().as_str() {
         "link" => Some(Line::Link([rest.node_and_port()?, rest.node_and_port()?])),
         other => HARMLESS.contains(&other).then_some(Line::Nothing),
     }
 }
 
-fn heading(kind: Kind, mut rest: Rest<'_>) -> Option<Line<'_>> {
+fn heading(kind: NodeType, mut rest: Scanner<'_>) -> Option<Line<'_>> {
     let ports = rest.word();
     let ports = ports.parse().ok().or_else(|| ports.starts_with("0x").then(|| hex(ports))?);
     let ports = ports.filter(|ports| (1..=254).contains(ports))? as u8;
     let name = rest.between('"', '"')?;
     let (_, comment) = rest.split();
-    // Behind a name of someone's choice, a comment without quotes is just a comment.
+    // After a name that is not a GUID, an unquoted comment is not a description.
     let bare = names_a_guid(name).and_then(|_| bare_description(comment));
     let (description, after) = description(comment).or(bare).unzip();
-    let enhanced = after.is_some_and(|after| Rest(after).word() == "enhanced");
+    let enhanced = after.is_some_and(|after| Scanner(after).word() == "enhanced");
     Some(Line::Node(Heading { kind, ports, name, description, enhanced }))
 }
 
 /// A description without quotes, as early releases of `ibnetdiscover` print it, and what follows it.
 fn bare_description(comment: &str) -> Option<(&str, &str)> {
-    let own_words = [" enhanced port ", " base port ", " lid ", " lmc ", "#", "\""];
-    let end = own_words.iter().filter_map(|words| comment.find(words)).min();
+    let keywords = [" enhanced port ", " base port ", " lid ", " lmc ", "#", "\""];
+    let end = keywords.iter().filter_map(|words| comment.find(words)).min();
     let (description, after) = comment.split_at(end.unwrap_or(comment.len()));
     Some((description.trim(), after)).filter(|(description, _)| !description.is_empty())
 }
 
-/// The quoted text that a comment starts with, and what follows it. Nothing in it is escaped, so
-/// its end is the first quote after which `ibnetdiscover`'s own words or another comment come.
+/// The quoted text that a comment starts with, and what follows it. The text has no escapes, so it
+/// ends at the first quote that is followed by a keyword of `ibnetdiscover` or by another comment.
 pub(super) fn description(comment: &str) -> Option<(&str, &str)> {
     let (_, text) = comment.split_once('"')?;
     let mut ends = text.match_indices('"').map(|(at, _)| (&text[..at], &text[at + 1..]));
-    let own_words = |after: &str| {
-        // Control characters are shown as spaces, and what is shown must read the same.
+    let keywords = |after: &str| {
+        // Control characters are printed as spaces, and the printed topology must parse the same.
         let mut words = after.split(|it: char| it.is_whitespace() || it.is_control());
         matches!(words.find(|word| !word.is_empty()), None | Some("#" | "base" | "enhanced"))
     };
-    ends.clone().find(|(_, after)| own_words(after)).or_else(|| ends.next())
+    ends.clone().find(|(_, after)| keywords(after)).or_else(|| ends.next())
 }
 
-fn cable(mut rest: Rest<'_>) -> Option<Cable<'_>> {
+fn cable(mut rest: Scanner<'_>) -> Option<Cable<'_>> {
     let (port, guid) = rest.port()?;
     let (peer, peer_port) = rest.node_and_port()?;
     let all = rest.0;

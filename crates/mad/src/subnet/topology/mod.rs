@@ -14,18 +14,18 @@ use anyverbs_wire::limits;
 use super::Rate;
 use super::names::{self, parse_guid};
 use super::network::Network;
-use super::node::{Kind, Node, PortId};
+use super::node::{Node, NodeType, PortId};
 use ibsim::{Defaults, Enabled};
 use line::{Cable, Heading, Line, Setting};
 
-/// libibumad knows no adapter with more.
-const MOST_ADAPTER_PORTS: u8 = 9;
+/// libibumad supports no adapter with more ports.
+const MAX_ADAPTER_PORTS: u8 = 9;
 
 /// Why a topology cannot be loaded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{line}: {cause}")]
 pub struct TopologyError {
-    /// Where, counted from 1.
+    /// The line number, counted from 1.
     pub line: usize,
     /// What is wrong there.
     pub cause: String,
@@ -45,13 +45,13 @@ struct Listed {
 struct Reader {
     network: Network,
     line: usize,
-    /// What has been said of the next node, and on which line.
+    /// The settings for the next node, each with its line number.
     settings: HashMap<Setting, (u64, usize)>,
     defaults: Defaults,
     /// The position of each node by its quoted name, with the line that it is on.
     by_name: HashMap<String, (usize, usize)>,
     names: Vec<String>,
-    /// The line that each GUID is on. A node may share its own with one of its ports.
+    /// The line that each GUID is on. A node may share its GUID with one of its ports.
     node_guids: HashMap<u64, usize>,
     port_guids: HashMap<u64, usize>,
     listed: Vec<Listed>,
@@ -94,7 +94,7 @@ pub(super) fn read(text: &str) -> Result<Network, TopologyError> {
     for at in 0..reader.listed.len() {
         reader.at_line(reader.listed[at].line, |reader| reader.join(at))?;
     }
-    // Nothing has happened yet that anyone should be told of.
+    // Drop the events and traps that connecting the links has queued.
     Ok(Network { nodes: reader.network.nodes, ..Network::default() })
 }
 
@@ -136,7 +136,7 @@ impl Reader {
         let counted = self.defaults.take_guid(kind, ports);
         let implied = names_a_guid(&name).or(counted).unwrap_or_else(|| names::guid_for(&name));
         let (guid, guid_line) = settings.get(&Setting::Guid).copied().unwrap_or((implied, line));
-        // The error is to name the line that has the GUID.
+        // An error must name the line that has the GUID.
         self.line = guid_line;
         unique(&mut self.node_guids, "node", guid, guid_line)?;
         self.line = line;
@@ -150,19 +150,19 @@ impl Reader {
                 limits::TOPOLOGY_PORTS
             ));
         }
-        if kind != Kind::Switch && ports > MOST_ADAPTER_PORTS {
-            return Err(format!("an adapter has at most {MOST_ADAPTER_PORTS} ports, not {ports}"));
+        if kind != NodeType::Switch && ports > MAX_ADAPTER_PORTS {
+            return Err(format!("an adapter has at most {MAX_ADAPTER_PORTS} ports, not {ports}"));
         }
 
         let mut description = heading.description.unwrap_or(&name).replace(char::is_control, " ");
-        while description.len() > names::LONGEST {
+        while description.len() > names::MAX_DESCRIPTION_LEN {
             description.pop();
         }
         let mut node = Node::new(kind, guid, ports, description);
         node.system_guid = setting(Setting::SystemGuid).unwrap_or(guid);
         node.vendor = setting(Setting::Vendor).unwrap_or(0) as u32;
         node.device = setting(Setting::Device).unwrap_or(0) as u16;
-        if kind == Kind::Switch {
+        if kind == NodeType::Switch {
             node.tables.info.enhanced_port_0 = heading.enhanced;
             node.ports[0].guid = setting(Setting::PortGuid).unwrap_or(guid);
             unique(&mut self.port_guids, "port", node.ports[0].guid, line)?;
@@ -238,8 +238,8 @@ impl Reader {
         }
     }
 
-    /// The port that a cable leads to, with what is said of the link there. Both ends must list a
-    /// cable, unless one is an alias.
+    /// The port that a cable leads to, with the link's rate and options at that end. Both ends must
+    /// list a cable, unless one is an alias.
     fn far_end(&self, listed: &Listed) -> Result<(PortId, Option<Rate>, Enabled), String> {
         let Listed { from, peer: (ref name, number), .. } = *listed;
         if let Some(&(to, enabled)) = self.aliases.get(name) {

@@ -5,12 +5,12 @@ use std::collections::{HashMap, HashSet};
 use super::line::{self, Cable, Heading};
 use super::{Reader, TopologyError};
 use crate::subnet::Rate;
-use crate::subnet::node::Kind;
+use crate::subnet::node::NodeType;
 
 /// `CA 2 1 0x0002c903000e0b73`: the node's type, and the port's LID, number and GUID.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct End {
-    kind: Kind,
+    kind: NodeType,
     number: u8,
     guid: u64,
 }
@@ -26,9 +26,9 @@ pub(super) struct PortLine<'a> {
 fn end(words: &[&str]) -> Option<End> {
     let [kind, lid, number, guid, ..] = *words else { return None };
     let kind = match kind {
-        "SW" => Kind::Switch,
-        "CA" => Kind::Adapter,
-        "RT" => Kind::Router,
+        "SW" => NodeType::Switch,
+        "CA" => NodeType::Adapter,
+        "RT" => NodeType::Router,
         _ => return None,
     };
     lid.parse::<u16>().ok()?;
@@ -56,15 +56,16 @@ pub(super) fn parse(text: &str) -> Option<PortLine<'_>> {
 
 /// Gives `reader` the nodes and cables that these lines, each with its number, describe.
 ///
-/// The report has only the GUIDs of ports. A switch shares its own with them. An adapter's is taken
-/// to be a port's less the port's number, as most makers have it, unless a port has that one.
+/// The report has only port GUIDs. A switch's node GUID equals its port GUID. An adapter's node
+/// GUID is taken to be the port GUID minus the port number, as most vendors assign it, unless a
+/// port has that GUID.
 pub(super) fn read(
     reader: &mut Reader,
     lines: &[(usize, PortLine<'_>)],
 ) -> Result<(), TopologyError> {
     let (mut nodes, mut positions) = (Vec::<Vec<_>>::new(), HashMap::new());
     for numbered @ (_, PortLine { own, description, .. }) in lines {
-        let below = if own.kind == Kind::Switch { 0 } else { own.number };
+        let below = if own.kind == NodeType::Switch { 0 } else { own.number };
         let key = (own.kind, own.guid.wrapping_sub(below.into()), *description);
         let position = *positions.entry(key).or_insert(nodes.len());
         nodes.resize_with(nodes.len().max(position + 1), Vec::new);
@@ -75,13 +76,13 @@ pub(super) fn read(
     for ports in &nodes {
         let End { kind, number, guid } = ports[0].1.own;
         let below = guid.wrapping_sub(number.into());
-        let guid = if kind != Kind::Switch && taken.insert(below) { below } else { guid };
+        let guid = if kind != NodeType::Switch && taken.insert(below) { below } else { guid };
         names.extend(ports.iter().map(|(_, port)| (port.own, format!("{guid:#018x}"))));
     }
 
     for ports in &nodes {
         let (line, first) = ports[0];
-        // It must read the same when it has been shown between double quotes.
+        // The description must parse the same after it has been printed between double quotes.
         let quoted = format!("\"{}\"", first.description);
         let heading = Heading {
             kind: first.own.kind,

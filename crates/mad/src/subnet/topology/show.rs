@@ -2,14 +2,14 @@
 
 use std::fmt::{self, Write};
 
-use crate::subnet::node::{Kind, Node, Port};
+use crate::subnet::node::{Node, NodeType, Port};
 use crate::subnet::{PortId, Subnet, physical, state};
 
 fn name(node: &Node) -> String {
     let letter = match node.kind {
-        Kind::Adapter => 'H',
-        Kind::Switch => 'S',
-        Kind::Router => 'R',
+        NodeType::Adapter => 'H',
+        NodeType::Switch => 'S',
+        NodeType::Router => 'R',
     };
     format!("\"{letter}-{:016x}\"", node.guid)
 }
@@ -19,7 +19,7 @@ fn guid(node: &Node, port: &Port) -> String {
     if node.is_switch() { String::new() } else { format!("({:x}) ", port.guid) }
 }
 
-fn condition(port: &Port) -> &'static str {
+fn state_name(port: &Port) -> &'static str {
     match port.info.state {
         _ if port.pulled => "Pulled",
         _ if port.info.physical == physical::DISABLED => "Disabled",
@@ -48,7 +48,7 @@ impl Subnet {
                 }
                 let (description, lid) =
                     (&other.description, network[network.end_port(peer)].info.lid);
-                writeln!(out, "\"{description}\" lid {lid} {} {}", port.rate, condition(port))?;
+                writeln!(out, "\"{description}\" lid {lid} {} {}", port.rate, state_name(port))?;
             }
         }
         Ok(())
@@ -110,9 +110,9 @@ fn write_heading(out: &mut impl Write, node: &Node) -> fmt::Result {
     writeln!(out, "\nvendid={vendor:#x}\ndevid={device:#x}\nsysimgguid={system_guid:#x}")?;
     let (own, ports, name) = (&node.ports[0], node.port_count(), name(node));
     match node.kind {
-        Kind::Adapter => write!(out, "caguid={guid:#x}\nCa")?,
-        Kind::Router => write!(out, "rtguid={guid:#x}\nRt")?,
-        Kind::Switch => write!(out, "switchguid={guid:#x}({:x})\nSwitch", own.guid)?,
+        NodeType::Adapter => write!(out, "caguid={guid:#x}\nCa")?,
+        NodeType::Router => write!(out, "rtguid={guid:#x}\nRt")?,
+        NodeType::Switch => write!(out, "switchguid={guid:#x}({:x})\nSwitch", own.guid)?,
     }
     write!(out, "\t{ports} {name}\t\t# \"{description}\"")?;
     if node.is_switch() {

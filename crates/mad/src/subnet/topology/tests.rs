@@ -23,12 +23,12 @@ fn assert_refused(from: &str, to: &str, line: usize, cause: &str) {
 
 #[test]
 fn what_is_shown_is_what_was_loaded_but_for_lids_and_states() {
-    let essence = |text: &str| -> Vec<String> {
+    let normalized = |text: &str| -> Vec<String> {
         let lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
         let kept = |word: &&str| word.parse::<u8>().is_err() && *word != "Init";
         lines.map(|line| line.split_whitespace().filter(kept).collect()).collect()
     };
-    assert_eq!(essence(&shown(CLUSTER)), essence(CLUSTER));
+    assert_eq!(normalized(&shown(CLUSTER)), normalized(CLUSTER));
     assert_eq!(read(&shown(CLUSTER)), read(CLUSTER));
 }
 
@@ -207,9 +207,9 @@ fn a_report_of_ports_gives_the_same_nodes_and_links() {
     let nodes = read(REPORT).unwrap().nodes;
     let node = |guid| nodes.iter().find(|it| it.guid == guid).map(|it| (it.kind, it.port_count()));
     assert_eq!(nodes.len(), 6);
-    assert_eq!(node(0x1c34_da03_00c0_ffee), Some((Kind::Switch, 41)));
-    assert_eq!(node(0x0002_c903_00aa_0010), Some((Kind::Adapter, 2)));
-    assert_eq!(node(0x0002_c903_00aa_0020), Some((Kind::Router, 1)));
+    assert_eq!(node(0x1c34_da03_00c0_ffee), Some((NodeType::Switch, 41)));
+    assert_eq!(node(0x0002_c903_00aa_0010), Some((NodeType::Adapter, 2)));
+    assert_eq!(node(0x0002_c903_00aa_0020), Some((NodeType::Router, 1)));
 
     let error = read(REPORT.split_once('\n').unwrap().1).unwrap_err();
     assert!(error.cause.contains("no line for port 1 of 0x0002c90300aa0021"), "{error}");
