@@ -1,4 +1,4 @@
-//! What a process and the RDS service say to each other. Datagrams never travel this way.
+//! The control messages between a process and the RDS service. Datagrams go through shared memory instead.
 
 use std::net::SocketAddr;
 
@@ -16,41 +16,41 @@ pub const SERVICE: Server = Server { socket: "anyverbs-rds", command: c"rds-serv
 pub enum Call {
     /// The first call. [`Answer::Number`] is the process's number, or 0 for another version.
     Hello(u32),
-    /// Comes with a socket, which becomes a client too. It gets no answer.
-    /// See [`Credential`](anyverbs_control::Credential).
+    /// Passes a Unix socket, which the service adds as a further client. There is no answer. See
+    /// [`Credential`](anyverbs_control::Credential).
     Adopt,
-    /// Names the interface on which this process may reach other hosts. It comes with a datagram
-    /// socket, on which the service sends the addresses of hosts that do not answer.
-    /// [`Answer::Number`] is 1 if the process is within the service's pid namespace, and so cannot outlive it.
+    /// Names the interface on which this process may reach other hosts, and passes a datagram socket on
+    /// which the service sends the addresses of hosts that do not answer. [`Answer::Number`] is 1 if
+    /// the process is within the service's pid namespace, and so cannot outlive the service.
     Configure { net: Option<String> },
-    /// Comes with the process's address space, and the file of its loans.
+    /// Passes the descriptors of the process's address space and of its loan file.
     LendMemory,
-    /// The state of everything comes back in a file, as one message could not hold it.
+    /// Asks for the whole RDS state, which comes back in a file, as one message could not hold it.
     Info,
     /// Breaks every connection to another host.
     Reset,
     /// Says whether receive queues are armed for every completion, to measure what that costs.
     WakeAlways(bool),
-    /// About a socket, which a random number names.
+    /// A call on the socket with this id, which is a random number.
     On(u64, SocketCall),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SocketCall {
-    /// Makes it, with the far end of its descriptor. The answer is as for `Attach`.
+    /// Creates the socket, and passes the far end of its descriptor. The answer is as for `Attach`.
     Open {
         send_limit: u64,
         receive_limit: u64,
         inode: u64,
     },
-    /// [`Answer::Socket`].
+    /// Asks for the socket's shared memory. The answer is [`Answer::Socket`].
     Attach,
-    /// Its outbox or its congestion has changed. It gets no answer.
+    /// The socket's outbox or congestion state has changed. There is no answer.
     Kick,
     Bind(SocketAddr),
-    /// Where its datagrams for this address go: [`Answer::Socket`], [`Answer::Peer`] or `Done`.
+    /// Asks for the route to this address. The answer is [`Answer::Socket`], [`Answer::Peer`] or `Done`.
     Resolve(SocketAddr),
-    /// [`Answer::Number`] is the key.
+    /// Registers memory for RDMA. [`Answer::Number`] is the key.
     Register {
         loan: u64,
         length: u64,
@@ -60,7 +60,7 @@ pub enum SocketCall {
     Check(Cookie),
     Free(Cookie),
     Cancel(SocketAddr),
-    /// Ends it: in any case, or only if its last descriptor has been closed.
+    /// Closes the socket: if not `forced`, only once its last descriptor has been closed.
     Close {
         forced: bool,
     },
@@ -70,8 +70,8 @@ pub enum SocketCall {
 pub enum Answer {
     Done,
     Number(u64),
-    /// With the socket's memory and the far end of its descriptor.
+    /// Passes the socket's shared memory and the far end of its descriptor.
     Socket(u64),
-    /// With the congestion map of another host.
+    /// Passes the congestion map of another host.
     Peer,
 }

@@ -1,4 +1,4 @@
-//! Why a call was refused. Its message and its errno both come from here.
+//! The error type, which has both the message and the errno of a failed call.
 
 use std::borrow::Cow;
 use std::io;
@@ -7,13 +7,13 @@ use std::net::IpAddr;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-/// A refusal. No queued message has been lost over it.
+/// Why a call failed. No queued message is lost because of an error.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{reason}")]
 pub struct Error {
     errno: i32,
     reason: Cow<'static, str>,
-    /// Linux would not have refused, so the errno alone would puzzle the user.
+    /// Linux would not have failed the call, so the errno alone would puzzle the user.
     surprising: bool,
 }
 
@@ -79,7 +79,7 @@ impl From<io::Error> for Error {
     }
 }
 
-/// An error of the device, or of reaching a server, tells the user what to change.
+/// Converts an error of the device, or of reaching a server. Its message tells the user what to change.
 pub fn of_device(error: impl Into<anyverbs_device::Error>) -> Error {
     let error = error.into();
     Error::advice(Errno::from_raw_os_error(error.errno()), error)

@@ -12,12 +12,12 @@ pub enum Transport {
     Ib = 0,
     /// TCP, which has no RDMA and no atomics.
     Tcp = 2,
-    /// Shared memory. It is never chosen: every socket uses it for this host's addresses.
+    /// Shared memory. A socket cannot select it: every socket uses it for this host's addresses.
     Loop = 3,
 }
 
 impl std::fmt::Display for Transport {
-    /// Linux's name for it.
+    /// Writes Linux's name for the transport.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.pad(match self {
             Self::Ib => "infiniband",
@@ -27,43 +27,43 @@ impl std::fmt::Display for Transport {
     }
 }
 
-/// Everything at one moment.
+/// A snapshot of a host's RDS state.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Info {
     /// Each counter's name and value.
     pub counters: Vec<(String, u64)>,
-    /// In order of address.
+    /// The open sockets, in order of address.
     pub sockets: Vec<SocketInfo>,
-    /// In order of address.
+    /// The connections, in order of address.
     pub connections: Vec<ConnectionInfo>,
-    /// Those that wait to be sent, acknowledged or received.
+    /// The messages that wait to be sent, acknowledged or received.
     pub messages: Vec<MessageInfo>,
 }
 
 /// An open socket.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SocketInfo {
-    /// Its address.
+    /// The bound address.
     pub bound: Option<SocketAddr>,
-    /// Its default destination.
+    /// The default destination.
     pub connected: Option<SocketAddr>,
-    /// The process that made it, if that is visible from the service.
+    /// The process that created the socket, if the service can see that process.
     pub pid: Option<u32>,
-    /// The inode of its descriptor.
+    /// The inode of the socket's descriptor.
     pub inode: u64,
-    /// Its send limit, in bytes.
+    /// The send limit, in bytes.
     pub send_limit: u64,
-    /// Its receive limit.
+    /// The receive limit, in bytes.
     pub receive_limit: u64,
     /// The payload bytes that await acknowledgement.
     pub unacknowledged: u64,
-    /// Those that wait to be received.
+    /// The payload bytes that wait to be received.
     pub unread: u64,
-    /// Whether its senders are held back.
+    /// Whether the port is congested, which blocks its senders.
     pub congested: bool,
 }
 
-/// How far a connection's transport has come.
+/// The state of a connection's transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 #[allow(missing_docs, reason = "the names say it")]
@@ -78,19 +78,19 @@ pub enum State {
 pub struct ConnectionInfo {
     /// This host's address.
     pub local: IpAddr,
-    /// The peer's.
+    /// The peer's address.
     pub peer: IpAddr,
-    /// What carries it.
+    /// The transport in use.
     pub transport: Transport,
-    /// Its type of service.
+    /// The type of service.
     pub tos: u8,
-    /// Whether it is up.
+    /// Whether the transport is up.
     pub state: State,
     /// The next sequence number to be sent.
     pub next_sent: u64,
-    /// The next to be expected.
+    /// The next sequence number expected from the peer.
     pub next_expected: u64,
-    /// Its TCP connection, while it has one.
+    /// The TCP connection, while there is one.
     pub stream: Option<StreamInfo>,
 }
 
@@ -101,9 +101,9 @@ pub struct StreamInfo {
     pub ports: [u16; 2],
     /// The bytes that the arriving message still lacks, of its header and of its payload.
     pub missing: [u64; 2],
-    /// The bytes written to it.
+    /// The bytes written to the stream.
     pub written: u64,
-    /// Those that the peer has acknowledged.
+    /// The written bytes that the peer has acknowledged.
     pub acknowledged: u64,
 }
 
@@ -120,16 +120,16 @@ pub enum Awaits {
 /// A message in a queue.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MessageInfo {
-    /// Which queue.
+    /// Which queue the message is in.
     pub awaits: Awaits,
     /// This host's end.
     pub local: SocketAddr,
-    /// The other.
+    /// The peer's end.
     pub peer: SocketAddr,
-    /// Its connection's type of service.
+    /// The type of service of the message's connection.
     pub tos: u8,
-    /// Its number on that connection.
+    /// The sequence number on that connection.
     pub sequence: u64,
-    /// Of its payload.
+    /// The payload's length.
     pub length: u32,
 }

@@ -26,7 +26,8 @@
 //! ```
 //!
 //! Inside, `protocol` is state machines with no I/O; `service` runs them for a whole host, on the
-//! device and on TCP; `shared` is a socket's memory; and `client` is a process's side of that.
+//! device and on TCP; `shared` is a socket's shared memory; and `client` is a process's side of a
+//! socket.
 
 #![forbid(unsafe_code)]
 
@@ -64,6 +65,6 @@ pub mod internal {
     /// The open sockets of a fabric, in order of address. Nothing is started: where RDS is not
     /// running, there are none.
     pub fn sockets(fabric: &anyverbs_control::FabricName) -> crate::Result<Vec<SocketInfo>> {
-        Line::existing(fabric)?.map_or(Ok(Vec::new()), |line| Ok(line.info()?.sockets))
+        Line::existing(fabric)?.map_or(Ok(Vec::new()), |service| Ok(service.info()?.sockets))
     }
 }

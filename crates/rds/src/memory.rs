@@ -35,7 +35,7 @@ impl Memory {
     }
 }
 
-/// Memory that peers can reach, until this or its socket is dropped.
+/// Memory that peers can access, until the registration or its socket is dropped.
 pub struct Registration {
     handle: Arc<Handle>,
     cookie: Cookie,
@@ -46,7 +46,7 @@ impl Registration {
         Ok(Self { cookie: handle.register(&memory.0, false)?, handle })
     }
 
-    /// What a peer names it by.
+    /// The cookie by which a peer addresses the memory.
     pub fn cookie(&self) -> Cookie {
         self.cookie
     }
@@ -54,7 +54,7 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // A closed socket has no cookies. The loan keeps the pages until the service has let go.
+        // A closed socket has no cookies. The loan keeps the pages until the service has released them.
         let _ = self.handle.free(self.cookie);
     }
 }
@@ -86,7 +86,7 @@ impl Request {
         Self::new(Action::Write, memory, range, (cookie, offset))
     }
 
-    /// Fetches from the peer into a range of `memory`. A datagram waits until that is over.
+    /// Fetches from the peer into a range of `memory`. The request's datagram waits until the read completes.
     pub fn read(memory: &Memory, range: Range<u64>, cookie: Cookie, offset: u64) -> Self {
         Self::new(Action::Read, memory, range, (cookie, offset))
     }
@@ -96,7 +96,7 @@ impl Request {
         Self::new(Action::Atomic(atomic), memory, at..at.saturating_add(8), (cookie, offset))
     }
 
-    /// Sets the number that comes back in its completion.
+    /// Sets the number that comes back in the request's completion.
     pub fn token(self, token: u64) -> Self {
         Self { token, ..self }
     }
@@ -105,7 +105,7 @@ impl Request {
         matches!(self.action, Action::Atomic(_))
     }
 
-    /// Its operation and its local bytes.
+    /// Validates the request, and returns its operation and its local memory.
     pub(crate) fn checked(&self) -> Result<(Operation, Region)> {
         let length = self.range.end.saturating_sub(self.range.start);
         let local = self.memory.0.part(self.range.start, length).map_err(|_| OUTSIDE)?;

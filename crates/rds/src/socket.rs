@@ -19,7 +19,7 @@ use crate::shared::queue::Window;
 use crate::shared::records::{Datagram, Notice};
 use crate::{Cookie, Error, Result, Status, Transport};
 
-/// This process's way into a fabric's RDS. Clones share it, and its sockets keep it open.
+/// This process's connection to a fabric's RDS. Clones share it, and its sockets keep it open.
 #[derive(Clone)]
 pub struct Stack(Arc<Line>);
 
@@ -31,7 +31,7 @@ impl Stack {
         Self::with(&Config::from_env().map_err(of_device)?.or_installed_program())
     }
 
-    /// An RDS of its own, within this process, which needs no `anyverbs` command. Tests that each
+    /// A private RDS service within this process, which needs no `anyverbs` command. Tests that each
     /// make one can run in parallel.
     pub fn private() -> Result<Self> {
         let name = format!("private-{:016x}", anyverbs_sys::random());
@@ -83,19 +83,19 @@ pub enum Received {
     /// A datagram, of which the buffer has as much as fits.
     #[non_exhaustive]
     Datagram {
-        /// Its whole length.
+        /// The datagram's full length.
         length: usize,
-        /// Its sender. A ping is answered from port 0.
+        /// The sender. A ping is answered from port 0.
         from: SocketAddr,
-        /// The cookie that came with it.
+        /// The cookie that came with the datagram.
         cookie: Option<Cookie>,
     },
     /// A [`Request`] has ended, and its memory is no longer touched.
     #[non_exhaustive]
     Completion {
-        /// The request's.
+        /// The request's token.
         token: u64,
-        /// How.
+        /// How the request ended.
         status: Status,
     },
     /// A port that refused a datagram as congested may take it now.
@@ -114,13 +114,13 @@ pub struct Socket {
     pending: Mutex<Slab<u64>>,
 }
 
-struct Taker<'a> {
+struct BufferSink<'a> {
     socket: &'a Socket,
     buffer: &'a mut [u8],
     taken: Option<Received>,
 }
 
-impl Sink for Taker<'_> {
+impl Sink for BufferSink<'_> {
     fn notice(&mut self, notice: Notice) -> Result<bool> {
         if let Notice::Operation(index, status) = notice {
             let request = self.socket.pending().try_remove(index as usize);
@@ -151,7 +151,7 @@ impl Socket {
         self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Its address.
+    /// The socket's bound address.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
@@ -169,8 +169,8 @@ impl Socket {
             .map_err(os)
     }
 
-    /// Sets how many bytes may await acknowledgement, which is also the longest datagram; and
-    /// beyond how many unread ones the port is congested. Each is at most 4 MiB.
+    /// Sets how many bytes may await acknowledgement, which also limits a datagram's length, and how
+    /// many unread bytes congest the port. Each limit is at most 4 MiB.
     pub fn set_limits(&self, send: u32, receive: u32) -> Result<()> {
         self.handle.set_limit(self.fd.as_fd(), Limit::Send, send)?;
         self.handle.set_limit(self.fd.as_fd(), Limit::Receive, receive)
@@ -204,8 +204,8 @@ impl Socket {
         )
     }
 
-    /// Carries out a request at the peer, and then sends it the datagram, if there is one. A
-    /// [`Received::Completion`] tells how both went.
+    /// Carries out a request at the peer, and then sends the datagram, if there is one. A
+    /// [`Received::Completion`] reports the outcome of both.
     pub fn request(&self, request: &Request, payload: Option<&[u8]>, to: SocketAddr) -> Result<()> {
         let (mut operation, local) = request.checked()?;
         let index = self.pending().insert(request.token);
@@ -230,12 +230,12 @@ impl Socket {
         self.handle.cancel(to)
     }
 
-    /// Waits for what comes next. Completions overtake datagrams.
+    /// Waits for the next datagram or notification. Completions overtake datagrams.
     pub fn receive(&self, buffer: &mut [u8]) -> Result<Received> {
-        let (fd, mut taker) = (self.fd.as_fd(), Taker { socket: self, buffer, taken: None });
+        let (fd, mut sink) = (self.fd.as_fd(), BufferSink { socket: self, buffer, taken: None });
         loop {
-            let found = self.handle.receive(fd, Manner::default(), &mut taker)?;
-            match taker.taken {
+            let found = self.handle.receive(fd, Manner::default(), &mut sink)?;
+            match sink.taken {
                 Some(received) => return Ok(received),
                 None if found => continue,
                 None => {}

@@ -1,4 +1,4 @@
-//! A socket as one process has it: its addresses, its options and its registered memory.
+//! A process's handle to a socket: its addresses, its options and its registered memory.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,15 +17,15 @@ use crate::calls::{Answer, Call, SocketCall};
 use crate::error::os;
 use crate::protocol::header::PROBE_PORT;
 use crate::protocol::message::{Cookie, Vector};
-use crate::shared::{Block, Timestamps, Word};
+use crate::shared::{ControlBlock, Timestamps, Word};
 use crate::{Error, Result, Transport};
 
 /// The kind in the [`Label`] of every socket's descriptor.
 pub const LABEL: u8 = b'r';
 /// Linux's smallest send limit. Its smallest receive limit is half of that.
-const LEAST_LIMIT: u64 = 2304;
+const MIN_LIMIT: u64 = 2304;
 /// The pages that an unaligned MiB touches.
-const MOST_PAGES: u64 = 257;
+const MAX_PAGES: u64 = 257;
 
 pub(super) const UNBOUND: Error = Error::new(Errno::NOTCONN, "the socket is not bound");
 pub(super) const NO_RDMA: Error = Error::new(Errno::OPNOTSUPP, "TCP has no RDMA and no atomics");
@@ -51,12 +51,13 @@ pub enum Limit {
     Receive,
 }
 
-/// One process's view of a socket. It does not keep the socket open: its descriptors do.
+/// One process's view of a socket. Only descriptors keep a socket open, and a handle does not.
 pub struct Handle {
-    pub(super) line: Arc<Line>,
-    block: Arc<Block>,
-    /// Its last datagram went straight to or from another socket, so that an answer may be quick.
-    pub(super) lively: AtomicBool,
+    pub(super) service: Arc<Line>,
+    block: Arc<ControlBlock>,
+    /// The last datagram went directly to or from a local socket, so a reply may come soon enough to
+    /// spin for.
+    pub(super) should_spin: AtomicBool,
 }
 
 /// Whether an address can be that of one host.
@@ -90,7 +91,7 @@ impl Switch {
 
 impl Handle {
     /// Makes a socket, and returns it with its descriptor, which is closed on `exec`.
-    pub fn create(line: Arc<Line>) -> Result<(Self, OwnedFd)> {
+    pub fn create(service: Arc<Line>) -> Result<(Self, OwnedFd)> {
         let (near, far) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
                 .map_err(os)?;
@@ -102,17 +103,18 @@ impl Handle {
         let id = Label::attach(near.as_fd(), LABEL)?.id;
         let inode = rustix::fs::fstat(&near).map_err(os)?.st_ino;
         let open = Call::On(id, SocketCall::Open { send_limit, receive_limit, inode });
-        let block = line.hold(line.call(&open, &[far.as_fd()])?)?;
-        Ok((Self { line, block, lively: false.into() }, near))
+        let block = service.map_own_socket(service.call(&open, &[far.as_fd()])?)?;
+        Ok((Self { service, block, should_spin: false.into() }, near))
     }
 
-    /// Takes up a socket of which this process has a descriptor.
-    pub fn attach(line: Arc<Line>, id: u64) -> Result<Self> {
-        let block = line.hold(line.call(&Call::On(id, SocketCall::Attach), &[])?)?;
-        Ok(Self { line, block, lively: false.into() })
+    /// Attaches to an existing socket of which this process has a descriptor.
+    pub fn attach(service: Arc<Line>, id: u64) -> Result<Self> {
+        let block =
+            service.map_own_socket(service.call(&Call::On(id, SocketCall::Attach), &[])?)?;
+        Ok(Self { service, block, should_spin: false.into() })
     }
 
-    /// Its id.
+    /// The socket's id.
     pub fn id(&self) -> u64 {
         self.block.id
     }
@@ -122,17 +124,17 @@ impl Handle {
         !self.block().is_ok_and(|block| !block.is(Word::Closed))
     }
 
-    /// The line that it was taken up on.
+    /// The service connection through which the socket was created or attached.
     pub fn line(&self) -> &Line {
-        &self.line
+        &self.service
     }
 
-    pub(super) fn block(&self) -> Result<&Block> {
-        self.line.check_process().map(|()| &*self.block)
+    pub(super) fn block(&self) -> Result<&ControlBlock> {
+        self.service.check_process().map(|()| &*self.block)
     }
 
     fn call(&self, call: SocketCall) -> Result<Answer> {
-        Ok(self.line.call(&Call::On(self.id(), call), &[])?.0)
+        Ok(self.service.call(&Call::On(self.id(), call), &[])?.0)
     }
 
     /// Ends the socket, whatever descriptors it still has.
@@ -140,7 +142,7 @@ impl Handle {
         self.call(SocketCall::Close { forced: true }).map(drop)
     }
 
-    /// Gives it an address of this host. Port 0 picks a free one.
+    /// Binds the socket to an address of this host. Port 0 picks a free one.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         let address = canonical(address);
         if !is_unicast(address.ip()) {
@@ -155,7 +157,7 @@ impl Handle {
         self.call(SocketCall::Bind(address)).map(drop)
     }
 
-    /// Gives it a default destination.
+    /// Sets the default destination.
     pub fn connect(&self, address: SocketAddr) -> Result<()> {
         match canonical(address) {
             address if is_unicast(address.ip()) => {
@@ -168,7 +170,7 @@ impl Handle {
         }
     }
 
-    /// Its own address and its default destination.
+    /// The bound address and the default destination.
     pub fn addresses(&self) -> Result<[Option<SocketAddr>; 2]> {
         self.block().map(|block| [Word::Bound, Word::Peer].map(|word| block.address(word)))
     }
@@ -177,12 +179,12 @@ impl Handle {
         self.block()?.address(Word::Bound).ok_or(UNBOUND)
     }
 
-    /// Reads a switch.
+    /// Reads a boolean option.
     pub fn switch(&self, switch: Switch) -> Result<bool> {
         self.block().map(|block| block.is(switch.word()))
     }
 
-    /// Sets a switch.
+    /// Sets a boolean option.
     pub fn set_switch(&self, switch: Switch, on: bool) -> Result<()> {
         self.block().map(|block| block.set(switch.word(), on))
     }
@@ -192,15 +194,16 @@ impl Handle {
         self.block().map(|block| block.get(limit.word()))
     }
 
-    /// Sets a limit, within bounds. The kernel's ceiling, which only root can raise, is not one.
+    /// Sets a limit, clamped to our own bounds. The kernel's maximum, which only root can raise, does
+    /// not apply.
     pub fn set_limit(&self, fd: BorrowedFd<'_>, limit: Limit, bytes: u32) -> Result<()> {
         let block = self.block()?;
-        let least = match limit {
-            Limit::Send => LEAST_LIMIT,
-            Limit::Receive => LEAST_LIMIT / 2,
+        let min = match limit {
+            Limit::Send => MIN_LIMIT,
+            Limit::Receive => MIN_LIMIT / 2,
         };
-        block.set(limit.word(), u64::from(bytes).clamp(least, limits::RDS_BUFFER));
-        block.refresh(self.line.locker, Some(fd));
+        block.set(limit.word(), u64::from(bytes).clamp(min, limits::RDS_BUFFER));
+        block.update_readiness(self.service.locker, Some(fd));
         block.area().wake();
         Ok(())
     }
@@ -210,40 +213,41 @@ impl Handle {
         self.block().map(|block| block.get(Word::Traces) as u32)
     }
 
-    /// Sets that.
+    /// Sets the `rds_rx_trace_so`.
     pub fn set_traces(&self, traces: u32) -> Result<()> {
         self.block().map(|block| block.set(Word::Traces, traces))
     }
 
     /// Whether and how datagrams come with their time of arrival.
     pub fn timestamps(&self) -> Result<Timestamps> {
-        self.block().map(Block::timestamps)
+        self.block().map(ControlBlock::timestamps)
     }
 
-    /// Sets that.
+    /// Sets whether and how datagrams are timestamped.
     pub fn set_timestamps(&self, timestamps: Timestamps) -> Result<()> {
         self.block().map(|block| block.set(Word::Timestamps, timestamps.bits()))
     }
 
-    /// What carries its messages to other hosts, once that is chosen.
+    /// The transport to other hosts, once one is chosen.
     pub fn transport(&self) -> Result<Option<Transport>> {
-        self.block().map(Block::transport)
+        self.block().map(ControlBlock::transport)
     }
 
-    /// Chooses that, before `bind` does.
+    /// Chooses the transport, before `bind` chooses the default.
     pub fn set_transport(&self, transport: Transport) -> Result<()> {
-        match self.block()?.choose_transport(transport) {
-            true => Ok(()),
-            false => Err(Error::new(Errno::OPNOTSUPP, "the socket has a transport already")),
+        if self.block()?.choose_transport(transport) {
+            Ok(())
+        } else {
+            Err(Error::new(Errno::OPNOTSUPP, "the socket has a transport already"))
         }
     }
 
-    /// Its type of service.
+    /// The type of service.
     pub fn tos(&self) -> Result<u8> {
         self.block().map(|block| block.get(Word::Tos) as u8)
     }
 
-    /// Sets that.
+    /// Sets the type of service.
     pub fn set_tos(&self, tos: u8) -> Result<()> {
         let block = self.block()?;
         let transport =
@@ -282,36 +286,37 @@ impl Handle {
         if memory.length() == 0 {
             return Err(Error::new(Errno::INVAL, "the range to register is empty"));
         }
-        if pages > MOST_PAGES {
+        if pages > MAX_PAGES {
             return Err(Error::new(Errno::MSGSIZE, "one cookie covers at most 257 pages"));
         }
         memory.populate(true).map_err(|_| Error::FAULT)?;
         let key = self.with_loans([memory.whole_pages()], &mut [[0; 2]], |vectors| {
             let [loan, length] = vectors[0];
-            self.line.number(&Call::On(self.id(), SocketCall::Register { loan, length, once }))
+            self.service.number(&Call::On(self.id(), SocketCall::Register { loan, length, once }))
         })?;
         Ok(Cookie(slack << 32 | key))
     }
 
-    /// Lends regions to the service, and has `tell` tell it of them, by one of `vectors` each. The
-    /// service ends the loans, unless `tell` fails. Until then they keep their pages.
+    /// Lends regions to the service, fills in one of `vectors` for each, and calls `submit` to pass
+    /// those to the service. The service ends the loans, unless `submit` fails. A loan keeps its pages
+    /// until it ends.
     pub fn with_loans<T>(
         &self,
         regions: impl IntoIterator<Item = Region>,
         vectors: &mut [Vector],
-        tell: impl FnOnce(&[Vector]) -> Result<T>,
+        submit: impl FnOnce(&[Vector]) -> Result<T>,
     ) -> Result<T> {
         const FULL: Error =
             Error::new(Errno::NOMEM, "the process has its limit of ranges under RDMA");
         self.check_rdma()?;
-        let lent = self.line.with_lender(|lender| {
+        let lent = self.service.with_lender(|lender| {
             let loans = regions.into_iter().map_while(|it| Some([lender.lend(&it)?, it.length()]));
             vectors.iter_mut().zip(loans).map(|(vector, loan)| *vector = loan).count()
         })?;
-        let outcome = if lent == vectors.len() { tell(vectors) } else { Err(FULL) };
+        let outcome = if lent == vectors.len() { submit(vectors) } else { Err(FULL) };
         if outcome.is_err() {
             let lent = &vectors[..lent];
-            self.line.with_lender(|lender| lent.iter().for_each(|it| lender.withdraw(it[0])))?;
+            self.service.with_lender(|lender| lent.iter().for_each(|it| lender.withdraw(it[0])))?;
         }
         outcome
     }
@@ -323,6 +328,6 @@ impl Handle {
 
     /// Frees a cookie. When this returns, no peer touches its memory any more.
     pub fn free(&self, cookie: Cookie) -> Result<()> {
-        self.call(SocketCall::Free(cookie)).map(|_| self.line.sweep_loans(SWEEP))
+        self.call(SocketCall::Free(cookie)).map(|_| self.service.sweep_loans(SWEEP))
     }
 }

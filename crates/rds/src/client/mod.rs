@@ -1,33 +1,33 @@
-//! A process's side of its sockets, with the rules and errnos of `AF_RDS`. The C hooks and the Rust
-//! API are both made of this.
+//! A process's side of its sockets, with the rules and errnos of `AF_RDS`. Both the C hooks and the
+//! Rust API are built on this module.
 
 mod handle;
-mod line;
 mod receive;
 mod send;
+mod service_connection;
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use anyverbs_control::tally::{self, Deed};
 pub use handle::{Handle, LABEL, Limit, Switch};
-pub use line::Line;
 pub use receive::{Manner, Sink};
 use rustix::fs::{OFlags, fcntl_getfl};
 pub use send::Sending;
+pub use service_connection::Line;
 
-/// Longer than a sleeping process takes to wake, so that two who talk settle into never sleeping.
-const SPIN: Duration = Duration::from_micros(60);
-/// After this the spin offers its core to others, who may be what it waits for.
-const SELFISH: Duration = Duration::from_micros(2);
+/// Longer than a sleeping process takes to wake, so that two processes in a ping-pong stop sleeping.
+const MAX_SPIN: Duration = Duration::from_micros(60);
+/// After this long a spin yields its core, which the awaited process may need.
+const MAX_BUSY_SPIN: Duration = Duration::from_micros(2);
 
-/// Waits a moment for another process of this host to make `done` true, and says whether it has.
+/// Spins briefly until another process of this host makes `done` true. Returns false on timeout.
 fn spin_until(done: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !done() {
         match start.elapsed() {
-            spent if spent < SELFISH => std::hint::spin_loop(),
-            spent if spent < SPIN => std::thread::yield_now(),
+            spent if spent < MAX_BUSY_SPIN => std::hint::spin_loop(),
+            spent if spent < MAX_SPIN => std::thread::yield_now(),
             _ => return false,
         }
     }
@@ -35,12 +35,12 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
 }
 
 /// Counts a message that was sent or received, for `--summary` and `--require-traffic`.
-fn tally(bytes: usize) {
+fn count_message(bytes: usize) {
     tally::add(Deed::RdsMessages, 1);
     tally::add(Deed::RdsBytes, bytes as u64);
 }
 
-/// Whether calls on a descriptor wait.
+/// Whether a descriptor is in blocking mode.
 pub fn blocks(fd: BorrowedFd<'_>) -> bool {
     fcntl_getfl(fd).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
 }

@@ -1,15 +1,15 @@
-//! Receiving: notifications first, then news of congestion, then one datagram.
+//! Receiving: notifications first, then congestion updates, then one datagram.
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::{Handle, blocks, spin_until, tally};
+use super::{Handle, blocks, count_message, spin_until};
 use crate::shared::queue::{INBOX, NOTICES, Window};
 use crate::shared::records::{Datagram, Notice};
-use crate::shared::{Block, Word};
+use crate::shared::{ControlBlock, Word};
 use crate::{Error, Result};
 
-/// Takes what a receive finds. What it fails to take stays queued.
+/// Consumes what a receive finds. An item for which the sink returns an error stays queued.
 pub trait Sink {
     /// Takes a notice, and says whether it has room for another.
     fn notice(&mut self, notice: Notice) -> Result<bool>;
@@ -19,7 +19,7 @@ pub trait Sink {
     fn datagram(&mut self, datagram: &Datagram, payload: &Window<'_>) -> Result<usize>;
 }
 
-/// How to receive.
+/// The flags of a receive.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Manner {
     /// `MSG_PEEK`.
@@ -29,32 +29,35 @@ pub struct Manner {
 }
 
 impl Handle {
-    /// Gives `sink` what is next, and says whether there was anything. It never sleeps: a caller
-    /// that would waits until the descriptor is readable.
-    pub fn receive(
-        &self,
-        fd: BorrowedFd<'_>,
-        manner: Manner,
-        sink: &mut impl Sink,
-    ) -> Result<bool> {
+    /// Gives `sink` the next item, and says whether there was one. This never sleeps: a blocking caller
+    /// waits until the descriptor is readable, and calls again.
+    pub fn receive(&self, fd: BorrowedFd<'_>, flags: Manner, sink: &mut impl Sink) -> Result<bool> {
         let block = self.block()?;
-        let mut found = self.look(block, manner, sink);
-        if matches!(found, Ok(false)) && !manner.hurried && self.lively.load(Relaxed) && blocks(fd)
+        let mut found = self.try_receive(block, flags, sink);
+        if matches!(found, Ok(false))
+            && !flags.hurried
+            && self.should_spin.load(Relaxed)
+            && blocks(fd)
         {
-            block.set(Word::Watched, true);
-            self.lively.store(spin_until(|| !INBOX.is_empty(block)), Relaxed);
-            block.set(Word::Watched, false);
-            found = self.look(block, manner, sink);
+            block.set(Word::ReceiverSpinning, true);
+            self.should_spin.store(spin_until(|| !INBOX.is_empty(block)), Relaxed);
+            block.set(Word::ReceiverSpinning, false);
+            found = self.try_receive(block, flags, sink);
         }
-        block.refresh(self.line.locker, Some(fd));
+        block.update_readiness(self.service.locker, Some(fd));
         match found {
             Ok(false) if block.is(Word::Closed) => Err(Error::GONE),
             found => found,
         }
     }
 
-    fn look(&self, block: &Block, manner: Manner, sink: &mut impl Sink) -> Result<bool> {
-        let locker = self.line.locker;
+    fn try_receive(
+        &self,
+        block: &ControlBlock,
+        flags: Manner,
+        sink: &mut impl Sink,
+    ) -> Result<bool> {
+        let locker = self.service.locker;
         let notices = NOTICES.as_reader(block, locker, || {
             let mut taken = None;
             while let Some(entry) = NOTICES.front(block) {
@@ -72,27 +75,27 @@ impl Handle {
         if let Some(taken) = notices {
             return taken;
         }
-        let cleared = block.take(Word::Cleared);
+        let cleared = block.take(Word::ClearedGroups);
         if cleared != 0 && block.is(Word::MonitorCongestion) {
-            let keep = |_: &Error| _ = block.word(Word::Cleared).fetch_or(cleared, SeqCst);
+            let keep = |_: &Error| _ = block.word(Word::ClearedGroups).fetch_or(cleared, SeqCst);
             return sink.cleared(cleared).inspect_err(keep).map(|()| true);
         }
         let datagram = INBOX.as_reader(block, locker, || {
             let entry = INBOX.front(block)?;
-            self.lively.store(entry.head.sequence == 0, Relaxed);
+            self.should_spin.store(entry.head.sequence == 0, Relaxed);
             let take = || {
-                tally(entry.payload);
+                count_message(entry.payload);
                 INBOX.pop(block, &entry)
             };
             Some(sink.datagram(&entry.head, &entry.body).map(|copied| {
                 block.count(Word::Received);
                 block.add(Word::ReceivedBytes, copied as u64);
-                !manner.peek && take()
+                !flags.peek && take()
             }))
         });
         let Some(relieved) = datagram.transpose()? else { return Ok(false) };
-        if relieved && (block.is(Word::OnNetwork) || block.is(Word::Awaited)) {
-            self.line.kick(block);
+        if relieved && (block.is(Word::OnNetwork) || block.is(Word::SenderWaiting)) {
+            self.service.kick(block);
         }
         Ok(true)
     }

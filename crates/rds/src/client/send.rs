@@ -12,40 +12,40 @@ use rustix::net::sockopt::{self, Timeout};
 use zerocopy::IntoBytes;
 
 use super::handle::{canonical, is_unicast};
-use super::line::Route;
-use super::{Handle, blocks, spin_until, tally};
+use super::service_connection::Route;
+use super::{Handle, blocks, count_message, spin_until};
 use crate::protocol::MAX_MESSAGE;
 use crate::protocol::message::{Cookie, Operation, Vector};
 use crate::shared::queue::{OUTBOX, Window};
 use crate::shared::records::{Datagram, Outgoing};
-use crate::shared::{Block, Word};
+use crate::shared::{ControlBlock, Word};
 use crate::{Error, Result};
 
-/// A message, but for its payload's bytes.
+/// The arguments of a send, except the payload's bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sending<'a> {
-    /// Where to, if not to the default destination.
+    /// The destination, or `None` for the default destination.
     pub to: Option<SocketAddr>,
-    /// Of the payload.
+    /// The payload's length.
     pub length: usize,
     /// A cookie for the peer.
     pub cookie: Option<Cookie>,
-    /// Its RDMA and its atomic.
+    /// The message's RDMA transfer and its atomic.
     pub operations: [Option<Operation>; 2],
-    /// Their local ranges, in that order, as [`Handle::with_loans`] gives them.
+    /// The operations' local ranges, in the same order, as [`Handle::with_loans`] gives them.
     pub vectors: &'a [Vector],
-    /// What is to come back when it has ended.
+    /// The `MSG_ZEROCOPY` cookie to report when the message has ended.
     pub zerocopy: Option<u32>,
     /// `MSG_DONTWAIT`.
     pub hurried: bool,
 }
 
-/// Why a message was not taken now.
+/// Why a message cannot be queued now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stall {
     Congested,
     NoRoom,
-    /// A process that has been stopped is in the way. Its going on wakes nobody.
+    /// A stopped process holds the queue's lock. Releasing a lock wakes nobody, so the sender must not sleep.
     Locked,
 }
 
@@ -54,13 +54,13 @@ impl Route {
         match self {
             Self::Socket(block) => block.is_congested(),
             Self::Peer(map) => map.is_congested(port),
-            Self::Nobody => false,
+            Self::Unbound => false,
         }
     }
 }
 
 impl Handle {
-    /// Checks a message's size and addresses, and returns those: its source and its destination.
+    /// Checks a message's size and addresses, and returns its source and its destination.
     pub fn check_send(&self, to: Option<SocketAddr>, length: usize) -> Result<[SocketAddr; 2]> {
         let to = to.map(canonical).or(self.block()?.address(Word::Peer));
         if to.is_some_and(|to| !is_unicast(to.ip())) {
@@ -86,7 +86,8 @@ impl Handle {
         Ok([from, to])
     }
 
-    /// Sends a message, whose payload `fill` writes. It waits as the descriptor's flags say.
+    /// Sends a message, whose payload `fill` writes. Whether the call blocks depends on the
+    /// descriptor's flags.
     pub fn send(
         &self,
         fd: BorrowedFd<'_>,
@@ -100,9 +101,10 @@ impl Handle {
         if !block.is(Word::HasSent) {
             block.set(Word::HasSent, true);
         }
-        // Without a monitor, readability is all that tells of congestion's end, and it has been told.
-        if !block.is(Word::MonitorCongestion) && block.take(Word::Cleared) != 0 {
-            block.refresh(self.line.locker, Some(fd));
+        // Without `RDS_CONG_MONITOR`, only readability signals the end of congestion. A new send
+        // consumes that signal.
+        if !block.is(Word::MonitorCongestion) && block.take(Word::ClearedGroups) != 0 {
+            block.update_readiness(self.service.locker, Some(fd));
         }
         let (mut prepared, mut deadline) = (None, None);
         let mut kept: Option<Private> = None;
@@ -115,10 +117,10 @@ impl Handle {
             if block.is(Word::Closed) {
                 return Err(Error::GONE);
             }
-            let route = self.line.route(block.id, to)?;
-            let Some(stall) = self.attempt(fd, [from, to], &route, message, &mut fill)? else {
+            let route = self.service.route(block.id, to)?;
+            let Some(stall) = self.try_send(fd, [from, to], &route, message, &mut fill)? else {
                 let moved = message.operations.iter().flatten().map(|it| it.length as usize);
-                tally(message.length + moved.sum::<usize>());
+                count_message(message.length + moved.sum::<usize>());
                 return Ok(());
             };
             let waits = !message.hurried && blocks(fd);
@@ -128,12 +130,12 @@ impl Handle {
                     continue;
                 }
                 if !waits {
-                    block.note_refusal(to.port());
+                    block.record_congestion(to.port());
                 }
                 if let Route::Socket(dest) = &route {
-                    dest.set(Word::Awaited, true);
+                    dest.set(Word::SenderWaiting, true);
                 }
-                // It may have cleared before anyone knew that we care.
+                // The congestion may have ended before we registered for the wake-up.
                 if !congested() {
                     continue;
                 }
@@ -151,7 +153,7 @@ impl Handle {
                     return Err(Error::new(Errno::NOBUFS, "the destination's port is congested"));
                 }
                 Stall::NoRoom | Stall::Locked => {
-                    block.refresh(self.line.locker, Some(fd));
+                    block.update_readiness(self.service.locker, Some(fd));
                     return Err(Error::new(Errno::AGAIN, "the socket's send limit is reached"));
                 }
             }
@@ -179,7 +181,7 @@ impl Handle {
         }
     }
 
-    fn attempt(
+    fn try_send(
         &self,
         fd: BorrowedFd<'_>,
         [from, to]: [SocketAddr; 2],
@@ -187,7 +189,7 @@ impl Handle {
         message: &Sending<'_>,
         fill: &mut impl FnMut(&Window<'_>) -> Result<()>,
     ) -> Result<Option<Stall>> {
-        let (block, locker) = (self.block()?, self.line.locker);
+        let (block, locker) = (self.block()?, self.service.locker);
         let &Sending { length, cookie, operations, vectors, zerocopy, .. } = message;
         if matches!(route, Route::Peer(_)) && !block.is(Word::OnNetwork) {
             return Err(Error::off_network(from.ip(), to.ip()));
@@ -198,7 +200,7 @@ impl Handle {
         if !block.has_room() {
             return Ok(Some(Stall::NoRoom));
         }
-        // It must not overtake what went through the service.
+        // A direct datagram must not overtake messages that went through the service.
         let plain = operations == [None; 2] && zerocopy.is_none();
         let direct = plain && OUTBOX.is_empty(block) && !block.is(Word::HeldLocal);
         if let (Route::Socket(dest), true) = (route, direct) {
@@ -213,8 +215,8 @@ impl Handle {
             if dest.is(Word::Closed) {
                 block.count(Word::SentToClosed);
             }
-            self.lively.store(true, Relaxed);
-            self.announce(dest);
+            self.should_spin.store(true, Relaxed);
+            self.notify_delivery(dest);
             return Ok(None);
         }
         let head = Outgoing { to, cookie, operations, zerocopy, process: locker.process };
@@ -227,19 +229,20 @@ impl Handle {
             return Ok(Some(Stall::Locked));
         }
         if !block.has_room() {
-            block.refresh(locker, Some(fd));
+            block.update_readiness(locker, Some(fd));
         }
-        self.line.kick(block);
+        self.service.kick(block);
         Ok(None)
     }
 
-    /// Tells those who care of a datagram that has gone into a socket.
-    fn announce(&self, dest: &Block) {
-        if dest.take(Word::Watched) == 0 {
-            dest.refresh(self.line.locker, None);
+    /// Wakes the receiver of a datagram that has gone directly into `dest`, and tells the service of
+    /// congestion.
+    fn notify_delivery(&self, dest: &ControlBlock) {
+        if dest.take(Word::ReceiverSpinning) == 0 {
+            dest.update_readiness(self.service.locker, None);
         }
         if dest.is(Word::OnNetwork) && dest.is_congested() {
-            self.line.kick(dest);
+            self.service.kick(dest);
         }
     }
 }

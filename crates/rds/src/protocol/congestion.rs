@@ -16,12 +16,12 @@ pub fn set(map: &mut Map, port: u16, congested: bool) -> bool {
     changes
 }
 
-/// The map as words, in each of which a port is its [`group`].
+/// The map as 64-bit words. A port's bit within its word is its [`group`].
 pub fn words(map: &Map) -> impl Iterator<Item = u64> {
     map.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes))
 }
 
-/// The bit that stands for a port, and for every 64th beside it, in a congestion notification.
+/// The bit for a port in a congestion notification. Ports that are equal modulo 64 share it.
 pub fn group(port: u16) -> u64 {
     1 << (port % 64)
 }

@@ -1,5 +1,5 @@
-//! What lasts between two addresses while their transport comes and goes: sequence numbers, the
-//! messages that are not acknowledged yet, and which of them to send again.
+//! The state between two addresses that survives reconnects: sequence numbers, the messages that are
+//! not acknowledged yet, and which of those to retransmit.
 
 use std::collections::VecDeque;
 
@@ -7,27 +7,27 @@ use super::congestion::{self, Map};
 use super::header::{Extensions, Flags, Header, PING_PORT, PROBE_PORT};
 use super::message::{Action, Message, Stage, Status};
 
-/// An acknowledgement is asked for after this many messages without one.
+/// An ACK is requested after this many messages without a request.
 const ACK_PERIOD: u32 = 8;
-/// Behind a queue this long, pings go unanswered, so that a peer cannot make it grow for ever.
-const CROWDED: usize = 1 << 16;
+/// With this many messages queued, pings go unanswered, so that a peer cannot grow the queue without bound.
+const MAX_QUEUE_FOR_PONG: usize = 1 << 16;
 
-/// A way to one peer. Each call may be refused for now, and is then made again later.
+/// The transport to one peer. A call that cannot proceed now is repeated later.
 pub trait Transport {
-    /// Sends what it can of a datagram, and says whether that was all. `sent` is its own measure of
-    /// how far it has come, which starts at 0.
+    /// Sends as much of a datagram as possible, and says whether that was all. `sent` is the
+    /// transport's own measure of progress, which starts at 0.
     fn data(&mut self, header: &Header, payload: &[u8], sent: &mut usize) -> bool;
-    /// Starts a message's RDMA, and returns the stage that it is in then.
+    /// Starts a message's RDMA transfer, and returns the transfer's new stage.
     fn rdma(&mut self, message: &Message) -> Stage;
-    /// Starts a message's atomic, likewise.
+    /// Starts a message's atomic, and returns the atomic's new stage.
     fn atomic(&mut self, message: &Message) -> Stage;
 }
 
-/// What a whole message from the peer turns out to be.
+/// The class of a complete message from the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrival {
     CongestionMap,
-    /// It came before the connection last broke.
+    /// A retransmission of a message that arrived before the connection last broke.
     Duplicate,
     Ping,
     /// For a socket.
@@ -38,24 +38,24 @@ pub enum Arrival {
 
 #[derive(Debug, Default)]
 pub struct Connection {
-    /// In order of sequence.
+    /// The messages that have not ended, in order of sequence number.
     queue: VecDeque<Message>,
-    /// How many of them the transport has taken whole since it last came up.
+    /// How many queued messages the transport has sent in full since it last came up.
     cursor: usize,
-    /// How far it has come with the next.
+    /// The transport's progress in the message at `cursor`.
     sent: usize,
-    /// The map that it is in the middle of, and how far it has come with that.
+    /// A copy of the congestion map that is being sent. `map_sent` is the transport's progress in it.
     map: Vec<u8>,
     map_sent: usize,
     map_due: bool,
     last_sequence: u64,
-    /// The highest sequence that any transport has taken whole.
+    /// The highest sequence number that any transport has sent in full.
     transmitted: u64,
     acked: u64,
-    unasked: u32,
-    /// The last sequence that came in, which is what we acknowledge.
+    since_ack_request: u32,
+    /// The last sequence number received, which is what we acknowledge.
     received: Option<u64>,
-    /// Names this start of the stack, and the peer's.
+    /// Identifies this start of the stack, as `peer_generation` does the peer's.
     generation: u32,
     peer_generation: Option<u32>,
     finished: VecDeque<(Message, Status)>,
@@ -66,23 +66,24 @@ impl Connection {
         Self { generation, map_due: true, ..Self::default() }
     }
 
-    /// Queues a message. `urgent` asks for its acknowledgement at once. Returns whether it asks.
+    /// Queues a message, and says whether it requests an ACK. `urgent` forces the request.
     pub fn send(&mut self, mut message: Message, urgent: bool) -> bool {
         self.last_sequence += 1;
-        self.unasked += 1;
+        self.since_ack_request += 1;
         message.header.sequence = self.last_sequence;
         // An operation is reported when its datagram is known to have arrived.
-        let asks = urgent || self.unasked >= ACK_PERIOD || message.steps().next().is_some();
-        let asks = asks && message.has_datagram();
-        if asks {
+        let requests_ack =
+            urgent || self.since_ack_request >= ACK_PERIOD || message.steps().next().is_some();
+        let requests_ack = requests_ack && message.has_datagram();
+        if requests_ack {
             message.header.flags |= Flags::ACK_REQUIRED;
-            self.unasked = 0;
+            self.since_ack_request = 0;
         }
         self.queue.push_back(message);
-        asks
+        requests_ack
     }
 
-    fn send_own(&mut self, source: u16, dest: u16) {
+    fn send_internal(&mut self, source: u16, dest: u16) {
         let mut header = Header { source, dest, ..Header::default() };
         if source == PROBE_PORT || dest == PROBE_PORT {
             let generation = Some(self.generation);
@@ -93,7 +94,7 @@ impl Connection {
 
     /// Queues the message that tells a TCP peer of our one path and our generation.
     pub fn probe(&mut self) {
-        self.send_own(PROBE_PORT, PING_PORT);
+        self.send_internal(PROBE_PORT, PING_PORT);
     }
 
     /// Our congestion map has changed.
@@ -101,12 +102,12 @@ impl Connection {
         self.map_due = true;
     }
 
-    /// Gives the transport all that it will take. `map` is that of our address.
+    /// Sends as much as the transport accepts. `map` is the congestion map of our address.
     pub fn transmit(&mut self, map: &Map, transport: &mut impl Transport) {
         while self.transmit_map(map, transport) && self.transmit_next(transport) {}
     }
 
-    /// A map overtakes the queue, but cannot cut into a message.
+    /// A congestion map overtakes the queue, but cannot interrupt a partly sent message.
     fn transmit_map(&mut self, map: &Map, transport: &mut impl Transport) -> bool {
         while self.map_sent > 0 || (self.map_due && self.sent == 0) {
             if self.map_sent == 0 {
@@ -163,7 +164,8 @@ impl Connection {
 
     fn finish(&mut self, at: usize, status: Status) {
         if at == self.cursor && self.sent > 0 {
-            // The peer waits for the rest of it, so its bytes stay and only its sender lets go.
+            // The peer waits for the rest of the message, so its bytes stay queued and only its socket
+            // is detached.
             self.finished.push_back((self.queue[at].clone(), status));
             self.queue[at].origin = None;
         } else if let Some(message) = self.queue.remove(at) {
@@ -210,7 +212,7 @@ impl Connection {
 
     /// The peer has everything up to `ack`.
     pub fn on_ack(&mut self, ack: u64) {
-        // More than was ever sent is meant for an earlier start of this stack.
+        // An ACK beyond what was ever sent is meant for an earlier start of this stack.
         if ack <= self.acked || ack > self.transmitted {
             return;
         }
@@ -227,7 +229,7 @@ impl Connection {
         self.queue.binary_search_by_key(&sequence, |message| message.header.sequence).ok()
     }
 
-    /// A message, unless it has ended.
+    /// The message with this sequence number, unless it has ended.
     pub fn find(&self, sequence: u64) -> Option<&Message> {
         self.queue.get(self.position(sequence)?)
     }
@@ -243,13 +245,13 @@ impl Connection {
         }
     }
 
-    /// The transport has broken. The next one starts with the map and the oldest message.
+    /// The transport has broken. The next one starts with the congestion map and the oldest message.
     pub fn on_reset(&mut self) {
         let under_way = usize::from(std::mem::take(&mut self.sent) > 0);
         for message in self.queue.iter_mut().take(self.cursor + under_way) {
             message.header.flags |= Flags::RETRANSMITTED | Flags::ACK_REQUIRED;
         }
-        // Nobody knows whether an operation under way has happened, so it must not be tried again.
+        // An operation in flight may or may not have executed, so it must not be retried.
         self.withdraw(Status::Dropped, |message| {
             message
                 .steps()
@@ -258,7 +260,7 @@ impl Connection {
         (self.cursor, self.map_sent, self.map_due) = (0, 0, true);
     }
 
-    /// Says what a message is. Only [`on_message`](Self::on_message) makes it count as received.
+    /// Classifies a message. Only [`on_message`](Self::on_message) makes it count as received.
     pub fn classify(&self, header: &Header) -> Arrival {
         if header.flags == Flags::CONGESTION_MAP {
             Arrival::CongestionMap
@@ -285,7 +287,7 @@ impl Connection {
         Self::generation_in(header).zip(self.peer_generation).is_some_and(|(new, old)| new != old)
     }
 
-    /// A whole message has been dealt with.
+    /// Records a complete message as received, once it has been delivered or dropped.
     pub fn on_message(&mut self, header: &Header) {
         let arrival = self.classify(header);
         if matches!(arrival, Arrival::CongestionMap | Arrival::Duplicate) {
@@ -296,12 +298,12 @@ impl Connection {
         }
         self.peer_generation = Self::generation_in(header).or(self.peer_generation);
         self.received = Some(header.sequence);
-        if arrival == Arrival::Ping && self.queue.len() < CROWDED {
-            self.send_own(PING_PORT, header.source);
+        if arrival == Arrival::Ping && self.queue.len() < MAX_QUEUE_FOR_PONG {
+            self.send_internal(PING_PORT, header.source);
         }
     }
 
-    /// What we acknowledge.
+    /// The sequence number to acknowledge.
     pub fn ack(&self) -> u64 {
         self.received.unwrap_or(0)
     }
@@ -316,7 +318,7 @@ impl Connection {
         self.queue.iter().enumerate().map(|(at, message)| (message, at < self.cursor))
     }
 
-    /// Takes a message that has ended, with how.
+    /// Takes a message that has ended, with its status.
     pub fn next_finished(&mut self) -> Option<(Message, Status)> {
         self.finished.pop_front()
     }

@@ -1,22 +1,22 @@
-//! Putting a message together from the pieces in which it arrives.
+//! Reassembly of a message from its fragments.
 
 use super::Violation;
 use super::header::Header;
 
-/// The payload of a SEND on the IB transport. Only a message's last may be shorter.
+/// The payload of a SEND on the IB transport. Only a message's last fragment may be shorter.
 pub const FRAGMENT: usize = 4096;
 
 #[derive(Debug, Default)]
 pub struct Assembly {
-    /// Of the message that is arriving, or that is whole and has not been taken.
+    /// The header of the message that is arriving, or that is complete and has not been cleared.
     header: Option<Header>,
-    /// It only grows, so that it is zeroed once.
+    /// The buffer never shrinks, so that it is zeroed only once.
     buffer: Vec<u8>,
     filled: usize,
 }
 
 impl Assembly {
-    /// Whether it is between two messages.
+    /// Whether no message is in progress.
     pub fn is_empty(&self) -> bool {
         self.header.is_none()
     }
@@ -31,9 +31,9 @@ impl Assembly {
         self.header.map_or(0, |header| header.length as usize - self.filled)
     }
 
-    /// The room for up to `most` further bytes, which the caller must fill.
-    pub fn extend(&mut self, most: usize) -> &mut [u8] {
-        let (start, length) = (self.filled, most.min(self.missing()));
+    /// The room for up to `max` further bytes, which the caller must fill.
+    pub fn extend(&mut self, max: usize) -> &mut [u8] {
+        let (start, length) = (self.filled, max.min(self.missing()));
         self.filled += length;
         &mut self.buffer[start..start + length]
     }

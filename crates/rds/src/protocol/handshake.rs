@@ -1,13 +1,13 @@
-//! What the two ends of the IB transport tell each other while they connect.
+//! The private data that the two ends of the IB transport exchange through the connection manager.
 
 use std::net::IpAddr;
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The version that we propose. It is the first in which the type of service counts.
+/// The version that we propose: the first in which the type of service has an effect.
 pub const VERSION: [u8; 2] = [4, 1];
-const OLDEST: [u8; 2] = [3, 1];
+const MIN_VERSION: [u8; 2] = [3, 1];
 /// A bit for each minor version of ours.
 const MINORS: u16 = 0b11;
 
@@ -19,12 +19,12 @@ pub fn port(ip: IpAddr) -> u16 {
     if ip.is_ipv4() { 18634 } else { 16385 }
 }
 
-/// The private data of a request or a reply.
+/// The private data of a connect request or reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Greeting {
     pub version: [u8; 2],
     pub tos: u8,
-    /// Acknowledges messages before any is sent again.
+    /// The last sequence number received, so that the peer does not retransmit up to there.
     pub ack: u64,
     /// The receives that are posted, or 0 to go without credits.
     pub credits: u32,
@@ -61,13 +61,13 @@ impl Greeting {
         [&octets(own), &octets(peer), tail.as_bytes()].concat()
     }
 
-    /// The peer's greeting, with the version that both have, if there is one. The addresses in it
-    /// are not believed: the connection manager knows them.
+    /// The peer's private data, with the highest common version, if there is one. The addresses in the
+    /// data are ignored: the connection manager's are used instead.
     pub fn decode(bytes: &[u8], own: IpAddr) -> Option<Self> {
         let (tail, _) =
             Tail::read_from_prefix(bytes.get(if own.is_ipv4() { 8 } else { 32 }..)?).ok()?;
         let version = match tail.version {
-            OLDEST => OLDEST,
+            MIN_VERSION => MIN_VERSION,
             [0, _] => [4, 0],
             [4, _] => [4, (tail.minors.get() & MINORS).checked_ilog2()? as u8],
             _ => return None,

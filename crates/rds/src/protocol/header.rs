@@ -41,7 +41,7 @@ pub struct Header {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extensions {
-    /// The key through which the message's RDMA went.
+    /// The R_Key that the message's RDMA transfer used.
     pub used_key: Option<u32>,
     pub cookie: Option<Cookie>,
     pub paths: Option<u16>,
@@ -66,8 +66,8 @@ struct Layout {
 impl Header {
     pub const LEN: usize = 48;
 
-    /// TCP has a checksum of its own, and its headers go without.
-    pub fn encode(&self, summed: bool) -> [u8; Self::LEN] {
+    /// Headers on TCP are not `checksummed`, since TCP has a checksum of its own.
+    pub fn encode(&self, checksummed: bool) -> [u8; Self::LEN] {
         let mut layout = Layout {
             sequence: self.sequence.into(),
             ack: self.ack.into(),
@@ -80,15 +80,15 @@ impl Header {
             checksum: U16::ZERO,
             extensions: self.extensions.encode(),
         };
-        if summed {
+        if checksummed {
             layout.checksum = checksum(layout.as_bytes()).into();
         }
         transmute!(layout)
     }
 
-    pub fn decode(bytes: [u8; Self::LEN], summed: bool) -> Result<Self, Violation> {
+    pub fn decode(bytes: [u8; Self::LEN], checksummed: bool) -> Result<Self, Violation> {
         let layout: Layout = transmute!(bytes);
-        if summed && layout.checksum != 0 && checksum(&bytes) != 0 {
+        if checksummed && layout.checksum != 0 && checksum(&bytes) != 0 {
             return Err(Violation::Checksum);
         }
         if layout.length.get() as usize > MAX_MESSAGE {
@@ -106,14 +106,14 @@ impl Header {
         })
     }
 
-    /// Whether it only acknowledges and grants credits, and is no message.
+    /// Whether the header only acknowledges and grants credits, and carries no message.
     pub fn is_bare(&self) -> bool {
         (self.source, self.dest, self.length) == (0, 0, 0)
     }
 }
 
 impl Extensions {
-    /// A message has a key, or a cookie, or a probe's two numbers, so they always fit.
+    /// A message has a key, or a cookie, or a probe's two numbers, so the extensions always fit.
     fn encode(&self) -> [u8; 16] {
         let (mut area, mut at) = ([0; 16], 0);
         let mut put = |kind, body: &[u8]| {

@@ -1,4 +1,4 @@
-//! A message on its way out, and the RDMA and atomic that it may carry.
+//! An outgoing message, and the RDMA transfer and atomic that it may carry.
 
 use std::ops::Range;
 
@@ -20,13 +20,13 @@ impl Cookie {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Status {
-    /// It happened, once, and its datagram has arrived.
+    /// The operation was executed once, and its datagram has arrived.
     Success = 0,
     /// The peer has no such cookie, or the range leaves its memory.
     RemoteError = 1,
-    /// The sender withdrew it. It may have happened.
+    /// The sender cancelled the operation, which may have been executed.
     Cancelled = 2,
-    /// The connection broke. It happened once or not at all.
+    /// The connection broke. The operation was executed once or not at all.
     Dropped = 3,
     /// Anything else, such as an atomic that is not aligned to 8 bytes.
     OtherError = 4,
@@ -102,28 +102,28 @@ pub enum Action {
 /// An RDMA transfer or an atomic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Operation {
-    /// What it does.
+    /// What the operation does.
     pub action: Action,
     /// The peer's memory.
     pub cookie: Cookie,
-    /// Where in that.
+    /// The offset in the peer's memory.
     pub offset: u64,
     /// How many bytes move.
     pub length: u32,
-    /// Over how many local ranges they are spread.
+    /// The number of local ranges.
     pub vectors: u16,
-    /// Comes back in its notification.
+    /// Returned in the operation's notification.
     pub token: u64,
     /// Whether success is reported too.
     pub notify: bool,
     /// Whether an empty datagram is left out.
     pub silent: bool,
-    /// Whether the datagram waits until a read is over.
+    /// Whether the datagram waits until a read has completed.
     pub fence: bool,
 }
 
 impl Operation {
-    /// Where it begins, as the peer's key addresses it.
+    /// The remote address, relative to the start of the peer's memory region.
     pub(crate) fn address(&self) -> u64 {
         (self.cookie.0 >> 32).wrapping_add(self.offset)
     }
@@ -140,7 +140,7 @@ pub enum Stage {
     Ended(Status),
 }
 
-/// Who sent a message, and is to hear of its end.
+/// The sender of a message, which is notified when the message ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub socket: u64,
@@ -154,10 +154,10 @@ pub struct Message {
     pub header: Header,
     /// The payload, and then each operation's vectors.
     pub body: Vec<u8>,
-    /// Its RDMA and its atomic, which go in this order and before the datagram.
+    /// The RDMA transfer and the atomic, which are posted in this order and before the datagram.
     pub operations: [Option<Operation>; 2],
     pub stages: [Stage; 2],
-    /// `None` for the stack's own, and for one that was cancelled half-way through.
+    /// `None` for the stack's own messages, and for a message that was cancelled when partly sent.
     pub origin: Option<Origin>,
 }
 
@@ -171,7 +171,7 @@ impl Message {
         (0..2).filter_map(|at| Some((at, self.operations[at].as_ref()?, self.stages[at])))
     }
 
-    /// For each local range of an operation, its loan and its place among the bytes that move.
+    /// For each local range of an operation, its loan and its position within the transfer.
     pub fn ranges(&self, step: usize) -> impl Iterator<Item = (u64, Range<usize>)> {
         let count = |step: usize| self.operations[step].map_or(0, |it| usize::from(it.vectors));
         let all = self.body[self.header.length as usize..].as_chunks::<16>().0.iter();

@@ -23,6 +23,6 @@ pub enum Violation {
     Checksum,
     /// The message is longer than [`MAX_MESSAGE`].
     TooLong,
-    /// A fragment belongs to another message than the one before it.
+    /// A fragment belongs to a different message than the previous fragment.
     Interleaved,
 }

@@ -156,7 +156,7 @@ fn captured() -> Vec<Vec<u8>> {
 }
 
 #[test]
-fn linuxs_headers_and_greetings_decode_and_encode_to_the_same_bytes() {
+fn linuxs_headers_and_private_data_decode_and_encode_to_the_same_bytes() {
     const SEND_FIRST_OR_ONLY: [u8; 2] = [0, 4];
     let (packets, mut lengths) = (captured(), Vec::new());
     for packet in packets.iter().filter(|packet| SEND_FIRST_OR_ONLY.contains(&packet[0])) {
@@ -271,7 +271,7 @@ fn a_new_map_overtakes_the_queue_but_cuts_into_nothing() {
 fn what_is_not_acknowledged_is_sent_again_after_a_reset() {
     let mut connection = queueing([0, 0, 2 * FRAGMENT, 0].map(|length| datagram(1, length)));
     assert_eq!(transmit(&mut connection, 5), "m m 1 2 3");
-    // This is for an earlier start of the stack.
+    // This ACK is for an earlier start of the stack.
     connection.on_ack(3);
     connection.on_ack(1);
     connection.on_reset();

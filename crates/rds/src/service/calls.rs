@@ -15,7 +15,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
-use super::link::{Broken, Wire};
+use super::link::{Endpoint, LinkError};
 use super::{Service, Source};
 use crate::calls::{Answer, Call, SocketCall, VERSION};
 use crate::error::os;
@@ -23,7 +23,7 @@ use crate::info::State;
 use crate::shared::Word;
 use crate::{Error, Result};
 
-/// Calls of one process that one turn takes.
+/// The maximum number of calls taken from one client for each event.
 const BUDGET: u32 = 64;
 
 pub struct Client {
@@ -33,9 +33,9 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn warn_of_silent_host(&self, host: IpAddr) {
+    pub fn warn_unreachable(&self, host: IpAddr) {
         if let Some(socket) = &self.warnings {
-            // A process that has no room for this has been warned already.
+            // A process whose socket is full has been warned already.
             let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
             let _ = rustix::net::send(socket, host.to_string().as_bytes(), flags);
         }
@@ -62,7 +62,7 @@ impl Service {
     }
 
     fn add_client(&mut self, connection: Connection) {
-        // Numbers are not used again, so that none is mistaken for a process that has ended.
+        // Process numbers are not reused, so that a new process is not mistaken for one that has ended.
         let process = self.last_process % (u32::MAX - 1) + 1;
         if Source::Client
             .watch(self.epoll.as_fd(), &connection, process.into(), EventFlags::IN)
@@ -81,8 +81,8 @@ impl Service {
         for _ in 0..BUDGET {
             let reply = match client.connection.try_receive() {
                 Ok((Call::On(id, SocketCall::Kick), _)) => {
-                    // It is most likely alone, and if not, the descriptor stays readable.
-                    self.host.touch(id);
+                    // A kick is rarely followed by another call, and if it is, the descriptor stays readable.
+                    self.host.mark_dirty(id);
                     break;
                 }
                 Ok((Call::Adopt, fds)) => {
@@ -91,29 +91,29 @@ impl Service {
                 }
                 Ok((call, fds)) => self.answer(process, &mut client, call, fds, now),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(_) => return self.forget(process),
+                Err(_) => return self.on_client_exit(process),
             };
             let (answer, fds) = reply
                 .map_or_else(|error| (Err(error), Vec::new()), |(answer, fds)| (Ok(answer), fds));
-            // It waits for this answer, so there is room for it.
+            // The client is waiting for this answer, so its socket has room.
             if client
                 .connection
                 .try_send(&answer, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
                 .is_err()
             {
-                return self.forget(process);
+                return self.on_client_exit(process);
             }
         }
         self.clients.insert(process, client);
     }
 
     /// A process has ended, perhaps in the middle of a call on any socket.
-    fn forget(&mut self, process: u32) {
+    fn on_client_exit(&mut self, process: u32) {
         self.host.memory.spaces.remove(&process);
         let ids: Vec<_> = self.host.sockets.keys().copied().collect();
         for id in ids {
             self.host.sockets[&id].block.release_locks(process);
-            self.host.touch(id);
+            self.host.mark_dirty(id);
         }
     }
 
@@ -215,10 +215,10 @@ impl Service {
     fn reset_all(&mut self, now: Instant) -> u32 {
         let mut broken = 0;
         for (_, link) in self.links.iter_mut().filter(|(_, link)| link.state() == State::Up) {
-            match &link.wire {
-                Wire::Ib(_) => link.reset(&mut self.host, Broken(None), now),
-                Wire::Tcp(wire) => wire.hang_up(),
-                Wire::Down | Wire::Local(_) => continue,
+            match &link.endpoint {
+                Endpoint::Ib(_) => link.reset(&mut self.host, LinkError(None), now),
+                Endpoint::Tcp(endpoint) => endpoint.hang_up(),
+                Endpoint::Down | Endpoint::Local(_) => continue,
             }
             broken += 1;
         }

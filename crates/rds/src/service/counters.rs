@@ -5,7 +5,7 @@ use std::cell::Cell;
 use strum::VariantArray;
 
 use crate::shared::queue::INBOX;
-use crate::shared::{Block, Word};
+use crate::shared::{ControlBlock, Word};
 
 #[derive(Clone, Copy, Debug, strum::IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "snake_case")]
@@ -48,10 +48,10 @@ pub enum Counter {
     IbTxRingFull,
     IbTxThrottle,
     IbTxCreditUpdates,
-    /// As in Linux, this and the one for sends count completions. Those of sends are taken only when
-    /// something waits for them.
+    /// As in Linux, this counter and `IbTxCqEvent` count completions. Send completions are polled only
+    /// when something waits for them.
     IbRxCqEvent,
-    /// The events of receive queues.
+    /// The completion events of receive CQs.
     IbRxCqWakeup,
     IbRxRingEmpty,
     IbRxRefillFromCq,
@@ -105,7 +105,7 @@ impl Counters {
         self.add(counter, 1);
     }
 
-    pub fn absorb(&self, socket: &Block) {
+    pub fn add_socket(&self, socket: &ControlBlock) {
         IN_SOCKETS.iter().for_each(|&(word, counter)| self.add(counter, socket.get(word)));
         let unread = if socket.is(Word::Closed) { 0 } else { INBOX.level(socket).bytes };
         let freed = socket.get(Word::DeliveredBytes).saturating_sub(unread);

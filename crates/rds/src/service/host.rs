@@ -1,4 +1,4 @@
-//! This host's sockets, as connections see them: where datagrams go, and who hears of their end.
+//! This host's sockets, as connections see them: delivery of datagrams, and notification of senders.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
@@ -21,27 +21,27 @@ use crate::protocol::header::Header;
 use crate::protocol::message::{Message, Stage, Status};
 use crate::shared::queue::NOTICES;
 use crate::shared::records::{Datagram, Notice};
-use crate::shared::{Block, Locker, PeerMap, Word};
+use crate::shared::{ControlBlock, Locker, PeerMap, Word};
 
-/// The bytes of buffers that are kept for further messages.
-const SPARE: usize = 8 << 20;
+/// The maximum total capacity of the buffers that are kept for reuse.
+const MAX_SPARE_BYTES: usize = 8 << 20;
 
 pub struct Socket {
-    pub block: Block,
+    pub block: ControlBlock,
     pub memory: OwnedFd,
     pub pid: Option<u32>,
     pub inode: u64,
     pub bound: Option<SocketAddr>,
     pub announcement: Option<Announcement>,
-    /// If other hosts reach it.
+    /// `Some` if other hosts can reach the socket.
     pub network: Option<Rc<Network>>,
     pub held: Held,
-    /// Notices for which its queue has no room.
+    /// Notices for which the socket's notice queue has no room.
     pub backlog: VecDeque<Notice>,
     pub dirty: bool,
 }
 
-/// What a socket has on its connections.
+/// The messages of a socket that are queued on its connections.
 #[derive(Clone, Copy, Default)]
 pub struct Held {
     pub bytes: u64,
@@ -50,25 +50,25 @@ pub struct Held {
 }
 
 impl Socket {
-    /// Tells its holders what the service holds for it.
+    /// Writes to shared memory how much the service holds for the socket.
     pub fn publish(&self) {
         self.block.set(Word::HeldBytes, self.held.bytes);
         self.block.set(Word::HeldEntries, self.held.messages + self.backlog.len() as u64);
         self.block.set(Word::HeldLocal, self.held.local);
     }
 
-    /// Hands over the notices that fit.
-    pub fn flush_notices(&mut self) {
+    /// Moves notices from the backlog to the socket's notice queue, while they fit.
+    pub fn post_notices(&mut self) {
         while let Some(notice) = self.backlog.front()
             && let Ok(Ok(())) = NOTICES
                 .push(&self.block, Locker::SERVICE, notice, 0, 0, |_| Ok::<_, Infallible>(()))
         {
             self.backlog.pop_front();
-            self.block.note_edge();
+            self.block.set_edge_pending();
         }
     }
 
-    fn touch(&mut self, dirty: &mut Vec<u64>) {
+    fn mark_dirty(&mut self, dirty: &mut Vec<u64>) {
         if !std::mem::replace(&mut self.dirty, true) {
             dirty.push(self.block.id);
         }
@@ -79,7 +79,7 @@ impl Socket {
 pub struct Host {
     pub sockets: HashMap<u64, Socket>,
     pub ports: HashMap<SocketAddr, u64>,
-    /// The sockets that have to be looked at.
+    /// The sockets that have to be processed.
     pub dirty: Vec<u64>,
     /// The congestion maps of our addresses, and of other hosts'.
     pub maps: HashMap<IpAddr, Box<Map>>,
@@ -93,8 +93,10 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn touch(&mut self, socket: u64) {
-        self.sockets.get_mut(&socket).into_iter().for_each(|it| it.touch(&mut self.dirty));
+    pub fn mark_dirty(&mut self, socket: u64) {
+        if let Some(socket) = self.sockets.get_mut(&socket) {
+            socket.mark_dirty(&mut self.dirty);
+        }
     }
 
     pub fn map(&self, ip: IpAddr) -> &Map {
@@ -115,24 +117,25 @@ impl Host {
         self.counters.count(Counter::CongUpdateReceived);
         if self.peers.contains_key(&from) || *map != congestion::CLEAR {
             let cleared = self.peer(from).map_or(0, |(known, _)| known.update(map));
-            self.release(cleared);
+            self.on_congestion_cleared(cleared);
         }
     }
 
-    /// Tells those who have met congestion at these groups of ports that it has ended.
-    pub fn release(&mut self, groups: u64) {
+    /// Notifies the sockets that have met congestion at these port groups that it has ended.
+    pub fn on_congestion_cleared(&mut self, groups: u64) {
         for socket in self.sockets.values_mut().filter(|_| groups != 0) {
-            let cleared = socket.block.word(Word::Refused).fetch_and(!groups, SeqCst) & groups;
+            let cleared =
+                socket.block.word(Word::CongestedGroups).fetch_and(!groups, SeqCst) & groups;
             if cleared != 0 {
-                socket.block.word(Word::Cleared).fetch_or(cleared, SeqCst);
-                socket.block.note_edge();
-                socket.touch(&mut self.dirty);
+                socket.block.word(Word::ClearedGroups).fetch_or(cleared, SeqCst);
+                socket.block.set_edge_pending();
+                socket.mark_dirty(&mut self.dirty);
             }
             socket.block.area().wake();
         }
     }
 
-    /// Gives a datagram to its socket, if there is one. Returns false if that cannot take it now.
+    /// Gives a datagram to its socket, if there is one. Returns false if the socket cannot take it now.
     /// `began` is when a message from another host began to arrive.
     pub fn deliver(
         &mut self,
@@ -157,13 +160,13 @@ impl Host {
             times: now.map(|now| [began.unwrap_or(now), now]),
             timestamp: socket.block.timestamp(),
         };
-        // Before the datagram, so that its receiver finds the cookie gone.
+        // Free a use-once cookie before delivery, so that the datagram's receiver finds it gone.
         header.extensions.used_key.inspect(|&key| self.memory.on_used(socket.block.id, key));
         let Ok(pushed) = socket.block.deliver(Locker::SERVICE, &datagram, payload.len(), |body| {
             body.write(0, payload);
             Ok::<_, Infallible>(())
         });
-        socket.touch(&mut self.dirty);
+        socket.mark_dirty(&mut self.dirty);
         pushed.inspect_err(|_| self.counters.count(Counter::RecvDelayedRetry)).is_ok()
     }
 
@@ -172,7 +175,7 @@ impl Host {
         self.spare.pop().inspect(|buffer| self.spare_bytes -= buffer.capacity()).unwrap_or_default()
     }
 
-    /// Settles the account of a message that has ended, and tells its sender.
+    /// Removes a message that has ended from its socket's totals, and notifies the socket.
     pub fn finish(&mut self, message: Message, status: Status, local: bool) {
         self.memory.end_loans(&message);
         if let Some(origin) = message.origin
@@ -183,7 +186,8 @@ impl Host {
             socket.held.messages -= 1;
             socket.held.local -= u64::from(local);
             for (_, operation, stage) in message.steps() {
-                // One that failed says why, and takes the message's other operation with it.
+                // An operation that failed reports its own status, and the message's other operation is
+                // dropped.
                 let status = match stage {
                     Stage::Ended(own) if own != Status::Success => own,
                     _ if matches!(status, Status::Success | Status::Cancelled) => status,
@@ -196,9 +200,9 @@ impl Host {
                 }
             }
             socket.backlog.extend(origin.zerocopy.map(Notice::Zerocopy));
-            socket.touch(&mut self.dirty);
+            socket.mark_dirty(&mut self.dirty);
         }
-        if (1..=SPARE - self.spare_bytes).contains(&message.body.capacity()) {
+        if (1..=MAX_SPARE_BYTES - self.spare_bytes).contains(&message.body.capacity()) {
             self.spare_bytes += message.body.capacity();
             self.spare.push(message.body);
         }

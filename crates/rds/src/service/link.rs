@@ -1,4 +1,4 @@
-//! A connection with whatever carries it at the moment, and the making of that anew.
+//! A link: an RDS connection with its current transport endpoint, and reconnecting.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -20,12 +20,12 @@ use crate::protocol::fragments::Assembly;
 use crate::protocol::{Violation, congestion};
 
 /// How soon a socket that could not take a datagram is offered it again.
-pub const STALL: Duration = Duration::from_millis(2);
-const SHORTEST_BACKOFF: Duration = Duration::from_millis(1);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
-/// An attempt to connect is given up after a second more for each that has failed, up to this many.
-const MOST_PATIENCE: u32 = 4;
-/// How long datagrams wait for a first connection before their senders are warned, and again.
+pub const RETRY_DELAY: Duration = Duration::from_millis(2);
+const MIN_BACKOFF: Duration = Duration::from_millis(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// The connect timeout is one second, plus one for each failed attempt, up to this many.
+const MAX_CONNECT_TIMEOUT_SECS: u32 = 4;
+/// How long datagrams wait for a first connection before their senders are warned, and between warnings.
 const WARNING_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -36,44 +36,44 @@ pub struct Key {
     pub tos: u8,
 }
 
-/// The transport cannot go on.
+/// The transport has failed, with the peer's protocol violation if that was the cause.
 #[derive(Clone, Copy, Debug)]
-pub struct Broken(pub Option<Violation>);
+pub struct LinkError(pub Option<Violation>);
 
-impl From<Violation> for Broken {
+impl From<Violation> for LinkError {
     fn from(violation: Violation) -> Self {
         Self(Some(violation))
     }
 }
 
-impl From<anyverbs_device::Error> for Broken {
+impl From<anyverbs_device::Error> for LinkError {
     fn from(_: anyverbs_device::Error) -> Self {
         Self(None)
     }
 }
 
-impl From<std::io::Error> for Broken {
+impl From<std::io::Error> for LinkError {
     fn from(_: std::io::Error) -> Self {
         Self(None)
     }
 }
 
-/// How soon a transport wants its next turn, if no event brings one.
-pub type Progress = Result<Option<Duration>, Broken>;
+/// How soon a transport must be advanced again, if no event comes first.
+pub type Progress = Result<Option<Duration>, LinkError>;
 
 pub fn sooner(a: Option<Duration>, b: Option<Duration>) -> Option<Duration> {
     a.into_iter().chain(b).min()
 }
 
-pub enum Wire {
+pub enum Endpoint {
     Down,
     Local(Vec<u8>),
-    Ib(Box<ib::Wire>),
-    Tcp(Box<tcp::Wire>),
+    Ib(Box<ib::Endpoint>),
+    Tcp(Box<tcp::Endpoint>),
 }
 
-/// What a transport works on.
-pub struct Ends<'a> {
+/// The state that a transport endpoint needs from its link and its host.
+pub struct LinkContext<'a> {
     pub key: Key,
     pub connection: &'a mut Connection,
     pub host: &'a mut Host,
@@ -81,26 +81,28 @@ pub struct Ends<'a> {
 
 /// The message that is arriving on a transport.
 #[derive(Default)]
-pub struct Arriving {
+pub struct Incoming {
     pub assembly: Assembly,
     began: u64,
 }
 
-impl Arriving {
+impl Incoming {
     /// Called before bytes are added.
-    pub fn note_time(&mut self) {
+    pub fn record_start_time(&mut self) {
         if self.assembly.is_empty() {
             self.began = Device::clock();
         }
     }
 
-    /// Passes the message on if it is whole. Returns false if its socket cannot take it now, and
-    /// nothing further may be taken from the peer either.
-    pub fn pass_on(&mut self, Ends { key, connection, host }: &mut Ends<'_>) -> bool {
+    /// Delivers the message if it is complete. Returns false if its socket cannot take it now, in which
+    /// case nothing further may be received from the peer either.
+    pub fn deliver(&mut self, LinkContext { key, connection, host }: &mut LinkContext<'_>) -> bool {
         let Some((header, payload)) = self.assembly.whole() else { return true };
         match connection.classify(header) {
             Arrival::CongestionMap => {
-                payload.try_into().into_iter().for_each(|map| host.on_map(key.peer, map))
+                if let Ok(map) = payload.try_into() {
+                    host.on_map(key.peer, map);
+                }
             }
             Arrival::Duplicate => host.counters.count(Counter::RecvDropOldSeq),
             Arrival::Ping => host.counters.count(Counter::RecvPing),
@@ -113,7 +115,7 @@ impl Arriving {
         }
         let [before, _] = connection.sequences();
         connection.on_message(header);
-        // All that a connection sends of its own accord is the answer to a ping.
+        // The only message that a connection queues by itself here is a pong.
         let pongs = connection.sequences()[0] - before;
         host.counters.add(Counter::SendQueued, pongs);
         host.counters.add(Counter::SendPong, pongs);
@@ -125,18 +127,18 @@ impl Arriving {
 pub struct Link {
     pub key: Key,
     pub connection: Connection,
-    pub wire: Wire,
+    pub endpoint: Endpoint,
     /// `None` within this host.
     pub network: Option<Rc<Network>>,
-    /// When it needs its next turn.
+    /// When the link must next be advanced.
     pub due: Option<Instant>,
     /// The peer has asked us to connect.
-    pub summoned: bool,
-    /// When the wire was made, or, while there is none, when the next may be.
+    pub connect_requested: bool,
+    /// When the endpoint was created or, while there is none, when the next may be.
     pub since: Instant,
     /// The attempts that have failed in a row.
     failures: u32,
-    /// When senders are next warned that the peer does not answer. `None` once it has been up.
+    /// When senders are next warned that the peer does not answer. `None` once the link has been up.
     next_warning: Option<Instant>,
 }
 
@@ -146,14 +148,14 @@ impl Link {
         if key.transport == Transport::Tcp {
             connection.probe();
         }
-        let wire = if network.is_some() { Wire::Down } else { Wire::Local(Vec::new()) };
+        let endpoint = if network.is_some() { Endpoint::Down } else { Endpoint::Local(Vec::new()) };
         Self {
             key,
             connection,
-            wire,
+            endpoint,
             network,
             due: Some(now),
-            summoned: false,
+            connect_requested: false,
             since: now,
             failures: 0,
             next_warning: Some(now + WARNING_INTERVAL),
@@ -161,30 +163,32 @@ impl Link {
     }
 
     pub fn state(&self) -> State {
-        match &self.wire {
-            Wire::Down => State::Down,
-            Wire::Ib(wire) if !wire.is_up() => State::Connecting,
-            Wire::Tcp(wire) if !wire.is_up() => State::Connecting,
+        match &self.endpoint {
+            Endpoint::Down => State::Down,
+            Endpoint::Ib(endpoint) if !endpoint.is_up() => State::Connecting,
+            Endpoint::Tcp(endpoint) if !endpoint.is_up() => State::Connecting,
             _ => State::Up,
         }
     }
 
-    /// Whether anything is waiting for it to be up. Only the peer can say that congestion has ended.
+    /// Whether the link has a reason to connect. A congested peer is one: only the peer can report that
+    /// its congestion has ended.
     pub fn is_needed(&self, host: &Host) -> bool {
-        self.summoned
+        self.connect_requested
             || self.connection.messages().len() > 0
             || host.peers.get(&self.key.peer).is_some_and(|(map, _)| !map.is_clear())
     }
 
-    pub fn attach(&mut self, wire: Wire, now: Instant) {
-        (self.wire, self.since, self.due, self.summoned) = (wire, now, Some(now), false);
+    pub fn attach(&mut self, endpoint: Endpoint, now: Instant) {
+        (self.endpoint, self.since, self.due, self.connect_requested) =
+            (endpoint, now, Some(now), false);
     }
 
-    /// Does what can be done now. `index` is its place among the links, which events carry.
+    /// Makes all progress that is possible now. `index` is the link's index, which its events carry.
     pub fn advance(&mut self, index: usize, host: &mut Host, epoll: BorrowedFd<'_>, now: Instant) {
         match self.progress(index, host, epoll, now) {
             Ok(wait) => self.due = wait.map(|wait| now + wait),
-            Err(broken) => self.reset(host, broken, now),
+            Err(error) => self.reset(host, error, now),
         }
         self.report(host);
     }
@@ -212,62 +216,68 @@ impl Link {
         epoll: BorrowedFd<'_>,
         now: Instant,
     ) -> Progress {
-        if let (Wire::Down, Some(network)) = (&self.wire, &self.network) {
+        if let (Endpoint::Down, Some(network)) = (&self.endpoint, &self.network) {
             let needed = self.is_needed(host);
             if !needed || now < self.since {
                 return Ok(needed.then(|| self.since - now));
             }
-            let wire = match self.key.transport {
-                Transport::Tcp => Wire::Tcp(tcp::Wire::connect(self.key, index, epoll)?.into()),
-                _ => Wire::Ib(
-                    ib::Wire::connect(network, self.key, index, self.connection.ack())?.into(),
+            let endpoint = match self.key.transport {
+                Transport::Tcp => {
+                    Endpoint::Tcp(tcp::Endpoint::connect(self.key, index, epoll)?.into())
+                }
+                _ => Endpoint::Ib(
+                    ib::Endpoint::connect(network, self.key, index, self.connection.ack())?.into(),
                 ),
             };
-            self.attach(wire, now);
+            self.attach(endpoint, now);
         }
-        let mut ends = Ends { key: self.key, connection: &mut self.connection, host };
-        let wait = match &mut self.wire {
-            Wire::Down => None,
-            Wire::Local(staging) => {
-                let mut wire =
-                    Loop { host, ends: [self.key.local, self.key.peer], staging, delivered: 0 };
-                self.connection.transmit(&congestion::CLEAR, &mut wire);
-                self.connection.on_ack(wire.delivered);
+        let mut cx = LinkContext { key: self.key, connection: &mut self.connection, host };
+        let wait = match &mut self.endpoint {
+            Endpoint::Down => None,
+            Endpoint::Local(staging) => {
+                let mut endpoint = Loop {
+                    host,
+                    addresses: [self.key.local, self.key.peer],
+                    staging,
+                    delivered: 0,
+                };
+                self.connection.transmit(&congestion::CLEAR, &mut endpoint);
+                self.connection.on_ack(endpoint.delivered);
                 let stalled = self.connection.messages().len() > 0;
                 host.counters.add(Counter::SendDelayedRetry, stalled.into());
-                stalled.then_some(STALL)
+                stalled.then_some(RETRY_DELAY)
             }
-            Wire::Ib(wire) => wire.advance(&mut ends, now)?,
-            Wire::Tcp(wire) => wire.advance(&mut ends)?,
+            Endpoint::Ib(endpoint) => endpoint.advance(&mut cx, now)?,
+            Endpoint::Tcp(endpoint) => endpoint.advance(&mut cx)?,
         };
         if self.state() == State::Up {
             (self.failures, self.next_warning) = (0, None);
             return Ok(wait);
         }
-        let deadline =
-            self.since + Duration::from_secs(MOST_PATIENCE.min(1 + self.failures).into());
-        Ok(sooner(wait, Some(deadline.checked_duration_since(now).ok_or(Broken(None))?)))
+        let deadline = self.since
+            + Duration::from_secs(MAX_CONNECT_TIMEOUT_SECS.min(1 + self.failures).into());
+        Ok(sooner(wait, Some(deadline.checked_duration_since(now).ok_or(LinkError(None))?)))
     }
 
-    /// Ends the wire. The next is made at once, or after a failed attempt at a random time.
-    pub fn reset(&mut self, host: &mut Host, Broken(violation): Broken, now: Instant) {
+    /// Destroys the endpoint. The link reconnects at once if it was up, and otherwise after a random backoff.
+    pub fn reset(&mut self, host: &mut Host, LinkError(violation): LinkError, now: Instant) {
         let was_up = self.state() == State::Up;
         host.counters.add(Counter::ConnReset, was_up.into());
-        violation.into_iter().for_each(|violation| {
+        if let Some(violation) = violation {
             host.counters.count(match violation {
                 Violation::Checksum => Counter::RecvDropBadChecksum,
                 _ => Counter::RecvDropBadHeader,
             });
-        });
-        if let Wire::Ib(mut wire) = std::mem::replace(&mut self.wire, Wire::Down) {
-            wire.drain(
-                &mut Ends { key: self.key, connection: &mut self.connection, host },
+        }
+        if let Endpoint::Ib(mut endpoint) = std::mem::replace(&mut self.endpoint, Endpoint::Down) {
+            endpoint.drain(
+                &mut LinkContext { key: self.key, connection: &mut self.connection, host },
                 violation.is_none(),
             );
         }
         self.connection.on_reset();
         self.failures = if was_up { 0 } else { self.failures.saturating_add(1) };
-        let bound = LONGEST_BACKOFF.min(SHORTEST_BACKOFF * (1 << self.failures.min(16)) / 2);
+        let bound = MAX_BACKOFF.min(MIN_BACKOFF * (1 << self.failures.min(16)) / 2);
         self.since = if was_up { now } else { now + bound.mul_f32(fastrand::f32()) };
         self.due = Some(self.since);
         self.report(host);
@@ -276,7 +286,8 @@ impl Link {
     pub fn info(&self) -> ConnectionInfo {
         let Key { local, peer, transport, tos } = self.key;
         let [next_sent, next_expected] = self.connection.sequences();
-        let stream = if let Wire::Tcp(wire) = &self.wire { wire.info() } else { None };
+        let stream =
+            if let Endpoint::Tcp(endpoint) = &self.endpoint { endpoint.info() } else { None };
         ConnectionInfo {
             local,
             peer,

@@ -1,5 +1,5 @@
-//! The transport between two addresses of this host, for what cannot go from socket to socket
-//! directly: pings, RDMA, atomics, and the datagrams behind those.
+//! The transport between two addresses of this host, for what cannot go from socket to socket directly:
+//! pings, RDMA, atomics, and the datagrams queued behind those.
 
 use std::net::IpAddr;
 
@@ -14,9 +14,9 @@ use crate::protocol::message::{Action, Atomic, Message, Operation, Stage, Status
 pub struct Loop<'a> {
     pub host: &'a mut Host,
     /// The sender's address and the receiver's.
-    pub ends: [IpAddr; 2],
+    pub addresses: [IpAddr; 2],
     pub staging: &'a mut Vec<u8>,
-    /// The last datagram that has arrived.
+    /// The sequence number of the last datagram delivered.
     pub delivered: u64,
 }
 
@@ -26,7 +26,7 @@ fn status(fault: Fault) -> Status {
 }
 
 fn update(word: &Region, atomic: Atomic) -> Result<u64, Fault> {
-    // The device's thread may be serving another host's atomic on the same word.
+    // The progress thread may be serving another host's atomic on the same word.
     let mut guess = word.fetch_add(0, 0)?;
     loop {
         match word.compare_swap(0, guess, atomic.apply(guess))? {
@@ -48,7 +48,7 @@ impl Loop<'_> {
         let target = region.part(operation.address(), operation.length.into()).map_err(status)?;
         self.staging.resize(self.staging.len().max(operation.length as usize), 0);
         let bytes = &mut self.staging[..operation.length as usize];
-        let landed = match operation.action {
+        let scattered = match operation.action {
             Action::Write => {
                 memory.gather(message, step, bytes).ok_or(Status::OtherError)?;
                 return target.write(0, bytes).map_err(status);
@@ -63,7 +63,7 @@ impl Loop<'_> {
                 &update(&target, atomic).map_err(status)?.to_ne_bytes(),
             ),
         };
-        landed.ok_or(Status::OtherError)
+        scattered.ok_or(Status::OtherError)
     }
 
     fn perform(&mut self, message: &Message, step: usize) -> Stage {
@@ -74,9 +74,9 @@ impl Loop<'_> {
 
 impl Transport for Loop<'_> {
     fn data(&mut self, header: &Header, payload: &[u8], _: &mut usize) -> bool {
-        let [from, to] = self.ends;
+        let [from, to] = self.addresses;
         let taken = match header.dest {
-            // Senders on this host see the sockets themselves.
+            // Local senders need no congestion map: they read the destination socket's state.
             _ if header.flags == Flags::CONGESTION_MAP => return true,
             PING_PORT => {
                 let pong =

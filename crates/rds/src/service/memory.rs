@@ -21,7 +21,7 @@ struct Registration {
     socket: u64,
     region: Region,
     once: bool,
-    /// Whose device serves it to other hosts.
+    /// The network whose device serves the memory to other hosts.
     network: Option<Rc<Network>>,
 }
 
@@ -80,7 +80,7 @@ impl Memory {
         self.registered.retain(|_, it| it.socket != socket);
     }
 
-    /// A datagram for a socket says that its RDMA went through this key.
+    /// Frees a use-once key, when a datagram for its socket reports an RDMA transfer through it.
     pub fn on_used(&mut self, socket: u64, key: u32) {
         if self.registered.get(&key).is_some_and(|it| it.once && it.socket == socket) {
             self.registered.remove(&key);
@@ -91,7 +91,7 @@ impl Memory {
         self.registered.get(&key).map(|it| &it.region)
     }
 
-    /// Fetches the bytes of a write from its sender.
+    /// Copies the bytes of an RDMA write from the sender's memory.
     pub fn gather(&self, message: &Message, step: usize, into: &mut [u8]) -> Option<()> {
         let space = self.spaces.get(&message.origin?.process)?;
         message
@@ -99,7 +99,7 @@ impl Memory {
             .try_for_each(|(loan, range)| space.read(loan, 0, into.get_mut(range)?).ok())
     }
 
-    /// Gives the bytes of a read, or an atomic's old value, to its sender.
+    /// Copies the bytes of an RDMA read, or an atomic's old value, into the sender's memory.
     pub fn scatter(&self, message: &Message, step: usize, from: &[u8]) -> Option<()> {
         let space = self.spaces.get(&message.origin?.process)?;
         message
@@ -107,7 +107,7 @@ impl Memory {
             .try_for_each(|(loan, range)| space.write(loan, 0, from.get(range)?).ok())
     }
 
-    /// Tells the sender of a message that has ended that its local ranges are used no more.
+    /// Ends the loans of a finished message's local ranges, so that its sender can release the pages.
     pub fn end_loans(&self, message: &Message) {
         for (step, ..) in message.steps() {
             let space = message.origin.and_then(|origin| self.spaces.get(&origin.process));

@@ -1,7 +1,6 @@
-//! The RDS service: what a kernel would own for the whole host. It has the ports, and one
+//! The RDS service: what a kernel would own for the whole host. The service has the ports, and one
 //! connection to each peer that all processes share. It is one thread, and a client of the daemon.
 
-mod alarm;
 mod calls;
 mod counters;
 mod host;
@@ -13,6 +12,7 @@ mod network;
 mod report;
 mod sockets;
 mod tcp;
+mod timer;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -28,28 +28,28 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
 use strum::VariantArray;
 
-use self::alarm::Alarm;
 use self::calls::Client;
 use self::host::Host;
 pub use self::ib::RINGS;
-use self::link::{Key, Link, STALL, sooner};
+use self::link::{Key, Link, RETRY_DELAY, sooner};
 use self::network::Network;
+use self::timer::Timer;
 use crate::Result;
 use crate::error::{of_device, os};
 
-/// How long it stays after its last client, for the next one and for what is still under way.
+/// How long the service stays after its last client, for the next client and for messages in flight.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// The kind of a descriptor that is watched. An event carries it above an index.
+/// The kind of a watched descriptor. An epoll event's data has the kind in its top byte, above an index.
 #[derive(Clone, Copy, Debug, VariantArray)]
 enum Source {
-    Alarm,
+    Timer,
     Listener,
     Client,
     Socket,
     Stream,
-    Manager,
-    /// Its index has the socket's position above the network's.
+    Cm,
+    /// The index has the UDP socket's position in its upper half, and the network's in its lower.
     Packets,
     Completions,
     Streams,
@@ -71,7 +71,7 @@ impl Source {
 
 struct Service {
     epoll: OwnedFd,
-    alarm: Alarm,
+    timer: Timer,
     announcer: Announcer,
     /// The fabric, and the `anyverbs` command to start its daemon with.
     config: Config,
@@ -86,18 +86,18 @@ struct Service {
     generation: u32,
 }
 
-/// Serves those who connect to `listener`, until none has been there for a moment.
+/// Serves the clients that connect to `listener`, and returns after `LINGER` without any.
 pub fn serve(listener: BorrowedFd<'_>, program: Option<PathBuf>) -> Result<()> {
     let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(os)?;
     Source::Listener.watch(epoll.as_fd(), listener, 0, EventFlags::IN | EventFlags::ET)?;
-    let alarm = Alarm::new().map_err(os)?;
-    Source::Alarm.watch(epoll.as_fd(), &alarm, 0, EventFlags::IN | EventFlags::ET)?;
+    let timer = Timer::new().map_err(os)?;
+    Source::Timer.watch(epoll.as_fd(), &timer, 0, EventFlags::IN | EventFlags::ET)?;
     let (clients, host, backlogged, links, keys, networks) = Default::default();
     let generation = (anyverbs_sys::random() as u32).max(1);
     let fabric = FabricName::of_listener(listener)?;
     let mut service = Service {
         epoll,
-        alarm,
+        timer,
         announcer: Announcer::new(fabric.clone()),
         config: Config { fabric, program, ..Config::default() },
         clients,
@@ -121,34 +121,34 @@ pub fn serve(listener: BorrowedFd<'_>, program: Option<PathBuf>) -> Result<()> {
         for event in events.drain(..) {
             service.on_event(listener, event.data.u64(), now)?;
         }
-        service.tend_dirty(now);
+        service.process_dirty(now);
         service.advance_links(now);
-        service.tend_dirty(now);
+        service.process_dirty(now);
     }
 }
 
 impl Service {
-    fn wait(&mut self, events: &mut Vec<epoll::Event>, leaving: Option<Instant>) -> Result<()> {
+    fn wait(&mut self, events: &mut Vec<epoll::Event>, exit_at: Option<Instant>) -> Result<()> {
         let mut devices = None;
         for network in &self.networks {
             let device = &network.adapter.device;
-            let patience = device.patience().map_err(of_device)?;
-            if patience == Some(Duration::ZERO) {
+            let timeout = device.patience().map_err(of_device)?;
+            if timeout == Some(Duration::ZERO) {
                 device.drive(None).map_err(of_device)?;
             }
-            devices = sooner(devices, patience);
+            devices = sooner(devices, timeout);
         }
         let now = Instant::now();
         let own = [
-            leaving,
-            devices.map(|patience| now + patience),
+            exit_at,
+            devices.map(|timeout| now + timeout),
             (!self.host.dirty.is_empty()).then_some(now),
-            (!self.backlogged.is_empty()).then(|| now + STALL),
+            (!self.backlogged.is_empty()).then(|| now + RETRY_DELAY),
         ];
         let deadline = self.links.iter().map(|(_, link)| link.due).chain(own).flatten().min();
-        self.backlogged.drain().for_each(|id| self.host.touch(id));
+        self.backlogged.drain().for_each(|id| self.host.mark_dirty(id));
         if let Some(deadline) = deadline.filter(|&it| it > now) {
-            self.alarm.ring_by(deadline, now).map_err(os)?;
+            self.timer.arm(deadline, now).map_err(os)?;
         }
         let at_once = deadline.filter(|&it| it <= now).map(|_| Timespec::default());
         match epoll::wait(&self.epoll, rustix::buffer::spare_capacity(events), at_once.as_ref()) {
@@ -161,14 +161,16 @@ impl Service {
         let index = data & Source::INDEX;
         let network = || self.networks[index as u32 as usize].clone();
         match Source::VARIANTS[(data >> 56) as usize] {
-            Source::Alarm => {}
+            Source::Timer => {}
             Source::Listener => self.on_listener(listener),
             Source::Client => self.on_client(index as u32, now),
             Source::Socket => self.close_if_abandoned(index, now),
             Source::Stream => {
-                self.links.get_mut(index as usize).into_iter().for_each(|link| link.due = Some(now))
+                if let Some(link) = self.links.get_mut(index as usize) {
+                    link.due = Some(now);
+                }
             }
-            Source::Manager => self.on_manager(&network(), now)?,
+            Source::Cm => self.on_cm_event(&network(), now)?,
             Source::Packets => self.on_packets(&network(), (index >> 32) as usize, now)?,
             Source::Completions => self.on_completions(&network(), now),
             Source::Streams => self.on_streams(&network(), now),
@@ -176,9 +178,9 @@ impl Service {
         Ok(())
     }
 
-    fn tend_dirty(&mut self, now: Instant) {
+    fn process_dirty(&mut self, now: Instant) {
         while let Some(id) = self.host.dirty.pop() {
-            self.tend(id, now);
+            self.process_socket(id, now);
         }
     }
 
@@ -188,7 +190,7 @@ impl Service {
         {
             link.advance(index, &mut self.host, self.epoll.as_fd(), now);
             for sender in link.senders_to_warn(now).iter().filter_map(|it| self.clients.get(it)) {
-                sender.warn_of_silent_host(link.key.peer);
+                sender.warn_unreachable(link.key.peer);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! An interface on which other hosts are reached, and the connections that they ask for.
+//! A network interface on which other hosts are reached, and their incoming connections.
 
 use std::io;
 use std::net::{IpAddr, TcpListener, TcpStream};
@@ -14,19 +14,20 @@ use rustix::event::epoll::EventFlags;
 
 use super::counters::Counter;
 use super::ib::{self, Adapter};
-use super::link::{Broken, Ends, Key, Wire};
+use super::link::{Endpoint, Key, LinkContext, LinkError};
 use super::{Service, Source, tcp};
 use crate::error::of_device;
 use crate::info::State;
 use crate::protocol::handshake::{Greeting, INCOMPATIBLE};
 use crate::{Result, Transport};
 
-/// A request of ours that is older has been lost, and does not stand in the way of the peer's.
-const RACE: Duration = Duration::from_millis(100);
+/// An older connect request of ours counts as lost, and no longer wins a race against the peer's.
+const MAX_REQUEST_AGE: Duration = Duration::from_millis(100);
 
 pub struct Network {
     pub adapter: Adapter,
-    /// Its addresses, each with its listener or why it has none: the kernel's RDS may have the port.
+    /// The interface's addresses, each with its TCP listener or why it has none: the kernel's RDS may
+    /// have the port.
     pub addresses: Vec<(IpAddr, io::Result<TcpListener>)>,
 }
 
@@ -37,8 +38,8 @@ impl Network {
 }
 
 impl Service {
-    /// The network that has `ip`. When the first socket is bound there, one is opened for all of the
-    /// interface's `addresses` that have none yet: some may have been added since the last.
+    /// The network that has `ip`. The first bind there opens a network for all of the interface's
+    /// `addresses` that have none yet: addresses may have been added since the last network was opened.
     pub(super) fn network(
         &mut self,
         config: &Config,
@@ -55,8 +56,8 @@ impl Service {
         let addresses = addresses.iter().map(|&ip| (ip, tcp::listen(ip))).collect();
         let network = Rc::new(Network { adapter, addresses });
         let (epoll, index) = (self.epoll.as_fd(), self.networks.len() as u64);
-        Source::Manager.watch(epoll, &network.adapter.ready, index, EventFlags::IN)?;
-        Source::Completions.watch(epoll, &*network.adapter.notifier, index, EventFlags::IN)?;
+        Source::Cm.watch(epoll, &network.adapter.ready, index, EventFlags::IN)?;
+        Source::Completions.watch(epoll, &*network.adapter.comp_channel, index, EventFlags::IN)?;
         for (position, socket) in (0..).zip(network.adapter.device.take_over().map_err(of_device)?)
         {
             Source::Packets.watch(epoll, socket, position << 32 | index, EventFlags::IN)?;
@@ -90,7 +91,7 @@ impl Service {
         socket: usize,
         now: Instant,
     ) -> Result<()> {
-        network.adapter.notifier.quietly(|| {
+        network.adapter.comp_channel.quietly(|| {
             network.adapter.device.drive(Some(socket)).map_err(of_device)?;
             self.on_completions(network, now);
             Ok(())
@@ -98,21 +99,21 @@ impl Service {
     }
 
     pub(super) fn on_completions(&mut self, network: &Network, now: Instant) {
-        while let Some(token) = network.adapter.notifier.pop(|token| token as usize) {
+        while let Some(token) = network.adapter.comp_channel.pop(|token| token as usize) {
             let receives = token % 2 == 1;
             self.host.counters.count(Counter::IbEvtHandlerCall);
             self.host.counters.add(Counter::IbRxCqWakeup, receives.into());
             if let Some(link) = self.links.get_mut(token / 2)
-                && let Wire::Ib(wire) = &mut link.wire
+                && let Endpoint::Ib(endpoint) = &mut link.endpoint
             {
-                wire.on_fired(receives);
+                endpoint.on_cq_event(receives);
                 link.due = Some(now);
             }
         }
     }
 
-    /// Takes an event of the connection manager. It fails if the daemon has ended.
-    pub(super) fn on_manager(&mut self, network: &Rc<Network>, now: Instant) -> Result<()> {
+    /// Handles one event of the connection manager. Fails if the daemon has ended.
+    pub(super) fn on_cm_event(&mut self, network: &Rc<Network>, now: Instant) -> Result<()> {
         let next = network.adapter.channel.next_event().map_err(of_device)?;
         let Some((Event { id, token, news: News::Cm(kind) }, view)) = next else { return Ok(()) };
         if let EventKind::ConnectRequest { params, .. } = kind {
@@ -120,20 +121,23 @@ impl Service {
                 network.adapter.reject(id, private_data);
             }
         } else if let Some(link) = self.links.get_mut(token as usize)
-            && let Wire::Ib(wire) = &mut link.wire
-            && wire.id() == id
+            && let Endpoint::Ib(endpoint) = &mut link.endpoint
+            && endpoint.id() == id
         {
             link.due = Some(now);
-            let mut ends =
-                Ends { key: link.key, connection: &mut link.connection, host: &mut self.host };
-            if let Err(broken) = wire.on_event(&mut ends, kind) {
-                link.reset(&mut self.host, broken, now);
+            let mut cx = LinkContext {
+                key: link.key,
+                connection: &mut link.connection,
+                host: &mut self.host,
+            };
+            if let Err(error) = endpoint.on_event(&mut cx, kind) {
+                link.reset(&mut self.host, error, now);
             }
         }
         Ok(())
     }
 
-    /// The error is the private data with which to reject it.
+    /// Accepts a connect request, or returns the private data with which to reject it.
     fn on_request(
         &mut self,
         network: &Rc<Network>,
@@ -144,31 +148,35 @@ impl Service {
     ) -> std::result::Result<(), &'static [u8]> {
         const NO: &[u8] = &[];
         let (local, peer) = view.info.source.zip(view.info.dest).ok_or(NO)?;
-        let greeting =
+        let private_data =
             Greeting::decode(&params.private_data, local.ip()).ok_or(&INCOMPATIBLE[..])?;
-        let key =
-            Key { local: local.ip(), peer: peer.ip(), transport: Transport::Ib, tos: greeting.tos };
+        let key = Key {
+            local: local.ip(),
+            peer: peer.ip(),
+            transport: Transport::Ib,
+            tos: private_data.tos,
+        };
         let index = self.admit(network, key, now).ok_or(NO)?;
         let (link, host) = (&mut self.links[index], &mut self.host);
         match link.state() {
             State::Down => {}
-            // Both ends have asked at once, and the lower address's request stands.
+            // Both ends are connecting at once, and the lower address's request wins.
             State::Connecting => {
                 host.counters.count(Counter::IbConnectRaced);
-                if key.local < key.peer && now < link.since + RACE {
+                if key.local < key.peer && now < link.since + MAX_REQUEST_AGE {
                     return Err(NO);
                 }
-                link.reset(host, Broken(None), now);
+                link.reset(host, LinkError(None), now);
             }
             State::Up => {
                 host.counters.count(Counter::IbListenClosedStale);
-                link.reset(host, Broken(None), now);
+                link.reset(host, LinkError(None), now);
             }
         }
-        let mut ends = Ends { key, connection: &mut link.connection, host };
-        let wire =
-            ib::Wire::accept(network, &mut ends, index, (id, params, greeting)).map_err(|_| NO)?;
-        link.attach(Wire::Ib(wire.into()), now);
+        let mut cx = LinkContext { key, connection: &mut link.connection, host };
+        let endpoint = ib::Endpoint::accept(network, &mut cx, index, (id, params, private_data))
+            .map_err(|_| NO)?;
+        link.attach(Endpoint::Ib(endpoint.into()), now);
         Ok(())
     }
 
@@ -187,20 +195,20 @@ impl Service {
         self.host
             .counters
             .add(Counter::TcpConnectRaced, (link.state() == State::Connecting).into());
-        match &link.wire {
+        match &link.endpoint {
             // The higher address only asks us to connect.
-            Wire::Down if link.key.local < link.key.peer => {
-                (link.summoned, link.since) = (true, now)
+            Endpoint::Down if link.key.local < link.key.peer => {
+                (link.connect_requested, link.since) = (true, now)
             }
             _ if link.key.local < link.key.peer => {}
-            // The old one must be read dry first, and the peer tries again.
-            Wire::Tcp(old) if old.is_up() => {
+            // The old stream must be read to its end first. The peer will try again.
+            Endpoint::Tcp(old) if old.is_up() => {
                 self.host.counters.count(Counter::TcpListenClosedStale);
                 old.hang_up();
             }
             _ => {
-                if let Ok(wire) = tcp::Wire::new(stream, index, self.epoll.as_fd()) {
-                    link.attach(Wire::Tcp(wire.accepted().into()), now);
+                if let Ok(endpoint) = tcp::Endpoint::new(stream, index, self.epoll.as_fd()) {
+                    link.attach(Endpoint::Tcp(endpoint.accepted().into()), now);
                 }
             }
         }

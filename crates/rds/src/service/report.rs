@@ -1,4 +1,4 @@
-//! What `anyverbs rds info` and the `RDS_INFO` options are told.
+//! The snapshot for `anyverbs rds info` and the `RDS_INFO` options.
 
 use std::io::{Seek, Write};
 use std::os::fd::OwnedFd;
@@ -17,7 +17,7 @@ impl Service {
     pub(super) fn write_info(&mut self, now: Instant) -> Result<OwnedFd> {
         // Messages that are still in an outbox are listed too.
         let ids: Vec<_> = self.host.sockets.keys().copied().collect();
-        ids.into_iter().for_each(|id| self.tend(id, now));
+        ids.into_iter().for_each(|id| self.process_socket(id, now));
         let mut file = std::fs::File::from(
             memfd_create("anyverbs-rds-info", MemfdFlags::CLOEXEC).map_err(os)?,
         );
@@ -41,7 +41,7 @@ impl Service {
         }
         for socket in self.host.sockets.values() {
             let block = &socket.block;
-            counters.absorb(block);
+            counters.add_socket(block);
             info.sockets.push(SocketInfo {
                 bound: socket.bound,
                 connected: block.address(Word::Peer),

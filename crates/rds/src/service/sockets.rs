@@ -1,4 +1,4 @@
-//! The life of a socket in the service: opening, binding, being looked after, and closing.
+//! A socket in the service: opening, binding, processing its outbox, and closing.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
@@ -20,7 +20,7 @@ use crate::protocol::message::{Action, Message, Origin};
 use crate::protocol::{MAX_MESSAGE, congestion};
 use crate::shared::queue::OUTBOX;
 use crate::shared::records::Outgoing;
-use crate::shared::{Block, Locker, Word};
+use crate::shared::{ControlBlock, Locker, Word};
 use crate::{Error, Result, Transport};
 
 pub const NO_SOCKET: Error =
@@ -37,12 +37,12 @@ impl Service {
         far: OwnedFd,
         pid: Option<u32>,
         inode: u64,
-    ) -> Result<&Block> {
+    ) -> Result<&ControlBlock> {
         if self.host.sockets.contains_key(&id) || id > Source::INDEX {
             return Err(NO_SOCKET);
         }
-        let memory = Block::create()?;
-        let block = Block::open(id, memory.as_fd(), far)?;
+        let memory = ControlBlock::create()?;
+        let block = ControlBlock::open(id, memory.as_fd(), far)?;
         Source::Socket.watch(self.epoll.as_fd(), block.far(), id, EventFlags::RDHUP)?;
         let (held, backlog) = Default::default();
         let socket = Socket {
@@ -60,7 +60,8 @@ impl Service {
         Ok(&self.host.sockets.entry(id).or_insert(socket).block)
     }
 
-    /// Closes a socket if it has no descriptor left. Its own event may not have been seen yet.
+    /// Closes a socket if it has no descriptor left. This polls, as the hangup event may not have been
+    /// seen yet.
     pub(super) fn close_if_abandoned(&mut self, id: u64, now: Instant) {
         let Ok(socket) = self.socket(id) else { return };
         let mut hangup = [PollFd::new(socket.block.far(), PollFlags::RDHUP)];
@@ -70,8 +71,8 @@ impl Service {
     }
 
     pub(super) fn close(&mut self, id: u64, now: Instant) {
-        // What Linux would have sent within `sendmsg` gets its chance.
-        self.tend(id, now);
+        // Before cancelling, try to transmit what Linux would have sent within `sendmsg`.
+        self.process_socket(id, now);
         self.advance_links(now);
         self.cancel(id, None, now);
         let Some(socket) = self.host.sockets.remove(&id) else { return };
@@ -79,18 +80,18 @@ impl Service {
         socket.block.area().wake();
         // Senders have copies of this descriptor, so closing ours would not end the watch.
         let _ = epoll::delete(&self.epoll, socket.block.far());
-        self.host.counters.absorb(&socket.block);
+        self.host.counters.add_socket(&socket.block);
         self.host.memory.free_all(id);
         if let Some(bound) = socket.bound {
             self.host.ports.remove(&bound);
-            self.mark(bound, false, now);
-            self.host.release(congestion::group(bound.port()));
+            self.set_congested(bound, false, now);
+            self.host.on_congestion_cleared(congestion::group(bound.port()));
         }
     }
 
     /// Withdraws a socket's messages: those for one address, or all.
     pub(super) fn cancel(&mut self, id: u64, to: Option<SocketAddr>, now: Instant) {
-        self.tend(id, now);
+        self.process_socket(id, now);
         for (_, link) in
             self.links.iter_mut().filter(|(_, it)| to.is_none_or(|to| to.ip() == it.key.peer))
         {
@@ -98,7 +99,7 @@ impl Service {
             link.report(&mut self.host);
             link.due = link.due.and(Some(now));
         }
-        self.tend(id, now);
+        self.process_socket(id, now);
     }
 
     pub(super) fn bind(
@@ -161,8 +162,8 @@ impl Service {
         ip.is_loopback() || Port::new(&Config::default()).is_ok_and(|port| port.is_local(ip.into()))
     }
 
-    /// Sets a port's bit in its address's map, for other hosts to hear of.
-    fn mark(&mut self, address: SocketAddr, congested: bool, now: Instant) {
+    /// Sets or clears a port's bit in its address's congestion map, and queues the update for peers.
+    fn set_congested(&mut self, address: SocketAddr, congested: bool, now: Instant) {
         if !congested && !self.host.maps.contains_key(&address.ip()) {
             return;
         }
@@ -176,15 +177,15 @@ impl Service {
         }
     }
 
-    /// Takes a socket's new messages, and brings what its holders and its senders see up to date.
-    pub(super) fn tend(&mut self, id: u64, now: Instant) {
+    /// Takes a socket's new messages, and updates its notices, readiness and congestion state.
+    pub(super) fn process_socket(&mut self, id: u64, now: Instant) {
         let Some(mut socket) = self.host.sockets.remove(&id) else { return };
         socket.dirty = false;
         socket.block.take(Word::Kicked);
         while self.take_message(&mut socket, now).is_some() {}
-        socket.flush_notices();
+        socket.post_notices();
         socket.publish();
-        socket.block.refresh(Locker::SERVICE, None);
+        socket.block.update_readiness(Locker::SERVICE, None);
         if socket.block.has_room() {
             socket.block.area().wake();
         }
@@ -193,14 +194,14 @@ impl Service {
         }
         let (bound, congested, outward) =
             (socket.bound, socket.block.is_congested(), socket.network.is_some());
-        let awaited = !congested && socket.block.take(Word::Awaited) != 0;
+        let awaited = !congested && socket.block.take(Word::SenderWaiting) != 0;
         self.host.sockets.insert(id, socket);
         let Some(bound) = bound else { return };
         if outward {
-            self.mark(bound, congested, now);
+            self.set_congested(bound, congested, now);
         }
         if awaited {
-            self.host.release(congestion::group(bound.port()));
+            self.host.on_congestion_cleared(congestion::group(bound.port()));
         }
     }
 
@@ -229,7 +230,7 @@ impl Service {
         let local = Key { local: from.ip(), peer: to.ip(), transport: Transport::Loop, tos: 0 };
         let outward =
             Key { transport: block.transport()?, tos: block.get(Word::Tos) as u8, ..local };
-        // Its sender has asked for the way, so the peer is known if it is another host.
+        // The sender has resolved the route, so the destination is in `peers` if it is another host.
         let network = socket.network.as_ref().filter(|_| self.host.peers.contains_key(&to.ip()));
         let index = self.link(if network.is_some() { outward } else { local }, network, now);
         socket.held.bytes += u64::from(length);
@@ -254,7 +255,7 @@ impl Service {
                 }
             }
         }
-        // Asked for this early, the acknowledgement can be back before the socket is full.
+        // Request the ACK at a quarter of the send limit, so that it can be back before the socket is full.
         let urgent = zerocopy.is_some() || socket.held.bytes >= block.get(Word::SendLimit) / 4;
         let link = &mut self.links[index];
         let message = Message { header, body, operations, origin, ..Message::default() };

@@ -12,7 +12,7 @@ use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, socko
 
 use super::Source;
 use super::counters::{Counter, Counters};
-use super::link::{Arriving, Broken, Ends, Key, Progress, STALL, sooner};
+use super::link::{Incoming, Key, LinkContext, LinkError, Progress, RETRY_DELAY, sooner};
 use crate::info::StreamInfo;
 use crate::protocol::connection::Transport;
 use crate::protocol::header::{Flags, Header};
@@ -21,32 +21,32 @@ use crate::protocol::message::{Message, Stage, Status};
 pub const PORT: u16 = 16385;
 const KEEPALIVE: Duration = Duration::from_secs(5);
 const KEEPALIVE_PROBES: u32 = 5;
-/// Pieces of the stream that one turn takes, so that other connections get theirs.
+/// The maximum headers and payload pieces received in one call, so that other connections are not starved.
 const BUDGET: u32 = 256;
-/// No event tells of TCP's acknowledgements. They are looked for this soon, then ever more rarely.
-const FIRST_LOOK: Duration = Duration::from_micros(20);
-const RAREST_LOOK: Duration = Duration::from_millis(100);
+/// No event reports TCP's ACKs, so they are polled for: first after this long, then with exponential backoff.
+const MIN_ACK_POLL_INTERVAL: Duration = Duration::from_micros(20);
+const MAX_ACK_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub fn listen(ip: IpAddr) -> io::Result<TcpListener> {
     let listener = TcpListener::bind((ip, PORT))?;
     listener.set_nonblocking(true).map(|()| listener)
 }
 
-pub struct Wire {
+pub struct Endpoint {
     stream: BufReader<TcpStream>,
     up: bool,
     header: Vec<u8>,
-    arriving: Arriving,
+    incoming: Incoming,
     written: u64,
     acknowledged: u64,
-    /// Where in the stream each message ends that TCP has not acknowledged, and its sequence.
-    ends: VecDeque<(u64, u64)>,
-    look: Duration,
+    /// For each message that TCP has not acknowledged, its end offset in the stream and its sequence number.
+    message_ends: VecDeque<(u64, u64)>,
+    ack_poll_interval: Duration,
     /// The stream had no room for the last write.
     full: bool,
 }
 
-impl Wire {
+impl Endpoint {
     pub fn new(stream: TcpStream, index: usize, epoll: BorrowedFd<'_>) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
@@ -64,16 +64,16 @@ impl Wire {
             stream: BufReader::with_capacity(128 << 10, stream),
             up: false,
             header: Vec::with_capacity(Header::LEN),
-            arriving: Arriving::default(),
+            incoming: Incoming::default(),
             written: 0,
             acknowledged: 0,
-            ends: VecDeque::new(),
-            look: FIRST_LOOK,
+            message_ends: VecDeque::new(),
+            ack_poll_interval: MIN_ACK_POLL_INTERVAL,
             full: false,
         })
     }
 
-    /// The peer knows us by the address that we come from.
+    /// Connects from the link's local address, since the peer identifies us by our source address.
     pub fn connect(key: Key, index: usize, epoll: BorrowedFd<'_>) -> io::Result<Self> {
         let family = if key.local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let socket = net::socket_with(
@@ -89,7 +89,7 @@ impl Wire {
         }
     }
 
-    /// One that the peer has opened.
+    /// Marks a stream that the peer has opened as up.
     pub fn accepted(self) -> Self {
         Self { up: true, ..self }
     }
@@ -98,53 +98,59 @@ impl Wire {
         self.up
     }
 
-    /// Ends the stream. What has arrived is still read, since its sender has forgotten it.
+    /// Shuts the stream down. Data that has arrived is still read: TCP has acknowledged it, so the peer
+    /// will not retransmit it.
     pub fn hang_up(&self) {
         let _ = self.stream.get_ref().shutdown(Shutdown::Both);
     }
 
-    pub fn advance(&mut self, ends: &mut Ends<'_>) -> Progress {
+    pub fn advance(&mut self, cx: &mut LinkContext<'_>) -> Progress {
         if !self.up {
             let stream = self.stream.get_ref();
             stream.take_error()?.map_or(Ok(()), Err)?;
             if stream.peer_addr().is_err() {
                 return Ok(None);
             }
-            // Only the lower address's connection counts. This one has asked the peer for that.
-            if ends.key.local > ends.key.peer {
-                return Err(Broken(None));
+            // Only the lower address's connection is kept. Ours has served to make the peer connect.
+            if cx.key.local > cx.key.peer {
+                return Err(LinkError(None));
             }
             self.up = true;
         }
-        let received = self.receive(ends);
+        let received = self.receive(cx);
         let before = (self.written, self.acknowledged);
         if received.is_ok() {
-            let mut writer = Writer { wire: self, counters: &ends.host.counters };
-            ends.connection.transmit(ends.host.map(ends.key.local), &mut writer);
+            let mut writer = Writer { endpoint: self, counters: &cx.host.counters };
+            cx.connection.transmit(cx.host.map(cx.key.local), &mut writer);
         }
         self.acknowledged =
             self.written.saturating_sub(anyverbs_sys::untaken(self.stream.get_ref().as_fd())?);
         while let Some(&(_, sequence)) =
-            self.ends.front().filter(|(end, _)| *end <= self.acknowledged)
+            self.message_ends.front().filter(|(end, _)| *end <= self.acknowledged)
         {
-            ends.connection.on_ack(sequence);
-            self.ends.pop_front();
+            cx.connection.on_ack(sequence);
+            self.message_ends.pop_front();
         }
         let moved = before != (self.written, self.acknowledged);
-        self.look = if moved { FIRST_LOOK } else { RAREST_LOOK.min(self.look * 2) };
-        Ok(sooner(received?, (!self.ends.is_empty()).then_some(self.look)))
+        self.ack_poll_interval = if moved {
+            MIN_ACK_POLL_INTERVAL
+        } else {
+            MAX_ACK_POLL_INTERVAL.min(self.ack_poll_interval * 2)
+        };
+        Ok(sooner(received?, (!self.message_ends.is_empty()).then_some(self.ack_poll_interval)))
     }
 
-    fn receive(&mut self, ends: &mut Ends<'_>) -> Progress {
+    fn receive(&mut self, cx: &mut LinkContext<'_>) -> Progress {
         for piece in 0..BUDGET {
-            if !self.arriving.pass_on(ends) {
-                return Ok(Some(STALL));
+            if !self.incoming.deliver(cx) {
+                return Ok(Some(RETRY_DELAY));
             }
             let bytes = match self.stream.fill_buf() {
-                Ok([]) => return Err(Broken(None)),
+                Ok([]) => return Err(LinkError(None)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     if piece > 0 {
-                        // The sender's limit counts what TCP has not acknowledged, so it must not delay.
+                        // The peer's send limit counts what TCP has not acknowledged, so ACKs must not
+                        // be delayed.
                         sockopt::set_tcp_quickack(self.stream.get_ref(), true)
                             .map_err(io::Error::from)?;
                     }
@@ -152,18 +158,18 @@ impl Wire {
                 }
                 bytes => bytes?,
             };
-            ends.host.counters.add(Counter::TcpDataReadyCalls, (piece == 0).into());
-            let used = if self.arriving.assembly.is_empty() {
+            cx.host.counters.add(Counter::TcpDataReadyCalls, (piece == 0).into());
+            let used = if self.incoming.assembly.is_empty() {
                 let used = bytes.len().min(Header::LEN - self.header.len());
                 self.header.extend_from_slice(&bytes[..used]);
                 if let Ok(header) = self.header[..].try_into() {
-                    self.arriving.note_time();
-                    self.arriving.assembly.begin(Header::decode(header, false)?);
+                    self.incoming.record_start_time();
+                    self.incoming.assembly.begin(Header::decode(header, false)?);
                     self.header.clear();
                 }
                 used
             } else {
-                let room = self.arriving.assembly.extend(bytes.len());
+                let room = self.incoming.assembly.extend(bytes.len());
                 room.copy_from_slice(&bytes[..room.len()]);
                 room.len()
             };
@@ -173,7 +179,7 @@ impl Wire {
     }
 
     pub fn info(&self) -> Option<StreamInfo> {
-        let (stream, assembly) = (self.stream.get_ref(), &self.arriving.assembly);
+        let (stream, assembly) = (self.stream.get_ref(), &self.incoming.assembly);
         let header = if assembly.is_empty() { Header::LEN - self.header.len() } else { 0 };
         Some(StreamInfo {
             ports: [stream.local_addr().ok()?.port(), stream.peer_addr().ok()?.port()],
@@ -185,7 +191,7 @@ impl Wire {
 }
 
 struct Writer<'a> {
-    wire: &'a mut Wire,
+    endpoint: &'a mut Endpoint,
     counters: &'a Counters,
 }
 
@@ -195,23 +201,23 @@ impl Transport for Writer<'_> {
         while *sent < Header::LEN + payload.len() {
             let rest =
                 [&head[Header::LEN.min(*sent)..], &payload[sent.saturating_sub(Header::LEN)..]];
-            let (stream, mut none) = (self.wire.stream.get_ref(), Default::default());
+            let (stream, mut none) = (self.endpoint.stream.get_ref(), Default::default());
             match net::sendmsg(stream, &rest.map(IoSlice::new), &mut none, SendFlags::NOSIGNAL) {
                 Ok(length) => {
-                    let was_full = std::mem::take(&mut self.wire.full);
+                    let was_full = std::mem::take(&mut self.endpoint.full);
                     self.counters.add(Counter::TcpWriteSpaceCalls, was_full.into());
                     *sent += length;
-                    self.wire.written += length as u64;
+                    self.endpoint.written += length as u64;
                 }
-                // A stream that has failed ends when it has been read dry.
+                // A stream that has failed is reset only once it has been read to its end.
                 Err(errno) => {
-                    self.wire.full = errno == Errno::AGAIN;
-                    self.counters.add(Counter::TcpSndbufFull, self.wire.full.into());
+                    self.endpoint.full = errno == Errno::AGAIN;
+                    self.counters.add(Counter::TcpSndbufFull, self.endpoint.full.into());
                     return false;
                 }
             }
         }
-        self.wire.ends.push_back((self.wire.written, header.sequence));
+        self.endpoint.message_ends.push_back((self.endpoint.written, header.sequence));
         true
     }
 

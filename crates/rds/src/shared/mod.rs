@@ -1,12 +1,12 @@
-//! A socket's state, in memory that its holders, its local senders and the service all map.
+//! A socket's state, in memory that the processes with its descriptor, local senders and the service all map.
 //!
-//! That is why a socket survives `fork`, and why a datagram goes from one process to another
-//! without the service. Each of those processes may be stopped or killed at any instruction: every
-//! change counts from one store, and the service opens the locks of the dead.
+//! Because the state is shared, a socket survives `fork`, and a datagram goes from one process to
+//! another without the service. Each of those processes may be stopped or killed at any instruction:
+//! every change takes effect with a single store, and the service releases the locks of dead processes.
 
-mod lamps;
 mod lock;
 pub mod queue;
+mod readiness;
 pub mod records;
 
 use std::io;
@@ -26,7 +26,8 @@ pub use lock::Locker;
 use queue::{Full, INBOX, NOTICES, OUTBOX, Window};
 use records::Datagram;
 
-/// The words of a block. Those that are written often have a pair of cache lines to themselves.
+/// The 64-bit words of a control block. Those that are written often have a pair of cache lines to
+/// themselves.
 #[derive(Clone, Copy, Debug)]
 pub enum Word {
     Closed = 0,
@@ -45,22 +46,22 @@ pub enum Word {
     OnNetwork,
     /// The bits of [`Timestamps`].
     Timestamps,
-    /// An epoll instance watches it with `EPOLLET`.
+    /// An epoll instance watches the socket with `EPOLLET`.
     EdgeTriggered,
     /// An address takes three words.
     Bound = 16,
     Peer = 20,
 
     Inbox = 32,
-    Lamps,
-    LampLock,
+    Readiness,
+    ReadinessLock,
     /// A receiver is spinning on the inbox, and the next datagram need not wake it.
-    Watched,
+    ReceiverSpinning,
     InboxWriter,
     Delivered,
     DeliveredBytes,
     /// Something has been queued for which an edge-triggered watcher has not been woken.
-    EdgeDue,
+    EdgePending,
     InboxReader = 48,
     /// The datagrams that receives have returned, and the bytes that they have copied.
     Received,
@@ -68,7 +69,7 @@ pub enum Word {
 
     Outbox = 64,
     OutboxWriter,
-    /// The service has been told to look at the socket, and has not yet.
+    /// The service has been asked to process the socket, and has not done so yet.
     Kicked,
     /// What the service holds for the socket: payload bytes, entries, and messages for this host.
     HeldBytes,
@@ -78,11 +79,11 @@ pub enum Word {
     Notices = 80,
     NoticesWriter,
     NoticesReader,
-    /// The groups of ports at which it has met congestion, and those that have cleared since.
-    Refused,
-    Cleared,
+    /// The port groups at which this socket's sends have met congestion, and those that have cleared since.
+    CongestedGroups,
+    ClearedGroups,
     /// A sender wants to know when this socket is no longer congested.
-    Awaited,
+    SenderWaiting,
 
     SentDirectly = 96,
     SentDirectlyBytes,
@@ -99,22 +100,22 @@ bitflags::bitflags! {
     pub struct Timestamps: u64 {
         /// Each datagram comes with the time of its arrival.
         const ON = 1;
-        /// They were asked for with an option whose name ends in `_NEW`.
+        /// Timestamps were requested with an option whose name ends in `_NEW`.
         const NEW = 2;
-        /// They were asked for in nanoseconds. Linux's RDS gives microseconds all the same.
+        /// Timestamps were requested in nanoseconds. Linux's RDS gives microseconds all the same.
         const NANOSECONDS = 4;
     }
 }
 
-/// One process's view of a socket.
-pub struct Block {
+/// One process's mapping of a socket's shared state.
+pub struct ControlBlock {
     area: Area<{ queue::BYTES }>,
     pub id: u64,
     /// The other end of the descriptor that the program holds.
     far: Private,
 }
 
-impl Block {
+impl ControlBlock {
     pub fn create() -> io::Result<OwnedFd> {
         Area::<{ queue::BYTES }>::create("anyverbs-rds-socket")
     }
@@ -127,7 +128,7 @@ impl Block {
         &self.far
     }
 
-    /// What blocked senders of this socket sleep on.
+    /// The shared memory, on which blocked senders of this socket also sleep.
     pub fn area(&self) -> &Area<{ queue::BYTES }> {
         &self.area
     }
@@ -148,7 +149,7 @@ impl Block {
         self.get(word) != 0
     }
 
-    /// Takes a word's value, and leaves 0. One that is 0 already is not written to.
+    /// Takes a word's value, and leaves 0. A word that is 0 already is not written to.
     pub fn take(&self, word: Word) -> u64 {
         if self.is(word) { self.word(word).swap(0, SeqCst) } else { 0 }
     }
@@ -171,7 +172,7 @@ impl Block {
     pub fn set_address(&self, word: Word, address: SocketAddr) {
         let bits = u128::from_be_bytes(Gid::from(address.ip()).0);
         let values = [1 << 16 | u64::from(address.port()), (bits >> 64) as u64, bits as u64];
-        // The first word says that there is an address, so it comes last.
+        // The first word marks the address as valid, so it is stored last.
         for (at, value) in values.into_iter().enumerate().rev() {
             self.area.words()[word as usize + at].store(value, SeqCst);
         }
@@ -190,7 +191,7 @@ impl Block {
 
     /// The payload bytes that have been sent and are not acknowledged.
     pub fn queued(&self) -> u64 {
-        // A message enters the second before it leaves the first.
+        // Read the outbox first: a message is added to `HeldBytes` before it leaves the outbox.
         OUTBOX.level(self).bytes.saturating_add(self.get(Word::HeldBytes))
     }
 
@@ -205,8 +206,9 @@ impl Block {
         INBOX.level(self).congested && !self.is(Word::Closed)
     }
 
-    /// The bytes beyond which it is congested. Linux never congests a socket on a loopback address,
-    /// and programs that talk to themselves rely on that, so these get the most that there is.
+    /// The unread bytes beyond which the socket is congested. Linux never congests a socket on a
+    /// loopback address, and programs that send to themselves rely on that, so such a socket gets the
+    /// maximum.
     pub fn congestion_limit(&self) -> u64 {
         let loopback = self.address(Word::Bound).is_some_and(|bound| bound.ip().is_loopback());
         if loopback { limits::RDS_BUFFER } else { self.get(Word::ReceiveLimit) }
@@ -224,7 +226,7 @@ impl Block {
         Ok(pushed.inspect(|()| {
             self.count(Word::Delivered);
             self.add(Word::DeliveredBytes, length as u64);
-            self.note_edge();
+            self.set_edge_pending();
         }))
     }
 
@@ -237,17 +239,17 @@ impl Block {
         self.timestamps().contains(Timestamps::ON).then(|| UNIX_EPOCH.elapsed().unwrap_or_default())
     }
 
-    /// Notes that a send has met congestion, so that its end is reported.
-    pub fn note_refusal(&self, port: u16) {
-        self.word(Word::Refused).fetch_or(congestion::group(port), SeqCst);
+    /// Records that a send has met congestion, so that the end of the congestion is reported.
+    pub fn record_congestion(&self, port: u16) {
+        self.word(Word::CongestedGroups).fetch_or(congestion::group(port), SeqCst);
     }
 
     fn is_readable(&self) -> bool {
-        !INBOX.is_empty(self) || !NOTICES.is_empty(self) || self.is(Word::Cleared)
+        !INBOX.is_empty(self) || !NOTICES.is_empty(self) || self.is(Word::ClearedGroups)
     }
 }
 
-/// The congestion map of another host's address, as the service last heard it.
+/// The congestion map of another host's address, as the service last received it.
 pub struct PeerMap(pub Area<0>);
 
 impl PeerMap {

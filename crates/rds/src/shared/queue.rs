@@ -1,7 +1,7 @@
 //! The three queues of a socket: rings of entries, each a typed head and a body of bytes.
 //!
-//! Writers take turns under one lock and readers under another, so the two copies of a stream
-//! overlap. All that they share is one word, whose every value is in range.
+//! Writers share one lock and readers another, so a sender's copy in can overlap a receiver's copy out.
+//! Both sides share only one word, whose every value is in range.
 
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,19 +11,19 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::records::{Datagram, Notice, Outgoing};
-use super::{Block, Locker, Word};
+use super::{ControlBlock, Locker, Word};
 
 const MIB: usize = 1 << 20;
 /// Entries start on a cache line.
-const LINE: usize = 64;
+const CACHE_LINE: usize = 64;
 const MAX_HEAD: usize = 320;
 /// The lengths of the head, of the body, and of the part of the body that counts as payload.
 type Lengths = [u32; 3];
 
-/// Twice the largest limit is room for those who have not heard of congestion yet.
+/// Twice the largest limit leaves room for senders that have not yet learned of congestion.
 pub const INBOX: Queue<Datagram> =
     Queue::new(0, 16 * MIB, [Word::Inbox, Word::InboxWriter, Word::InboxReader]);
-/// The service is its one reader, and needs no lock.
+/// The service is the outbox's only reader, and needs no lock.
 pub const OUTBOX: Queue<Outgoing> =
     Queue::new(16 * MIB, 8 * MIB, [Word::Outbox, Word::OutboxWriter, Word::OutboxWriter]);
 pub const NOTICES: Queue<Notice> =
@@ -39,7 +39,7 @@ pub struct Queue<H> {
     head: PhantomData<H>,
 }
 
-/// The entry does not fit now, or another process is in the way.
+/// The entry does not fit now, or another process holds the lock.
 #[derive(Clone, Copy, Debug)]
 pub struct Full;
 
@@ -47,21 +47,21 @@ pub struct Full;
 pub struct Level {
     start: usize,
     used: usize,
-    /// The payload in it.
+    /// The payload bytes in the queue.
     pub bytes: u64,
     pub congested: bool,
 }
 
 impl Level {
     fn pack(self) -> u64 {
-        let lines = (self.start / LINE) as u64 | ((self.used / LINE) as u64) << 18;
+        let lines = (self.start / CACHE_LINE) as u64 | ((self.used / CACHE_LINE) as u64) << 18;
         lines | (self.bytes & 0x3FF_FFFF) << 37 | u64::from(self.congested) << 63
     }
 }
 
 /// The body of an entry, which may wrap around the end of its ring.
 pub struct Window<'a> {
-    block: &'a Block,
+    block: &'a ControlBlock,
     base: usize,
     size: usize,
     start: usize,
@@ -74,7 +74,8 @@ impl Window<'_> {
         self.length
     }
 
-    /// For `length` bytes from `offset` on: each piece's place in the area and among those bytes.
+    /// Splits `length` bytes from `offset` at the ring's end. Each piece is its offset in the area, its
+    /// offset among those bytes, and its length.
     fn pieces(&self, offset: usize, length: usize) -> impl Iterator<Item = (usize, usize, usize)> {
         assert!(offset + length <= self.length);
         let start = (self.start + offset) % self.size;
@@ -122,9 +123,13 @@ pub struct Entry<'a, H> {
 }
 
 /// Where an entry's body starts, and how much of the ring the entry takes.
-fn measure(head: usize, body: usize) -> (usize, usize) {
-    let offset = (size_of::<Lengths>() + head).next_multiple_of(if body > LINE { LINE } else { 1 });
-    (offset, (offset + body).next_multiple_of(LINE))
+fn entry_layout(head: usize, body: usize) -> (usize, usize) {
+    let offset = (size_of::<Lengths>() + head).next_multiple_of(if body > CACHE_LINE {
+        CACHE_LINE
+    } else {
+        1
+    });
+    (offset, (offset + body).next_multiple_of(CACHE_LINE))
 }
 
 impl<H: Serialize + DeserializeOwned> Queue<H> {
@@ -134,40 +139,40 @@ impl<H: Serialize + DeserializeOwned> Queue<H> {
 
     fn unpack(&self, word: u64) -> Level {
         Level {
-            start: (word & 0x3_FFFF) as usize * LINE % self.size,
-            used: ((word >> 18 & 0x7_FFFF) as usize * LINE).min(self.size),
+            start: (word & 0x3_FFFF) as usize * CACHE_LINE % self.size,
+            used: ((word >> 18 & 0x7_FFFF) as usize * CACHE_LINE).min(self.size),
             bytes: word >> 37 & 0x3FF_FFFF,
             congested: word >> 63 != 0,
         }
     }
 
-    pub fn level(&self, block: &Block) -> Level {
+    pub fn level(&self, block: &ControlBlock) -> Level {
         self.unpack(block.get(self.level))
     }
 
     /// Returns the level before and after.
-    fn change(&self, block: &Block, change: impl Fn(Level) -> Level) -> [Level; 2] {
+    fn change(&self, block: &ControlBlock, change: impl Fn(Level) -> Level) -> [Level; 2] {
         let update = |word| Some(change(self.unpack(word)).pack());
         let (Ok(old) | Err(old)) = block.word(self.level).fetch_update(SeqCst, SeqCst, update);
         [self.unpack(old), change(self.unpack(old))]
     }
 
-    pub fn is_empty(&self, block: &Block) -> bool {
+    pub fn is_empty(&self, block: &ControlBlock) -> bool {
         self.level(block).used == 0
     }
 
-    pub fn free(&self, block: &Block) -> usize {
+    pub fn free(&self, block: &ControlBlock) -> usize {
         self.size - self.level(block).used
     }
 
-    fn window<'a>(&self, block: &'a Block, start: usize, length: usize) -> Window<'a> {
+    fn slice<'a>(&self, block: &'a ControlBlock, start: usize, length: usize) -> Window<'a> {
         Window { block, base: self.base, size: self.size, start, length }
     }
 
     /// Adds an entry with a body of `length` bytes, which `fill` writes. If that fails, nothing is added.
     pub fn push<E>(
         &self,
-        block: &Block,
+        block: &ControlBlock,
         locker: Locker,
         head: &H,
         length: usize,
@@ -176,8 +181,8 @@ impl<H: Serialize + DeserializeOwned> Queue<H> {
     ) -> Result<Result<(), Full>, E> {
         let mut buffer = [0; MAX_HEAD];
         let head = postcard::to_slice(head, &mut buffer).expect("every head fits");
-        let (offset, size) = measure(head.len(), length);
-        let Some(_held) = block.lock(self.writer, locker) else { return Ok(Err(Full)) };
+        let (offset, size) = entry_layout(head.len(), length);
+        let Some(_guard) = block.lock(self.writer, locker) else { return Ok(Err(Full)) };
         let mut level = self.level(block);
         // Going back to the start keeps most of the ring untouched. Going back too soon would
         // write to lines that are still in the reader's cache, which is slower.
@@ -187,24 +192,29 @@ impl<H: Serialize + DeserializeOwned> Queue<H> {
         if size > self.size - level.used {
             return Ok(Err(Full));
         }
-        let entry = self.window(block, level.start + level.used, offset);
+        let entry = self.slice(block, level.start + level.used, offset);
         let lengths: Lengths = [head.len(), length, payload].map(|length| length as u32);
         entry.write(0, zerocopy::IntoBytes::as_bytes(&lengths));
         entry.write(size_of::<Lengths>(), head);
-        fill(&self.window(block, entry.start + offset, length))?;
+        fill(&self.slice(block, entry.start + offset, length))?;
         let limit = block.congestion_limit();
         self.change(block, |level| {
             let (used, bytes) = (level.used + size, level.bytes + payload as u64);
-            // Empty datagrams count for nothing, yet take room.
+            // Check the ring's use too: empty datagrams have no payload, yet take room.
             let congested = level.congested || bytes > limit || used > self.size / 2;
             Level { used, bytes, congested, ..level }
         });
         Ok(Ok(()))
     }
 
-    /// The entry that begins `skip` bytes into the queue, if what is there is one.
-    fn entry<'a>(&self, block: &'a Block, level: Level, skip: usize) -> Option<Entry<'a, H>> {
-        let rest = self.window(
+    /// The entry that begins `skip` bytes into the queue, if a valid one is there.
+    fn entry<'a>(
+        &self,
+        block: &'a ControlBlock,
+        level: Level,
+        skip: usize,
+    ) -> Option<Entry<'a, H>> {
+        let rest = self.slice(
             block,
             level.start + skip,
             level.used.checked_sub(skip).filter(|&it| it > 0)?,
@@ -212,21 +222,21 @@ impl<H: Serialize + DeserializeOwned> Queue<H> {
         let (mut lengths, mut buffer) = (Lengths::default(), [0; MAX_HEAD]);
         rest.read(0, zerocopy::IntoBytes::as_mut_bytes(&mut lengths));
         let [head, length, payload] = lengths.map(|length| length as usize);
-        let (offset, size) = measure(head, length);
+        let (offset, size) = entry_layout(head, length);
         let bytes = buffer.get_mut(..head).filter(|_| size <= rest.length && payload <= length)?;
         rest.read(size_of::<Lengths>(), bytes);
-        let body = self.window(block, rest.start + offset, length);
+        let body = self.slice(block, rest.start + offset, length);
         Some(Entry { head: postcard::from_bytes(bytes).ok()?, body, payload, size })
     }
 
-    /// All entries, for a listing. It is a true one only if nobody takes any meanwhile.
-    pub fn entries<'a>(&'a self, block: &'a Block) -> impl Iterator<Item = Entry<'a, H>> {
+    /// All entries, for a listing. The listing is exact only if no reader removes any meanwhile.
+    pub fn entries<'a>(&'a self, block: &'a ControlBlock) -> impl Iterator<Item = Entry<'a, H>> {
         let (level, mut skip) = (self.level(block), 0);
         std::iter::from_fn(move || self.entry(block, level, skip).inspect(|it| skip += it.size))
     }
 
     /// The oldest entry. The caller is the only reader.
-    pub fn front<'a>(&self, block: &'a Block) -> Option<Entry<'a, H>> {
+    pub fn front<'a>(&self, block: &'a ControlBlock) -> Option<Entry<'a, H>> {
         let level = self.level(block);
         let entry = self.entry(block, level, 0);
         if entry.is_none() && level.used > 0 {
@@ -237,11 +247,11 @@ impl<H: Serialize + DeserializeOwned> Queue<H> {
     }
 
     /// Removes what [`front`](Self::front) gave, and says whether that has ended congestion.
-    pub fn pop(&self, block: &Block, entry: &Entry<'_, H>) -> bool {
+    pub fn pop(&self, block: &ControlBlock, entry: &Entry<'_, H>) -> bool {
         self.remove(block, entry.size, entry.payload as u64)
     }
 
-    fn remove(&self, block: &Block, size: usize, payload: u64) -> bool {
+    fn remove(&self, block: &ControlBlock, size: usize, payload: u64) -> bool {
         let limit = block.congestion_limit();
         let [before, after] = self.change(block, |level| {
             let (used, bytes) =
@@ -253,14 +263,14 @@ impl<H: Serialize + DeserializeOwned> Queue<H> {
         before.congested && !after.congested
     }
 
-    /// Runs `read` as the only reader, unless the queue is empty or another is in the way.
+    /// Runs `read` as the only reader, unless the queue is empty or another reader keeps the lock.
     pub fn as_reader<T>(
         &self,
-        block: &Block,
+        block: &ControlBlock,
         locker: Locker,
         read: impl FnOnce() -> Option<T>,
     ) -> Option<T> {
-        let _held = (!self.is_empty(block)).then(|| block.lock(self.reader, locker))??;
+        let _guard = (!self.is_empty(block)).then(|| block.lock(self.reader, locker))??;
         read()
     }
 }

@@ -1,4 +1,4 @@
-//! What stands at the head of each entry in a socket's queues.
+//! The heads of the entries in a socket's queues.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -7,22 +7,22 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::message::{Cookie, Operation, Status};
 
-/// In the inbox, before the payload.
+/// The head of an inbox entry, before the payload.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Datagram {
-    /// Who sent it.
+    /// The sender's address.
     pub from: SocketAddr,
-    /// The cookie that came with it.
+    /// The cookie that came with the datagram.
     pub cookie: Option<Cookie>,
-    /// Its number on its connection, or 0 if it took none.
+    /// The sequence number on its connection, or 0 if the datagram was delivered directly.
     pub sequence: u64,
-    /// If the socket traces: when it began to arrive and when it was whole, in nanoseconds.
+    /// If the socket traces: when the datagram began to arrive and when it was complete, in nanoseconds.
     pub times: Option<[u64; 2]>,
-    /// With `SO_TIMESTAMP`: when it was queued, since the epoch.
+    /// With `SO_TIMESTAMP`: when the datagram was queued, since the epoch.
     pub timestamp: Option<Duration>,
 }
 
-/// In the outbox, before the payload and the operations' vectors.
+/// The head of an outbox entry, before the payload and the operations' vectors.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Outgoing {
     pub to: SocketAddr,
@@ -32,7 +32,7 @@ pub struct Outgoing {
     pub process: u32,
 }
 
-/// News for a socket's holder that is no datagram.
+/// A notification, which a receive returns in place of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
     /// The operation with this token has ended.

@@ -1,9 +1,9 @@
 //! The IB transport: one reliable QP to each peer, made through the connection manager.
 
+mod endpoint;
 mod queues;
 mod receive;
 mod send;
-mod wire;
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -15,7 +15,7 @@ use anyverbs_mad::{Id, PortSpace, QpType, RejectReason};
 use anyverbs_sys::events::EventQueue;
 use anyverbs_sys::memory::Region;
 use anyverbs_transport::{Access, Domain};
-pub use wire::Wire;
+pub use endpoint::Endpoint;
 
 use crate::protocol::fragments::FRAGMENT;
 use crate::protocol::handshake;
@@ -24,12 +24,12 @@ use crate::protocol::header::Header;
 /// The entries of a connection's send ring, and of its receive ring.
 pub const RINGS: [u32; 2] = [send::ENTRIES, receive::ENTRIES];
 
-/// The room of one entry of a ring. Its payload starts on a cache line, and its header ends there.
-const SLOT: u64 = (FRAGMENT + 64) as u64;
+/// The size of one ring entry. The payload starts on a cache line, and the header ends there.
+const ENTRY_SIZE: u64 = (FRAGMENT + 64) as u64;
 
-/// Where an entry's header is in its ring.
-fn slot(entry: u64) -> u64 {
-    entry * SLOT + 64 - Header::LEN as u64
+/// The offset of an entry's header in its ring.
+fn header_offset(entry: u64) -> u64 {
+    entry * ENTRY_SIZE + 64 - Header::LEN as u64
 }
 
 /// The device on one network interface, with what all of its connections share.
@@ -37,21 +37,21 @@ pub struct Adapter {
     pub channel: CmChannel,
     /// Readable while the channel has events.
     pub ready: OwnedFd,
-    /// The completion queues that have fired, as twice their link's index, plus 1 for receives.
-    pub notifier: Arc<Notifier>,
+    /// The completion channel. An event's token is twice the link's index, plus 1 for the receive CQ.
+    pub comp_channel: Arc<Notifier>,
     pub device: Arc<Device>,
-    session: SessionId,
-    domain: Domain,
+    context: SessionId,
+    pd: Domain,
 }
 
 impl Adapter {
     pub fn open(config: &Config) -> Result<Self, Error> {
         let device = Arc::new(Device::open(config)?);
-        // What these events say, failed completions say too.
-        let session = device.open_session(0, Arc::new(EventQueue::new()?))?;
+        // Asynchronous events are ignored: failed completions report the same errors.
+        let context = device.open_session(0, Arc::new(EventQueue::new()?))?;
         let (channel, ready) = CmChannel::open(device.clone())?;
-        let (domain, notifier) = (device.create_domain(session)?, Arc::new(Notifier::new()?));
-        Ok(Self { channel, ready, notifier, device, session, domain })
+        let (pd, comp_channel) = (device.create_domain(context)?, Arc::new(Notifier::new()?));
+        Ok(Self { channel, ready, comp_channel, device, context, pd })
     }
 
     pub fn listen(&self, ip: IpAddr) -> Result<(), Error> {
@@ -67,14 +67,14 @@ impl Adapter {
         let _ = self.channel.act(id, Action::Destroy);
     }
 
-    /// Serves a program's memory to peers, who address it from 0.
+    /// Registers a program's memory for remote access, with addresses that start at 0.
     pub fn register(&self, memory: Region) -> Result<u32, Error> {
         let remote = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
-        self.device.register(self.domain, memory, 0, Access::LOCAL_WRITE | remote)
+        self.device.register(self.pd, memory, 0, Access::LOCAL_WRITE | remote)
     }
 
     pub fn deregister(&self, key: u32) {
-        // It fails only for a key that is gone.
+        // Removal fails only for a key that is gone already.
         let _ = self.device.remove_key(key);
     }
 }

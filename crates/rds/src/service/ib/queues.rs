@@ -1,4 +1,4 @@
-//! What both directions of a connection work on.
+//! The QP, the CQs and the flow-control state that a connection's sender and receiver share.
 
 use std::rc::Rc;
 
@@ -15,16 +15,17 @@ use crate::protocol::handshake::Greeting;
 use crate::service::link::Key;
 use crate::service::network::Network;
 
-/// 0.27 s, seven times. Linux gives up after one retry, which a software peer may well miss.
+/// An ACK timeout of 0.27 s, with seven retries. Linux gives up after one retry, which a software peer
+/// may well miss.
 const ACK_TIMEOUT: u8 = 16;
 const RETRIES: u8 = 7;
-/// 0.32 ms, for ever.
+/// An RNR timer of 0.32 ms, with unlimited retries.
 const RNR_TIMER: u8 = 10;
 const RNR_RETRIES: u8 = 7;
-/// READs and atomics under way, in each direction.
-const READS: u8 = 64;
+/// The maximum outstanding READs and atomics, in each direction.
+const MAX_RD_ATOMIC: u8 = 64;
 
-/// A QP with its memory, its completion queues and its id. Each is there from when it is `Some`.
+/// A QP with its memory, its CQs and its CM id. Each resource is `None` until it has been created.
 pub(super) struct Queues {
     network: Rc<Network>,
     pub id: Id,
@@ -32,7 +33,7 @@ pub(super) struct Queues {
     /// For sends and for receives.
     cqs: [Option<CqId>; 2],
     key: Option<u32>,
-    /// The receive ring, and then what the sender needs.
+    /// The receive ring, followed by the send ring and the staging area.
     pub memory: Region,
 }
 
@@ -41,24 +42,26 @@ impl Queues {
         let (adapter, memory) = (&network.adapter, Region::default());
         let mut queues =
             Self { network: network.clone(), id, qp: None, cqs: [None; 2], key: None, memory };
-        let (device, session) = (&adapter.device, adapter.session);
+        let (device, context) = (&adapter.device, adapter.context);
         adapter
             .channel
             .act(id, Action::Set(IdOption::AckTimeout(Timeout::saturating(ACK_TIMEOUT))))?;
         queues.memory = Region::allocate((receive::BYTES + send::BYTES) as usize)?;
         let access = Access::LOCAL_WRITE | Access::ON_DEMAND;
-        queues.key = Some(device.register(adapter.domain, queues.memory.clone(), 0, access)?);
+        queues.key = Some(device.register(adapter.pd, queues.memory.clone(), 0, access)?);
         for (at, entries) in super::RINGS.into_iter().enumerate() {
-            let (owner, notifier) =
-                (Owner { session, token: (2 * index + at) as u64 }, Some(adapter.notifier.clone()));
+            let (owner, notifier) = (
+                Owner { session: context, token: (2 * index + at) as u64 },
+                Some(adapter.comp_channel.clone()),
+            );
             let spec =
                 CqSpec { owner, entries, notifier, timestamps: false, ignore_overrun: false };
             queues.cqs[at] = Some(device.create_cq(spec)?.0);
         }
         let (qp, number, _) = device.create_qp(&QpSpec {
-            owner: Owner { session, token: !(index as u64) },
+            owner: Owner { session: context, token: !(index as u64) },
             kind: Kind::Rc,
-            domain: adapter.domain,
+            domain: adapter.pd,
             send_cq: queues.cqs[0],
             receive_cq: queues.cqs[1],
             srq: None,
@@ -70,7 +73,7 @@ impl Queues {
             signal_all: false,
         })?;
         queues.qp = Some((qp, number));
-        queues.agree(State::Init)?;
+        queues.transition(State::Init)?;
         Ok(queues)
     }
 
@@ -104,8 +107,8 @@ impl Queues {
         self.network.adapter.channel.act(self.id, action).map(drop)
     }
 
-    /// Takes the QP to a state, as the two ends have agreed.
-    pub fn agree(&self, state: State) -> Result<(), Error> {
+    /// Moves the QP to `state`, with the attributes that the connection manager has negotiated.
+    pub fn transition(&self, state: State) -> Result<(), Error> {
         let mut changes = self.network.adapter.channel.qp_changes(self.id, state)?;
         changes.rnr_timer = changes.rnr_timer.and(Some(RNR_TIMER));
         changes.access = changes
@@ -114,12 +117,12 @@ impl Queues {
         self.device().modify_qp(self.qp()?, &changes).map(drop)
     }
 
-    pub fn offer(&self, greeting: Greeting, key: Key) -> Params {
+    pub fn conn_params(&self, private_data: Greeting, key: Key) -> Params {
         Params {
             qpn: self.qp.map(|(_, number)| number).unwrap_or_default(),
-            private_data: greeting.encode(key.local, key.peer),
-            responder_resources: READS,
-            initiator_depth: READS,
+            private_data: private_data.encode(key.local, key.peer),
+            responder_resources: MAX_RD_ATOMIC,
+            initiator_depth: MAX_RD_ATOMIC,
             retry_count: RETRIES,
             rnr_retry_count: RNR_RETRIES,
             ..Params::default()
@@ -129,7 +132,7 @@ impl Queues {
 
 impl Drop for Queues {
     fn drop(&mut self) {
-        // Each fails only if there is nothing to undo, or if the device has failed.
+        // Each call fails only if there is nothing to undo, or if the device has failed.
         let _ = (self.act(Action::Disconnect), self.act(Action::Destroy));
         let _ = self.qp.map(|(qp, _)| self.device().destroy_qp(qp));
         let _ = self.cqs.map(|cq| cq.map(|cq| self.device().destroy_cq(cq)));
@@ -137,20 +140,20 @@ impl Drop for Queues {
     }
 }
 
-/// What the two directions tell each other.
+/// The credits and ACK state, which both the sender and the receiver update.
 #[derive(Default)]
-pub(super) struct Account {
+pub(super) struct FlowControl {
     pub credits: Credits,
-    /// Something has come from the peer.
-    pub heard: bool,
+    /// A receive has completed successfully.
+    pub has_received: bool,
     /// The peer has asked for an acknowledgement.
-    pub asked: bool,
-    /// The last one that it was sent.
-    pub told: u64,
+    pub ack_requested: bool,
+    /// The last ACK that was sent to the peer.
+    pub last_ack_sent: u64,
 }
 
-impl Account {
-    pub fn owes_an_ack(&self) -> bool {
-        self.asked || self.credits.are_owed()
+impl FlowControl {
+    pub fn is_ack_pending(&self) -> bool {
+        self.ack_requested || self.credits.are_owed()
     }
 }

@@ -1,5 +1,5 @@
-//! The receive ring. Its queue fires only for a message's last fragment, so one turn retires a
-//! batch of entries, each by its own completion.
+//! The receive ring. The CQ raises an event only for a message's last fragment, so one wake-up retires
+//! a batch of entries, each by its own completion.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -7,35 +7,35 @@ use std::time::Duration;
 use anyverbs_device::Error;
 use anyverbs_transport::{Completion, Sge};
 
-use super::queues::{Account, Queues};
-use super::{SLOT, slot};
+use super::queues::{FlowControl, Queues};
+use super::{ENTRY_SIZE, header_offset};
 use crate::protocol::Violation;
 use crate::protocol::fragments::FRAGMENT;
 use crate::protocol::header::{Flags, Header};
 use crate::service::counters::Counter;
-use crate::service::link::{Arriving, Broken, Ends, Progress, STALL};
+use crate::service::link::{Incoming, LinkContext, LinkError, Progress, RETRY_DELAY};
 
-/// Four times the fragments of the longest message, none of which wakes us.
+/// Four times the fragments of the longest message, which arrive without waking us.
 pub const ENTRIES: u32 = 1024;
-pub const BYTES: u64 = ENTRIES as u64 * SLOT;
+pub const BYTES: u64 = ENTRIES as u64 * ENTRY_SIZE;
 
 pub struct Receiver {
     completions: VecDeque<Completion>,
     /// The entries to post again.
     free: Vec<(u64, Sge)>,
-    arriving: Arriving,
+    incoming: Incoming,
 }
 
 impl Receiver {
     pub fn new(queues: &Queues) -> Result<Self, Error> {
         let mut receiver =
-            Self { completions: VecDeque::new(), free: Vec::new(), arriving: Arriving::default() };
+            Self { completions: VecDeque::new(), free: Vec::new(), incoming: Incoming::default() };
         (0..ENTRIES).for_each(|entry| receiver.recycle(queues, entry.into()));
         receiver.post(queues).map(|()| receiver)
     }
 
     fn recycle(&mut self, queues: &Queues, entry: u64) {
-        self.free.push((entry, queues.sge(slot(entry), Header::LEN + FRAGMENT)));
+        self.free.push((entry, queues.sge(header_offset(entry), Header::LEN + FRAGMENT)));
     }
 
     fn post(&mut self, queues: &Queues) -> Result<(), Error> {
@@ -45,37 +45,37 @@ impl Receiver {
         Ok(())
     }
 
-    /// Arms the queue and retires what it holds. With a wait, it wants another turn without an event.
+    /// Arms the CQ and handles its completions. A returned delay asks for another call even without an event.
     pub fn advance(
         &mut self,
         queues: &Queues,
-        account: &mut Account,
-        ends: &mut Ends<'_>,
+        flow: &mut FlowControl,
+        cx: &mut LinkContext<'_>,
     ) -> Progress {
-        // The queue is as long as the ring, so one poll after the arming empties it.
-        queues.arm(true, !ends.host.wake_always)?;
+        // The CQ is as deep as the ring, so one poll after arming empties it.
+        queues.arm(true, !cx.host.wake_always)?;
         queues.poll(true, &mut self.completions)?;
         let exhausted = self.completions.len() == ENTRIES as usize;
-        ends.host.counters.add(Counter::IbRxRingEmpty, exhausted.into());
+        cx.host.counters.add(Counter::IbRxRingEmpty, exhausted.into());
         let mut wait: Option<Duration> = None;
         loop {
-            let asks = self
-                .arriving
+            let requests_ack = self
+                .incoming
                 .assembly
                 .whole()
                 .is_some_and(|(it, _)| it.flags.contains(Flags::ACK_REQUIRED));
-            if !self.arriving.pass_on(ends) {
-                // The entries stay taken, and that holds the peer back.
-                wait = Some(STALL);
+            if !self.incoming.deliver(cx) {
+                // The remaining receives are not reposted, which applies backpressure to the peer.
+                wait = Some(RETRY_DELAY);
                 break;
             }
-            account.asked |= asks;
-            ends.host.counters.add(Counter::RecvAckRequired, asks.into());
+            flow.ack_requested |= requests_ack;
+            cx.host.counters.add(Counter::RecvAckRequired, requests_ack.into());
             let Some(completion) = self.completions.pop_front() else { break };
-            self.take(queues, account, ends, completion)?;
+            self.take(queues, flow, cx, completion)?;
             self.recycle(queues, completion.id);
         }
-        ends.host.counters.add(Counter::IbRxRefillFromCq, (!self.free.is_empty()).into());
+        cx.host.counters.add(Counter::IbRxRefillFromCq, (!self.free.is_empty()).into());
         self.post(queues)?;
         Ok(wait)
     }
@@ -83,28 +83,28 @@ impl Receiver {
     fn take(
         &mut self,
         queues: &Queues,
-        account: &mut Account,
-        ends: &mut Ends<'_>,
+        flow: &mut FlowControl,
+        cx: &mut LinkContext<'_>,
         completion: Completion,
-    ) -> Result<(), Broken> {
-        completion.failure.map_or(Ok(()), |_| Err(Broken(None)))?;
-        account.heard = true;
+    ) -> Result<(), LinkError> {
+        completion.failure.map_or(Ok(()), |_| Err(LinkError(None)))?;
+        flow.has_received = true;
         let (at, counters, mut bytes) =
-            (slot(completion.id), &ends.host.counters, [0; Header::LEN]);
+            (header_offset(completion.id), &cx.host.counters, [0; Header::LEN]);
         counters.count(Counter::IbRxCqEvent);
         let length =
             (completion.length as usize).checked_sub(Header::LEN).ok_or(Violation::Truncated)?;
-        queues.memory.read(at, &mut bytes).map_err(|_| Broken(None))?;
+        queues.memory.read(at, &mut bytes).map_err(|_| LinkError(None))?;
         let header = Header::decode(bytes, true)?;
-        ends.connection.on_ack(header.ack);
-        account.credits.on_received(header.credits);
+        cx.connection.on_ack(header.ack);
+        flow.credits.on_received(header.credits);
         counters.add(Counter::IbRxCreditUpdates, (header.credits > 0).into());
         if header.is_bare() {
             counters.count(Counter::IbAckReceived);
             return Ok(());
         }
-        self.arriving.note_time();
-        let room = self.arriving.assembly.fragment(header, length)?;
-        queues.memory.read(at + Header::LEN as u64, room).map_err(|_| Broken(None))
+        self.incoming.record_start_time();
+        let room = self.incoming.assembly.fragment(header, length)?;
+        queues.memory.read(at + Header::LEN as u64, room).map_err(|_| LinkError(None))
     }
 }

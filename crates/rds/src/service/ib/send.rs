@@ -8,8 +8,8 @@ use anyverbs_transport::{
 };
 use anyverbs_wire::{AtomicOp, Rkey, Trailer};
 
-use super::queues::{Account, Queues};
-use super::{SLOT, receive, slot};
+use super::queues::{FlowControl, Queues};
+use super::{ENTRY_SIZE, header_offset, receive};
 use crate::protocol::MAX_MESSAGE;
 use crate::protocol::connection::Transport;
 use crate::protocol::fragments::FRAGMENT;
@@ -17,14 +17,14 @@ use crate::protocol::header::Header;
 use crate::protocol::message::{Action, Atomic, Message, Operation, Stage, Status};
 use crate::service::counters::Counter;
 use crate::service::host::Host;
-use crate::service::link::{Broken, Ends};
+use crate::service::link::{LinkContext, LinkError};
 
 pub const ENTRIES: u32 = 256;
-const MOST_UNSIGNALLED: u32 = 16;
-/// The local bytes of operations pass through here, so that nothing lands in a program's memory
-/// after it has cancelled them or closed its socket.
+const MAX_UNSIGNALLED: u32 = 16;
+/// The size of the staging area. Operations' local bytes pass through it, so that nothing is written to
+/// a program's memory after the program has cancelled them or closed its socket.
 const STAGING: u64 = 2 * MAX_MESSAGE as u64;
-const RING: u64 = ENTRIES as u64 * SLOT;
+const RING: u64 = ENTRIES as u64 * ENTRY_SIZE;
 pub const BYTES: u64 = RING + STAGING;
 
 /// An operation that has been posted.
@@ -35,17 +35,17 @@ struct Posted {
     step: usize,
     operation: Operation,
     local: Sge,
-    /// For a masked atomic, the value that the word is taken to have.
+    /// For a masked atomic, the value that the word is assumed to have.
     guess: u64,
 }
 
 #[derive(Default)]
 pub struct Sender {
-    /// Entries are numbered without end. This is the next, and the oldest that is not retired.
+    /// Entry numbers never wrap. `next` is the next to use, and `oldest` the oldest that is not retired.
     next: u64,
     oldest: u64,
     unsignalled: u32,
-    /// The entries that have not been given to the QP yet.
+    /// The work requests that have not been posted yet.
     batch: Vec<(u64, verbs::Operation, Sge, SendFlags)>,
     completions: VecDeque<Completion>,
     operations: VecDeque<Posted>,
@@ -65,13 +65,13 @@ impl Sender {
         self.next - self.oldest < ENTRIES.into()
     }
 
-    /// Whether anything waits for a completion. Otherwise they are left in their queue, and wake nobody.
+    /// Whether anything waits for a send completion. If not, completions stay in the CQ and wake nobody.
     pub fn is_waiting(&self) -> bool {
         self.next - self.oldest > (ENTRIES / 2).into() || !self.operations.is_empty()
     }
 
     fn add(&mut self, operation: verbs::Operation, local: Sge, mut flags: SendFlags) -> u64 {
-        if self.unsignalled == MOST_UNSIGNALLED {
+        if self.unsignalled == MAX_UNSIGNALLED {
             flags |= SendFlags::SIGNALED;
         }
         self.unsignalled =
@@ -96,7 +96,8 @@ impl Sender {
                 verbs::Operation::Atomic(remote, AtomicOp::FetchAdd(add))
             }
             Action::Atomic(Atomic::CompareSwap { compare, swap: new }) => swap(compare, new),
-            // The standard has no opcode for these. They are tried until the guess is right.
+            // The standard has no opcode for masked atomics, so compare-and-swap is retried until the
+            // guess is right.
             Action::Atomic(masked) => swap(posted.guess, masked.apply(posted.guess)),
         };
         let entry = self.add(operation, posted.local, SendFlags::SIGNALED);
@@ -109,15 +110,15 @@ impl Sender {
     }
 
     /// Retires what has completed.
-    pub fn complete(&mut self, queues: &Queues, ends: &mut Ends<'_>) -> Result<(), Broken> {
+    pub fn complete(&mut self, queues: &Queues, cx: &mut LinkContext<'_>) -> Result<(), LinkError> {
         queues.poll(false, &mut self.completions)?;
         while let Some(Completion { id, failure, .. }) = self.completions.pop_front() {
             self.oldest = id + 1;
-            ends.host.counters.add(Counter::IbTxCqEvent, failure.is_none().into());
+            cx.host.counters.add(Counter::IbTxCqEvent, failure.is_none().into());
             if let Some(&posted) = self.operations.front().filter(|posted| posted.entry == id) {
                 self.operations.pop_front();
                 let status = match failure {
-                    None => self.land(queues, ends, posted),
+                    None => self.finish_operation(queues, cx, posted),
                     Some(Failure::RefusedAccess) => Some(Status::RemoteError),
                     Some(Failure::RefusedAsInvalid | Failure::PeerFailed) => {
                         Some(Status::OtherError)
@@ -125,17 +126,23 @@ impl Sender {
                     Some(_) => Some(Status::Dropped),
                 };
                 status.inspect(|&status| {
-                    ends.connection.on_operation(posted.sequence, posted.step, status)
+                    cx.connection.on_operation(posted.sequence, posted.step, status)
                 });
             }
-            failure.map_or(Ok(()), |_| Err(Broken(None)))?;
+            failure.map_or(Ok(()), |_| Err(LinkError(None)))?;
         }
         Ok(())
     }
 
-    /// Gives an operation's result to its sender. Returns `None` if it goes on, or nobody wants it.
-    fn land(&mut self, queues: &Queues, ends: &Ends<'_>, posted: Posted) -> Option<Status> {
-        let message = ends.connection.find(posted.sequence)?;
+    /// Copies an operation's result to its sender. Returns `None` if the operation is retried, or its
+    /// message has ended.
+    fn finish_operation(
+        &mut self,
+        queues: &Queues,
+        cx: &LinkContext<'_>,
+        posted: Posted,
+    ) -> Option<Status> {
+        let message = cx.connection.find(posted.sequence)?;
         if posted.operation.action == Action::Write || message.origin.is_none() {
             return Some(Status::Success);
         }
@@ -149,26 +156,26 @@ impl Sender {
                 return None;
             }
         }
-        let landed = ends.host.memory.scatter(message, posted.step, bytes);
-        Some(landed.map_or(Status::OtherError, |()| Status::Success))
+        let scattered = cx.host.memory.scatter(message, posted.step, bytes);
+        Some(scattered.map_or(Status::OtherError, |()| Status::Success))
     }
 
-    /// Sends what the connection has, and an acknowledgement if one is wanted and nothing took it along.
+    /// Sends the connection's queued messages, and an ACK-only header if a pending ACK was not piggybacked.
     pub fn transmit(
         &mut self,
         queues: &Queues,
-        account: &mut Account,
-        ends: &mut Ends<'_>,
-    ) -> Result<(), Broken> {
-        let (host, ack) = (&*ends.host, ends.connection.ack());
-        let mut turn = Turn { sender: self, queues, account, host, ack };
-        ends.connection.transmit(host.map(ends.key.local), &mut turn);
-        // Linux has one in flight at most. Here that would cost a wake-up for its completion, and
-        // leave the peer's senders waiting for a round trip.
-        let owed = turn.account.owes_an_ack();
-        let acked = owed && turn.send(&Header::default(), &[], true);
+        flow: &mut FlowControl,
+        cx: &mut LinkContext<'_>,
+    ) -> Result<(), LinkError> {
+        let (host, ack) = (&*cx.host, cx.connection.ack());
+        let mut transmitter = Transmitter { sender: self, queues, flow, host, ack };
+        cx.connection.transmit(host.map(cx.key.local), &mut transmitter);
+        // Linux has at most one ACK in flight. Here that would cost a wake-up for the ACK's completion,
+        // and leave the peer's senders waiting for a round trip.
+        let ack_pending = transmitter.flow.is_ack_pending();
+        let acked = ack_pending && transmitter.send(&Header::default(), &[], true);
         host.counters.add(Counter::IbAckSent, acked.into());
-        host.counters.add(Counter::IbAckSendDelayed, (owed && !acked).into());
+        host.counters.add(Counter::IbAckSendDelayed, (ack_pending && !acked).into());
         if self.batch.is_empty() {
             return Ok(());
         }
@@ -183,15 +190,15 @@ impl Sender {
     }
 }
 
-struct Turn<'a> {
+struct Transmitter<'a> {
     sender: &'a mut Sender,
     queues: &'a Queues,
-    account: &'a mut Account,
+    flow: &'a mut FlowControl,
     host: &'a Host,
     ack: u64,
 }
 
-impl Turn<'_> {
+impl Transmitter<'_> {
     /// Adds one SEND, if the ring and the credits allow.
     fn send(&mut self, header: &Header, payload: &[u8], last: bool) -> bool {
         let counters = &self.host.counters;
@@ -199,39 +206,39 @@ impl Turn<'_> {
             counters.count(Counter::IbTxRingFull);
             return false;
         }
-        let Some(credits) = self.account.credits.spend() else {
+        let Some(credits) = self.flow.credits.spend() else {
             counters.count(Counter::IbTxThrottle);
             return false;
         };
         counters.add(Counter::IbTxCreditUpdates, (credits > 0).into());
-        let asked = std::mem::take(&mut self.account.asked);
-        counters.add(Counter::IbAckSendPiggybacked, (asked && !header.is_bare()).into());
-        self.account.told = self.ack;
-        let at = receive::BYTES + slot(self.sender.next % u64::from(ENTRIES));
+        let ack_requested = std::mem::take(&mut self.flow.ack_requested);
+        counters.add(Counter::IbAckSendPiggybacked, (ack_requested && !header.is_bare()).into());
+        self.flow.last_ack_sent = self.ack;
+        let at = receive::BYTES + header_offset(self.sender.next % u64::from(ENTRIES));
         let head = Header { ack: self.ack, credits, ..*header }.encode(true);
         for (at, bytes) in [(at, &head[..]), (at + Header::LEN as u64, payload)] {
             self.queues.memory.write(at, bytes).expect("a fragment fits its entry");
         }
-        let wakes = last || self.account.credits.are_low();
-        let flags = if wakes { SendFlags::SOLICITED } else { SendFlags::empty() };
+        let solicited = last || self.flow.credits.are_low();
+        let flags = if solicited { SendFlags::SOLICITED } else { SendFlags::empty() };
         let local = self.queues.sge(at, Header::LEN + payload.len());
         self.sender.add(verbs::Operation::Send(Trailer::None), local, flags);
         true
     }
 
     /// Nothing may overtake a masked atomic, which can take several tries.
-    fn is_held_up(&self) -> bool {
+    fn is_blocked(&self) -> bool {
         self.sender.operations.back().is_some_and(|posted| is_masked(&posted.operation))
     }
 
     fn start(&mut self, message: &Message, step: usize) -> Stage {
-        let (held_up, sender) = (self.is_held_up(), &mut *self.sender);
+        let (blocked, sender) = (self.is_blocked(), &mut *self.sender);
         if sender.operations.is_empty() {
             sender.staged = 0;
         }
         let fits = |it: &Operation| sender.staged + u64::from(it.length) <= STAGING;
         let operation =
-            message.operations[step].filter(|it| fits(it) && sender.has_room() && !held_up);
+            message.operations[step].filter(|it| fits(it) && sender.has_room() && !blocked);
         let Some(operation) = operation else { return Stage::Waiting };
         let local =
             self.queues.sge(receive::BYTES + RING + sender.staged, operation.length as usize);
@@ -256,9 +263,9 @@ impl Turn<'_> {
     }
 }
 
-impl Transport for Turn<'_> {
+impl Transport for Transmitter<'_> {
     fn data(&mut self, header: &Header, payload: &[u8], sent: &mut usize) -> bool {
-        while !self.is_held_up() {
+        while !self.is_blocked() {
             let end = payload.len().min(*sent + FRAGMENT);
             if !self.send(header, &payload[*sent..end], end == payload.len()) {
                 break;

@@ -26,43 +26,43 @@ use crate::calls::{Answer, Call, SERVICE, SocketCall, VERSION};
 use crate::error::{of_device, os};
 use crate::info::Info;
 use crate::protocol::header::PING_PORT;
-use crate::shared::{Block, Locker, PeerMap, Word};
+use crate::shared::{ControlBlock, Locker, PeerMap, Word};
 use crate::{Error, Result};
 
-/// Each remembered socket of this host takes a descriptor.
-const MOST_ROUTES: usize = 256;
+/// Bounds the route cache, in which each socket of this host takes a descriptor.
+const MAX_ROUTES: usize = 256;
 /// A process that holds a lock for longer has been stopped.
-const PATIENCE: Duration = Duration::from_millis(100);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Where datagrams for an address go.
 #[derive(Clone)]
 pub enum Route {
     /// Straight into a socket of this host.
-    Socket(Arc<Block>),
+    Socket(Arc<ControlBlock>),
     /// Through the service, to another host.
     Peer(Arc<PeerMap>),
     /// To a port of this host that no socket has. The service answers pings, and drops the rest.
-    Nobody,
+    Unbound,
 }
 
-/// What the thread that waits for the service's end shares.
-struct Watch {
+/// State shared with the thread that watches for the service's exit.
+struct Watcher {
     connection: Connection,
-    /// Ends the thread, and nothing else.
+    /// Stops the thread without closing any socket.
     stop: Doorbell,
     /// The service is in a pid namespace that can end before this process's does.
     is_foreign: AtomicBool,
     ended: AtomicBool,
-    sockets: Mutex<Vec<Weak<Block>>>,
+    sockets: Mutex<Vec<Weak<ControlBlock>>>,
 }
 
 /// One process's connection to the service of a fabric.
 pub struct Line {
-    watch: Arc<Watch>,
+    watcher: Arc<Watcher>,
     fabric: FabricName,
-    /// Held during a call.
-    turn: Mutex<()>,
-    /// There once the service has been given this process's memory.
+    /// Serializes calls, so that each answer reaches its caller.
+    call_lock: Mutex<()>,
+    /// `Some` once the service has been given access to this process's memory.
     lender: Mutex<Option<Lender>>,
     thread: Background,
     /// Whether the fabric's other users may have access to this process's memory.
@@ -79,7 +79,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn greet(connection: Connection) -> std::io::Result<Option<(Connection, u32)>> {
+fn send_hello(connection: Connection) -> std::io::Result<Option<(Connection, u32)>> {
     connection.send(&Call::Hello(VERSION), &[])?;
     Ok(match connection.receive::<Result<Answer>>()?.0 {
         Ok(Answer::Number(process @ 1..)) => Some((connection, process as u32)),
@@ -98,13 +98,14 @@ fn relay_warning(warnings: &Private) {
     }
 }
 
-impl Watch {
+impl Watcher {
     const HANGUP: u64 = 0;
     const WARNING: u64 = 1;
     const STOP: u64 = 2;
 
-    /// Nothing else would wake the calls that are blocked when the service ends. `events` is an epoll
-    /// instance, because a `poll` would go on with a number from which the connection has moved.
+    /// Relays warnings until the service exits, and then wakes the blocked calls, as nothing else
+    /// would. `events` is an epoll instance because the connection can move to another descriptor
+    /// number, and `poll` would keep watching the old one.
     fn run(&self, events: &Private, warnings: &Private) {
         let mut room = [std::mem::MaybeUninit::uninit()];
         loop {
@@ -130,39 +131,42 @@ impl Watch {
 impl Line {
     /// Connects to the service, which is started if the configuration names a program for that.
     pub fn open(config: &Config) -> Result<Arc<Self>> {
-        let reached = config.fabric.reach(SERVICE, config.program.as_deref(), greet);
-        Self::over(reached.map_err(of_device)?, config)
+        let reached = config.fabric.reach(SERVICE, config.program.as_deref(), send_hello);
+        Self::with_connection(reached.map_err(of_device)?, config)
     }
 
     /// Connects to the service if it is running.
     pub fn existing(fabric: &FabricName) -> Result<Option<Arc<Self>>> {
-        match fabric.reach(SERVICE, None, greet) {
+        match fabric.reach(SERVICE, None, send_hello) {
             Err(ConnectError::NotRunning(_)) => Ok(None),
             reached => {
                 let config = Config { fabric: fabric.clone(), ..Config::default() };
-                Self::over(reached.map_err(of_device)?, &config).map(Some)
+                Self::with_connection(reached.map_err(of_device)?, &config).map(Some)
             }
         }
     }
 
-    fn over((connection, process): (Connection, u32), config: &Config) -> Result<Arc<Self>> {
+    fn with_connection(
+        (connection, process): (Connection, u32),
+        config: &Config,
+    ) -> Result<Arc<Self>> {
         let events = Private::from(epoll::create(CreateFlags::CLOEXEC).map_err(os)?);
         let pair =
             net::socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
         let [warnings, far_end] = <[OwnedFd; 2]>::from(pair.map_err(os)?).map(Private::from);
         let stop = Doorbell::new()?;
         let add = |fd, kind, flags| epoll::add(&events, fd, EventData::new_u64(kind), flags);
-        add(connection.as_fd(), Watch::HANGUP, EventFlags::RDHUP).map_err(os)?;
-        add(warnings.as_fd(), Watch::WARNING, EventFlags::IN).map_err(os)?;
-        add(stop.as_fd(), Watch::STOP, EventFlags::IN).map_err(os)?;
+        add(connection.as_fd(), Watcher::HANGUP, EventFlags::RDHUP).map_err(os)?;
+        add(warnings.as_fd(), Watcher::WARNING, EventFlags::IN).map_err(os)?;
+        add(stop.as_fd(), Watcher::STOP, EventFlags::IN).map_err(os)?;
         let credential = Credential::obtain(&config.fabric, SERVICE, &connection, &Call::Adopt)?;
         let (is_foreign, ended, sockets) = Default::default();
-        let watch = Arc::new(Watch { connection, stop, is_foreign, ended, sockets });
-        let (to_run, to_stop) = (watch.clone(), watch.clone());
-        let line = Self {
-            watch,
+        let watcher = Arc::new(Watcher { connection, stop, is_foreign, ended, sockets });
+        let (to_run, to_stop) = (watcher.clone(), watcher.clone());
+        let service = Self {
+            watcher,
             fabric: config.fabric.clone(),
-            turn: Mutex::default(),
+            call_lock: Mutex::default(),
             lender: Mutex::default(),
             thread: Background::start(
                 "anyverbs-rds",
@@ -176,18 +180,18 @@ impl Line {
                 .map(Private::from),
             _credential: credential,
             routes: Mutex::default(),
-            locker: Locker { process, patience: PATIENCE },
+            locker: Locker { process, timeout: LOCK_TIMEOUT },
             made_in: Generation::current(),
         };
         let configure = Call::Configure { net: config.net.clone() };
-        let (answer, _) = line.call(&configure, &[far_end.as_fd()])?;
-        line.watch.is_foreign.store(matches!(answer, Answer::Number(0)), SeqCst);
-        Ok(Arc::new(line))
+        let (answer, _) = service.call(&configure, &[far_end.as_fd()])?;
+        service.watcher.is_foreign.store(matches!(answer, Answer::Number(0)), SeqCst);
+        Ok(Arc::new(service))
     }
 
     /// Whether the service has ended.
     pub fn has_ended(&self) -> bool {
-        self.watch.ended.load(SeqCst)
+        self.watcher.ended.load(SeqCst)
     }
 
     /// A forked child has none of the memory that its parent mapped.
@@ -205,7 +209,7 @@ impl Line {
         fds: &[BorrowedFd<'_>],
     ) -> Result<(Answer, Vec<OwnedFd>)> {
         self.check_process()?;
-        let (_turn, connection) = (lock(&self.turn), &self.watch.connection);
+        let (_guard, connection) = (lock(&self.call_lock), &self.watcher.connection);
         match connection.send(call, fds).and_then(|()| connection.receive::<Result<Answer>>()) {
             Ok((answer, fds)) => Ok((answer?, fds)),
             Err(_) => {
@@ -216,15 +220,15 @@ impl Line {
         }
     }
 
-    /// Has the service look at a socket.
-    pub(super) fn kick(&self, block: &Block) {
+    /// Asks the service to process a socket.
+    pub(super) fn kick(&self, block: &ControlBlock) {
         if block.word(Word::Kicked).swap(1, SeqCst) == 0 {
             // If this fails the service has ended, which the next call reports.
-            let _ = self.watch.connection.send(&Call::On(block.id, SocketCall::Kick), &[]);
+            let _ = self.watcher.connection.send(&Call::On(block.id, SocketCall::Kick), &[]);
         }
     }
 
-    /// Lets the service reach this process's memory, which RDMA and atomics need, and then `lend` some.
+    /// Gives the service access to this process's memory, which RDMA and atomics need, and then runs `lend`.
     pub(super) fn with_lender<T>(&self, lend: impl FnOnce(&mut Lender) -> T) -> Result<T> {
         self.check_process()?;
         if !self.may_lend {
@@ -248,19 +252,22 @@ impl Line {
         Ok(lend(known.insert(lender)))
     }
 
-    /// Looks at up to `most` loans, and lets go of the pages that the service has finished with.
-    pub(super) fn sweep_loans(&self, most: usize) {
+    /// Checks up to `max` loans, and releases the pages that the service has finished with.
+    pub(super) fn sweep_loans(&self, max: usize) {
         if self.made_in.is_current()
             && let Some(lender) = &mut *lock(&self.lender)
         {
-            lender.sweep(most);
+            lender.sweep(max);
         }
     }
 
     /// Maps one of this process's own sockets.
-    pub(super) fn hold(&self, answer: (Answer, Vec<OwnedFd>)) -> Result<Arc<Block>> {
+    pub(super) fn map_own_socket(
+        &self,
+        answer: (Answer, Vec<OwnedFd>),
+    ) -> Result<Arc<ControlBlock>> {
         let Route::Socket(block) = map(answer)? else { return Err(Error::GONE) };
-        let mut sockets = lock(&self.watch.sockets);
+        let mut sockets = lock(&self.watcher.sockets);
         sockets.retain(|socket| socket.strong_count() > 0);
         sockets.push(Arc::downgrade(&block));
         Ok(block)
@@ -269,11 +276,11 @@ impl Line {
     pub(super) fn route(&self, socket: u64, to: SocketAddr) -> Result<Route> {
         match lock(&self.routes).get(&to) {
             Some(Route::Socket(block)) if block.is(Word::Closed) => {}
-            Some(Route::Nobody) | None => {}
+            Some(Route::Unbound) | None => {}
             Some(route) => return Ok(route.clone()),
         }
         let route = map(self.call(&Call::On(socket, SocketCall::Resolve(to)), &[])?)?;
-        if matches!(route, Route::Nobody)
+        if matches!(route, Route::Unbound)
             && to.port() != PING_PORT
             && let Some(other) = self.fabric.other_with(FabricPort::Rds(to.port()))
         {
@@ -284,15 +291,15 @@ impl Line {
         }
         let mut routes = lock(&self.routes);
         routes.retain(|_, route| !matches!(route, Route::Socket(block) if block.is(Word::Closed)));
-        if routes.len() == MOST_ROUTES {
+        if routes.len() == MAX_ROUTES {
             routes.clear();
         }
         routes.insert(to, route.clone());
         Ok(route)
     }
 
-    /// Says that a descriptor of a socket has been closed. If it was the last, the socket's port is
-    /// free and its memory is no longer touched when this returns.
+    /// Tells the service that a descriptor of a socket has been closed. If that was the last
+    /// descriptor, the socket's port is free and its memory is no longer touched when this returns.
     pub fn on_closed(&self, socket: u64) {
         // The service may have noticed by itself.
         let _ = self.call(&Call::On(socket, SocketCall::Close { forced: false }), &[]);
@@ -325,16 +332,16 @@ impl Line {
     }
 }
 
-/// Maps what came with an answer.
+/// Maps the shared memory that was passed with an answer.
 fn map((answer, mut fds): (Answer, Vec<OwnedFd>)) -> Result<Route> {
     let mut next = || fds.pop().ok_or_else(|| os(Errno::MFILE));
     Ok(match answer {
         Answer::Socket(id) => {
             let (far, memory) = (next()?, next()?);
-            Route::Socket(Arc::new(Block::open(id, memory.as_fd(), far)?))
+            Route::Socket(Arc::new(ControlBlock::open(id, memory.as_fd(), far)?))
         }
         Answer::Peer => Route::Peer(Arc::new(PeerMap(Area::open(next()?.as_fd())?))),
-        Answer::Done | Answer::Number(_) => Route::Nobody,
+        Answer::Done | Answer::Number(_) => Route::Unbound,
     })
 }
 
@@ -342,7 +349,7 @@ impl Drop for Line {
     fn drop(&mut self) {
         if self.made_in.is_current() {
             self.thread.stop();
-            let _ = shutdown(&self.watch.connection, Shutdown::Both);
+            let _ = shutdown(&self.watcher.connection, Shutdown::Both);
         }
     }
 }
