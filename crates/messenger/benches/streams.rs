@@ -16,8 +16,8 @@ fn main() -> Result<()> {
         bail!("run this through `cargo xtask bench messenger`");
     };
     let (serves, mut message, count) = (role == "serve", vec![1; size.parse()?], count.parse()?);
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    let max = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max })?;
 
     let messenger = Messenger::new(&anyverbs::Device::open()?, &Options::default())?;
     let listener = serves.then(|| messenger.listen(address)).transpose()?;
@@ -26,16 +26,16 @@ fn main() -> Result<()> {
         "latency" => latency(open()?, serves, &mut message, count)?,
         "bandwidth" => bandwidth(open()?, serves, &mut message, count)?,
         "memory" => {
-            let mut told = open()?;
+            let mut control = open()?;
             // So that no later handshake overtakes this one.
-            meet(&mut told)?;
+            barrier(&mut control)?;
             let mut streams = (0..count).map(|_| open()).collect::<io::Result<Vec<_>>>()?;
             fill(&messenger, &mut streams, &message)?;
-            // Neither may let go before both have filled theirs.
-            meet(&mut told)?;
+            // Neither end may close its streams before both have filled theirs.
+            barrier(&mut control)?;
             let bytes = resident_bytes()?;
-            // Nor leave before its word has arrived. It fails if the peer has left first.
-            let _ = told.close();
+            // Wait until the peer has our barrier byte. The close fails if the peer has left first.
+            let _ = control.close();
             bytes
         }
         _ => bail!("there is no quantity {quantity}"),
@@ -44,7 +44,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn meet(stream: &mut Stream) -> io::Result<()> {
+fn barrier(stream: &mut Stream) -> io::Result<()> {
     stream.write_all(&[0]).and_then(|()| stream.read_exact(&mut [0]))
 }
 

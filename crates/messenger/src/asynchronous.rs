@@ -1,4 +1,4 @@
-//! The same calls for tokio. The dispatcher wakes tasks itself, so they need no reactor.
+//! The tokio interface. The dispatcher wakes tasks itself, so they need no reactor.
 
 use std::future::poll_fn;
 use std::io;
@@ -54,7 +54,7 @@ impl AsyncRead for Stream {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let read = |dispatcher: &mut Dispatcher| {
-            // No more than is needed, so that a large buffer is not zeroed for a short message.
+            // Initialize only as much as is needed, so that a large buffer is not zeroed for a short message.
             let room = buffer.remaining().min(dispatcher.unread(self.key).max(1));
             dispatcher.read(self.key, buffer.initialize_unfilled_to(room))
         };

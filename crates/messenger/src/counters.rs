@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use strum::{EnumCount, IntoEnumIterator};
 
-/// What only grows. The dispatcher reads the others off its state.
+/// The monotonic counters. The dispatcher computes the gauges from its state.
 #[derive(Clone, Copy, Debug, strum::EnumCount, strum::EnumIter, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub(crate) enum Counter {

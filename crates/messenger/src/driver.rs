@@ -1,8 +1,8 @@
-//! Who runs the dispatcher: a caller that waits, or else the messenger's own thread.
+//! Which thread runs the dispatcher: a caller that waits, or else the messenger's own thread.
 //!
-//! Waking a thread costs many times what a message does. So a blocking call takes turns itself for
-//! a while, and during that the thread leaves the completion queues unarmed and only looks in once
-//! a tick, in case the caller has gone for good.
+//! Waking a thread costs many times what a message does. So a blocking call polls the CQs itself for a
+//! while. Meanwhile the messenger's thread leaves the CQs unarmed and only wakes once a tick, in case
+//! the caller never polls again.
 
 use std::io;
 use std::ops::{Deref, DerefMut};
@@ -21,16 +21,16 @@ use crate::dispatcher::{Dispatcher, Interest, Key};
 use crate::link::Queues;
 use crate::wait::sleep_on;
 
-/// The longest that a sleeper can wait for its completion after another caller has stopped polling.
+/// The longest that a sleeping caller can wait for its completion after another caller has stopped polling.
 const TICK: Duration = Duration::from_millis(1);
-/// With nobody asleep there is no hurry, and each look takes the core from a caller.
-const LONG_TICK: Duration = Duration::from_millis(20);
+/// The tick while no caller sleeps: there is no hurry, and each wake-up takes the core from a caller.
+const IDLE_TICK: Duration = Duration::from_millis(20);
 
-/// Turns between two looks at the clock.
+/// Polls between two reads of the clock.
 const CLOCK_PERIOD: usize = 16;
 
-/// What the thread's own descriptors are watched under. It is above every queue pair number.
-const OWN: u64 = u64::MAX;
+/// The epoll token of the doorbell, the device and the CQs. It is above every queue pair number.
+const INTERNAL_TOKEN: u64 = u64::MAX;
 
 #[derive(Debug)]
 pub(crate) struct Driver {
@@ -46,19 +46,19 @@ pub(crate) struct Driver {
 #[derive(Debug)]
 struct State {
     dispatcher: Dispatcher,
-    /// Since the thread last looked, a caller has taken a turn, or has left the waiting to it.
+    /// Since the thread last woke, a caller has polled the CQs (`polled`), or has gone to sleep (`slept`).
     polled: bool,
     slept: bool,
     /// When the thread wakes by itself.
-    alarm: Option<Instant>,
-    /// It is to end once all queue pairs are gone.
+    wake_at: Option<Instant>,
+    /// The thread is to exit once all queue pairs are gone.
     stopping: bool,
 }
 
 /// The dispatcher, locked.
 pub(crate) struct Locked<'a> {
     driver: &'a Driver,
-    /// Absent only while it is dropped.
+    /// `None` only during `drop`.
     guard: Option<MutexGuard<'a, State>>,
 }
 
@@ -71,10 +71,10 @@ impl Locked<'_> {
     #[inline]
     fn poll(&mut self) {
         self.state().polled = true;
-        self.turn();
+        self.poll_cqs();
     }
 
-    /// Has the thread woken by the next completion.
+    /// Arms the CQs, so that the next completion wakes the messenger's thread.
     pub fn hand_over(&mut self) {
         self.state().slept = true;
         self.arm();
@@ -101,9 +101,9 @@ impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(deadline) = self.next_deadline()
-            && self.state().alarm.is_none_or(|alarm| deadline < alarm)
+            && self.state().wake_at.is_none_or(|wake_at| deadline < wake_at)
         {
-            self.state().alarm = Some(deadline);
+            self.state().wake_at = Some(deadline);
             self.driver.ring();
         }
         // A waker is the program's code, and may drop a stream, so it never runs under the lock.
@@ -123,12 +123,13 @@ impl Driver {
         let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (device, sends, receives) = (queues.pd.device(), &queues.sends, &queues.receives);
         for own in [doorbell.as_fd(), device.as_fd(), sends.as_fd(), receives.as_fd()] {
-            // By edge, since a queue that is not armed again stays readable.
+            // Edge-triggered, since a CQ that is not armed again stays readable.
             let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
-            epoll::add(&epoll, own, epoll::EventData::new_u64(OWN), flags)?;
+            epoll::add(&epoll, own, epoll::EventData::new_u64(INTERNAL_TOKEN), flags)?;
         }
         let dispatcher = Dispatcher::new(queues.clone(), epoll.clone(), options)?;
-        let state = State { dispatcher, polled: false, slept: false, alarm: None, stopping: false };
+        let state =
+            State { dispatcher, polled: false, slept: false, wake_at: None, stopping: false };
         let (contenders, polling) = Default::default();
         Ok(Self { state: Mutex::new(state), contenders, polling, epoll, doorbell })
     }
@@ -157,7 +158,7 @@ impl Driver {
         self.polling.load(Relaxed)
     }
 
-    /// Makes a call, and once more after a turn if it would wait.
+    /// Runs `call`, and if it is pending, polls the CQs and runs it once more.
     #[inline]
     pub fn attempt<T>(&self, mut call: impl FnMut(&mut Dispatcher) -> Poll<T>) -> Poll<T> {
         let mut locked = self.lock();
@@ -170,7 +171,7 @@ impl Driver {
         }
     }
 
-    /// Makes a call, and if it would wait, has `waker` woken when it would not.
+    /// Runs `call`, and if it is pending, registers `waker` to be woken when it can proceed.
     pub fn attempt_or_wake<T>(
         &self,
         (key, interest): (Key, Interest),
@@ -189,7 +190,7 @@ impl Driver {
         called
     }
 
-    /// Makes a call until it is ready or `timeout` is over, and for `polling` of that without sleep.
+    /// Runs `call` until it is ready or `timeout` expires. Busy-polls for up to `polling` before it sleeps.
     #[inline]
     pub fn wait<T>(
         &self,
@@ -204,12 +205,12 @@ impl Driver {
         }
         let (start, polling) = (Instant::now(), polling.min(timeout.unwrap_or(polling)));
         if !polling.is_zero() && !self.polling.swap(true, Relaxed) {
-            for turn in 1.. {
+            for polls in 1.. {
                 if self.contenders.load(Relaxed) > 0 {
                     std::thread::yield_now();
                 }
                 called = self.attempt(&mut call);
-                if called.is_ready() || (turn % CLOCK_PERIOD == 0 && start.elapsed() > polling) {
+                if called.is_ready() || (polls % CLOCK_PERIOD == 0 && start.elapsed() > polling) {
                     break;
                 }
             }
@@ -235,13 +236,15 @@ impl Driver {
             let (mut locked, now) = (self.lock(), Instant::now());
             if !events.is_empty() || locked.next_deadline().is_some_and(|deadline| deadline <= now)
             {
-                // First, so that news of the peer's end does not overtake what it has sent.
-                locked.turn();
+                // Poll the CQs first, so that the peer's hangup does not overtake the data that it has sent.
+                locked.poll_cqs();
                 locked.take_events();
                 for token in events.drain(..).map(|event| event.data.u64()) {
-                    u32::try_from(token).into_iter().for_each(|number| locked.on_channel(number));
+                    if let Ok(number) = u32::try_from(token) {
+                        locked.on_channel(number);
+                    }
                 }
-                locked.keep_deadlines(now);
+                locked.handle_timeouts(now);
             }
             let state = locked.state();
             let defers = std::mem::take(&mut state.polled) & !std::mem::take(&mut state.slept);
@@ -251,13 +254,13 @@ impl Driver {
             if state.stopping && !state.dispatcher.has_queue_pairs() {
                 return;
             }
-            let tick = if state.dispatcher.has_waiters() { TICK } else { LONG_TICK };
+            let tick = if state.dispatcher.has_waiters() { TICK } else { IDLE_TICK };
             let tick = defers.then_some(now + tick);
-            state.alarm = state.dispatcher.next_deadline().into_iter().chain(tick).min();
-            let timeout = state.alarm.map(|alarm| alarm.saturating_duration_since(now));
+            state.wake_at = state.dispatcher.next_deadline().into_iter().chain(tick).min();
+            let timeout = state.wake_at.map(|wake_at| wake_at.saturating_duration_since(now));
             drop(locked);
             let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-            // An interrupted wait is a short one.
+            // After `EINTR` the loop just runs again.
             let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), timeout.as_ref());
         }
     }

@@ -1,4 +1,4 @@
-//! Making a link, by Ceph's three records over TCP or by the connection manager. All of it blocks.
+//! Connection setup, by Ceph's three records over TCP or by the connection manager. Every call here blocks.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -16,10 +16,10 @@ use crate::protocol::Record;
 /// The records carry no MTU, and this is the one that Ceph assumes.
 const MTU: u32 = 1024;
 
-/// A peer that a listener has heard from.
-pub(crate) enum Caller {
+/// An incoming connection, before its handshake.
+pub(crate) enum Incoming {
     Tcp(TcpStream),
-    Managed(ConnectRequest),
+    Cm(ConnectRequest),
 }
 
 pub(crate) fn connect(
@@ -30,41 +30,41 @@ pub(crate) fn connect(
 ) -> io::Result<Link> {
     if setup == Setup::ConnectionManager {
         let qp = queues.create_qp(None)?;
-        return managed(timeout, move || Connection::connect(qp, to, &[]));
+        return run_cm(timeout, move || Connection::connect(qp, to, &[]));
     }
     let start = Instant::now();
     let exchange = Exchange::new(TcpStream::connect_timeout(&to, timeout)?, start, timeout)?;
     let qp = exchange.create_qp(queues)?;
     exchange.send(&qp, 0)?;
     let peer = exchange.receive("answer", qp.endpoint().qp)?;
-    join(&qp, &peer)?;
+    connect_qp(&qp, &peer)?;
     exchange.send(&qp, peer.qp)?;
     exchange.finish(qp, &peer)
 }
 
-pub(crate) fn accept(queues: &Queues, caller: Caller, timeout: Duration) -> io::Result<Link> {
-    let exchange = match caller {
-        Caller::Tcp(socket) => Exchange::new(socket, Instant::now(), timeout)?,
-        Caller::Managed(request) => {
+pub(crate) fn accept(queues: &Queues, incoming: Incoming, timeout: Duration) -> io::Result<Link> {
+    let exchange = match incoming {
+        Incoming::Tcp(socket) => Exchange::new(socket, Instant::now(), timeout)?,
+        Incoming::Cm(request) => {
             let qp = queues.create_qp(None)?;
-            return managed(timeout, move || request.accept(qp, &[]));
+            return run_cm(timeout, move || request.accept(qp, &[]));
         }
     };
     let peer = exchange.receive("first record", 0)?;
     let qp = exchange.create_qp(queues)?;
-    join(&qp, &peer)?;
+    connect_qp(&qp, &peer)?;
     exchange.send(&qp, peer.qp)?;
     exchange.receive("confirmation", qp.endpoint().qp)?;
     exchange.finish(qp, &peer)
 }
 
-fn join(qp: &QueuePair, peer: &Record) -> io::Result<()> {
+fn connect_qp(qp: &QueuePair, peer: &Record) -> io::Result<()> {
     let &Record { address, psn, .. } = peer;
     Ok(qp.connect(&Endpoint { address, qp: peer.qp, psn, mtu: MTU, qkey: 0 })?)
 }
 
-/// The connection manager waits for over a minute, so it does that on a thread that can be left.
-fn managed(
+/// The connection manager's own timeout is over a minute, so `make` runs on a thread that can be abandoned.
+fn run_cm(
     timeout: Duration,
     make: impl FnOnce() -> Result<Connection, ConnectError> + Send + 'static,
 ) -> io::Result<Link> {
@@ -80,10 +80,10 @@ fn managed(
         _ => io::Error::new(ErrorKind::HostUnreachable, error),
     })?;
     let (local, peer) = (connection.local_addr(), connection.peer_addr());
-    Ok(Link { channel: Channel::Managed(connection), local, peer, peer_gid: peer.ip() })
+    Ok(Link { channel: Channel::Cm(connection), local, peer, peer_gid: peer.ip() })
 }
 
-/// Records on a socket, all within one time limit.
+/// An exchange of records on a TCP socket, all within one timeout.
 struct Exchange {
     socket: TcpStream,
     local: SocketAddr,
@@ -102,13 +102,13 @@ impl Exchange {
         queues.create_qp(Some(self.local.ip().to_canonical()))
     }
 
-    /// In one piece, since Ceph takes it with one `read`.
+    /// Sends a record in one write, since Ceph takes it with one `read`.
     fn send(&self, qp: &QueuePair, peer_qp: u32) -> io::Result<()> {
         let Endpoint { address, qp, psn, .. } = qp.endpoint();
         (&self.socket).write_all(Record { qp, psn, peer_qp, address }.encode().as_bytes())
     }
 
-    /// Takes a record, which must name `own_qp` as its peer.
+    /// Receives a record, which must name `own_qp` as its peer.
     fn receive(&self, what: &str, own_qp: u32) -> io::Result<Record> {
         let (mut bytes, mut length) = ([0; Record::LEN], 0);
         let record = loop {
@@ -118,19 +118,22 @@ impl Exchange {
             {
                 break record;
             }
-            let cut = |kind, how: &str| {
+            let truncated = |kind, how: &str| {
                 let whole = Record::LEN;
                 let text = format!("{how}, with {length} of the {whole} bytes of its {what} sent");
                 Err(io::Error::new(kind, text))
             };
             let left = self.timeout.saturating_sub(self.start.elapsed());
             if left.is_zero() {
-                return cut(ErrorKind::TimedOut, &format!("the peer has taken {:?}", self.timeout));
+                return truncated(
+                    ErrorKind::TimedOut,
+                    &format!("the peer has taken {:?}", self.timeout),
+                );
             }
             self.socket.set_read_timeout(Some(left))?;
             match (&self.socket).read(&mut bytes[length..]).map_err(|error| (error.kind(), error)) {
                 Ok(0) | Err((ErrorKind::ConnectionReset, _)) => {
-                    return cut(ErrorKind::UnexpectedEof, "the peer has hung up");
+                    return truncated(ErrorKind::UnexpectedEof, "the peer has hung up");
                 }
                 Ok(count) => length += count,
                 Err((ErrorKind::WouldBlock | ErrorKind::Interrupted, _)) => {}

@@ -42,8 +42,9 @@ impl Queues {
         })
     }
 
-    /// A queue pair with the GID of `address`, if the device has that. It can take no receive until
-    /// the dispatcher has it, so a handshake that fails may simply drop it.
+    /// Creates a queue pair with the GID of `address`, if the device has that GID. The queue pair takes
+    /// no receive from the SRQ until the dispatcher has it, so a handshake that fails may simply drop
+    /// it.
     pub fn create_qp(&self, address: Option<IpAddr>) -> io::Result<QueuePair> {
         let addresses = self.pd.device().addresses();
         let index = addresses.iter().position(|&own| Some(own) == address);
@@ -67,9 +68,9 @@ pub(crate) struct Link {
 
 #[derive(Debug)]
 pub(crate) enum Channel {
-    /// The socket does not block.
+    /// The handshake's TCP socket, which is nonblocking.
     Tcp(QueuePair, TcpStream),
-    Managed(Connection),
+    Cm(Connection),
 }
 
 impl Channel {
@@ -77,24 +78,25 @@ impl Channel {
     pub fn qp(&self) -> &QueuePair {
         match self {
             Self::Tcp(qp, _) => qp,
-            Self::Managed(connection) => connection,
+            Self::Cm(connection) => connection,
         }
     }
 
-    /// Tells the peer that this end has finished, if that can be done and the queue pair kept.
+    /// Tells the peer that this end has finished. Returns false if that cannot be done while keeping
+    /// the queue pair.
     pub fn hang_up(&self) -> bool {
         matches!(self, Self::Tcp(_, socket) if socket.shutdown(Shutdown::Write).is_ok())
     }
 
-    /// Takes in why the descriptor is readable, and says whether the peer has hung up.
+    /// Consumes whatever made the descriptor readable, and says whether the peer has hung up.
     pub fn has_hung_up(&self) -> Result<bool, Fault> {
         match self {
             Self::Tcp(_, socket) => match { socket }.read(&mut [0]) {
-                Ok(1..) => Err(Fault::Chatter),
+                Ok(1..) => Err(Fault::TrailingData),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
                 _ => Ok(true),
             },
-            Self::Managed(connection) => Ok(connection.is_closed()?),
+            Self::Cm(connection) => Ok(connection.is_closed()?),
         }
     }
 }
@@ -103,7 +105,7 @@ impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
             Self::Tcp(_, socket) => socket.as_fd(),
-            Self::Managed(connection) => connection.as_fd(),
+            Self::Cm(connection) => connection.as_fd(),
         }
     }
 }

@@ -11,18 +11,18 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::descriptor::{Descriptor, Signal};
-use crate::handshake::{self, Caller};
+use crate::descriptor::{Descriptor, Readiness};
+use crate::handshake::{self, Incoming};
 use crate::link::{Link, Queues};
-use crate::messenger::about;
-use crate::wait::{enlist, sleep_on};
+use crate::messenger::with_address;
+use crate::wait::{add_waker, sleep_on};
 use crate::{Messenger, Setup, Stream};
 
-/// Handshakes that are under way, or done and not accepted. Further callers wait for their turn.
+/// The maximum handshakes that are under way, or done and not accepted. Further peers wait.
 const BACKLOG: usize = 1024;
 
-/// The rest after a failure to take a caller, such as a lack of descriptors, which tends to last.
-const REST: Duration = Duration::from_millis(100);
+/// The pause after a failure to take a connection, such as a lack of descriptors, which tends to last.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// Takes connections on a port. Dropping it aborts those that have not been accepted.
 ///
@@ -32,12 +32,12 @@ pub struct Listener {
     address: SocketAddr,
     descriptor: Descriptor,
     nonblocking: bool,
-    /// Dropping the first ends the second.
-    acceptor: Option<(Signal, JoinHandle<()>)>,
+    /// The acceptor thread, which exits when the `Readiness` is dropped.
+    acceptor: Option<(Readiness, JoinHandle<()>)>,
 }
 
 struct Backlog {
-    /// Absent once the listener is dropped, so that no handshake keeps the messenger alive.
+    /// `None` once the listener is dropped, so that no handshake keeps the messenger alive.
     open: Mutex<Option<Open>>,
     room: Condvar,
 }
@@ -47,19 +47,19 @@ struct Open {
     under_way: usize,
     done: VecDeque<io::Result<Stream>>,
     wakers: Vec<Waker>,
-    signal: Signal,
+    readiness: Readiness,
 }
 
-enum Port {
+enum ListenSocket {
     Tcp(TcpListener),
-    Managed(anyverbs::Listener),
+    Cm(anyverbs::Listener),
 }
 
-impl Port {
+impl ListenSocket {
     fn bind(messenger: &Messenger, address: SocketAddr) -> io::Result<(SocketAddr, Self)> {
         if messenger.0.options.setup == Setup::ConnectionManager {
             let listener = anyverbs::Listener::bind(messenger.0.queues.pd.device(), address)?;
-            return Ok((listener.local_addr(), Self::Managed(listener)));
+            return Ok((listener.local_addr(), Self::Cm(listener)));
         }
         let listener = TcpListener::bind(address)?;
         rustix::net::listen(&listener, BACKLOG as i32)?;
@@ -70,18 +70,18 @@ impl Port {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
             Self::Tcp(listener) => listener.as_fd(),
-            Self::Managed(listener) => listener.as_fd(),
+            Self::Cm(listener) => listener.as_fd(),
         }
     }
 
-    fn take(&self) -> io::Result<Option<(SocketAddr, Caller)>> {
+    fn take(&self) -> io::Result<Option<(SocketAddr, Incoming)>> {
         match self {
             Self::Tcp(listener) => match listener.accept() {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-                taken => taken.map(|(socket, peer)| Some((peer, Caller::Tcp(socket)))),
+                taken => taken.map(|(socket, peer)| Some((peer, Incoming::Tcp(socket)))),
             },
-            Self::Managed(listener) => {
-                Ok(listener.try_request()?.map(|it| (it.peer_addr(), Caller::Managed(it))))
+            Self::Cm(listener) => {
+                Ok(listener.try_request()?.map(|it| (it.peer_addr(), Incoming::Cm(it))))
             }
         }
     }
@@ -92,7 +92,7 @@ impl Backlog {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Waits for a place and takes it, unless the listener is dropped first.
+    /// Waits for room in the backlog and reserves it. Returns false if the listener is dropped first.
     fn reserve(&self) -> bool {
         let is_full = |open: &mut Option<Open>| {
             open.as_ref().is_some_and(|open| open.under_way + open.done.len() >= BACKLOG)
@@ -102,24 +102,30 @@ impl Backlog {
         open.as_mut().map(|open| open.under_way += 1).is_some()
     }
 
-    /// Fills a place that was reserved.
+    /// Puts a handshake's outcome into the room that was reserved for it.
     fn fill(&self, link: io::Result<Link>) {
         let mut locked = self.lock();
         let Some(open) = &mut *locked else { return };
         open.under_way -= 1;
         open.done.push_back(open.messenger.clone().adopt(link));
-        open.signal.show(true, true);
+        open.readiness.set(true, true);
         let wakers = std::mem::take(&mut open.wakers);
         drop(locked);
         wakers.into_iter().for_each(Waker::wake);
     }
 
-    fn serve(self: Arc<Self>, port: Port, stop: Descriptor, queues: Queues, timeout: Duration) {
+    fn serve(
+        self: Arc<Self>,
+        port: ListenSocket,
+        stop: Descriptor,
+        queues: Queues,
+        timeout: Duration,
+    ) {
         while self.reserve() {
             let taken = loop {
                 let mut fds = [stop.as_fd(), port.as_fd()]
                     .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-                // An interrupted wait is a short one.
+                // After `EINTR` the loop just runs again.
                 let _ = poll(&mut fds, None);
                 if !fds[0].revents().is_empty() {
                     return;
@@ -127,16 +133,16 @@ impl Backlog {
                     break taken;
                 }
             };
-            let started = taken.and_then(|(peer, caller)| {
+            let started = taken.and_then(|(peer, incoming)| {
                 let (backlog, queues) = (self.clone(), queues.clone());
                 thread::Builder::new().name("messenger-hello".into()).spawn(move || {
-                    let link = handshake::accept(&queues, caller, timeout);
-                    backlog.fill(link.map_err(|error| about("cannot accept", peer, error)));
+                    let link = handshake::accept(&queues, incoming, timeout);
+                    backlog.fill(link.map_err(|error| with_address("cannot accept", peer, error)));
                 })
             });
             if let Err(error) = started {
                 self.fill(Err(error));
-                thread::sleep(REST);
+                thread::sleep(ACCEPT_BACKOFF);
             }
         }
     }
@@ -144,12 +150,12 @@ impl Backlog {
 
 impl Listener {
     pub(crate) fn bind(messenger: &Messenger, address: SocketAddr) -> io::Result<Self> {
-        let (address, port) = Port::bind(messenger, address)?;
-        let (signal, stop) = (Signal::new()?, Signal::new()?);
-        let descriptor = signal.descriptor();
+        let (address, port) = ListenSocket::bind(messenger, address)?;
+        let (readiness, stop) = (Readiness::new()?, Readiness::new()?);
+        let descriptor = readiness.descriptor();
         let (messenger, done, wakers) = (messenger.clone(), VecDeque::new(), Vec::new());
         let (queues, timeout) = (messenger.0.queues.clone(), messenger.0.options.timeout);
-        let open = Mutex::new(Some(Open { messenger, under_way: 0, done, wakers, signal }));
+        let open = Mutex::new(Some(Open { messenger, under_way: 0, done, wakers, readiness }));
         let backlog = Arc::new(Backlog { open, room: Condvar::new() });
         let (its_backlog, stopped) = (backlog.clone(), stop.descriptor());
         let thread = thread::Builder::new()
@@ -164,7 +170,7 @@ impl Listener {
         })
     }
 
-    /// The address that it listens on.
+    /// The address that the listener is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
@@ -177,9 +183,10 @@ impl Listener {
     /// Waits for the next handshake to end, which need not be the one that began first. An error is
     /// that of one peer, whose address it names, and the listener goes on.
     pub fn accept(&self) -> io::Result<Stream> {
-        let accepted = match self.nonblocking {
-            true => self.take(None),
-            false => sleep_on(None, |waker| self.take(Some(waker))),
+        let accepted = if self.nonblocking {
+            self.take(None)
+        } else {
+            sleep_on(None, |waker| self.take(Some(waker)))
         };
         match accepted {
             Poll::Ready(outcome) => outcome,
@@ -192,11 +199,11 @@ impl Listener {
         let open = locked.as_mut().expect("the listener has not been dropped");
         let Some(outcome) = open.done.pop_front() else {
             if let Some(waker) = waker {
-                enlist(&mut open.wakers, waker);
+                add_waker(&mut open.wakers, waker);
             }
             return Poll::Pending;
         };
-        open.signal.show(!open.done.is_empty(), true);
+        open.readiness.set(!open.done.is_empty(), true);
         self.backlog.room.notify_one();
         Poll::Ready(outcome)
     }
@@ -208,7 +215,7 @@ impl Drop for Listener {
         self.backlog.room.notify_one();
         if let Some((stop, thread)) = self.acceptor.take() {
             drop(stop);
-            // So that the port is free when this returns.
+            // Join the thread, so that the port is free when this returns.
             let _ = thread.join();
         }
         if let Some(open) = open {

@@ -31,7 +31,8 @@ pub(crate) struct Running {
 impl Drop for Running {
     fn drop(&mut self) {
         self.driver.stop();
-        // The thread itself gets here if a waker that it has called held the last stream.
+        // The messenger's thread gets here if a waker that it has called held the last stream, and
+        // cannot join itself.
         if let Some(own) =
             self.thread.take().filter(|it| it.thread().id() != thread::current().id())
         {
@@ -60,7 +61,8 @@ impl Messenger {
     /// Listens on an address of this host or a wildcard. Port 0 picks a free one.
     pub fn listen(&self, address: impl ToSocketAddrs) -> io::Result<Listener> {
         first_of(address, |address| {
-            Listener::bind(self, address).map_err(|error| about("cannot listen on", address, error))
+            Listener::bind(self, address)
+                .map_err(|error| with_address("cannot listen on", address, error))
         })
     }
 
@@ -69,11 +71,13 @@ impl Messenger {
         let Running { queues, options, .. } = &*self.0;
         first_of(address, |address| {
             let link = handshake::connect(queues, options.setup, address, options.timeout);
-            self.clone().adopt(link).map_err(|error| about("cannot connect to", address, error))
+            self.clone()
+                .adopt(link)
+                .map_err(|error| with_address("cannot connect to", address, error))
         })
     }
 
-    /// Takes the outcome of a handshake.
+    /// Turns the outcome of a handshake into a stream, or counts its error.
     pub(crate) fn adopt(self, link: io::Result<Link>) -> io::Result<Stream> {
         let mut dispatcher = self.0.driver.lock();
         let added = link.and_then(|link| Ok(([link.local, link.peer], dispatcher.add(link)?)));
@@ -105,6 +109,6 @@ fn first_of<T>(
     last
 }
 
-pub(crate) fn about(what: &str, address: SocketAddr, error: io::Error) -> io::Error {
+pub(crate) fn with_address(what: &str, address: SocketAddr, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{what} {address}: {error}"))
 }

@@ -9,10 +9,10 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Setup {
-    /// By Ceph's records over TCP, on a socket that stays open to show that the peer lives.
+    /// By Ceph's records over TCP, on a socket that stays open to show that the peer is alive.
     #[default]
     Tcp,
-    /// By the connection manager, whose ports are apart from TCP's.
+    /// By the connection manager, whose ports are separate from TCP's.
     ConnectionManager,
 }
 
@@ -45,7 +45,7 @@ impl Default for Options {
             receive_chunks: 1344,
             timeout: Duration::from_secs(10),
             linger: Duration::from_secs(60),
-            // Longer than a run of chunks takes to cross, or a writer would sleep after each.
+            // Longer than a burst of chunks takes to arrive, or a writer would sleep after each burst.
             polling: Duration::from_micros(250),
         }
     }

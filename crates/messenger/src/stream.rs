@@ -27,7 +27,7 @@ const LONG_WRITE: usize = 16;
 pub struct Stream {
     messenger: Messenger,
     pub(crate) key: Key,
-    /// Its own and its peer's.
+    /// The local address and the peer's.
     addresses: [SocketAddr; 2],
     nonblocking: bool,
     timeout: Option<Duration>,
@@ -74,7 +74,7 @@ impl Stream {
     /// A descriptor for `poll` and `epoll`, and for nothing else. It is readable or writable while
     /// that call would not wait, and hung up once the connection is over. The first call makes it.
     pub fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
-        // Under the lock, so that two first calls get the same.
+        // Take the lock first, so that two concurrent first calls get the same descriptor.
         let mut dispatcher = self.driver().lock();
         if let Some(descriptor) = self.descriptor.get() {
             return Ok(descriptor.as_fd());
@@ -112,7 +112,8 @@ impl Stream {
         }
     }
 
-    /// Sends a loan and waits until the peer has it, or the stream has failed, which the next call tells.
+    /// Sends a loan and waits until the peer has it or the stream has failed. The next call reports a
+    /// failure.
     fn write_lent(&self, loan: &Loan<'_>, length: usize) -> io::Result<usize> {
         let send = |from| self.wait(Interest::Write, |it| it.write(self.key, from));
         let mut count = send(Source::Lent(loan, 0, length))?;
@@ -121,9 +122,8 @@ impl Stream {
             let Ok(more) = send(Source::Lent(loan, count, length)) else { break };
             count += more;
         }
-        self.wait(Interest::Return, |it| match it.has_returned_loans(self.key) {
-            true => Poll::Ready(Ok(count)),
-            false => Poll::Pending,
+        self.wait(Interest::LoansReturned, |it| {
+            if it.has_returned_loans(self.key) { Poll::Ready(Ok(count)) } else { Poll::Pending }
         })
     }
 
@@ -137,7 +137,8 @@ impl Stream {
             return self.wait(interest, call);
         }
         let Poll::Ready(outcome) = self.driver().attempt(call) else {
-            // A caller that has no descriptor to sleep on will be back.
+            // A caller with a descriptor may now sleep on it, so arm the CQs. Any other caller will
+            // poll again.
             if self.descriptor.get().is_some() {
                 self.driver().lock().hand_over();
             }

@@ -5,9 +5,9 @@ use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Instant;
 
-struct Sleeper(Thread);
+struct ThreadWaker(Thread);
 
-impl Wake for Sleeper {
+impl Wake for ThreadWaker {
     fn wake(self: Arc<Self>) {
         self.0.unpark();
     }
@@ -18,7 +18,7 @@ thread_local! {
 }
 
 fn own_waker() -> Waker {
-    Arc::new(Sleeper(thread::current())).into()
+    Arc::new(ThreadWaker(thread::current())).into()
 }
 
 /// Sleeps between calls of `poll` until that is ready, or until `deadline`.
@@ -26,7 +26,7 @@ pub(crate) fn sleep_on<T>(
     deadline: Option<Instant>,
     mut poll: impl FnMut(&Waker) -> Poll<T>,
 ) -> Poll<T> {
-    // The variable is gone for a stream that is used while its thread ends.
+    // The thread-local is gone if a stream is used while its thread exits.
     let waker = WAKER.try_with(Waker::clone).unwrap_or_else(|_| own_waker());
     loop {
         let polled = poll(&waker);
@@ -40,7 +40,7 @@ pub(crate) fn sleep_on<T>(
 }
 
 /// Adds a waker to a list, unless it is there, and says whether it was added.
-pub(crate) fn enlist(wakers: &mut Vec<Waker>, waker: &Waker) -> bool {
+pub(crate) fn add_waker(wakers: &mut Vec<Waker>, waker: &Waker) -> bool {
     let is_new = !wakers.iter().any(|known| known.will_wake(waker));
     wakers.extend(is_new.then(|| waker.clone()));
     is_new

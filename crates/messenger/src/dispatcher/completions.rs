@@ -4,42 +4,44 @@ use std::time::Duration;
 
 use anyverbs::{Completion, EventKind, Failure, Status};
 
-use super::{Dispatcher, Key, Sent};
+use super::{Dispatcher, Key, SendKind};
 use crate::counters::Counter;
 use crate::protocol::Fault;
 
 impl Dispatcher {
-    /// Empties the send queue's completions and then the receive queue's.
+    /// Polls the send CQ and then the receive CQ until empty, and handles the completions.
     #[inline]
-    pub fn turn(&mut self) {
+    pub fn poll_cqs(&mut self) {
         let mut completions = std::mem::take(&mut self.completions);
         let polled = (self.queues.sends.poll_into(&mut completions, usize::MAX))
             .and_then(|_| self.queues.receives.poll_into(&mut completions, usize::MAX));
         if !completions.is_empty() {
             for completion in completions.drain(..) {
-                match completion.is_receive {
-                    true => self.on_receive(completion),
-                    false => self.on_send(completion),
+                if completion.is_receive {
+                    self.on_receive(completion)
+                } else {
+                    self.on_send(completion)
                 }
             }
-            self.settle_receives();
-            self.feed_starved();
+            self.replenish_receives();
+            self.wake_pending_senders();
         }
         self.completions = completions;
         if let Err(error) = polled {
             self.abandon_all(error.into());
         }
-        // A beacon is the last of its sends, and the receives were emptied after it had been taken.
+        // A beacon is its queue pair's last send, and the receive CQ was emptied after the beacon was
+        // polled, so no completion of that queue pair is left.
         while let Some(key) = self.dead.pop() {
             self.destroy(key);
         }
     }
 
-    /// Asks that the next completion make its queue's descriptor readable, and takes those before.
+    /// Arms both CQs, and then handles the completions that came before the arming.
     pub fn arm(&mut self) {
-        // A queue that cannot be armed cannot be polled either, and the turn deals with that.
+        // A CQ that cannot be armed cannot be polled either, and `poll_cqs` handles that error.
         let _ = (self.queues.sends.arm(), self.queues.receives.arm());
-        self.turn();
+        self.poll_cqs();
     }
 
     #[inline]
@@ -51,34 +53,34 @@ impl Dispatcher {
 
     #[inline]
     fn on_send(&mut self, completion: Completion) {
-        let (key, sent) = (self.key_of(&completion), Sent::of(completion.id));
-        let is_data = matches!(sent, Some(Sent::Data | Sent::MarkedData));
+        let (key, kind) = (self.key_of(&completion), SendKind::of(completion.id));
+        let is_data = matches!(kind, Some(SendKind::Data | SendKind::MarkedData));
         if is_data {
             self.send_pool.put(completion.buffer);
         }
         self.counters.add(Counter::TxTotalWc, 1);
         let Some(key) = key else { return };
         if self.connections[key].last_lent.take_if(|id| *id == completion.id).is_some() {
-            self.announce(key);
+            self.notify(key);
         }
-        match (sent, completion.failure) {
-            (Some(Sent::Beacon), _) => self.dead.push(key),
+        match (kind, completion.failure) {
+            (Some(SendKind::Beacon), _) => self.dead.push(key),
             (_, Some(failure)) => {
                 let status = failure.status();
                 self.counters.add(Counter::TxTotalWcErrors, 1);
                 self.counters.add(Counter::TxRetryErrors, (status == Status::RetryExceeded).into());
                 self.counters.add(Counter::TxWrFlushErrors, (status == Status::Flushed).into());
                 if is_data {
-                    self.connections[key].life.on_data_lost();
+                    self.connections[key].lifecycle.on_data_lost();
                 }
                 self.on_failure(key, failure);
             }
-            (Some(Sent::MarkedData), None) => {
+            (Some(SendKind::MarkedData), None) => {
                 self.connections[key].pacer.on_mark_completed();
-                self.announce(key);
+                self.notify(key);
             }
-            (Some(Sent::Fin), None) => {
-                self.connections[key].life.on_fin_delivered();
+            (Some(SendKind::Fin), None) => {
+                self.connections[key].lifecycle.on_fin_delivered();
                 self.advance(key);
             }
             _ => {}
@@ -100,18 +102,18 @@ impl Dispatcher {
         } else if chunk.is_empty() {
             self.counters.add(Counter::RxFin, 1);
             self.receive_pool.put(chunk);
-            connection.life.on_peer_fin();
+            connection.lifecycle.on_peer_fin();
             return self.advance(key);
         }
         self.counters.add(Counter::RxChunks, 1);
         self.counters.add(Counter::RxBytes, chunk.len());
-        if connection.life.keeps_data() {
+        if connection.lifecycle.keeps_data() {
             connection.inbox.push(chunk, &mut self.receive_pool);
         } else {
             self.receive_pool.put(chunk);
         }
-        connection.ration(self.share.chunks());
-        self.announce(key);
+        connection.update_receive_limit(self.quota.chunks());
+        self.notify(key);
     }
 
     #[cold]
@@ -122,16 +124,16 @@ impl Dispatcher {
     }
 
     #[inline]
-    fn feed_starved(&mut self) {
-        if self.starved.is_empty() || self.send_pool.is_exhausted() {
+    fn wake_pending_senders(&mut self) {
+        if self.pending_senders.is_empty() || self.send_pool.is_exhausted() {
             return;
         }
-        for position in 0..self.starved.len() {
-            let key = self.starved[position];
-            self.connections[key].starved = false;
-            self.announce(key);
+        for position in 0..self.pending_senders.len() {
+            let key = self.pending_senders[position];
+            self.connections[key].is_pending_sender = false;
+            self.notify(key);
         }
-        self.starved.clear();
+        self.pending_senders.clear();
     }
 
     pub fn take_events(&mut self) {

@@ -7,7 +7,7 @@ use anyverbs::Buffer;
 
 use super::inbox::Inbox;
 use super::pool::Pool;
-use crate::descriptor::Signal;
+use crate::descriptor::Readiness;
 use crate::link::Link;
 use crate::protocol::{Lifecycle, Pacer};
 
@@ -18,44 +18,44 @@ pub(crate) enum Interest {
     Write,
     Close,
     /// The end of the last send of lent bytes.
-    Return,
+    LoansReturned,
 }
 
-/// It stays until both its queue pair and its stream are gone.
+/// A connection's state, which stays until both its queue pair and its stream are gone.
 #[derive(Debug, Default)]
 pub(crate) struct Connection {
-    /// Absent once the queue pair is destroyed.
+    /// `None` once the queue pair is destroyed.
     pub link: Option<Link>,
-    pub life: Lifecycle,
+    pub lifecycle: Lifecycle,
     pub pacer: Pacer,
     pub inbox: Inbox,
-    /// The fin's and the beacon's, made beforehand so that teardown needs nothing that can fail.
+    /// The buffers of the fin and the beacon, made beforehand so that teardown needs nothing that can fail.
     pub empty_buffers: Vec<Buffer>,
-    /// The receives that have completed, and how many the queue pair may take, both in all.
+    /// The total of receives that have completed, and the total that the queue pair may take from the SRQ.
     pub received: u64,
     pub limit: u64,
-    /// The id of its last send of lent bytes, until that completes.
+    /// The work request id of the last send of lent bytes, until that send completes.
     pub last_lent: Option<u64>,
-    /// Its last read has taken a full message directly, so more are likely to follow.
+    /// The last read has taken a full message directly, so more are likely to follow.
     pub streaming: bool,
-    /// Its stream has been dropped.
+    /// The program has dropped the stream.
     pub orphan: bool,
-    /// It is on the list of those that wait for the send pool.
-    pub starved: bool,
-    /// Its entry among the deadlines.
+    /// The connection is in the dispatcher's `pending_senders`.
+    pub is_pending_sender: bool,
+    /// The connection's entry in the dispatcher's `deadlines`.
     pub deadline: Option<Instant>,
-    /// By [`Interest`].
+    /// Indexed by [`Interest`].
     pub wakers: [Vec<Waker>; 4],
-    pub signal: Option<Signal>,
+    pub readiness: Option<Readiness>,
 }
 
 impl Connection {
-    /// Lets the queue pair fill the inbox up to `share` chunks. A small rise waits for a larger.
+    /// Lets the queue pair fill the inbox up to `quota` chunks. Small increases of the limit are batched.
     #[inline]
-    pub fn ration(&mut self, share: usize) {
-        let limit = self.received + share.saturating_sub(self.inbox.chunks()) as u64;
+    pub fn update_receive_limit(&mut self, quota: usize) {
+        let limit = self.received + quota.saturating_sub(self.inbox.chunks()) as u64;
         if let Some(link) = &self.link
-            && (limit < self.limit || limit - self.limit > share as u64 / 8)
+            && (limit < self.limit || limit - self.limit > quota as u64 / 8)
             && link.channel.qp().limit_shared_receives(limit).is_ok()
         {
             self.limit = limit;
@@ -66,18 +66,18 @@ impl Connection {
     #[inline]
     pub fn is_ready(&self, interest: Interest, sends: &Pool) -> bool {
         match interest {
-            Interest::Read => self.inbox.chunks() > 0 || self.life.reading().is_ready(),
-            Interest::Write => match self.life.writing() {
+            Interest::Read => self.inbox.chunks() > 0 || self.lifecycle.reading().is_ready(),
+            Interest::Write => match self.lifecycle.writing() {
                 std::task::Poll::Ready(Ok(())) => self.has_room(sends),
                 other => other.is_ready(),
             },
-            Interest::Close => self.life.closing().is_ready(),
-            Interest::Return => self.last_lent.is_none() || self.link.is_none(),
+            Interest::Close => self.lifecycle.closing().is_ready(),
+            Interest::LoansReturned => self.last_lent.is_none() || self.link.is_none(),
         }
     }
 
     #[inline]
     pub fn has_room(&self, sends: &Pool) -> bool {
-        !sends.is_exhausted() && self.pacer.allows(sends.lent(), sends.size)
+        !sends.is_exhausted() && self.pacer.allows(sends.in_use(), sends.size)
     }
 }

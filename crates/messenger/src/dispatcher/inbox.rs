@@ -24,7 +24,8 @@ impl Inbox {
         self.chunks.iter().map(|chunk| chunk.len()).sum::<usize>() - self.offset
     }
 
-    /// Adds a message. A short one joins the chunk before it, so that it does not cost a whole one.
+    /// Adds a message. A short message is appended to the last chunk, so that it does not hold a chunk
+    /// of its own.
     #[inline]
     pub fn push(&mut self, chunk: Buffer, pool: &mut Pool) {
         match self.chunks.back_mut() {
@@ -47,7 +48,9 @@ impl Inbox {
             (filled, self.offset) = (filled + count, self.offset + count);
             if self.offset == first.len() {
                 self.offset = 0;
-                self.chunks.pop_front().into_iter().for_each(|chunk| pool.put(chunk));
+                if let Some(chunk) = self.chunks.pop_front() {
+                    pool.put(chunk);
+                }
             }
         }
         filled

@@ -1,6 +1,6 @@
-//! The dispatcher: all that connections share, and what is done with each completion.
+//! The dispatcher: the state that connections share, and the handling of each completion.
 //!
-//! It is state behind one lock, and [`Driver`](crate::driver::Driver) decides which thread runs it.
+//! The dispatcher is behind one lock, and [`Driver`](crate::driver::Driver) decides which thread runs it.
 
 mod completions;
 mod connection;
@@ -26,18 +26,18 @@ use self::pool::Pool;
 pub(crate) use self::transfer::Source;
 use crate::Options;
 use crate::counters::{Counter, Counters};
-use crate::descriptor::{Descriptor, Signal};
+use crate::descriptor::{Descriptor, Readiness};
 use crate::link::{Link, Queues};
 use crate::protocol::Share;
-use crate::wait::enlist;
+use crate::wait::add_waker;
 
 /// A connection's position in the dispatcher.
 pub(crate) type Key = usize;
 
-/// What a send is. It is the low byte of the id that the send is posted with.
+/// The kind of a send, which is the low byte of its work request id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u64)]
-enum Sent {
+enum SendKind {
     Data,
     /// Data that a [`Pacer`](crate::protocol::Pacer) waits for.
     MarkedData,
@@ -45,8 +45,8 @@ enum Sent {
     Beacon,
 }
 
-impl Sent {
-    /// An id that no other send has.
+impl SendKind {
+    /// A unique work request id of this kind.
     fn numbered(self, number: u64) -> u64 {
         number << 8 | self as u64
     }
@@ -68,18 +68,18 @@ pub(crate) struct Dispatcher {
     receive_pool: Pool,
     /// The chunks in the shared receive queue.
     posted: usize,
-    share: Share,
+    quota: Share,
     /// Numbers the sends of lent bytes.
     lent_pieces: u64,
-    /// Those that wait for the send pool.
-    starved: Vec<Key>,
-    /// Those whose beacon has completed.
+    /// The connections that wait for a chunk of the send pool.
+    pending_senders: Vec<Key>,
+    /// The connections whose beacon has completed.
     dead: Vec<Key>,
     deadlines: BTreeSet<(Instant, Key)>,
     completions: Vec<Completion>,
-    /// The wakers and descriptors that connections hold.
+    /// The number of wakers and readiness descriptors that connections hold.
     waiters: usize,
-    /// To be woken when the lock is free.
+    /// The wakers to call once the lock is released.
     pub woken: Vec<Waker>,
     pub counters: Counters,
 }
@@ -89,14 +89,14 @@ impl Dispatcher {
         let mut dispatcher = Self {
             send_pool: Pool::new(&queues.pd, options.chunk_size, options.send_chunks),
             receive_pool: Pool::new(&queues.pd, options.chunk_size, options.receive_chunks),
-            share: Share::of_pool(options.receive_chunks),
+            quota: Share::of_pool(options.receive_chunks),
             queues,
             epoll,
             connections: Slab::new(),
             keys: HashMap::new(),
             posted: 0,
             lent_pieces: 0,
-            starved: Vec::new(),
+            pending_senders: Vec::new(),
             dead: Vec::new(),
             deadlines: BTreeSet::new(),
             completions: Vec::new(),
@@ -115,7 +115,7 @@ impl Dispatcher {
         let token = epoll::EventData::new_u64(number.into());
         epoll::add(&self.epoll, &link.channel, token, epoll::EventFlags::IN)?;
         let mut connection = Connection { link: Some(link), empty_buffers, ..Default::default() };
-        connection.ration(self.share.chunks());
+        connection.update_receive_limit(self.quota.chunks());
         let key = self.connections.insert(connection);
         self.keys.insert(number, key);
         self.counters.add(Counter::CreatedQueuePair, 1);
@@ -129,7 +129,7 @@ impl Dispatcher {
     /// Has `waker` woken when a call of this kind would no longer wait.
     pub fn wake_for(&mut self, key: Key, interest: Interest, waker: &Waker) {
         let wakers = &mut self.connections[key].wakers[interest as usize];
-        self.waiters += usize::from(enlist(wakers, waker));
+        self.waiters += usize::from(add_waker(wakers, waker));
     }
 
     /// Whether anyone may be asleep until a completion is dispatched.
@@ -137,19 +137,20 @@ impl Dispatcher {
         self.waiters > 0
     }
 
-    /// Gives a connection that has no descriptor one.
+    /// Creates the readiness descriptor of a connection that has none.
     pub fn descriptor(&mut self, key: Key) -> io::Result<Descriptor> {
-        let descriptor = self.connections[key].signal.insert(Signal::new()?).descriptor();
+        let descriptor = self.connections[key].readiness.insert(Readiness::new()?).descriptor();
         self.waiters += 1;
-        self.announce(key);
+        self.notify(key);
         Ok(descriptor)
     }
 
-    /// Tells those who wait on a connection what it is ready for now.
+    /// Wakes a connection's waiters that can proceed now, and updates its readiness descriptor.
     #[inline]
-    fn announce(&mut self, key: Key) {
+    fn notify(&mut self, key: Key) {
         let (connection, sends) = (&mut self.connections[key], &self.send_pool);
-        for interest in [Interest::Read, Interest::Write, Interest::Close, Interest::Return] {
+        for interest in [Interest::Read, Interest::Write, Interest::Close, Interest::LoansReturned]
+        {
             if !connection.wakers[interest as usize].is_empty()
                 && connection.is_ready(interest, sends)
             {
@@ -157,43 +158,44 @@ impl Dispatcher {
                 self.woken.append(&mut connection.wakers[interest as usize]);
             }
         }
-        if connection.signal.is_none() && connection.wakers[Interest::Write as usize].is_empty() {
+        if connection.readiness.is_none() && connection.wakers[Interest::Write as usize].is_empty()
+        {
             return;
         }
-        // Otherwise it is its own marked send that a writer waits for.
+        // With chunks left in the pool, a writer waits only for its own marked send.
         if sends.is_exhausted() {
-            self.starve(key);
+            self.add_pending_sender(key);
         }
         let (connection, sends) = (&mut self.connections[key], &self.send_pool);
         let [readable, writable] =
             [Interest::Read, Interest::Write].map(|it| connection.is_ready(it, sends));
-        match &mut connection.signal {
-            signal if connection.life.is_dead() => {
-                self.waiters -= usize::from(signal.take().is_some())
+        match &mut connection.readiness {
+            readiness if connection.lifecycle.is_dead() => {
+                self.waiters -= usize::from(readiness.take().is_some())
             }
-            Some(signal) => signal.show(readable, writable),
+            Some(readiness) => readiness.set(readable, writable),
             None => {}
         }
     }
 
-    fn starve(&mut self, key: Key) {
-        if !std::mem::replace(&mut self.connections[key].starved, true) {
-            self.starved.push(key);
+    fn add_pending_sender(&mut self, key: Key) {
+        if !std::mem::replace(&mut self.connections[key].is_pending_sender, true) {
+            self.pending_senders.push(key);
         }
     }
 
     pub fn counters(&self) -> BTreeMap<&'static str, u64> {
-        let levels = [
+        let gauges = [
             ("active_queue_pair", self.keys.len()),
-            ("inflight_tx_chunks", self.send_pool.lent()),
-            ("tx_bufs_total", self.send_pool.made),
-            ("pending_sent_conns", self.starved.len()),
-            ("rx_bufs_in_use", self.receive_pool.lent() - self.posted),
+            ("inflight_tx_chunks", self.send_pool.in_use()),
+            ("tx_bufs_total", self.send_pool.allocated),
+            ("pending_sent_conns", self.pending_senders.len()),
+            ("rx_bufs_in_use", self.receive_pool.in_use() - self.posted),
             ("rx_bufs_posted", self.posted),
-            ("rx_bufs_total", self.receive_pool.made),
+            ("rx_bufs_total", self.receive_pool.allocated),
         ];
         let mut counters = self.counters.by_name();
-        counters.extend(levels.map(|(name, level)| (name, level as u64)));
+        counters.extend(gauges.map(|(name, value)| (name, value as u64)));
         counters
     }
 }

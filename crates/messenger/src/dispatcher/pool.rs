@@ -6,35 +6,35 @@ use anyverbs::{Buffer, ProtectionDomain};
 pub(crate) struct Pool {
     pd: ProtectionDomain,
     pub chunk_size: usize,
-    /// The most chunks that there may be.
+    /// The maximum number of chunks.
     pub size: usize,
-    pub made: usize,
-    /// The one that came back last goes out first, while it is still in the cache.
+    pub allocated: usize,
+    /// A stack: the chunk that was returned last is reused first, while it is still in the cache.
     free: Vec<Buffer>,
 }
 
 impl Pool {
     pub fn new(pd: &ProtectionDomain, chunk_size: usize, size: usize) -> Self {
-        Self { pd: pd.clone(), chunk_size, size, made: 0, free: Vec::with_capacity(size) }
+        Self { pd: pd.clone(), chunk_size, size, allocated: 0, free: Vec::with_capacity(size) }
     }
 
     #[inline]
-    pub fn lent(&self) -> usize {
-        self.made - self.free.len()
+    pub fn in_use(&self) -> usize {
+        self.allocated - self.free.len()
     }
 
     #[inline]
     pub fn is_exhausted(&self) -> bool {
-        self.lent() == self.size
+        self.in_use() == self.size
     }
 
-    /// Lends a chunk, of a pool that is not exhausted.
+    /// Takes a chunk. The pool must not be exhausted.
     #[inline]
     pub fn take(&mut self) -> anyverbs::Result<Buffer> {
         if let Some(chunk) = self.free.pop() {
             return Ok(chunk);
         }
-        self.pd.buffer(self.chunk_size).inspect(|_| self.made += 1)
+        self.pd.buffer(self.chunk_size).inspect(|_| self.allocated += 1)
     }
 
     #[inline]
@@ -45,8 +45,8 @@ impl Pool {
 
 /// `copy_from_slice` into or out of a chunk, in pieces that glibc copies with vector moves.
 ///
-/// For longer ones it uses `rep movsb`, which on Zen 3 is many times slower when the target starts a
-/// few bytes further into its page than the source. Chunks start at 0, and large allocations at 16.
+/// For longer copies glibc uses `rep movsb`, which on Zen 3 is many times slower when the target starts
+/// a few bytes further into its page than the source. Chunks start at 0, and large allocations at 16.
 #[inline]
 pub(super) fn copy(to: &mut [u8], from: &[u8]) {
     const PIECE: usize = 2 << 10;

@@ -1,4 +1,4 @@
-//! Bytes into chunks and out of them.
+//! The data path: reads, writes, and refilling the SRQ.
 
 use std::io;
 use std::ops::Range;
@@ -7,18 +7,18 @@ use std::task::{Poll, ready};
 use anyverbs::{Loan, Request};
 
 use super::pool::copy;
-use super::{Dispatcher, Interest, Key, Sent};
+use super::{Dispatcher, Interest, Key, SendKind};
 use crate::counters::Counter;
 
-/// How often a reader looks for the message that follows a full one, before it takes a turn. What
-/// arrives during a turn goes into a chunk, and is copied twice.
-const STREAMING_LOOKS: u32 = 100;
+/// How many times a reader polls its queue pair for the message after a full one, before it polls the
+/// CQs. A message that arrives while the CQs are polled goes into a chunk, and is copied twice.
+const STREAMING_POLLS: u32 = 100;
 
 /// What a write sends.
 #[derive(Clone, Copy)]
 pub(crate) enum Source<'a> {
     Copied(&'a [u8]),
-    /// The bytes of a loan, from this offset to that.
+    /// The bytes of a loan, from a start offset to an end offset.
     Lent(&'a Loan<'a>, usize, usize),
 }
 
@@ -43,46 +43,47 @@ impl Dispatcher {
         if into.is_empty() {
             return Poll::Ready(Ok(0));
         } else if connection.inbox.chunks() == 0 {
-            return match connection.life.reading() {
+            return match connection.lifecycle.reading() {
                 Poll::Pending => self.read_directly(key, into),
                 end => end.map(|end| Ok(end.map(|()| 0)?)),
             };
         }
         let count = connection.inbox.read(into, &mut self.receive_pool);
-        self.settle_receives();
-        self.connections[key].ration(self.share.chunks());
-        self.announce(key);
+        self.replenish_receives();
+        self.connections[key].update_receive_limit(self.quota.chunks());
+        self.notify(key);
         Poll::Ready(Ok(count))
     }
 
-    /// Lets a reader with room for whole messages have them as they arrive, without a chunk.
+    /// Receives directly into the reader's buffer, without a chunk, if the buffer has room for a full
+    /// message.
     #[inline]
     fn read_directly(&mut self, key: Key, into: &mut [u8]) -> Poll<io::Result<usize>> {
-        let (longest, connection) = (self.receive_pool.chunk_size, &mut self.connections[key]);
-        let Some(link) = connection.link.as_ref().filter(|_| into.len() >= longest) else {
+        let (max_length, connection) = (self.receive_pool.chunk_size, &mut self.connections[key]);
+        let Some(link) = connection.link.as_ref().filter(|_| into.len() >= max_length) else {
             return Poll::Pending;
         };
-        let looks = if std::mem::take(&mut connection.streaming) { STREAMING_LOOKS } else { 1 };
-        let mut looks = (0..looks).map(|_| link.channel.qp().receive_directly(into, longest));
-        // If it fails, so does the next turn, which deals with that.
-        let Some(Ok((messages, bytes))) = looks.find(|found| !matches!(found, Ok((0, _)))) else {
+        let polls = if std::mem::take(&mut connection.streaming) { STREAMING_POLLS } else { 1 };
+        let mut polls = (0..polls).map(|_| link.channel.qp().receive_directly(into, max_length));
+        // If the direct receive fails, so does the next `poll_cqs`, which handles the error.
+        let Some(Ok((messages, bytes))) = polls.find(|found| !matches!(found, Ok((0, _)))) else {
             return Poll::Pending;
         };
-        connection.streaming = bytes == messages * longest;
+        connection.streaming = bytes == messages * max_length;
         self.counters.add(Counter::RxChunks, messages);
         self.counters.add(Counter::RxBytes, bytes);
         Poll::Ready(Ok(bytes))
     }
 
-    /// Posts as much as there is room for. Nothing is kept back, so the fin can follow at any time.
+    /// Posts as much as there is room for. Nothing is buffered, so the fin can follow at any time.
     #[inline]
     pub fn write(&mut self, key: Key, from: Source<'_>) -> Poll<io::Result<usize>> {
         let written = self.post(key, from);
         if self.send_pool.is_exhausted() {
             match written {
-                Poll::Pending if !self.connections[key].starved => {
+                Poll::Pending if !self.connections[key].is_pending_sender => {
                     self.counters.add(Counter::TxNoMem, 1);
-                    self.starve(key);
+                    self.add_pending_sender(key);
                 }
                 Poll::Ready(Ok(count)) if count < from.range().len() => {
                     self.counters.add(Counter::TxPartialMem, 1);
@@ -90,14 +91,14 @@ impl Dispatcher {
                 _ => {}
             }
         }
-        self.announce(key);
+        self.notify(key);
         written
     }
 
     #[inline]
     fn post(&mut self, key: Key, from: Source<'_>) -> Poll<io::Result<usize>> {
         let (connection, mut count) = (&mut self.connections[key], 0);
-        ready!(connection.life.writing())?;
+        ready!(connection.lifecycle.writing())?;
         let (whole, size) = (from.range(), self.send_pool.chunk_size);
         for piece in whole.clone().step_by(size).map(|start| start..whole.end.min(start + size)) {
             let Some(link) =
@@ -110,19 +111,21 @@ impl Dispatcher {
                 Err(_) if count > 0 => break,
                 Err(error) => return Poll::Ready(Err(error.into())),
             };
-            let sent = if connection.pacer.on_post() { Sent::MarkedData } else { Sent::Data };
+            let kind =
+                if connection.pacer.on_post() { SendKind::MarkedData } else { SendKind::Data };
             // A lent piece takes a chunk too, so that the pool bounds what is in flight.
             let (id, request) = match from {
                 Source::Copied(bytes) => {
                     chunk.set_len(piece.len());
                     copy(&mut chunk, &bytes[piece.clone()]);
-                    (sent as u64, Request::send(chunk))
+                    (kind as u64, Request::send(chunk))
                 }
                 Source::Lent(loan, ..) => {
                     self.lent_pieces += 1;
-                    let id = *connection.last_lent.insert(sent.numbered(self.lent_pieces));
+                    let id = *connection.last_lent.insert(kind.numbered(self.lent_pieces));
                     let request = Request::send_lent(chunk, loan, piece.clone());
-                    // Each copy pushes all else out of the cache, so a run is posted before any is made.
+                    // Each copy evicts everything else from the cache, so a whole burst is posted
+                    // before any is copied.
                     let followed = piece.end < whole.end && connection.has_room(&self.send_pool);
                     (id, if followed { request.followed() } else { request })
                 }
@@ -140,12 +143,12 @@ impl Dispatcher {
         if count > 0 || whole.is_empty() { Poll::Ready(Ok(count)) } else { Poll::Pending }
     }
 
-    /// Whether the queue pair has done with all that was lent to it.
+    /// Whether all sends of lent bytes have ended.
     pub fn has_returned_loans(&self, key: Key) -> bool {
-        self.connections[key].is_ready(Interest::Return, &self.send_pool)
+        self.connections[key].is_ready(Interest::LoansReturned, &self.send_pool)
     }
 
-    /// Replaces every receive that has completed, whatever became of it, while the pool has a chunk.
+    /// Reposts a receive for each that has completed, successfully or not, while the pool has a chunk.
     #[inline]
     pub(super) fn fill_srq(&mut self) -> anyverbs::Result<()> {
         while self.posted < self.queues.srq_depth && !self.receive_pool.is_exhausted() {
@@ -158,15 +161,18 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Follows a change in the chunks that hold unread data.
+    /// Updates the quota and refills the SRQ, after a change in the number of chunks that hold unread data.
     #[inline]
-    pub(super) fn settle_receives(&mut self) {
-        // Before the queue is filled, so that no connection takes a new receive on its old share.
-        if self.share.follow(self.receive_pool.lent() - self.posted) {
-            let share = self.share.chunks();
-            self.connections.iter_mut().for_each(|(_, connection)| connection.ration(share));
+    pub(super) fn replenish_receives(&mut self) {
+        // Shrink the quota before the SRQ is refilled, so that no connection takes a new receive on its
+        // old quota.
+        if self.quota.follow(self.receive_pool.in_use() - self.posted) {
+            let quota = self.quota.chunks();
+            self.connections
+                .iter_mut()
+                .for_each(|(_, connection)| connection.update_receive_limit(quota));
         }
-        // Without memory for a new chunk, the debt is paid when an old one has been read.
+        // If a new chunk cannot be allocated, the SRQ is refilled once an old chunk has been read.
         let _ = self.fill_srq();
     }
 }

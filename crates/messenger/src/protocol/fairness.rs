@@ -1,44 +1,45 @@
 //! How connections share the two pools.
 //!
-//! A connection whose reader has stopped keeps its chunks, at both ends. So only the smaller part
-//! of a pool, its surplus, buys speed. The rest is handed out one chunk to a connection.
+//! A connection whose reader has stopped keeps its chunks, at both ends. So only the smaller part of a
+//! pool, its surplus, may be used for throughput. The rest is handed out at one chunk per connection.
 
-/// Holds a writer back, without knowing how many of its sends are in flight.
+/// Throttles a writer, without knowing how many of its sends are in flight.
 ///
-/// One send at a time is marked, and only a short run may follow it until it has completed.
+/// One send at a time is marked, and only a short burst may follow until the marked send has completed.
 #[derive(Debug, Default)]
 pub struct Pacer {
-    /// The sends that have been posted behind the marked one, while that is out.
-    run: Option<usize>,
+    /// The sends that have been posted behind the marked send, while that is outstanding.
+    burst: Option<usize>,
 }
 
 impl Pacer {
-    const LONGEST_RUN: usize = 16;
+    const MAX_BURST: usize = 16;
 
-    /// A send queue that never fills: a marked send with a run on each side, the fin and the beacon.
-    pub const QUEUE_DEPTH: u32 = 2 * Self::LONGEST_RUN as u32 + 3;
+    /// A send queue depth that never fills: a marked send with a burst on each side, the fin and the beacon.
+    pub const QUEUE_DEPTH: u32 = 2 * Self::MAX_BURST as u32 + 3;
 
-    /// Whether one more chunk may be sent, when `lent` of a pool of `size` are in flight.
+    /// Whether one more chunk may be sent, when `in_use` chunks of a pool of `size` are in flight.
     #[inline]
-    pub fn allows(&self, lent: usize, size: usize) -> bool {
-        let longest = ((size / 5).saturating_sub(lent) / 4).min(Self::LONGEST_RUN);
-        self.run.is_none_or(|run| run < longest)
+    pub fn allows(&self, in_use: usize, size: usize) -> bool {
+        let max_burst = ((size / 5).saturating_sub(in_use) / 4).min(Self::MAX_BURST);
+        self.burst.is_none_or(|burst| burst < max_burst)
     }
 
-    /// Notes a send, and says whether it is the marked one.
+    /// Records a send, and says whether it is the marked one.
     #[inline]
     pub fn on_post(&mut self) -> bool {
-        self.run = Some(self.run.map_or(0, |run| run + 1));
-        self.run == Some(0)
+        self.burst = Some(self.burst.map_or(0, |burst| burst + 1));
+        self.burst == Some(0)
     }
 
     #[inline]
     pub fn on_mark_completed(&mut self) {
-        self.run = None;
+        self.burst = None;
     }
 }
 
-/// The chunks of unread data that each connection may hold. It halves as the surplus runs out.
+/// The receive quota: the chunks of unread data that each connection may hold. It halves as the surplus
+/// runs out.
 #[derive(Debug)]
 pub struct Share {
     surplus: usize,
@@ -46,26 +47,27 @@ pub struct Share {
 }
 
 impl Share {
-    const MOST: usize = 64;
-    /// Narrowing visits every connection, so the share does not widen at the point where it narrows.
+    const MAX_CHUNKS: usize = 64;
+    /// Hysteresis: shrinking the quota visits every connection, so it does not grow at the point where
+    /// it shrinks.
     const MARGIN: usize = 8;
 
-    /// The receives to keep posted. Their chunks are used in turn, so more would cool the cache.
+    /// The receives to keep posted. Their chunks are used in turn, so more would cause cache misses.
     pub fn queue_depth(pool_size: usize) -> usize {
         pool_size.div_ceil(8).min(128)
     }
 
     pub fn of_pool(size: usize) -> Self {
-        // All that are posted may be taken before the share can narrow, so they count as spent.
+        // Every posted receive may be taken before the quota can shrink, so posted receives count as spent.
         let surplus = (size / 4).saturating_sub(Self::queue_depth(size));
-        let mut share = Self { surplus, chunks: 0 };
-        share.chunks = share.at(0);
-        share
+        let mut quota = Self { surplus, chunks: 0 };
+        quota.chunks = quota.at(0);
+        quota
     }
 
     #[inline]
     fn at(&self, unread: usize) -> usize {
-        1 << (self.surplus.saturating_sub(unread) / 2).clamp(1, Self::MOST).ilog2()
+        1 << (self.surplus.saturating_sub(unread) / 2).clamp(1, Self::MAX_CHUNKS).ilog2()
     }
 
     #[inline]
@@ -73,7 +75,7 @@ impl Share {
         self.chunks
     }
 
-    /// Follows the chunks that all connections hold, and says whether it has narrowed.
+    /// Adapts the quota to the unread chunks of all connections, and says whether it has shrunk.
     #[inline]
     pub fn follow(&mut self, unread: usize) -> bool {
         let (before, margin) = (self.chunks, Self::MARGIN.min(unread));
@@ -104,24 +106,24 @@ mod tests {
     }
 
     #[test]
-    fn the_share_narrows_to_one_chunk_and_widens_again() {
-        let mut share = Share::of_pool(1536);
-        let narrowings = (0..=1536).filter(|&unread| share.follow(unread)).count();
-        assert_eq!((narrowings, share.chunks()), (6, 1));
-        assert!(!(0..1536).rev().any(|unread| share.follow(unread)));
-        assert_eq!(share.chunks(), 64);
+    fn the_quota_shrinks_to_one_chunk_and_grows_again() {
+        let mut quota = Share::of_pool(1536);
+        let shrinks = (0..=1536).filter(|&unread| quota.follow(unread)).count();
+        assert_eq!((shrinks, quota.chunks()), (6, 1));
+        assert!(!(0..1536).rev().any(|unread| quota.follow(unread)));
+        assert_eq!(quota.chunks(), 64);
     }
 
     #[test]
     fn bursts_that_empty_the_queue_get_no_more_than_a_quarter_of_the_pool() {
         for size in 1..3000 {
             for mut unread in 0..size / 4 {
-                let mut share = Share::of_pool(size);
-                share.follow(unread);
-                while share.chunks() > 1 {
+                let mut quota = Share::of_pool(size);
+                quota.follow(unread);
+                while quota.chunks() > 1 {
                     unread += Share::queue_depth(size);
                     assert!(unread <= size / 4, "{unread} of {size}");
-                    share.follow(unread);
+                    quota.follow(unread);
                 }
             }
         }

@@ -1,18 +1,19 @@
 //! How a connection ends.
 //!
-//! In order, it goes: the fin, its completion, hanging up the channel that set the connection up,
-//! the peer's hanging up, the beacon. A fault goes straight to the beacon.
+//! An orderly close goes: post the fin, wait for its completion, hang up the setup channel, wait for
+//! the peer's hangup, post the beacon. An error goes straight to the beacon. The fin is an empty SEND
+//! that ends the stream; the beacon is a last SEND whose flush shows that the send queue has drained.
 
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::Fault;
 
-/// How long an end that has finished stays to acknowledge what the other may have to send again.
-const PARTING: Duration = Duration::from_millis(250);
+/// How long an end that has finished keeps its queue pair, to acknowledge the peer's retransmissions.
+const TIME_WAIT: Duration = Duration::from_millis(250);
 
-/// How long after the peer has hung up its last packets may still come, since they take another way.
-const SETTLING: Duration = Duration::from_millis(2);
+/// How long after the peer's hangup its last packets may still arrive, since they take another path.
+const HANGUP_GRACE: Duration = Duration::from_millis(2);
 
 /// What the dispatcher is to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +29,7 @@ enum Phase {
     #[default]
     Open,
     /// This end has hung up.
-    Parting,
+    TimeWait,
     /// The beacon is posted.
     Draining,
     /// The queue pair is destroyed, so all that it received is known.
@@ -41,7 +42,7 @@ enum Fin {
     Unwanted,
     Wanted,
     Posted,
-    /// The peer has it, and so has all before it.
+    /// The peer has the fin, and so all data before it.
     Delivered,
 }
 
@@ -55,8 +56,8 @@ pub struct Lifecycle {
     peer_hung_up: bool,
     /// A send with data has failed.
     lost: bool,
-    fault: Option<Fault>,
-    /// When the beacon is posted, whatever has not happened by then.
+    error: Option<Fault>,
+    /// When the beacon is posted at the latest, even if the close has not finished.
     deadline: Option<Instant>,
 }
 
@@ -90,14 +91,14 @@ impl Lifecycle {
 
     pub fn on_peer_hung_up(&mut self, now: Instant) {
         self.peer_hung_up = true;
-        let peer_is_parting = self.peer_fin && self.fin == Fin::Posted;
-        self.end_by(now + if peer_is_parting { PARTING } else { SETTLING });
+        let peer_in_time_wait = self.peer_fin && self.fin == Fin::Posted;
+        self.end_by(now + if peer_in_time_wait { TIME_WAIT } else { HANGUP_GRACE });
     }
 
-    /// Keeps the first fault that names a cause.
-    pub fn on_fault(&mut self, fault: Fault) {
-        if matches!(self.fault, None | Some(Fault::Stopped)) {
-            self.fault = Some(fault);
+    /// Keeps the first error that names a cause.
+    pub fn on_fault(&mut self, error: Fault) {
+        if matches!(self.error, None | Some(Fault::Stopped)) {
+            self.error = Some(error);
         }
     }
 
@@ -105,19 +106,19 @@ impl Lifecycle {
         self.phase = Phase::Dead;
     }
 
-    /// The next thing to do, which it takes as done.
+    /// The dispatcher's next step. The state advances as if the step were done.
     pub fn step(&mut self, now: Instant) -> Option<Step> {
         if self.phase >= Phase::Draining {
             return None;
         }
         let finished = self.fin == Fin::Delivered && (self.released || self.peer_fin);
         let is_late = self.deadline.is_some_and(|deadline| deadline <= now);
-        if self.fault.is_some() || is_late || (finished && self.peer_hung_up) {
+        if self.error.is_some() || is_late || (finished && self.peer_hung_up) {
             self.phase = Phase::Draining;
             Some(Step::PostBeacon)
         } else if finished && self.phase == Phase::Open {
-            self.phase = Phase::Parting;
-            self.end_by(now + PARTING);
+            self.phase = Phase::TimeWait;
+            self.end_by(now + TIME_WAIT);
             Some(Step::HangUp)
         } else if self.fin == Fin::Wanted {
             self.fin = Fin::Posted;
@@ -142,19 +143,19 @@ impl Lifecycle {
         self.phase == Phase::Dead
     }
 
-    /// The error, once the queue pair is gone. Until then, data or a truer cause may still come.
+    /// The error, once the queue pair is gone. Until then, data or a more specific cause may still come.
     fn failure(&self) -> Poll<Result<(), Fault>> {
         if !self.is_dead() {
             return Poll::Pending;
         }
-        Poll::Ready(Err(match &self.fault {
+        Poll::Ready(Err(match &self.error {
             None | Some(Fault::Stopped | Fault::Unreachable(..))
                 if self.peer_fin && self.peer_hung_up =>
             {
                 Fault::Closed
             }
             Some(Fault::Stopped) if self.peer_hung_up => Fault::Gone,
-            Some(fault) => fault.clone(),
+            Some(error) => error.clone(),
             None => Fault::Gone,
         }))
     }
@@ -177,7 +178,7 @@ impl Lifecycle {
         }
     }
 
-    /// Whether the peer has all that was written. One that has closed first needs no fin.
+    /// Whether the peer has all that was written. A peer that has closed first needs no fin.
     pub fn closing(&self) -> Poll<Result<(), Fault>> {
         if self.fin == Fin::Delivered || (self.is_dead() && self.peer_fin && !self.lost) {
             Poll::Ready(Ok(()))
@@ -191,61 +192,61 @@ impl Lifecycle {
 mod tests {
     use super::*;
 
-    fn steps(life: &mut Lifecycle, now: Instant) -> Vec<Step> {
-        std::iter::from_fn(|| life.step(now)).collect()
+    fn steps(lifecycle: &mut Lifecycle, now: Instant) -> Vec<Step> {
+        std::iter::from_fn(|| lifecycle.step(now)).collect()
     }
 
     #[test]
     fn a_close_waits_for_its_fin_and_then_for_the_peer() {
-        let (mut life, now) = (Lifecycle::default(), Instant::now());
-        life.release();
-        assert_eq!(steps(&mut life, now), [Step::PostFin]);
-        assert_eq!((life.closing(), life.deadline()), (Poll::Pending, None));
-        life.on_fin_delivered();
-        assert_eq!(steps(&mut life, now), [Step::HangUp]);
-        assert_eq!(life.closing(), Poll::Ready(Ok(())));
-        assert_eq!(steps(&mut life, now + PARTING), [Step::PostBeacon]);
+        let (mut lifecycle, now) = (Lifecycle::default(), Instant::now());
+        lifecycle.release();
+        assert_eq!(steps(&mut lifecycle, now), [Step::PostFin]);
+        assert_eq!((lifecycle.closing(), lifecycle.deadline()), (Poll::Pending, None));
+        lifecycle.on_fin_delivered();
+        assert_eq!(steps(&mut lifecycle, now), [Step::HangUp]);
+        assert_eq!(lifecycle.closing(), Poll::Ready(Ok(())));
+        assert_eq!(steps(&mut lifecycle, now + TIME_WAIT), [Step::PostBeacon]);
     }
 
     #[test]
     fn a_half_closed_stream_stays() {
-        let (mut life, now) = (Lifecycle::default(), Instant::now());
-        life.shut_down();
-        assert_eq!(steps(&mut life, now), [Step::PostFin]);
-        life.on_fin_delivered();
-        assert_eq!(steps(&mut life, now + 1000 * PARTING), []);
-        assert!(life.keeps_data());
-        assert_eq!(life.writing(), Poll::Ready(Err(Fault::ShutDown)));
+        let (mut lifecycle, now) = (Lifecycle::default(), Instant::now());
+        lifecycle.shut_down();
+        assert_eq!(steps(&mut lifecycle, now), [Step::PostFin]);
+        lifecycle.on_fin_delivered();
+        assert_eq!(steps(&mut lifecycle, now + 1000 * TIME_WAIT), []);
+        assert!(lifecycle.keeps_data());
+        assert_eq!(lifecycle.writing(), Poll::Ready(Err(Fault::ShutDown)));
     }
 
     #[test]
     fn a_hang_up_does_not_overtake_a_fin_or_a_cause() {
         let hung_up = || {
-            let (mut life, now) = (Lifecycle::default(), Instant::now());
-            life.on_peer_hung_up(now);
-            assert_eq!(steps(&mut life, now), []);
-            assert_eq!(steps(&mut life, now + SETTLING), [Step::PostBeacon]);
-            assert_eq!((life.reading(), life.writing()), (Poll::Pending, Poll::Pending));
-            life
+            let (mut lifecycle, now) = (Lifecycle::default(), Instant::now());
+            lifecycle.on_peer_hung_up(now);
+            assert_eq!(steps(&mut lifecycle, now), []);
+            assert_eq!(steps(&mut lifecycle, now + HANGUP_GRACE), [Step::PostBeacon]);
+            assert_eq!((lifecycle.reading(), lifecycle.writing()), (Poll::Pending, Poll::Pending));
+            lifecycle
         };
-        let mut lives = [hung_up(), hung_up(), hung_up()];
-        lives[1].on_peer_fin();
-        lives[2].on_fault(Fault::Stopped);
-        lives[2].on_fault(Fault::LargerChunks(1));
-        lives.iter_mut().for_each(Lifecycle::on_destroyed);
-        let seen = lives.map(|life| life.reading());
+        let mut lifecycles = [hung_up(), hung_up(), hung_up()];
+        lifecycles[1].on_peer_fin();
+        lifecycles[2].on_fault(Fault::Stopped);
+        lifecycles[2].on_fault(Fault::LargerChunks(1));
+        lifecycles.iter_mut().for_each(Lifecycle::on_destroyed);
+        let seen = lifecycles.map(|lifecycle| lifecycle.reading());
         assert_eq!(seen, [Err(Fault::Gone), Ok(()), Err(Fault::LargerChunks(1))].map(Poll::Ready));
     }
 
     #[test]
     fn a_close_after_the_peers_fails_only_if_data_was_lost() {
-        let (mut life, now) = (Lifecycle::default(), Instant::now());
-        life.on_peer_fin();
-        life.on_peer_hung_up(now);
-        life.on_destroyed();
-        life.release();
-        assert_eq!(life.closing(), Poll::Ready(Ok(())));
-        life.on_data_lost();
-        assert_eq!(life.closing(), Poll::Ready(Err(Fault::Closed)));
+        let (mut lifecycle, now) = (Lifecycle::default(), Instant::now());
+        lifecycle.on_peer_fin();
+        lifecycle.on_peer_hung_up(now);
+        lifecycle.on_destroyed();
+        lifecycle.release();
+        assert_eq!(lifecycle.closing(), Poll::Ready(Ok(())));
+        lifecycle.on_data_lost();
+        assert_eq!(lifecycle.closing(), Poll::Ready(Err(Fault::Closed)));
     }
 }

@@ -1,11 +1,11 @@
-//! The rules, with no I/O and no clock.
+//! The protocol logic, with no I/O and no clock.
 
+mod error;
 mod fairness;
-mod fault;
 mod lifecycle;
 mod record;
 
+pub use error::Fault;
 pub use fairness::{Pacer, Share};
-pub use fault::Fault;
 pub use lifecycle::{Lifecycle, Step};
 pub use record::Record;

@@ -13,7 +13,7 @@ pub struct Record {
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Garbled {
+pub enum ParseError {
     #[error("the peer's record is garbled: byte {0} is '{byte}', where {2} belongs", byte = .1.escape_ascii())]
     Byte(usize, u8, &'static str),
     #[error("the peer's record is garbled: {0:#x} is no {1}")]
@@ -34,10 +34,10 @@ impl Record {
     }
 
     /// Reads the bytes that have come so far. It gives `None` while they may yet become a record.
-    pub fn decode(bytes: &[u8]) -> Result<Option<Self>, Garbled> {
+    pub fn decode(bytes: &[u8]) -> Result<Option<Self>, ParseError> {
         let (mut fields, mut field) = ([0u128; 5], 0);
         for (offset, &byte) in bytes.iter().enumerate().take(Self::LEN) {
-            let garbled = |wanted| Garbled::Byte(offset, byte, wanted);
+            let garbled = |wanted| ParseError::Byte(offset, byte, wanted);
             match (offset, byte) {
                 (4 | 13 | 22 | 31, b':') => field += 1,
                 (4 | 13 | 22 | 31, _) => return Err(garbled("a colon")),
@@ -52,10 +52,13 @@ impl Record {
         Ok(None)
     }
 
-    fn of([_lid, qp, psn, peer_qp, gid]: [u128; 5]) -> Result<Self, Garbled> {
-        let number = |value: u128, least, what| match (least..1 << 24).contains(&value) {
-            true => Ok(value as u32),
-            false => Err(Garbled::Number(value as u32, what)),
+    fn of([_lid, qp, psn, peer_qp, gid]: [u128; 5]) -> Result<Self, ParseError> {
+        let number = |value: u128, min, what| {
+            if (min..1 << 24).contains(&value) {
+                Ok(value as u32)
+            } else {
+                Err(ParseError::Number(value as u32, what))
+            }
         };
         Ok(Self {
             // Numbers 0 and 1 are those of the management queue pairs.
@@ -89,7 +92,9 @@ mod tests {
     fn a_wrong_byte_is_found_as_soon_as_it_comes() {
         for offset in 0..Record::LEN {
             let bytes = [&TEXT.as_bytes()[..offset], b"+"].concat();
-            assert!(matches!(Record::decode(&bytes), Err(Garbled::Byte(at, ..)) if at == offset));
+            assert!(
+                matches!(Record::decode(&bytes), Err(ParseError::Byte(at, ..)) if at == offset)
+            );
         }
     }
 
@@ -99,7 +104,7 @@ mod tests {
             [(":00000011", ":00000000"), (":00000011", ":01000011"), (":00a", ":01a")]
         {
             let decoded = Record::decode(TEXT.replace(good, bad).as_bytes());
-            assert!(matches!(decoded, Err(Garbled::Number(..))), "{bad}");
+            assert!(matches!(decoded, Err(ParseError::Number(..))), "{bad}");
         }
     }
 }

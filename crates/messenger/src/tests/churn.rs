@@ -1,4 +1,4 @@
-//! Connections that end with sends in flight, and what must have come back afterwards.
+//! Connections that end with sends in flight must return all their chunks.
 
 use std::env;
 
@@ -11,14 +11,14 @@ const BATCH: usize = 100;
 /// Makes this test program the peer that is killed, given a fabric and a listener's address.
 const VICTIM: &str = "MESSENGER_TEST_VICTIM";
 
-/// Pools in which each of a batch gets a short run of sends, and soon has no room to receive.
+/// Pools in which each stream of a batch gets a short burst of sends, and soon has no room to receive.
 fn small(setup: Setup) -> Options {
     Options { chunk_size: 256, send_chunks: 2000, receive_chunks: 500, ..options(setup) }
 }
 
 /// Writes on streams whose peers do not read, until each has been held back in turn, twice.
 fn load(streams: &mut [Stream]) -> Result<()> {
-    let bytes = noise(64 << 10);
+    let bytes = random_bytes(64 << 10);
     for _ in 0..2 {
         streams.iter_mut().try_for_each(|stream| write_ahead(stream, &bytes).map(drop))?;
     }
@@ -26,12 +26,12 @@ fn load(streams: &mut [Stream]) -> Result<()> {
 }
 
 /// The client's streams and the server's, every one of which has sends that cannot complete.
-fn loaded_batch(ends: &Ends) -> Result<[Vec<Stream>; 2]> {
-    let pairs = (0..BATCH).map(|_| ends.pair()).collect::<Result<(Vec<_>, Vec<_>)>>()?;
+fn loaded_batch(fixture: &Fixture) -> Result<[Vec<Stream>; 2]> {
+    let pairs = (0..BATCH).map(|_| fixture.pair()).collect::<Result<(Vec<_>, Vec<_>)>>()?;
     let mut sides = [pairs.0, pairs.1];
     wait_until("all have sends in flight", || {
         sides.iter_mut().try_for_each(|streams| load(streams))?;
-        Ok([&ends.client, &ends.server]
+        Ok([&fixture.client, &fixture.server]
             .iter()
             .all(|it| it.counters()["inflight_tx_chunks"] >= BATCH as u64))
     })?;
@@ -39,9 +39,9 @@ fn loaded_batch(ends: &Ends) -> Result<[Vec<Stream>; 2]> {
 }
 
 fn churn(setup: Setup, connections: usize) -> Result<()> {
-    let ends = Ends::new(&small(setup))?;
+    let fixture = Fixture::new(&small(setup))?;
     for _ in 0..connections / BATCH {
-        let [clients, servers] = loaded_batch(&ends)?;
+        let [clients, servers] = loaded_batch(&fixture)?;
         for (way, (client, server)) in clients.into_iter().zip(servers).enumerate() {
             let (first, second) = if way % 2 == 0 { (client, server) } else { (server, client) };
             match way / 2 % 4 {
@@ -58,12 +58,12 @@ fn churn(setup: Setup, connections: usize) -> Result<()> {
             }
         }
     }
-    ends.assert_all_returned()?;
-    for counters in [ends.client.counters(), ends.server.counters()] {
+    fixture.assert_all_returned()?;
+    for counters in [fixture.client.counters(), fixture.server.counters()] {
         assert_eq!(counters["created_queue_pair"], connections as u64);
         assert!(counters["tx_wr_flush_errors"] >= connections as u64 / 4, "{counters:?}");
     }
-    ends.assert_serving()
+    fixture.assert_serving()
 }
 
 #[test]
@@ -82,18 +82,18 @@ fn so_do_ten_thousand_whose_process_is_killed() -> Result<()> {
         return be_the_victim(&peer);
     }
     const EACH: usize = 4 * BATCH;
-    let ends = Ends::new(&small(Setup::Tcp))?;
+    let fixture = Fixture::new(&small(Setup::Tcp))?;
     let victim = Cmd::new(env::current_exe()?)
         .args(["whose_process_is_killed", "--nocapture"])
-        .env(VICTIM, format!("{} {}", ends.fabric.name(), ends.listener.local_addr()));
+        .env(VICTIM, format!("{} {}", fixture.fabric.name(), fixture.listener.local_addr()));
     for _ in 0..10_000 / EACH {
         let mut process = victim.spawn()?;
         process.wait_for_text("loaded")?;
         let mut streams =
-            (0..EACH).map(|_| ends.listener.accept()).collect::<Result<Vec<_>, _>>()?;
+            (0..EACH).map(|_| fixture.listener.accept()).collect::<Result<Vec<_>, _>>()?;
         wait_until("all have sends in flight", || {
             load(&mut streams)?;
-            Ok(ends.server.counters()["inflight_tx_chunks"] >= EACH as u64)
+            Ok(fixture.server.counters()["inflight_tx_chunks"] >= EACH as u64)
         })?;
         process.kill()?;
         for mut stream in streams {
@@ -104,9 +104,9 @@ fn so_do_ten_thousand_whose_process_is_killed() -> Result<()> {
             );
         }
     }
-    assert!(ends.server.counters()["tx_total_wc_errors"] >= 5000);
-    ends.assert_all_returned()?;
-    ends.assert_serving()
+    assert!(fixture.server.counters()["tx_total_wc_errors"] >= 5000);
+    fixture.assert_all_returned()?;
+    fixture.assert_serving()
 }
 
 fn be_the_victim(peer: &str) -> Result<()> {
@@ -123,16 +123,16 @@ fn be_the_victim(peer: &str) -> Result<()> {
 
 #[test]
 fn without_waiting_for_the_beacon_the_same_check_finds_chunks_lost() -> Result<()> {
-    let ends = Ends::new(&small(Setup::Tcp))?;
-    let [clients, servers] = loaded_batch(&ends)?;
+    let fixture = Fixture::new(&small(Setup::Tcp))?;
+    let [clients, servers] = loaded_batch(&fixture)?;
     for client in clients {
-        let mut dispatcher = ends.client.0.driver.lock();
+        let mut dispatcher = fixture.client.0.driver.lock();
         // What an abort does, and then at once what the beacon's completion should lead to.
         dispatcher.fail(client.key, crate::protocol::Fault::Stopped);
         dispatcher.destroy(client.key);
     }
     drop(servers);
-    assert!(leaks(&ends.client)?.contains(&"inflight_tx_chunks"));
-    assert_eq!(leaks(&ends.server)?, [""; 0]);
+    assert!(leaks(&fixture.client)?.contains(&"inflight_tx_chunks"));
+    assert_eq!(leaks(&fixture.server)?, [""; 0]);
     Ok(())
 }

@@ -16,8 +16,8 @@ const FIRST: Record = Record {
     address: std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST),
 };
 
-fn call(ends: &Ends, bytes: &[u8]) -> Result<TcpStream> {
-    let mut socket = TcpStream::connect(ends.listener.local_addr())?;
+fn connect_and_send(fixture: &Fixture, bytes: &[u8]) -> Result<TcpStream> {
+    let mut socket = TcpStream::connect(fixture.listener.local_addr())?;
     socket.set_nodelay(true)?;
     bytes.chunks(7).for_each(|piece| drop(socket.write_all(piece)));
     Ok(socket)
@@ -39,7 +39,7 @@ fn a_bad_record_fails_its_own_connection_and_names_the_cause() -> Result<()> {
 }
 
 fn bad_records() -> Result<()> {
-    let ends = Ends::new(&options(Setup::Tcp))?;
+    let fixture = Fixture::new(&options(Setup::Tcp))?;
     let elsewhere = Record { address: [10, 99, 0, 1].into(), ..FIRST }.encode();
     let (first, unasked) = (FIRST.encode(), Record { peer_qp: 5, ..FIRST }.encode());
     let cases = [
@@ -52,27 +52,27 @@ fn bad_records() -> Result<()> {
         (&elsewhere, ErrorKind::NetworkUnreachable, "10.99.0.1 is on another host"),
     ];
     for (bytes, kind, text) in cases {
-        let socket = call(&ends, bytes.as_bytes())?;
+        let socket = connect_and_send(&fixture, bytes.as_bytes())?;
         let _ = socket.shutdown(std::net::Shutdown::Write);
-        let accepted = ends.listener.accept();
+        let accepted = fixture.listener.accept();
         let from = format!("cannot accept {}: ", socket.local_addr()?);
         assert!(accepted.as_ref().is_err_and(|error| error.to_string().starts_with(&from)));
         assert_fails(accepted, kind, text);
-        ends.assert_serving()?;
+        fixture.assert_serving()?;
     }
-    assert_eq!(ends.server.counters()["handshake_errors"], cases.len() as u64);
-    ends.assert_all_returned()
+    assert_eq!(fixture.server.counters()["handshake_errors"], cases.len() as u64);
+    fixture.assert_all_returned()
 }
 
 #[test]
 fn a_slow_peer_holds_up_nobody_and_may_still_finish() -> Result<()> {
-    let (ends, first) = (Ends::new(&options(Setup::Tcp))?, FIRST.encode());
-    let mut slow = call(&ends, &first.as_bytes()[..30])?;
-    ends.assert_serving()?;
+    let (fixture, first) = (Fixture::new(&options(Setup::Tcp))?, FIRST.encode());
+    let mut slow = connect_and_send(&fixture, &first.as_bytes()[..30])?;
+    fixture.assert_serving()?;
     slow.write_all(&first.as_bytes()[30..])?;
     let confirmation = confirmation(&mut slow)?.encode();
     slow.write_all(confirmation.as_bytes())?;
-    let mut stream = ends.listener.accept()?;
+    let mut stream = fixture.listener.accept()?;
     slow.write_all(confirmation.as_bytes())?;
     assert_fails(stream.read(&mut [0]), ErrorKind::InvalidData, "more on its TCP socket");
     Ok(())
@@ -80,41 +80,46 @@ fn a_slow_peer_holds_up_nobody_and_may_still_finish() -> Result<()> {
 
 #[test]
 fn a_peer_that_is_too_slow_is_given_up_by_either_end() -> Result<()> {
-    let ends = Ends::new(&Options { timeout: Duration::from_secs(2), ..options(Setup::Tcp) })?;
-    let _slow = call(&ends, b"00")?;
+    let fixture =
+        Fixture::new(&Options { timeout: Duration::from_secs(2), ..options(Setup::Tcp) })?;
+    let _slow = connect_and_send(&fixture, b"00")?;
     let silent = TcpListener::bind("127.0.0.1:0")?;
-    let connected = ends.client.connect(silent.local_addr()?);
+    let connected = fixture.client.connect(silent.local_addr()?);
     assert_fails(connected, ErrorKind::TimedOut, "taken 2s, with 0 of the 65 bytes of its answer");
-    assert_fails(ends.listener.accept(), ErrorKind::TimedOut, "taken 2s, with 2 of the 65 bytes");
-    ends.assert_serving()
+    assert_fails(
+        fixture.listener.accept(),
+        ErrorKind::TimedOut,
+        "taken 2s, with 2 of the 65 bytes",
+    );
+    fixture.assert_serving()
 }
 
 #[test]
 fn a_queue_pair_that_is_not_there_fails_the_first_write() -> Result<()> {
-    let ends = Ends::new(&options(Setup::Tcp))?;
-    let mut socket = call(&ends, FIRST.encode().as_bytes())?;
+    let fixture = Fixture::new(&options(Setup::Tcp))?;
+    let mut socket = connect_and_send(&fixture, FIRST.encode().as_bytes())?;
     let confirmation = confirmation(&mut socket)?.encode();
     socket.write_all(confirmation.as_bytes())?;
-    let mut stream = ends.listener.accept()?;
+    let mut stream = fixture.listener.accept()?;
     stream.write_all(b"anyone?")?;
     assert_fails(stream.close(), ErrorKind::ConnectionReset, "GID 127.0.0.1 cannot be reached");
-    ends.assert_serving()
+    fixture.assert_serving()
 }
 
 #[test]
 fn unequal_chunk_sizes_are_named_at_both_ends() -> Result<()> {
     for setup in SETUPS {
-        let ends = Ends::new(&options(setup))?;
+        let fixture = Fixture::new(&options(setup))?;
         let larger = Messenger::new(
-            &ends.fabric.open()?,
+            &fixture.fabric.open()?,
             &Options { chunk_size: 32 << 10, ..options(setup) },
         )?;
-        let (mut client, mut server) = ends.pair_with(&larger)?;
-        client.write_all(&noise(32 << 10))?;
+        let (mut client, mut server) = fixture.pair_with(&larger)?;
+        client.write_all(&random_bytes(32 << 10))?;
         assert_fails(server.read(&mut [0]), ErrorKind::InvalidData, "larger than this end's 16384");
         assert_fails(client.close(), ErrorKind::InvalidData, "smaller than this end's 32768");
-        ends.assert_serving()?;
-        ends.assert_all_returned()?;
+        fixture.assert_serving()?;
+        fixture.assert_all_returned()?;
     }
     Ok(())
 }
@@ -127,7 +132,7 @@ fn a_dropped_listener_frees_its_port_and_aborts_those_who_wait() -> Result<()> {
 
 fn dropped_listeners() -> Result<()> {
     for setup in SETUPS {
-        let Ends { server, client, listener, .. } = Ends::new(&options(setup))?;
+        let Fixture { server, client, listener, .. } = Fixture::new(&options(setup))?;
         let address = listener.local_addr();
         assert_fails(server.listen(address), ErrorKind::AddrInUse, "cannot listen on 127.0.0.1");
         let mut waiting = client.connect(address)?;

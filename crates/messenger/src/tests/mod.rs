@@ -16,7 +16,7 @@ use crate::{Listener, Messenger, Options, Setup, Stream};
 const SETUPS: [Setup; 2] = [Setup::Tcp, Setup::ConnectionManager];
 
 /// Two messengers, each with a device of its own, as two processes would have.
-struct Ends {
+struct Fixture {
     fabric: Fabric,
     server: Messenger,
     client: Messenger,
@@ -28,7 +28,7 @@ fn options(setup: Setup) -> Options {
     Options { setup, timeout: PATIENCE, ..Options::default() }
 }
 
-impl Ends {
+impl Fixture {
     fn new(options: &Options) -> Result<Self> {
         let fabric = Fabric::private()?;
         let server = Messenger::new(&fabric.open()?, options)?;
@@ -61,27 +61,27 @@ impl Ends {
     }
 }
 
-/// What has not come back, once every queue pair is gone.
+/// The resources that are still in use once every queue pair is gone.
 fn leaks(messenger: &Messenger) -> Result<Vec<&'static str>> {
     wait_until("no queue pair is left", || Ok(messenger.counters()["active_queue_pair"] == 0))?;
     let (counters, queues) = (messenger.counters(), &messenger.0.queues);
     let names = ["inflight_tx_chunks", "pending_sent_conns", "rx_bufs_in_use", "stray_wc"];
     let mut leaks: Vec<_> = names.into_iter().filter(|name| counters[name] > 0).collect();
-    // The device's word for it, since a receive that vanishes is one that the counters never see.
+    // Ask the device too whether the SRQ is full, since the counters never see a receive that vanishes.
     if queues.srq.post_receive(0, queues.pd.buffer(1)?).is_ok() {
         leaks.push("the shared receive queue");
     }
     Ok(leaks)
 }
 
-fn noise(length: usize) -> Vec<u8> {
+fn random_bytes(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
     bytes
 }
 
 fn assert_carries(mut from: &Stream, mut to: &Stream, length: usize) -> Result<()> {
-    let (sent, mut received) = (noise(length), vec![0; length]);
+    let (sent, mut received) = (random_bytes(length), vec![0; length]);
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| from.write_all(&sent));
         to.read_exact(&mut received).and(writer.join().unwrap())
@@ -104,9 +104,9 @@ fn write_ahead(stream: &mut Stream, bytes: &[u8]) -> Result<usize> {
     Ok(count)
 }
 
-/// Writes to a stream that is not read, until the device has been told to wait for the reader.
-fn clog(ends: &Ends, stream: &mut Stream, bytes: &[u8]) -> Result<usize> {
-    let retries = || anyhow::Ok(ends.client.0.queues.pd.device().counters()?["retries"]);
+/// Writes to a stream that is not read, until the device retries sends after RNR NAKs.
+fn write_until_rnr(fixture: &Fixture, stream: &mut Stream, bytes: &[u8]) -> Result<usize> {
+    let retries = || anyhow::Ok(fixture.client.0.queues.pd.device().counters()?["retries"]);
     let (mut count, mut since) = (0, retries()?);
     wait_until("the stream is full", || {
         let more = write_ahead(stream, &bytes[count..])?;

@@ -26,8 +26,8 @@ fn bytes_cross_both_ways_at_once_in_pieces_of_any_size() -> Result<()> {
     for (options, length) in
         [(options(SETUPS[0]), 8 << 20), (options(SETUPS[1]), 8 << 20), (tiny, 200_000)]
     {
-        let (ends, sent) = (Ends::new(&options)?, noise(length));
-        let (client, server) = ends.pair()?;
+        let (fixture, sent) = (Fixture::new(&options)?, random_bytes(length));
+        let (client, server) = fixture.pair()?;
         assert_eq!(
             (client.peer_addr(), client.local_addr()),
             (server.local_addr(), server.peer_addr())
@@ -52,8 +52,8 @@ fn bytes_cross_both_ways_at_once_in_pieces_of_any_size() -> Result<()> {
             }
         });
         client.close().and(server.close())?;
-        ends.assert_all_returned()?;
-        let counters = ends.server.counters();
+        fixture.assert_all_returned()?;
+        let counters = fixture.server.counters();
         let seen =
             ["tx_bytes", "rx_bytes", "rx_fin", "created_queue_pair"].map(|name| counters[name]);
         assert_eq!(seen, [length as u64, length as u64, 1, 1]);
@@ -63,8 +63,8 @@ fn bytes_cross_both_ways_at_once_in_pieces_of_any_size() -> Result<()> {
 
 #[test]
 fn a_long_write_leaves_nothing_in_the_callers_bytes_when_it_returns_or_fails() -> Result<()> {
-    let (ends, sent) = (Ends::new(&options(Setup::Tcp))?, noise(6 << 20));
-    let (mut client, mut server) = ends.pair()?;
+    let (fixture, sent) = (Fixture::new(&options(Setup::Tcp))?, random_bytes(6 << 20));
+    let (mut client, mut server) = fixture.pair()?;
     client.set_timeout(None);
     thread::scope(|scope| {
         let writer = scope.spawn(|| {
@@ -87,8 +87,8 @@ fn a_long_write_leaves_nothing_in_the_callers_bytes_when_it_returns_or_fails() -
 #[test]
 fn a_half_closed_stream_still_reads() -> Result<()> {
     for setup in SETUPS {
-        let ends = Ends::new(&options(setup))?;
-        let (mut client, server) = ends.pair()?;
+        let fixture = Fixture::new(&options(setup))?;
+        let (mut client, server) = fixture.pair()?;
         assert_eq!(client.write(b"")?, 0);
         client.write_all(b"ask")?;
         client.shutdown();
@@ -103,14 +103,14 @@ fn a_half_closed_stream_still_reads() -> Result<()> {
 
 #[test]
 fn a_close_and_a_drop_deliver_what_the_peer_had_no_room_for() -> Result<()> {
-    let bytes = noise(8 << 20);
+    let bytes = random_bytes(8 << 20);
     for (setup, waits) in SETUPS.into_iter().flat_map(|setup| [(setup, true), (setup, false)]) {
-        let ends = Ends::new(&options(setup))?;
-        let (mut client, server) = ends.pair()?;
-        let count = clog(&ends, &mut client, &bytes)?;
-        assert!(ends.client.counters()["inflight_tx_chunks"] > 0);
+        let fixture = Fixture::new(&options(setup))?;
+        let (mut client, server) = fixture.pair()?;
+        let count = write_until_rnr(&fixture, &mut client, &bytes)?;
+        assert!(fixture.client.counters()["inflight_tx_chunks"] > 0);
         // The messenger and its device go too, as when a program returns from `main`.
-        let messenger = ends.client;
+        let messenger = fixture.client;
         let closing = thread::spawn(move || {
             drop(messenger);
             if waits { client.close() } else { Ok(()) }
@@ -123,11 +123,12 @@ fn a_close_and_a_drop_deliver_what_the_peer_had_no_room_for() -> Result<()> {
 
 #[test]
 fn a_drop_that_cannot_deliver_in_time_is_an_error_to_the_peer() -> Result<()> {
-    let ends = Ends::new(&Options { linger: Duration::from_millis(10), ..options(Setup::Tcp) })?;
-    let (mut client, server) = ends.pair()?;
-    clog(&ends, &mut client, &noise(8 << 20))?;
+    let fixture =
+        Fixture::new(&Options { linger: Duration::from_millis(10), ..options(Setup::Tcp) })?;
+    let (mut client, server) = fixture.pair()?;
+    write_until_rnr(&fixture, &mut client, &random_bytes(8 << 20))?;
     drop(client);
-    assert_eq!(leaks(&ends.client)?, [""; 0]);
+    assert_eq!(leaks(&fixture.client)?, [""; 0]);
     assert_fails(read_all(&server), ErrorKind::ConnectionReset, "gone without closing");
     Ok(())
 }
@@ -135,10 +136,10 @@ fn a_drop_that_cannot_deliver_in_time_is_an_error_to_the_peer() -> Result<()> {
 #[test]
 fn an_abort_is_an_error_after_the_data_that_had_arrived() -> Result<()> {
     for setup in SETUPS {
-        let ends = Ends::new(&options(setup))?;
-        let (client, server) = ends.pair()?;
+        let fixture = Fixture::new(&options(setup))?;
+        let (client, server) = fixture.pair()?;
         (&client).write_all(b"last words")?;
-        wait_until("they arrive", || Ok(ends.server.counters()["rx_bytes"] == 10))?;
+        wait_until("they arrive", || Ok(fixture.server.counters()["rx_bytes"] == 10))?;
         client.abort();
         let mut bytes = Vec::new();
         assert_fails((&server).read_to_end(&mut bytes), ErrorKind::ConnectionReset, "gone");
@@ -152,8 +153,8 @@ fn an_abort_is_an_error_after_the_data_that_had_arrived() -> Result<()> {
 #[test]
 fn writing_to_a_peer_that_has_closed_fails() -> Result<()> {
     for setup in SETUPS {
-        let ends = Ends::new(&options(setup))?;
-        let (client, server) = ends.pair()?;
+        let fixture = Fixture::new(&options(setup))?;
+        let (client, server) = fixture.pair()?;
         server.close()?;
         let endless = std::io::copy(&mut std::io::repeat(0), &mut &client);
         assert_fails(endless, ErrorKind::BrokenPipe, "the peer has closed");
@@ -165,13 +166,13 @@ fn writing_to_a_peer_that_has_closed_fails() -> Result<()> {
 #[test]
 fn the_descriptors_say_when_a_call_would_not_wait() -> Result<()> {
     let (both, now) = (PollFlags::IN | PollFlags::OUT, Duration::ZERO);
-    let mut ends = Ends::new(&options(Setup::Tcp))?;
-    ends.listener.set_nonblocking(true);
-    assert_fails(ends.listener.accept(), ErrorKind::WouldBlock, "");
-    let mut client = ends.client.connect(ends.listener.local_addr())?;
-    assert_eq!(polled(&ends.listener, PollFlags::IN, PATIENCE)?, PollFlags::IN);
-    let mut server = ends.listener.accept()?;
-    assert!(polled(&ends.listener, PollFlags::IN, now)?.is_empty());
+    let mut fixture = Fixture::new(&options(Setup::Tcp))?;
+    fixture.listener.set_nonblocking(true);
+    assert_fails(fixture.listener.accept(), ErrorKind::WouldBlock, "");
+    let mut client = fixture.client.connect(fixture.listener.local_addr())?;
+    assert_eq!(polled(&fixture.listener, PollFlags::IN, PATIENCE)?, PollFlags::IN);
+    let mut server = fixture.listener.accept()?;
+    assert!(polled(&fixture.listener, PollFlags::IN, now)?.is_empty());
 
     server.set_timeout(Some(Duration::from_millis(1)));
     assert_fails((&server).read(&mut [0]), ErrorKind::TimedOut, "");
@@ -180,7 +181,7 @@ fn the_descriptors_say_when_a_call_would_not_wait() -> Result<()> {
     assert_eq!(polled(server.descriptor()?, both, now)?, PollFlags::OUT);
 
     client.descriptor()?;
-    let mut left = clog(&ends, &mut client, &noise(8 << 20))?;
+    let mut left = write_until_rnr(&fixture, &mut client, &random_bytes(8 << 20))?;
     assert!(polled(client.descriptor()?, both, now)?.is_empty());
     while left > 0 {
         assert_eq!(polled(server.descriptor()?, PollFlags::IN, PATIENCE)?, PollFlags::IN);
@@ -213,9 +214,10 @@ fn a_failed_device_fails_its_streams() -> Result<()> {
 async fn tasks_echo_through_one_thread() -> Result<()> {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let (ends, sent) = (Ends::new(&options(Setup::ConnectionManager))?, noise(5 << 20));
-    let client = ends.client.connect_async(ends.listener.local_addr()).await?;
-    let (mut from, mut to) = tokio::io::split(ends.listener.accept_async().await?);
+    let (fixture, sent) =
+        (Fixture::new(&options(Setup::ConnectionManager))?, random_bytes(5 << 20));
+    let client = fixture.client.connect_async(fixture.listener.local_addr()).await?;
+    let (mut from, mut to) = tokio::io::split(fixture.listener.accept_async().await?);
     let echo = tokio::spawn(async move {
         tokio::io::copy(&mut from, &mut to).await?;
         from.unsplit(to).close_async().await

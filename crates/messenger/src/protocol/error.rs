@@ -24,7 +24,7 @@ pub enum Fault {
     )]
     SmallerChunks(usize),
     #[error("the peer has sent more on its TCP socket after the handshake")]
-    Chatter,
+    TrailingData,
     #[error("the queue pair has failed: {0}")]
     Completion(Failure),
     #[error("the queue pair has stopped")]
@@ -36,7 +36,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// What a failed completion means. A flushed one is the effect of something else.
+    /// The error for a failed completion. A flushed completion is only the effect of another error.
     pub fn of(failure: Failure, peer: IpAddr, chunk_size: usize) -> Self {
         match failure.status() {
             Status::Flushed => Self::Stopped,
@@ -55,15 +55,15 @@ impl From<anyverbs::Error> for Fault {
 }
 
 impl From<Fault> for io::Error {
-    fn from(fault: Fault) -> Self {
-        let kind = match fault {
+    fn from(error: Fault) -> Self {
+        let kind = match error {
             Fault::ShutDown | Fault::Closed => ErrorKind::BrokenPipe,
             Fault::Gone | Fault::Unreachable(..) => ErrorKind::ConnectionReset,
-            Fault::LargerChunks(_) | Fault::SmallerChunks(_) | Fault::Chatter => {
+            Fault::LargerChunks(_) | Fault::SmallerChunks(_) | Fault::TrailingData => {
                 ErrorKind::InvalidData
             }
             _ => ErrorKind::ConnectionAborted,
         };
-        Self::new(kind, fault)
+        Self::new(kind, error)
     }
 }
