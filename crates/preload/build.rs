@@ -1,8 +1,8 @@
 //! Lets the library load into programs on glibc 2.28, whichever glibc it is built on.
 //!
-//! glibc 2.34 took in libpthread and libdl, and gave their functions new versions. So the library is
-//! linked against stand-ins for the two that have no versions. At run time the loader finds each
-//! function wherever the program's glibc has it; newer ones still ship both libraries, empty.
+//! glibc 2.34 absorbed libpthread and libdl, and gave their functions new symbol versions. So the library
+//! is linked against unversioned stubs of the two. At run time the loader finds each function wherever the
+//! program's glibc has it; newer ones still ship both libraries, empty.
 
 use std::path::PathBuf;
 use std::process::Command;

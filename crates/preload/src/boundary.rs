@@ -1,4 +1,4 @@
-//! Leaving for C: errors become errno, and no panic gets through.
+//! The boundary to C: errors become errno, and no panic crosses it.
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,35 +13,35 @@ pub fn set_errno(errno: c_int) {
     unsafe { *libc::__errno_location() = errno };
 }
 
-/// An error that is no more than its errno.
+/// An error that carries only an errno.
 pub fn os(errno: c_int) -> Error {
     std::io::Error::from_raw_os_error(errno).into()
 }
 
 /// Refuses a mask with bits that we do not know.
-pub fn known_bits<T: Into<u64>>(mask: T, known: T, what: &'static str) -> Result<()> {
+pub fn check_mask<T: Into<u64>>(mask: T, known: T, what: &'static str) -> Result<()> {
     if mask.into() & !known.into() == 0 { Ok(()) } else { Err(Error::Unsupported(what)) }
 }
 
-/// A member of the program's structure, if it `is_set`; else it may be uninitialised. The read is
+/// Reads a member of the program's structure if it `is_set`; otherwise it may be uninitialised. The read is
 /// volatile, or the compiler could test the member before its mask, which a memory checker reports.
 #[inline(always)]
-pub fn member<T: Copy>(is_set: bool, member: &T) -> Option<T> {
+pub fn read_if_set<T: Copy>(is_set: bool, member: &T) -> Option<T> {
     // SAFETY: it is a reference.
     is_set.then(|| unsafe { std::ptr::read_volatile(member) })
 }
 
-/// The errno of an error, which is also explained if that is wanted, or its cure is the user's.
+/// Returns an error's errno. The error is also logged under `--explain`, or if only the user can fix it.
 #[cold]
-pub fn tell(call: impl FnOnce() -> Option<String>, error: Error) -> c_int {
+pub fn report_error(call: impl FnOnce() -> Option<String>, error: Error) -> c_int {
     voice::refused(call, &error);
     error.errno()
 }
 
-/// The call whose body is the closure with this type name: the function that it is written in.
-/// What a hook on libc refuses is not a verb, and is not explained.
+/// The name of the function that encloses the closure with this type name, for the log. `None` for a libc
+/// hook: that is not a verb, so its errors are not explained.
 #[cold]
-fn call_around(closure: &str) -> Option<String> {
+fn enclosing_call(closure: &str) -> Option<String> {
     let mut path = closure.split("::").skip(1);
     let call = match path.next()? {
         "verbs" => path
@@ -67,7 +67,7 @@ fn attempt_as<T>(
     // The error becomes a number inside, or every call would copy a large `Result` out.
     let outcome = catch_unwind(AssertUnwindSafe(
         #[inline(always)]
-        || verb().map_err(|error| tell(call, error)),
+        || verb().map_err(|error| report_error(call, error)),
     ));
     let outcome = outcome.unwrap_or(Err(libc::EIO));
     set_errno(*outcome.as_ref().err().unwrap_or(&before));
@@ -78,12 +78,12 @@ fn attempt_as<T>(
 /// librdmacm cleans up with verbs before it returns an error.
 #[inline(always)]
 pub fn attempt<T, F: FnOnce() -> Result<T>>(verb: F) -> std::result::Result<T, c_int> {
-    attempt_as(|| call_around(std::any::type_name::<F>()), verb)
+    attempt_as(|| enclosing_call(std::any::type_name::<F>()), verb)
 }
 
-/// [`attempt`], where an explanation is to name the call in which the closure `F` is written.
+/// [`attempt`], but the log names the call that encloses the closure `F`.
 pub fn attempt_for<F, T>(verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
-    attempt_as(|| call_around(std::any::type_name::<F>()), verb)
+    attempt_as(|| enclosing_call(std::any::type_name::<F>()), verb)
 }
 
 /// For verbs that return 0 or an errno.
@@ -92,14 +92,14 @@ pub fn status(verb: impl FnOnce() -> Result<()>) -> c_int {
     attempt(verb).err().unwrap_or(0)
 }
 
-/// [`status`], where an explanation is to name more than the verb.
+/// [`status`], but the log has the text from `call`, which can name more than the verb.
 #[inline(always)]
 pub fn status_of(call: impl FnOnce() -> String, verb: impl FnOnce() -> Result<()>) -> c_int {
     attempt_as(|| Some(call()), verb).err().unwrap_or(0)
 }
 
 /// For verbs that return 0 or -1.
-pub fn minus_one(verb: impl FnOnce() -> Result<()>) -> c_int {
+pub fn or_minus_one(verb: impl FnOnce() -> Result<()>) -> c_int {
     attempt(verb).map_or(-1, |()| 0)
 }
 

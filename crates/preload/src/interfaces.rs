@@ -14,18 +14,19 @@ use libc::{ifaddrs, sockaddr_in};
 
 use crate::files::{missing, next};
 
-/// It ends every list. `freeifaddrs` frees one block from the list's head, and never comes to it.
-static OFFERED: AtomicPtr<ifaddrs> = AtomicPtr::new(ptr::null_mut());
+/// Appended to every list. `freeifaddrs` frees only the one block at the list's head, so it never frees
+/// this.
+static EXTRA_INTERFACE: AtomicPtr<ifaddrs> = AtomicPtr::new(ptr::null_mut());
 
-/// Shows the interface from now on, if `port` needs it.
-pub fn offer(port: &Port) {
+/// Makes `getifaddrs` list the extra interface from now on, if `port` needs it.
+pub fn add_interface(port: &Port) {
     let findable = |ip: IpAddr| match ip {
         IpAddr::V4(ip) => !ip.is_loopback(),
         IpAddr::V6(ip) => !ip.is_loopback() && !ip.is_unicast_link_local(),
     };
     let mut addresses = port.gids().iter().map(|entry| entry.gid.ip());
-    let needless = !OFFERED.load(SeqCst).is_null() || addresses.clone().any(findable);
-    let (Some(IpAddr::V4(own)), false) = (addresses.next(), needless) else { return };
+    let is_unneeded = !EXTRA_INTERFACE.load(SeqCst).is_null() || addresses.clone().any(findable);
+    let (Some(IpAddr::V4(own)), false) = (addresses.next(), is_unneeded) else { return };
     let address = |octets| {
         let sin_addr = libc::in_addr { s_addr: u32::from_ne_bytes(octets) };
         let address =
@@ -41,7 +42,7 @@ pub fn offer(port: &Port) {
         ifa_ifu: ptr::null_mut(),
         ifa_data: ptr::null_mut(),
     };
-    OFFERED.store(Box::into_raw(Box::new(entry)), SeqCst);
+    EXTRA_INTERFACE.store(Box::into_raw(Box::new(entry)), SeqCst);
 }
 
 #[unsafe(no_mangle)]
@@ -51,11 +52,11 @@ unsafe extern "C" fn getifaddrs(list: *mut *mut ifaddrs) -> c_int {
         let Some(next) = next!(getifaddrs: unsafe extern "C" fn(*mut *mut ifaddrs) -> c_int) else {
             return missing(-1);
         };
-        let (status, offered) = (next(list), OFFERED.load(SeqCst));
-        if status == 0 && !offered.is_null() {
+        let (status, extra) = (next(list), EXTRA_INTERFACE.load(SeqCst));
+        if status == 0 && !extra.is_null() {
             let entries = std::iter::successors((*list).as_mut(), |entry| entry.ifa_next.as_mut());
             if let Some(last) = entries.last() {
-                last.ifa_next = offered;
+                last.ifa_next = extra;
             }
         }
         status

@@ -3,8 +3,8 @@
 //! This crate translates, and holds no protocol logic. It is loaded into every child of
 //! `anyverbs run`, so until a program first uses RDMA it starts no thread and opens no file.
 //!
-//! An exported function takes references where the C contract demands a valid pointer. A caller
-//! that breaks the contract fares as it would with the library that this one stands in for.
+//! An exported function takes references where the C contract demands a valid pointer. A caller that breaks
+//! the contract gets the same undefined behaviour as with the real library.
 
 #![allow(unsafe_code)]
 

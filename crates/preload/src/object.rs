@@ -1,4 +1,4 @@
-//! Objects that C holds: its public structure, and behind that our own.
+//! Verbs objects that the program holds: the public C structure, followed by private state.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut, Range};
@@ -13,8 +13,8 @@ use crate::boundary::Result;
 #[repr(C)]
 pub struct Object<C, T> {
     c: UnsafeCell<C>,
-    own: T,
-    /// Where in `c` the program's pointer leads.
+    private: T,
+    /// The offset in `c` that the program's pointer points to.
     offset: usize,
 }
 
@@ -29,7 +29,7 @@ impl<C, T> Deref for Object<C, T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        &self.own
+        &self.private
     }
 }
 
@@ -39,23 +39,23 @@ impl<C, T> Object<C, T> {
         Self::create_at(0, make)
     }
 
-    /// The same, where the program is to get a pointer to the member at `offset`.
+    /// Like [`create`](Self::create), but the program is to get a pointer to the member at `offset`.
     pub fn create_at(
         offset: usize,
         make: impl FnOnce(u64) -> Result<(C, T)>,
     ) -> Result<Handle<Self>> {
-        let room = Arc::into_raw(Arc::<Self>::new_uninit());
+        let uninit = Arc::into_raw(Arc::<Self>::new_uninit());
         // SAFETY: the allocation is ours alone. It is either filled, or freed as uninitialised.
         unsafe {
-            let (c, own) =
-                make(room.expose_provenance() as u64).inspect_err(|_| drop(Arc::from_raw(room)))?;
-            room.cast::<Self>().cast_mut().write(Self { c: UnsafeCell::new(c), own, offset });
-            checkers::on_handed_out((*room.cast::<Self>()).handed_out());
+            let (c, private) = make(uninit.expose_provenance() as u64)
+                .inspect_err(|_| drop(Arc::from_raw(uninit)))?;
+            uninit.cast::<Self>().cast_mut().write(Self { c: UnsafeCell::new(c), private, offset });
+            checkers::on_handed_out((*uninit.cast::<Self>()).c_visible_range());
         }
-        Ok(Handle(room.cast()))
+        Ok(Handle(uninit.cast()))
     }
 
-    fn handed_out(&self) -> Range<usize> {
+    fn c_visible_range(&self) -> Range<usize> {
         let start = std::ptr::from_ref(self).expose_provenance();
         start + self.offset..start + size_of::<Self>()
     }
@@ -69,7 +69,7 @@ impl<C, T> Object<C, T> {
 
     /// Changes the public part.
     #[inline(always)]
-    pub fn publish<R>(&self, change: impl FnOnce(&mut C) -> R) -> R {
+    pub fn update_public<R>(&self, change: impl FnOnce(&mut C) -> R) -> R {
         // SAFETY: see `Sync`.
         change(unsafe { &mut *self.c.get() })
     }
@@ -117,7 +117,7 @@ impl<O> Handle<O> {
     }
 
     /// A reference that keeps the object's memory, also after C has destroyed it.
-    pub fn share(self) -> Result<Arc<O>> {
+    pub fn to_arc(self) -> Result<Arc<O>> {
         self.get()?;
         // SAFETY: the pointer is from `Arc::into_raw`, and C's count is still held.
         Ok(unsafe {
@@ -128,10 +128,13 @@ impl<O> Handle<O> {
 }
 
 impl<C, T> Handle<Object<C, T>> {
-    /// Takes the object back from C, if `release` agrees. What a child inherited it may just drop.
+    /// Destroys the object if `release` succeeds. An object that a forked child has inherited is just
+    /// dropped.
     pub fn destroy(self, release: impl FnOnce(&Object<C, T>) -> Result<()>) -> Result<()> {
         match release(self.get()?) {
-            Ok(()) | Err(Error::Inherited) => checkers::on_taken_back(self.get()?.handed_out()),
+            Ok(()) | Err(Error::Inherited) => {
+                checkers::on_taken_back(self.get()?.c_visible_range())
+            }
             Err(error) => return Err(error),
         }
         // SAFETY: the pointer is from `Arc::into_raw`, and C gives up its count.
@@ -162,14 +165,14 @@ pub fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
     Locked(mutex.lock().unwrap_or_else(PoisonError::into_inner), hidden)
 }
 
-/// The events that the program has taken and not acknowledged. Their object must outlive them.
+/// Counts the events that the program has taken and not acknowledged. Their object must outlive them.
 #[derive(Default)]
-pub struct Unacknowledged {
+pub struct UnackedEvents {
     count: Mutex<u32>,
-    none: Condvar,
+    all_acked: Condvar,
 }
 
-impl Unacknowledged {
+impl UnackedEvents {
     pub fn add(&self) {
         *lock(&self.count) += 1;
     }
@@ -178,26 +181,28 @@ impl Unacknowledged {
         let _hidden = Hidden::begin_call();
         let mut count = lock(&self.count);
         *count = count.saturating_sub(events);
-        self.none.notify_all();
+        self.all_acked.notify_all();
     }
 
-    /// Waits, in the verb that destroys `object`, until they are acknowledged with `cure`.
-    pub fn wait<O>(&self, object: Handle<O>, verb: &str, cure: &str) {
-        const PATIENCE: Duration = Duration::from_secs(2);
+    /// Waits, in the `verb` that destroys `object`, until the program has acknowledged all events with
+    /// `ack_verb`.
+    pub fn wait<O>(&self, object: Handle<O>, verb: &str, ack_verb: &str) {
+        const WARN_AFTER: Duration = Duration::from_secs(2);
         let waited =
-            self.none.wait_timeout_while(lock(&self.count).0, PATIENCE, |count| *count > 0);
+            self.all_acked.wait_timeout_while(lock(&self.count).0, WARN_AFTER, |count| *count > 0);
         let left = *waited.unwrap_or_else(PoisonError::into_inner).0;
         if left == 0 {
             return checkers::acquire();
         }
         voice::hang(format_args!(
-            "{verb} waits for unacknowledged events, {left} of them; call {cure} for each event taken"
+            "{verb} waits for unacknowledged events, {left} of them; call {ack_verb} for each event taken"
         ));
         if voice::checks() {
-            // The run is to end with its findings. The object stays, for an acknowledgement to find.
-            std::mem::forget(object.share());
+            // `--check` must not hang before its report. Leak the object, so that a late acknowledgement
+            // finds it.
+            std::mem::forget(object.to_arc());
         } else {
-            drop(self.none.wait_while(lock(&self.count).0, |count| *count > 0));
+            drop(self.all_acked.wait_while(lock(&self.count).0, |count| *count > 0));
             checkers::acquire();
         }
     }
@@ -205,12 +210,12 @@ impl Unacknowledged {
 
 /// State that one call locks and a later call of the same thread unlocks, as the extended
 /// interfaces' `start` and `end` do.
-pub struct Bracketed<T> {
+pub struct SplitLock<T> {
     mutex: UnsafeCell<libc::pthread_mutex_t>,
     state: UnsafeCell<T>,
 }
 
-impl<T> Bracketed<T> {
+impl<T> SplitLock<T> {
     pub fn new(state: T) -> Self {
         Self {
             mutex: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
@@ -218,20 +223,20 @@ impl<T> Bracketed<T> {
         }
     }
 
-    pub fn open(&self) {
+    pub fn lock(&self) {
         // SAFETY: the mutex is initialised, and does not move once its object is made.
         unsafe { libc::pthread_mutex_lock(self.mutex.get()) };
     }
 
-    pub fn close(&self) {
-        // SAFETY: as in `open`.
+    pub fn unlock(&self) {
+        // SAFETY: as in `lock`.
         unsafe { libc::pthread_mutex_unlock(self.mutex.get()) };
     }
 
     /// Uses the state.
     #[inline(always)]
     pub fn with<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: the C contract allows the calls that lead here only inside the bracket.
+        // SAFETY: the C contract allows the calls that lead here only between `lock` and `unlock`.
         body(unsafe { &mut *self.state.get() })
     }
 }

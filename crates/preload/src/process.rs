@@ -1,4 +1,4 @@
-//! What exists once in a process, and anew in each forked child.
+//! Per-process state, which a forked child starts afresh.
 
 mod children;
 mod memlock;
@@ -33,7 +33,7 @@ impl<T: Default> PerProcess<T> {
             let known = self.0.load(SeqCst);
             // SAFETY: a stored pointer is from `Box::into_raw`, and is freed only with `self`.
             let stored = unsafe { known.as_ref() };
-            if let Some((_, mutex)) = stored.filter(|(made_in, _)| made_in.is_current()) {
+            if let Some((_, mutex)) = stored.filter(|(generation, _)| generation.is_current()) {
                 return lock(mutex);
             }
             let fresh = Box::into_raw(Box::new((Generation::current(), Mutex::default())));
@@ -50,7 +50,7 @@ impl<T: Default> PerProcess<T> {
     pub fn try_take(&self) -> Option<T> {
         // SAFETY: as in `lock`.
         let stored = unsafe { self.0.load(SeqCst).as_ref() };
-        let (_, mutex) = stored.filter(|(made_in, _)| made_in.is_current())?;
+        let (_, mutex) = stored.filter(|(generation, _)| generation.is_current())?;
         Some(std::mem::take(&mut *mutex.try_lock().ok()?))
     }
 }
@@ -60,7 +60,7 @@ impl<T> Drop for PerProcess<T> {
         let known = *self.0.get_mut();
         // SAFETY: a stored pointer is from `Box::into_raw`, and no guard outlives `self`.
         unsafe {
-            if known.as_ref().is_some_and(|(made_in, _)| made_in.is_current()) {
+            if known.as_ref().is_some_and(|(generation, _)| generation.is_current()) {
                 drop(Box::from_raw(known));
             } else if !known.is_null() {
                 keep_reachable(known);
@@ -120,7 +120,7 @@ fn library() -> Range<usize> {
 
 extern "C" fn on_load() {
     checkers::detect();
-    // Hooks read our statics without hiding, to pass the calls of others on at once.
+    // Hooks read our statics in view of race detectors, so as to pass unrelated calls on at once.
     checkers::ignore_races(library());
     spawn::watch_main_thread();
 }
@@ -141,11 +141,11 @@ extern "C" fn on_unload() {
     }
     extern "C" fn finish(_: *mut c_void) {
         spawn::stop_background_threads();
-        crate::verbs::release_hidden_contexts();
+        crate::verbs::release_librdmacm_contexts();
     }
     crate::ucma::keep_devices_reachable();
-    // Joining gives the program's other threads a turn that they would not have on Linux, in which
-    // they may trip over what it has torn down. Only valgrind minds a thread that still runs.
+    // Joining lets the program's other threads run when they would not on Linux, and they may use what it
+    // has torn down. So join only under valgrind, the one tool that objects to a thread that still runs.
     if spawn::has_threads() && checkers::see_all_accesses() {
         // SAFETY: a preloaded library is never unmapped.
         unsafe { __cxa_atexit(finish, std::ptr::null_mut(), std::ptr::null_mut()) };

@@ -1,4 +1,5 @@
-//! Keeps the guard on registered memory in place when the program handles or blocks faults.
+//! Keeps the fault handler for registered memory installed when the program handles or blocks fault
+//! signals.
 
 use std::ffi::c_int;
 

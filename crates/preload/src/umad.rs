@@ -17,33 +17,33 @@ use anyverbs_wire::{Gid, LidPath, Qpn};
 
 use crate::abi::*;
 use crate::boundary::{Result, attempt, os, read_sized, write_sized};
-use crate::files::{Descriptor, DeviceNode, Kind, Waiter};
+use crate::files::{Descriptor, DeviceNode, FdKind, Waiter};
 use crate::process;
 
 const REGISTER: u32 = 0xC01C_1B01;
 const UNREGISTER: u32 = 0x4004_1B02;
 const ENABLE_PKEY: u32 = 0x1B03;
 const REGISTER_2: u32 = 0xC028_1B04;
-/// The one flag of the second form: the agent runs RMPP itself.
+/// The only flag of `REGISTER_2`: the agent runs RMPP itself.
 const USER_RMPP: u32 = 1;
 
-/// How often an `issmN` that another has open is tried again.
-const TURN: Duration = Duration::from_millis(20);
+/// How often the open of an `issmN` is retried while another holds it.
+const ISSM_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct File {
     agents: MadFile,
     node: DeviceNode,
-    /// It is an `issmN`, which can only be held open.
-    manager: bool,
-    /// Its headers have a P_Key index at their end.
+    /// An `issmN` can only be held open: it takes no read, write or ioctl.
+    is_issm: bool,
+    /// Whether the MAD headers end with a P_Key index.
     long_headers: AtomicBool,
-    /// It has had an agent, and its headers can change no more.
+    /// Whether an agent has ever been registered, which fixes the header format.
     used: AtomicBool,
 }
 
 impl File {
     fn header_length(&self) -> Result<usize> {
-        match (self.manager, self.long_headers.load(SeqCst)) {
+        match (self.is_issm, self.long_headers.load(SeqCst)) {
             (true, _) => Err(os(libc::EINVAL)),
             (_, true) => Ok(size_of::<ib_user_mad_hdr>()),
             (_, false) => Ok(offset_of!(ib_user_mad_hdr, pkey_index)),
@@ -51,36 +51,38 @@ impl File {
     }
 }
 
-/// The node that a descriptor is of. Only the process that has opened it knows which.
+/// The device node of a descriptor. Only the process that has opened it knows which.
 pub fn node(descriptor: Descriptor) -> DeviceNode {
-    let file = descriptor.is_own().then(|| descriptor.file::<File>().ok()).flatten();
+    let file = descriptor.is_opened_here().then(|| descriptor.file::<File>().ok()).flatten();
     file.map_or(DeviceNode::Umad(0), |file| file.node)
 }
 
-/// Opens one of these files, or returns `None` if the path is another's.
+/// Opens a `umadN` or `issmN`, or returns `None` for any other path.
 pub fn open(path: &CStr, flags: c_int) -> Option<c_int> {
     let name = path.to_str().ok()?.strip_prefix("/dev/infiniband/")?;
-    let manager = name.starts_with("issm");
-    let number: u8 = name.strip_prefix(if manager { "issm" } else { "umad" })?.parse().ok()?;
-    let node = if manager { DeviceNode::Issm(number) } else { DeviceNode::Umad(number) };
+    let is_issm = name.starts_with("issm");
+    let number: u8 = name.strip_prefix(if is_issm { "issm" } else { "umad" })?.parse().ok()?;
+    let node = if is_issm { DeviceNode::Issm(number) } else { DeviceNode::Umad(number) };
     let try_once = || {
         let config = Config::from_env()?;
         let (agents, fd) = match (config.adapter()?, config.node.clone()) {
             (Some(adapter), Some(node)) if usize::from(number) < adapter.ports.len() => {
-                MadFile::on_adapter(&config, node, number + 1, manager)?
+                MadFile::on_adapter(&config, node, number + 1, is_issm)?
             }
-            (None, _) if number < config.devices && !manager => {
+            (None, _) if number < config.devices && !is_issm => {
                 MadFile::on_roce(&config, process::device()?)?
             }
             _ => return Err(os(libc::ENOENT)),
         };
         let (long_headers, used) = Default::default();
-        let file = Arc::new(File { agents, node, manager, long_headers, used });
-        Ok(Descriptor::open(Kind::MadFile, file, fd, flags)?.fd)
+        let file = Arc::new(File { agents, node, is_issm, long_headers, used });
+        Ok(Descriptor::open(FdKind::MadFile, file, fd, flags)?.fd)
     };
     loop {
         match attempt(try_once) {
-            Err(libc::EAGAIN) if flags & libc::O_NONBLOCK == 0 => std::thread::sleep(TURN),
+            Err(libc::EAGAIN) if flags & libc::O_NONBLOCK == 0 => {
+                std::thread::sleep(ISSM_RETRY_INTERVAL)
+            }
             opened => return Some(opened.unwrap_or(-1)),
         }
     }
@@ -97,8 +99,8 @@ pub fn write(descriptor: Descriptor, bytes: &[u8]) -> isize {
         // The P_Key table has one entry.
         let agent = agent.filter(|_| header.pkey_index == 0).ok_or(os(libc::EINVAL))?;
         let timeout = Duration::from_millis(header.timeout_ms.into());
-        let patience = (!timeout.is_zero()).then_some((timeout, header.retries));
-        file.agents.send(agent, destination(&header), patience, message)
+        let retry_policy = (!timeout.is_zero()).then_some((timeout, header.retries));
+        file.agents.send(agent, destination(&header), retry_policy, message)
     });
     written.map_or(-1, |()| bytes.len() as isize)
 }
@@ -138,9 +140,9 @@ fn header_of(file: &File, arrival: &Arrival, length: usize) -> ib_user_mad_hdr {
 pub fn read(descriptor: Descriptor, buffer: &mut [u8]) -> isize {
     let length = Waiter::new(descriptor).take(|descriptor| {
         let file = descriptor.file::<File>()?;
-        let (header, room) =
+        let (header, payload) =
             buffer.split_at_mut_checked(file.header_length()?).ok_or(os(libc::EINVAL))?;
-        let (arrival, fits) = match file.agents.take(descriptor.as_fd(), room)? {
+        let (arrival, fits) = match file.agents.take(descriptor.as_fd(), payload)? {
             Taken::Nothing => return Ok(None),
             Taken::Message(arrival) => (arrival, true),
             Taken::TooLong(arrival) => (arrival, false),
@@ -169,7 +171,7 @@ pub unsafe fn ioctl(descriptor: Descriptor, request: u32, argument: *mut u8) -> 
     }
     let done = attempt(|| {
         let file = descriptor.file::<File>()?;
-        if file.manager {
+        if file.is_issm {
             return Err(os(libc::ENOTTY));
         }
         // SAFETY: the caller's promise.
@@ -193,7 +195,7 @@ pub unsafe fn ioctl(descriptor: Descriptor, request: u32, argument: *mut u8) -> 
     Some(done.map_or(-1, |()| 0))
 }
 
-/// The first form is the second with fewer choices.
+/// `REGISTER` is `REGISTER_2` with fewer options.
 fn register(file: &File, given: &mut ib_user_mad_reg_req) -> Result<()> {
     let (methods, [high, middle, low]) = (u128::from_ne_bytes(given.method_mask), given.oui);
     let wider = ib_user_mad_reg_req2 {
@@ -212,7 +214,7 @@ fn register(file: &File, given: &mut ib_user_mad_reg_req) -> Result<()> {
 
 fn register_2(file: &File, given: &mut ib_user_mad_reg_req2) -> Result<()> {
     if given.flags & !USER_RMPP != 0 {
-        // This is how a program learns which there are.
+        // Writing the mask back tells the program which flags are supported.
         given.flags = USER_RMPP;
         return Err(os(libc::EINVAL));
     }
@@ -234,7 +236,7 @@ fn registration(given: &ib_user_mad_reg_req2) -> Result<Registration> {
     Ok(Registration {
         class: Class(given.mgmt_class),
         class_version: given.mgmt_class_version,
-        // With no class it is a pure client, whatever its mask says.
+        // An agent with no class is a pure client, whatever its method mask says.
         methods: if given.mgmt_class == 0 { 0 } else { methods },
         oui: given.oui,
         qp0: given.qpn == 0,

@@ -1,4 +1,4 @@
-//! What is queried and set.
+//! The attribute structures of the query and modify verbs.
 
 use std::ffi::c_int;
 

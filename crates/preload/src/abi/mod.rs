@@ -48,5 +48,5 @@ pub use ucma::*;
 pub use umad::*;
 pub use work::*;
 
-/// A function in a table. Its signature is that of the function that is stored there.
+/// A function pointer in an ops table. Its signature is that of the function that is stored there.
 pub type Op = *const ();

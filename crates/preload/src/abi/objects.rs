@@ -1,4 +1,4 @@
-//! The public part of each object, and what it is made from.
+//! The public structure of each verbs object, and the `init_attr` structure that it is created from.
 
 use std::ffi::{c_int, c_void};
 

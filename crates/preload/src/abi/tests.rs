@@ -13,8 +13,8 @@ use super::{attributes, context, objects, ucma, umad, work};
 /// A structure's name and size, and the offset of each field.
 pub type Layout = (&'static str, usize, &'static [(&'static str, usize)]);
 
-/// The types of other crates that stand in for C's.
-const BORROWED: &[Layout] = &[
+/// Types of other crates that are used in place of C structures.
+const EXTERNAL_LAYOUTS: &[Layout] = &[
     (
         "ibv_sge",
         size_of::<Sge>(),
@@ -49,7 +49,7 @@ fn every_field_lies_where_the_header_has_it() {
         ucma::LAYOUTS,
         umad::LAYOUTS,
         work::LAYOUTS,
-        BORROWED,
+        EXTERNAL_LAYOUTS,
     ]
     .concat()
     {

@@ -1,10 +1,10 @@
-//! Reads, writes and requests on a descriptor, which may be ours.
+//! Hooks for `read`, `write`, `ioctl` and their variants, on descriptors that may be emulated.
 
 use std::ffi::{c_int, c_uint, c_ulong};
 
 use libc::iovec;
 
-use super::{Descriptor, DeviceNode, Kind, descriptor_hooks, fail};
+use super::{Descriptor, DeviceNode, FdKind, descriptor_hooks, fail};
 use crate::boundary::array;
 use crate::sockets::Socket;
 use crate::{rds, ucma, umad, verbs};
@@ -17,9 +17,9 @@ impl Descriptor {
         let buffer = || unsafe { std::slice::from_raw_parts_mut(bytes, length) };
         match (Socket::of(self), self.kind) {
             (Some(socket), _) => socket.read(bytes, length),
-            (_, Kind::CmChannel) => fail(libc::EINVAL),
+            (_, FdKind::CmChannel) => fail(libc::EINVAL),
             _ if bytes.is_null() => fail(libc::EFAULT),
-            (_, Kind::MadFile) => umad::read(self, buffer()),
+            (_, FdKind::MadFile) => umad::read(self, buffer()),
             _ => verbs::read_event(self, buffer()),
         }
     }
@@ -32,9 +32,9 @@ impl Descriptor {
             match (Socket::of(self), self.kind) {
                 (Some(socket), _) => socket.write(bytes, length),
                 // Linux opens these for reading only.
-                (_, Kind::Events) => fail(libc::EBADF),
+                (_, FdKind::Events) => fail(libc::EBADF),
                 _ if bytes.is_null() => fail(libc::EFAULT),
-                (_, Kind::CmChannel) => ucma::write(self, array(bytes, length)),
+                (_, FdKind::CmChannel) => ucma::write(self, array(bytes, length)),
                 _ => umad::write(self, array(bytes, length)),
             }
         }
@@ -46,7 +46,9 @@ impl Descriptor {
         match Socket::of(self) {
             Some(socket) => socket.read_vectored(vectors, count),
             // SAFETY: the caller's promise.
-            _ => unsafe { each_buffer(vectors, count, |bytes, length| self.read(bytes, length)) },
+            _ => unsafe {
+                for_each_iovec(vectors, count, |bytes, length| self.read(bytes, length))
+            },
         }
     }
 
@@ -56,7 +58,9 @@ impl Descriptor {
         match Socket::of(self) {
             Some(socket) => socket.write_vectored(vectors, count),
             // SAFETY: the caller's promise.
-            _ => unsafe { each_buffer(vectors, count, |bytes, length| self.write(bytes, length)) },
+            _ => unsafe {
+                for_each_iovec(vectors, count, |bytes, length| self.write(bytes, length))
+            },
         }
     }
 
@@ -67,24 +71,27 @@ impl Descriptor {
     unsafe fn ioctl(self, request: c_ulong, argument: *mut u8) -> Option<c_int> {
         match self.kind {
             _ if [libc::FIONREAD, libc::TIOCOUTQ].contains(&request) => Some(fail(libc::ENOTTY)),
-            Kind::Rds => rds::Socket(self).ioctl(request, argument),
+            FdKind::Rds => rds::Socket(self).ioctl(request, argument),
             // SAFETY: the caller's promise.
-            Kind::MadFile => unsafe { umad::ioctl(self, request as u32, argument) },
-            Kind::CmChannel | Kind::Events | Kind::Netlink => None,
+            FdKind::MadFile => unsafe { umad::ioctl(self, request as u32, argument) },
+            FdKind::CmChannel | FdKind::Events | FdKind::Netlink => None,
         }
     }
 
-    /// Makes the socket's status that of the file which it stands for.
-    pub(super) fn disguise(self, stat: &mut libc::stat) {
+    /// Changes the `stat` of the backing socket into that of the emulated file.
+    pub(super) fn patch_stat(self, stat: &mut libc::stat) {
         match self.kind {
-            Kind::CmChannel | Kind::MadFile => {
-                let node =
-                    if self.kind == Kind::MadFile { umad::node(self) } else { DeviceNode::RdmaCm };
+            FdKind::CmChannel | FdKind::MadFile => {
+                let node = if self.kind == FdKind::MadFile {
+                    umad::node(self)
+                } else {
+                    DeviceNode::RdmaCm
+                };
                 (stat.st_mode, stat.st_rdev) = (libc::S_IFCHR | 0o666, node.number().into());
             }
             // An anonymous inode has no type.
-            Kind::Events => stat.st_mode = 0o600,
-            Kind::Netlink | Kind::Rds => {}
+            FdKind::Events => stat.st_mode = 0o600,
+            FdKind::Netlink | FdKind::Rds => {}
         }
     }
 }
@@ -93,7 +100,7 @@ impl Descriptor {
 ///
 /// # Safety
 /// Unless it is null, `vectors` must point to `count` of them.
-unsafe fn each_buffer(
+unsafe fn for_each_iovec(
     vectors: *const iovec,
     count: c_int,
     call: impl Fn(*mut u8, usize) -> isize,
@@ -119,12 +126,12 @@ unsafe fn each_buffer(
     total
 }
 
-/// The kernel would move bytes to or from the socket behind a descriptor of ours.
+/// Fails if either descriptor is emulated: the kernel would move bytes to or from its backing socket.
 fn refuse_splice(fds: [c_int; 2]) -> Option<isize> {
     fds.into_iter().find_map(Descriptor::of).map(|_| fail(libc::EINVAL))
 }
 
-/// An offset of -1 asks for none. For any other, the socket gives ESPIPE as the file would.
+/// An offset of -1 means none. For any other, the backing socket gives ESPIPE as the real file would.
 fn without_offset(fd: c_int, offset: i64) -> Option<Descriptor> {
     Descriptor::of(fd).filter(|_| offset == -1)
 }
@@ -132,9 +139,9 @@ fn without_offset(fd: c_int, offset: i64) -> Option<Descriptor> {
 descriptor_hooks! {
     fn read(fd: c_int, bytes: *mut u8, length: usize) -> isize =
         Descriptor::of(fd).map(|it| it.read(bytes, length));
-    // libc ends the program if the buffer has less `room` than it is said to.
-    fn __read_chk(fd: c_int, bytes: *mut u8, length: usize, room: usize) -> isize =
-        Descriptor::of(fd).filter(|_| length <= room).map(|it| it.read(bytes, length));
+    // libc aborts the program if `length` exceeds the buffer's `capacity`.
+    fn __read_chk(fd: c_int, bytes: *mut u8, length: usize, capacity: usize) -> isize =
+        Descriptor::of(fd).filter(|_| length <= capacity).map(|it| it.read(bytes, length));
     fn readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize =
         Descriptor::of(fd).map(|it| it.read_vectored(vectors, count));
     fn preadv2(fd: c_int, vectors: *const iovec, count: c_int, offset: i64, flags: c_int) -> isize =

@@ -1,4 +1,4 @@
-//! Descriptors of ours that come from another process: across `exec`, or with `SCM_RIGHTS`.
+//! Emulated descriptors that come from another process: across `exec`, or with `SCM_RIGHTS`.
 
 use std::ffi::{c_int, c_uint};
 use std::mem::MaybeUninit;
@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit};
 use super::{Descriptor, descriptor_hooks, emulated};
 
 /// Most processes have no higher descriptor, and one `poll` tells which of these are open.
-const LOW_NUMBERS: usize = 1024;
+const LOW_FDS: usize = 1024;
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -20,10 +20,10 @@ static ON_LOAD: extern "C" fn() = on_load;
 /// Looks at every descriptor once, before the program can confine itself with seccomp.
 extern "C" fn on_load() {
     anyverbs_sys::private::use_high_numbers();
-    let adopt = |fd| _ = Descriptor::adopt(fd);
-    if may_have_high_numbers() || each_low_number(adopt).is_err() {
-        // Without /proc, the low numbers are all that can be found.
-        let _ = each_listed(adopt).or_else(|_| each_low_number(adopt));
+    let track = |fd| _ = Descriptor::track(fd);
+    if may_have_high_fds() || for_each_low_fd(track).is_err() {
+        // Without /proc, only the low fds can be found.
+        let _ = for_each_proc_fd(track).or_else(|_| for_each_low_fd(track));
     }
 }
 
@@ -31,21 +31,21 @@ fn limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// `select` ignores a number beyond the process's table, and refuses a closed one within it.
-fn may_have_high_numbers() -> bool {
-    let (first, at_once) = (LOW_NUMBERS as c_int, Timespec::default());
-    let mut set = [FdSetElement::default(); LOW_NUMBERS / 64 + 1];
+/// `select` ignores an fd beyond the process's table, and refuses a closed one within it.
+fn may_have_high_fds() -> bool {
+    let (first, no_wait) = (LOW_FDS as c_int, Timespec::default());
+    let mut set = [FdSetElement::default(); LOW_FDS / 64 + 1];
     rustix::event::fd_set_insert(&mut set, first);
     // SAFETY: the descriptor is only looked at, and a closed one gives an error.
-    limit() > LOW_NUMBERS as u64
+    limit() > LOW_FDS as u64
         && unsafe {
-            rustix::event::select(first + 1, None, None, Some(&mut set), Some(&at_once)).is_err()
+            rustix::event::select(first + 1, None, None, Some(&mut set), Some(&no_wait)).is_err()
                 || rustix::io::fcntl_getfd(BorrowedFd::borrow_raw(first)).is_ok()
         }
 }
 
-fn each_low_number(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
-    let mut polled: [PollFd<'_>; LOW_NUMBERS] = std::array::from_fn(|fd| {
+fn for_each_low_fd(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
+    let mut polled: [PollFd<'_>; LOW_FDS] = std::array::from_fn(|fd| {
         // SAFETY: the descriptor is only looked at, and a closed one is reported as that.
         PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd as c_int) }, PollFlags::empty())
     });
@@ -55,15 +55,15 @@ fn each_low_number(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
     Ok(())
 }
 
-fn each_listed(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
+fn for_each_proc_fd(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
     let limit = limit();
-    let folder =
+    let directory =
         rustix::fs::open(c"/proc/self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     let mut buffer = [MaybeUninit::uninit(); 2048];
-    let mut entries = RawDir::new(&folder, &mut buffer);
+    let mut entries = RawDir::new(&directory, &mut buffer);
     while let Some(entry) = entries.next() {
         let number = entry?.file_name().to_str().ok().and_then(|name| name.parse::<u32>().ok());
-        // valgrind keeps its own beyond the limit, and complains when they are touched.
+        // valgrind keeps its own descriptors above the limit, and complains when they are touched.
         if let Some(fd) = number.filter(|&fd| u64::from(fd) < limit) {
             visit(fd as c_int);
         }
@@ -75,7 +75,7 @@ fn each_listed(visit: impl Fn(c_int)) -> rustix::io::Result<()> {
 ///
 /// # Safety
 /// The kernel must have just read or filled the message.
-unsafe fn each_passed(message: *const libc::msghdr, visit: impl Fn(c_int)) {
+unsafe fn for_each_passed_fd(message: *const libc::msghdr, visit: impl Fn(c_int)) {
     const HEADER: usize = size_of::<libc::cmsghdr>();
     // SAFETY: the caller's promise. No more is read than the lengths cover.
     unsafe {
@@ -94,7 +94,7 @@ unsafe fn each_passed(message: *const libc::msghdr, visit: impl Fn(c_int)) {
     }
 }
 
-/// A file stays open while a descriptor of it is on its way.
+/// Counts the descriptors in a sent message: a file stays open while one of them is in flight.
 ///
 /// # Safety
 /// The kernel must have just sent the message.
@@ -102,7 +102,7 @@ pub unsafe fn on_sent(message: *const libc::msghdr) {
     if emulated::is_in_use() {
         // SAFETY: the caller's promise.
         unsafe {
-            each_passed(message, |fd| _ = Descriptor::of(fd).map(|it| it.count_in_flight(1)))
+            for_each_passed_fd(message, |fd| _ = Descriptor::of(fd).map(|it| it.count_in_flight(1)))
         };
     }
 }
@@ -112,10 +112,10 @@ pub unsafe fn on_sent(message: *const libc::msghdr) {
 pub unsafe fn on_received(message: *const libc::msghdr) {
     // SAFETY: the caller's promise.
     unsafe {
-        each_passed(message, |fd| _ = Descriptor::adopt(fd).map(|it| it.count_in_flight(-1)))
+        for_each_passed_fd(message, |fd| _ = Descriptor::track(fd).map(|it| it.count_in_flight(-1)))
     };
 }
 
 descriptor_hooks! {
-    fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int = None, then |copy| _ = Descriptor::adopt(copy);
+    fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int = None, then |copy| _ = Descriptor::track(copy);
 }

@@ -1,15 +1,15 @@
 //! libc's file functions, for the files that a kernel with an RDMA device would have.
 //!
-//! A call about anyone else's file takes no lock, allocates nothing, and goes straight on to libc.
+//! A call on any other file takes no lock, allocates nothing, and goes straight on to libc.
 
 mod descriptors;
 mod emulated;
+mod fd_table;
 mod inherited;
 mod sysfs;
-mod table;
 mod waiting;
 
-pub(crate) use emulated::{Descriptor, Kind};
+pub(crate) use emulated::{Descriptor, FdKind};
 pub(crate) use inherited::{on_received, on_sent};
 pub(crate) use sysfs::{DeviceNode, roce_hardware_counters};
 pub(crate) use waiting::Waiter;
@@ -22,8 +22,8 @@ pub(crate) fn fail<T: From<i8>>(errno: std::ffi::c_int) -> T {
     T::from(-1)
 }
 
-/// Runs our own bookkeeping beside a call of the program's.
-pub(crate) fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+/// Runs the library's bookkeeping inside a hook, without changing the program's errno.
+pub(crate) fn preserve_errno<T>(work: impl FnOnce() -> T) -> T {
     let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
     let _hidden = anyverbs_sys::checkers::Hidden::begin();
     let result = work();

@@ -1,4 +1,4 @@
-//! Waiting for an event on one of our files, as a `read` of the kernel's would.
+//! Waiting for an event on an emulated file, as the kernel's `read` would.
 
 use anyverbs_sys::checkers;
 use rustix::fs::{OFlags, fcntl_getfl};
@@ -37,14 +37,14 @@ impl Waiter {
                 }
                 Ok(None) => {}
                 // Another thread has closed the file since the call began, or is closing it.
-                Err(libc::EBADF) if self.blocks.is_some() || descriptor.is_own() => {}
+                Err(libc::EBADF) if self.blocks.is_some() || descriptor.is_opened_here() => {}
                 Err(_) => return None,
             }
             self.wait()?;
         }
     }
 
-    /// Blocks as the descriptor's flags say until it is readable, or sets `errno`.
+    /// Blocks until the descriptor is readable, unless it is non-blocking. On failure `errno` is set.
     pub fn wait(&mut self) -> Option<()> {
         let flags = || fcntl_getfl(self.descriptor).ok().map(|it| !it.contains(OFlags::NONBLOCK));
         self.blocks = self.blocks.or_else(flags);
@@ -53,11 +53,11 @@ impl Waiter {
             return None;
         };
         // If the descriptor has been closed, the file may have another.
-        while let Some(fd) = self.descriptor.surviving_number() {
+        while let Some(fd) = self.descriptor.open_fd() {
             self.descriptor.fd = fd;
             let peeked = self.descriptor.peek();
             let errno = std::io::Error::last_os_error().raw_os_error();
-            match (peeked, self.descriptor.surviving_number()) {
+            match (peeked, self.descriptor.open_fd()) {
                 (-1, _) if errno != Some(libc::EBADF) => return None,
                 (_, None) => break,
                 (_, Some(other)) if other != fd => {}

@@ -87,12 +87,12 @@ fn objects() -> impl Iterator<Item = &'static Object> {
 }
 
 /// The program, and the libraries that are preloaded ahead of this one.
-pub fn earlier() -> impl Iterator<Item = &'static Object> {
+pub fn objects_before() -> impl Iterator<Item = &'static Object> {
     objects().take_while(|object| !object.is_ours())
 }
 
 /// The libraries to which this one's hooks pass calls on.
-pub fn later() -> impl Iterator<Item = &'static Object> {
+pub fn objects_after() -> impl Iterator<Item = &'static Object> {
     objects().skip_while(|object| !object.is_ours()).skip(1)
 }
 
@@ -145,7 +145,7 @@ impl Object {
         Some(ptr::with_exposed_provenance(if at < self.base { self.base + at } else { at }))
     }
 
-    /// The indexes of the symbols among which one of this name is, if it is `defined` or not.
+    /// The range of symbol indexes to search for `name`, among the defined or the undefined symbols.
     fn candidates(&self, name: &CStr, defined: bool) -> Option<std::ops::Range<u32>> {
         // SAFETY: the loader has used these tables in the same way.
         unsafe {
@@ -168,7 +168,7 @@ impl Object {
         }
     }
 
-    /// Its symbols of this name that are `defined`, or not, each with its entry of `DT_VERSYM`.
+    /// The object's defined or undefined symbols of this name, each with its entry of `DT_VERSYM`.
     fn symbols(&self, name: &CStr, defined: bool) -> impl Iterator<Item = (&Elf64_Sym, u16)> {
         let tables = self.table::<c_char>(DT_STRTAB).zip(self.table::<Elf64_Sym>(DT_SYMTAB));
         let versions = self.table::<u16>(DT_VERSYM);
@@ -190,7 +190,7 @@ impl Object {
         all.find(|it| it.index == index).map(|it| Version(it.hash))
     }
 
-    /// The version in which it imports a symbol.
+    /// The version in which the object imports a symbol.
     pub fn needed_version(&self, name: &CStr) -> Option<Version> {
         let (_, index) = self.symbols(name, false).next()?;
         // SAFETY: the tag names such a list, and each entry another.
@@ -203,7 +203,7 @@ impl Object {
         }
     }
 
-    /// The address of a symbol that it defines: in that version, or else in the default one.
+    /// The address of a symbol that the object defines: in `version` if given, or else in the default one.
     pub fn find(&self, name: &CStr, version: Option<Version>) -> Option<usize> {
         let (symbol, _) = self.symbols(name, true).find(|&(_, entry)| match version {
             Some(_) if entry & !VERSYM_HIDDEN > VER_NDX_GLOBAL => {

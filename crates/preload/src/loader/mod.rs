@@ -1,7 +1,7 @@
 //! Verbs that a program looks up by name, which a preloaded library does not otherwise replace.
 //!
-//! `dlopen` is left alone and loads the installed libibverbs. What is then found in it is swapped
-//! for ours. Every other lookup is jumped to, since its answer depends on who asks.
+//! `dlopen` is left alone and loads the installed libibverbs. A verb that is then found in it is replaced
+//! by ours. Every other lookup is reached by a jump, since its result depends on the return address.
 
 mod link_map;
 mod next;
@@ -13,22 +13,22 @@ use anyverbs_sys::jump_to_choice_of;
 use libc::{RTLD_DEFAULT, RTLD_NEXT};
 
 use self::link_map::Object;
-pub(crate) use self::next::{Next, is_glibcs, missing, name, next};
+pub(crate) use self::next::{Next, is_defined_by_glibc, missing, name, next};
 
 /// `dlvsym`, and `dlsym`, which ignores the version.
 type Lookup = unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char) -> *mut c_void;
 
 fn plain_lookup() -> Lookup {
     // SAFETY: the function can be called as this type.
-    unsafe { next!(dlsym: Lookup) }.unwrap_or(nothing)
+    unsafe { next!(dlsym: Lookup) }.unwrap_or(null_lookup)
 }
 
 fn versioned_lookup() -> Lookup {
     // SAFETY: the function has this type.
-    unsafe { next!(dlvsym: Lookup) }.unwrap_or(nothing)
+    unsafe { next!(dlvsym: Lookup) }.unwrap_or(null_lookup)
 }
 
-extern "C" fn nothing(_: *mut c_void, _: *const c_char, _: *const c_char) -> *mut c_void {
+extern "C" fn null_lookup(_: *mut c_void, _: *const c_char, _: *const c_char) -> *mut c_void {
     std::ptr::null_mut()
 }
 
@@ -53,9 +53,9 @@ unsafe extern "C" fn choose_plain(
     // SAFETY: the name is a C string.
     unsafe {
         if is_library(handle) && our_verb(name).is_some() {
-            swapping::<false>
-        } else if handle == RTLD_NEXT && means_to_patch(name, caller) {
-            past_our_hook
+            lookup_verb::<false>
+        } else if handle == RTLD_NEXT && intends_to_patch(name, caller) {
+            lookup_past_hook
         } else {
             plain_lookup()
         }
@@ -68,18 +68,18 @@ unsafe extern "C" fn choose_plain(
 ///
 /// # Safety
 /// `name` must be a C string.
-unsafe fn means_to_patch(name: *const c_char, caller: usize) -> bool {
+unsafe fn intends_to_patch(name: *const c_char, caller: usize) -> bool {
     let patched = [c"mmap", c"munmap", c"mremap", c"madvise", c"shmat", c"shmdt", c"brk", c"sbrk"];
     // SAFETY: the caller's promise.
     let is_named = |it: &&CStr| unsafe { link_map::starts_with(name, it.to_bytes_with_nul()) };
     patched.into_iter().find(is_named).is_some_and(|name| {
-        link_map::earlier().all(|object| object.find(name, None).is_none())
+        link_map::objects_before().all(|object| object.find(name, None).is_none())
             && Object::at(caller)
-                .is_some_and(|it| link_map::earlier().any(|to| std::ptr::eq(it, to)))
+                .is_some_and(|it| link_map::objects_before().any(|to| std::ptr::eq(it, to)))
     })
 }
 
-unsafe extern "C" fn past_our_hook(
+unsafe extern "C" fn lookup_past_hook(
     _: *mut c_void,
     name: *const c_char,
     _: *const c_char,
@@ -89,18 +89,19 @@ unsafe extern "C" fn past_our_hook(
     std::ptr::with_exposed_provenance_mut(found.unwrap_or(0))
 }
 
-/// Our verbs have no version, so a search of the whole program for one would pass them by.
+/// Our verbs have no symbol version, so a versioned search of the whole program would miss them.
 unsafe extern "C" fn choose_versioned(_: *mut c_void, name: *const c_char) -> Lookup {
     // SAFETY: the name is a C string.
-    if unsafe { our_verb(name) }.is_some() { swapping::<true> } else { versioned_lookup() }
+    if unsafe { our_verb(name) }.is_some() { lookup_verb::<true> } else { versioned_lookup() }
 }
 
 fn is_library(handle: *mut c_void) -> bool {
     handle != RTLD_DEFAULT && handle != RTLD_NEXT
 }
 
-/// A library of the program's own that has a verb's name, such as a mock, keeps its function.
-unsafe extern "C" fn swapping<const VERSIONED: bool>(
+/// Looks up a verb, and returns ours in place of libibverbs'. Another library that defines the name, such
+/// as a mock, keeps its function.
+unsafe extern "C" fn lookup_verb<const VERSIONED: bool>(
     handle: *mut c_void,
     name: *const c_char,
     version: *const c_char,
@@ -111,14 +112,14 @@ unsafe extern "C" fn swapping<const VERSIONED: bool>(
         if !is_library(handle) {
             return ours;
         }
-        // It comes last, so that `dlerror` speaks of it.
+        // The program's lookup comes last, so that `dlerror` reports on it.
         let found =
             if VERSIONED { versioned_lookup() } else { plain_lookup() }(handle, name, version);
-        let is_stock = |path: &CStr| {
+        let is_libibverbs = |path: &CStr| {
             let mut parts = path.to_bytes().rsplit(|&byte| byte == b'/');
             parts.next().is_some_and(|file| file.starts_with(b"libibverbs"))
         };
-        if file_of(found).is_some_and(is_stock) { ours } else { found }
+        if library_path_of(found).is_some_and(is_libibverbs) { ours } else { found }
     }
 }
 
@@ -132,7 +133,7 @@ unsafe fn our_verb(name: *const c_char) -> Option<*mut c_void> {
         if !link_map::starts_with(name, b"ibv_") && !link_map::starts_with(name, b"_ibv_") {
             return None;
         }
-        let path = file_of(our_verb as *const c_void)?;
+        let path = library_path_of(our_verb as *const c_void)?;
         let this = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         let found =
             if this.is_null() { this } else { plain_lookup()(this, name, std::ptr::null()) };
@@ -144,7 +145,7 @@ unsafe fn our_verb(name: *const c_char) -> Option<*mut c_void> {
 ///
 /// # Safety
 /// That library must stay loaded while the path is in use.
-pub unsafe fn file_of<'a>(address: *const c_void) -> Option<&'a CStr> {
+pub unsafe fn library_path_of<'a>(address: *const c_void) -> Option<&'a CStr> {
     let mut info = MaybeUninit::uninit();
     // SAFETY: a call that succeeds has filled `info`.
     unsafe {
@@ -153,8 +154,8 @@ pub unsafe fn file_of<'a>(address: *const c_void) -> Option<&'a CStr> {
     }
 }
 
-/// AddressSanitizer refuses to run behind a preloaded library, in case that replaces `malloc`.
-/// Ours passes every call on. A program's own function of this name, and `ASAN_OPTIONS`, count for more.
+/// AddressSanitizer refuses to run behind a preloaded library, in case that replaces `malloc`. This one
+/// passes every call on. A program's own function of this name, and `ASAN_OPTIONS`, take precedence.
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()

@@ -1,4 +1,4 @@
-//! The definition that a hook stands before: a sanitizer's, another preloaded library's, or libc's.
+//! The next definition of a hooked function: a sanitizer's, another preloaded library's, or libc's.
 
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -48,7 +48,7 @@ impl Next {
         Self { name, address: AtomicUsize::new(UNKNOWN) }
     }
 
-    /// The address of its default version, or 0.
+    /// The address of the function's default version, or 0.
     #[inline(always)]
     pub fn address(&self) -> usize {
         match self.address.load(Relaxed) {
@@ -68,22 +68,24 @@ impl Next {
     pub fn address_for(&self, caller: usize) -> usize {
         let version = Object::at(caller).and_then(|object| object.needed_version(self.name));
         version
-            .and_then(|_| link_map::later().find_map(|object| object.find(self.name, version)))
+            .and_then(|_| {
+                link_map::objects_after().find_map(|object| object.find(self.name, version))
+            })
             .unwrap_or_else(|| self.address())
     }
 }
 
 pub fn default_version(name: &CStr) -> Option<usize> {
-    link_map::later().find_map(|object| object.find(name, None))
+    link_map::objects_after().find_map(|object| object.find(name, None))
 }
 
 /// Whether the next definition of a function is glibc's own.
-pub fn is_glibcs(name: &CStr) -> bool {
-    let definer = link_map::later().find(|object| object.find(name, None).is_some());
+pub fn is_defined_by_glibc(name: &CStr) -> bool {
+    let definer = link_map::objects_after().find(|object| object.find(name, None).is_some());
     definer.is_some_and(|object| object.find(c"gnu_get_libc_version", None).is_some())
 }
 
-/// What a hook returns if libc lacks the function that it stands before.
+/// What a hook returns if libc lacks the hooked function.
 pub fn missing<T>(failure: T) -> T {
     crate::boundary::set_errno(libc::ENOSYS);
     failure

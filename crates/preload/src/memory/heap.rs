@@ -1,12 +1,12 @@
 //! `free` and `realloc`, where they are glibc's. Other allocators call `munmap` and `madvise`,
 //! whose hooks see them, but glibc's makes those system calls by itself.
 //!
-//! A block that stays in the heap stays under its region, as on an adapter, and registration caches
-//! rely on that. A block with a mapping of its own is kept before it goes. When `free` will shorten
-//! a heap cannot be told beforehand, so those pages are reported as lost afterwards.
+//! A freed block that stays in the heap stays under its MR, as on an adapter, and registration caches rely
+//! on that. The pages of a block with its own mapping are pinned before glibc unmaps them. Whether `free`
+//! will trim a heap cannot be told beforehand, so trimmed pages are reported as lost afterwards.
 //!
-//! Both hooks are naked. The optimiser would inline any other into this library's own calls, and so
-//! give glibc the blocks of an allocator that stands before us: one in the program, or valgrind's.
+//! Both hooks are naked. The optimiser would inline any other into this library's own calls, and so give
+//! glibc the blocks of an allocator that precedes this library: one in the program, or valgrind's.
 
 use std::ffi::c_int;
 use std::ops::Range;
@@ -18,8 +18,8 @@ use anyverbs_sys::pin::{self, Release};
 use anyverbs_sys::{checkers, jump_through};
 use rustix::mm::{MprotectFlags, mprotect};
 
-use super::keeping_errno;
-use crate::loader::{is_glibcs, missing, next};
+use super::preserve_errno;
+use crate::loader::{is_defined_by_glibc, missing, next};
 use crate::process::PerProcess;
 
 /// Flags in the word before a block, which is the size of its chunk.
@@ -43,13 +43,16 @@ static WATCHING: AtomicBool = AtomicBool::new(false);
 /// The last registered byte in the main heap, or 0.
 static LAST_BYTE: AtomicUsize = AtomicUsize::new(0);
 
-/// Looks at the heap's calls from now on, since `memory` is about to be registered.
+/// Watches `free` and `realloc` from now on, since `memory` is about to be registered.
 pub fn watch(memory: &Region) {
     static ONCE: std::sync::Once = std::sync::Once::new();
     /// The highest end of all that has been registered in the main heap.
     static HIGHEST: PerProcess<usize> = PerProcess::new();
     ONCE.call_once(|| {
-        if is_glibcs(c"free") && is_glibcs(c"realloc") && !checkers::see_all_accesses() {
+        if is_defined_by_glibc(c"free")
+            && is_defined_by_glibc(c"realloc")
+            && !checkers::see_all_accesses()
+        {
             find_free();
             WATCHING.store(true, Relaxed);
             FREE.store(free_below_live_block as *mut (), SeqCst);
@@ -76,7 +79,7 @@ fn starts_a_live_block(bytes: Range<usize>) -> bool {
         let (at, mut word) = (block.checked_sub(8).filter(|_| block <= program_break())?, [0; 8]);
         // SAFETY: the bytes are only read.
         let region = unsafe { Region::lent(std::ptr::with_exposed_provenance_mut(at), 8) }?;
-        let is_heap = keeping_errno(|| pin::is_mapped(at..program_break()));
+        let is_heap = preserve_errno(|| pin::is_mapped(at..program_break()));
         is_heap.then(|| region.read(0, &mut word).ok())?.map(|()| usize::from_ne_bytes(word))
     };
     let size = size_before(bytes.start).filter(|size| size & (IS_MMAPPED | NON_MAIN_ARENA) == 0);
@@ -91,8 +94,9 @@ fn has_last_byte(block: usize, size: usize) -> bool {
     LAST_BYTE.load(Relaxed).wrapping_sub(block) < size
 }
 
-/// `free`, while the block with the last registered byte has not been freed. The main heap is only
-/// shortened from its end, so until then no registered page can go, and this needs no look afterwards.
+/// `free`, while the block with the last registered byte has not been freed. The main heap is only trimmed
+/// from its end, so until then no registered page can be lost, and the break need not be checked
+/// afterwards.
 unsafe extern "C" fn free_below_live_block(block: usize) {
     // SAFETY: the contract is the same, and the block is glibc's.
     unsafe {
@@ -101,7 +105,7 @@ unsafe extern "C" fn free_below_live_block(block: usize) {
         }
         let size = header(block, 1);
         if size & (IS_MMAPPED | NON_MAIN_ARENA) != 0 {
-            free_elsewhere(block)
+            free_outside_main_heap(block)
         } else if has_last_byte(block, size) {
             free_last_block(block)
         } else {
@@ -204,7 +208,7 @@ fn heap_size(heap: usize) -> Option<usize> {
 fn on_trimmed(bytes: Range<usize>) {
     let start = bytes.start.next_multiple_of(rustix::param::page_size());
     if start < bytes.end {
-        keeping_errno(|| pin::lose(start..bytes.end));
+        preserve_errno(|| pin::lose(start..bytes.end));
     }
 }
 
@@ -229,7 +233,7 @@ fn in_other_heap<T>(block: usize, call: impl FnOnce() -> T) -> T {
         Some(after) if after < before => on_trimmed(heap + after..heap + before),
         Some(_) => {}
         // The heaps before it may have been shortened or unmapped with it.
-        None => keeping_errno(|| pin::find_lost(true)),
+        None => preserve_errno(|| pin::find_lost(true)),
     }
     result
 }
@@ -243,7 +247,7 @@ unsafe extern "C" fn watched_free(block: usize) {
         if header(block, 1) & (IS_MMAPPED | NON_MAIN_ARENA) == 0 {
             in_main_heap(|| call(NEXT_FREE.load(Relaxed), block));
         } else {
-            free_elsewhere(block);
+            free_outside_main_heap(block);
         }
     }
 }
@@ -251,19 +255,20 @@ unsafe extern "C" fn watched_free(block: usize) {
 /// # Safety
 /// The block must be glibc's, and not of the main arena.
 #[inline(never)]
-unsafe extern "C" fn free_elsewhere(block: usize) {
+unsafe extern "C" fn free_outside_main_heap(block: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         let free = || call(NEXT_FREE.load(Relaxed), block);
         if header(block, 1) & IS_MMAPPED == 0 {
             in_other_heap(block, free);
-        } else if keeping_errno(|| keep_mapping(block)) {
+        } else if preserve_errno(|| keep_mapping(block)) {
             free();
         }
     }
 }
 
-/// Has pins keep the mapping of a block that is about to be freed. Returns whether it may go.
+/// Preserves the registered pages of a mapped block that is about to be freed. Returns whether glibc may
+/// free it.
 ///
 /// # Safety
 /// The block must be glibc's.
@@ -275,7 +280,8 @@ unsafe fn keep_mapping(block: usize) -> bool {
         if !pin::keep(mapping, Release::Unmap) {
             return false;
         }
-        // glibc reads the chunk's header, which has left with its page if that was registered.
+        // glibc reads the chunk's header. If its page was registered it has been moved away, so restore the
+        // header.
         if words != [header(block, 0), header(block, 1)] {
             let at = std::ptr::with_exposed_provenance_mut::<[usize; 2]>(block - HEADER);
             let page = at.map_addr(|at| at - at % rustix::param::page_size());
@@ -305,9 +311,9 @@ unsafe extern "C" fn watched_realloc(block: usize, size: usize) -> usize {
                 in_main_heap(|| next(block, size))
             }
             NON_MAIN_ARENA => in_other_heap(block, || next(block, size)),
-            // To glibc that is a `free`.
+            // glibc treats a size of 0 as `free`.
             _ if size == 0 => {
-                free_elsewhere(block);
+                free_outside_main_heap(block);
                 0
             }
             _ => realloc_mapped(block, size, || next(block, size)),
@@ -315,7 +321,7 @@ unsafe extern "C" fn watched_realloc(block: usize, size: usize) -> usize {
     }
 }
 
-/// Runs a `realloc` that glibc makes an `mremap` of.
+/// Runs a `realloc` that glibc carries out with `mremap`.
 ///
 /// # Safety
 /// The block must be glibc's.
@@ -325,9 +331,9 @@ unsafe fn realloc_mapped(block: usize, size: usize, realloc: impl FnOnce() -> us
     let Some(old) = (unsafe { mapping_of(block) }) else { return realloc() };
     // A block that shrinks stays where it is, and keeps less than two headers past its new end.
     let end = block.saturating_add(size).saturating_add(2 * HEADER);
-    let cut = end.checked_next_multiple_of(rustix::param::page_size()).filter(|&it| it < old.end);
-    if let Some(cut) = cut {
-        keeping_errno(|| pin::keep(cut..old.end, Release::Unmap));
+    let tail = end.checked_next_multiple_of(rustix::param::page_size()).filter(|&it| it < old.end);
+    if let Some(tail) = tail {
+        preserve_errno(|| pin::keep(tail..old.end, Release::Unmap));
     }
     super::remap(old.clone(), || match realloc() {
         0 => (0, None),
@@ -341,7 +347,7 @@ unsafe fn realloc_mapped(block: usize, size: usize, realloc: impl FnOnce() -> us
     })
 }
 
-/// It discards free pages in every heap.
+/// `malloc_trim` discards free pages in every heap, which may be registered.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn malloc_trim(pad: usize) -> c_int {
     // SAFETY: the contract is the same.
@@ -350,7 +356,7 @@ unsafe extern "C" fn malloc_trim(pad: usize) -> c_int {
             .map_or_else(|| missing(0), |next| next(pad))
     };
     if released != 0 && WATCHING.load(Relaxed) {
-        keeping_errno(|| pin::find_lost(true));
+        preserve_errno(|| pin::find_lost(true));
     }
     released
 }

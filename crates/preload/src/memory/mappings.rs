@@ -6,17 +6,17 @@ use std::ops::Range;
 use anyverbs_sys::pin::{self, Release};
 use libc::{MAP_FIXED, MAP_FIXED_NOREPLACE, MREMAP_DONTUNMAP, MREMAP_FIXED, MREMAP_MAYMOVE};
 
-use super::keeping_errno;
+use super::preserve_errno;
 use crate::loader::{missing, next};
 
 const FAILED: usize = usize::MAX;
 const MADV_DONTNEED_LOCKED: c_int = 24;
 const MADV_GUARD_INSTALL: c_int = 102;
 
-/// The bytes that a call names, if there are pins and Linux would take the range. Pages that have
-/// been kept are gone for the program, so nothing may be kept for a call that will fail.
+/// The address range of a call, if any memory is pinned and Linux would accept the range. Preserving pages
+/// takes them away from the program, so it must not be done for a call that will fail.
 #[inline]
-fn named(start: usize, length: usize) -> Option<Range<usize>> {
+fn affected_range(start: usize, length: usize) -> Option<Range<usize>> {
     /// Five levels of page tables reach further, for a program that asks for such addresses.
     const USUAL_END: usize = (1 << 47) - 4096;
     let end = pin::is_in_use().then(|| start.checked_add(length))??;
@@ -25,20 +25,20 @@ fn named(start: usize, length: usize) -> Option<Range<usize>> {
 }
 
 fn keep(bytes: Range<usize>, release: Release) -> bool {
-    keeping_errno(|| pin::keep(bytes, release))
+    preserve_errno(|| pin::keep(bytes, release))
 }
 
-/// Pins in memory that has just been mapped have lost their pages in a way that no hook has seen.
+/// A pin in a range that has just been mapped must have lost its pages in a way that no hook has seen.
 fn on_mapped(start: usize, length: usize) -> usize {
-    if let Some(bytes) = named(start, length) {
-        keeping_errno(|| pin::lose(bytes));
+    if let Some(bytes) = affected_range(start, length) {
+        preserve_errno(|| pin::lose(bytes));
     }
     start
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn munmap(start: usize, length: usize) -> c_int {
-    if named(start, length).is_some_and(|bytes| !keep(bytes, Release::Unmap)) {
+    if affected_range(start, length).is_some_and(|bytes| !keep(bytes, Release::Unmap)) {
         return 0;
     }
     // SAFETY: the contract is the same.
@@ -49,12 +49,12 @@ unsafe extern "C" fn munmap(start: usize, length: usize) -> c_int {
 }
 
 /// Whether a mapping can be made, found by making it at another address.
-fn can_map(length: usize, rights: c_int, flags: c_int, fd: c_int, offset: i64) -> bool {
+fn can_map(length: usize, protection: c_int, flags: c_int, fd: c_int, offset: i64) -> bool {
     let flags = flags & !(MAP_FIXED | libc::MAP_POPULATE);
     // SAFETY: the kernel chooses the address, and the mapping is removed at once.
     unsafe {
-        let [rights, flags, fd] = [rights, flags, fd].map(i64::from);
-        let trial = libc::syscall(libc::SYS_mmap, 0usize, length, rights, flags, fd, offset);
+        let [protection, flags, fd] = [protection, flags, fd].map(i64::from);
+        let trial = libc::syscall(libc::SYS_mmap, 0usize, length, protection, flags, fd, offset);
         trial != -1 && {
             libc::syscall(libc::SYS_munmap, trial, length);
             true
@@ -65,22 +65,22 @@ fn can_map(length: usize, rights: c_int, flags: c_int, fd: c_int, offset: i64) -
 macro_rules! mmap_hooks {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(start: usize, length: usize, rights: c_int, flags: c_int, fd: c_int, offset: i64) -> usize {
+        unsafe extern "C" fn $name(start: usize, length: usize, protection: c_int, flags: c_int, fd: c_int, offset: i64) -> usize {
             type Mmap = unsafe extern "C" fn(usize, usize, c_int, c_int, c_int, i64) -> usize;
             // SAFETY: the contract is the same.
             let Some(next) = (unsafe { next!($name: Mmap) }) else { return missing(FAILED) };
             if !pin::is_in_use() {
                 // SAFETY: as above. As a tail call, it leaves no frame in a sanitizer's report.
-                return unsafe { next(start, length, rights, flags, fd, offset) };
+                return unsafe { next(start, length, protection, flags, fd, offset) };
             }
             let replaces = flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) == MAP_FIXED;
-            if let Some(bytes) = named(start, length).filter(|_| replaces)
-                && keeping_errno(|| pin::is_pinned(bytes.clone()) && can_map(length, rights, flags, fd, offset))
+            if let Some(bytes) = affected_range(start, length).filter(|_| replaces)
+                && preserve_errno(|| pin::is_pinned(bytes.clone()) && can_map(length, protection, flags, fd, offset))
             {
                 keep(bytes, Release::Unmap);
             }
             // SAFETY: as above.
-            on_mapped(unsafe { next(start, length, rights, flags, fd, offset) }, length)
+            on_mapped(unsafe { next(start, length, protection, flags, fd, offset) }, length)
         }
     )*};
 }
@@ -101,20 +101,22 @@ unsafe extern "C" fn mremap(
     let Some(next) = (unsafe { next!(mremap: Mremap) }) else { return missing(FAILED) };
     // SAFETY: as above.
     let call = || unsafe { next(start, old, new, flags, to) };
-    let Some(bytes) = named(start, old) else { return on_mapped(call(), new) };
-    let target = (flags & MREMAP_FIXED != 0).then(|| named(to, new));
-    let apart = |target: &Range<usize>| target.end <= bytes.start || bytes.end <= target.start;
+    let Some(bytes) = affected_range(start, old) else { return on_mapped(call(), new) };
+    let target = (flags & MREMAP_FIXED != 0).then(|| affected_range(to, new));
+    let is_disjoint =
+        |target: &Range<usize>| target.end <= bytes.start || bytes.end <= target.start;
     let valid = new > 0
         && match flags {
             0 | MREMAP_MAYMOVE => true,
             _ if flags & !(MREMAP_FIXED | MREMAP_DONTUNMAP) != MREMAP_MAYMOVE => false,
             _ if flags & MREMAP_DONTUNMAP != 0 && old != new => false,
-            _ => target.as_ref().is_none_or(|target| target.as_ref().is_some_and(apart)),
+            _ => target.as_ref().is_none_or(|target| target.as_ref().is_some_and(is_disjoint)),
         };
-    if valid && keeping_errno(|| pin::is_mapped(start..start + 1)) {
-        let staying = new.checked_next_multiple_of(rustix::param::page_size()).unwrap_or(old);
-        let cut = named(start.saturating_add(staying), old.saturating_sub(staying));
-        for bytes in [cut, target.flatten()].into_iter().flatten() {
+    if valid && preserve_errno(|| pin::is_mapped(start..start + 1)) {
+        let kept_length = new.checked_next_multiple_of(rustix::param::page_size()).unwrap_or(old);
+        let tail =
+            affected_range(start.saturating_add(kept_length), old.saturating_sub(kept_length));
+        for bytes in [tail, target.flatten()].into_iter().flatten() {
             keep(bytes, Release::Unmap);
         }
     }
@@ -138,8 +140,8 @@ unsafe extern "C" fn madvise(start: usize, length: usize, advice: c_int) -> c_in
     // SAFETY: that changes nothing.
     let is_known = || unsafe { libc::syscall(libc::SYS_madvise, start, 0usize, advice) } == 0;
     if let Some(release) = release
-        && let Some(bytes) = named(start, length)
-        && keeping_errno(|| pin::is_pinned(bytes.clone()) && is_known())
+        && let Some(bytes) = affected_range(start, length)
+        && preserve_errno(|| pin::is_pinned(bytes.clone()) && is_known())
     {
         keep(bytes, release);
     }
@@ -154,27 +156,27 @@ unsafe extern "C" fn madvise(start: usize, length: usize, advice: c_int) -> c_in
 unsafe extern "C" fn remap_file_pages(
     start: usize,
     length: usize,
-    rights: c_int,
+    protection: c_int,
     page: usize,
     flags: c_int,
 ) -> c_int {
-    if let Some(bytes) = named(start, length) {
+    if let Some(bytes) = affected_range(start, length) {
         keep(bytes, Release::Rearrange);
     }
     // SAFETY: the contract is the same.
     unsafe {
         next!(remap_file_pages: unsafe extern "C" fn(usize, usize, c_int, usize, c_int) -> c_int)
-            .map_or_else(|| missing(-1), |next| next(start, length, rights, page, flags))
+            .map_or_else(|| missing(-1), |next| next(start, length, protection, page, flags))
     }
 }
 
-/// Keeps the pages above a new program break.
+/// Preserves the registered pages above a new program break.
 fn on_lowering_break(to: usize) {
     let (page, end) = (rustix::param::page_size(), super::heap::program_break());
     let start = to.checked_next_multiple_of(page).unwrap_or(end);
     // The call fails for an address below the heap, and before the heap lies a hole.
-    if let Some(bytes) = named(start, end.saturating_sub(start))
-        && keeping_errno(|| pin::is_mapped(bytes.clone()))
+    if let Some(bytes) = affected_range(start, end.saturating_sub(start))
+        && preserve_errno(|| pin::is_mapped(bytes.clone()))
     {
         keep(bytes, Release::Unmap);
     }
@@ -211,12 +213,12 @@ unsafe extern "C" fn shmat(id: c_int, start: usize, flags: c_int) -> usize {
         };
         let mut segment: libc::shmid_ds = std::mem::zeroed();
         if pin::is_in_use() {
-            keeping_errno(|| libc::shmctl(id, libc::IPC_STAT, &raw mut segment));
+            preserve_errno(|| libc::shmctl(id, libc::IPC_STAT, &raw mut segment));
         }
         if flags & libc::SHM_REMAP != 0 {
             let slack =
                 if flags & libc::SHM_RND != 0 { start % rustix::param::page_size() } else { 0 };
-            if let Some(bytes) = named(start - slack, segment.shm_segsz) {
+            if let Some(bytes) = affected_range(start - slack, segment.shm_segsz) {
                 keep(bytes, Release::Unmap);
             }
         }
@@ -227,7 +229,7 @@ unsafe extern "C" fn shmat(id: c_int, start: usize, flags: c_int) -> usize {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn shmdt(start: usize) -> c_int {
     if pin::is_in_use() {
-        keeping_errno(|| pin::keep_segment(start));
+        preserve_errno(|| pin::keep_segment(start));
     }
     // SAFETY: the contract is the same.
     unsafe {
@@ -245,7 +247,7 @@ unsafe extern "C-unwind" fn dlclose(library: *mut c_void) -> c_int {
             .map_or_else(|| missing(-1), |next| next(library))
     };
     if pin::is_in_use() {
-        keeping_errno(|| pin::find_lost(false));
+        preserve_errno(|| pin::find_lost(false));
     }
     status
 }

@@ -1,8 +1,8 @@
 //! libc's functions that release pages, which registered memory must keep.
 //!
-//! Each tells [`anyverbs_sys::pin`] first and then goes on to the next definition, so a program's
-//! own memory hooks see every call as they would without this library. Until memory has been
-//! registered they do nothing else.
+//! Each hook notifies [`anyverbs_sys::pin`] first and then calls the next definition, so a program's own
+//! memory hooks see every call as they would without this library. Until memory has been registered, the
+//! hooks only pass the call on.
 
 mod heap;
 mod mappings;
@@ -14,7 +14,7 @@ use anyverbs_sys::pin;
 
 pub use self::heap::watch;
 use crate::boundary::set_errno;
-use crate::files::keeping_errno;
+use crate::files::preserve_errno;
 
 fn errno() -> i32 {
     std::io::Error::last_os_error().raw_os_error().unwrap_or(0)

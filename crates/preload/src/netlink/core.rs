@@ -1,4 +1,4 @@
-//! What netlink is told of the devices, and of the objects that the fabric's processes have on them.
+//! The data behind RDMA netlink: the devices, and the resources that the fabric's processes have on them.
 
 use std::time::Duration;
 

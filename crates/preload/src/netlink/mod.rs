@@ -1,4 +1,4 @@
-//! `NETLINK_RDMA` sockets. The kernel would tell of its own devices, or know no such protocol.
+//! Emulated `NETLINK_RDMA` sockets. The kernel would report only its own devices, or lack the protocol.
 //!
 //! A program's descriptor is a Unix datagram socket that is connected to itself. A request is
 //! answered within its `sendmsg`, into that socket, so waiting and peeking are the kernel's own.
@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::files::{Descriptor, Kind, keeping_errno, missing, next};
+use crate::files::{Descriptor, FdKind, missing, next, preserve_errno};
 use crate::process::PerProcess;
 use crate::sockets::{Message, Pointer, guarded, refuse};
 
@@ -23,15 +23,15 @@ use crate::sockets::{Message, Pointer, guarded, refuse};
 const MAX_REQUEST: usize = 212_992;
 /// The bytes of answers that may wait for room in one socket, before it refuses further requests.
 const MAX_BACKLOG: usize = 64 << 20;
-/// The option in which the kernel keeps the port id for us. A Unix socket has no other use for it.
+/// The socket option that stores the netlink port id. A Unix socket has no other use for it.
 const SO_MAX_PACING_RATE: c_int = 47;
-/// That option's first value.
+/// The initial value of `SO_MAX_PACING_RATE`.
 const UNBOUND: u32 = u32::MAX;
 
 /// The rest of a dump that is longer than its socket's buffer.
 type Backlog = (Socket, VecDeque<Vec<u8>>);
 
-/// By socket.
+/// The backlogs, by socket id.
 static BACKLOGS: PerProcess<BTreeMap<u64, Backlog>> = PerProcess::new();
 
 /// `sockaddr_nl`.
@@ -57,13 +57,13 @@ impl Address {
         }
     }
 
-    fn read_kernels(name: Pointer, length: u32) -> Result<()> {
+    fn check_is_kernel(name: Pointer, length: u32) -> Result<()> {
         if Self::read(name, length)?.port_id == 0 { Ok(()) } else { refuse(Errno::PERM) }
     }
 
-    /// Writes as much as `room` allows, and returns the whole length.
-    fn write(self, name: Pointer, room: usize) -> Result<u32> {
-        name.write(&self.as_bytes()[..room.min(size_of::<Self>())])?;
+    /// Writes at most `capacity` bytes of the address, and returns its whole length.
+    fn write(self, name: Pointer, capacity: usize) -> Result<u32> {
+        name.write(&self.as_bytes()[..capacity.min(size_of::<Self>())])?;
         Ok(size_of::<Self>() as u32)
     }
 }
@@ -81,19 +81,19 @@ pub fn open(kind: c_int) -> c_int {
         let flags = SocketFlags::from_bits_retain(flags as u32);
         let fd = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None);
         let fd = fd.or_else(refuse)?;
-        Label::attach(fd.as_fd(), Kind::Netlink as u8)?;
+        Label::attach(fd.as_fd(), FdKind::Netlink as u8)?;
         net::getsockname(&fd).and_then(|own| net::connect(&fd, &own)).or_else(refuse)?;
-        // Until then, anyone could send to it.
+        // Discard what arrived before the `connect`, when anyone could send to the socket.
         while net::recv(&fd, &mut [0; 0], net::RecvFlags::DONTWAIT).is_ok() {}
         anyverbs_sys::faults::install();
         let fd = fd.into_raw_fd();
-        Descriptor::adopt(fd);
+        Descriptor::track(fd);
         Ok(fd)
     });
     opened.unwrap_or(-1)
 }
 
-/// A descriptor of the kind [`Kind::Netlink`].
+/// A descriptor of the kind [`FdKind::Netlink`].
 #[derive(Clone, Copy)]
 pub struct Socket(pub Descriptor);
 
@@ -106,7 +106,7 @@ impl Socket {
         Some(id).filter(|&id| id != UNBOUND)
     }
 
-    /// Gives it a port id unless it has one, and returns the one that it has. 0 asks for any.
+    /// Gives the socket a port id unless it has one, and returns its id. A `wanted` of 0 asks for any.
     fn bind_to(self, wanted: u32) -> u32 {
         self.port_id().unwrap_or_else(|| {
             let id = if wanted == 0 { std::process::id() } else { wanted };
@@ -125,7 +125,7 @@ impl Socket {
     }
 
     pub fn connect(self, name: Pointer, length: u32) -> c_int {
-        status(|| Address::read_kernels(name, length).map(|()| _ = self.bind_to(0)))
+        status(|| Address::check_is_kernel(name, length).map(|()| _ = self.bind_to(0)))
     }
 
     pub fn name(self, peer: bool, name: Pointer, length: Pointer) -> c_int {
@@ -166,7 +166,7 @@ impl Socket {
         }))
     }
 
-    /// Moves the answers that wait, and then `more`, into the socket as far as it has room.
+    /// Sends the backlog, and then `more`, into the socket until its buffer is full.
     fn deliver(self, more: Vec<Vec<u8>>) -> Result<()> {
         let mut backlogs = BACKLOGS.lock();
         backlogs.retain(|&id, (socket, _)| id == self.0.id || socket.0.is_open());
@@ -188,7 +188,7 @@ impl Socket {
                 return refuse(Errno::OPNOTSUPP);
             }
             if !message.name.is_null() && message.name_length > 0 {
-                Address::read_kernels(message.name, message.name_length)?;
+                Address::check_is_kernel(message.name, message.name_length)?;
             }
             let mut request = Vec::new();
             for buffer in message.buffers()? {
@@ -216,10 +216,10 @@ impl Socket {
         if length < 0 {
             return -1;
         }
-        let _ = keeping_errno(|| self.deliver(Vec::new()));
-        let (name, room) = (message.name, message.name_length as usize);
+        let _ = preserve_errno(|| self.deliver(Vec::new()));
+        let (name, capacity) = (message.name, message.name_length as usize);
         let named =
-            guarded(|| if name.is_null() { Ok(0) } else { Address::KERNEL.write(name, room) });
+            guarded(|| if name.is_null() { Ok(0) } else { Address::KERNEL.write(name, capacity) });
         let Some(name_length) = named else { return -1 };
         *message = Message { name, name_length, ..nameless };
         length

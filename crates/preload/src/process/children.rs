@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyverbs_sys::spawn::adopted;
 use libc::{P_ALL, P_PID, WEXITED, WNOHANG, WNOWAIT, id_t, idtype_t, pid_t, rusage, siginfo_t};
 
-use crate::files::{fail, keeping_errno};
+use crate::files::{fail, preserve_errno};
 use crate::loader::{missing, next};
 
-/// How often the children are counted while their ends wake nobody.
+/// How often the children are checked while the kernel reaps them, and their exits wake no waiter.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 type WaitId = unsafe extern "C-unwind" fn(idtype_t, id_t, *mut siginfo_t, c_int) -> c_int;
@@ -43,16 +43,16 @@ fn await_own_child(options: c_int) -> Option<c_int> {
         return None;
     }
     loop {
-        match keeping_errno(|| reported_child(P_ALL, 0, options | WNOHANG | WNOWAIT)) {
+        match preserve_errno(|| reported_child(P_ALL, 0, options | WNOHANG | WNOWAIT)) {
             server @ 1.. if adopted::is_server(server as u32) => {
                 let consuming = options & !WNOWAIT | WNOHANG;
-                keeping_errno(|| reported_child(P_PID, server as id_t, consuming));
+                preserve_errno(|| reported_child(P_PID, server as id_t, consuming));
             }
             0 if adopted::has_only_servers() => return Some(fail(libc::ECHILD)),
             0 if options & WNOHANG == 0 => {
                 if reaps_automatically() {
                     // SAFETY: it takes no pointer. Like the wait, it is a point of cancellation.
-                    keeping_errno(|| unsafe { usleep(POLL_INTERVAL.as_micros() as u32) });
+                    preserve_errno(|| unsafe { usleep(POLL_INTERVAL.as_micros() as u32) });
                 } else if reported_child(P_ALL, 0, options | WNOWAIT) < 0 {
                     return Some(-1);
                 }
@@ -66,7 +66,7 @@ unsafe extern "C-unwind" {
     fn usleep(microseconds: u32) -> c_int;
 }
 
-/// A server has a session of its own, so only a wait for any child can find it.
+/// A server has a process session of its own, so only a wait for any child can find it.
 macro_rules! wait_hooks {
     ($($name:ident($($argument:ident: $type:ty),*) if $for_any:expr => $options:expr;)*) => {$(
         #[unsafe(no_mangle)]

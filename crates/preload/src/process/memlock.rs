@@ -9,7 +9,7 @@ use rustix::mm::{self, MlockFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::library;
-use crate::files::keeping_errno;
+use crate::files::preserve_errno;
 use crate::loader::{missing, next};
 
 fn next_mlockall(flags: c_int) -> c_int {
@@ -24,8 +24,8 @@ fn pointer(address: usize) -> *mut c_void {
     std::ptr::without_provenance_mut(address)
 }
 
-/// The parts of the program's own in a line of `/proc/self/maps`.
-fn programs_parts(line: &str) -> Option<[Range<usize>; 2]> {
+/// The ranges in a line of `/proc/self/maps` that belong to the program, and not to this library.
+fn program_ranges(line: &str) -> Option<[Range<usize>; 2]> {
     let mut fields = line.split(' ');
     let (start, end) = fields.next()?.split_once('-')?;
     let [start, end] = [start, end].map(|address| usize::from_str_radix(address, 16).ok());
@@ -38,19 +38,20 @@ fn programs_parts(line: &str) -> Option<[Range<usize>; 2]> {
 }
 
 /// Does for the program's own mappings what `mlockall` does for all, if they are within `limit`.
-fn lock_programs_own(flags: c_int, limit: u64) -> Option<()> {
+fn lock_program_mappings(flags: c_int, limit: u64) -> Option<()> {
     let maps = std::fs::read("/proc/thread-self/maps").ok()?;
     let maps = String::from_utf8_lossy(&maps);
-    let parts = || maps.lines().filter_map(programs_parts).flatten().filter(|it| !it.is_empty());
+    let parts = || maps.lines().filter_map(program_ranges).flatten().filter(|it| !it.is_empty());
     if parts().map(|part| part.len() as u64).sum::<u64>() > limit {
         return None;
     }
-    // Each call replaces what the last one has asked for.
+    // Each `mlockall` replaces the effect of the previous one.
     mm::munlockall().ok()?;
-    let manner = if flags & MCL_ONFAULT != 0 { MlockFlags::ONFAULT } else { MlockFlags::empty() };
+    let mlock_flags =
+        if flags & MCL_ONFAULT != 0 { MlockFlags::ONFAULT } else { MlockFlags::empty() };
     for part in parts() {
         // SAFETY: locking changes no memory. `mlockall` too passes over what cannot be locked.
-        let _ = unsafe { mm::mlock_with(pointer(part.start), part.len(), manner) };
+        let _ = unsafe { mm::mlock_with(pointer(part.start), part.len(), mlock_flags) };
     }
     (flags & MCL_FUTURE == 0 || next_mlockall(flags & !MCL_CURRENT) == 0).then_some(())
 }
@@ -63,7 +64,8 @@ extern "C" fn mlockall(flags: c_int) -> c_int {
     if status == 0 {
         // SAFETY: unlocking changes no memory.
         let _ = unsafe { mm::munlock(pointer(library().start), library().len()) };
-    } else if errno() == libc::ENOMEM && keeping_errno(|| lock_programs_own(flags, limit)).is_some()
+    } else if errno() == libc::ENOMEM
+        && preserve_errno(|| lock_program_mappings(flags, limit)).is_some()
     {
         crate::boundary::set_errno(before);
         return 0;

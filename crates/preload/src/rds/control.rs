@@ -5,7 +5,7 @@ use anyverbs_rds::{Atomic, Cookie, Error, Result};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::sockets::{MOST_VECTORS, Pointer, refuse};
+use crate::sockets::{MAX_IOVECS, Pointer, refuse};
 
 pub const SOL_RDS: i32 = 276;
 
@@ -27,7 +27,7 @@ const SILENT: u64 = 0x40;
 /// `cmsghdr`.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Head {
+pub struct CmsgHeader {
     pub length: usize,
     pub level: i32,
     pub kind: i32,
@@ -48,7 +48,7 @@ pub struct MapArgs {
 struct RdmaArgs {
     cookie: u64,
     offset: u64,
-    room: u64,
+    remote_length: u64,
     vectors: Pointer,
     count: usize,
     flags: u64,
@@ -105,16 +105,20 @@ fn operation(
 }
 
 impl RdmaArgs {
-    fn check(&self, room: &mut [Vector]) -> Result<Operation> {
-        if self.count > MOST_VECTORS || self.room > MAX_MESSAGE as u64 {
+    fn check(&self, buffer: &mut [Vector]) -> Result<Operation> {
+        if self.count > MAX_IOVECS || self.remote_length > MAX_MESSAGE as u64 {
             return refuse(Errno::MSGSIZE);
         }
-        let local = &mut room[..self.count];
+        let local = &mut buffer[..self.count];
         self.vectors.read_into(local.as_mut_bytes())?;
         let add = |sum: u64, &[address, length]: &Vector| {
             address.checked_add(length).filter(|_| length > 0).and(sum.checked_add(length))
         };
-        if !local.iter().try_fold(0, add).is_some_and(|total| (1..=self.room).contains(&total)) {
+        if !local
+            .iter()
+            .try_fold(0, add)
+            .is_some_and(|total| (1..=self.remote_length).contains(&total))
+        {
             return refuse(Errno::INVAL);
         }
         let action = if self.flags & READWRITE != 0 { Action::Write } else { Action::Read };
@@ -146,41 +150,43 @@ impl AtomicArgs {
 
 /// What a message's control messages ask for. Each kind can be there once.
 #[derive(Default)]
-struct Asked {
+struct ControlMessages {
     rdma: Option<RdmaArgs>,
     atomic: Option<(i32, AtomicArgs)>,
     cookie: Option<std::result::Result<u64, MapArgs>>,
     zerocopy: Option<u32>,
 }
 
-impl Asked {
+impl ControlMessages {
     fn read(control: Pointer, length: usize) -> Result<Self> {
-        let (mut asked, mut at) = (Self::default(), 0);
-        while length.saturating_sub(at) >= size_of::<Head>() {
-            let head: Head = control.add(at).read()?;
-            if !(size_of::<Head>()..=length - at).contains(&head.length) {
+        let (mut parsed, mut at) = (Self::default(), 0);
+        while length.saturating_sub(at) >= size_of::<CmsgHeader>() {
+            let header: CmsgHeader = control.add(at).read()?;
+            if !(size_of::<CmsgHeader>()..=length - at).contains(&header.length) {
                 return refuse(Errno::INVAL);
             }
-            let (body, size) =
-                (control.add(at + size_of::<Head>()), head.length - size_of::<Head>());
-            let invalid = match head.kind {
-                _ if head.level != SOL_RDS => false,
-                RDMA_ARGS => asked.rdma.replace(body.read_sized(size)?).is_some(),
-                RDMA_DEST => asked.cookie.replace(Ok(body.read_sized(size)?)).is_some(),
-                RDMA_MAP => asked.cookie.replace(Err(body.read_sized(size)?)).is_some(),
+            let (body, size) = (
+                control.add(at + size_of::<CmsgHeader>()),
+                header.length - size_of::<CmsgHeader>(),
+            );
+            let invalid = match header.kind {
+                _ if header.level != SOL_RDS => false,
+                RDMA_ARGS => parsed.rdma.replace(body.read_sized(size)?).is_some(),
+                RDMA_DEST => parsed.cookie.replace(Ok(body.read_sized(size)?)).is_some(),
+                RDMA_MAP => parsed.cookie.replace(Err(body.read_sized(size)?)).is_some(),
                 ATOMIC_FADD..=MASKED_ATOMIC_CSWP => {
-                    asked.atomic.replace((head.kind, body.read_sized(size)?)).is_some()
+                    parsed.atomic.replace((header.kind, body.read_sized(size)?)).is_some()
                 }
-                ZCOPY_COOKIE => asked.zerocopy.replace(body.read_sized(size)?).is_some(),
+                ZCOPY_COOKIE => parsed.zerocopy.replace(body.read_sized(size)?).is_some(),
                 _ => true,
             };
-            let operates = asked.rdma.is_some() || asked.atomic.is_some();
-            if invalid || (operates && (asked.cookie.is_some() || asked.zerocopy.is_some())) {
+            let operates = parsed.rdma.is_some() || parsed.atomic.is_some();
+            if invalid || (operates && (parsed.cookie.is_some() || parsed.zerocopy.is_some())) {
                 return refuse(Errno::INVAL);
             }
-            at += head.length.next_multiple_of(8);
+            at += header.length.next_multiple_of(8);
         }
-        Ok(asked)
+        Ok(parsed)
     }
 }
 
@@ -197,17 +203,18 @@ pub fn send_with(
     if length > i32::MAX as usize {
         return refuse(Errno::NOBUFS);
     }
-    let Asked { rdma, atomic, cookie, zerocopy } = Asked::read(control, length)?;
-    let lends =
+    let ControlMessages { rdma, atomic, cookie, zerocopy } =
+        ControlMessages::read(control, length)?;
+    let is_zerocopy =
         flags & libc::MSG_ZEROCOPY != 0 && handle.switch(Switch::Zerocopy)? && message.length > 0;
-    if lends && handle.check_rdma().is_ok() {
+    if is_zerocopy && handle.check_rdma().is_ok() {
         return refuse(Errno::OPNOTSUPP);
     }
-    if zerocopy.is_some() && !lends {
+    if zerocopy.is_some() && !is_zerocopy {
         return refuse(Errno::INVAL);
     }
 
-    let mut vectors = [[0; 2]; MOST_VECTORS + 1];
+    let mut vectors = [[0; 2]; MAX_IOVECS + 1];
     let rdma = rdma.map(|args| args.check(&mut vectors)).transpose()?;
     let count = rdma.map_or(0, |it| usize::from(it.vectors));
     vectors[count] = [atomic.as_ref().map_or(0, |(_, args)| args.local), 8];

@@ -16,16 +16,16 @@ use crate::sockets::refuse;
 const CONNECTING: u8 = 2;
 const CONNECTED: u8 = 4;
 
-/// Records as they are written. The first options list IPv4 only, and the later ones everything
+/// A buffer of records. The `RDS_INFO_*` options list IPv4 only, and the `RDS6_INFO_*` ones everything,
 /// with addresses of 16 bytes.
 struct Table {
-    wide: bool,
+    is_ipv6: bool,
     bytes: Vec<u8>,
 }
 
 impl Table {
     fn lists(&self, ip: IpAddr) -> bool {
-        self.wide || ip.is_ipv4()
+        self.is_ipv6 || ip.is_ipv4()
     }
 
     fn put(&mut self, value: impl IntoBytes + Immutable) -> &mut Self {
@@ -35,7 +35,7 @@ impl Table {
 
     fn ip(&mut self, ip: IpAddr) -> &mut Self {
         let octets = if ip.is_unspecified() { [0; 16] } else { Gid::from(ip).0 };
-        self.bytes.extend_from_slice(&octets[if self.wide { 0 } else { 12 }..]);
+        self.bytes.extend_from_slice(&octets[if self.is_ipv6 { 0 } else { 12 }..]);
         self
     }
 
@@ -44,9 +44,9 @@ impl Table {
         self.ip(ends[0].ip()).ip(ends[1].ip()).put(ends.map(|end| end.port().to_be()))
     }
 
-    /// Some wide records lack the type of service.
-    fn narrow_tos(&mut self, tos: u8) {
-        self.bytes.extend(Some(tos).filter(|_| !self.wide));
+    /// Some IPv6 records lack the type of service.
+    fn ipv4_only_tos(&mut self, tos: u8) {
+        self.bytes.extend(Some(tos).filter(|_| !self.is_ipv6));
     }
 
     fn counters(&mut self, info: &Info) {
@@ -64,7 +64,7 @@ impl Table {
                 State::Up => CONNECTED,
             };
             self.put([it.next_sent, it.next_expected]).ip(it.local).ip(it.peer);
-            self.put(c_text::<16>(&it.transport.to_string())).put(flags).narrow_tos(it.tos);
+            self.put(c_text::<16>(&it.transport.to_string())).put(flags).ipv4_only_tos(it.tos);
         }
     }
 
@@ -94,7 +94,7 @@ impl Table {
             self.ip(it.local).put(stream.ports[0].to_be()).ip(it.peer).put(stream.ports[1].to_be());
             let positions =
                 [stream.written, stream.written, stream.acknowledged].map(|at| at as u32);
-            self.put(stream.missing).put(positions).narrow_tos(it.tos);
+            self.put(stream.missing).put(positions).ipv4_only_tos(it.tos);
         }
     }
 
@@ -112,8 +112,8 @@ impl Table {
     }
 }
 
-/// The size of an option's records, and all of them.
-pub fn records(line: &Line, option: c_int) -> Result<(c_int, Vec<u8>)> {
+/// Returns the size of one record of this option, and the bytes of all records.
+pub fn records(connection: &Line, option: c_int) -> Result<(c_int, Vec<u8>)> {
     let (sizes, write): ([c_int; 2], fn(&mut Table, &Info)) = match option {
         10000 => ([40; 2], Table::counters),
         10001 | 10011 => ([42, 65], Table::connections),
@@ -125,7 +125,7 @@ pub fn records(line: &Line, option: c_int) -> Result<(c_int, Vec<u8>)> {
         10008 | 10017 => ([68, 92], Table::queue_pairs),
         _ => return refuse(Errno::NOPROTOOPT),
     };
-    let mut table = Table { wide: option > 10010, bytes: Vec::new() };
-    write(&mut table, &line.info()?);
-    Ok((sizes[usize::from(table.wide)], table.bytes))
+    let mut table = Table { is_ipv6: option > 10010, bytes: Vec::new() };
+    write(&mut table, &connection.info()?);
+    Ok((sizes[usize::from(table.is_ipv6)], table.bytes))
 }

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::Socket;
-use super::control::{self, Head, RDMA_DEST, SOL_RDS};
+use super::control::{self, CmsgHeader, RDMA_DEST, SOL_RDS};
 use super::options::{TIMESTAMP_NEW, TIMESTAMP_OLD};
 use crate::boundary::set_errno;
 use crate::sockets::{Message, refuse};
@@ -32,7 +32,7 @@ struct Receiver<'a> {
 }
 
 impl Receiver<'_> {
-    fn room(&self) -> usize {
+    fn capacity(&self) -> usize {
         let all = if self.given.control.is_null() { 0 } else { self.given.control_length };
         all - self.filled.control_length
     }
@@ -43,16 +43,17 @@ impl Receiver<'_> {
 
     /// Adds a control message of any level, or as much of it as fits.
     fn add_at(&mut self, level: i32, kind: i32, body: &[u64], size: usize) -> Result<()> {
-        let (room, whole) = (self.room(), size_of::<Head>() + size);
-        if room < whole {
+        let (capacity, whole) = (self.capacity(), size_of::<CmsgHeader>() + size);
+        if capacity < whole {
             self.filled.flags |= libc::MSG_CTRUNC;
         }
-        if room >= size_of::<Head>() {
+        if capacity >= size_of::<CmsgHeader>() {
             let (at, length) =
-                (self.given.control.add(self.filled.control_length), whole.min(room));
-            at.write(&Head { length, level, kind })?;
-            at.add(size_of::<Head>()).write(&body.as_bytes()[..length - size_of::<Head>()])?;
-            self.filled.control_length += whole.next_multiple_of(8).min(room);
+                (self.given.control.add(self.filled.control_length), whole.min(capacity));
+            at.write(&CmsgHeader { length, level, kind })?;
+            at.add(size_of::<CmsgHeader>())
+                .write(&body.as_bytes()[..length - size_of::<CmsgHeader>()])?;
+            self.filled.control_length += whole.next_multiple_of(8).min(capacity);
         }
         Ok(())
     }
@@ -69,9 +70,10 @@ impl Sink for Receiver<'_> {
                 self.add(ZCOPY_COMPLETION, &[u64::from(cookie) << 32 | 1, 0, 0, 0, 0], 36)?
             }
         }
-        // A socket has one kind of notice or the other: only TCP has this one.
-        Ok(self.room()
-            >= size_of::<Head>() + if matches!(notice, Notice::Zerocopy(_)) { 36 } else { 16 })
+        // A socket gets only one kind of notification: zerocopy ones on TCP alone.
+        Ok(self.capacity()
+            >= size_of::<CmsgHeader>()
+                + if matches!(notice, Notice::Zerocopy(_)) { 36 } else { 16 })
     }
 
     fn cleared(&mut self, groups: u64) -> Result<()> {

@@ -1,8 +1,8 @@
 //! `AF_RDS` sockets.
 //!
-//! A program's descriptor is a Unix socket whose label says which RDS socket it stands for, and which
-//! is readable and writable when that is. The socket's state is the service's, so any process that
-//! comes by a descriptor can use it.
+//! A program's descriptor is a Unix socket whose label names the RDS socket, and which is readable and
+//! writable when that is. The RDS service holds the socket's state, so any process that obtains a
+//! descriptor can use it.
 
 mod control;
 mod info;
@@ -28,25 +28,29 @@ static SOCKETS: PerProcess<Sockets> = PerProcess::new();
 
 #[derive(Default)]
 struct Sockets {
-    line: Option<Arc<Line>>,
-    /// One that is missing, as after a `fork` or once a copy has been closed, is taken up again.
+    connection: Option<Arc<Line>>,
+    /// By socket id. A missing handle, as after a `fork` or once a duplicate has been closed, is attached
+    /// again.
     handles: BTreeMap<u64, Arc<Handle>>,
 }
 
 impl Sockets {
-    fn line(&mut self) -> Result<Arc<Line>> {
-        if let Some(line) = self.line.as_ref().filter(|line| !line.has_ended()) {
-            return Ok(line.clone());
+    fn connection(&mut self) -> Result<Arc<Line>> {
+        if let Some(connection) =
+            self.connection.as_ref().filter(|connection| !connection.has_ended())
+        {
+            return Ok(connection.clone());
         }
-        let line = Line::open(&Config::from_env().map_err(anyverbs_rds::internal::of_device)?)?;
+        let connection =
+            Line::open(&Config::from_env().map_err(anyverbs_rds::internal::of_device)?)?;
         anyverbs_sys::faults::install();
-        Ok(self.line.insert(line).clone())
+        Ok(self.connection.insert(connection).clone())
     }
 
     fn handle(&mut self, id: u64) -> Result<Arc<Handle>> {
         match self.handles.get(&id) {
             Some(handle) => Ok(handle.clone()),
-            None => Handle::attach(self.line()?, id).map(|handle| self.keep(handle)),
+            None => Handle::attach(self.connection()?, id).map(|handle| self.keep(handle)),
         }
     }
 
@@ -65,15 +69,15 @@ pub fn open(kind: c_int, protocol: c_int) -> c_int {
             return refuse(Errno::SOCKTNOSUPPORT);
         }
         // The lock is not kept, because closing the descriptor after a failure takes it.
-        let line = SOCKETS.lock().line()?;
-        let (handle, fd) = Handle::create(line)?;
+        let connection = SOCKETS.lock().connection()?;
+        let (handle, fd) = Handle::create(connection)?;
         let flags =
             if kind & libc::SOCK_CLOEXEC != 0 { FdFlags::CLOEXEC } else { FdFlags::empty() };
         rustix::io::fcntl_setfd(&fd, flags).or_else(refuse)?;
         rustix::io::ioctl_fionbio(&fd, kind & libc::SOCK_NONBLOCK != 0).or_else(refuse)?;
         SOCKETS.lock().keep(handle);
         let fd = fd.into_raw_fd();
-        Descriptor::adopt(fd);
+        Descriptor::track(fd);
         Ok(fd)
     });
     opened.unwrap_or(-1)
@@ -83,7 +87,7 @@ pub fn open(kind: c_int, protocol: c_int) -> c_int {
 pub fn on_closed(id: u64) {
     let sockets = &mut *SOCKETS.lock();
     sockets.handles.remove(&id);
-    sockets.line.as_ref().inspect(|line| line.on_closed(id));
+    sockets.connection.as_ref().inspect(|connection| connection.on_closed(id));
 }
 
 /// The program has closed descriptors, which may have been of any socket.
@@ -94,7 +98,7 @@ pub fn on_range_closed() {
     });
 }
 
-/// A descriptor of the kind [`Kind::Rds`](files::Kind::Rds).
+/// A descriptor of the kind [`FdKind::Rds`](files::Kind::Rds).
 #[derive(Clone, Copy)]
 pub struct Socket(pub Descriptor);
 
@@ -141,10 +145,10 @@ impl Socket {
         })
     }
 
-    /// An edge for every datagram costs a system call for each, so it is given only once an epoll
-    /// instance is to watch for edges. A bad `event` is left for `epoll_ctl` to refuse.
+    /// The socket is being added to an epoll instance. Signalling an edge costs a system call per datagram,
+    /// so it is turned on only for `EPOLLET`. A bad `event` is left for `epoll_ctl` to refuse.
     pub fn on_watched(self, event: Pointer) {
-        files::keeping_errno(|| {
+        files::preserve_errno(|| {
             self.call(|handle| match event.read::<c_int>()? & libc::EPOLLET {
                 0 => Ok(()),
                 _ => handle.set_switch(Switch::EdgeTriggered, true),

@@ -31,8 +31,8 @@ const TIMESTAMPNS_NEW: c_int = 64;
 /// A filter would see the bytes that make the descriptor readable, and no datagram.
 const FILTERS: [c_int; 2] = [libc::SO_ATTACH_FILTER, libc::SO_ATTACH_BPF];
 
-/// Whether the Unix socket behind the descriptor has an option as an RDS socket would: either it is
-/// a timeout, or Linux's RDS does no more than store it.
+/// Whether an option can be left to the backing Unix socket: either it is a timeout, or Linux's RDS does no
+/// more than store it.
 fn is_generic(level: c_int, name: c_int) -> bool {
     let own = [libc::SO_DOMAIN, libc::SO_ZEROCOPY, libc::SO_PEEK_OFF];
     level == libc::SOL_SOCKET
@@ -197,10 +197,10 @@ impl Socket {
 
     fn get(self, level: c_int, name: c_int, value: Pointer, length: Pointer) -> c_int {
         let got = self.call(|handle| {
-            let room = length.read_length()?;
+            let capacity = length.read_length()?;
             let number: c_int = match (level, name) {
                 (libc::SOL_SOCKET, _) => get_socket(handle, name)?,
-                (SOL_RDS, RECVERR | TRANSPORT) if room < size_of::<c_int>() => {
+                (SOL_RDS, RECVERR | TRANSPORT) if capacity < size_of::<c_int>() => {
                     return refuse(Errno::INVAL);
                 }
                 (SOL_RDS, RECVERR) => handle.switch(Switch::ReportErrors)?.into(),
@@ -208,7 +208,7 @@ impl Socket {
                 (SOL_RDS, _) => {
                     let (size, records) = info::records(handle.line(), name)?;
                     length.write(&(records.len() as u32))?;
-                    return if records.len() > room {
+                    return if records.len() > capacity {
                         refuse(Errno::NOSPC)
                     } else {
                         value.write(&records[..]).map(|()| size)
@@ -216,7 +216,7 @@ impl Socket {
                 }
                 _ => return refuse(Errno::NOPROTOOPT),
             };
-            let bytes = &number.as_bytes()[..room.min(size_of::<c_int>())];
+            let bytes = &number.as_bytes()[..capacity.min(size_of::<c_int>())];
             value.write(bytes).and_then(|()| length.write(&(bytes.len() as u32))).map(|()| 0)
         });
         got.unwrap_or(-1)

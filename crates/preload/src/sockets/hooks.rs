@@ -1,4 +1,4 @@
-//! libc's socket functions. `read`, `write`, `ioctl` and `close` are with the other files'.
+//! Hooks on libc's socket functions. Those on `read`, `write`, `ioctl` and `close` are in [`files`].
 
 use std::ffi::c_int;
 
@@ -8,7 +8,7 @@ use super::{Pointer, Socket, guarded, refuse};
 use crate::files::{self, Descriptor, descriptor_hooks, fail};
 use crate::{netlink, rds};
 
-/// Carries out a call on a descriptor, if that is ours.
+/// Carries out a call on a descriptor, if that is emulated.
 #[inline]
 fn on_socket<T: From<i8>>(fd: c_int, call: impl FnOnce(Socket) -> T) -> Option<T> {
     Descriptor::of(fd).map(|it| Socket::of(it).map_or_else(|| fail(libc::ENOTSOCK), call))
@@ -68,7 +68,7 @@ descriptor_hooks! {
     fn sendmsg(fd: c_int, message: Pointer, flags: c_int) -> isize =
         on_socket(fd, |it| it.send_at(message, flags)), then |_| files::on_sent(message.raw());
     fn sendmmsg(fd: c_int, messages: Pointer, count: u32, flags: c_int) -> c_int =
-        on_socket(fd, |it| it.several(messages, count, |message, _| Some(it.send_at(message, flags)))),
+        on_socket(fd, |it| it.for_each_mmsghdr(messages, count, |message, _| Some(it.send_at(message, flags)))),
         then |sent| headers(messages, sent).for_each(|it| files::on_sent(it));
 
     fn recv(fd: c_int, bytes: u64, size: u64, flags: c_int) -> isize =
@@ -78,12 +78,12 @@ descriptor_hooks! {
     fn recvmsg(fd: c_int, message: Pointer, flags: c_int) -> isize =
         on_socket(fd, |it| it.receive_at(message, flags)), then |_| files::on_received(message.raw());
     fn recvmmsg(fd: c_int, messages: Pointer, count: u32, flags: c_int, timeout: Pointer) -> c_int =
-        on_socket(fd, |it| it.receive_several(messages, count, flags, timeout)),
+        on_socket(fd, |it| it.receive_mmsg(messages, count, flags, timeout)),
         then |received| headers(messages, received).for_each(|it| files::on_received(it));
 
-    // libc ends the program if the buffer has less `room` than it is said to.
-    fn __recv_chk(fd: c_int, bytes: u64, size: u64, room: u64, flags: c_int) -> isize =
-        find(fd).filter(|_| size <= room).map(|it| it.receive_from([bytes, size], flags, NULL, NULL));
-    fn __recvfrom_chk(fd: c_int, bytes: u64, size: u64, room: u64, flags: c_int, name: Pointer, length: Pointer) -> isize =
-        find(fd).filter(|_| size <= room).map(|it| it.receive_from([bytes, size], flags, name, length));
+    // libc aborts the program if `size` exceeds the buffer's `capacity`.
+    fn __recv_chk(fd: c_int, bytes: u64, size: u64, capacity: u64, flags: c_int) -> isize =
+        find(fd).filter(|_| size <= capacity).map(|it| it.receive_from([bytes, size], flags, NULL, NULL));
+    fn __recvfrom_chk(fd: c_int, bytes: u64, size: u64, capacity: u64, flags: c_int, name: Pointer, length: Pointer) -> isize =
+        find(fd).filter(|_| size <= capacity).map(|it| it.receive_from([bytes, size], flags, name, length));
 }

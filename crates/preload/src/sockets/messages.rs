@@ -8,7 +8,7 @@ use anyverbs_sys::memory::{Fault, Region};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{MOST_VECTORS, Pointer, Socket, guarded, refuse};
+use super::{MAX_IOVECS, Pointer, Socket, guarded, refuse};
 
 /// `msghdr`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -26,14 +26,14 @@ pub struct Message {
 }
 
 impl Message {
-    /// One with this single `iovec`.
+    /// A message with this single `iovec`.
     pub fn of(vector: &mut [u64; 2]) -> Self {
         Self { vectors: Pointer::to(vector), count: 1, ..Self::default() }
     }
 
     /// The address and the length of each buffer.
     pub fn buffers(&self) -> Result<impl Iterator<Item = Result<(Pointer, usize)>>> {
-        if self.count > MOST_VECTORS {
+        if self.count > MAX_IOVECS {
             return refuse(Errno::MSGSIZE);
         }
         Ok((0..self.count).map(|index| match self.vectors.add(16 * index).read::<[u64; 2]>()? {
@@ -42,15 +42,15 @@ impl Message {
         }))
     }
 
-    /// Has `copy` move up to `most` bytes, buffer by buffer, and returns how many that was.
+    /// Has `copy` move up to `max_length` bytes, buffer by buffer, and returns how many that was.
     pub fn copy(
         &self,
-        most: usize,
+        max_length: usize,
         copy: impl Fn(usize, &Region) -> std::result::Result<(), Fault>,
     ) -> Result<usize> {
         self.buffers()?.try_fold(0, |done, buffer| {
             let (start, length) = buffer?;
-            let length = length.min(most - done);
+            let length = length.min(max_length - done);
             copy(done, &start.region(length)?).map_or(Err(Error::FAULT), |()| Ok(done + length))
         })
     }
@@ -72,8 +72,8 @@ impl Socket {
         self.send(&Message { name, name_length, ..Message::of(&mut vector) }, flags)
     }
 
-    /// As in the kernel, the time is looked at only between two messages.
-    pub(super) fn receive_several(
+    /// `recvmmsg`. As in the kernel, the timeout is checked only between two messages.
+    pub(super) fn receive_mmsg(
         self,
         messages: Pointer,
         count: u32,
@@ -90,16 +90,16 @@ impl Socket {
             return -1;
         };
         let start = Instant::now();
-        self.several(messages, count, |message, first| {
-            let hurried =
+        self.for_each_mmsghdr(messages, count, |message, first| {
+            let dont_wait =
                 if flags & libc::MSG_WAITFORONE != 0 && !first { libc::MSG_DONTWAIT } else { 0 };
-            (first || start.elapsed() < limit).then(|| self.receive_at(message, flags | hurried))
+            (first || start.elapsed() < limit).then(|| self.receive_at(message, flags | dont_wait))
         })
     }
 
     /// `recvmsg`.
     pub(super) fn receive_at(self, at: Pointer, flags: c_int) -> isize {
-        // Writing it back first finds a header that cannot be written while no datagram is taken yet.
+        // Write the header back first, so that a read-only one fails before a datagram is consumed.
         let Some(mut message) =
             guarded(|| at.read::<Message>().and_then(|it| at.write(&it).map(|()| it)))
         else {
@@ -121,12 +121,12 @@ impl Socket {
         if name.is_null() {
             return self.receive(&mut message, flags);
         }
-        let Some(room) =
+        let Some(capacity) =
             guarded(|| length.read_length().and_then(|it| length.write(&(it as u32)).map(|()| it)))
         else {
             return -1;
         };
-        message.name_length = room as u32;
+        message.name_length = capacity as u32;
         let received = self.receive(&mut message, flags);
         if received < 0 {
             -1
@@ -160,15 +160,15 @@ impl Socket {
         self.send(&Message { vectors, count, ..Message::default() }, flags)
     }
 
-    /// `sendmmsg` or `recvmmsg`. `one` is told whether its message is the first, and says by `None`
-    /// that there is no time for it.
-    pub(super) fn several(
+    /// `sendmmsg` or `recvmmsg`. `one` is told whether its message is the first, and returns `None` once
+    /// the timeout has expired.
+    pub(super) fn for_each_mmsghdr(
         self,
         messages: Pointer,
         count: u32,
         one: impl Fn(Pointer, bool) -> Option<isize>,
     ) -> c_int {
-        let count = count.min(MOST_VECTORS as u32) as c_int;
+        let count = count.min(MAX_IOVECS as u32) as c_int;
         for done in 0..count {
             let at = messages.add(done as usize * size_of::<libc::mmsghdr>());
             let length = one(at, done == 0).and_then(|length| u32::try_from(length).ok());

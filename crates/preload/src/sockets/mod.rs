@@ -1,4 +1,4 @@
-//! The sockets that we carry out in the kernel's place: those of RDS and of RDMA netlink.
+//! Emulated sockets: RDS and RDMA netlink.
 
 mod hooks;
 mod messages;
@@ -12,11 +12,11 @@ use rustix::io::Errno;
 pub use self::messages::Message;
 pub use self::user::Pointer;
 use crate::boundary::{attempt, os};
-use crate::files::{Descriptor, Kind};
+use crate::files::{Descriptor, FdKind};
 use crate::{netlink, rds};
 
-/// The most buffers in a message, and messages in a call.
-pub const MOST_VECTORS: usize = libc::UIO_MAXIOV as usize;
+/// The maximum number of buffers in a message, and of messages in a call.
+pub const MAX_IOVECS: usize = libc::UIO_MAXIOV as usize;
 
 /// Runs a call. A failure's errno is set.
 pub fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Option<T> {
@@ -29,7 +29,7 @@ pub fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Option<T> {
     attempt(|| call().map_err(errno)).ok()
 }
 
-/// A refusal that is no more than its errno.
+/// An error that carries only an errno.
 pub fn refuse<T>(errno: Errno) -> Result<T> {
     Err(Error::new(errno, ""))
 }
@@ -57,9 +57,9 @@ impl Socket {
     #[inline]
     pub fn of(descriptor: Descriptor) -> Option<Self> {
         match descriptor.kind {
-            Kind::Rds => Some(Self::Rds(rds::Socket(descriptor))),
-            Kind::Netlink => Some(Self::Netlink(netlink::Socket(descriptor))),
-            Kind::CmChannel | Kind::MadFile | Kind::Events => None,
+            FdKind::Rds => Some(Self::Rds(rds::Socket(descriptor))),
+            FdKind::Netlink => Some(Self::Netlink(netlink::Socket(descriptor))),
+            FdKind::CmChannel | FdKind::MadFile | FdKind::Events => None,
         }
     }
 

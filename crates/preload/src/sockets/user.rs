@@ -1,4 +1,4 @@
-//! The program's memory, as a system call has it: a bad pointer is `EFAULT`.
+//! Access to the program's memory as a system call has it: a bad pointer gives `EFAULT`.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -84,11 +84,11 @@ impl Pointer {
         Ok(SocketAddr::new(ip, u16::from_be(port)))
     }
 
-    /// Writes as much of an address as `room` allows, and returns its whole length. `None` is a
-    /// zeroed one.
-    pub fn write_address(self, room: usize, address: Option<SocketAddr>) -> Result<u32> {
+    /// Writes at most `capacity` bytes of an address, and returns its whole length. `None` is written as
+    /// zeros.
+    pub fn write_address(self, capacity: usize, address: Option<SocketAddr>) -> Result<u32> {
         let mut bytes = [0u8; size_of::<libc::sockaddr_in6>()];
         let size = usize::from(encode(address, 0, &mut bytes)).max(size_of::<libc::sockaddr_in>());
-        self.write(&bytes[..size.min(room)]).map(|()| size as u32)
+        self.write(&bytes[..size.min(capacity)]).map(|()| size as u32)
     }
 }

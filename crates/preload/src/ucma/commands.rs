@@ -10,7 +10,7 @@ use anyverbs_wire::Qpn;
 
 use super::{address, events, queries};
 use crate::abi::*;
-use crate::boundary::{Result, array, os, read_sized as read, tell, write_sized};
+use crate::boundary::{Result, array, os, read_sized as read, report_error, write_sized};
 
 const CREATE_ID: u32 = 0;
 const DESTROY_ID: u32 = 1;
@@ -116,7 +116,9 @@ pub unsafe fn execute(channel: &CmChannel, command: &[u8]) -> Result<bool> {
             let command: rdma_ucm_connect = read(body);
             act(
                 command.id,
-                Action::Connect(offer(&command.conn_param, command.ece)?.ok_or(os(libc::EINVAL))?),
+                Action::Connect(
+                    conn_params(&command.conn_param, command.ece)?.ok_or(os(libc::EINVAL))?,
+                ),
             )?;
         }
         LISTEN => {
@@ -128,7 +130,8 @@ pub unsafe fn execute(channel: &CmChannel, command: &[u8]) -> Result<bool> {
             act(
                 command.id,
                 Action::Accept(
-                    offer(&command.conn_param, command.ece)?.map(|params| (command.uid, params)),
+                    conn_params(&command.conn_param, command.ece)?
+                        .map(|params| (command.uid, params)),
                 ),
             )?;
         }
@@ -183,7 +186,7 @@ pub unsafe fn execute(channel: &CmChannel, command: &[u8]) -> Result<bool> {
                 act(command.id, Action::Join(address::required(&command.addr)?.ip(), command.uid))?
             );
         }
-        // A member that only sends differs in that librdmacm does not attach its QP.
+        // A send-only member differs only in that librdmacm does not attach its QP.
         JOIN_MCAST => match read(body) {
             rdma_ucm_join_mcast { response, uid, id, join_flags: 0 | 1, addr, .. } => {
                 respond!(response, act(id, Action::Join(address::required(&addr)?.ip(), uid))?);
@@ -237,14 +240,14 @@ fn resolve(
         Ok(()) => Ok(()),
         // In Linux a failed route lookup fails the call, and only what follows it gives an event.
         Err(no_route @ Error::NoRoute(_, errno)) if errno != libc::ETIMEDOUT => Err(no_route),
-        Err(no_way) => {
-            let errno = tell(|| Some("rdma_resolve_addr".into()), no_way);
+        Err(unresolvable) => {
+            let errno = report_error(|| Some("rdma_resolve_addr".into()), unresolvable);
             channel.act(id, Action::Unresolvable(errno)).map(drop)
         }
     }
 }
 
-fn offer(given: &rdma_ucm_conn_param, ece: rdma_ucm_ece) -> Result<Option<Params>> {
+fn conn_params(given: &rdma_ucm_conn_param, ece: rdma_ucm_ece) -> Result<Option<Params>> {
     if given.responder_resources.max(given.initiator_depth) > limits::READS {
         return Err(os(libc::EINVAL));
     }
@@ -262,14 +265,14 @@ fn offer(given: &rdma_ucm_conn_param, ece: rdma_ucm_ece) -> Result<Option<Params
 }
 
 fn option(level: u32, name: u32, value: &[u8]) -> Result<IdOption> {
-    const OF_THE_ID: u32 = 0;
+    const RDMA_OPTION_ID: u32 = 0;
     match (level, name, value) {
-        (OF_THE_ID, 0, &[class]) => Ok(IdOption::Tos(class)),
-        (OF_THE_ID, 1, &[_, _, _, _]) => Ok(IdOption::ReuseAddress(value != [0; 4])),
-        (OF_THE_ID, 2, &[_, _, _, _]) => Ok(IdOption::FamilyOnly(value != [0; 4])),
-        (OF_THE_ID, 3, &[code]) => Ok(IdOption::AckTimeout(Timeout::saturating(code))),
+        (RDMA_OPTION_ID, 0, &[class]) => Ok(IdOption::Tos(class)),
+        (RDMA_OPTION_ID, 1, &[_, _, _, _]) => Ok(IdOption::ReuseAddress(value != [0; 4])),
+        (RDMA_OPTION_ID, 2, &[_, _, _, _]) => Ok(IdOption::FamilyOnly(value != [0; 4])),
+        (RDMA_OPTION_ID, 3, &[code]) => Ok(IdOption::AckTimeout(Timeout::saturating(code))),
         // The other level sets an InfiniBand path record, which a RoCE port refuses in Linux too.
-        (OF_THE_ID, 0..=3, _) | (1, 1, _) => Err(os(libc::EINVAL)),
+        (RDMA_OPTION_ID, 0..=3, _) | (1, 1, _) => Err(os(libc::EINVAL)),
         _ => Err(os(libc::ENOSYS)),
     }
 }

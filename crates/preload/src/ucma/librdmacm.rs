@@ -1,4 +1,5 @@
-//! What checkers would report in librdmacm itself, on any device, and no program can prevent.
+//! Suppresses what memory and race checkers would report in librdmacm itself, on any device, and no program
+//! can prevent.
 
 use std::ffi::{CStr, c_int, c_void};
 

@@ -16,7 +16,7 @@ use anyverbs_device::CmChannel;
 
 pub use self::librdmacm::{is_librdmacm, keep_devices_reachable};
 use crate::boundary::attempt;
-use crate::files::{Descriptor, Kind, Waiter};
+use crate::files::{Descriptor, FdKind, Waiter};
 use crate::process;
 
 pub const PATH: &std::ffi::CStr = c"/dev/infiniband/rdma_cm";
@@ -24,7 +24,7 @@ pub const PATH: &std::ffi::CStr = c"/dev/infiniband/rdma_cm";
 pub fn open(flags: c_int) -> c_int {
     let opened = attempt(|| {
         let (channel, fd) = CmChannel::open(process::device()?)?;
-        Ok(Descriptor::open(Kind::CmChannel, Arc::new(channel), fd, flags)?.fd)
+        Ok(Descriptor::open(FdKind::CmChannel, Arc::new(channel), fd, flags)?.fd)
     });
     opened.unwrap_or(-1)
 }
@@ -37,8 +37,8 @@ pub unsafe fn write(descriptor: Descriptor, command: &[u8]) -> isize {
     // SAFETY: the caller's promise.
     let execute = |it: Descriptor| unsafe { commands::execute(&*it.file()?, command) };
     // Another process's channel is refused at once.
-    let done = if commands::waits(command) && descriptor.is_own() {
-        // Waiting first spares the daemon a call. There is no event if another thread has taken it.
+    let done = if commands::waits(command) && descriptor.is_opened_here() {
+        // Waiting first saves a call to the daemon. Another thread may still take the event in between.
         let mut waiter = Waiter::new(descriptor);
         waiter.wait().and_then(|()| waiter.take(|it| Ok(execute(it)?.then_some(()))))
     } else {

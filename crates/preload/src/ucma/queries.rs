@@ -19,8 +19,8 @@ const RATE: u8 = 16;
 
 /// The device's GUID and the port, or zeros while the id is bound to no single address.
 ///
-/// As with the kernel, an id that is only bound to loopback has none: libraries take the address of
-/// one that has a device for one that other hosts can reach. Unless loopback is the device's own.
+/// As with the kernel, an id that is only bound to loopback has no device, unless loopback is the device's
+/// own address. Libraries assume that other hosts can reach the address of an id that has a device.
 fn device(port: &Port, info: &IdInfo) -> (u64, u8) {
     let own = port.gids()[0].gid.ip();
     let has_device = |ip: IpAddr| {
@@ -154,25 +154,25 @@ pub fn address_vector(
 
 pub fn qp_attributes(channel: &CmChannel, id: Id, qp_state: u32) -> Result<ib_uverbs_qp_attr> {
     const STATE: u32 = 1;
-    let changes = channel.qp_changes(id, State::from_repr(qp_state).ok_or(os(libc::EINVAL))?)?;
+    let attr = channel.qp_changes(id, State::from_repr(qp_state).ok_or(os(libc::EINVAL))?)?;
     Ok(ib_uverbs_qp_attr {
-        qp_attr_mask: changes.fields().bits() | STATE,
+        qp_attr_mask: attr.fields().bits() | STATE,
         qp_state,
-        path_mtu: changes.mtu.map_or(0, |mtu| mtu.code().into()),
-        qkey: changes.qkey.unwrap_or_default(),
-        rq_psn: changes.receive_psn.unwrap_or_default().get(),
-        sq_psn: changes.send_psn.unwrap_or_default().get(),
-        dest_qp_num: changes.dest.unwrap_or_default().get(),
-        qp_access_flags: changes.access.unwrap_or_default().bits(),
-        ah_attr: changes.route.map(|route| address_vector(&route.into())).unwrap_or_default(),
-        pkey_index: changes.pkey_index.unwrap_or_default(),
-        max_rd_atomic: changes.reads_out.unwrap_or_default(),
-        max_dest_rd_atomic: changes.reads_in.unwrap_or_default(),
-        min_rnr_timer: changes.rnr_timer.unwrap_or_default(),
-        port_num: changes.port.unwrap_or_default(),
-        timeout: changes.timeout.unwrap_or_default(),
-        retry_cnt: changes.retries.unwrap_or_default(),
-        rnr_retry: changes.rnr_retries.unwrap_or_default(),
+        path_mtu: attr.mtu.map_or(0, |mtu| mtu.code().into()),
+        qkey: attr.qkey.unwrap_or_default(),
+        rq_psn: attr.receive_psn.unwrap_or_default().get(),
+        sq_psn: attr.send_psn.unwrap_or_default().get(),
+        dest_qp_num: attr.dest.unwrap_or_default().get(),
+        qp_access_flags: attr.access.unwrap_or_default().bits(),
+        ah_attr: attr.route.map(|route| address_vector(&route.into())).unwrap_or_default(),
+        pkey_index: attr.pkey_index.unwrap_or_default(),
+        max_rd_atomic: attr.reads_out.unwrap_or_default(),
+        max_dest_rd_atomic: attr.reads_in.unwrap_or_default(),
+        min_rnr_timer: attr.rnr_timer.unwrap_or_default(),
+        port_num: attr.port.unwrap_or_default(),
+        timeout: attr.timeout.unwrap_or_default(),
+        retry_cnt: attr.retries.unwrap_or_default(),
+        rnr_retry: attr.rnr_retries.unwrap_or_default(),
         ..Default::default()
     })
 }

@@ -11,19 +11,19 @@ use anyverbs_wire::{Gid, Grh, LidPath};
 use super::cq::WITH_GRH;
 use super::{MaybeContext, Pd, query};
 use crate::abi::*;
-use crate::boundary::{Result, member, minus_one, or_null, status};
+use crate::boundary::{Result, or_minus_one, or_null, read_if_set, status};
 use crate::object::{Handle, Object};
 
-pub struct OwnAh {
+pub struct AhPrivate {
     device: Arc<Device>,
     domain: Domain,
     pub route: Route,
 }
 
-pub type Ah = Object<ibv_ah, OwnAh>;
+pub type Ah = Object<ibv_ah, AhPrivate>;
 
-/// The LID, service level and rate mean nothing on RoCE, and programs put all sorts there.
-/// This may wait for the next hop to answer.
+/// Resolves an address vector, which may wait for the next hop to answer. On RoCE the LID, service level
+/// and rate are ignored: they mean nothing there, and programs put arbitrary values in them.
 pub fn route(port: &Port, attributes: &ibv_ah_attr) -> Result<Route> {
     let global = attributes.is_global != 0;
     if !global && !port.is_infiniband() {
@@ -33,13 +33,14 @@ pub fn route(port: &Port, attributes: &ibv_ah_attr) -> Result<Route> {
         return Err(Error::Unknown("port"));
     }
     let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } =
-        member(global, &attributes.grh).unwrap_or_default();
+        read_if_set(global, &attributes.grh).unwrap_or_default();
     let path =
         Path { dest: Gid(dgid.0), source_index: sgid_index, flow_label, traffic_class, hop_limit };
     let &ibv_ah_attr { dlid: lid, src_path_bits: path_bits, sl: service_level, .. } = attributes;
-    match port.is_infiniband() {
-        true => port.route_by_lid(LidPath { lid, path_bits, service_level, global }, &path),
-        false => port.resolve(&path),
+    if port.is_infiniband() {
+        port.route_by_lid(LidPath { lid, path_bits, service_level, global }, &path)
+    } else {
+        port.resolve(&path)
     }
 }
 
@@ -53,8 +54,8 @@ extern "C" fn ibv_create_ah(pd: Handle<Pd>, attributes: &ibv_ah_attr) -> Handle<
         }
         owner.device.admit(anyverbs_device::Verb::CreateAh)?;
         owner.device.count_in_domain(owner.domain, true)?;
-        let own = OwnAh { device: owner.device.clone(), domain: owner.domain, route };
-        Ah::create(|_| Ok((ibv_ah { context: owner.context(), pd, handle: 0 }, own)))
+        let private = AhPrivate { device: owner.device.clone(), domain: owner.domain, route };
+        Ah::create(|_| Ok((ibv_ah { context: owner.context(), pd, handle: 0 }, private)))
     })
 }
 
@@ -63,8 +64,8 @@ extern "C" fn ibv_destroy_ah(ah: Handle<Ah>) -> c_int {
     status(|| ah.destroy(|ah| ah.device.count_in_domain(ah.domain, false)))
 }
 
-/// The way back to a datagram's sender.
-fn way_back(
+/// The address vector for a reply to a datagram's sender.
+fn reply_ah_attr(
     context: MaybeContext,
     port_num: u8,
     wc: &ibv_wc,
@@ -79,7 +80,7 @@ fn way_back(
     }
     let grh = grh.filter(|_| wc.wc_flags & WITH_GRH != 0).and_then(Grh::decode);
     let grh = grh.ok_or(Error::Invalid("the completion has no routing header"))?;
-    // What was sent to a group is answered from our first address of its kind.
+    // A multicast datagram is answered from the first GID of the same IP version.
     let index = (gids.iter().position(|entry| entry.gid == grh.dest)).or_else(|| {
         gids.iter().position(|entry| entry.gid.ip().is_ipv4() == grh.source.ip().is_ipv4())
     });
@@ -101,8 +102,8 @@ extern "C" fn ibv_init_ah_from_wc(
     grh: Option<&[u8; Grh::LEN]>,
     out: &mut MaybeUninit<ibv_ah_attr>,
 ) -> c_int {
-    minus_one(|| {
-        out.write(way_back(context, port, wc, grh)?);
+    or_minus_one(|| {
+        out.write(reply_ah_attr(context, port, wc, grh)?);
         Ok(())
     })
 }
@@ -114,5 +115,5 @@ extern "C" fn ibv_create_ah_from_wc(
     grh: Option<&[u8; Grh::LEN]>,
     port: u8,
 ) -> Handle<Ah> {
-    or_null(|| Ok(ibv_create_ah(pd, &way_back(pd.get()?.context(), port, wc, grh)?)))
+    or_null(|| Ok(ibv_create_ah(pd, &reply_ah_attr(pd.get()?.context(), port, wc, grh)?)))
 }

@@ -15,7 +15,7 @@ use anyverbs_sys::fork::above_standard_streams;
 use super::events::AsyncFd;
 use super::{cq, cq_ex, device_memory, domains, memory, post, qp, query, srq, xrc};
 use crate::abi::*;
-use crate::boundary::{Result, attempt, c_text, minus_one, or_null};
+use crate::boundary::{Result, attempt, c_text, or_minus_one, or_null};
 use crate::object::{Handle, Object};
 use crate::process::{self, PerProcess};
 use crate::ucma::is_librdmacm;
@@ -23,8 +23,8 @@ use crate::ucma::is_librdmacm;
 /// Completion vectors only spread interrupts, so any number of them works.
 pub const VECTORS: u32 = 64;
 
-/// Vendor libraries take a device to be the start of their own structure, and libibverbs counts
-/// references behind it.
+/// An `ibv_device` with spare bytes behind it. Vendor libraries take a device to be the start of their own
+/// structure, and libibverbs keeps a reference count there.
 #[repr(C)]
 struct Padded(ibv_device, [u64; 128]);
 
@@ -69,30 +69,31 @@ fn guid(device: *const ibv_device, port: &Port) -> Result<u64> {
     Ok(port.guid_of(index(device)?))
 }
 
-/// A context's part in the device of one process.
+/// The per-process part of a context: its registration with this process's device.
 #[derive(Clone)]
-pub struct Session {
+pub struct LocalContext {
     pub device: Arc<Device>,
     pub id: SessionId,
     pub async_fd: Arc<AsyncFd>,
 }
 
-impl Session {
+impl LocalContext {
     pub fn owner(&self, token: u64) -> Owner {
         Owner { session: self.id, token }
     }
 }
 
-pub struct Own {
+pub struct ContextPrivate {
     pub port: Port,
     pub guid: u64,
-    /// No command goes through it, but programs expect to find a descriptor there.
+    /// The file behind `cmd_fd`. No command goes through it, but programs expect to find a descriptor
+    /// there.
     command_file: File,
-    /// A forked child that goes on using the context gets a session of its own.
-    session: PerProcess<Option<Session>>,
+    /// A forked child that goes on using the context gets a [`LocalContext`] of its own.
+    local: PerProcess<Option<LocalContext>>,
 }
 
-pub type Context = Object<verbs_context, Own>;
+pub type Context = Object<verbs_context, ContextPrivate>;
 
 /// A pointer that C holds: null, or to the `ibv_context` inside a [`Context`].
 #[derive(Clone, Copy)]
@@ -117,18 +118,18 @@ impl MaybeContext {
         self.handle().get().map(|context| unsafe { &*ptr::from_ref(context) })
     }
 
-    /// The context's session in this process.
-    pub fn session(&self) -> Result<Session> {
+    /// The context's part in this process, which is created on first use.
+    pub fn local(&self) -> Result<LocalContext> {
         let context = self.get()?;
-        let mut known = context.session.lock();
-        if let Some(session) = &*known {
-            return Ok(session.clone());
+        let mut known = context.local.lock();
+        if let Some(local) = &*known {
+            return Ok(local.clone());
         }
         let (device, events) = (process::device()?, Arc::new(EventQueue::new()?));
         let async_fd = Arc::new(AsyncFd::open(&events, context.public(|c| c.context.async_fd))?);
         let id = device.open_session(index(context.public(|c| c.context.device))?, events)?;
-        context.publish(|c| c.context.async_fd = async_fd.number());
-        Ok(known.insert(Session { device, id, async_fd }).clone())
+        context.update_public(|c| c.context.async_fd = async_fd.number());
+        Ok(known.insert(LocalContext { device, id, async_fd }).clone())
     }
 }
 
@@ -161,9 +162,9 @@ extern "C" fn ibv_get_device_guid(device: *const ibv_device) -> u64 {
     or_null(|| Ok(guid(device, &Port::new(&Config::from_env()?)?)?.to_be()))
 }
 
-/// The installed libibverbs' private table, with every entry "unsupported". A verb that is newer
-/// than this library runs its code on our context, and goes through that table.
-fn stock_table(device: *const ibv_device) -> *mut c_void {
+/// The installed libibverbs' private ops table, with every entry "unsupported". A verb that is newer than
+/// this library runs libibverbs' code on our context, and goes through that table.
+fn libibverbs_ops(device: *const ibv_device) -> *mut c_void {
     type Allocate =
         unsafe extern "C" fn(*const ibv_device, c_int, usize, *const c_void, u32) -> *mut usize;
     const WORDS: usize = 1024;
@@ -222,7 +223,7 @@ fn tables(device: *const ibv_device, cmd_fd: c_int) -> verbs_context {
         alloc_td: domains::alloc_td as Op,
         query_rt_values: query::query_rt_values as Op,
         create_cq_ex: cq_ex::create_cq_ex as Op,
-        private: stock_table(device),
+        private: libibverbs_ops(device),
         query_device_ex: query::query_device_ex as Op,
         open_qp: xrc::open_qp as Op,
         create_qp_ex: qp::create_qp_ex as Op,
@@ -245,18 +246,19 @@ fn tables(device: *const ibv_device, cmd_fd: c_int) -> verbs_context {
 }
 
 /// The contexts that librdmacm has opened. It never closes them, and a program cannot.
-static HIDDEN: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
+static LIBRDMACM_CONTEXTS: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
 
 fn is_in_librdmacm(code: usize) -> bool {
     // SAFETY: the library of a function's caller stays loaded during the call.
-    unsafe { crate::loader::file_of(ptr::without_provenance(code)) }.is_some_and(is_librdmacm)
+    unsafe { crate::loader::library_path_of(ptr::without_provenance(code)) }
+        .is_some_and(is_librdmacm)
 }
 
 /// As the last step of `exit`, lets the device close if librdmacm's contexts are its only users, so
 /// that a leak checker finds nothing of it. The contexts stay valid for threads that still run.
-pub fn release_hidden_contexts() {
-    if let Ok(hidden) = HIDDEN.try_lock() {
-        hidden.iter().for_each(|context| drop(context.session.try_take()));
+pub fn release_librdmacm_contexts() {
+    if let Ok(contexts) = LIBRDMACM_CONTEXTS.try_lock() {
+        contexts.iter().for_each(|context| drop(context.local.try_take()));
     }
 }
 
@@ -276,21 +278,22 @@ extern "C" fn open_device(
 ) -> MaybeContext {
     or_null(|| {
         let device = process::device()?;
-        crate::interfaces::offer(device.port());
-        let own = Own {
+        crate::interfaces::add_interface(device.port());
+        let private = ContextPrivate {
             guid: guid(listed, device.port())?,
             port: device.port().clone(),
             command_file: above_standard_streams(File::open("/dev/null")?),
-            session: PerProcess::new(),
+            local: PerProcess::new(),
         };
-        let public = tables(listed, own.command_file.as_raw_fd());
-        let handle = Context::create_at(offset_of!(verbs_context, context), |_| Ok((public, own)))?;
+        let public = tables(listed, private.command_file.as_raw_fd());
+        let handle =
+            Context::create_at(offset_of!(verbs_context, context), |_| Ok((public, private)))?;
         let context = MaybeContext(handle.get()?.public(|c| &raw const c.context));
-        context.session().inspect_err(|_| drop(handle.destroy(|_| Ok(()))))?;
+        context.local().inspect_err(|_| drop(handle.destroy(|_| Ok(()))))?;
         if is_in_librdmacm(caller)
-            && let Ok(mut hidden) = HIDDEN.try_lock()
+            && let Ok(mut contexts) = LIBRDMACM_CONTEXTS.try_lock()
         {
-            hidden.push(handle.share()?);
+            contexts.push(handle.to_arc()?);
         }
         Ok(context)
     })
@@ -299,16 +302,12 @@ extern "C" fn open_device(
 #[unsafe(no_mangle)]
 extern "C" fn ibv_close_device(context: MaybeContext) -> c_int {
     let close = |context: &Context| {
-        if let Ok(mut hidden) = HIDDEN.try_lock() {
-            hidden.retain(|it| !ptr::eq(&**it, context));
+        if let Ok(mut contexts) = LIBRDMACM_CONTEXTS.try_lock() {
+            contexts.retain(|it| !ptr::eq(&**it, context));
         }
-        context
-            .session
-            .lock()
-            .take()
-            .map_or(Ok(()), |session| session.device.close_session(session.id))
+        context.local.lock().take().map_or(Ok(()), |local| local.device.close_session(local.id))
     };
-    minus_one(|| context.handle().destroy(close))
+    or_minus_one(|| context.handle().destroy(close))
 }
 
 /// After a fork, registered pages stay with the parent, so it needs no preparation.

@@ -12,24 +12,24 @@ use super::context::VECTORS;
 use super::{Channel, MaybeContext};
 use crate::abi::*;
 use crate::boundary::{Result, attempt, or_null, status};
-use crate::object::{Bracketed, Handle, Object, Unacknowledged};
+use crate::object::{Handle, Object, SplitLock, UnackedEvents};
 
 pub const WITH_GRH: u32 = 1;
 const WITH_IMMEDIATE: u32 = 1 << 1;
 const WITH_INVALIDATE: u32 = 1 << 3;
 
-pub struct OwnCq {
+pub struct CqPrivate {
     pub device: Arc<Device>,
     pub id: CqId,
-    pub unacknowledged: Unacknowledged,
+    pub unacked_events: UnackedEvents,
     /// The completion that the extended interface is looking at, and its timestamp.
-    pub current: Bracketed<(ibv_wc, u64)>,
+    pub current: SplitLock<(ibv_wc, u64)>,
 }
 
-/// The extended structure begins with the plain one.
-pub type Cq = Object<ibv_cq_ex, OwnCq>;
+/// `ibv_cq_ex` begins with the members of `ibv_cq`, so one type serves both.
+pub type Cq = Object<ibv_cq_ex, CqPrivate>;
 
-/// Makes a queue of the size, channel and context that `public` names.
+/// Creates a CQ with the size, completion channel and context that `public` names.
 pub fn create(
     public: ibv_cq_ex,
     vector: u32,
@@ -39,28 +39,28 @@ pub fn create(
     if vector >= VECTORS {
         return Err(Error::Unknown("completion vector"));
     }
-    if public.channel.find().is_some_and(|channel| !channel.made_in.is_current()) {
+    if public.channel.find().is_some_and(|channel| !channel.generation.is_current()) {
         return Err(Error::Inherited);
     }
-    let session = public.context.session()?;
+    let local = public.context.local()?;
     let notifier = public.channel.find().map(|channel| Arc::clone(channel));
     Cq::create(|token| {
         let spec = CqSpec {
-            owner: session.owner(token),
+            owner: local.owner(token),
             entries: public.cqe,
             notifier,
             timestamps,
             ignore_overrun,
         };
-        let (id, cqe) = session.device.create_cq(spec)?;
-        let current = Bracketed::new(Default::default());
-        let own = OwnCq {
-            device: session.device,
+        let (id, cqe) = local.device.create_cq(spec)?;
+        let current = SplitLock::new(Default::default());
+        let private = CqPrivate {
+            device: local.device,
             id,
-            unacknowledged: Unacknowledged::default(),
+            unacked_events: UnackedEvents::default(),
             current,
         };
-        Ok((ibv_cq_ex { cqe, handle: id.0, ..public }, own))
+        Ok((ibv_cq_ex { cqe, handle: id.0, ..public }, private))
     })
 }
 
@@ -84,13 +84,13 @@ extern "C" fn ibv_create_cq(
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_resize_cq(cq: &Cq, entries: u32) -> c_int {
-    status(|| cq.device.resize_cq(cq.id, entries).map(|size| cq.publish(|c| c.cqe = size)))
+    status(|| cq.device.resize_cq(cq.id, entries).map(|size| cq.update_public(|c| c.cqe = size)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_destroy_cq(cq: Handle<Cq>) -> c_int {
-    let cure = "ibv_ack_cq_events (or ibv_ack_async_event)";
-    let wait = |own: &Cq| own.unacknowledged.wait(cq, "destroy_cq", cure);
+    let ack_verb = "ibv_ack_cq_events (or ibv_ack_async_event)";
+    let wait = |private: &Cq| private.unacked_events.wait(cq, "destroy_cq", ack_verb);
     status(|| cq.destroy(|cq| cq.device.destroy_cq(cq.id).map(|()| wait(cq))))
 }
 
@@ -99,7 +99,7 @@ pub extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int {
 }
 
 #[inline(always)]
-pub fn work_completion(entry: &Entry) -> ibv_wc {
+pub fn to_wc(entry: &Entry) -> ibv_wc {
     let completion = &entry.completion;
     let (flags, imm_data) = match completion.trailer {
         Trailer::None => (0, 0),
@@ -136,11 +136,10 @@ pub fn work_completion(entry: &Entry) -> ibv_wc {
     }
 }
 
-pub unsafe extern "C" fn poll_cq(cq: &Cq, most: c_int, out: *mut ibv_wc) -> c_int {
-    // SAFETY: the caller passes room for `most` completions.
-    let store =
-        |position, entry: &Entry| unsafe { out.add(position).write(work_completion(entry)) };
-    match attempt(|| cq.device.poll_cq(cq.id, most.max(0) as usize, store)) {
+pub unsafe extern "C" fn poll_cq(cq: &Cq, max_entries: c_int, out: *mut ibv_wc) -> c_int {
+    // SAFETY: the caller passes room for `max_entries` completions.
+    let store = |position, entry: &Entry| unsafe { out.add(position).write(to_wc(entry)) };
+    match attempt(|| cq.device.poll_cq(cq.id, max_entries.max(0) as usize, store)) {
         Ok(0) => 0,
         Ok(count) => {
             checkers::acquire();

@@ -1,4 +1,4 @@
-//! The extended interface to completion queues: `ibv_start_poll` and its kin.
+//! The extended interface to completion queues: `ibv_start_poll` and related verbs.
 
 use std::ffi::c_int;
 use std::time::SystemTime;
@@ -6,10 +6,10 @@ use std::time::SystemTime;
 use anyverbs_device::Device;
 use anyverbs_sys::checkers;
 
-use super::cq::{self, work_completion};
+use super::cq::{self, to_wc};
 use super::{Cq, MaybeContext};
 use crate::abi::*;
-use crate::boundary::{attempt, known_bits, member, or_null};
+use crate::boundary::{attempt, check_mask, or_null, read_if_set};
 use crate::object::Handle;
 
 const STANDARD_FIELDS: u64 = 0x7F;
@@ -33,14 +33,15 @@ pub extern "C" fn create_cq_ex(
     attributes: &ibv_cq_init_attr_ex,
 ) -> Handle<Cq> {
     or_null(|| {
-        let flags = member(attributes.comp_mask & HAS_FLAGS != 0, &attributes.flags).unwrap_or(0);
-        known_bits(
+        let flags =
+            read_if_set(attributes.comp_mask & HAS_FLAGS != 0, &attributes.flags).unwrap_or(0);
+        check_mask(
             attributes.comp_mask,
             HAS_FLAGS | HAS_PARENT_DOMAIN,
             "this attribute of a completion queue",
         )?;
-        known_bits(flags, SINGLE_THREADED | IGNORE_OVERRUN, "this flag of a completion queue")?;
-        known_bits(
+        check_mask(flags, SINGLE_THREADED | IGNORE_OVERRUN, "this flag of a completion queue")?;
+        check_mask(
             attributes.wc_flags,
             STANDARD_FIELDS | TIMESTAMPS,
             "this field of a completion",
@@ -80,11 +81,11 @@ extern "C" fn start_poll(cq: &Cq, mask: Option<&u32>) -> c_int {
     if mask.is_some_and(|&mask| mask != 0) {
         return libc::EINVAL;
     }
-    cq.current.open();
+    cq.current.lock();
     let status = next_poll(cq);
-    // The program ends only a poll that has started well.
+    // The program calls `ibv_end_poll` only after a successful `ibv_start_poll`.
     if status != 0 {
-        cq.current.close();
+        cq.current.unlock();
     }
     status
 }
@@ -92,9 +93,9 @@ extern "C" fn start_poll(cq: &Cq, mask: Option<&u32>) -> c_int {
 extern "C" fn next_poll(cq: &Cq) -> c_int {
     let polled = attempt(|| {
         cq.device.poll_cq(cq.id, 1, |_, entry| {
-            let wc = work_completion(entry);
+            let wc = to_wc(entry);
             cq.current.with(|current| *current = (wc, entry.timestamp));
-            cq.publish(|c| (c.wr_id, c.status) = (wc.wr_id, wc.status));
+            cq.update_public(|c| (c.wr_id, c.status) = (wc.wr_id, wc.status));
         })
     });
     match polled {
@@ -108,7 +109,7 @@ extern "C" fn next_poll(cq: &Cq) -> c_int {
 }
 
 extern "C" fn end_poll(cq: &Cq) {
-    cq.current.close();
+    cq.current.unlock();
 }
 
 extern "C" fn timestamp(cq: &Cq) -> u64 {

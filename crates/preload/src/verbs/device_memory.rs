@@ -7,29 +7,29 @@ use anyverbs_device::Error;
 use anyverbs_sys::memory::Region;
 use anyverbs_transport::{Access, limits};
 
-use super::memory::{self, Terms};
+use super::memory::{self, MrAttr};
 use super::{MaybeContext, Mr, Pd};
 use crate::abi::*;
-use crate::boundary::{Result, array, known_bits, or_null, os, status};
+use crate::boundary::{Result, array, check_mask, or_null, os, status};
 use crate::object::{Handle, Object};
 use crate::process::PerProcess;
 
 static IN_USE: PerProcess<u64> = PerProcess::new();
 
-pub struct OwnDm {
+pub struct DmPrivate {
     memory: Region,
-    /// Each region in it holds a reference.
+    /// Each MR in this device memory holds a reference.
     regions: Arc<()>,
 }
 
-type Dm = Object<ibv_dm, OwnDm>;
+type Dm = Object<ibv_dm, DmPrivate>;
 
 pub extern "C" fn alloc_dm(context: MaybeContext, attributes: &ibv_alloc_dm_attr) -> Handle<Dm> {
     or_null(|| {
-        known_bits(attributes.comp_mask, 0, "this attribute of device memory")
+        check_mask(attributes.comp_mask, 0, "this attribute of device memory")
             .map_err(|_| os(libc::EINVAL))?;
         let length = attributes.length as u64;
-        // It starts on a page.
+        // Device memory is page-aligned, so no larger alignment can be met.
         if !(1..=limits::DEVICE_MEMORY).contains(&length) || attributes.log_align_req > 12 {
             return Err(Error::Invalid("device memory cannot have this length or alignment"));
         }
@@ -37,7 +37,8 @@ pub extern "C" fn alloc_dm(context: MaybeContext, attributes: &ibv_alloc_dm_attr
         if *in_use + length > limits::DEVICE_MEMORY {
             return Err(os(libc::ENOMEM));
         }
-        let own = OwnDm { memory: Region::allocate(attributes.length)?, regions: Arc::default() };
+        let private =
+            DmPrivate { memory: Region::allocate(attributes.length)?, regions: Arc::default() };
         *in_use += length;
         let public = ibv_dm {
             context,
@@ -45,7 +46,7 @@ pub extern "C" fn alloc_dm(context: MaybeContext, attributes: &ibv_alloc_dm_attr
             memcpy_from_dm: copy_out as Op,
             ..Default::default()
         };
-        Dm::create(|_| Ok((public, own)))
+        Dm::create(|_| Ok((public, private)))
     })
 }
 
@@ -61,7 +62,7 @@ pub extern "C" fn free_dm(dm: Handle<Dm>) -> c_int {
     status(|| dm.destroy(free))
 }
 
-/// The part that a copy names. Adapters copy in words of four bytes, so programs must too.
+/// The range of a copy. Adapters copy in words of four bytes, so programs must too.
 fn words(dm: &Dm, offset: u64, length: usize) -> Result<Region> {
     let part = dm.memory.part(offset, length as u64).map_err(|_| os(libc::EFAULT))?;
     if (offset | length as u64).is_multiple_of(4) {
@@ -108,7 +109,7 @@ pub extern "C" fn reg_dm_mr(
         memory::register(
             pd,
             std::ptr::null_mut(),
-            Terms { memory, start: 0, access },
+            MrAttr { memory, start: 0, access },
             Some(dm.regions.clone()),
         )
     })

@@ -8,68 +8,73 @@ use anyverbs_transport::Domain;
 
 use super::MaybeContext;
 use crate::abi::*;
-use crate::boundary::{Result, known_bits, or_null, status};
+use crate::boundary::{Result, check_mask, or_null, status};
 use crate::object::{Handle, Object};
 use crate::process::PerProcess;
 
-pub struct OwnPd {
+pub struct PdPrivate {
     pub device: Arc<Device>,
     pub domain: Domain,
-    /// A parent domain is another name for this protection domain.
-    named: Option<Arc<Pd>>,
-    /// What takes its place in a forked child, from its first use there.
-    successor: PerProcess<Option<Arc<Pd>>>,
+    /// For a parent domain, the PD that it is an alias of.
+    protection_domain: Option<Arc<Pd>>,
+    /// The PD that replaces this one in a forked child, created on its first use there.
+    replacement: PerProcess<Option<Arc<Pd>>>,
 }
 
-pub type Pd = Object<ibv_pd, OwnPd>;
+pub type Pd = Object<ibv_pd, PdPrivate>;
 
 impl Pd {
     pub fn context(&self) -> MaybeContext {
         self.public(|c| c.context)
     }
 
-    /// The domain in this process's device. A domain holds nothing by itself, so for a child that
-    /// goes on with its parent's, a new one does as well.
+    /// The PD in this process's device. A PD has no state of its own, so a forked child that goes on using
+    /// its parent's gets a new one.
     pub fn current(&self) -> Result<&Self> {
         if !self.device.is_inherited() {
             return Ok(self);
         }
-        if let Some(named) = &self.named {
-            return named.current();
+        if let Some(protection_domain) = &self.protection_domain {
+            return protection_domain.current();
         }
-        let mut successor = self.successor.lock();
-        let successor = match &mut *successor {
+        let mut replacement = self.replacement.lock();
+        let replacement = match &mut *replacement {
             Some(known) => known,
-            none => none.insert(allocate(self.context()).and_then(take_back)?),
+            none => none.insert(allocate(self.context()).and_then(into_private)?),
         };
-        // SAFETY: `self` keeps its successor until the program deallocates it.
-        Ok(unsafe { &*Arc::as_ptr(successor) })
+        // SAFETY: `self` keeps its replacement until the program deallocates it.
+        Ok(unsafe { &*Arc::as_ptr(replacement) })
     }
 
     fn deallocate(&self) -> Result<()> {
-        if self.named.is_some() {
+        if self.protection_domain.is_some() {
             return self.device.count_in_domain(self.domain, false);
         }
         match self.device.destroy_domain(self.domain) {
             Err(Error::Inherited) => {
-                self.successor.lock().as_ref().map_or(Ok(()), |it| it.deallocate())
+                self.replacement.lock().as_ref().map_or(Ok(()), |it| it.deallocate())
             }
             outcome => outcome,
         }
     }
 }
 
-/// The only reference to a domain that C is never given.
-fn take_back(pd: Handle<Pd>) -> Result<Arc<Pd>> {
-    let shared = pd.share()?;
+/// Turns the handle of a PD that the program never sees into the only reference to it.
+fn into_private(pd: Handle<Pd>) -> Result<Arc<Pd>> {
+    let shared = pd.to_arc()?;
     pd.destroy(|_| Ok(())).map(|()| shared)
 }
 
 fn allocate(context: MaybeContext) -> Result<Handle<Pd>> {
-    let session = context.session()?;
-    let domain = session.device.create_domain(session.id)?;
-    let own = OwnPd { device: session.device, domain, named: None, successor: PerProcess::new() };
-    Pd::create(|_| Ok((ibv_pd { context, handle: domain.0 }, own)))
+    let local = context.local()?;
+    let domain = local.device.create_domain(local.id)?;
+    let private = PdPrivate {
+        device: local.device,
+        domain,
+        protection_domain: None,
+        replacement: PerProcess::new(),
+    };
+    Pd::create(|_| Ok((ibv_pd { context, handle: domain.0 }, private)))
 }
 
 #[unsafe(no_mangle)]
@@ -88,16 +93,16 @@ pub extern "C" fn alloc_parent_domain(
     attributes: &ibv_parent_domain_init_attr,
 ) -> Handle<Pd> {
     or_null(|| {
-        known_bits(attributes.comp_mask, 3, "this attribute of a parent domain")?;
+        check_mask(attributes.comp_mask, 3, "this attribute of a parent domain")?;
         let pd = attributes.pd.get()?.current()?;
         pd.device.count_in_domain(pd.domain, true)?;
-        let own = OwnPd {
+        let private = PdPrivate {
             device: pd.device.clone(),
             domain: pd.domain,
-            named: Some(attributes.pd.share()?),
-            successor: PerProcess::new(),
+            protection_domain: Some(attributes.pd.to_arc()?),
+            replacement: PerProcess::new(),
         };
-        Pd::create(|_| Ok((ibv_pd { context, handle: pd.domain.0 }, own)))
+        Pd::create(|_| Ok((ibv_pd { context, handle: pd.domain.0 }, private)))
     })
 }
 
@@ -106,7 +111,7 @@ type Td = Object<ibv_td, ()>;
 
 pub extern "C" fn alloc_td(context: MaybeContext, mask: &u32) -> Handle<Td> {
     or_null(|| {
-        known_bits(*mask, 0, "this attribute of a thread domain")
+        check_mask(*mask, 0, "this attribute of a thread domain")
             .and_then(|()| Td::create(|_| Ok((ibv_td { context }, ()))))
     })
 }

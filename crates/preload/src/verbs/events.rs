@@ -17,10 +17,10 @@ use super::qp::Qp;
 use super::{Cq, MaybeContext, Srq};
 use crate::abi::*;
 use crate::boundary::{Result, attempt, or_null, os, status};
-use crate::files::{Descriptor, Kind, Waiter};
-use crate::object::{Handle, Object, Unacknowledged};
+use crate::files::{Descriptor, FdKind, Waiter};
+use crate::object::{Handle, Object, UnackedEvents};
 
-/// What a descriptor of the kind [`Kind::Events`] stands for.
+/// The file behind a descriptor of the kind [`FdKind::Events`].
 enum EventFile {
     Completions(Arc<Notifier>),
     Async(Arc<EventQueue<AsyncEvent>>),
@@ -29,13 +29,13 @@ enum EventFile {
 impl EventFile {
     /// The program gets a copy of the queue's descriptor, since it may close that.
     fn open(self: &Arc<Self>) -> Result<Descriptor> {
-        let own = match &**self {
+        let queue_fd = match &**self {
             Self::Completions(queue) => queue.as_fd(),
             Self::Async(queue) => queue.as_fd(),
         };
-        // The number of a closed standard stream would let the program's output into it.
-        let copy = rustix::io::fcntl_dupfd_cloexec(own, 3).map_err(std::io::Error::from)?;
-        Descriptor::open(Kind::Events, self.clone(), copy, libc::O_CLOEXEC)
+        // Avoid fds 0 to 2: in place of a closed standard stream, the file would get the program's output.
+        let copy = rustix::io::fcntl_dupfd_cloexec(queue_fd, 3).map_err(std::io::Error::from)?;
+        Descriptor::open(FdKind::Events, self.clone(), copy, libc::O_CLOEXEC)
     }
 
     /// Moves the oldest event into `buffer`, as `ib_uverbs_comp_event_desc` or as
@@ -54,16 +54,16 @@ impl EventFile {
             Self::Completions(queue) => queue.pop(|token| {
                 // SAFETY: a queue withdraws its events before it is freed, and then waits for those taken.
                 if let Some(cq) = unsafe { Handle::<Cq>::from_token(token) }.find() {
-                    cq.unacknowledged.add();
+                    cq.unacked_events.add();
                 }
                 buffer.copy_from_slice(token.as_bytes());
             }),
             Self::Async(queue) => queue.pop(|AsyncEvent { kind, token }| {
                 let event_type = kind as u32;
-                let element = if is_about_port(event_type) { 1 } else { token };
+                let element = if is_port_event(event_type) { 1 } else { token };
                 // SAFETY: an object withdraws its events before it is freed, and then waits for those taken.
                 unsafe {
-                    with_subject(&ibv_async_event { element, event_type }, Unacknowledged::add)
+                    with_event_object(&ibv_async_event { element, event_type }, UnackedEvents::add)
                 };
                 buffer.copy_from_slice([element, event_type.into()].as_bytes());
             }),
@@ -78,15 +78,15 @@ pub fn read_event(descriptor: Descriptor, buffer: &mut [u8]) -> isize {
     length.map_or(-1, |length| length as isize)
 }
 
-pub struct OwnChannel {
+pub struct ChannelPrivate {
     notifier: Arc<Notifier>,
     descriptor: Descriptor,
     /// Keeps the file's reference to the notifier when the program closes the descriptor.
     _file: Arc<EventFile>,
-    pub made_in: Generation,
+    pub generation: Generation,
 }
 
-impl Deref for OwnChannel {
+impl Deref for ChannelPrivate {
     type Target = Arc<Notifier>;
 
     fn deref(&self) -> &Arc<Notifier> {
@@ -94,10 +94,10 @@ impl Deref for OwnChannel {
     }
 }
 
-pub type Channel = Object<ibv_comp_channel, OwnChannel>;
+pub type Channel = Object<ibv_comp_channel, ChannelPrivate>;
 
 impl Channel {
-    /// The program may have put a copy in the place of the one that it was given.
+    /// Rereads `fd`, which the program may have replaced with a duplicate.
     fn descriptor(&self) -> Descriptor {
         Descriptor { fd: self.public(|c| c.fd), ..self.descriptor }
     }
@@ -110,8 +110,10 @@ extern "C" fn ibv_create_comp_channel(context: MaybeContext) -> Handle<Channel> 
         let file = Arc::new(EventFile::Completions(notifier.clone()));
         let descriptor = file.open()?;
         let public = ibv_comp_channel { context, fd: descriptor.fd, refcnt: 0 };
-        let made_in = Generation::current();
-        Channel::create(|_| Ok((public, OwnChannel { notifier, descriptor, _file: file, made_in })))
+        let generation = Generation::current();
+        Channel::create(|_| {
+            Ok((public, ChannelPrivate { notifier, descriptor, _file: file, generation }))
+        })
     })
 }
 
@@ -128,7 +130,7 @@ extern "C" fn ibv_destroy_comp_channel(channel: Handle<Channel>) -> c_int {
     status(|| channel.destroy(close))
 }
 
-/// It takes a handle, since another thread may destroy the channel during the wait.
+/// Takes a handle and not a reference, since another thread may destroy the channel during the wait.
 #[unsafe(no_mangle)]
 extern "C-unwind" fn ibv_get_cq_event(
     channel: Handle<Channel>,
@@ -149,10 +151,10 @@ extern "C-unwind" fn ibv_get_cq_event(
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_ack_cq_events(cq: &Cq, events: u32) {
-    cq.unacknowledged.acknowledge(events);
+    cq.unacked_events.acknowledge(events);
 }
 
-/// A context's `async_fd`, which is closed with this.
+/// A context's `async_fd`, which is closed on drop.
 pub struct AsyncFd(Descriptor);
 
 impl AsyncFd {
@@ -160,7 +162,7 @@ impl AsyncFd {
     /// number and flags the child may rely on: so the new one takes its place.
     pub fn open(events: &Arc<EventQueue<AsyncEvent>>, previous: c_int) -> Result<Self> {
         let new = Self(Arc::new(EventFile::Async(events.clone())).open()?);
-        let inherited = |it: &Descriptor| it.kind == Kind::Events && !it.is_own();
+        let inherited = |it: &Descriptor| it.kind == FdKind::Events && !it.is_opened_here();
         let Some(old) = Descriptor::of(previous).filter(inherited) else { return Ok(new) };
         // SAFETY: the descriptor is open, and stays so.
         let mut place = std::mem::ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(old.fd) });
@@ -168,7 +170,7 @@ impl AsyncFd {
             .and_then(|flags| rustix::fs::fcntl_setfl(new.0, flags))
             .and_then(|()| rustix::io::dup3(new.0, &mut place, rustix::io::DupFlags::CLOEXEC))
             .map_err(std::io::Error::from)?;
-        Descriptor::adopt(old.fd).map(Self).ok_or_else(|| os(libc::EBADF))
+        Descriptor::track(old.fd).map(Self).ok_or_else(|| os(libc::EBADF))
     }
 
     pub fn number(&self) -> c_int {
@@ -182,32 +184,32 @@ impl Drop for AsyncFd {
     }
 }
 
-/// Such an event has the number of the port where others have an object.
-fn is_about_port(kind: u32) -> bool {
+/// A port event carries a port number where other events carry an object.
+fn is_port_event(kind: u32) -> bool {
     use EventKind::*;
     let kinds =
         [PortActive, PortDown, LidChanged, PkeyChanged, ManagerChanged, Reregister, GidChanged];
     kinds.map(|kind| kind as u32).contains(&kind)
 }
 
-/// Passes the count of the object that an event is about to `count`.
+/// Calls `count` with the unacknowledged events of the CQ, SRQ or QP that an event is about.
 ///
 /// # Safety
 /// The event must be one that the device raised, and not yet acknowledged.
-unsafe fn with_subject(event: &ibv_async_event, count: impl FnOnce(&Unacknowledged)) {
+unsafe fn with_event_object(event: &ibv_async_event, count: impl FnOnce(&UnackedEvents)) {
     const CQ_OVERRUN: u32 = EventKind::CqOverrun as u32;
     const SRQ_LIMIT: u32 = EventKind::SrqLimit as u32;
     // SAFETY: the kind of an event says what its token is, and the device's events have none.
     unsafe {
         match event.event_type {
-            kind if is_about_port(kind) => None,
+            kind if is_port_event(kind) => None,
             CQ_OVERRUN => {
-                Handle::<Cq>::from_token(event.element).find().map(|cq| count(&cq.unacknowledged))
+                Handle::<Cq>::from_token(event.element).find().map(|cq| count(&cq.unacked_events))
             }
             SRQ_LIMIT => Handle::<Srq>::from_token(event.element)
                 .find()
-                .map(|srq| count(&srq.unacknowledged)),
-            _ => Handle::<Qp>::from_token(event.element).find().map(|qp| count(&qp.unacknowledged)),
+                .map(|srq| count(&srq.unacked_events)),
+            _ => Handle::<Qp>::from_token(event.element).find().map(|qp| count(&qp.unacked_events)),
         };
     }
 }
@@ -217,7 +219,7 @@ extern "C-unwind" fn ibv_get_async_event(
     context: MaybeContext,
     out: &mut MaybeUninit<ibv_async_event>,
 ) -> c_int {
-    let Ok(descriptor) = attempt(|| Ok(context.session()?.async_fd.0)) else { return -1 };
+    let Ok(descriptor) = attempt(|| Ok(context.local()?.async_fd.0)) else { return -1 };
     let mut event = [0u64; 2];
     if read_event(descriptor, event.as_mut_bytes()) < 0 {
         return -1;
@@ -229,5 +231,5 @@ extern "C-unwind" fn ibv_get_async_event(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_ack_async_event(event: &ibv_async_event) {
     // SAFETY: the caller passes an event that it was given.
-    unsafe { with_subject(event, |events| events.acknowledge(1)) };
+    unsafe { with_event_object(event, |events| events.acknowledge(1)) };
 }

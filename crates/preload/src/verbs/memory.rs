@@ -9,26 +9,26 @@ use anyverbs_transport::{Access, Sge};
 
 use super::Pd;
 use crate::abi::*;
-use crate::boundary::{Result, array, attempt, known_bits, or_null, os, status};
+use crate::boundary::{Result, array, attempt, check_mask, or_null, os, status};
 use crate::object::{Handle, Object, lock};
 
 /// What a region was registered with, of which `ibv_rereg_mr` changes a part.
 #[derive(Clone)]
-pub struct Terms {
+pub struct MrAttr {
     pub memory: Region,
     pub start: u64,
     pub access: Access,
 }
 
-pub struct OwnMr {
+pub struct MrPrivate {
     device: Arc<Device>,
     pub key: u32,
-    terms: Mutex<Terms>,
-    /// For device memory, its count of regions.
-    within: Option<Arc<()>>,
+    attr: Mutex<MrAttr>,
+    /// For an MR in device memory, a reference that keeps that memory from being freed.
+    dm_ref: Option<Arc<()>>,
 }
 
-pub type Mr = Object<ibv_mr, OwnMr>;
+pub type Mr = Object<ibv_mr, MrPrivate>;
 pub type Mw = Object<ibv_mw, Arc<Device>>;
 
 pub fn access(flags: u32) -> Result<Access> {
@@ -37,7 +37,7 @@ pub fn access(flags: u32) -> Result<Access> {
     Access::from_bits(flags & !HINTS).ok_or(Error::Invalid("an access flag is unknown"))
 }
 
-fn lend(address: *mut u8, length: usize, access: Access) -> Result<Region> {
+fn user_region(address: *mut u8, length: usize, access: Access) -> Result<Region> {
     // Null with the greatest length is the whole address space, on demand.
     if length == usize::MAX && !access.contains(Access::ON_DEMAND) {
         return Err(Error::Invalid("a region cannot have this length"));
@@ -63,16 +63,19 @@ pub fn check_iova(address: *mut u8, iova: u64) -> Result<()> {
 pub fn register(
     pd: Handle<Pd>,
     addr: *mut u8,
-    terms: Terms,
-    within: Option<Arc<()>>,
+    attr: MrAttr,
+    dm_ref: Option<Arc<()>>,
 ) -> Result<Handle<Mr>> {
-    let (domain, length) = (pd.get()?.current()?, terms.memory.length() as usize);
+    let (domain, length) = (pd.get()?.current()?, attr.memory.length() as usize);
     let key =
-        domain.device.register(domain.domain, terms.memory.clone(), terms.start, terms.access)?;
+        domain.device.register(domain.domain, attr.memory.clone(), attr.start, attr.access)?;
     let public =
         ibv_mr { context: domain.context(), pd, addr, length, handle: key, lkey: key, rkey: key };
     Mr::create(|_| {
-        Ok((public, OwnMr { device: domain.device.clone(), key, terms: Mutex::new(terms), within }))
+        Ok((
+            public,
+            MrPrivate { device: domain.device.clone(), key, attr: Mutex::new(attr), dm_ref },
+        ))
     })
 }
 
@@ -87,7 +90,12 @@ pub extern "C" fn ibv_reg_mr_iova2(
     or_null(|| {
         let access = access(flags)?;
         check_iova(address, start)?;
-        register(pd, address, Terms { memory: lend(address, length, access)?, start, access }, None)
+        register(
+            pd,
+            address,
+            MrAttr { memory: user_region(address, length, access)?, start, access },
+            None,
+        )
     })
 }
 
@@ -124,29 +132,30 @@ extern "C" fn ibv_rereg_mr(
     const TRANSLATION: u32 = 1;
     const DOMAIN: u32 = 2;
     const ACCESS: u32 = 4;
-    // The two ways to fail. The second tells a program to give the region up.
+    // The two error returns. The second tells a program to stop using the MR.
     const BAD_INPUT: c_int = -1;
     const REFUSED: c_int = -4;
 
     let well_formed = changes & !(TRANSLATION | DOMAIN | ACCESS) == 0
         && (changes & TRANSLATION == 0 || !(address.is_null() || length == 0))
         && (changes & ACCESS != 0 || flags == 0)
-        && mr.within.is_none();
+        && mr.dm_ref.is_none();
     if !well_formed {
         crate::boundary::set_errno(libc::EINVAL);
         return BAD_INPUT;
     }
     let changed = attempt(|| {
-        let mut terms = lock(&mr.terms);
-        let (mut new, mut public) = (terms.clone(), mr.public(|c| *c));
+        let mut attr = lock(&mr.attr);
+        let (mut new, mut public) = (attr.clone(), mr.public(|c| *c));
         if changes & ACCESS != 0 {
             new.access = access(flags)?;
         }
         if changes & TRANSLATION != 0 {
-            (new.memory, new.start) = (lend(address, length, new.access)?, address.addr() as u64);
+            (new.memory, new.start) =
+                (user_region(address, length, new.access)?, address.addr() as u64);
             (public.addr, public.length) = (address, length);
-        } else if (new.access ^ terms.access).contains(Access::ON_DEMAND) {
-            new.memory = lend(public.addr, public.length, new.access)?;
+        } else if (new.access ^ attr.access).contains(Access::ON_DEMAND) {
+            new.memory = user_region(public.addr, public.length, new.access)?;
         }
         if changes & DOMAIN != 0 {
             public.pd = pd;
@@ -158,8 +167,8 @@ extern "C" fn ibv_rereg_mr(
             new.start,
             new.access,
         )?;
-        *terms = new;
-        mr.publish(|c| *c = public);
+        *attr = new;
+        mr.update_public(|c| *c = public);
         Ok(())
     });
     changed.map_or(REFUSED, |()| 0)
@@ -182,7 +191,7 @@ pub unsafe extern "C" fn advise_mr(
     const PREFETCH_NO_FAULT: u32 = 2;
     const SYNCHRONOUS: u32 = 1;
     status(|| {
-        known_bits(flags, SYNCHRONOUS, "this flag of an advice")?;
+        check_mask(flags, SYNCHRONOUS, "this flag of an advice")?;
         let (access, populate) = match advice {
             PREFETCH => (Access::empty(), true),
             PREFETCH_WRITE => (Access::LOCAL_WRITE, true),

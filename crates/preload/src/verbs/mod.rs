@@ -19,7 +19,7 @@ mod unsupported;
 mod xrc;
 
 pub use address::Ah;
-pub use context::{MaybeContext, is_listed_device, release_hidden_contexts};
+pub use context::{MaybeContext, is_listed_device, release_librdmacm_contexts};
 pub use cq::Cq;
 pub use domains::Pd;
 pub use events::{Channel, read_event};

@@ -11,7 +11,7 @@ use anyverbs_transport::{
 use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
 
 use super::memory::{self, TYPE_1, TYPE_2};
-use super::qp::{Qp, call_on};
+use super::qp::{Qp, describe_call};
 use super::{Mw, Srq};
 use crate::abi::*;
 use crate::boundary::{Result, array, status, status_of};
@@ -29,9 +29,9 @@ pub fn flags(bits: u32) -> Result<SendFlags> {
     Ok(SendFlags::from_bits_truncate(bits as u8))
 }
 
-/// Binds a window of type `kind` under a key whose low byte is that of `key`.
-pub fn bind(mw: &Mw, kind: u32, key: u32, to: &ibv_mw_bind_info) -> Result<Operation> {
-    if mw.public(|c| c.kind) != kind {
+/// Binds a window of type `mw_type` under a key whose low byte is that of `key`.
+pub fn bind(mw: &Mw, mw_type: u32, key: u32, to: &ibv_mw_bind_info) -> Result<Operation> {
+    if mw.public(|c| c.kind) != mw_type {
         return Err(Error::Invalid(
             "a type 1 window is bound by ibv_bind_mw, and a type 2 one by a work request",
         ));
@@ -99,9 +99,9 @@ unsafe fn post_gathered(
     request: Request<'_>,
     sges: &[Sge],
 ) -> Result<()> {
-    let (mut room, mut length) = ([0; limits::INLINE as usize], 0);
+    let (mut buffer, mut length) = ([0; limits::INLINE as usize], 0);
     for sge in sges {
-        let part = room
+        let part = buffer
             .get_mut(length..length + sge.length as usize)
             .ok_or(PostError::InlineTooLong(qp.capacity.inline))?;
         // SAFETY: the caller's promise.
@@ -109,18 +109,18 @@ unsafe fn post_gathered(
         length += part.len();
     }
     // A message may have padding that was never written.
-    checkers::make_defined(&room[..length]);
-    Ok(poster.post(&Request { data: Data::Inline(&room[..length]), ..request })?)
+    checkers::make_defined(&buffer[..length]);
+    Ok(poster.post(&Request { data: Data::Inline(&buffer[..length]), ..request })?)
 }
 
 /// # Safety
 /// `wr` must be a valid request for this type of QP.
 #[inline(always)]
 unsafe fn post_one(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Result<()> {
-    // The commonest requests are compiled once more, with their choices made.
+    // The commonest work requests get their own inlined copies, with the branches resolved at compile time.
     // SAFETY: the caller's promise.
     unsafe {
-        match ((*wr).opcode, (*wr).num_sge, qp.kind) {
+        match ((*wr).opcode, (*wr).num_sge, qp.qp_type) {
             (WRITE, 1, Kind::Rc) => post_as(qp, poster, wr, (WRITE, 1, Kind::Rc)),
             (SEND, 1, Kind::Rc) => post_as(qp, poster, wr, (SEND, 1, Kind::Rc)),
             shape => post_as(qp, poster, wr, shape),
@@ -135,7 +135,7 @@ unsafe fn post_as(
     qp: &Qp,
     poster: &mut Poster<'_>,
     wr: *const ibv_send_wr,
-    (opcode, count, kind): (u32, u32, Kind),
+    (opcode, count, qp_type): (u32, u32, Kind),
 ) -> Result<()> {
     // SAFETY: the caller's promise. The count is bounded before the list is touched.
     unsafe {
@@ -146,7 +146,7 @@ unsafe fn post_as(
             return Err(PostError::TooManySges(qp.capacity.send_sges).into());
         }
         let sges = array((*wr).sg_list, count as usize);
-        let destination = match kind {
+        let destination = match qp_type {
             Kind::Ud if matches!(operation, Operation::Send(_)) => {
                 let Fields(ah, number, qkey) = &(*wr).wr.ud;
                 Destination::Datagram {
@@ -180,10 +180,10 @@ unsafe fn post_as(
     }
 }
 
-/// Runs `post`, which moves `current` along its list, and on failure reports where it stopped.
-/// `call` names the verb, given the words for that request.
+/// Runs `post`, which moves `current` along its list, and on failure stores that work request in `bad`.
+/// `call` names the verb for the log, given a description of the request.
 #[inline(always)]
-fn reporting<W>(
+fn with_bad_wr<W>(
     list: *const W,
     bad: *mut *const W,
     call: impl FnOnce(&str) -> String,
@@ -191,7 +191,7 @@ fn reporting<W>(
 ) -> c_int {
     let current = Cell::new(list);
     let request = || {
-        // SAFETY: the list is valid, and both kinds of request begin with their number.
+        // SAFETY: the list is valid, and both kinds of work request begin with `wr_id`.
         let id = unsafe { current.get().cast::<u64>().as_ref() };
         call(&id.map(|id| format!(" of wr_id {id}")).unwrap_or_default())
     };
@@ -208,8 +208,8 @@ pub unsafe extern "C" fn post_send(
     list: *const ibv_send_wr,
     bad: *mut *const ibv_send_wr,
 ) -> c_int {
-    let call = |request: &str| call_on(qp, format_args!("post_send{request}"));
-    reporting(list, bad, call, |current| {
+    let call = |request: &str| describe_call(qp, format_args!("post_send{request}"));
+    with_bad_wr(list, bad, call, |current| {
         qp.device.post_sends(qp.id, |poster| {
             while !current.get().is_null() {
                 // SAFETY: the caller passes a valid list.
@@ -229,7 +229,7 @@ pub unsafe extern "C" fn post_send(
 /// The list must be valid.
 #[inline(always)]
 unsafe fn receives(current: &Cell<*const ibv_recv_wr>) -> impl Iterator<Item = (u64, &[Sge])> {
-    /// More entries than any queue takes stand for a count that must not be believed.
+    /// Stands in for an out-of-range `num_sge`: every queue refuses it, and the program's list is not read.
     static TOO_MANY: [Sge; limits::SGES as usize + 1] =
         [Sge { address: 0, length: 0, key: Lkey(0) }; _];
     let mut next = current.get();
@@ -252,8 +252,8 @@ pub unsafe extern "C" fn post_recv(
     list: *const ibv_recv_wr,
     bad: *mut *const ibv_recv_wr,
 ) -> c_int {
-    let call = |request: &str| call_on(qp, format_args!("post_recv{request}"));
-    reporting(list, bad, call, |current| {
+    let call = |request: &str| describe_call(qp, format_args!("post_recv{request}"));
+    with_bad_wr(list, bad, call, |current| {
         // SAFETY: the caller passes a valid list.
         qp.device.post_receives(qp.id, unsafe { receives(current) })
     })
@@ -265,7 +265,7 @@ pub unsafe extern "C" fn post_srq_recv(
     bad: *mut *const ibv_recv_wr,
 ) -> c_int {
     let call = |request: &str| format!("post_srq_recv{request}");
-    reporting(list, bad, call, |current| {
+    with_bad_wr(list, bad, call, |current| {
         // SAFETY: the caller passes a valid list.
         srq.device.post_shared(srq.id, unsafe { receives(current) })
     })
@@ -283,7 +283,7 @@ pub extern "C" fn bind_mw(qp: &Qp, mw: &Mw, wanted: &ibv_mw_bind) -> c_int {
             flags: flags(wanted.send_flags)?,
         };
         qp.device.post_sends(qp.id, |poster| Ok(poster.post(&request)?))?;
-        mw.publish(|c| c.rkey = key);
+        mw.update_public(|c| c.rkey = key);
         Ok(())
     })
 }

@@ -10,136 +10,139 @@ use anyverbs_wire::{Gid, Qpn};
 use super::qp_ex::{self, Batch};
 use super::{MaybeContext, Pd, xrc};
 use crate::abi::*;
-use crate::boundary::{Result, known_bits, member, or_null, status};
-use crate::object::{Bracketed, Handle, Object, Unacknowledged};
+use crate::boundary::{Result, check_mask, or_null, read_if_set, status};
+use crate::object::{Handle, Object, SplitLock, UnackedEvents};
 
 const HAS_PD: u32 = 1;
 const HAS_XRCD: u32 = 1 << 1;
 const HAS_FLAGS: u32 = 1 << 2;
 const HAS_OPERATIONS: u32 = 1 << 6;
 
-pub struct OwnQp {
+pub struct QpPrivate {
     pub device: Arc<Device>,
     pub id: QpId,
-    pub kind: Kind,
+    pub qp_type: Kind,
     pub capacity: Capacity,
     pub signal_all: bool,
-    /// The address as the program gave it, with the fields that mean nothing here.
+    /// The address vector as the program gave it, including the fields that the device ignores.
     pub address: Mutex<ibv_ah_attr>,
-    pub unacknowledged: Unacknowledged,
-    pub batch: Bracketed<Batch>,
+    pub unacked_events: UnackedEvents,
+    pub batch: SplitLock<Batch>,
     extended: bool,
-    /// An XRC receive QP may be in another process, and is reached through this and not its id.
+    /// An XRC receive QP may be in another process, and is reached through this handle and not `id`.
     pub xrc: Option<XrcQp>,
 }
 
 /// Later releases add functions to the end of `ibv_qp_ex`.
 #[derive(Default)]
 #[repr(C)]
-pub struct PublicQp {
+pub struct QpPublic {
     pub ex: ibv_qp_ex,
     pub wr_flush: Option<qp_ex::Flush>,
     later: [usize; 7],
 }
 
-pub type Qp = Object<PublicQp, OwnQp>;
+pub type Qp = Object<QpPublic, QpPrivate>;
 
-impl PublicQp {
+impl QpPublic {
     pub fn new(qp_base: ibv_qp) -> Self {
         Self { ex: ibv_qp_ex { qp_base, ..Default::default() }, ..Default::default() }
     }
 }
 
-impl OwnQp {
-    pub fn new(device: Arc<Device>, id: QpId, kind: Kind, capacity: Capacity) -> Self {
+impl QpPrivate {
+    pub fn new(device: Arc<Device>, id: QpId, qp_type: Kind, capacity: Capacity) -> Self {
         Self {
             device,
             id,
-            kind,
+            qp_type,
             capacity,
             signal_all: false,
             address: Mutex::default(),
-            unacknowledged: Unacknowledged::default(),
-            batch: Bracketed::new(Batch::default()),
+            unacked_events: UnackedEvents::default(),
+            batch: SplitLock::new(Batch::default()),
             extended: false,
             xrc: None,
         }
     }
 }
 
-/// A call on a QP, as an explanation names it.
+/// Names a call on a QP, for the log.
 #[cold]
-pub fn call_on(qp: &Qp, call: impl std::fmt::Display) -> String {
+pub fn describe_call(qp: &Qp, call: impl std::fmt::Display) -> String {
     format!("{call} on QP {}", Qpn::new(qp.public(|c| c.ex.qp_base.qp_num)))
 }
 
-fn kind(code: u32) -> Result<Kind> {
+fn decode_qp_type(code: u32) -> Result<Kind> {
     let kinds = [Kind::Rc, Kind::Uc, Kind::Ud, Kind::XrcSend, Kind::XrcReceive];
-    kinds.into_iter().find(|&kind| kind as u32 == code).ok_or(Error::Unsupported("this type of QP"))
+    kinds
+        .into_iter()
+        .find(|&qp_type| qp_type as u32 == code)
+        .ok_or(Error::Unsupported("this type of QP"))
 }
 
-fn create(context: MaybeContext, wanted: &mut ibv_qp_init_attr_ex) -> Result<Handle<Qp>> {
-    let (kind, mask) = (kind(wanted.qp_type)?, wanted.comp_mask);
-    known_bits(mask, HAS_PD | HAS_XRCD | HAS_FLAGS | HAS_OPERATIONS, "this attribute of a QP")?;
-    let flags = member(mask & HAS_FLAGS != 0, &wanted.create_flags);
-    known_bits(flags.unwrap_or(0), 0, "this flag of a QP")?;
-    let operations = member(mask & HAS_OPERATIONS != 0, &wanted.send_ops_flags);
-    let (extended, known) = (operations.is_some(), qp_ex::operations(kind));
-    known_bits(operations.unwrap_or(0), known, "this operation on this type of QP")?;
+fn create(context: MaybeContext, init_attr: &mut ibv_qp_init_attr_ex) -> Result<Handle<Qp>> {
+    let (qp_type, mask) = (decode_qp_type(init_attr.qp_type)?, init_attr.comp_mask);
+    check_mask(mask, HAS_PD | HAS_XRCD | HAS_FLAGS | HAS_OPERATIONS, "this attribute of a QP")?;
+    let flags = read_if_set(mask & HAS_FLAGS != 0, &init_attr.create_flags);
+    check_mask(flags.unwrap_or(0), 0, "this flag of a QP")?;
+    let operations = read_if_set(mask & HAS_OPERATIONS != 0, &init_attr.send_ops_flags);
+    let (extended, known) = (operations.is_some(), qp_ex::supported_send_ops(qp_type));
+    check_mask(operations.unwrap_or(0), known, "this operation on this type of QP")?;
     // Fields that a type of QP does not use may hold anything.
     let mut base = ibv_qp {
         context,
-        qp_context: wanted.qp_context,
-        qp_type: kind as u32,
+        qp_context: init_attr.qp_context,
+        qp_type: qp_type as u32,
         ..Default::default()
     };
-    if mask & if kind == Kind::XrcReceive { HAS_XRCD } else { HAS_PD } == 0 {
+    if mask & if qp_type == Kind::XrcReceive { HAS_XRCD } else { HAS_PD } == 0 {
         return Err(Error::Invalid("a QP needs a domain"));
     }
-    if kind == Kind::XrcReceive {
-        let created = xrc::create_qp(context, wanted.xrcd.get()?, wanted.qp_context);
-        return created.inspect(|_| wanted.cap = Capacity::default());
+    if qp_type == Kind::XrcReceive {
+        let created = xrc::create_qp(context, init_attr.xrcd.get()?, init_attr.qp_context);
+        return created.inspect(|_| init_attr.cap = Capacity::default());
     }
-    (base.pd, base.send_cq) = (wanted.pd, wanted.send_cq);
-    base.recv_cq = member(kind != Kind::XrcSend, &wanted.recv_cq).unwrap_or_default();
-    base.srq = member(kind != Kind::XrcSend, &wanted.srq).unwrap_or_default();
-    let has_receive_queue = kind != Kind::XrcSend && base.srq.find().is_none();
+    (base.pd, base.send_cq) = (init_attr.pd, init_attr.send_cq);
+    base.recv_cq = read_if_set(qp_type != Kind::XrcSend, &init_attr.recv_cq).unwrap_or_default();
+    base.srq = read_if_set(qp_type != Kind::XrcSend, &init_attr.srq).unwrap_or_default();
+    let has_receive_queue = qp_type != Kind::XrcSend && base.srq.find().is_none();
     let capacity = Capacity {
-        receives: member(has_receive_queue, &wanted.cap.receives).unwrap_or(0),
-        receive_sges: member(has_receive_queue, &wanted.cap.receive_sges).unwrap_or(0),
-        ..wanted.cap
+        receives: read_if_set(has_receive_queue, &init_attr.cap.receives).unwrap_or(0),
+        receive_sges: read_if_set(has_receive_queue, &init_attr.cap.receive_sges).unwrap_or(0),
+        ..init_attr.cap
     };
-    let pd = wanted.pd.get()?.current()?;
+    let pd = init_attr.pd.get()?.current()?;
     let (device, domain) = (pd.device.clone(), pd.domain);
-    // The id of a queue of the parent's may be that of another queue in a forked child.
+    // In a forked child, the id of an inherited CQ or SRQ may be that of another queue.
     let cqs = [&base.send_cq, &base.recv_cq].map(|cq| cq.find().map(|cq| &cq.device));
     let srq = base.srq.find().map(|srq| &srq.device);
     cqs.into_iter().chain([srq]).flatten().try_for_each(|device| device.check_process())?;
-    let session = context.session()?;
+    let local = context.local()?;
     Qp::create(|token| {
         let spec = QpSpec {
-            owner: session.owner(token),
-            kind,
+            owner: local.owner(token),
+            kind: qp_type,
             domain,
             send_cq: base.send_cq.find().map(|cq| cq.id),
             receive_cq: base.recv_cq.find().map(|cq| cq.id),
             srq: base.srq.find().map(|srq| srq.id),
             capacity,
-            signal_all: wanted.sq_sig_all != 0,
+            signal_all: init_attr.sq_sig_all != 0,
         };
         let (id, number, capacity) = device.create_qp(&spec)?;
-        (base.handle, base.qp_num, wanted.cap) = (id.0, number.get(), capacity);
-        let mut public = PublicQp::new(base);
-        let mut own = OwnQp {
+        (base.handle, base.qp_num, init_attr.cap) = (id.0, number.get(), capacity);
+        let mut public = QpPublic::new(base);
+        let mut private = QpPrivate {
             signal_all: spec.signal_all,
             extended,
-            ..OwnQp::new(device, id, kind, capacity)
+            ..QpPrivate::new(device, id, qp_type, capacity)
         };
         if extended {
             qp_ex::extend(&mut public);
-            own.batch = Bracketed::new(Batch::with_room(&capacity));
+            private.batch = SplitLock::new(Batch::with_capacity(&capacity));
         }
-        Ok((public, own))
+        Ok((public, private))
     })
 }
 
@@ -154,7 +157,7 @@ pub extern "C" fn create_qp_ex(
 extern "C" fn ibv_create_qp(pd: Handle<Pd>, attributes: &mut ibv_qp_init_attr) -> Handle<Qp> {
     let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } =
         *attributes;
-    let mut wanted = ibv_qp_init_attr_ex {
+    let mut init_attr = ibv_qp_init_attr_ex {
         qp_context,
         send_cq,
         recv_cq,
@@ -166,7 +169,9 @@ extern "C" fn ibv_create_qp(pd: Handle<Pd>, attributes: &mut ibv_qp_init_attr) -
         pd,
         ..Default::default()
     };
-    or_null(|| create(pd.get()?.context(), &mut wanted).inspect(|_| attributes.cap = wanted.cap))
+    or_null(|| {
+        create(pd.get()?.context(), &mut init_attr).inspect(|_| attributes.cap = init_attr.cap)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -176,7 +181,7 @@ extern "C" fn ibv_destroy_qp(handle: Handle<Qp>) -> c_int {
             Some(xrc) => qp.device.close_xrc_qp(xrc)?,
             None => qp.device.destroy_qp(qp.id)?,
         }
-        qp.unacknowledged.wait(handle, "destroy_qp", "ibv_ack_async_event");
+        qp.unacked_events.wait(handle, "destroy_qp", "ibv_ack_async_event");
         Ok(())
     };
     status(|| handle.destroy(destroy))
@@ -197,7 +202,8 @@ extern "C" fn ibv_detach_mcast(qp: &Qp, group: &[u8; 16], _lid: u16) -> c_int {
     status(|| qp.device.detach(qp.id, Gid(*group)))
 }
 
-/// Only a message's last bytes are promised to come last, which is less than this would claim.
+/// Reports no ordering. The device only promises that a message's last bytes are written last, which is
+/// less than this verb would claim.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_qp_data_in_order(_: &Qp, _operation: u32, _flags: u32) -> c_int {
     0

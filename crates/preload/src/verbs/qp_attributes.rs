@@ -8,22 +8,24 @@ use anyverbs_transport::{Access, Attributes, Changes, Field, ModifyError, State}
 use anyverbs_wire::{Mtu, Psn, Qpn};
 
 use super::address;
-use super::qp::{Qp, call_on};
+use super::qp::{Qp, describe_call};
 use crate::abi::*;
-use crate::boundary::{Result, known_bits, member, status, status_of};
+use crate::boundary::{Result, check_mask, read_if_set, status, status_of};
 use crate::object::lock;
 
 const STATE: u32 = 1;
 /// With no alternate path there is one migration state, and setting it changes nothing.
 const PATH_MIG_STATE: u32 = 1 << 18;
 
-fn changes(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<Changes> {
-    known_bits(
+fn decode_qp_attr(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<Changes> {
+    check_mask(
         mask,
         Field::all().bits() | STATE | PATH_MIG_STATE,
         "an alternate path, a rate limit or resizing a QP",
     )?;
-    if member(mask & PATH_MIG_STATE != 0, &given.path_mig_state).is_some_and(|state| state != 0) {
+    if read_if_set(mask & PATH_MIG_STATE != 0, &given.path_mig_state)
+        .is_some_and(|state| state != 0)
+    {
         return Err(Error::Unsupported("path migration"));
     }
     let has = |field: Field| mask & field.bits() != 0;
@@ -33,27 +35,29 @@ fn changes(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<Changes> {
     };
     let route = |address| address::route(qp.device.port(), &address);
     Ok(Changes {
-        state: member(mask & STATE != 0, &given.qp_state).map(state).transpose()?,
-        assumed_state: member(has(Field::CUR_STATE), &given.cur_qp_state).map(state).transpose()?,
-        notify_drained: member(has(Field::EN_SQD_ASYNC_NOTIFY), &given.en_sqd_async_notify)
+        state: read_if_set(mask & STATE != 0, &given.qp_state).map(state).transpose()?,
+        assumed_state: read_if_set(has(Field::CUR_STATE), &given.cur_qp_state)
+            .map(state)
+            .transpose()?,
+        notify_drained: read_if_set(has(Field::EN_SQD_ASYNC_NOTIFY), &given.en_sqd_async_notify)
             .map(|notify| notify != 0),
-        access: member(has(Field::ACCESS_FLAGS), &given.qp_access_flags)
+        access: read_if_set(has(Field::ACCESS_FLAGS), &given.qp_access_flags)
             .map(Access::from_bits_retain),
-        pkey_index: member(has(Field::PKEY_INDEX), &given.pkey_index),
-        port: member(has(Field::PORT), &given.port_num),
-        qkey: member(has(Field::QKEY), &given.qkey),
-        route: member(has(Field::AV), &given.ah_attr).map(route).transpose()?,
-        mtu: member(has(Field::PATH_MTU), &given.path_mtu).map(mtu).transpose()?,
-        timeout: member(has(Field::TIMEOUT), &given.timeout),
-        retries: member(has(Field::RETRY_CNT), &given.retry_cnt),
-        rnr_retries: member(has(Field::RNR_RETRY), &given.rnr_retry),
-        receive_psn: member(has(Field::RQ_PSN), &given.rq_psn).map(Psn::new),
-        reads_out: member(has(Field::MAX_QP_RD_ATOMIC), &given.max_rd_atomic),
-        rnr_timer: member(has(Field::MIN_RNR_TIMER), &given.min_rnr_timer),
-        send_psn: member(has(Field::SQ_PSN), &given.sq_psn).map(Psn::new),
-        reads_in: member(has(Field::MAX_DEST_RD_ATOMIC), &given.max_dest_rd_atomic),
+        pkey_index: read_if_set(has(Field::PKEY_INDEX), &given.pkey_index),
+        port: read_if_set(has(Field::PORT), &given.port_num),
+        qkey: read_if_set(has(Field::QKEY), &given.qkey),
+        route: read_if_set(has(Field::AV), &given.ah_attr).map(route).transpose()?,
+        mtu: read_if_set(has(Field::PATH_MTU), &given.path_mtu).map(mtu).transpose()?,
+        timeout: read_if_set(has(Field::TIMEOUT), &given.timeout),
+        retries: read_if_set(has(Field::RETRY_CNT), &given.retry_cnt),
+        rnr_retries: read_if_set(has(Field::RNR_RETRY), &given.rnr_retry),
+        receive_psn: read_if_set(has(Field::RQ_PSN), &given.rq_psn).map(Psn::new),
+        reads_out: read_if_set(has(Field::MAX_QP_RD_ATOMIC), &given.max_rd_atomic),
+        rnr_timer: read_if_set(has(Field::MIN_RNR_TIMER), &given.min_rnr_timer),
+        send_psn: read_if_set(has(Field::SQ_PSN), &given.sq_psn).map(Psn::new),
+        reads_in: read_if_set(has(Field::MAX_DEST_RD_ATOMIC), &given.max_dest_rd_atomic),
         // Like a PSN, a QP number is cut to its 24 bits.
-        dest: member(has(Field::DEST_QPN), &given.dest_qp_num).map(Qpn::new),
+        dest: read_if_set(has(Field::DEST_QPN), &given.dest_qp_num).map(Qpn::new),
     })
 }
 
@@ -63,27 +67,28 @@ extern "C" fn ibv_modify_qp(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> c_int {
         let from = qp.device.state_of(qp.id).ok();
         let known = || State::from_repr(qp.public(|c| c.ex.qp_base.state));
         let from = from.or_else(known).unwrap_or_default();
-        let to =
-            member(mask & STATE != 0, &given.qp_state).and_then(State::from_repr).unwrap_or(from);
-        call_on(qp, format_args!("modify_qp {from}->{to}"))
+        let to = read_if_set(mask & STATE != 0, &given.qp_state)
+            .and_then(State::from_repr)
+            .unwrap_or(from);
+        describe_call(qp, format_args!("modify_qp {from}->{to}"))
     };
     status_of(call, || {
-        let changes = changes(qp, given, mask)?;
+        let attr = decode_qp_attr(qp, given, mask)?;
         let state = match qp.xrc {
-            Some(xrc) => qp.device.modify_xrc_qp(xrc, &changes)?,
-            None => qp.device.modify_qp(qp.id, &changes)?,
+            Some(xrc) => qp.device.modify_xrc_qp(xrc, &attr)?,
+            None => qp.device.modify_qp(qp.id, &attr)?,
         };
-        qp.publish(|c| c.ex.qp_base.state = state as u32);
+        qp.update_public(|c| c.ex.qp_base.state = state as u32);
         if state == State::Reset {
             *lock(&qp.address) = ibv_ah_attr::default();
-        } else if let Some(address) = member(changes.route.is_some(), &given.ah_attr) {
+        } else if let Some(address) = read_if_set(attr.route.is_some(), &given.ah_attr) {
             *lock(&qp.address) = address;
         }
         Ok(())
     })
 }
 
-/// The address of a QP that another handle may have connected.
+/// The address vector of an XRC receive QP, which another handle may have connected.
 fn address_of(&Attributes { route, port, .. }: &Attributes) -> ibv_ah_attr {
     if route == Default::default() {
         return ibv_ah_attr::default();
@@ -111,7 +116,7 @@ extern "C" fn ibv_query_qp(
     qp: &Qp,
     out: &mut MaybeUninit<ibv_qp_attr>,
     _mask: u32,
-    made_with: Option<&mut MaybeUninit<ibv_qp_init_attr>>,
+    init_attr: Option<&mut MaybeUninit<ibv_qp_init_attr>>,
 ) -> c_int {
     status(|| {
         let QpReport { state, attributes, draining } = match qp.xrc {
@@ -144,10 +149,10 @@ extern "C" fn ibv_query_qp(
             rnr_retry: attributes.rnr_retries,
             ..Default::default()
         });
-        qp.publish(|c| c.ex.qp_base.state = state as u32);
+        qp.update_public(|c| c.ex.qp_base.state = state as u32);
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = qp.public(|c| c.ex.qp_base);
         let (cap, sq_sig_all) = (qp.capacity, qp.signal_all.into());
-        made_with.map(|out| {
+        init_attr.map(|out| {
             out.write(ibv_qp_init_attr {
                 qp_context,
                 send_cq,

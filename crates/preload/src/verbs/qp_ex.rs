@@ -12,7 +12,7 @@ use anyverbs_transport::{
 use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
 
 use super::memory::TYPE_2;
-use super::qp::{PublicQp, Qp, call_on};
+use super::qp::{Qp, QpPublic, describe_call};
 use super::{Ah, Mw, post};
 use crate::abi::*;
 use crate::boundary::{Result, array, status_of};
@@ -20,7 +20,7 @@ use crate::boundary::{Result, array, status_of};
 pub type Flush = extern "C" fn(&Qp, u32, u64, usize, u8, u8);
 
 /// The `IBV_QP_EX_WITH_*` bits of what a type of QP can do.
-pub fn operations(kind: Kind) -> u64 {
+pub fn supported_send_ops(kind: Kind) -> u64 {
     let (writes, sends, read_and_atomics, windows) = (0x3, 0xC, 0x70, 0x180);
     let (send_with_invalidate, flush, atomic_write) = (1 << 9, 1 << 11, 1 << 12);
     match kind {
@@ -39,7 +39,7 @@ pub fn operations(kind: Kind) -> u64 {
     }
 }
 
-enum Held {
+enum StagedData {
     Sges(Range<usize>),
     Inline(Range<usize>),
 }
@@ -48,7 +48,7 @@ struct Staged {
     id: u64,
     operation: Operation,
     flags: SendFlags,
-    data: Held,
+    data: StagedData,
     datagram: Option<(Route, Qpn, u32)>,
     srq: Option<u32>,
 }
@@ -58,13 +58,13 @@ pub struct Batch {
     requests: Vec<Staged>,
     sges: Vec<Sge>,
     bytes: Vec<u8>,
-    /// The first mistake, which `complete` reports.
+    /// The first error, which `complete` reports.
     error: Option<Error>,
 }
 
 impl Batch {
-    /// Room for a full send queue, which is touched only as it is used.
-    pub fn with_room(capacity: &Capacity) -> Self {
+    /// Reserves memory for a full send queue. Its pages are touched only as they are used.
+    pub fn with_capacity(capacity: &Capacity) -> Self {
         let depth = capacity.sends as usize;
         Self {
             requests: Vec::with_capacity(depth),
@@ -76,8 +76,8 @@ impl Batch {
 
     fn request<'a>(&'a self, staged: &'a Staged) -> Request<'a> {
         let data = match &staged.data {
-            Held::Sges(range) => Data::Registered(&self.sges[range.clone()]),
-            Held::Inline(range) => Data::Inline(&self.bytes[range.clone()]),
+            StagedData::Sges(range) => Data::Registered(&self.sges[range.clone()]),
+            StagedData::Inline(range) => Data::Inline(&self.bytes[range.clone()]),
         };
         let destination = match (&staged.datagram, staged.srq) {
             (Some((route, qp, qkey)), _) => Destination::Datagram { route, qp: *qp, qkey: *qkey },
@@ -120,7 +120,7 @@ fn begin(qp: &Qp, operation: Result<Operation>) {
             id,
             operation: operation?,
             flags: flags?,
-            data: Held::Sges(0..0),
+            data: StagedData::Sges(0..0),
             datagram: None,
             srq: None,
         });
@@ -142,7 +142,7 @@ macro_rules! builder {
     }};
 }
 
-pub fn extend(public: &mut PublicQp) {
+pub fn extend(public: &mut QpPublic) {
     public.wr_flush = Some(flush);
     public.ex = ibv_qp_ex {
         wr_atomic_cmp_swp: builder!((key: u32, at: u64, compare: u64, swap: u64) => Ok(
@@ -228,7 +228,7 @@ unsafe extern "C" fn set_inline_data_list(qp: &Qp, count: usize, parts: *const i
         }
         let range = start..batch.bytes.len();
         anyverbs_sys::checkers::make_defined(&batch.bytes[range.clone()]);
-        batch.last().map(|last| last.data = Held::Inline(range))
+        batch.last().map(|last| last.data = StagedData::Inline(range))
     });
 }
 
@@ -245,12 +245,12 @@ unsafe extern "C" fn set_sge_list(qp: &Qp, count: usize, sges: *const Sge) {
         let range = batch.sges.len()..batch.sges.len() + count;
         // SAFETY: the caller passes that many entries.
         batch.sges.extend_from_slice(unsafe { array(sges, count) });
-        batch.last().map(|last| last.data = Held::Sges(range))
+        batch.last().map(|last| last.data = StagedData::Sges(range))
     });
 }
 
 extern "C" fn start(qp: &Qp) {
-    qp.batch.open();
+    qp.batch.lock();
 }
 
 extern "C" fn complete(qp: &Qp) -> c_int {
@@ -264,7 +264,7 @@ extern "C" fn complete(qp: &Qp) -> c_int {
             Ok(requests().try_for_each(|request| poster.post(&request))?)
         })
     };
-    let errno = status_of(|| call_on(qp, "wr_complete"), || qp.batch.with(post));
+    let errno = status_of(|| describe_call(qp, "wr_complete"), || qp.batch.with(post));
     abort(qp);
     errno
 }
@@ -276,5 +276,5 @@ extern "C" fn abort(qp: &Qp) {
         batch.bytes.clear();
         batch.error = None;
     });
-    qp.batch.close();
+    qp.batch.unlock();
 }

@@ -1,4 +1,4 @@
-//! What the device and its port say about themselves.
+//! The query verbs for the device, its port, and the GID and P_Key tables.
 
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};
@@ -12,7 +12,7 @@ use anyverbs_wire::{DEFAULT_PKEY, Mtu};
 use super::MaybeContext;
 use super::context::Context;
 use crate::abi::*;
-use crate::boundary::{Result, attempt, c_text, known_bits, minus_one, os, status, write_sized};
+use crate::boundary::{Result, attempt, c_text, check_mask, or_minus_one, os, status, write_sized};
 
 pub const VENDOR: u32 = subnet::VENDOR;
 pub const PART: u32 = subnet::DEVICE as u32;
@@ -38,38 +38,38 @@ pub const CAPABILITIES: u32 = {
 
 fn device_attributes(context: &Context) -> ibv_device_attr_ex {
     let guid = context.guid;
-    let most = context.port.limits();
-    let reads = u32::from(most.max_qp_rd_atom);
+    let device_limits = context.port.limits();
+    let reads = u32::from(device_limits.max_qp_rd_atom);
     let orig_attr = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: guid.to_be(),
         sys_image_guid: context.port.adapter().map_or(guid, |it| it.system_guid).to_be(),
-        max_mr_size: most.max_mr_size,
+        max_mr_size: device_limits.max_mr_size,
         page_size_cap: !0xFFF,
         vendor_id: VENDOR,
         vendor_part_id: PART,
-        max_qp: most.max_qp,
-        max_qp_wr: most.max_qp_wr,
+        max_qp: device_limits.max_qp,
+        max_qp_wr: device_limits.max_qp_wr,
         device_cap_flags: CAPABILITIES,
-        max_sge: most.max_sge,
-        max_sge_rd: most.max_sge,
-        max_cq: most.max_cq,
-        max_cqe: most.max_cqe,
-        max_mr: most.max_mr,
-        max_pd: most.max_pd,
+        max_sge: device_limits.max_sge,
+        max_sge_rd: device_limits.max_sge,
+        max_cq: device_limits.max_cq,
+        max_cqe: device_limits.max_cqe,
+        max_mr: device_limits.max_mr,
+        max_pd: device_limits.max_pd,
         max_qp_rd_atom: reads,
-        max_res_rd_atom: reads * most.max_qp,
+        max_res_rd_atom: reads * device_limits.max_qp,
         max_qp_init_rd_atom: reads,
         // Atomic with respect to the processor too, but programs test for this weaker value.
         atomic_cap: 1,
-        max_mw: most.max_mr,
+        max_mw: device_limits.max_mr,
         max_mcast_grp: limits::GROUPS,
         max_mcast_qp_attach: limits::GROUP_MEMBERS,
         max_total_mcast_qp_attach: limits::GROUPS * limits::GROUP_MEMBERS,
         max_ah: limits::OBJECTS,
-        max_srq: most.max_srq,
-        max_srq_wr: most.max_srq_wr,
-        max_srq_sge: most.max_sge,
+        max_srq: device_limits.max_srq,
+        max_srq_wr: device_limits.max_srq_wr,
+        max_srq_sge: device_limits.max_sge,
         max_pkeys: 1,
         local_ca_ack_delay: limits::MIN_TIMEOUT,
         phys_port_cnt: 1,
@@ -132,7 +132,7 @@ pub unsafe extern "C" fn query_port(
     const ACTIVE: u32 = 4;
     const DOWN: u32 = 1;
     status(|| {
-        let (port, device) = (port(&context, number.into())?, context.session()?.device);
+        let (port, device) = (port(&context, number.into())?, context.local()?.device);
         let dropped = |reason| {
             device.counter(Counter::Dropped(reason)).map(|count| count.min(u32::MAX.into()) as u32)
         };
@@ -156,9 +156,10 @@ pub unsafe extern "C" fn query_port(
             flags: 1,
             ..Default::default()
         };
-        let attributes = match port.is_infiniband() {
-            true if device.has_failed() => ibv_port_attr { link_layer: 1, flags: 0, ..attributes },
-            _ => device.subnet_port()?.map_or(attributes, |view| in_subnet(attributes, &view)),
+        let attributes = if port.is_infiniband() && device.has_failed() {
+            ibv_port_attr { link_layer: 1, flags: 0, ..attributes }
+        } else {
+            device.subnet_port()?.map_or(attributes, |view| in_subnet(attributes, &view))
         };
         let disabled = ibv_port_attr { state: DOWN, phys_state: 3, ..attributes };
         let attributes = if device.is_port_down() { disabled } else { attributes };
@@ -192,7 +193,7 @@ fn in_subnet(common: ibv_port_attr, port: &PortView) -> ibv_port_attr {
 /// The one entry of a port's P_Key table.
 fn pkey(context: &MaybeContext, number: u8) -> Result<u16> {
     port(context, number.into())?;
-    Ok(context.session()?.device.subnet_port()?.map_or(DEFAULT_PKEY, |port| port.pkey).to_be())
+    Ok(context.local()?.device.subnet_port()?.map_or(DEFAULT_PKEY, |port| port.pkey).to_be())
 }
 
 /// The entry point of programs that were built before the structure grew.
@@ -211,11 +212,10 @@ fn gid_entry(context: &MaybeContext, port_num: u32, gid_index: u32) -> Result<ib
         .gids()
         .get(gid_index as usize)
         .ok_or(Error::Unknown("GID index"))?;
-    let (gid, gid_type) = match port(context, port_num)?.is_infiniband() {
-        true => {
-            (context.session()?.device.subnet_port()?.map_or(entry.gid, |it| it.gid()), INFINIBAND)
-        }
-        false => (entry.gid, ROCE_V2),
+    let (gid, gid_type) = if port(context, port_num)?.is_infiniband() {
+        (context.local()?.device.subnet_port()?.map_or(entry.gid, |it| it.gid()), INFINIBAND)
+    } else {
+        (entry.gid, ROCE_V2)
     };
     Ok(ibv_gid_entry {
         gid: ibv_gid(gid.0),
@@ -233,13 +233,13 @@ extern "C" fn ibv_query_gid(
     index: u32,
     out: &mut MaybeUninit<[u8; 16]>,
 ) -> c_int {
-    minus_one(|| {
+    or_minus_one(|| {
         out.write(gid_entry(&context, port.into(), index)?.gid.0);
         Ok(())
     })
 }
 
-/// Private to libibverbs, and used by `ibv_devinfo`. It counts RoCEv2 as sysfs does.
+/// Private to libibverbs, and used by `ibv_devinfo`. It numbers the GID types as sysfs does.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_gid_type(
     context: MaybeContext,
@@ -247,7 +247,7 @@ extern "C" fn ibv_query_gid_type(
     index: u32,
     out: &mut MaybeUninit<u32>,
 ) -> c_int {
-    minus_one(|| {
+    or_minus_one(|| {
         out.write(gid_entry(&context, port.into(), index)?.gid_type.saturating_sub(1));
         Ok(())
     })
@@ -277,18 +277,18 @@ unsafe extern "C" fn _ibv_query_gid_ex(
 unsafe extern "C" fn _ibv_query_gid_table(
     context: MaybeContext,
     out: *mut ibv_gid_entry,
-    room: usize,
+    capacity: usize,
     flags: u32,
     size: usize,
 ) -> isize {
     let filled = attempt(|| {
         check_gid_query(flags, size)?;
         let count = port(&context, 1)?.gids().len();
-        if count > room {
+        if count > capacity {
             return Err(Error::Invalid("the array is too short for the GID table"));
         }
         for index in 0..count {
-            // SAFETY: the caller's array has `room` entries of `size` bytes.
+            // SAFETY: the caller's array has `capacity` entries of `size` bytes.
             unsafe {
                 write_sized(
                     out.byte_add(index * size),
@@ -309,7 +309,7 @@ extern "C" fn ibv_query_pkey(
     index: c_int,
     out: &mut MaybeUninit<u16>,
 ) -> c_int {
-    minus_one(|| {
+    or_minus_one(|| {
         let pkey = pkey(&context, number)?;
         out.write(if index == 0 {
             pkey
@@ -322,13 +322,13 @@ extern "C" fn ibv_query_pkey(
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_pkey_index(context: MaybeContext, number: u8, wanted: u16) -> c_int {
-    minus_one(|| if pkey(&context, number)? == wanted { Ok(()) } else { Err(os(libc::ENOENT)) })
+    or_minus_one(|| if pkey(&context, number)? == wanted { Ok(()) } else { Err(os(libc::ENOENT)) })
 }
 
 pub extern "C" fn query_rt_values(_: MaybeContext, values: &mut ibv_values_ex) -> c_int {
     const RAW_CLOCK: u32 = 1;
     status(|| {
-        known_bits(values.comp_mask, RAW_CLOCK, "this real-time value")?;
+        check_mask(values.comp_mask, RAW_CLOCK, "this real-time value")?;
         // Adapters put their whole cycle count into the nanoseconds.
         values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: Device::clock() as i64 };
         Ok(())

@@ -7,20 +7,20 @@ use std::ptr;
 use anyverbs_device::Error;
 use anyverbs_sys::memory::Region;
 
-use super::memory::{self, Terms};
+use super::memory::{self, MrAttr};
 use super::{MaybeContext, Mr, Pd, query};
-use crate::boundary::{Result, known_bits, minus_one, or_null, os, status};
+use crate::boundary::{Result, check_mask, or_minus_one, or_null, os, status};
 use crate::object::{Handle, Object};
 
-struct OwnBuf {
-    /// Each region in the buffer shares its pages, which so outlast an early `ibv_free_buf`.
+struct BufPrivate {
+    /// Each MR in the buffer shares these pages, so they outlast an early `ibv_free_buf`.
     memory: Region,
     /// The address of its protection domain or parent domain.
     pd: usize,
 }
 
 /// `ibv_buf`, which is opaque.
-type Buf = Object<(), OwnBuf>;
+type Buf = Object<(), BufPrivate>;
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_alloc_buf(
@@ -35,7 +35,7 @@ extern "C" fn ibv_alloc_buf(
         }
         let memory = Region::allocate(size)?;
         let address = ptr::with_exposed_provenance_mut(memory.address() as usize);
-        out.write(Buf::create(|_| Ok(((), OwnBuf { memory, pd })))?);
+        out.write(Buf::create(|_| Ok(((), BufPrivate { memory, pd })))?);
         Ok(address)
     })
 }
@@ -48,7 +48,7 @@ extern "C" fn ibv_free_buf(buf: Handle<Buf>) {
 /// No buffer is a dma-buf.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_export_buf_dmabuf_fd(buf: Handle<Buf>) -> c_int {
-    minus_one(|| buf.get().and(Err(os(libc::ENODATA))))
+    or_minus_one(|| buf.get().and(Err(os(libc::ENODATA))))
 }
 
 fn register_part(
@@ -66,7 +66,7 @@ fn register_part(
     let offset = (address.addr() as u64).wrapping_sub(buf.memory.address());
     let memory = buf.memory.part(offset, length as u64);
     let memory = memory.map_err(|_| Error::Invalid("the region does not lie within the buffer"))?;
-    memory::register(pd, address, Terms { memory, start, access: memory::access(flags)? }, None)
+    memory::register(pd, address, MrAttr { memory, start, access: memory::access(flags)? }, None)
 }
 
 #[unsafe(no_mangle)]
@@ -107,7 +107,7 @@ unsafe extern "C" fn ibv_reg_mr_ex(pd: Handle<Pd>, wanted: *const ibv_mr_init_at
         if mask & FD_AND_OFFSET != 0 && mask & (ADDR | BUF) != 0 {
             return Err(Error::Invalid("a region has an address or a descriptor, and not both"));
         }
-        known_bits(mask, IOVA | ADDR | BUF, "a dma-buf or a DMA handle")?;
+        check_mask(mask, IOVA | ADDR | BUF, "a dma-buf or a DMA handle")?;
         if mask & ADDR == 0 {
             return Err(Error::Invalid("the region has no address"));
         }
@@ -130,7 +130,7 @@ extern "C" fn ibv_query_port_speed(
 ) -> c_int {
     status(|| {
         query::port(&context, port)?;
-        let link = context.session()?.device.subnet_port()?;
+        let link = context.local()?.device.subnet_port()?;
         out.write(link.map_or(1000, |link| (link.rate.gigabits() * 10.0) as u64));
         Ok(())
     })

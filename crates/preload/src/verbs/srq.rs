@@ -9,16 +9,16 @@ use anyverbs_transport::Domain;
 
 use super::{MaybeContext, Pd};
 use crate::abi::*;
-use crate::boundary::{Result, known_bits, member, or_null, status};
-use crate::object::{Handle, Object, Unacknowledged};
+use crate::boundary::{Result, check_mask, or_null, read_if_set, status};
+use crate::object::{Handle, Object, UnackedEvents};
 
-pub struct OwnSrq {
+pub struct SrqPrivate {
     pub device: Arc<Device>,
     pub id: SrqId,
-    pub unacknowledged: Unacknowledged,
+    pub unacked_events: UnackedEvents,
 }
 
-pub type Srq = Object<ibv_srq, OwnSrq>;
+pub type Srq = Object<ibv_srq, SrqPrivate>;
 
 fn create(
     pd: Handle<Pd>,
@@ -27,10 +27,10 @@ fn create(
     xrc: Option<(Domain, CqId)>,
 ) -> Result<Handle<Srq>> {
     let (domain, context) = (pd.get()?.current()?, pd.get()?.context());
-    let (device, session) = (domain.device.clone(), context.session()?);
+    let (device, local) = (domain.device.clone(), context.local()?);
     Srq::create(|token| {
         let spec = SrqSpec {
-            owner: session.owner(token),
+            owner: local.owner(token),
             domain: domain.domain,
             depth: sizes.depth,
             sges: sizes.sges,
@@ -38,8 +38,8 @@ fn create(
         };
         let id = device.create_srq(&spec)?;
         *sizes = SrqReport { limit: sizes.limit, ..device.query_srq(id)? };
-        let own = OwnSrq { device, id, unacknowledged: Unacknowledged::default() };
-        Ok((ibv_srq { context, srq_context, pd, handle: id.0, ..Default::default() }, own))
+        let private = SrqPrivate { device, id, unacked_events: UnackedEvents::default() };
+        Ok((ibv_srq { context, srq_context, pd, handle: id.0, ..Default::default() }, private))
     })
 }
 
@@ -59,8 +59,8 @@ pub extern "C" fn create_srq_ex(
     const XRC: u32 = 1;
     or_null(|| {
         let mask = attributes.comp_mask;
-        known_bits(mask, HAS_ALL, "tag matching")?;
-        let xrc = match member(mask & HAS_TYPE != 0, &attributes.srq_type).unwrap_or(BASIC) {
+        check_mask(mask, HAS_ALL, "tag matching")?;
+        let xrc = match read_if_set(mask & HAS_TYPE != 0, &attributes.srq_type).unwrap_or(BASIC) {
             BASIC if mask & HAS_PD != 0 => None,
             XRC if mask == HAS_ALL => {
                 attributes.xrcd.get()?.device.check_process()?;
@@ -88,11 +88,11 @@ extern "C" fn ibv_modify_srq(srq: &Srq, attributes: &SrqReport, mask: u32) -> c_
     const SIZE: u32 = 1;
     const LIMIT: u32 = 2;
     status(|| {
-        known_bits(mask, SIZE | LIMIT, "this attribute of a shared receive queue")?;
+        check_mask(mask, SIZE | LIMIT, "this attribute of a shared receive queue")?;
         srq.device.modify_srq(
             srq.id,
-            member(mask & SIZE != 0, &attributes.depth),
-            member(mask & LIMIT != 0, &attributes.limit),
+            read_if_set(mask & SIZE != 0, &attributes.depth),
+            read_if_set(mask & LIMIT != 0, &attributes.limit),
         )
     })
 }
@@ -107,6 +107,7 @@ extern "C" fn ibv_query_srq(srq: &Srq, out: &mut MaybeUninit<SrqReport>) -> c_in
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_destroy_srq(srq: Handle<Srq>) -> c_int {
-    let wait = |own: &Srq| own.unacknowledged.wait(srq, "destroy_srq", "ibv_ack_async_event");
+    let wait =
+        |private: &Srq| private.unacked_events.wait(srq, "destroy_srq", "ibv_ack_async_event");
     status(|| srq.destroy(|srq| srq.device.destroy_srq(srq.id).map(|()| wait(srq))))
 }

@@ -9,17 +9,17 @@ use anyverbs_transport::{Capacity, Domain, Kind, State};
 use anyverbs_wire::Qpn;
 
 use super::MaybeContext;
-use super::qp::{OwnQp, PublicQp, Qp};
+use super::qp::{Qp, QpPrivate, QpPublic};
 use crate::abi::*;
-use crate::boundary::{Result, member, or_null, os, status};
+use crate::boundary::{Result, or_null, os, read_if_set, status};
 use crate::object::{Handle, Object};
 
-pub struct OwnXrcd {
+pub struct XrcdPrivate {
     pub device: Arc<Device>,
     pub domain: Domain,
 }
 
-pub type Xrcd = Object<ibv_xrcd, OwnXrcd>;
+pub type Xrcd = Object<ibv_xrcd, XrcdPrivate>;
 
 pub extern "C" fn open_xrcd(
     context: MaybeContext,
@@ -41,9 +41,9 @@ pub extern "C" fn open_xrcd(
                 exclusive: attributes.oflags & libc::O_EXCL != 0,
             }),
         };
-        let session = context.session()?;
-        let domain = session.device.open_xrcd(session.id, file)?;
-        Xrcd::create(|_| Ok((ibv_xrcd { context }, OwnXrcd { device: session.device, domain })))
+        let local = context.local()?;
+        let domain = local.device.open_xrcd(local.id, file)?;
+        Xrcd::create(|_| Ok((ibv_xrcd { context }, XrcdPrivate { device: local.device, domain })))
     })
 }
 
@@ -58,9 +58,9 @@ fn wrap(
     qp_context: *mut c_void,
     get: impl FnOnce(Owner) -> Result<(XrcQp, State)>,
 ) -> Result<Handle<Qp>> {
-    let (session, kind) = (context.session()?, Kind::XrcReceive);
+    let (local, kind) = (context.local()?, Kind::XrcReceive);
     Qp::create(|token| {
-        let (handle, state) = get(session.owner(token))?;
+        let (handle, state) = get(local.owner(token))?;
         let (qp_num, qp_type, state) = (handle.number.get(), kind as u32, state as u32);
         let qp_base = ibv_qp {
             context,
@@ -71,10 +71,11 @@ fn wrap(
             state,
             ..Default::default()
         };
-        // No verb that goes by the id applies to such a QP.
-        let mut own = OwnQp::new(xrcd.device.clone(), QpId(u32::MAX), kind, Capacity::default());
-        own.xrc = Some(handle);
-        Ok((PublicQp::new(qp_base), own))
+        // No verb that uses the `QpId` applies to an XRC receive QP.
+        let mut private =
+            QpPrivate::new(xrcd.device.clone(), QpId(u32::MAX), kind, Capacity::default());
+        private.xrc = Some(handle);
+        Ok((QpPublic::new(qp_base), private))
     })
 }
 
@@ -103,7 +104,7 @@ pub extern "C" fn open_qp(context: MaybeContext, attributes: &ibv_qp_open_attr) 
             return Err(Error::Unknown("QP in this XRC domain"));
         }
         let qp_context =
-            member(mask & HAS_CONTEXT != 0, &attributes.qp_context).unwrap_or_default();
+            read_if_set(mask & HAS_CONTEXT != 0, &attributes.qp_context).unwrap_or_default();
         wrap(context, xrcd, qp_context, |owner| xrcd.device.open_xrc_qp(owner, xrcd.domain, number))
     })
 }

@@ -1,4 +1,4 @@
-//! What the device's files are, and what each holds.
+//! The device's files in sysfs and `/dev`, and their contents.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,13 +6,13 @@ use std::sync::Arc;
 use anyverbs_device::{Config, Port};
 
 use super::mounts::Mount;
-use super::tree::{Kind, Tree};
-use super::{Outcome, ports};
+use super::tree::{NodeKind, Tree};
+use super::{ErrnoResult, ports};
 use crate::boundary::{Result, attempt};
 use crate::process::PerProcess;
 use crate::verbs::{PART, VENDOR};
 
-/// The path and the text of each of some files, without its last newline.
+/// Files as pairs of path and text. The text lacks its last newline.
 pub(super) type Files = Vec<(String, String)>;
 
 /// A character device in `/dev/infiniband`. Each kind counts from 0.
@@ -25,7 +25,7 @@ pub enum DeviceNode {
 }
 
 impl DeviceNode {
-    /// The files for MADs of the device at this position in the list, each with its port's number.
+    /// The `umad` and `issm` nodes of the device at this position in the list, each with its port number.
     pub fn of_ports(port: &Port, position: u8) -> Vec<(Self, u8)> {
         let Some(adapter) = port.adapter() else { return vec![(Self::Umad(position), 1)] };
         let indexes = (0..u8::MAX).take(adapter.ports.len());
@@ -53,13 +53,13 @@ impl DeviceNode {
         }
     }
 
-    /// Its `dev_t`. For numbers this small, libc's encoding is also the kernel's.
+    /// The node's `dev_t`. For numbers this small, libc's encoding is also the kernel's.
     pub fn number(self) -> u32 {
         let (major, minor) = self.major_and_minor();
         major << 8 | minor
     }
 
-    /// The version of its interface.
+    /// The version of the node's kernel ABI.
     pub fn abi_version(self) -> u32 {
         match self {
             Self::RdmaCm => 4,
@@ -68,7 +68,7 @@ impl DeviceNode {
         }
     }
 
-    /// Its files in sysfs. `owner` is the device that it belongs to.
+    /// The node's files in sysfs. `owner` is the name of the RDMA device that it belongs to.
     fn files(self, owner: &str) -> Files {
         let (name, (major, minor)) = (self.name(), self.major_and_minor());
         let (owner, version) =
@@ -154,9 +154,9 @@ fn files(port: &Port, position: u8, name: &str) -> Files {
             ],
         ),
     ];
-    let folders = common.iter().chain(roce.iter().filter(|_| !port.is_infiniband()));
-    let fixed = folders.flat_map(|(folder, files)| {
-        files.iter().map(move |(name, line)| (format!("{folder}/{name}"), line.to_string()))
+    let directories = common.iter().chain(roce.iter().filter(|_| !port.is_infiniband()));
+    let fixed = directories.flat_map(|(directory, files)| {
+        files.iter().map(move |(name, line)| (format!("{directory}/{name}"), line.to_string()))
     });
     if port.is_infiniband() {
         return fixed.collect();
@@ -167,13 +167,13 @@ fn files(port: &Port, position: u8, name: &str) -> Files {
             ("gid_attrs/types", "RoCE v2".into()),
             ("gid_attrs/ndevs", entry.interface.clone()),
         ]
-        .map(|(folder, line)| (format!("{first}/{folder}/{index}"), line))
+        .map(|(directory, line)| (format!("{first}/{directory}/{index}"), line))
     });
     fixed.chain(gids).collect()
 }
 
 /// The files whose contents change.
-fn changing_files(config: &Config) -> Result<Files> {
+fn dynamic_files(config: &Config) -> Result<Files> {
     if let Some(adapter) = config.adapter()? {
         return Ok(ports::of_adapter(config, &adapter));
     }
@@ -184,27 +184,27 @@ fn changing_files(config: &Config) -> Result<Files> {
     Ok(config.device_names().flat_map(of_device).flatten().collect())
 }
 
-/// All of the files.
+/// All emulated files in sysfs and `/dev`.
 pub(super) struct Sysfs {
     pub tree: Tree,
     config: Config,
-    /// The text of those that never change.
+    /// The text of the files that never change, by path.
     fixed: BTreeMap<String, String>,
 }
 
 impl Sysfs {
-    pub fn get() -> Outcome<Arc<Self>> {
+    pub fn get() -> ErrnoResult<Arc<Self>> {
         static SYSFS: PerProcess<Option<Arc<Sysfs>>> = PerProcess::new();
         if let Some(sysfs) = &*SYSFS.lock() {
             return Ok(sysfs.clone());
         }
-        // Made outside the lock, since that makes calls which may come here again.
+        // Built outside the lock, since building makes calls whose hooks may come here again.
         attempt(Self::new).map(|sysfs| SYSFS.lock().get_or_insert(sysfs.into()).clone())
     }
 
     fn new() -> Result<Self> {
         let config = Config::from_env()?;
-        let (port, changing) = (Port::new(&config)?, changing_files(&config)?);
+        let (port, dynamic) = (Port::new(&config)?, dynamic_files(&config)?);
         let (mut fixed, mut nodes) = (DeviceNode::RdmaCm.files(""), vec![DeviceNode::RdmaCm]);
         for (position, name) in (0..).zip(config.device_names()) {
             fixed.extend(files(&port, position, &name));
@@ -220,21 +220,21 @@ impl Sysfs {
             }
         }
         let attributes =
-            fixed.iter().chain(&changing).map(|(path, _)| (path.clone(), Kind::Attribute));
+            fixed.iter().chain(&dynamic).map(|(path, _)| (path.clone(), NodeKind::Attribute));
         let devices = nodes
             .iter()
-            .map(|it| (format!("/dev/infiniband/{}", it.name()), Kind::Device(it.number())));
+            .map(|it| (format!("/dev/infiniband/{}", it.name()), NodeKind::Device(it.number())));
         let is_mount = |path: &str| Mount::ALL.iter().any(|mount| mount.path() == path);
         let tree = Tree::new(attributes.chain(devices), is_mount);
         Ok(Self { tree, config, fixed: fixed.into_iter().collect() })
     }
 
     /// The contents of an attribute, as they are now.
-    pub fn read(&self, path: &str) -> Outcome<String> {
+    pub fn read(&self, path: &str) -> ErrnoResult<String> {
         if let Some(text) = self.fixed.get(path) {
             return Ok(format!("{text}\n"));
         }
-        let files = attempt(|| changing_files(&self.config))?;
+        let files = attempt(|| dynamic_files(&self.config))?;
         let (_, text) = files.iter().find(|(known, _)| known == path).ok_or(libc::ENODEV)?;
         Ok(format!("{text}\n"))
     }

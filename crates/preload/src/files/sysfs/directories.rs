@@ -1,4 +1,4 @@
-//! Listing a directory: one of ours, or a [`Mount`], whose own entries are merged with ours.
+//! Listing an emulated directory, or a [`Mount`], whose real entries are merged with the emulated ones.
 //!
 //! The program holds a stream that libc has made, so that `dirfd` and `closedir` work. Its entries
 //! come from a [`Listing`] that is kept beside it.
@@ -14,12 +14,12 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::DupFlags;
 
 use super::attributes::Sysfs;
-use super::handle::Stamp;
-use super::lookup::{answer, checked, dispatch, errno, kernel_status};
+use super::handle::NodeId;
+use super::lookup::{checked, dispatch, errno, kernel_stat, libc_return};
 use super::mounts::Mount;
 use super::paths::{open_entry, openat};
-use super::tree::{Kind, Node, split};
-use super::{Outcome, Text, status};
+use super::tree::{Node, NodeKind, split};
+use super::{CStrPtr, ErrnoResult, status};
 use crate::boundary::set_errno;
 use crate::object::lock;
 
@@ -27,41 +27,41 @@ const FLAGS: c_int = libc::O_RDONLY | libc::O_DIRECTORY | libc::O_CLOEXEC;
 
 #[derive(Clone, Copy)]
 enum Source {
-    Ours(Stamp),
+    Emulated(NodeId),
     Mount(Mount),
 }
 
 impl Source {
-    /// The source of the directory at a real path, unless that is libc's to list.
+    /// The source of the directory at a real path, or `None` if libc can list it unaided.
     fn at(directory: c_int, path: &[u8]) -> Option<Self> {
-        let status = kernel_status(directory, path)?;
-        match Stamp::in_status(&status) {
-            Some(stamp) => stamp.is_directory().then_some(Self::Ours(stamp)),
-            None => Mount::with_status(&status).map(Self::Mount),
+        let status = kernel_stat(directory, path)?;
+        match NodeId::from_stat(&status) {
+            Some(node_id) => node_id.is_directory().then_some(Self::Emulated(node_id)),
+            None => Mount::from_stat(&status).map(Self::Mount),
         }
     }
 
     /// # Safety
     /// `stream` must be an open stream of this directory, at its start.
-    unsafe fn entries(self, stream: *mut DIR) -> Outcome<Vec<dirent64>> {
-        let of_node = |node: Node| entry(node.name(), Stamp::of(&node).inode(), node.kind);
+    unsafe fn entries(self, stream: *mut DIR) -> ErrnoResult<Vec<dirent64>> {
+        let of_node = |node: Node| entry(node.name(), NodeId::of(&node).inode(), node.kind);
         match self {
-            Self::Ours(stamp) => {
-                let (path, tree) = (stamp.node()?.path, &Sysfs::get()?.tree);
+            Self::Emulated(node_id) => {
+                let (path, tree) = (node_id.node()?.path, &Sysfs::get()?.tree);
                 let parent = split(&path).0;
                 let above = match tree.get(parent) {
-                    Some(parent) => Stamp::of(&parent).inode(),
-                    None => kernel_status(AT_FDCWD, parent.as_bytes()).map_or(1, |it| it.st_ino),
+                    Some(parent) => NodeId::of(&parent).inode(),
+                    None => kernel_stat(AT_FDCWD, parent.as_bytes()).map_or(1, |it| it.st_ino),
                 };
-                let dots = [(".", stamp.inode()), ("..", above)];
-                let dots = dots.map(|(name, inode)| entry(name, inode, Kind::Directory));
+                let dots = [(".", node_id.inode()), ("..", above)];
+                let dots = dots.map(|(name, inode)| entry(name, inode, NodeKind::Directory));
                 Ok(dots.into_iter().chain(tree.children(&path).map(of_node)).collect())
             }
             Self::Mount(mount) => {
                 let ours = mount.names().iter().map(|name| {
                     of_node(Node {
                         path: format!("{}/{name}", mount.path()),
-                        kind: Kind::Directory,
+                        kind: NodeKind::Directory,
                     })
                 });
                 // SAFETY: the caller's promise. A name is a C string, within a record that may be
@@ -81,11 +81,11 @@ impl Source {
     }
 }
 
-fn entry(name: &str, inode: u64, kind: Kind) -> dirent64 {
+fn entry(name: &str, inode: u64, kind: NodeKind) -> dirent64 {
     let kind = match kind {
-        Kind::Directory => libc::DT_DIR,
-        Kind::Attribute => libc::DT_REG,
-        Kind::Device(_) => libc::DT_CHR,
+        NodeKind::Directory => libc::DT_DIR,
+        NodeKind::Attribute => libc::DT_REG,
+        NodeKind::Device(_) => libc::DT_CHR,
     };
     record(name.as_bytes(), inode, kind)
 }
@@ -98,7 +98,7 @@ fn record(name: &[u8], d_ino: u64, d_type: u8) -> dirent64 {
 
 struct Listing {
     source: Source,
-    /// Read when the first is asked for.
+    /// Read when the first entry is asked for.
     entries: Option<Vec<dirent64>>,
     position: usize,
 }
@@ -108,7 +108,7 @@ impl Listing {
     ///
     /// # Safety
     /// `stream` must be the one that this is the listing of.
-    unsafe fn read(&mut self, stream: *mut DIR) -> Outcome<*mut dirent64> {
+    unsafe fn read(&mut self, stream: *mut DIR) -> ErrnoResult<*mut dirent64> {
         let entries = match &mut self.entries {
             Some(entries) => entries,
             // SAFETY: the caller's promise.
@@ -121,16 +121,16 @@ impl Listing {
     }
 }
 
-/// A place for one listing. Slots are reused and never freed, so finding one needs no lock.
-struct Slot {
+/// A list node that holds one listing. Cells are reused and never freed, so finding one needs no lock.
+struct ListingCell {
     stream: AtomicPtr<DIR>,
     listing: Mutex<Option<Listing>>,
-    next: OnceLock<Box<Slot>>,
+    next: OnceLock<Box<ListingCell>>,
 }
 
-static SLOTS: Slot = Slot::new();
+static LISTINGS: ListingCell = ListingCell::new();
 
-impl Slot {
+impl ListingCell {
     const fn new() -> Self {
         let stream = AtomicPtr::new(std::ptr::null_mut());
         Self { stream, listing: Mutex::new(None), next: OnceLock::new() }
@@ -138,26 +138,27 @@ impl Slot {
 
     #[inline]
     fn of(stream: *mut DIR) -> Option<&'static Self> {
-        let mut slots = std::iter::successors(Some(&SLOTS), |slot| slot.next.get().map(|it| &**it));
-        slots.find(|slot| slot.stream.load(SeqCst) == stream && !stream.is_null())
+        let mut cells =
+            std::iter::successors(Some(&LISTINGS), |cell| cell.next.get().map(|it| &**it));
+        cells.find(|cell| cell.stream.load(SeqCst) == stream && !stream.is_null())
     }
 
     fn take(stream: *mut DIR, source: Source) {
-        let mut slot = &SLOTS;
-        while slot.stream.compare_exchange(std::ptr::null_mut(), stream, SeqCst, SeqCst).is_err() {
-            slot = slot.next.get_or_init(|| Box::new(Self::new()));
+        let mut cell = &LISTINGS;
+        while cell.stream.compare_exchange(std::ptr::null_mut(), stream, SeqCst, SeqCst).is_err() {
+            cell = cell.next.get_or_init(|| Box::new(Self::new()));
         }
-        *lock(&slot.listing) = Some(Listing { source, entries: None, position: 0 });
+        *lock(&cell.listing) = Some(Listing { source, entries: None, position: 0 });
     }
 }
 
 #[inline]
 fn with_listing<T>(stream: *mut DIR, call: impl FnOnce(&mut Listing) -> T) -> Option<T> {
-    lock(&Slot::of(stream)?.listing).as_mut().map(call)
+    lock(&ListingCell::of(stream)?.listing).as_mut().map(call)
 }
 
-/// Runs `call` while one of our descriptors is a real directory, as libc demands of a stream's.
-fn disguised<T>(fd: c_int, call: impl FnOnce() -> T) -> rustix::io::Result<T> {
+/// Runs `call` with an emulated `fd` replaced by a real directory, which `fdopendir` demands.
+fn as_real_directory<T>(fd: c_int, call: impl FnOnce() -> T) -> rustix::io::Result<T> {
     // SAFETY: the descriptor is open, and is not closed here.
     let mut fd = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(fd) });
     let ours = rustix::io::fcntl_dupfd_cloexec(&*fd, 0)?;
@@ -171,13 +172,13 @@ fn disguised<T>(fd: c_int, call: impl FnOnce() -> T) -> rustix::io::Result<T> {
 ///
 /// # Safety
 /// The descriptor must be the caller's to give away.
-unsafe fn into_stream(fd: c_int) -> Outcome<*mut DIR> {
+unsafe fn into_stream(fd: c_int) -> ErrnoResult<*mut DIR> {
     // SAFETY: the caller's promise.
     unsafe { checked(fdopendir(fd)).inspect_err(|_| _ = libc::close(fd)) }
 }
 
-/// Every entry of a directory, whoever's it is.
-pub fn read_all(directory: c_int, path: &CStr) -> Outcome<Vec<dirent64>> {
+/// Every entry of a directory, real or emulated.
+pub fn read_all(directory: c_int, path: &CStr) -> ErrnoResult<Vec<dirent64>> {
     // SAFETY: the stream is open until all is read. A record may be shorter than the structure.
     unsafe {
         let stream = into_stream(checked(openat(directory, path.as_ptr(), FLAGS, 0))?)?;
@@ -196,7 +197,7 @@ pub fn name_of(entry: &dirent64) -> Vec<u8> {
 }
 
 type Filter = Option<unsafe extern "C-unwind" fn(*const dirent64) -> c_int>;
-type Order = Option<unsafe extern "C" fn(*const c_void, *const c_void) -> c_int>;
+type Compare = Option<unsafe extern "C" fn(*const c_void, *const c_void) -> c_int>;
 type Scanned = *mut *mut *mut dirent64;
 
 /// `scandirat`, which `next` calls with a path.
@@ -204,9 +205,9 @@ type Scanned = *mut *mut *mut dirent64;
 /// # Safety
 /// The arguments must be those of `scandirat`.
 unsafe fn scan(
-    (directory, path): (c_int, Text),
-    (out, filter, order): (Scanned, Filter, Order),
-    next: impl Fn(Text) -> c_int,
+    (directory, path): (c_int, CStrPtr),
+    (out, filter, compare): (Scanned, Filter, Compare),
+    next: impl Fn(CStrPtr) -> c_int,
 ) -> c_int {
     // SAFETY: the caller's promise. Each block has the size that is written to it.
     unsafe {
@@ -225,17 +226,17 @@ unsafe fn scan(
                     block.cast::<dirent64>().write(*entry);
                     list.add(index).write(block.cast());
                 }
-                if order.is_some() {
-                    libc::qsort(list.cast(), entries.len(), size_of_val(&list), order);
+                if compare.is_some() {
+                    libc::qsort(list.cast(), entries.len(), size_of_val(&list), compare);
                 }
             }
             out.write(list);
             Ok(entries.len() as c_int)
         };
-        let real = |path: Text| {
+        let real = |path: CStrPtr| {
             let is_merged =
                 !path.is_null() && Source::at(directory, CStr::from_ptr(path).to_bytes()).is_some();
-            if is_merged { answer(ours) } else { next(path) }
+            if is_merged { libc_return(ours) } else { next(path) }
         };
         dispatch(directory, path, real, |_| ours())
     }
@@ -248,29 +249,29 @@ pub(super) struct Glob {
     flags: c_int,
     closedir: unsafe extern "C-unwind" fn(*mut DIR) -> c_int,
     readdir: unsafe extern "C-unwind" fn(*mut DIR) -> *mut dirent64,
-    opendir: unsafe extern "C-unwind" fn(Text) -> *mut DIR,
-    lstat: unsafe extern "C" fn(Text, *mut libc::stat) -> c_int,
-    stat: unsafe extern "C" fn(Text, *mut libc::stat) -> c_int,
+    opendir: unsafe extern "C-unwind" fn(CStrPtr) -> *mut DIR,
+    lstat: unsafe extern "C" fn(CStrPtr, *mut libc::stat) -> c_int,
+    stat: unsafe extern "C" fn(CStrPtr, *mut libc::stat) -> c_int,
 }
 
 /// With `FOLLOW`, a dangling link still has a status: the first version of `glob` asks a program's
 /// `stat` whether a name exists, where it would ask its own `lstat`.
-unsafe extern "C" fn glob_status<const FOLLOW: bool>(path: Text, out: *mut libc::stat) -> c_int {
+unsafe extern "C" fn glob_status<const FOLLOW: bool>(path: CStrPtr, out: *mut libc::stat) -> c_int {
     // SAFETY: the contract is that of `stat`.
     unsafe {
         let find = |flags| status::of_path(CStr::from_ptr(path), flags);
         let target = FOLLOW.then(|| find(AtFlags::empty()).ok()).flatten();
         let found = target.map_or_else(|| find(AtFlags::SYMLINK_NOFOLLOW), Ok);
-        answer(|| found.map(|status| out.write(status)).map(|()| 0))
+        libc_return(|| found.map(|status| out.write(status)).map(|()| 0))
     }
 }
 
 hooks! {
-    opendir: (path: Text) -> *mut DIR = |next| {
+    opendir: (path: CStrPtr) -> *mut DIR = |next| {
         let real = |path| {
             let stream = next(path);
             if let Some(source) = checked(stream).ok().and_then(|it| Source::at(libc::dirfd(it), b"")) {
-                Slot::take(stream, source);
+                ListingCell::take(stream, source);
             }
             stream
         };
@@ -278,36 +279,36 @@ hooks! {
     };
     fdopendir: (fd: c_int) -> *mut DIR = |next| {
         let Some(source) = Source::at(fd, b"").filter(|_| fd >= 0) else { return next(fd) };
-        answer(|| {
+        libc_return(|| {
             let stream = match source {
-                Source::Ours(_) => disguised(fd, || checked(next(fd))).map_err(|it| it.raw_os_error())?,
+                Source::Emulated(_) => as_real_directory(fd, || checked(next(fd))).map_err(|it| it.raw_os_error())?,
                 Source::Mount(_) => checked(next(fd)),
             };
-            stream.inspect(|&stream| Slot::take(stream, source))
+            stream.inspect(|&stream| ListingCell::take(stream, source))
         })
     };
     closedir: (stream: *mut DIR) -> c_int = |next| {
-        if let Some(slot) = Slot::of(stream) {
-            *lock(&slot.listing) = None;
-            slot.stream.store(std::ptr::null_mut(), SeqCst);
+        if let Some(cell) = ListingCell::of(stream) {
+            *lock(&cell.listing) = None;
+            cell.stream.store(std::ptr::null_mut(), SeqCst);
         }
         next(stream)
     };
 
     readdir | readdir64: (stream: *mut DIR) -> *mut dirent64 =
-        |next| with_listing(stream, |it| answer(|| it.read(stream))).unwrap_or_else(|| next(stream));
-    readdir_r | readdir64_r: (stream: *mut DIR, room: *mut dirent64, out: *mut *mut dirent64) -> c_int = |next| {
+        |next| with_listing(stream, |it| libc_return(|| it.read(stream))).unwrap_or_else(|| next(stream));
+    readdir_r | readdir64_r: (stream: *mut DIR, buffer: *mut dirent64, out: *mut *mut dirent64) -> c_int = |next| {
         let copy = |listing: &mut Listing| {
             let before = errno();
             let found = listing.read(stream);
             set_errno(before);
             out.write(found.ok().and_then(|it| it.as_ref()).map_or(std::ptr::null_mut(), |entry| {
-                room.cast::<u8>().copy_from(std::ptr::from_ref(entry).cast(), entry.d_reclen.into());
-                room
+                buffer.cast::<u8>().copy_from(std::ptr::from_ref(entry).cast(), entry.d_reclen.into());
+                buffer
             }));
             found.err().unwrap_or(0)
         };
-        with_listing(stream, copy).unwrap_or_else(|| next(stream, room, out))
+        with_listing(stream, copy).unwrap_or_else(|| next(stream, buffer, out))
     };
     telldir: (stream: *mut DIR) -> isize =
         |next| with_listing(stream, |it| it.position as isize).unwrap_or_else(|| next(stream));
@@ -318,15 +319,15 @@ hooks! {
         next(stream);
     };
 
-    scandir | scandir64: (path: Text, out: Scanned, filter: Filter, order: Order) -> c_int =
-        |next| scan((AT_FDCWD, path), (out, filter, order), |path| next(path, out, filter, order));
-    scandirat | scandirat64: (directory: c_int, path: Text, out: Scanned, filter: Filter, order: Order) -> c_int =
-        |next| scan((directory, path), (out, filter, order), |path| next(directory, path, out, filter, order));
+    scandir | scandir64: (path: CStrPtr, out: Scanned, filter: Filter, compare: Compare) -> c_int =
+        |next| scan((AT_FDCWD, path), (out, filter, compare), |path| next(path, out, filter, compare));
+    scandirat | scandirat64: (directory: c_int, path: CStrPtr, out: Scanned, filter: Filter, compare: Compare) -> c_int =
+        |next| scan((directory, path), (out, filter, compare), |path| next(directory, path, out, filter, compare));
 }
 
-// Any pattern may match one of our names, so `glob` always lists directories through us.
+// Any pattern may match an emulated name, so `glob` always lists directories through the hooks.
 versioned_hooks! {
-    glob | glob64: (pattern: Text, flags: c_int, on_error: super::Word, out: *mut Glob) -> c_int = |next| {
+    glob | glob64: (pattern: CStrPtr, flags: c_int, on_error: super::Word, out: *mut Glob) -> c_int = |next| {
         if out.is_null() || flags & libc::GLOB_ALTDIRFUNC != 0 {
             return next(pattern, flags, on_error, out);
         }

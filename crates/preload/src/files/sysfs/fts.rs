@@ -1,7 +1,7 @@
-//! `fts_open` and its family, for the trees that have our files in them.
+//! `fts_open` and its family, for trees that contain emulated files.
 //!
-//! Such a walk never changes the working directory, which the interface leaves open. `fts_set`
-//! only stores an instruction in the entry, so libc's serves.
+//! Such a walk never changes the working directory, which the interface allows. `fts_set` only stores an
+//! instruction in the entry, so it needs no hook.
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::null_mut;
@@ -10,9 +10,9 @@ use libc::AT_FDCWD;
 use rustix::fs::AtFlags;
 
 use super::directories::{name_of, read_all};
-use super::ftw::{base, join, meets_our_files};
+use super::ftw::{base, join, reaches_emulated_files};
 use super::lookup::PATH_MAX;
-use super::{Outcome, Text, status};
+use super::{CStrPtr, ErrnoResult, status};
 use crate::boundary::set_errno;
 
 // The options, the kinds of entry and the instructions, as `<fts.h>` numbers them.
@@ -36,20 +36,20 @@ const FTS_FOLLOW: u16 = 2;
 const FTS_NOINSTR: u16 = 3;
 const FTS_SKIP: u16 = 4;
 
-/// Marks a walk of ours, in the place where libc's has a descriptor.
-const OURS: c_int = -4791;
+/// Marks an emulated walk, in the member where libc's `FTS` has a descriptor.
+const EMULATED_WALK: c_int = -4791;
 
-type Order = Option<unsafe extern "C" fn(*const c_void, *const c_void) -> c_int>;
+type Compare = Option<unsafe extern "C" fn(*const c_void, *const c_void) -> c_int>;
 
-/// `FTSENT`, and behind its name what that points to.
+/// `FTSENT`, followed by the data that its pointers refer to.
 #[repr(C)]
 pub(super) struct Entry {
     cycle: *mut Entry,
     parent: *mut Entry,
     link: *mut Entry,
-    for_the_program: [usize; 2],
-    access_path: Text,
-    path: Text,
+    user_data: [usize; 2],
+    access_path: CStrPtr,
+    path: CStrPtr,
     errno: c_int,
     symlink_fd: c_int,
     path_length: u16,
@@ -137,17 +137,17 @@ impl Siblings {
         Self { entries: paths.map(make).collect(), position: 0 }
     }
 
-    /// Examines, sorts and links them.
-    fn prepare(mut self, follow: bool, order: Order) -> Self {
-        // SAFETY: the entries are ours, and `order` compares pointers to pointers to them.
+    /// Stats, sorts and links the entries.
+    fn prepare(mut self, follow: bool, compare: Compare) -> Self {
+        // SAFETY: the entries are ours, and `compare` compares pointers to pointers to them.
         unsafe {
             self.entries.iter().for_each(|&entry| (*entry).examine(follow));
-            if order.is_some() {
+            if compare.is_some() {
                 libc::qsort(
                     self.entries.as_mut_ptr().cast(),
                     self.entries.len(),
                     size_of::<usize>(),
-                    order,
+                    compare,
                 );
             }
             self.entries.windows(2).for_each(|pair| (*pair[0]).link = pair[1]);
@@ -167,13 +167,13 @@ impl Drop for Siblings {
     }
 }
 
-/// `FTS`, and behind it our own state.
+/// `FTS`, followed by private state.
 #[repr(C)]
 pub(super) struct Walk {
     start: [usize; 5],
     root_fd: c_int,
     sizes: [c_int; 2],
-    order: Order,
+    compare: Compare,
     options: c_int,
     has_started: bool,
     /// The roots' parent, the roots, and the entries of each directory that has been entered.
@@ -183,20 +183,29 @@ pub(super) struct Walk {
 }
 
 impl Walk {
-    fn open(roots: impl Iterator<Item = CString>, options: c_int, order: Order) -> Self {
+    fn open(roots: impl Iterator<Item = CString>, options: c_int, compare: Compare) -> Self {
         let top = Siblings::new([CString::default()].into_iter(), null_mut(), -1);
         let follow = options & (FTS_LOGICAL | FTS_COMFOLLOW) != 0;
-        let roots = Siblings::new(roots, top.current(), 0).prepare(follow, order);
+        let roots = Siblings::new(roots, top.current(), 0).prepare(follow, compare);
         let (start, sizes, has_started, children) = Default::default();
         let levels = vec![top, roots];
-        Self { start, root_fd: OURS, sizes, order, options, has_started, levels, children }
+        Self {
+            start,
+            root_fd: EMULATED_WALK,
+            sizes,
+            compare,
+            options,
+            has_started,
+            levels,
+            children,
+        }
     }
 
     /// # Safety
     /// `walk` must have come from `fts_open`.
     unsafe fn ours<'a>(walk: *mut Self) -> Option<&'a mut Self> {
         // SAFETY: libc's structure has this member too.
-        unsafe { ((*walk).root_fd == OURS).then(|| &mut *walk) }
+        unsafe { ((*walk).root_fd == EMULATED_WALK).then(|| &mut *walk) }
     }
 
     fn current<'a>(&self) -> Option<&'a mut Entry> {
@@ -204,18 +213,18 @@ impl Walk {
         unsafe { self.levels.last()?.current().as_mut() }
     }
 
-    fn list(&self, directory: &mut Entry) -> Outcome<Siblings> {
+    fn list(&self, directory: &mut Entry) -> ErrnoResult<Siblings> {
         let names = read_all(AT_FDCWD, directory.path())?.into_iter().map(|entry| name_of(&entry));
         let names = names.filter(|it| self.options & FTS_SEEDOT != 0 || it != b"." && it != b"..");
         let (paths, level) = (names.map(|it| join(directory.path(), &it)), directory.level + 1);
         let children = Siblings::new(paths.collect::<Vec<_>>().into_iter(), directory, level);
-        Ok(children.prepare(self.options & FTS_LOGICAL != 0, self.order))
+        Ok(children.prepare(self.options & FTS_LOGICAL != 0, self.compare))
     }
 
     fn read(&mut self) -> Option<&mut Entry> {
         let (entry, children) = (self.current()?, self.children.take());
         if !std::mem::replace(&mut self.has_started, true) {
-            return self.arrive();
+            return self.next_unskipped();
         }
         // SAFETY: there is a root while there is a current entry.
         let leaves_device = entry.device != unsafe { (*self.levels[1].current()).device };
@@ -227,20 +236,20 @@ impl Walk {
             (_, FTS_D) => match children.map_or_else(|| self.list(entry), Ok) {
                 Ok(children) => {
                     self.levels.push(children);
-                    return self.arrive();
+                    return self.next_unskipped();
                 }
                 Err(errno) => (entry.info, entry.errno) = (FTS_DNR, errno),
             },
             _ => {
                 self.levels.last_mut()?.position += 1;
-                return self.arrive();
+                return self.next_unskipped();
             }
         }
         Some(entry)
     }
 
     /// The first entry from the current one on that is not to be skipped, or else their directory.
-    fn arrive<'a>(&mut self) -> Option<&'a mut Entry> {
+    fn next_unskipped<'a>(&mut self) -> Option<&'a mut Entry> {
         while let Some(entry) = self.current() {
             match std::mem::replace(&mut entry.instruction, FTS_NOINSTR) {
                 FTS_SKIP => {
@@ -263,7 +272,7 @@ impl Walk {
         Some(directory)
     }
 
-    fn children(&mut self) -> Outcome<*mut Entry> {
+    fn children(&mut self) -> ErrnoResult<*mut Entry> {
         match self.current() {
             Some(root) if !self.has_started => Ok(root),
             Some(entry) if entry.info == FTS_D => {
@@ -275,26 +284,26 @@ impl Walk {
     }
 }
 
-/// Only errno tells the end of the entries from a failure.
-fn conclude(outcome: Outcome<*mut Entry>) -> *mut Entry {
+/// Always sets errno, since only that distinguishes the end of the entries from a failure.
+fn fts_return(outcome: ErrnoResult<*mut Entry>) -> *mut Entry {
     set_errno(outcome.err().unwrap_or(0));
     outcome.unwrap_or_default()
 }
 
 hooks! {
-    fts_open | fts64_open: (roots: *const Text, options: c_int, order: Order) -> *mut Walk = |next| {
+    fts_open | fts64_open: (roots: *const CStrPtr, options: c_int, compare: Compare) -> *mut Walk = |next| {
         let paths = (0..).map(|index| *roots.add(index)).take_while(|path| !path.is_null());
-        if options & !FTS_OPTIONMASK != 0 || !paths.clone().any(|path| meets_our_files(path)) {
-            return next(roots, options, order);
+        if options & !FTS_OPTIONMASK != 0 || !paths.clone().any(|path| reaches_emulated_files(path)) {
+            return next(roots, options, compare);
         }
-        Box::into_raw(Box::new(Walk::open(paths.map(|it| CStr::from_ptr(it).into()), options, order)))
+        Box::into_raw(Box::new(Walk::open(paths.map(|it| CStr::from_ptr(it).into()), options, compare)))
     };
     fts_read | fts64_read: (walk: *mut Walk) -> *mut Entry = |next| match Walk::ours(walk) {
-        Some(walk) => conclude(Ok(walk.read().map_or(null_mut(), std::ptr::from_mut))),
+        Some(walk) => fts_return(Ok(walk.read().map_or(null_mut(), std::ptr::from_mut))),
         None => next(walk),
     };
     fts_children | fts64_children: (walk: *mut Walk, options: c_int) -> *mut Entry =
-        |next| Walk::ours(walk).map_or_else(|| next(walk, options), |walk| conclude(walk.children()));
+        |next| Walk::ours(walk).map_or_else(|| next(walk, options), |walk| fts_return(walk.children()));
     fts_close | fts64_close: (walk: *mut Walk) -> c_int = |next| {
         if Walk::ours(walk).is_none() {
             return next(walk);

@@ -1,4 +1,4 @@
-//! `ftw` and `nftw`, for the trees that have our files in them.
+//! `ftw` and `nftw`, for trees that contain emulated files.
 
 use std::ffi::{CStr, CString, c_int};
 
@@ -6,9 +6,9 @@ use libc::AT_FDCWD;
 use rustix::fs::{AtFlags, Mode, OFlags};
 
 use super::directories::{name_of, read_all};
-use super::lookup::{answer, checked, kernel_status, resolve};
+use super::lookup::{checked, kernel_stat, libc_return, resolve};
 use super::mounts::{Mount, is_same_file};
-use super::{Outcome, Text, cwd, status};
+use super::{CStrPtr, ErrnoResult, cwd, status};
 
 // The kinds of file, the options and the callback's answers, as `<ftw.h>` numbers them.
 const FTW_F: c_int = 0;
@@ -26,20 +26,20 @@ const FTW_ACTIONRETVAL: c_int = 16;
 const FTW_SKIP_SUBTREE: c_int = 2;
 const FTW_SKIP_SIBLINGS: c_int = 3;
 
-/// Whether a walk from here is ours to make: it starts among our files, at a mount or at `/sys`.
+/// Whether a walk from `root` must be emulated: it starts at an emulated file, a [`Mount`] or `/sys`.
 ///
 /// # Safety
 /// `root` must be null or a C string.
-pub unsafe fn meets_our_files(root: Text) -> bool {
+pub unsafe fn reaches_emulated_files(root: CStrPtr) -> bool {
     let is_above = |status| {
-        Mount::with_status(&status).is_some()
+        Mount::from_stat(&status).is_some()
             || rustix::fs::stat(c"/sys").is_ok_and(|sys| is_same_file(&sys, &status))
     };
     // SAFETY: the caller's promise.
     unsafe {
         resolve(AT_FDCWD, root).is_some()
             || !root.is_null()
-                && kernel_status(AT_FDCWD, CStr::from_ptr(root).to_bytes()).is_some_and(is_above)
+                && kernel_stat(AT_FDCWD, CStr::from_ptr(root).to_bytes()).is_some_and(is_above)
     }
 }
 
@@ -70,7 +70,7 @@ struct Walk<F> {
     seen: Vec<(u64, u64)>,
 }
 
-impl<F: Fn(Text, &libc::stat, c_int, &mut Ftw) -> c_int> Walk<F> {
+impl<F: Fn(CStrPtr, &libc::stat, c_int, &mut Ftw) -> c_int> Walk<F> {
     fn has(&self, option: c_int) -> bool {
         self.options & option != 0
     }
@@ -89,7 +89,7 @@ impl<F: Fn(Text, &libc::stat, c_int, &mut Ftw) -> c_int> Walk<F> {
         status: &libc::stat,
         kind: c_int,
         level: c_int,
-    ) -> Outcome<c_int> {
+    ) -> ErrnoResult<c_int> {
         if self.has(FTW_CHDIR) {
             // glibc reports a directory's end from within it.
             let end = if kind == FTW_DP { path.count_bytes() } else { base(path) };
@@ -100,7 +100,7 @@ impl<F: Fn(Text, &libc::stat, c_int, &mut Ftw) -> c_int> Walk<F> {
         Ok((self.visit)(path.as_ptr(), status, kind, &mut Ftw { base: base(path) as c_int, level }))
     }
 
-    fn examine(&self, path: &CStr, level: c_int) -> Outcome<(libc::stat, c_int)> {
+    fn examine(&self, path: &CStr, level: c_int) -> ErrnoResult<(libc::stat, c_int)> {
         let link = || status::of_path(path, AtFlags::SYMLINK_NOFOLLOW);
         let found =
             if self.has(FTW_PHYS) { link() } else { status::of_path(path, AtFlags::empty()) };
@@ -119,7 +119,7 @@ impl<F: Fn(Text, &libc::stat, c_int, &mut Ftw) -> c_int> Walk<F> {
     }
 
     /// Visits a file and all below it. The result is the callback's.
-    fn descend(&mut self, path: &CStr, level: c_int) -> Outcome<c_int> {
+    fn descend(&mut self, path: &CStr, level: c_int) -> ErrnoResult<c_int> {
         let anchored = self.anchored(path.to_bytes());
         let (status, kind) = self.examine(&anchored, level)?;
         let is_elsewhere = self.seen.first().is_some_and(|root| root.0 != status.st_dev);
@@ -156,8 +156,8 @@ impl<F: Fn(Text, &libc::stat, c_int, &mut Ftw) -> c_int> Walk<F> {
 fn walk(
     root: &CStr,
     options: c_int,
-    visit: impl Fn(Text, &libc::stat, c_int, &mut Ftw) -> c_int,
-) -> Outcome<c_int> {
+    visit: impl Fn(CStrPtr, &libc::stat, c_int, &mut Ftw) -> c_int,
+) -> ErrnoResult<c_int> {
     use std::os::unix::ffi::OsStringExt;
     let mut walk = Walk { visit, options, origin: None, seen: Vec::new() };
     let mut start = None;
@@ -183,24 +183,24 @@ fn walk(
     }
 }
 
-type Visit = unsafe extern "C-unwind" fn(Text, *const libc::stat, c_int) -> c_int;
-type VisitAt = unsafe extern "C-unwind" fn(Text, *const libc::stat, c_int, *mut Ftw) -> c_int;
+type Visit = unsafe extern "C-unwind" fn(CStrPtr, *const libc::stat, c_int) -> c_int;
+type VisitAt = unsafe extern "C-unwind" fn(CStrPtr, *const libc::stat, c_int, *mut Ftw) -> c_int;
 
 versioned_hooks! {
-    nftw | nftw64: (root: Text, visit: VisitAt, descriptors: c_int, options: c_int) -> c_int = |next| {
-        if !meets_our_files(root) {
+    nftw | nftw64: (root: CStrPtr, visit: VisitAt, descriptors: c_int, options: c_int) -> c_int = |next| {
+        if !reaches_emulated_files(root) {
             return next(root, visit, descriptors, options);
         }
-        answer(|| walk(CStr::from_ptr(root), options, |path, status, kind, at| visit(path, status, kind, at)))
+        libc_return(|| walk(CStr::from_ptr(root), options, |path, status, kind, at| visit(path, status, kind, at)))
     };
 }
 
 hooks! {
-    ftw | ftw64: (root: Text, visit: Visit, descriptors: c_int) -> c_int = |next| {
-        if !meets_our_files(root) {
+    ftw | ftw64: (root: CStrPtr, visit: Visit, descriptors: c_int) -> c_int = |next| {
+        if !reaches_emulated_files(root) {
             return next(root, visit, descriptors);
         }
         let older = |kind| if kind == FTW_SLN { FTW_NS } else { kind };
-        answer(|| walk(CStr::from_ptr(root), 0, |path, status, kind, _| visit(path, status, older(kind))))
+        libc_return(|| walk(CStr::from_ptr(root), 0, |path, status, kind, _| visit(path, status, older(kind))))
     };
 }

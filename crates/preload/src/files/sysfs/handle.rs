@@ -1,20 +1,21 @@
-//! Descriptors of our files, and what `stat` says of the files.
+//! Descriptors of the emulated files, and what `stat` says of the files.
 //!
-//! A descriptor is of a sealed memfd with the file's contents. Which file that is stands in the
-//! memfd's modification time, its [`Stamp`]. So no table must follow the descriptor through `dup`,
-//! `fork`, `exec` or a Unix socket.
+//! A descriptor is a sealed memfd with the file's contents. The file's [`NodeId`] is encoded in the memfd's
+//! modification time, so no table has to follow the descriptor through `dup`, `fork`, `exec` or a Unix
+//! socket.
 
 use std::ffi::c_int;
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{MemfdFlags, SealFlags, Stat, Timespec, Timestamps};
 
-use super::Outcome;
+use super::ErrnoResult;
 use super::attributes::Sysfs;
 use super::mounts::Mount;
-use super::tree::{Kind, Node};
+use super::tree::{Node, NodeKind};
 
-/// The nanoseconds of a stamp are this plus its [`Class`]. The seconds are the node's number.
+/// In an encoded [`NodeId`], the nanoseconds are this plus the [`Class`], and the seconds the node's
+/// number.
 const MAGIC: i64 = 479_147_910;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,25 +26,25 @@ enum Class {
     DevDirectory,
 }
 
-/// All that `stat` needs to know of a node.
+/// Identifies a node, and holds all that `stat` needs to know of it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Stamp {
+pub struct NodeId {
     class: Class,
     number: u32,
 }
 
-impl Stamp {
+impl NodeId {
     pub fn of(node: &Node) -> Self {
         let class = match node.kind {
-            Kind::Attribute => Class::Attribute,
-            Kind::Device(_) => Class::Device,
-            Kind::Directory if node.path.starts_with(Mount::Dev.path()) => Class::DevDirectory,
-            Kind::Directory => Class::SysfsDirectory,
+            NodeKind::Attribute => Class::Attribute,
+            NodeKind::Device(_) => Class::Device,
+            NodeKind::Directory if node.path.starts_with(Mount::Dev.path()) => Class::DevDirectory,
+            NodeKind::Directory => Class::SysfsDirectory,
         };
         Self { class, number: node.number() }
     }
 
-    /// The stamp of a file with this link count and modification time. Ours have no name.
+    /// Decodes a file's modification time. Our memfds and placeholders are unlinked, so `links` must be 0.
     #[inline]
     pub fn read(links: u64, seconds: i64, nanoseconds: i64) -> Option<Self> {
         use Class::*;
@@ -52,7 +53,7 @@ impl Stamp {
         Some(Self { class, number: seconds.try_into().ok()? })
     }
 
-    pub fn in_status(status: &Stat) -> Option<Self> {
+    pub fn from_stat(status: &Stat) -> Option<Self> {
         Self::read(status.st_nlink, status.st_mtime, status.st_mtime_nsec as i64)
     }
 
@@ -73,12 +74,12 @@ impl Stamp {
         }
     }
 
-    /// A descriptor may have come from a process that has other devices.
-    pub fn node(self) -> Outcome<Node> {
+    /// Fails if there is no such node: a descriptor may have come from a process that has other devices.
+    pub fn node(self) -> ErrnoResult<Node> {
         Sysfs::get()?.tree.nodes().find(|node| Self::of(node) == self).ok_or(libc::ENOENT)
     }
 
-    /// Above the numbers that sysfs and devtmpfs give out.
+    /// An inode number above those that sysfs and devtmpfs give out.
     pub fn inode(self) -> u64 {
         (0x100 | self.class as u64) << 32 | u64::from(self.number)
     }
@@ -91,7 +92,7 @@ impl Stamp {
             Class::Device => (libc::S_IFCHR | 0o666, 0, self.number.into()),
             Class::SysfsDirectory | Class::DevDirectory => (libc::S_IFDIR | 0o755, 0, 0),
         };
-        // Linux gives no blocks. `cp` would then look for holes, find the memfd's end, and pad.
+        // Linux reports 0 blocks. `cp` would then look for holes, find the memfd's end, and pad.
         (status.st_blocks, status.st_blksize) = (status.st_size / 512, 4096);
         (status.st_ino, status.st_nlink, status.st_uid, status.st_gid) = (self.inode(), 1, 0, 0);
         status
@@ -103,16 +104,16 @@ pub fn to_libc(status: Stat) -> libc::stat {
     unsafe { std::mem::transmute(status) }
 }
 
-/// Turns what the kernel says of one of our descriptors into the status of the file it stands for.
+/// Changes the `stat` of a memfd or a placeholder into that of the node which it emulates.
 #[inline]
-pub fn correct_status(status: &mut libc::stat) {
-    if let Some(stamp) = Stamp::read(status.st_nlink, status.st_mtime, status.st_mtime_nsec) {
-        *status = stamp.status();
+pub fn patch_node_stat(status: &mut libc::stat) {
+    if let Some(node_id) = NodeId::read(status.st_nlink, status.st_mtime, status.st_mtime_nsec) {
+        *status = node_id.status();
     }
 }
 
 /// A descriptor from which `contents` can be read. `flags` are those of `open`.
-pub fn create(node: &Node, contents: &[u8], flags: c_int) -> Outcome<OwnedFd> {
+pub fn create(node: &Node, contents: &[u8], flags: c_int) -> ErrnoResult<OwnedFd> {
     let create = || {
         let mut options = MemfdFlags::ALLOW_SEALING;
         options.set(MemfdFlags::CLOEXEC, flags & libc::O_CLOEXEC != 0);
@@ -120,7 +121,7 @@ pub fn create(node: &Node, contents: &[u8], flags: c_int) -> Outcome<OwnedFd> {
         rustix::io::pwrite(&file, contents, 0)?;
         let seals = SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE;
         rustix::fs::fcntl_add_seals(&file, seals)?;
-        Stamp::of(node).write(&file).map(|()| file)
+        NodeId::of(node).write(&file).map(|()| file)
     };
     create().map_err(|errno| errno.raw_os_error())
 }

@@ -1,8 +1,8 @@
-//! Deciding whether a path leads to one of our files.
+//! Deciding whether a path leads to an emulated file.
 //!
-//! A path gets there by one of our names in a [`Mount`], or from a directory of ours: the working
-//! directory, or a descriptor. Such a descriptor is no directory to the kernel, so it is looked
-//! for only after a call has failed with ENOTDIR. Any other path costs one scan of its bytes.
+//! A path gets there through an emulated name in a [`Mount`], or by starting from an emulated directory:
+//! the working directory, or a descriptor. Such a descriptor is not a directory to the kernel, so it is
+//! looked for only after a call has failed with ENOTDIR. Any other path costs one scan of its bytes.
 
 use std::ffi::{CStr, CString, c_int};
 use std::os::fd::BorrowedFd;
@@ -11,10 +11,10 @@ use libc::AT_FDCWD;
 use rustix::fs::{AtFlags, Stat};
 
 use super::attributes::Sysfs;
-use super::handle::Stamp;
+use super::handle::NodeId;
 use super::mounts::Mount;
-use super::tree::{Destination, Entry};
-use super::{Outcome, Text, cwd};
+use super::tree::{Entry, WalkEnd};
+use super::{CStrPtr, ErrnoResult, cwd};
 use crate::boundary::set_errno;
 
 pub const PATH_MAX: usize = libc::PATH_MAX as usize;
@@ -46,35 +46,35 @@ pub fn errno() -> c_int {
 }
 
 /// The outcome of a call that returned `result`.
-pub fn checked<T: Return>(result: T) -> Outcome<T> {
+pub fn checked<T: Return>(result: T) -> ErrnoResult<T> {
     if result == T::FAILURE { Err(errno()) } else { Ok(result) }
 }
 
-/// Answers in libc's way. A success leaves errno as it was.
-pub fn answer<T: Return>(call: impl FnOnce() -> Outcome<T>) -> T {
+/// Returns a result as libc does: a failure sets errno, and a success leaves it as it was.
+pub fn libc_return<T: Return>(call: impl FnOnce() -> ErrnoResult<T>) -> T {
     let before = errno();
     let outcome = call();
     set_errno(outcome.err().unwrap_or(before));
     outcome.unwrap_or(T::FAILURE)
 }
 
-/// Where a path that touches our files ends.
+/// Where a path that touches the emulated files ends.
 pub enum Target {
-    Ours(Entry),
-    /// It only passes through them, and this is the same without the detour.
+    Emulated(Entry),
+    /// The path only passes through emulated directories. This is the equivalent real path.
     Real(CString),
 }
 
-/// Makes a call on a path: `ours` if it leads to one of our files, and else `next`.
+/// Makes a call on a path: `ours` if the path leads to an emulated file, and else `next`.
 ///
 /// # Safety
 /// `path` must be null or a C string.
 #[inline]
 pub unsafe fn dispatch<T: Return>(
     directory: c_int,
-    path: Text,
-    next: impl Fn(Text) -> T,
-    ours: impl FnOnce(Entry) -> Outcome<T>,
+    path: CStrPtr,
+    next: impl Fn(CStrPtr) -> T,
+    ours: impl FnOnce(Entry) -> ErrnoResult<T>,
 ) -> T {
     if path.is_null() {
         return next(path);
@@ -85,8 +85,8 @@ pub unsafe fn dispatch<T: Return>(
         Some(target) => target,
         None => {
             let result = next(path);
-            let suspect = result == T::FAILURE && errno() == libc::ENOTDIR;
-            match suspect.then(|| by_descriptor(directory, bytes)).flatten() {
+            let is_enotdir = result == T::FAILURE && errno() == libc::ENOTDIR;
+            match is_enotdir.then(|| by_descriptor(directory, bytes)).flatten() {
                 Some(target) => target,
                 None => return result,
             }
@@ -94,22 +94,22 @@ pub unsafe fn dispatch<T: Return>(
     };
     set_errno(before);
     match target {
-        Target::Ours(entry) => answer(|| ours(entry)),
+        Target::Emulated(entry) => libc_return(|| ours(entry)),
         Target::Real(path) => next(path.as_ptr()),
     }
 }
 
-/// The same decision, for a call that cannot be tried first.
+/// The decision of [`dispatch`], for a call that cannot be tried on the kernel first.
 ///
 /// # Safety
 /// `path` must be null or a C string.
-pub unsafe fn resolve(directory: c_int, path: Text) -> Option<Target> {
+pub unsafe fn resolve(directory: c_int, path: CStrPtr) -> Option<Target> {
     // SAFETY: the caller's promise.
     let path = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })?.to_bytes();
     by_name(directory, path).or_else(|| {
         let has_descriptor = directory != AT_FDCWD && path.first()? != &b'/';
-        let stamp = Stamp::in_status(&has_descriptor.then(|| kernel_status(directory, b""))??)?;
-        stamp.is_directory().then(|| from_stamp(stamp, path))
+        let node_id = NodeId::from_stat(&has_descriptor.then(|| kernel_stat(directory, b""))??)?;
+        node_id.is_directory().then(|| from_node_id(node_id, path))
     })
 }
 
@@ -125,56 +125,58 @@ fn by_name(directory: c_int, path: &[u8]) -> Option<Target> {
     }
     if directory == AT_FDCWD
         && path[0] != b'/'
-        && let Some(stamp) = cwd::stamp()
+        && let Some(node_id) = cwd::node_id()
     {
-        return Some(from_stamp(stamp, path));
+        return Some(from_node_id(node_id, path));
     }
     find_mount(directory, path).map(|(mount, rest)| follow(mount.path(), rest))
 }
 
-/// The first mount in which a path has one of our names, and the path from there on.
+/// The first mount in which a path has an emulated name, and the path from there on.
 fn find_mount(directory: c_int, path: &[u8]) -> Option<(Mount, &[u8])> {
-    let mut suspects = components(path).filter(|(_, name)| matches!(name, [b'i' | b'r', ..]));
-    suspects.find_map(|(start, name)| {
+    let mut candidates = components(path).filter(|(_, name)| matches!(name, [b'i' | b'r', ..]));
+    candidates.find_map(|(start, name)| {
         let (before, rest) = path.split_at(start);
         let mut mounts = Mount::ALL.into_iter().filter(|mount| mount.covers(name));
         mounts.clone().next()?;
-        let mount = mounts.clone().find(|mount| mount.is_spelt(before)).or_else(|| {
-            let status = kernel_status(directory, before)?;
+        let mount = mounts.clone().find(|mount| mount.matches_path(before)).or_else(|| {
+            let status = kernel_stat(directory, before)?;
             mounts.find(|mount| mount.is(&status))
         })?;
         Some((mount, rest))
     })
 }
 
-/// The descriptor is `directory`, or one that the path names by way of `/proc`.
+/// Resolves a path from an emulated directory's descriptor: `directory`, or one named through `/proc`.
 #[cold]
 fn by_descriptor(directory: c_int, path: &[u8]) -> Option<Target> {
     let ends = components(path).map(|(start, name)| start + name.len()).filter(|&end| end > 0);
     let start = path.first().filter(|&&first| first != b'/').map(|_| 0);
     for end in start.into_iter().chain(ends) {
-        if let Some(stamp) = Stamp::in_status(&kernel_status(directory, &path[..end])?) {
-            return stamp.is_directory().then(|| from_stamp(stamp, &path[end..]));
+        if let Some(node_id) = NodeId::from_stat(&kernel_stat(directory, &path[..end])?) {
+            return node_id.is_directory().then(|| from_node_id(node_id, &path[end..]));
         }
     }
     None
 }
 
-fn from_stamp(stamp: Stamp, path: &[u8]) -> Target {
-    stamp.node().map_or_else(|errno| Target::Ours(Entry(Err(errno))), |it| follow(&it.path, path))
+fn from_node_id(node_id: NodeId, path: &[u8]) -> Target {
+    node_id
+        .node()
+        .map_or_else(|errno| Target::Emulated(Entry(Err(errno))), |it| follow(&it.path, path))
 }
 
 #[cold]
 fn follow(start: &str, path: &[u8]) -> Target {
     let sysfs = match Sysfs::get() {
         Ok(sysfs) => sysfs,
-        Err(errno) => return Target::Ours(Entry(Err(errno))),
+        Err(errno) => return Target::Emulated(Entry(Err(errno))),
     };
     let mut destination = sysfs.tree.walk(start, path);
     loop {
         destination = match destination {
-            Destination::Inside(entry) => return Target::Ours(entry),
-            Destination::Outside(path) => match find_mount(AT_FDCWD, &path) {
+            WalkEnd::Inside(entry) => return Target::Emulated(entry),
+            WalkEnd::Outside(path) => match find_mount(AT_FDCWD, &path) {
                 Some((mount, rest)) => sysfs.tree.walk(mount.path(), rest),
                 None => return Target::Real(CString::new(path).unwrap_or_default()),
             },
@@ -182,9 +184,9 @@ fn follow(start: &str, path: &[u8]) -> Target {
     }
 }
 
-/// What the kernel has at a path, or at `directory` if the path is empty. It allocates nothing.
+/// The real `stat` of a path, or of `directory` if the path is empty. This allocates nothing.
 #[inline(never)]
-pub fn kernel_status(directory: c_int, path: &[u8]) -> Option<Stat> {
+pub fn kernel_stat(directory: c_int, path: &[u8]) -> Option<Stat> {
     let mut buffer = [0; PATH_MAX];
     buffer.get_mut(..path.len())?.copy_from_slice(path);
     let path = CStr::from_bytes_until_nul(&buffer).ok()?;

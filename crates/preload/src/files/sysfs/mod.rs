@@ -1,9 +1,9 @@
 //! The device's files in `/sys` and `/dev`, and every function of libc that can reach them.
 //!
-//! The files exist only in memory, so they need no writable folder, leave nothing behind, and are
-//! there for whichever user the process becomes. [`tree`] lists them, [`lookup`] decides whether a
-//! path leads to one, and [`handle`] gives each a descriptor. libc's functions that walk a folder
-//! make their system calls past any hook, so those are carried out here.
+//! The files exist only in memory, so they need no writable directory, leave nothing behind, and are there
+//! for whichever user the process becomes. [`tree`] lists them, [`lookup`] decides whether a path leads to
+//! one, and [`handle`] gives each a descriptor. libc's functions that walk a directory make system calls
+//! that bypass the hooks, so they are reimplemented here.
 
 /// Defines functions of libc. The body gets the next definition under the name between the bars.
 macro_rules! hooks {
@@ -24,8 +24,8 @@ macro_rules! hooks {
     };
 }
 
-/// The same for functions of four or two arguments whose versions differ. The next definition is of
-/// the version that the caller imports.
+/// Like `hooks!`, for functions of two or four arguments whose symbol versions differ. The next definition
+/// is of the version that the caller imports.
 macro_rules! versioned_hooks {
     ($($name:ident)|+: $arguments:tt -> $result:ty = |$next:ident| $body:expr;) => {
         $(versioned_hooks!(@pad $name $arguments $result, $next, $body);)+
@@ -54,8 +54,8 @@ macro_rules! versioned_hooks {
     };
 }
 
-/// The same for functions that some releases of glibc lack, or hide as they did `__xstat` in 2.33.
-/// A program that finds our symbol takes it to work, so there the system call after `or` is made.
+/// Like `hooks!`, for functions that some releases of glibc lack, or hide as 2.33 did `__xstat`. A program
+/// that finds our symbol assumes that it works, so there the system call after `or` is made.
 macro_rules! hooks_or_system_calls {
     ($($($name:ident)|+: $arguments:tt or $call:tt = |$next:ident| $body:expr;)*) => {
         $($(hooks_or_system_calls!(@one $name $arguments $call $next, $body);)+)*
@@ -78,8 +78,8 @@ macro_rules! hooks_or_system_calls {
     };
 }
 
-/// Defines functions that take one path, which starts from the descriptor that stands before it
-/// in the brackets. The body answers for a path of ours.
+/// Defines hooks that take one path. The brackets name the directory descriptor and the path, and the body
+/// handles a path that leads to an emulated file.
 macro_rules! path_hooks {
     ($($($name:ident)|+: ($($argument:ident: $type:ty),*) -> $result:ty
         = [$directory:expr, $path:ident] |$entry:pat_param| $body:expr;)*) => {
@@ -95,7 +95,6 @@ macro_rules! path_hooks {
 }
 
 mod attributes;
-mod changes;
 mod cwd;
 mod directories;
 mod fts;
@@ -103,6 +102,7 @@ mod ftw;
 mod handle;
 mod lookup;
 mod mounts;
+mod mutations;
 mod paths;
 mod ports;
 mod spawn;
@@ -113,9 +113,9 @@ pub(crate) use attributes::DeviceNode;
 pub(crate) use ports::roce_hardware_counters;
 
 /// The error is an errno.
-type Outcome<T> = Result<T, std::ffi::c_int>;
+type ErrnoResult<T> = Result<T, std::ffi::c_int>;
 /// A path, or another C string.
-type Text = *const std::ffi::c_char;
+type CStrPtr = *const std::ffi::c_char;
 /// An integer or a pointer that is only passed on. All travel in registers of one size, also to a
 /// variadic function.
 type Word = usize;

@@ -1,4 +1,4 @@
-//! The machine's own directories in which ours appear.
+//! The real directories in which emulated ones appear.
 
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -27,7 +27,7 @@ impl Mount {
         self.c_path().to_str().unwrap_or_default()
     }
 
-    /// Our directories in it.
+    /// The emulated directories in this mount.
     pub fn names(self) -> &'static [&'static str] {
         match self {
             Self::Class => &["infiniband", "infiniband_mad", "infiniband_verbs"],
@@ -36,7 +36,7 @@ impl Mount {
         }
     }
 
-    /// Whether we answer for a name in it. That hides the other classes of a real adapter too.
+    /// Whether a name in this mount is emulated. This also hides the other classes of a real adapter.
     #[inline]
     pub fn covers(self, name: &[u8]) -> bool {
         match self {
@@ -46,8 +46,8 @@ impl Mount {
         }
     }
 
-    /// Whether an absolute path spells this one's with no `..`. It need not exist.
-    pub fn is_spelt(self, path: &[u8]) -> bool {
+    /// Whether an absolute path without `..` names this mount, which need not exist.
+    pub fn matches_path(self, path: &[u8]) -> bool {
         fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
             path.split(|&byte| byte == b'/').filter(|name| !matches!(name, [] | [b'.']))
         }
@@ -60,13 +60,14 @@ impl Mount {
         status
     }
 
-    /// Whether it is the directory with this status.
+    /// Whether this mount is the directory with this `stat`.
     pub fn is(self, directory: &Stat) -> bool {
         self.status().is_some_and(|own| is_same_file(&own, directory))
     }
 
-    /// The one with this status. Since every listing asks, another directory costs no system call.
-    pub fn with_status(directory: &Stat) -> Option<Self> {
+    /// The mount with this `stat`. Every listing asks, so any other directory is ruled out without a system
+    /// call.
+    pub fn from_stat(directory: &Stat) -> Option<Self> {
         Self::ALL.into_iter().find(|&mount| {
             [0, fingerprint(directory)].contains(&LAST_SEEN[mount as usize].load(Relaxed))
                 && mount.is(directory)
@@ -74,7 +75,7 @@ impl Mount {
     }
 }
 
-/// The fingerprint of each, or 0 until it has been looked at.
+/// The fingerprint of each mount, or 0 before its first `stat`.
 static LAST_SEEN: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
 
 fn fingerprint(status: &Stat) -> u64 {

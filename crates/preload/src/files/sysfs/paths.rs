@@ -1,4 +1,4 @@
-//! Opening a file by its path, and asking for a path's other spellings.
+//! Hooks that open a file by its path, or resolve a path: `open`, `fopen`, `realpath`, `readlink`.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::os::fd::IntoRawFd;
@@ -6,29 +6,31 @@ use std::os::fd::IntoRawFd;
 use libc::{AT_FDCWD, FILE};
 
 use super::attributes::Sysfs;
-use super::handle::{self, Stamp};
-use super::lookup::{PATH_MAX, Target, answer, checked, dispatch, kernel_status, resolve};
+use super::handle::{self, NodeId};
+use super::lookup::{PATH_MAX, Target, checked, dispatch, kernel_stat, libc_return, resolve};
 use super::mounts::Mount;
-use super::tree::{Entry, Kind, Node};
-use super::{Outcome, Text, Word};
+use super::tree::{Entry, Node, NodeKind};
+use super::{CStrPtr, ErrnoResult, Word};
 use crate::boundary::array;
 use crate::{ucma, umad};
 
 /// `open`, with the errors that sysfs gives also to root.
-pub fn open_entry(entry: Entry, flags: c_int) -> Outcome<c_int> {
+pub fn open_entry(entry: Entry, flags: c_int) -> ErrnoResult<c_int> {
     let has = |wanted: c_int| flags & wanted == wanted;
     let node = entry.0?.ok_or(if has(libc::O_CREAT) { libc::EACCES } else { libc::ENOENT })?;
     let writes = flags & (libc::O_ACCMODE | libc::O_TRUNC) != 0;
     let contents = match node.kind {
-        Kind::Attribute | Kind::Device(_) if has(libc::O_DIRECTORY) => return Err(libc::ENOTDIR),
+        NodeKind::Attribute | NodeKind::Device(_) if has(libc::O_DIRECTORY) => {
+            return Err(libc::ENOTDIR);
+        }
         _ if has(libc::O_PATH) => String::new(),
         _ if has(libc::O_CREAT | libc::O_EXCL) => return Err(libc::EEXIST),
-        Kind::Directory if has(libc::O_TMPFILE) => return Err(libc::EOPNOTSUPP),
-        Kind::Directory if writes || has(libc::O_CREAT) => return Err(libc::EISDIR),
-        Kind::Directory => String::new(),
-        Kind::Attribute if writes => return Err(libc::EACCES),
-        Kind::Attribute => Sysfs::get()?.read(&node.path)?,
-        Kind::Device(_) => match open_device(&node, flags) {
+        NodeKind::Directory if has(libc::O_TMPFILE) => return Err(libc::EOPNOTSUPP),
+        NodeKind::Directory if writes || has(libc::O_CREAT) => return Err(libc::EISDIR),
+        NodeKind::Directory => String::new(),
+        NodeKind::Attribute if writes => return Err(libc::EACCES),
+        NodeKind::Attribute => Sysfs::get()?.read(&node.path)?,
+        NodeKind::Device(_) => match open_device(&node, flags) {
             Some(fd) => return checked(fd),
             None => String::new(),
         },
@@ -36,7 +38,7 @@ pub fn open_entry(entry: Entry, flags: c_int) -> Outcome<c_int> {
     handle::create(&node, contents.as_bytes(), flags).map(IntoRawFd::into_raw_fd)
 }
 
-/// No command goes through `uverbsN`, which is the one that this does not open.
+/// Opens an emulated character device. `None` for `uverbsN`, through which no command goes.
 fn open_device(node: &Node, flags: c_int) -> Option<c_int> {
     let path = CString::new(&*node.path).ok()?;
     if *path == *ucma::PATH { Some(ucma::open(flags)) } else { umad::open(&path, flags) }
@@ -48,9 +50,9 @@ fn open_device(node: &Node, flags: c_int) -> Option<c_int> {
 /// `mode` must be a C string.
 unsafe fn open_stream(
     entry: Entry,
-    mode: Text,
-    stream: impl FnOnce(c_int, c_int) -> Outcome<*mut FILE>,
-) -> Outcome<*mut FILE> {
+    mode: CStrPtr,
+    stream: impl FnOnce(c_int, c_int) -> ErrnoResult<*mut FILE>,
+) -> ErrnoResult<*mut FILE> {
     // SAFETY: the caller's promise.
     let letters = unsafe { CStr::from_ptr(mode) }.to_bytes().iter();
     let flags = letters.take_while(|&&it| it != b',').fold(0, |flags, letter| match letter {
@@ -71,15 +73,15 @@ unsafe fn open_stream(
 ///
 /// # Safety
 /// The arguments must be those of `freopen`, which `next` calls with another path.
-unsafe fn reopen(path: Text, mode: Text, next: impl Fn(Text) -> *mut FILE) -> *mut FILE {
+unsafe fn reopen(path: CStrPtr, mode: CStrPtr, next: impl Fn(CStrPtr) -> *mut FILE) -> *mut FILE {
     // SAFETY: the caller's promise.
     unsafe {
         let entry = match resolve(AT_FDCWD, path) {
             None => return next(path),
             Some(Target::Real(path)) => return next(path.as_ptr()),
-            Some(Target::Ours(entry)) => entry,
+            Some(Target::Emulated(entry)) => entry,
         };
-        answer(|| {
+        libc_return(|| {
             let stream = checked(next(c"/dev/null".as_ptr()))?;
             let replace = |fd, flags| {
                 checked(libc::dup3(fd, libc::fileno(stream), flags & libc::O_CLOEXEC))?;
@@ -92,33 +94,40 @@ unsafe fn reopen(path: Text, mode: Text, next: impl Fn(Text) -> *mut FILE) -> *m
     }
 }
 
-/// Stores a node's path in `room` bytes at `out`, or in a new block if that is null.
+/// Stores a node's path in `capacity` bytes at `out`, or in a block from `malloc` if `out` is null.
 ///
 /// # Safety
-/// `out` must be null or have that room.
-pub unsafe fn copy_path(node: &Node, out: *mut c_char, room: usize) -> Outcome<*mut c_char> {
+/// `out` must be null or valid for `capacity` bytes.
+pub unsafe fn copy_path(
+    node: &Node,
+    out: *mut c_char,
+    capacity: usize,
+) -> ErrnoResult<*mut c_char> {
     let length = node.path.len();
-    if room <= length && (room > 0 || !out.is_null()) {
+    if capacity <= length && (capacity > 0 || !out.is_null()) {
         return Err(libc::ERANGE);
     }
     // SAFETY: either block has room for the path and a zero.
     unsafe {
-        let out =
-            if out.is_null() { checked(libc::malloc(room.max(length + 1)))?.cast() } else { out };
+        let out = if out.is_null() {
+            checked(libc::malloc(capacity.max(length + 1)))?.cast()
+        } else {
+            out
+        };
         out.copy_from_nonoverlapping(node.path.as_ptr().cast(), length);
         out.add(length).write(0);
         Ok(out)
     }
 }
 
-/// `readlink`. None of our files is a link, but those in `/proc` can lead to one's stand-in.
+/// `readlink`. No emulated file is a link, but a link in `/proc` can lead to its memfd or placeholder.
 ///
 /// # Safety
 /// The arguments must be those of `readlinkat`, which `next` calls with a path.
 unsafe fn read_link(
-    (directory, path): (c_int, Text),
-    (out, room): (*mut u8, usize),
-    next: impl Fn(Text) -> isize,
+    (directory, path): (c_int, CStrPtr),
+    (out, capacity): (*mut u8, usize),
+    next: impl Fn(CStrPtr) -> isize,
 ) -> isize {
     // SAFETY: the caller's promise. A call that succeeds has stored as many bytes as it says.
     unsafe {
@@ -127,12 +136,12 @@ unsafe fn read_link(
         if length <= 0 || !array(out, length as usize).ends_with(b" (deleted)") {
             return length;
         }
-        let status = kernel_status(directory, CStr::from_ptr(path).to_bytes());
-        let Some(stamp) = status.as_ref().and_then(Stamp::in_status) else { return length };
-        answer(|| {
-            let path = stamp.node()?.path;
-            out.copy_from_nonoverlapping(path.as_ptr(), path.len().min(room));
-            Ok(path.len().min(room) as isize)
+        let status = kernel_stat(directory, CStr::from_ptr(path).to_bytes());
+        let Some(node_id) = status.as_ref().and_then(NodeId::from_stat) else { return length };
+        libc_return(|| {
+            let path = node_id.node()?.path;
+            out.copy_from_nonoverlapping(path.as_ptr(), path.len().min(capacity));
+            Ok(path.len().min(capacity) as isize)
         })
     }
 }
@@ -140,48 +149,49 @@ unsafe fn read_link(
 const CREATE: c_int = libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC;
 
 path_hooks! {
-    open | open64 | __open | __open64: (path: Text, flags: c_int, mode: Word) -> c_int =
+    open | open64 | __open | __open64: (path: CStrPtr, flags: c_int, mode: Word) -> c_int =
         [AT_FDCWD, path] |entry| open_entry(entry, flags);
-    __open_2 | __open64_2: (path: Text, flags: c_int) -> c_int =
+    __open_2 | __open64_2: (path: CStrPtr, flags: c_int) -> c_int =
         [AT_FDCWD, path] |entry| open_entry(entry, flags);
-    openat | openat64: (directory: c_int, path: Text, flags: c_int, mode: Word) -> c_int =
+    openat | openat64: (directory: c_int, path: CStrPtr, flags: c_int, mode: Word) -> c_int =
         [directory, path] |entry| open_entry(entry, flags);
-    __openat_2 | __openat64_2: (directory: c_int, path: Text, flags: c_int) -> c_int =
+    __openat_2 | __openat64_2: (directory: c_int, path: CStrPtr, flags: c_int) -> c_int =
         [directory, path] |entry| open_entry(entry, flags);
-    creat | creat64: (path: Text, mode: Word) -> c_int = [AT_FDCWD, path] |entry| open_entry(entry, CREATE);
-    fopen | fopen64 | _IO_fopen | setmntent | __setmntent: (path: Text, mode: Text) -> *mut FILE =
+    creat | creat64: (path: CStrPtr, mode: Word) -> c_int = [AT_FDCWD, path] |entry| open_entry(entry, CREATE);
+    fopen | fopen64 | _IO_fopen | setmntent | __setmntent: (path: CStrPtr, mode: CStrPtr) -> *mut FILE =
         [AT_FDCWD, path] |entry| open_stream(entry, mode, |fd, _| checked(libc::fdopen(fd, mode)));
 
-    __realpath_chk: (path: Text, out: *mut c_char, room: usize) -> *mut c_char =
-        [AT_FDCWD, path] |entry| copy_path(&entry.existing()?, out, room);
-    canonicalize_file_name: (path: Text) -> *mut c_char =
+    __realpath_chk: (path: CStrPtr, out: *mut c_char, capacity: usize) -> *mut c_char =
+        [AT_FDCWD, path] |entry| copy_path(&entry.existing()?, out, capacity);
+    canonicalize_file_name: (path: CStrPtr) -> *mut c_char =
         [AT_FDCWD, path] |entry| copy_path(&entry.existing()?, std::ptr::null_mut(), 0);
-    name_to_handle_at: (directory: c_int, path: Text, out: Word, mount: Word, flags: c_int) -> c_int =
+    name_to_handle_at: (directory: c_int, path: CStrPtr, out: Word, mount: Word, flags: c_int) -> c_int =
         [directory, path] |entry| entry.existing().and(Err(libc::EOPNOTSUPP));
 }
 
 versioned_hooks! {
-    realpath: (path: Text, out: *mut c_char) -> *mut c_char = |next| {
+    realpath: (path: CStrPtr, out: *mut c_char) -> *mut c_char = |next| {
         let ours = |entry: Entry| copy_path(&entry.existing()?, out, PATH_MAX);
         dispatch(AT_FDCWD, path, |path| next(path, out), ours)
     };
 }
 
 hooks! {
-    freopen | freopen64: (path: Text, mode: Text, stream: *mut FILE) -> *mut FILE =
+    freopen | freopen64: (path: CStrPtr, mode: CStrPtr, stream: *mut FILE) -> *mut FILE =
         |next| reopen(path, mode, |path| next(path, mode, stream));
 
-    readlink: (path: Text, out: *mut u8, room: usize) -> isize =
-        |next| read_link((AT_FDCWD, path), (out, room), |path| next(path, out, room));
-    __readlink_chk: (path: Text, out: *mut u8, room: usize, size: Word) -> isize =
-        |next| read_link((AT_FDCWD, path), (out, room), |path| next(path, out, room, size));
-    readlinkat: (directory: c_int, path: Text, out: *mut u8, room: usize) -> isize =
-        |next| read_link((directory, path), (out, room), |path| next(directory, path, out, room));
-    __readlinkat_chk: (directory: c_int, path: Text, out: *mut u8, room: usize, size: Word) -> isize =
-        |next| read_link((directory, path), (out, room), |path| next(directory, path, out, room, size));
+    readlink: (path: CStrPtr, out: *mut u8, capacity: usize) -> isize =
+        |next| read_link((AT_FDCWD, path), (out, capacity), |path| next(path, out, capacity));
+    __readlink_chk: (path: CStrPtr, out: *mut u8, capacity: usize, size: Word) -> isize =
+        |next| read_link((AT_FDCWD, path), (out, capacity), |path| next(path, out, capacity, size));
+    readlinkat: (directory: c_int, path: CStrPtr, out: *mut u8, capacity: usize) -> isize =
+        |next| read_link((directory, path), (out, capacity), |path| next(directory, path, out, capacity));
+    __readlinkat_chk: (directory: c_int, path: CStrPtr, out: *mut u8, capacity: usize, size: Word) -> isize =
+        |next| read_link((directory, path), (out, capacity), |path| next(directory, path, out, capacity, size));
 
-    // sysfs takes a watch and reports no change of a value. Its real directory does the same.
-    inotify_add_watch: (fd: c_int, path: Text, mask: u32) -> c_int = |next| {
+    // sysfs accepts a watch but reports no change of a value. A watch on the real `/sys/class` does the
+    // same.
+    inotify_add_watch: (fd: c_int, path: CStrPtr, mask: u32) -> c_int = |next| {
         let watch = |path| next(fd, path, mask);
         let quiet = Mount::Class.c_path().as_ptr();
         dispatch(AT_FDCWD, path, watch, |entry| entry.existing().and_then(|_| checked(watch(quiet))))

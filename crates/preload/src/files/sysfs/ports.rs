@@ -8,21 +8,22 @@ use anyverbs_transport::Discard;
 
 use super::attributes::{Files, colon_groups};
 
-fn within(folder: String, files: impl IntoIterator<Item = (String, String)>) -> Files {
-    files.into_iter().map(|(name, line)| (format!("{folder}/{name}"), line)).collect()
+fn in_directory(directory: String, files: impl IntoIterator<Item = (String, String)>) -> Files {
+    files.into_iter().map(|(name, line)| (format!("{directory}/{name}"), line)).collect()
 }
 
 pub fn counters(device: &str, port: usize, counters: &PortCounters) -> Files {
     let files = counters.all().map(|(name, value)| (name.into(), value.to_string()));
-    within(format!("/sys/class/infiniband/{device}/ports/{port}/counters"), files)
+    in_directory(format!("/sys/class/infiniband/{device}/ports/{port}/counters"), files)
 }
 
 /// What the fabric has counted, under the names of Soft-RoCE's counters. All are 0 while the fabric
 /// does not run.
 pub fn roce_hardware_counters(config: &Config) -> Vec<(&'static str, u64)> {
     use Traffic::*;
-    let board = config.fabric.connect(None).ok().map(|(_, board)| board);
-    let total = |counter: Counter| board.as_ref().map_or(0, |board| counter.total(board));
+    let stats_page = config.fabric.connect(None).ok().map(|(_, stats_page)| stats_page);
+    let total =
+        |counter: Counter| stats_page.as_ref().map_or(0, |stats_page| counter.total(stats_page));
     let traffic = |all: &[Traffic]| {
         all.iter().map(|&it| total(Counter::Traffic(it))).fold(0, u64::wrapping_add)
     };
@@ -42,15 +43,18 @@ pub fn hardware_counters(device: &str, counters: &[(&str, u64)]) -> Files {
     // The milliseconds for which a value is cached.
     let files = counters.iter().chain(&[("lifespan", 0)]);
     let files = files.map(|&(name, value)| (name.into(), value.to_string()));
-    within(format!("/sys/class/infiniband/{device}/ports/1/hw_counters"), files)
+    in_directory(format!("/sys/class/infiniband/{device}/ports/1/hw_counters"), files)
 }
 
 /// The files of an adapter's ports.
 pub fn of_adapter(config: &Config, adapter: &NodeView) -> Files {
     let device = &config.device_name;
     let of_port = |(number, port): (usize, &PortView)| {
-        let folder = format!("/sys/class/infiniband/{device}/ports/{number}");
-        [within(folder, settings(port, config.gid_index)), counters(device, number, &port.counters)]
+        let directory = format!("/sys/class/infiniband/{device}/ports/{number}");
+        [
+            in_directory(directory, settings(port, config.gid_index)),
+            counters(device, number, &port.counters),
+        ]
     };
     (1..).zip(&adapter.ports).flat_map(of_port).flatten().collect()
 }

@@ -1,8 +1,8 @@
-//! The file actions of `posix_spawn`, which libc carries out in the child, past any hook.
+//! The file actions of `posix_spawn`, which libc carries out in the child, bypassing the hooks.
 //!
-//! So our files are opened beforehand, and libc gets a copy of the actions that names those
-//! descriptors. The functions that add an action have no hook: programs take
-//! `posix_spawn_file_actions_addchdir_np` to work wherever its symbol is found, and glibc 2.28 lacks it.
+//! So emulated files are opened beforehand, and libc gets a copy of the actions that names those
+//! descriptors. The functions that add an action have no hook: programs assume that
+//! `posix_spawn_file_actions_addchdir_np` works wherever its symbol is found, and glibc 2.28 lacks it.
 
 use std::ffi::{CStr, CString, c_int};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -12,12 +12,12 @@ use anyverbs_sys::with_caller_as_seventh;
 use libc::{AT_FDCWD, posix_spawn_file_actions_t};
 
 use super::ftw::join;
-use super::handle::Stamp;
-use super::lookup::{Target, checked, kernel_status, resolve};
+use super::handle::NodeId;
+use super::lookup::{Target, checked, kernel_stat, resolve};
 use super::paths::open_entry;
-use super::{Outcome, Text, Word, cwd};
+use super::{CStrPtr, ErrnoResult, Word, cwd};
 use crate::boundary::array;
-use crate::files::{keeping_errno, next};
+use crate::files::{next, preserve_errno};
 
 // The tags of glibc's actions.
 const CLOSE: c_int = 0;
@@ -49,14 +49,14 @@ struct Action {
 union Operands {
     fds: [c_int; 2],
     open: Open,
-    path: Text,
+    path: CStrPtr,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Open {
     fd: c_int,
-    path: Text,
+    path: CStrPtr,
     flags: c_int,
     mode: u32,
 }
@@ -89,8 +89,8 @@ struct Translation {
 }
 
 impl Translation {
-    /// Keeps a file under a number from `lowest` on, and returns that.
-    fn hold(&mut self, file: OwnedFd, lowest: c_int) -> Outcome<c_int> {
+    /// Keeps a file open under an fd of at least `lowest`, and returns that fd.
+    fn hold(&mut self, file: OwnedFd, lowest: c_int) -> ErrnoResult<c_int> {
         // SAFETY: the copy is a new descriptor, which nothing else owns.
         unsafe {
             let copy = checked(libc::fcntl(file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, lowest))?;
@@ -99,7 +99,7 @@ impl Translation {
         }
     }
 
-    fn keep(&mut self, path: CString) -> Text {
+    fn keep(&mut self, path: CString) -> CStrPtr {
         let text = path.as_ptr();
         self.paths.push(path);
         text
@@ -107,7 +107,7 @@ impl Translation {
 
     /// # Safety
     /// glibc must have made the actions.
-    unsafe fn of(given: &[Action]) -> Outcome<Self> {
+    unsafe fn of(given: &[Action]) -> ErrnoResult<Self> {
         // SAFETY: an action's tag says which operands it has.
         unsafe {
             let filled = given.iter().filter_map(|it| match it.tag {
@@ -115,12 +115,12 @@ impl Translation {
                 DUP2 => Some(it.operands.fds[1]),
                 _ => None,
             });
-            // Above the numbers that the actions close or fill.
+            // Above the fds that the actions close or replace.
             let lowest = filled.max().map_or(0, |fd| fd.saturating_add(1));
             let mut translation = Self::default();
             // The child's working directory: a path from a descriptor.
             let (mut start, mut directory) = (AT_FDCWD, CString::default());
-            let from = |directory: &CStr, path: Text| match CStr::from_ptr(path) {
+            let from = |directory: &CStr, path: CStrPtr| match CStr::from_ptr(path) {
                 path if directory.is_empty() || path.to_bytes().starts_with(b"/") => path.into(),
                 path => join(directory, path.to_bytes()),
             };
@@ -130,7 +130,7 @@ impl Translation {
                     OPEN => {
                         let Open { fd, path, flags, .. } = action.operands.open;
                         match resolve(start, from(&directory, path).as_ptr()) {
-                            Some(Target::Ours(entry)) => {
+                            Some(Target::Emulated(entry)) => {
                                 let file = open_entry(entry, flags | libc::O_CLOEXEC)?;
                                 let held = translation.hold(OwnedFd::from_raw_fd(file), lowest)?;
                                 (action.tag, action.operands.fds) = (DUP2, [held, fd]);
@@ -144,20 +144,22 @@ impl Translation {
                     CHDIR => {
                         directory = from(&directory, action.operands.path);
                         match resolve(start, directory.as_ptr()) {
-                            Some(Target::Ours(it)) => entered = Some(Stamp::of(&it.directory()?)),
+                            Some(Target::Emulated(it)) => {
+                                entered = Some(NodeId::of(&it.directory()?))
+                            }
                             Some(Target::Real(it)) => action.operands.path = translation.keep(it),
                             None => {}
                         }
                     }
                     FCHDIR => {
                         (start, directory) = (action.operands.fds[0], CString::default());
-                        let stamp = kernel_status(start, b"").as_ref().and_then(Stamp::in_status);
-                        entered = stamp.filter(|stamp| stamp.is_directory());
+                        let node_id = kernel_stat(start, b"").as_ref().and_then(NodeId::from_stat);
+                        entered = node_id.filter(|node_id| node_id.is_directory());
                     }
                     _ => {}
                 }
-                if let Some(stamp) = entered {
-                    let held = translation.hold(cwd::stand_in(stamp)?, lowest)?;
+                if let Some(node_id) = entered {
+                    let held = translation.hold(cwd::placeholder_dir(node_id)?, lowest)?;
                     (action.tag, action.operands.fds) = (FCHDIR, [held, 0]);
                 }
                 translation.actions.push(action);
@@ -181,16 +183,17 @@ unsafe fn spawn(actions: *const Actions, next: impl FnOnce(*const Actions) -> c_
         if !list.iter().any(|action| matches!(action.tag, OPEN | CHDIR | FCHDIR)) {
             return next(actions);
         }
-        match keeping_errno(|| Translation::of(list)) {
+        match preserve_errno(|| Translation::of(list)) {
             Ok(translation) => next(&Actions { list: translation.actions.as_ptr(), ..*given }),
             Err(errno) => errno,
         }
     }
 }
 
-type Spawn = unsafe extern "C-unwind" fn(Word, Text, *const Actions, Word, Word, Word) -> c_int;
+type Spawn = unsafe extern "C-unwind" fn(Word, CStrPtr, *const Actions, Word, Word, Word) -> c_int;
 
-/// The older version of each runs a file that is no program with the shell.
+/// These hooks keep the caller's symbol version: the older one passes a file that is not a program to the
+/// shell.
 macro_rules! spawn_hooks {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
@@ -198,7 +201,7 @@ macro_rules! spawn_hooks {
         unsafe extern "C-unwind" fn $name() {
             unsafe extern "C-unwind" fn body(
                 pid: Word,
-                path: Text,
+                path: CStrPtr,
                 actions: *const Actions,
                 attributes: Word,
                 argv: Word,

@@ -5,45 +5,45 @@ use std::ffi::{CStr, c_int};
 use libc::{AT_FDCWD, AT_SYMLINK_NOFOLLOW, SYS_fstat, SYS_newfstatat};
 use rustix::fs::{AtFlags, CWD};
 
-use super::handle::{Stamp, correct_status, to_libc};
-use super::lookup::{answer, checked, dispatch, kernel_status};
-use super::tree::{Entry, Kind};
-use super::{Outcome, Text, Word};
+use super::handle::{NodeId, patch_node_stat, to_libc};
+use super::lookup::{checked, dispatch, kernel_stat, libc_return};
+use super::tree::{Entry, NodeKind};
+use super::{CStrPtr, ErrnoResult, Word};
 use crate::files::Descriptor;
 
-fn stamp(entry: Entry) -> Outcome<Stamp> {
-    entry.existing().map(|node| Stamp::of(&node))
+fn node_id(entry: Entry) -> ErrnoResult<NodeId> {
+    entry.existing().map(|node| NodeId::of(&node))
 }
 
 /// The device file that a call with `AT_EMPTY_PATH` has asked about.
 ///
 /// # Safety
 /// `path` must be null or a C string.
-unsafe fn named_descriptor(directory: c_int, path: Text) -> Option<Descriptor> {
+unsafe fn named_descriptor(directory: c_int, path: CStrPtr) -> Option<Descriptor> {
     // SAFETY: the caller's promise.
     (path.is_null() || unsafe { *path } == 0).then(|| Descriptor::of(directory))?
 }
 
-/// `fstatat`, which `next` calls with a path. A real path can lead to one of our descriptors.
+/// `fstatat`, which `next` calls with a path. A real path can lead to an emulated descriptor.
 ///
 /// # Safety
 /// The arguments must be those of `fstatat`.
 unsafe fn status_at(
     directory: c_int,
-    path: Text,
+    path: CStrPtr,
     out: *mut libc::stat,
-    next: impl Fn(Text) -> c_int,
+    next: impl Fn(CStrPtr) -> c_int,
 ) -> c_int {
     // SAFETY: the caller's promise. A call that succeeds has filled `out`.
     unsafe {
         let status = dispatch(directory, path, next, |entry| {
-            out.write(stamp(entry)?.status());
+            out.write(node_id(entry)?.status());
             Ok(0)
         });
         if status == 0 {
-            correct_status(&mut *out);
+            patch_node_stat(&mut *out);
             if let Some(descriptor) = named_descriptor(directory, path) {
-                descriptor.disguise(&mut *out);
+                descriptor.patch_stat(&mut *out);
             }
         }
         status
@@ -51,13 +51,13 @@ unsafe fn status_at(
 }
 
 /// The status of any file, for our own use: glibc has had no function `stat` before 2.33.
-pub fn of_path(path: &CStr, flags: AtFlags) -> Outcome<libc::stat> {
+pub fn of_path(path: &CStr, flags: AtFlags) -> ErrnoResult<libc::stat> {
     let mut status = std::mem::MaybeUninit::<libc::stat>::uninit();
     let out = status.as_mut_ptr();
     // SAFETY: both paths are C strings, and a call that succeeds has filled `out`.
     unsafe {
         let real = |path| {
-            answer(|| {
+            libc_return(|| {
                 let found = rustix::fs::statat(CWD, CStr::from_ptr(path), flags);
                 out.write(to_libc(found.map_err(|errno| errno.raw_os_error())?));
                 Ok(0)
@@ -67,7 +67,7 @@ pub fn of_path(path: &CStr, flags: AtFlags) -> Outcome<libc::stat> {
     }
 }
 
-fn extended(status: &libc::stat) -> libc::statx {
+fn to_statx(status: &libc::stat) -> libc::statx {
     // SAFETY: the structure is plain numbers.
     let mut out: libc::statx = unsafe { std::mem::zeroed() };
     (out.stx_mask, out.stx_mode) = (libc::STATX_BASIC_STATS, status.st_mode as u16);
@@ -88,40 +88,40 @@ fn extended(status: &libc::stat) -> libc::statx {
     out
 }
 
-fn correct_extended(status: &mut libc::statx, descriptor: Option<Descriptor>) {
+fn patch_statx(status: &mut libc::statx, descriptor: Option<Descriptor>) {
     if let Some(descriptor) = descriptor {
         // SAFETY: the structure is plain numbers.
         let mut basic: libc::stat = unsafe { std::mem::zeroed() };
         basic.st_mode = status.stx_mode.into();
-        descriptor.disguise(&mut basic);
-        let libc::statx { stx_mode, stx_rdev_major, stx_rdev_minor, .. } = extended(&basic);
+        descriptor.patch_stat(&mut basic);
+        let libc::statx { stx_mode, stx_rdev_major, stx_rdev_minor, .. } = to_statx(&basic);
         (status.stx_mode, status.stx_rdev_major, status.stx_rdev_minor) =
             (stx_mode, stx_rdev_major, stx_rdev_minor);
     }
     let time = status.stx_mtime;
-    if let Some(stamp) = Stamp::read(status.stx_nlink.into(), time.tv_sec, time.tv_nsec.into()) {
-        *status = extended(&stamp.status());
+    if let Some(node_id) = NodeId::read(status.stx_nlink.into(), time.tv_sec, time.tv_nsec.into()) {
+        *status = to_statx(&node_id.status());
     }
 }
 
-/// Root is refused too, so that a script which asks first does not go on to write.
-fn permits(entry: Entry, wanted: c_int) -> Outcome<c_int> {
+/// `access`. Root is refused too, so that a script which asks first does not go on to write.
+fn check_access(entry: Entry, wanted: c_int) -> ErrnoResult<c_int> {
     let allowed = match entry.existing()?.kind {
-        Kind::Directory => libc::R_OK | libc::X_OK,
-        Kind::Attribute => libc::R_OK,
-        Kind::Device(_) => libc::R_OK | libc::W_OK,
+        NodeKind::Directory => libc::R_OK | libc::X_OK,
+        NodeKind::Attribute => libc::R_OK,
+        NodeKind::Device(_) => libc::R_OK | libc::W_OK,
     };
     if wanted & !allowed == 0 { Ok(0) } else { Err(libc::EACCES) }
 }
 
-/// A call about a file's file system, which for ours is made on the real directory above them.
+/// A call about a file's file system. For an emulated file it is made on the real directory above.
 ///
 /// # Safety
 /// `path` must be null or a C string.
-unsafe fn on_mount<T: super::lookup::Return>(path: Text, next: impl Fn(Text) -> T) -> T {
+unsafe fn on_mount<T: super::lookup::Return>(path: CStrPtr, next: impl Fn(CStrPtr) -> T) -> T {
     // SAFETY: the caller's promise.
     unsafe {
-        dispatch(AT_FDCWD, path, &next, |it| checked(next(stamp(it)?.mount().c_path().as_ptr())))
+        dispatch(AT_FDCWD, path, &next, |it| checked(next(node_id(it)?.mount().c_path().as_ptr())))
     }
 }
 
@@ -134,8 +134,8 @@ unsafe fn after_fstat(result: c_int, fd: c_int, out: *mut libc::stat) -> c_int {
         // SAFETY: the call has filled it.
         let status = unsafe { &mut *out };
         match Descriptor::of(fd) {
-            Some(descriptor) => descriptor.disguise(status),
-            None => correct_status(status),
+            Some(descriptor) => descriptor.patch_stat(status),
+            None => patch_node_stat(status),
         }
     }
     result
@@ -146,63 +146,63 @@ hooks_or_system_calls! {
         |next| after_fstat(next(fd, out), fd, out);
     __fxstat | __fxstat64: (version: c_int, fd: c_int, out: *mut libc::stat) or (SYS_fstat, fd, out) =
         |next| after_fstat(next(version, fd, out), fd, out);
-    stat | stat64: (path: Text, out: *mut libc::stat) or (SYS_newfstatat, AT_FDCWD, path, out, 0) =
+    stat | stat64: (path: CStrPtr, out: *mut libc::stat) or (SYS_newfstatat, AT_FDCWD, path, out, 0) =
         |next| status_at(AT_FDCWD, path, out, |path| next(path, out));
-    lstat | lstat64: (path: Text, out: *mut libc::stat)
+    lstat | lstat64: (path: CStrPtr, out: *mut libc::stat)
         or (SYS_newfstatat, AT_FDCWD, path, out, AT_SYMLINK_NOFOLLOW) =
         |next| status_at(AT_FDCWD, path, out, |path| next(path, out));
-    __xstat | __xstat64: (version: c_int, path: Text, out: *mut libc::stat)
+    __xstat | __xstat64: (version: c_int, path: CStrPtr, out: *mut libc::stat)
         or (SYS_newfstatat, AT_FDCWD, path, out, 0) =
         |next| status_at(AT_FDCWD, path, out, |path| next(version, path, out));
-    __lxstat | __lxstat64: (version: c_int, path: Text, out: *mut libc::stat)
+    __lxstat | __lxstat64: (version: c_int, path: CStrPtr, out: *mut libc::stat)
         or (SYS_newfstatat, AT_FDCWD, path, out, AT_SYMLINK_NOFOLLOW) =
         |next| status_at(AT_FDCWD, path, out, |path| next(version, path, out));
-    fstatat | fstatat64: (directory: c_int, path: Text, out: *mut libc::stat, flags: c_int)
+    fstatat | fstatat64: (directory: c_int, path: CStrPtr, out: *mut libc::stat, flags: c_int)
         or (SYS_newfstatat, directory, path, out, flags) =
         |next| status_at(directory, path, out, |path| next(directory, path, out, flags));
     __fxstatat | __fxstatat64:
-        (version: c_int, directory: c_int, path: Text, out: *mut libc::stat, flags: c_int)
+        (version: c_int, directory: c_int, path: CStrPtr, out: *mut libc::stat, flags: c_int)
         or (SYS_newfstatat, directory, path, out, flags) =
         |next| status_at(directory, path, out, |path| next(version, directory, path, out, flags));
 }
 
 hooks! {
-    statx: (directory: c_int, path: Text, flags: c_int, mask: u32, out: *mut libc::statx) -> c_int = |next| {
+    statx: (directory: c_int, path: CStrPtr, flags: c_int, mask: u32, out: *mut libc::statx) -> c_int = |next| {
         let status = dispatch(directory, path, |path| next(directory, path, flags, mask, out), |entry| {
-            out.write(extended(&stamp(entry)?.status()));
+            out.write(to_statx(&node_id(entry)?.status()));
             Ok(0)
         });
         if status == 0 {
-            correct_extended(&mut *out, named_descriptor(directory, path));
+            patch_statx(&mut *out, named_descriptor(directory, path));
         }
         status
     };
 
-    statfs | statfs64 | __statfs | statvfs | statvfs64: (path: Text, out: Word) -> c_int =
+    statfs | statfs64 | __statfs | statvfs | statvfs64: (path: CStrPtr, out: Word) -> c_int =
         |next| on_mount(path, |path| next(path, out));
-    pathconf: (path: Text, name: c_int) -> isize = |next| on_mount(path, |path| next(path, name));
-    // Libraries make sure by this that a file which they have opened is in sysfs.
+    pathconf: (path: CStrPtr, name: c_int) -> isize = |next| on_mount(path, |path| next(path, name));
+    // Libraries use this call to check that a file which they have opened is in sysfs.
     fstatfs | fstatfs64: (fd: c_int, out: *mut libc::statfs) -> c_int = |next| {
         let status = next(fd, out);
-        let memfd = (status == 0 && (*out).f_type == libc::TMPFS_MAGIC).then(|| kernel_status(fd, b""));
-        match memfd.flatten().as_ref().and_then(Stamp::in_status) {
-            Some(stamp) => statfs(stamp.mount().c_path().as_ptr(), out.expose_provenance()),
+        let memfd = (status == 0 && (*out).f_type == libc::TMPFS_MAGIC).then(|| kernel_stat(fd, b""));
+        match memfd.flatten().as_ref().and_then(NodeId::from_stat) {
+            Some(node_id) => statfs(node_id.mount().c_path().as_ptr(), out.expose_provenance()),
             None => status,
         }
     };
 }
 
 path_hooks! {
-    access | eaccess | euidaccess: (path: Text, wanted: c_int) -> c_int =
-        [AT_FDCWD, path] |entry| permits(entry, wanted);
-    faccessat: (directory: c_int, path: Text, wanted: c_int, flags: c_int) -> c_int =
-        [directory, path] |entry| permits(entry, wanted);
-    getxattr | lgetxattr: (path: Text, name: Text, out: Word, room: usize) -> isize =
+    access | eaccess | euidaccess: (path: CStrPtr, wanted: c_int) -> c_int =
+        [AT_FDCWD, path] |entry| check_access(entry, wanted);
+    faccessat: (directory: c_int, path: CStrPtr, wanted: c_int, flags: c_int) -> c_int =
+        [directory, path] |entry| check_access(entry, wanted);
+    getxattr | lgetxattr: (path: CStrPtr, name: CStrPtr, out: Word, capacity: usize) -> isize =
         [AT_FDCWD, path] |entry| entry.existing().and(Err(libc::ENODATA));
-    listxattr | llistxattr: (path: Text, out: Word, room: usize) -> isize =
+    listxattr | llistxattr: (path: CStrPtr, out: Word, capacity: usize) -> isize =
         [AT_FDCWD, path] |entry| entry.existing().map(|_| 0);
-    ftok: (path: Text, project: c_int) -> c_int = [AT_FDCWD, path] |entry| {
-        let libc::stat { st_dev, st_ino, .. } = stamp(entry)?.status();
+    ftok: (path: CStrPtr, project: c_int) -> c_int = [AT_FDCWD, path] |entry| {
+        let libc::stat { st_dev, st_ino, .. } = node_id(entry)?.status();
         Ok(project << 24 | c_int::from(st_dev as u8) << 16 | c_int::from(st_ino as u16))
     };
 }

@@ -5,10 +5,10 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use libc::{ENOENT, ENOTDIR};
 
-use super::Outcome;
+use super::ErrnoResult;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum NodeKind {
     Directory,
     /// A file of sysfs.
     Attribute,
@@ -20,14 +20,14 @@ pub enum Kind {
 pub struct Node {
     /// Absolute, and in its shortest spelling.
     pub path: String,
-    pub kind: Kind,
+    pub kind: NodeKind,
 }
 
 impl Node {
     /// A number that is the same in every process, and fits a timestamp of any file system.
     pub fn number(&self) -> u32 {
         match self.kind {
-            Kind::Device(number) => number,
+            NodeKind::Device(number) => number,
             _ => BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.path) as u32 >> 1,
         }
     }
@@ -42,38 +42,38 @@ pub fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or_default()
 }
 
-/// What a path names. `None` is a free name in one of our directories.
+/// What a path names. `None` is an unused name in an emulated directory.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Entry(pub Outcome<Option<Node>>);
+pub struct Entry(pub ErrnoResult<Option<Node>>);
 
 impl Entry {
-    pub fn existing(self) -> Outcome<Node> {
+    pub fn existing(self) -> ErrnoResult<Node> {
         self.0?.ok_or(ENOENT)
     }
 
-    pub fn directory(self) -> Outcome<Node> {
-        Some(self.existing()?).filter(|node| node.kind == Kind::Directory).ok_or(ENOTDIR)
+    pub fn directory(self) -> ErrnoResult<Node> {
+        Some(self.existing()?).filter(|node| node.kind == NodeKind::Directory).ok_or(ENOTDIR)
     }
 }
 
 /// Where a path ends.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Destination {
+pub enum WalkEnd {
     Inside(Entry),
-    /// It has left by `..`, and this absolute path says the same.
+    /// The path has left the tree through `..`. This is the equivalent absolute path.
     Outside(Vec<u8>),
 }
 
-pub struct Tree(BTreeMap<String, Kind>);
+pub struct Tree(BTreeMap<String, NodeKind>);
 
 impl Tree {
     /// The files, with every directory between them and the nearest one that `is_real`.
-    pub fn new(files: impl Iterator<Item = (String, Kind)>, is_real: fn(&str) -> bool) -> Self {
+    pub fn new(files: impl Iterator<Item = (String, NodeKind)>, is_real: fn(&str) -> bool) -> Self {
         let mut nodes = BTreeMap::new();
         for (path, kind) in files {
             let ancestors = std::iter::successors(Some(split(&path).0), |it| Some(split(it).0));
             for directory in ancestors.take_while(|it| !it.is_empty() && !is_real(it)) {
-                nodes.insert(directory.into(), Kind::Directory);
+                nodes.insert(directory.into(), NodeKind::Directory);
             }
             nodes.insert(path, kind);
         }
@@ -95,22 +95,22 @@ impl Tree {
         children.map(|(path, &kind)| Node { path: path.clone(), kind })
     }
 
-    /// Follows `path` from a directory of ours, or from a real one if it first names one of ours.
-    pub fn walk(&self, start: &str, path: &[u8]) -> Destination {
-        let inside = |outcome| Destination::Inside(Entry(outcome));
-        let mut at = Node { path: start.into(), kind: Kind::Directory };
+    /// Follows `path` from an emulated directory, or from a real one if its first component is emulated.
+    pub fn walk(&self, start: &str, path: &[u8]) -> WalkEnd {
+        let inside = |outcome| WalkEnd::Inside(Entry(outcome));
+        let mut at = Node { path: start.into(), kind: NodeKind::Directory };
         let mut end = 0;
         for name in path.split(|&byte| byte == b'/') {
             let rest = &path[end + name.len()..];
             end += name.len() + 1;
             at = match name {
-                _ if at.kind != Kind::Directory => return inside(Err(ENOTDIR)),
+                _ if at.kind != NodeKind::Directory => return inside(Err(ENOTDIR)),
                 b"" | b"." => at,
                 b".." => {
                     let parent = split(&at.path).0;
                     match self.get(parent) {
                         Some(parent) => parent,
-                        None => return Destination::Outside([parent.as_bytes(), rest].concat()),
+                        None => return WalkEnd::Outside([parent.as_bytes(), rest].concat()),
                     }
                 }
                 _ => match self.get(&format!("{}/{}", at.path, String::from_utf8_lossy(name))) {
@@ -130,23 +130,23 @@ mod tests {
 
     fn tree() -> Tree {
         let files = ["/real/top/a/file", "/real/top/a-b", "/real/top/a0"];
-        Tree::new(files.into_iter().map(|it| (it.into(), Kind::Attribute)), |it| it == "/real")
+        Tree::new(files.into_iter().map(|it| (it.into(), NodeKind::Attribute)), |it| it == "/real")
     }
 
     #[test]
     fn a_path_is_followed_as_the_kernel_would() {
         let tree = tree();
-        let found = |path| Destination::Inside(Entry(Ok(tree.get(path))));
-        let refused = |errno| Destination::Inside(Entry(Err(errno)));
+        let found = |path| WalkEnd::Inside(Entry(Ok(tree.get(path))));
+        let refused = |errno| WalkEnd::Inside(Entry(Err(errno)));
         for (path, destination) in [
             ("top//a/./../a/file", found("/real/top/a/file")),
             ("top/a/", found("/real/top/a")),
-            ("top/free/", Destination::Inside(Entry(Ok(None)))),
+            ("top/free/", WalkEnd::Inside(Entry(Ok(None)))),
             ("top/free/..", refused(ENOENT)),
             ("top/a/file/", refused(ENOTDIR)),
             ("top/a/file/..", refused(ENOTDIR)),
-            ("top/a/../..", Destination::Outside(b"/real".into())),
-            ("top/../other/", Destination::Outside(b"/real/other/".into())),
+            ("top/a/../..", WalkEnd::Outside(b"/real".into())),
+            ("top/../other/", WalkEnd::Outside(b"/real/other/".into())),
         ] {
             assert_eq!(tree.walk("/real", path.as_bytes()), destination, "{path}");
         }

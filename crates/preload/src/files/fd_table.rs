@@ -1,6 +1,6 @@
 //! Calls that change the table of descriptors: those that duplicate, and those that close.
 //!
-//! They keep track of the program's descriptors of our files, and pass the library's own by.
+//! The hooks track the program's emulated descriptors, and skip the library's private ones.
 
 use std::ffi::{c_int, c_uint};
 use std::os::fd::IntoRawFd;
@@ -9,10 +9,10 @@ use anyverbs_device::voice;
 use anyverbs_sys::fork::is_vfork_child;
 use anyverbs_sys::private;
 
-use super::{Descriptor, emulated, fail, keeping_errno, missing, next};
+use super::{Descriptor, emulated, fail, missing, next, preserve_errno};
 use crate::process;
 
-/// A child of `vfork` has a table of its own, in which we need nothing.
+/// Whether `fd` is the library's own. A child of `vfork` has its own table, where the library needs none.
 #[inline]
 fn is_private(fd: c_int) -> bool {
     private::contains(fd) && !is_vfork_child()
@@ -24,7 +24,7 @@ fn closing(fd: c_int, close: impl FnOnce() -> c_int) -> c_int {
     let closed = Descriptor::of(fd);
     let status = close();
     if let Some(closed) = closed {
-        keeping_errno(|| closed.on_closed());
+        preserve_errno(|| closed.on_closed());
     }
     status
 }
@@ -34,7 +34,7 @@ fn closing(fd: c_int, close: impl FnOnce() -> c_int) -> c_int {
 fn duplicating(fd: c_int, duplicate: impl FnOnce() -> c_int) -> c_int {
     let copy = duplicate();
     if copy >= 0 && Descriptor::of(fd).is_some() {
-        Descriptor::adopt(copy);
+        Descriptor::track(copy);
     }
     copy
 }
@@ -44,7 +44,7 @@ fn replacing(fd: c_int, target: c_int, replace: impl FnOnce() -> c_int) -> c_int
     if fd == target || !is_private(target) {
         return closing(target, || duplicating(fd, replace));
     }
-    // SAFETY: the old copy stays open until the device's thread and the calls under way have let go.
+    // SAFETY: the old copy stays open until the progress thread and the calls under way are done with it.
     let old = match unsafe { private::vacate(target) } {
         Ok(old) => old.into_raw_fd(),
         Err(error) => {
@@ -54,11 +54,11 @@ fn replacing(fd: c_int, target: c_int, replace: impl FnOnce() -> c_int) -> c_int
             return fail(error.raw_os_error().unwrap_or(libc::EBUSY));
         }
     };
-    keeping_errno(|| process::current_device().map(|device| device.quiesce()));
+    preserve_errno(|| process::current_device().map(|device| device.quiesce()));
     let copy = duplicating(fd, replace);
     if copy < 0 {
         // SAFETY: nothing owns it any more.
-        keeping_errno(|| unsafe { close(old) });
+        preserve_errno(|| unsafe { close(old) });
     }
     copy
 }
@@ -112,17 +112,17 @@ fcntl_hooks!(fcntl fcntl64);
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
-    // The program has found it in /proc/self/fd, or closes every number.
+    // The program has found this private fd in /proc/self/fd, or is closing every fd.
     if is_private(fd) {
         return 0;
     }
-    let ours = Descriptor::of(fd).inspect(|it| keeping_errno(|| it.before_close()));
+    let ours = Descriptor::of(fd).inspect(|it| preserve_errno(|| it.before_close()));
     // SAFETY: the contract is the same.
     let status = unsafe {
         next!(close: unsafe extern "C-unwind" fn(c_int) -> c_int)
             .map_or_else(|| missing(-1), |next| next(fd))
     };
-    ours.inspect(|it| keeping_errno(|| it.on_closed()));
+    ours.inspect(|it| preserve_errno(|| it.on_closed()));
     status
 }
 
@@ -131,7 +131,7 @@ unsafe extern "C-unwind" fn fclose(stream: *mut libc::FILE) -> c_int {
     // SAFETY: the contract is the same.
     unsafe {
         let looks = emulated::is_in_use() && !stream.is_null();
-        let fd = if looks { keeping_errno(|| libc::fileno(stream)) } else { -1 };
+        let fd = if looks { preserve_errno(|| libc::fileno(stream)) } else { -1 };
         closing(fd, || {
             next!(fclose: unsafe extern "C-unwind" fn(*mut libc::FILE) -> c_int)
                 .map_or_else(|| missing(libc::EOF), |next| next(stream))
@@ -139,8 +139,8 @@ unsafe extern "C-unwind" fn fclose(stream: *mut libc::FILE) -> c_int {
     }
 }
 
-/// Has `close` close each run of numbers from `first` to `last` that holds no private descriptor.
-/// It stops at the first run that fails.
+/// Calls `close` on each run of fds from `first` to `last` that holds no private descriptor, until a run
+/// fails.
 fn close_runs(first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_int) -> c_int {
     let kept = private::numbers().filter(|&fd| is_private(fd)).map(|fd| fd as c_uint);
     let (mut start, mut status) = (first, 0);
@@ -154,7 +154,7 @@ fn close_runs(first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_i
         status = close(start, last);
     }
     let number = |fd: c_uint| fd.try_into().unwrap_or(c_int::MAX);
-    keeping_errno(|| emulated::on_range_closed(number(first)..=number(last)));
+    preserve_errno(|| emulated::on_range_closed(number(first)..=number(last)));
     status
 }
 
@@ -175,7 +175,7 @@ unsafe fn next_close_range(first: c_uint, last: c_uint, flags: c_uint) -> c_int 
 unsafe extern "C" fn close_range(first: c_uint, last: c_uint, flags: c_uint) -> c_int {
     // SAFETY: the contract is the same.
     let close = |first, last| unsafe { next_close_range(first, last, flags) };
-    // With any other flag it closes nothing.
+    // With any other flag, `close_range` closes nothing.
     if first <= last && flags & !libc::CLOSE_RANGE_UNSHARE == 0 {
         close_runs(first, last, close)
     } else {
