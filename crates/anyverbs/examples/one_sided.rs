@@ -1,4 +1,4 @@
-//! One device writes, reads and counts in another's memory, which takes no part.
+//! One device runs a WRITE, an atomic and a READ on another's memory. The target takes no part.
 //!
 //!     cargo run --example one_sided
 
@@ -28,7 +28,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         region.fetch_add(0, 0)?
     );
 
-    // A request that oversteps fails with its cause, and still gives its buffer back.
+    // An out-of-bounds request fails with its cause, and still gives its buffer back.
     qp.post(4, Request::read(read.buffer, region.remote().offset(4095)))?;
     if let Some(failure) = cq.wait()?.failure {
         println!("reading past the end: {:?}, {failure}", failure.status());

@@ -26,12 +26,12 @@ impl Buffer {
         Self { start: 0, length: registered.memory.length() as usize, registered }
     }
 
-    /// The most bytes that it can hold.
+    /// The maximum length of the buffer.
     pub fn capacity(&self) -> usize {
         self.registered.memory.length() as usize
     }
 
-    /// Changes the length. Bytes that come into view keep what they last held.
+    /// Changes the length. Bytes that are added keep what they last held.
     ///
     /// # Panics
     /// If `length` is above the capacity.
@@ -60,12 +60,12 @@ impl Buffer {
     }
 
     /// Sets the contents to a range that lies within the capacity.
-    pub(crate) fn frame(&mut self, start: usize, end: usize) {
+    pub(crate) fn set_range(&mut self, start: usize, end: usize) {
         assert!(start <= end && end <= self.capacity());
         (self.start, self.length) = (start, end - start);
     }
 
-    /// The contents, or with `whole` the capacity, as a request names them.
+    /// The SGE for the contents, or with `whole` for the full capacity.
     pub(crate) fn sge(&self, whole: bool) -> Sge {
         let (start, length) = if whole { (0, self.capacity()) } else { (self.start, self.length) };
         Sge {

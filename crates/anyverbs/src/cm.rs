@@ -19,7 +19,7 @@ use crate::{Device, Error, QueuePair, Result};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ConnectError {
-    /// The peer said no.
+    /// The peer rejected the connection.
     #[error("the peer rejected the connection{}", explain(*reason))]
     #[non_exhaustive]
     Rejected {
@@ -31,7 +31,7 @@ pub enum ConnectError {
     /// The peer did not answer.
     #[error("the peer cannot be reached")]
     Unreachable,
-    /// This end could not go on.
+    /// A call failed at this end.
     #[error(transparent)]
     Local(#[from] Error),
 }
@@ -44,15 +44,15 @@ fn explain(reason: u16) -> String {
     }
 }
 
-/// An id with a channel of its own, which takes it along when it is dropped.
-struct Handle {
+/// A CM id with an event channel of its own. Dropping the channel destroys the id.
+struct CmId {
     channel: CmChannel,
     ready: OwnedFd,
     id: Id,
     device: Device,
 }
 
-impl Handle {
+impl CmId {
     fn open(
         device: &Device,
         id: impl FnOnce(&CmChannel) -> Result<Id, anyverbs_device::Error>,
@@ -69,7 +69,7 @@ impl Handle {
         self.channel.act(self.id, action).map(drop).map_err(Error::new)
     }
 
-    /// Its own address and its peer's.
+    /// The local address and the peer's.
     fn addresses(&self) -> Result<[SocketAddr; 2]> {
         let info = self.channel.view(self.id).map_err(Error::new)?.info;
         Ok([info.source, info.dest].map(|address| address.unwrap_or(([0; 4], 0).into())))
@@ -93,8 +93,9 @@ impl Handle {
         }
     }
 
-    /// Waits for the peer's consent, and returns the private data that came with it.
-    async fn consent(&self, mode: Mode) -> Result<Vec<u8>, ConnectError> {
+    /// Waits until the peer accepts (REP) or confirms (RTU), and returns the private data that came with
+    /// that.
+    async fn wait_for_peer(&self, mode: Mode) -> Result<Vec<u8>, ConnectError> {
         loop {
             return match self.next(mode).await?.1 {
                 EventKind::ConnectResponse(params) => Ok(params.private_data),
@@ -110,18 +111,19 @@ impl Handle {
         }
     }
 
-    /// Takes the QP to RTS as agreed. The options that concern this end alone are the QP's own.
-    fn make_ready(&self, qp: &QueuePair) -> Result<()> {
-        let agreed = |state| self.channel.qp_changes(self.id, state).map_err(Error::new);
+    /// Takes the QP to RTS with the negotiated attributes. Those that concern this end alone come from its
+    /// options.
+    fn modify_to_rts(&self, qp: &QueuePair) -> Result<()> {
+        let negotiated = |state| self.channel.qp_changes(self.id, state).map_err(Error::new);
         qp.modify(
             State::Rtr,
-            Changes { rnr_timer: Some(qp.options.rnr_timer), ..agreed(State::Rtr)? },
+            Changes { rnr_timer: Some(qp.options.rnr_timer), ..negotiated(State::Rtr)? },
         )?;
         let (timeout, rnr_retries) = (Some(qp.options.timeout), Some(qp.options.rnr_retries));
-        qp.modify(State::Rts, Changes { timeout, rnr_retries, ..agreed(State::Rts)? })
+        qp.modify(State::Rts, Changes { timeout, rnr_retries, ..negotiated(State::Rts)? })
     }
 
-    fn offer(&self, qp: &QueuePair, private_data: &[u8]) -> Result<Params> {
+    fn conn_params(&self, qp: &QueuePair, private_data: &[u8]) -> Result<Params> {
         if qp.kind != crate::QpType::Rc
             || !std::sync::Arc::ptr_eq(&qp.pd.device().0, &self.device.0)
         {
@@ -147,15 +149,15 @@ impl Handle {
 
 /// Takes connection requests on a port. Dropping it rejects those that have not been taken.
 pub struct Listener {
-    handle: Handle,
+    cm_id: CmId,
     address: SocketAddr,
 }
 
 impl Listener {
     /// Listens on an address of this host or a wildcard. Port 0 picks a free one.
     pub fn bind(device: &Device, address: SocketAddr) -> Result<Self> {
-        let handle = Handle::new(device)?;
-        handle.channel.bind(handle.id, address).map_err(|mut error| {
+        let cm_id = CmId::new(device)?;
+        cm_id.channel.bind(cm_id.id, address).map_err(|mut error| {
             // Linux's connection manager has another errno for a clash with a wildcard than sockets do.
             if let anyverbs_device::Error::Cm(refusal) = &mut error
                 && refusal.errno == Refused::PortInUse.errno()
@@ -164,11 +166,11 @@ impl Listener {
             }
             Error::new(error)
         })?;
-        handle.act(Action::Listen(0))?;
-        Ok(Self { address: handle.addresses()?[0], handle })
+        cm_id.act(Action::Listen(0))?;
+        Ok(Self { address: cm_id.addresses()?[0], cm_id })
     }
 
-    /// The address that it listens on.
+    /// The address that the listener is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
@@ -195,12 +197,11 @@ impl Listener {
 
     /// Takes a request if there is one.
     pub fn try_request(&self) -> Result<Option<ConnectRequest>> {
-        while let Some(event) = self.handle.try_next()? {
+        while let Some(event) = self.cm_id.try_next()? {
             if let (id, EventKind::ConnectRequest { params, .. }) = event {
-                let handle =
-                    Handle::open(&self.handle.device, |channel| channel.adopt(id).map(|_| id))
-                        .inspect_err(|_| drop(self.handle.channel.act(id, Action::Destroy)))?;
-                return Ok(Some(ConnectRequest { addresses: handle.addresses()?, handle, params }));
+                let cm_id = CmId::open(&self.cm_id.device, |channel| channel.adopt(id).map(|_| id))
+                    .inspect_err(|_| drop(self.cm_id.channel.act(id, Action::Destroy)))?;
+                return Ok(Some(ConnectRequest { addresses: cm_id.addresses()?, cm_id, params }));
             }
         }
         Ok(None)
@@ -210,13 +211,13 @@ impl Listener {
 /// The descriptor is readable when [`try_request`](Listener::try_request) is worth calling.
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.handle.ready.as_fd()
+        self.cm_id.ready.as_fd()
     }
 }
 
-/// A peer's wish to connect. Dropping it rejects the peer.
+/// A peer's connection request. Dropping it rejects the peer.
 pub struct ConnectRequest {
-    handle: Handle,
+    cm_id: CmId,
     addresses: [SocketAddr; 2],
     params: Params,
 }
@@ -232,18 +233,18 @@ impl ConnectRequest {
         &self.params.private_data
     }
 
-    /// Says no, with up to 148 bytes.
+    /// Rejects the request, with up to 148 bytes of private data.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
-        self.handle.act(Action::Reject(
+        self.cm_id.act(Action::Reject(
             RejectReason::APPLICATION,
             private_data[..private_data.len().min(256)].to_vec(),
         ))
     }
 
-    /// Says yes, with up to 196 bytes, and waits until the peer confirms. `qp` is a new RC queue
-    /// pair, on which receives may have been posted.
+    /// Accepts the request, with up to 196 bytes of private data, and waits until the peer confirms. `qp`
+    /// is a new RC queue pair, on which receives may have been posted.
     pub fn accept(self, qp: QueuePair, private_data: &[u8]) -> Result<Connection, ConnectError> {
-        block_on(self.agree(Mode::Blocking, qp, private_data))
+        block_on(self.accept_with(Mode::Blocking, qp, private_data))
     }
 
     /// [`accept`](Self::accept), on tokio.
@@ -253,26 +254,26 @@ impl ConnectRequest {
         qp: QueuePair,
         private_data: &[u8],
     ) -> Result<Connection, ConnectError> {
-        self.agree(Mode::Tokio, qp, private_data).await
+        self.accept_with(Mode::Tokio, qp, private_data).await
     }
 
-    async fn agree(
+    async fn accept_with(
         self,
         mode: Mode,
         qp: QueuePair,
         private_data: &[u8],
     ) -> Result<Connection, ConnectError> {
-        let Self { handle, addresses, params } = self;
-        let offer = Params {
+        let Self { cm_id, addresses, params } = self;
+        let own_params = Params {
             initiator_depth: params.initiator_depth.min(qp.options.reads),
-            ..handle.offer(&qp, private_data)?
+            ..cm_id.conn_params(&qp, private_data)?
         };
-        handle.make_ready(&qp)?;
-        handle.act(Action::Accept(Some((0, offer))))?;
-        handle.consent(mode).await?;
+        cm_id.modify_to_rts(&qp)?;
+        cm_id.act(Action::Accept(Some((0, own_params))))?;
+        cm_id.wait_for_peer(mode).await?;
         Ok(Connection {
             qp,
-            handle,
+            cm_id,
             addresses,
             private_data: params.private_data,
             closed: AtomicBool::new(false),
@@ -283,20 +284,20 @@ impl ConnectRequest {
 /// A connected queue pair, which it dereferences to. Dropping it disconnects.
 pub struct Connection {
     qp: QueuePair,
-    handle: Handle,
+    cm_id: CmId,
     addresses: [SocketAddr; 2],
     private_data: Vec<u8>,
     closed: AtomicBool,
 }
 
 impl Connection {
-    /// Connects a new RC queue pair to a listener, and sends it up to 56 bytes.
+    /// Connects a new RC queue pair to a listener, with up to 56 bytes of private data.
     pub fn connect(
         qp: QueuePair,
         to: SocketAddr,
         private_data: &[u8],
     ) -> Result<Self, ConnectError> {
-        block_on(Self::make(Mode::Blocking, qp, to, private_data))
+        block_on(Self::connect_with(Mode::Blocking, qp, to, private_data))
     }
 
     /// [`connect`](Self::connect), on tokio.
@@ -306,28 +307,32 @@ impl Connection {
         to: SocketAddr,
         private_data: &[u8],
     ) -> Result<Self, ConnectError> {
-        Self::make(Mode::Tokio, qp, to, private_data).await
+        Self::connect_with(Mode::Tokio, qp, to, private_data).await
     }
 
-    async fn make(
+    async fn connect_with(
         mode: Mode,
         qp: QueuePair,
         to: SocketAddr,
         private_data: &[u8],
     ) -> Result<Self, ConnectError> {
-        let handle = Handle::new(qp.pd.device())?;
-        let offer = handle.offer(&qp, private_data)?;
-        handle.act(Action::Set(IdOption::AckTimeout(Timeout::saturating(qp.options.timeout))))?;
-        handle.channel.resolve(handle.id, None, to).and_then(|way| way).map_err(Error::new)?;
-        handle.act(Action::ResolveRoute)?;
-        handle.act(Action::Connect(offer))?;
-        let private_data = handle.consent(mode).await?;
-        handle.make_ready(&qp)?;
-        handle.act(Action::Accept(None))?;
+        let cm_id = CmId::new(qp.pd.device())?;
+        let own_params = cm_id.conn_params(&qp, private_data)?;
+        cm_id.act(Action::Set(IdOption::AckTimeout(Timeout::saturating(qp.options.timeout))))?;
+        cm_id
+            .channel
+            .resolve(cm_id.id, None, to)
+            .and_then(|resolved| resolved)
+            .map_err(Error::new)?;
+        cm_id.act(Action::ResolveRoute)?;
+        cm_id.act(Action::Connect(own_params))?;
+        let private_data = cm_id.wait_for_peer(mode).await?;
+        cm_id.modify_to_rts(&qp)?;
+        cm_id.act(Action::Accept(None))?;
         Ok(Self {
             qp,
-            addresses: handle.addresses()?,
-            handle,
+            addresses: cm_id.addresses()?,
+            cm_id,
             private_data,
             closed: AtomicBool::new(false),
         })
@@ -351,11 +356,11 @@ impl Connection {
     /// Flushes the queue pair's work, and tells the peer.
     pub fn disconnect(&self) -> Result<()> {
         self.qp.flush()?;
-        self.handle.act(Action::Disconnect)
+        self.cm_id.act(Action::Disconnect)
     }
 
-    /// Waits until either end has disconnected or the peer's process has ended, and then flushes
-    /// the queue pair's work. Until someone does, posted receives wait on. One caller at a time.
+    /// Waits until either end has disconnected or the peer's process has ended, and then flushes the queue
+    /// pair's work. Until that flush, receives stay posted. Only one caller may wait at a time.
     pub fn closed(&self) -> Result<()> {
         block_on(self.until_closed(Mode::Blocking))
     }
@@ -376,11 +381,11 @@ impl Connection {
     /// Whether [`closed`](Self::closed) would return at once. This neither waits nor flushes.
     pub fn is_closed(&self) -> Result<bool> {
         while !self.closed.load(SeqCst) {
-            let Some((_, event)) = self.handle.try_next()? else { return Ok(false) };
+            let Some((_, event)) = self.cm_id.try_next()? else { return Ok(false) };
             if matches!(event, EventKind::Disconnected(_) | EventKind::Rejected { .. }) {
                 self.closed.store(true, SeqCst);
-                // This answers the peer, if it was the one to disconnect.
-                let _ = self.handle.act(Action::Disconnect);
+                // Sends the DREP, if it was the peer that disconnected.
+                let _ = self.cm_id.act(Action::Disconnect);
             }
         }
         Ok(true)
@@ -390,7 +395,7 @@ impl Connection {
 /// The descriptor is readable when the answer of [`is_closed`](Connection::is_closed) may have changed.
 impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.handle.ready.as_fd()
+        self.cm_id.ready.as_fd()
     }
 }
 

@@ -1,4 +1,4 @@
-//! How work ends.
+//! Work completions.
 
 use anyverbs_device::Entry;
 use anyverbs_transport::Work;
@@ -13,32 +13,32 @@ use crate::{Buffer, Endpoint, Status};
 pub struct Failure(anyverbs_transport::Failure);
 
 impl Failure {
-    /// The status that verbs report it with.
+    /// The work completion status that verbs report for this failure.
     pub fn status(self) -> Status {
         self.0.status()
     }
 }
 
-/// The end of a request or a receive.
+/// The work completion of a request or a receive.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Completion {
-    /// The number that it was posted with.
+    /// The id that the work was posted with (`wr_id`).
     pub id: u64,
-    /// The number of its queue pair.
+    /// The number of the queue pair.
     pub qp: u32,
-    /// Whether it was a receive.
+    /// Whether the work was a receive.
     pub is_receive: bool,
-    /// Why it failed, if it did.
+    /// Why the work failed, if it did.
     pub failure: Option<Failure>,
-    /// Its buffer, whether it failed or not. A receive's holds the message, or nothing if a WRITE
-    /// with immediate data completed it.
+    /// The posted buffer, whether the work failed or not. A receive's holds the message, or nothing if a
+    /// WRITE with immediate data completed it.
     pub buffer: Buffer,
     /// The length of the message or the WRITE.
     pub length: usize,
     /// The immediate data that a receive got.
     pub immediate: Option<u32>,
-    /// Whom to answer, for a received datagram.
+    /// The sender of a received datagram, to which a reply can be addressed.
     pub sender: Option<Endpoint>,
 }
 
@@ -48,8 +48,8 @@ impl Completion {
         let header = if done.sender.is_some() { Grh::LEN } else { 0 };
         let grh = done.sender.and_then(|_| buffer.whole().first_chunk().and_then(Grh::decode));
         match done.work {
-            Work::Receive => buffer.frame(header, done.length as usize),
-            Work::ReceiveWrite => buffer.frame(0, 0),
+            Work::Receive => buffer.set_range(header, done.length as usize),
+            Work::ReceiveWrite => buffer.set_range(0, 0),
             _ => {}
         }
         Self {

@@ -17,15 +17,15 @@ use crate::{
 /// How long a wait polls before it sleeps: about what the sleep would cost.
 const SPIN: Duration = Duration::from_micros(50);
 
-/// Work that the device has. Its position in the slab is its id there.
+/// A posted work request. Its index in the slab is the `wr_id` that the device sees.
 #[derive(Debug)]
 pub(crate) struct Posted {
     pub id: u64,
     pub queue: Queue,
     pub buffer: Buffer,
-    /// The key of the loan that it sends from.
+    /// The MR of the loan that the request sends from.
     pub loan: Option<Arc<Registered>>,
-    /// That of its queue pair, if it has one yet.
+    /// The endpoint of the queue pair. `None` for a receive on an SRQ.
     pub local: Option<Endpoint>,
 }
 
@@ -45,8 +45,8 @@ pub(crate) struct Owned {
     pub device: Device,
     pub id: CqId,
     pub notifier: Arc<Notifier>,
-    /// Held while the device is polled and while a queue pair is destroyed, so that a position
-    /// never changes hands between a completion and its lookup.
+    /// Held while the device is polled and while a queue pair is destroyed, so that an index is never
+    /// reused between a CQE and its lookup.
     pub posted: Mutex<Slab<Posted>>,
     sleepers: AtomicUsize,
 }
@@ -54,18 +54,18 @@ pub(crate) struct Owned {
 impl Drop for Owned {
     fn drop(&mut self) {
         if self.device.0.core.destroy_cq(self.id).is_err() {
-            // A queue pair that could not be destroyed still names these by key and address,
-            // which must therefore never come to mean other memory.
+            // A queue pair that could not be destroyed still refers to these buffers by key and address.
+            // Leak them, so that neither is reused for other memory.
             std::mem::forget(std::mem::take(&mut *lock(&self.posted)));
         }
     }
 }
 
-/// A thread that may sleep on the queue's one event. As it leaves, it passes that event on.
+/// A thread that may sleep on the CQ's one completion event. On drop it wakes the next sleeper.
 struct Sleeper<'a>(&'a CompletionQueue);
 
 impl Sleeper<'_> {
-    /// Asks to be woken, and then takes a completion that came before that.
+    /// Arms the CQ, and then polls for a completion that came before that.
     pub fn arm(&self) -> Result<Option<Completion>> {
         self.0.arm()?;
         self.0.poll()
@@ -104,8 +104,8 @@ impl CompletionQueue {
         }
     }
 
-    /// Holds the buffer of work for `pd`, and gives it back if `post` refuses.
-    pub(crate) fn lend(
+    /// Keeps `work` until its completion and calls `post`. If that fails, the error returns the buffer.
+    pub(crate) fn post_tracked(
         &self,
         pd: &ProtectionDomain,
         work: Posted,
@@ -130,11 +130,11 @@ impl CompletionQueue {
         })
     }
 
-    fn take(&self, most: usize, mut keep: impl FnMut(Completion)) -> Result<usize> {
+    fn take(&self, max_entries: usize, mut keep: impl FnMut(Completion)) -> Result<usize> {
         // Keys cannot be removed while the device is being polled.
         let mut ended_loans = Vec::new();
         let mut posted = lock(&self.0.posted);
-        let taken = self.0.device.0.core.poll_cq(self.0.id, most, |_, entry| {
+        let taken = self.0.device.0.core.poll_cq(self.0.id, max_entries, |_, entry| {
             let mut work = posted.remove(entry.completion.id as usize);
             if let Some(last) = work.loan.take().and_then(Arc::into_inner) {
                 ended_loans.push(last);
@@ -151,9 +151,9 @@ impl CompletionQueue {
         Ok(taken)
     }
 
-    /// Appends up to `most` completions to `into`, and returns how many.
-    pub fn poll_into(&self, into: &mut Vec<Completion>, most: usize) -> Result<usize> {
-        self.take(most, |completion| into.push(completion))
+    /// Appends up to `max_entries` completions to `into`, and returns how many.
+    pub fn poll_into(&self, into: &mut Vec<Completion>, max_entries: usize) -> Result<usize> {
+        self.take(max_entries, |completion| into.push(completion))
     }
 
     /// For a program with an event loop: clears the queue's descriptor, and has the next completion
@@ -210,7 +210,7 @@ impl CompletionQueue {
     }
 }
 
-/// The descriptor that [`arm`](CompletionQueue::arm) speaks of.
+/// The completion channel's descriptor: see [`arm`](CompletionQueue::arm).
 impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.notifier.as_fd()

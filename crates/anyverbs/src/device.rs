@@ -17,20 +17,20 @@ use crate::{CompletionQueue, Error, EventKind, Fabric, ProtectionDomain, Result,
 
 /// An open device. Clones share it, and it closes when they and all its objects are dropped.
 #[derive(Clone)]
-pub struct Device(pub(crate) Arc<Opened>);
+pub struct Device(pub(crate) Arc<DeviceInner>);
 
-pub(crate) struct Opened {
+pub(crate) struct DeviceInner {
     pub core: Arc<anyverbs_device::Device>,
     pub session: SessionId,
     events: Arc<EventQueue<AsyncEvent>>,
     last_token: AtomicU64,
     /// QP numbers by token.
-    pub numbers: Mutex<HashMap<u64, u32>>,
-    /// After `core`, so that the daemon outlives it.
+    pub qp_numbers: Mutex<HashMap<u64, u32>>,
+    /// Declared after `core`, so that the daemon outlives the device.
     _fabric: Option<Fabric>,
 }
 
-impl Opened {
+impl DeviceInner {
     pub fn new_owner(&self) -> Owner {
         Owner { session: self.session, token: self.last_token.fetch_add(1, Relaxed) + 1 }
     }
@@ -98,7 +98,7 @@ impl DeviceOptions {
         Self { faults: Some(spec.into()), ..self }
     }
 
-    /// Sets the seed that chooses the packets which faults strike.
+    /// Sets the seed that chooses the packets which get injected faults.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }
@@ -114,7 +114,7 @@ impl DeviceOptions {
             if self.share.is_some() {
                 return Err(anyverbs_control::ShareError::Hosted.into());
             }
-            // A fabric of one's own takes no place from outside, such as another fabric's port.
+            // A hosted fabric inherits no placement from the environment, such as another fabric's port.
             config = Config { probes: config.probes, ..Config::default() };
         }
         config.net = self.net.clone().or(config.net);
@@ -140,23 +140,23 @@ impl DeviceOptions {
         let core = Arc::new(anyverbs_device::Device::open(&config).map_err(Error::new)?);
         let events = Arc::new(EventQueue::new().map_err(Error::new)?);
         let session = core.open_session(0, events.clone()).map_err(Error::new)?;
-        let (last_token, numbers) = Default::default();
-        Ok(Device(Arc::new(Opened {
+        let (last_token, qp_numbers) = Default::default();
+        Ok(Device(Arc::new(DeviceInner {
             core,
             session,
             events,
             last_token,
-            numbers,
+            qp_numbers,
             _fabric: self.hosted,
         })))
     }
 }
 
-/// Something that happened apart from completions.
+/// An asynchronous event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {
-    /// What.
+    /// The type of the event.
     pub kind: EventKind,
     /// The number of the queue pair that it is about, if it is about one.
     pub qp: Option<u32>,
@@ -168,7 +168,7 @@ impl Device {
         Self::options().open()
     }
 
-    /// Options to open it with.
+    /// Options for opening a device.
     pub fn options() -> DeviceOptions {
         DeviceOptions::default()
     }
@@ -178,7 +178,7 @@ impl Device {
         self.0.core.port().gids().iter().map(|entry| entry.gid.ip()).collect()
     }
 
-    /// The most payload in one packet, and so in one datagram.
+    /// The maximum payload of one packet, and so of one datagram.
     pub fn mtu(&self) -> u32 {
         self.0.core.port().mtu().bytes()
     }
@@ -198,7 +198,7 @@ impl Device {
         let start = Instant::now();
         loop {
             if let Some(AsyncEvent { kind, token }) = self.0.events.pop(|event| event) {
-                return Some(Event { kind, qp: lock(&self.0.numbers).get(&token).copied() });
+                return Some(Event { kind, qp: lock(&self.0.qp_numbers).get(&token).copied() });
             }
             self.0.events.wait(Some(timeout.checked_sub(start.elapsed())?));
         }

@@ -22,12 +22,12 @@ pub(crate) struct Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // All that is in the domain holds it, so it is empty now.
+        // Every object in the PD holds a reference to it, so it is empty now.
         let _ = self.device.0.core.destroy_domain(self.id);
     }
 }
 
-/// Pages that are registered for as long as this lives.
+/// An MR, which is deregistered on drop.
 #[derive(Debug)]
 pub(crate) struct Registered {
     pub pd: ProtectionDomain,
@@ -51,7 +51,7 @@ impl ProtectionDomain {
         &self.0.device.0.core
     }
 
-    /// The device that it belongs to.
+    /// The device that the protection domain belongs to.
     pub fn device(&self) -> &Device {
         &self.0.device
     }

@@ -1,4 +1,4 @@
-//! Refusals.
+//! Errors.
 
 use std::io;
 
@@ -44,7 +44,7 @@ impl From<Error> for io::Error {
 #[error("{error}")]
 #[non_exhaustive]
 pub struct PostError {
-    /// Why.
+    /// Why the post was refused.
     pub error: Error,
     /// The buffer, unchanged.
     pub buffer: Buffer,

@@ -53,17 +53,17 @@ impl Fabric {
         })))
     }
 
-    /// Its name.
+    /// The fabric's name.
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// Opens a device in it. Each device is a member of its own, as another process's would be.
+    /// Opens a device in the fabric. Each device is a member of its own, as another process's would be.
     pub fn open(&self) -> Result<Device> {
         self.options().open()
     }
 
-    /// Options for a device in it.
+    /// Options for opening a device in the fabric.
     pub fn options(&self) -> DeviceOptions {
         DeviceOptions::within(self.clone())
     }

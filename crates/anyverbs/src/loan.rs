@@ -17,7 +17,7 @@ use crate::{Error, ProtectionDomain, Result};
 #[derive(Debug)]
 pub struct Loan<'a>(Arc<Registered>, PhantomData<&'a [u8]>);
 
-/// A range of a loan. Keys are used again, so it keeps the loan's taken for as long as it lives.
+/// A range of a loan. Keys are reused, so this holds the loan's MR to keep its key reserved.
 #[derive(Debug)]
 pub(crate) struct Lent {
     pub sge: Sge,
@@ -26,8 +26,8 @@ pub(crate) struct Lent {
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        // If no request holds the key, it goes with this. The device refuses that, as it does
-        // this, only where it will never run again.
+        // If no request holds the MR, dropping the loan deregisters it. Otherwise empty it, so that the key
+        // reaches no memory. The device refuses either only where it will never run again.
         if Arc::get_mut(&mut self.0).is_none() {
             let _ = self.0.pd.core().empty_region(self.0.pd.0.id, self.0.key);
         }
@@ -35,7 +35,7 @@ impl Drop for Loan<'_> {
 }
 
 impl Loan<'_> {
-    /// The most bytes in one: 1 GiB.
+    /// The maximum length of a loan: 1 GiB.
     pub const LONGEST: usize = limits::MESSAGE as usize;
 
     pub(crate) fn part(&self, range: Range<usize>) -> Lent {
@@ -52,9 +52,9 @@ impl Loan<'_> {
 }
 
 impl ProtectionDomain {
-    /// Lets `sender` send up to 1 GiB of `bytes` from where they are, with no copy into a buffer.
-    /// It has to wait for the completions: a request that still needs the bytes after it has
-    /// returned fails, and stops its queue pair.
+    /// Lets `sender` send up to 1 GiB of `bytes` from where they are, with no copy into a buffer. `sender`
+    /// has to wait for the completions: a request that still needs the bytes after `sender` has returned
+    /// fails, and stops its queue pair.
     pub fn lend<T>(&self, bytes: &[u8], sender: impl FnOnce(&Loan<'_>) -> T) -> Result<T> {
         // SAFETY: the key has no right to write, and leads nowhere once the `Loan` is dropped.
         let memory = unsafe { Region::lent(bytes.as_ptr().cast_mut(), bytes.len()) };

@@ -12,7 +12,7 @@ use crate::{
     SharedReceiveQueue, lock,
 };
 
-/// The kind of service.
+/// The transport service of a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum QpType {
@@ -32,19 +32,19 @@ pub struct QpOptions {
     pub sends: u32,
     /// Receives that may be posted: 256.
     pub receives: u32,
-    /// The position of its address in the GID table: 0.
+    /// The index of the source address in the GID table (`sgid_index`): 0.
     pub address_index: u8,
     /// The ACK timeout, 4.096 µs times two to this power: 16.
     pub timeout: u8,
-    /// Tries after a timeout: 7, the most.
+    /// Retries after an ACK timeout (`retry_cnt`): 7, the maximum.
     pub retries: u8,
-    /// Tries when the peer has no receive: 7, which is for ever.
+    /// Retries after an RNR NAK (`rnr_retry`): 7, which means for ever.
     pub rnr_retries: u8,
-    /// The code of the time that a peer is told to wait for a receive: 12, 0.64 ms.
+    /// The code of the delay that an RNR NAK asks of the peer (`min_rnr_timer`): 12, 0.64 ms.
     pub rnr_timer: u8,
-    /// READs and atomics under way to the peer: 16.
+    /// READs and atomics that may be outstanding to the peer (`max_rd_atomic`): 16.
     pub reads: u8,
-    /// The key that datagrams must carry: 0x11111111.
+    /// The Q_Key that datagrams must carry: 0x11111111.
     pub qkey: u32,
 }
 
@@ -64,18 +64,18 @@ impl Default for QpOptions {
     }
 }
 
-/// What a peer must know to reach a queue pair. It is sent by any means.
+/// What a peer must know to reach a queue pair. The program sends it out of band.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Endpoint {
-    /// Its address.
+    /// The IP address of the queue pair's GID.
     pub address: IpAddr,
-    /// Its number.
+    /// The queue pair number.
     pub qp: u32,
     /// For a connection, the first packet sequence number that it sends.
     pub psn: u32,
     /// For a connection, its MTU in bytes. The smaller of the two ends' is used.
     pub mtu: u32,
-    /// For datagrams, the key that they must carry.
+    /// For datagrams, the Q_Key that they must carry.
     pub qkey: u32,
 }
 
@@ -131,7 +131,7 @@ impl QueuePair {
             signal_all: true,
         };
         let (id, number, _) = device.core.create_qp(&spec).map_err(Error::new)?;
-        lock(&device.numbers).insert(spec.owner.token, number.get());
+        lock(&device.qp_numbers).insert(spec.owner.token, number.get());
         let psn = Psn::new(anyverbs_sys::random() as u32);
         let local = Endpoint {
             address: address.gid.ip(),
@@ -157,21 +157,21 @@ impl QueuePair {
             qp.modify(State::Rtr, Changes::default())?;
             qp.modify(State::Rts, Changes { send_psn: Some(psn), ..Changes::default() })?;
         } else {
-            // Each region's own rights decide.
+            // The QP allows all remote access, so that each MR's own flags decide.
             qp.modify(State::Init, Changes { access: Some(transport::Access::REMOTE), ..init })?;
         }
         Ok(qp)
     }
 
-    pub(crate) fn modify(&self, state: State, changes: Changes) -> Result<()> {
+    pub(crate) fn modify(&self, state: State, attr: Changes) -> Result<()> {
         self.pd
             .core()
-            .modify_qp(self.id, &Changes { state: Some(state), ..changes })
+            .modify_qp(self.id, &Changes { state: Some(state), ..attr })
             .map(drop)
             .map_err(Error::new)
     }
 
-    /// What a peer must know to reach it.
+    /// What a peer must know to reach this queue pair.
     pub fn endpoint(&self) -> Endpoint {
         self.local
     }
@@ -221,15 +221,16 @@ impl QueuePair {
         self.pd.core().connect_qp(self.id, &receiving, &sending).map_err(Error::new)
     }
 
-    /// Moves it to the error state: all its work completes as flushed, and so returns its buffers.
+    /// Moves the queue pair to the error state: all its work completes as flushed, and so returns its
+    /// buffers.
     pub fn flush(&self) -> Result<()> {
         self.modify(State::Error, Changes::default())
     }
 
-    /// Lets it take receives from its shared queue until it has taken `total` since it was made.
+    /// Lets the queue pair take receives from its SRQ until it has taken `total` since it was created.
     ///
-    /// Past that its peer is told to wait, as by an empty queue but for longer each time, up to
-    /// 41 ms. So one queue pair cannot use up what all share. Adapters have no such verb.
+    /// Past that its peer gets RNR NAKs, as from an empty SRQ but with a longer delay each time, up to 41
+    /// ms. So one queue pair cannot use up the receives that all share. Adapters have no such verb.
     pub fn limit_shared_receives(&self, total: u64) -> Result<()> {
         if self.srq.is_none() {
             return Err(Error::invalid("the queue pair has no shared receive queue"));
@@ -241,11 +242,11 @@ impl QueuePair {
     /// other. Returns how many there were, and their bytes. They take no receive and give no
     /// completion, which saves a stream's reader a copy. Adapters have no such verb.
     ///
-    /// It takes only plain SENDs of 1 to `longest` bytes from a peer on this host, and only while the
+    /// It takes only plain SENDs of 1 to `max_length` bytes from a peer on this host, and only while the
     /// completion queue for receives is empty. From the first message that it does not take, all
     /// arrive as usual, so the order is kept.
-    pub fn receive_directly(&self, into: &mut [u8], longest: usize) -> Result<(usize, usize)> {
-        self.pd.core().receive_directly(self.id, into, longest).map_err(Error::new)
+    pub fn receive_directly(&self, into: &mut [u8], max_length: usize) -> Result<(usize, usize)> {
+        self.pd.core().receive_directly(self.id, into, max_length).map_err(Error::new)
     }
 
     fn posted(&self, id: u64, buffer: Buffer) -> Posted {
@@ -256,36 +257,41 @@ impl QueuePair {
     pub fn post(&self, id: u64, request: Request) -> Result<(), PostError> {
         let Request { operation, buffer, flags, to, lent, followed } = request;
         let (lent, loan) = lent.map(|lent| (lent.sge, lent.key)).unzip();
-        self.cqs[0].lend(&self.pd, Posted { loan, ..self.posted(id, buffer) }, false, |id, sge| {
-            let route = to.as_ref().map(|to| self.pd.core().port().route(&self.path(to)));
-            let route = route.transpose().map_err(Error::new)?;
-            let destination = match to.zip(route.as_ref()) {
-                Some((to, route)) => {
-                    Destination::Datagram { route, qp: Qpn::new(to.qp), qkey: to.qkey }
-                }
-                None => Destination::Peer,
-            };
-            let request = transport::Request {
-                id,
-                operation,
-                data: Data::Registered(&[lent.unwrap_or(sge)]),
-                destination,
-                flags,
-            };
-            let posted = self.pd.core().post_sends(self.id, |poster| {
-                poster.post(&request)?;
-                if followed {
-                    poster.expect_more();
-                }
-                Ok(())
-            });
-            posted.map_err(Error::new)
-        })
+        self.cqs[0].post_tracked(
+            &self.pd,
+            Posted { loan, ..self.posted(id, buffer) },
+            false,
+            |id, sge| {
+                let route = to.as_ref().map(|to| self.pd.core().port().route(&self.path(to)));
+                let route = route.transpose().map_err(Error::new)?;
+                let destination = match to.zip(route.as_ref()) {
+                    Some((to, route)) => {
+                        Destination::Datagram { route, qp: Qpn::new(to.qp), qkey: to.qkey }
+                    }
+                    None => Destination::Peer,
+                };
+                let request = transport::Request {
+                    id,
+                    operation,
+                    data: Data::Registered(&[lent.unwrap_or(sge)]),
+                    destination,
+                    flags,
+                };
+                let posted = self.pd.core().post_sends(self.id, |poster| {
+                    poster.post(&request)?;
+                    if followed {
+                        poster.expect_more();
+                    }
+                    Ok(())
+                });
+                posted.map_err(Error::new)
+            },
+        )
     }
 
     /// Posts a receive. Its completion carries `id`.
     pub fn post_receive(&self, id: u64, buffer: Buffer) -> Result<(), PostError> {
-        self.cqs[1].lend(&self.pd, self.posted(id, buffer), true, |id, sge| {
+        self.cqs[1].post_tracked(&self.pd, self.posted(id, buffer), true, |id, sge| {
             self.pd
                 .core()
                 .post_receives(self.id, [(id, &[sge][..])].into_iter())
@@ -311,6 +317,6 @@ impl Drop for QueuePair {
                 }
             }
         }
-        lock(&self.pd.device().0.numbers).remove(&self.token);
+        lock(&self.pd.device().0.qp_numbers).remove(&self.token);
     }
 }

@@ -39,7 +39,7 @@ impl Request {
         Self::new(Operation::Send(Trailer::None), buffer)
     }
 
-    /// The same, with a number for the receive's completion.
+    /// Like [`send`](Self::send), with immediate data for the receive's completion.
     pub fn send_with_immediate(buffer: Buffer, immediate: u32) -> Self {
         Self::new(Operation::Send(Trailer::Immediate(immediate)), buffer)
     }
@@ -57,7 +57,7 @@ impl Request {
         Self::new(Operation::Write(to.remote(), None), buffer)
     }
 
-    /// The same, and then completes the peer's next receive with a number.
+    /// Like [`write`](Self::write), and then completes the peer's next receive with immediate data.
     pub fn write_with_immediate(buffer: Buffer, to: RemoteAddress, immediate: u32) -> Self {
         Self::new(Operation::Write(to.remote(), Some(immediate)), buffer)
     }
@@ -77,18 +77,18 @@ impl Request {
         Self::new(Operation::Atomic(at.remote(), AtomicOp::CompareSwap { compare, swap }), buffer)
     }
 
-    /// Makes it wait for earlier READs and atomics.
+    /// Makes the request wait for earlier READs and atomics.
     pub fn fenced(self) -> Self {
         Self { flags: self.flags | SendFlags::FENCE, ..self }
     }
 
-    /// Makes it raise a solicited event at the receiver.
+    /// Makes the request raise a solicited event at the receiver.
     pub fn solicited(self) -> Self {
         Self { flags: self.flags | SendFlags::SOLICITED, ..self }
     }
 
-    /// Says that another request follows at once, so that they can leave together. If none does, it
-    /// leaves at the next poll that finds nothing, or within a few milliseconds.
+    /// Hints that another request follows at once, so that both can be sent together. If none does, this
+    /// one is sent at the next poll that finds nothing, or within a few milliseconds.
     pub fn followed(self) -> Self {
         Self { followed: true, ..self }
     }

@@ -1,4 +1,4 @@
-//! Memory that peers reach by themselves.
+//! Memory regions with remote access.
 
 use anyverbs_sys::memory::Fault;
 use anyverbs_transport::Remote;
@@ -20,7 +20,7 @@ bitflags::bitflags! {
     }
 }
 
-/// A byte of a peer's memory, with the key to it. The peer sends this by any means.
+/// An address in a peer's memory, with its R_Key. The peer sends this out of band.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteAddress {
     /// The address.
@@ -46,7 +46,7 @@ impl RemoteAddress {
 #[derive(Debug)]
 pub struct SharedRegion(pub(crate) Registered);
 
-fn refusal(fault: Fault) -> Error {
+fn fault_error(fault: Fault) -> Error {
     Error::invalid(match fault {
         Fault::Alignment => "the offset is not a multiple of 8",
         _ => "the bytes are not within the region",
@@ -54,28 +54,28 @@ fn refusal(fault: Fault) -> Error {
 }
 
 impl SharedRegion {
-    /// Its size in bytes.
+    /// The region's size in bytes.
     pub fn size(&self) -> u64 {
         self.0.memory.length()
     }
 
-    /// Its first byte, as a peer names it.
+    /// The remote address of the region's first byte.
     pub fn remote(&self) -> RemoteAddress {
         RemoteAddress { address: self.0.memory.address(), key: self.0.key }
     }
 
     /// Copies bytes out.
     pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        self.0.memory.read(offset, into).map_err(refusal)
+        self.0.memory.read(offset, into).map_err(fault_error)
     }
 
     /// Copies bytes in.
     pub fn write_at(&self, offset: u64, from: &[u8]) -> Result<()> {
-        self.0.memory.write(offset, from).map_err(refusal)
+        self.0.memory.write(offset, from).map_err(fault_error)
     }
 
     /// Adds to a word, atomically also with respect to peers, and returns its old value.
     pub fn fetch_add(&self, offset: u64, add: u64) -> Result<u64> {
-        self.0.memory.fetch_add(offset, add).map_err(refusal)
+        self.0.memory.fetch_add(offset, add).map_err(fault_error)
     }
 }

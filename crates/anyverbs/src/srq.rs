@@ -38,7 +38,7 @@ impl SharedReceiveQueue {
         Ok(Self(Arc::new(Owned { pd: pd.clone(), cq: cq.clone(), id })))
     }
 
-    /// Makes an RC queue pair that takes its receives from here. [`QpOptions::receives`] is ignored.
+    /// Makes an RC queue pair that takes its receives from this queue. [`QpOptions::receives`] is ignored.
     pub fn create_qp(&self, sends: &CompletionQueue, options: &QpOptions) -> Result<QueuePair> {
         QueuePair::new(&self.0.pd, crate::QpType::Rc, [sends, &self.0.cq], Some(self), options)
     }
@@ -47,7 +47,7 @@ impl SharedReceiveQueue {
     pub fn post_receive(&self, id: u64, buffer: Buffer) -> Result<(), PostError> {
         let Owned { pd, cq, id: srq } = &*self.0;
         let posted = Posted { id, queue: Queue::Shared(*srq), buffer, loan: None, local: None };
-        cq.lend(pd, posted, true, |id, sge| {
+        cq.post_tracked(pd, posted, true, |id, sge| {
             pd.core().post_shared(*srq, [(id, &[sge][..])].into_iter()).map_err(Error::new)
         })
     }

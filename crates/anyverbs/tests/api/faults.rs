@@ -2,7 +2,7 @@
 
 use anyverbs::*;
 
-use crate::support::{End, Outcome, noise};
+use crate::support::{End, Outcome, random_bytes};
 
 fn connected(fabric: &Fabric, options: DeviceOptions) -> Outcome<(End, End)> {
     let (a, b) = (End::new(options.open()?, QpType::Rc)?, End::new(fabric.open()?, QpType::Rc)?);
@@ -13,7 +13,8 @@ fn connected(fabric: &Fabric, options: DeviceOptions) -> Outcome<(End, End)> {
 
 #[test]
 fn a_message_crosses_a_bad_network_whole_and_is_recorded() -> Outcome {
-    let (fabric, folder, message) = (Fabric::private()?, tempfile::tempdir()?, noise(1 << 20));
+    let (fabric, folder, message) =
+        (Fabric::private()?, tempfile::tempdir()?, random_bytes(1 << 20));
     let file = folder.path().join("capture");
     let options = fabric.options().fault("drop=5%,reorder=5%").seed(3).pcap(&file).check();
     let (a, b) = connected(&fabric, options)?;

@@ -54,7 +54,7 @@ fn a_dropped_region_refuses_writes_also_from_a_peer_that_stored_them_itself() ->
     let at = region.remote();
     let start = std::time::Instant::now();
     while a.device.counters()?["direct_writes"] == 0 {
-        assert!(start.elapsed() < PATIENCE, "no WRITE was stored directly");
+        assert!(start.elapsed() < TIMEOUT, "no WRITE was stored directly");
         a.run(Request::write(a.pd.buffer(8)?, at))?.ok()?;
         // Direct writes are for a peer whose thread has gone to sleep.
         b.device.next_event(Duration::from_millis(1));
@@ -62,7 +62,7 @@ fn a_dropped_region_refuses_writes_also_from_a_peer_that_stored_them_itself() ->
     drop(region);
     let failure = a.run(Request::write(a.pd.buffer(8)?, at))?.failure;
     assert_eq!(failure.map(Failure::status), Some(Status::RemoteAccess));
-    let event = b.device.next_event(PATIENCE).ok_or("no event")?;
+    let event = b.device.next_event(TIMEOUT).ok_or("no event")?;
     assert_eq!((event.kind, event.qp), (EventKind::QpAccess, Some(b.qp.endpoint().qp)));
     Ok(())
 }
@@ -86,7 +86,7 @@ fn a_fabric_has_one_host() -> Outcome {
     assert!(Fabric::host(fabric.name()).is_err());
     let joined = Device::options().fabric(fabric.name()).open()?;
     drop(fabric);
-    assert_eq!(joined.next_event(PATIENCE).map(|event| event.kind), Some(EventKind::DeviceFatal));
+    assert_eq!(joined.next_event(TIMEOUT).map(|event| event.kind), Some(EventKind::DeviceFatal));
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyverbs::*;
 
-use crate::support::{End, Outcome, PATIENCE, pair};
+use crate::support::{End, Outcome, TIMEOUT, pair};
 
 #[test]
 fn a_panic_in_a_verb_fails_the_device_and_its_peers_requests() -> Outcome {
@@ -16,7 +16,7 @@ fn a_panic_in_a_verb_fails_the_device_and_its_peers_requests() -> Outcome {
     a.qp.post_receive(1, a.pd.buffer(8)?)?;
 
     assert!(catch_unwind(AssertUnwindSafe(|| a.device.create_pd())).is_err());
-    assert_eq!(a.device.next_event(PATIENCE).map(|it| it.kind), Some(EventKind::DeviceFatal));
+    assert_eq!(a.device.next_event(TIMEOUT).map(|it| it.kind), Some(EventKind::DeviceFatal));
     assert_eq!(a.next()?.failure.map(Failure::status), Some(Status::Flushed));
     assert_eq!(a.device.create_pd().err().map(|error| error.errno()), Some(5));
     let failure = b.run(Request::send(b.pd.buffer(8)?))?.failure;

@@ -34,7 +34,7 @@ impl Server {
     }
 }
 
-fn say(client: &End, text: &[u8]) -> Outcome<Completion> {
+fn send(client: &End, text: &[u8]) -> Outcome<Completion> {
     Ok(client.run(Request::send(client.pd.buffer_from(text)?))?.ok()?)
 }
 
@@ -42,10 +42,10 @@ fn say(client: &End, text: &[u8]) -> Outcome<Completion> {
 fn queue_pairs_take_turns_and_a_dropped_one_takes_only_its_own_receives_along() -> Outcome {
     let server = Server::with_receives(3)?;
     let ((first, a), (second, b)) = (server.client()?, server.client()?);
-    say(&b, b"one")?;
-    say(&a, b"two")?;
+    send(&b, b"one")?;
+    send(&a, b"two")?;
     drop(first);
-    say(&b, b"three")?;
+    send(&b, b"three")?;
     let mut all = Vec::new();
     server.end.cq.poll_into(&mut all, 8)?;
     let seen: Vec<_> = all.iter().map(|done| (done.id, done.qp, &done.buffer[..])).collect();
@@ -60,10 +60,10 @@ fn a_queue_pair_at_its_limit_leaves_the_receives_to_others() -> Outcome {
     let server = Server::with_receives(3)?;
     let ((limited, a), (_free, b)) = (server.client()?, server.client()?);
     limited.limit_shared_receives(1)?;
-    say(&a, b"first")?;
+    send(&a, b"first")?;
     a.qp.post(0, Request::send(a.pd.buffer_from(b"held")?))?;
     wait_until("it is sent again", || Ok(a.device.counters()?["retries"] > 1))?;
-    say(&b, b"other")?;
+    send(&b, b"other")?;
     limited.limit_shared_receives(2)?;
     for text in [&b"first"[..], b"other", b"held"] {
         assert_eq!(&server.end.next()?.ok()?.buffer[..], text);
@@ -81,8 +81,8 @@ fn an_armed_queue_becomes_readable_with_its_next_completion() -> Outcome {
     };
     cq.arm()?;
     assert!(!is_readable(Duration::ZERO)?);
-    say(&client, b"wake")?;
-    assert!(is_readable(PATIENCE)?);
+    send(&client, b"wake")?;
+    assert!(is_readable(TIMEOUT)?);
     cq.arm()?;
     assert!(!is_readable(Duration::ZERO)? && cq.poll()?.is_some());
     Ok(())
@@ -97,7 +97,7 @@ fn sends_that_are_taken_directly_keep_their_order_with_those_that_are_not() -> O
     end.qp.connect(&sender.endpoint())?;
     sender.connect(&end.qp.endpoint())?;
     let (texts, mut posted) = ([&b"one"[..], b"two", b"too long", b"four"], 0);
-    // The device's thread may be there first, and then fewer are taken directly.
+    // The progress thread may be there first, and then fewer are taken directly.
     wait_until("two are taken directly", || {
         for _ in posted..texts.len() {
             end.qp.post_receive(0, end.pd.buffer(8)?)?;

@@ -5,10 +5,10 @@ use anyverbs::*;
 
 use crate::support::*;
 
-/// More than a key's position rests, so that without a holder every position comes round.
+/// More registrations than a freed key index waits before reuse, so every index that nothing holds is seen.
 const MANY: usize = 600;
 
-/// The positions in the table of keys that new regions get. Only a `SharedRegion` shows its key.
+/// The indexes in the key table that new regions get. Only a `SharedRegion` shows its key.
 fn positions_in_use(pd: &ProtectionDomain) -> Outcome<std::collections::HashSet<u32>> {
     let position = |_| Ok(pd.share(1, Access::READ)?.remote().key >> 8 & 0xF_FFFF);
     (0..MANY).map(position).collect()
@@ -78,9 +78,9 @@ fn a_refused_connect_gives_the_same_reason_again() -> Outcome {
     let End { pd, cq, .. } = End::new(Fabric::private()?.open()?, QpType::Rc)?;
     let wrong: [fn(&mut QpOptions); 3] =
         [|it| it.retries = 8, |it| it.timeout = 32, |it| it.reads = 200];
-    for spoil in wrong {
+    for invalidate in wrong {
         let mut options = QpOptions::default();
-        spoil(&mut options);
+        invalidate(&mut options);
         let qp = pd.create_qp(QpType::Rc, &cq, &cq, &options)?;
         let [first, second] = [(); 2].map(|()| qp.connect(&qp.endpoint()).unwrap_err().to_string());
         assert_eq!(first, second);

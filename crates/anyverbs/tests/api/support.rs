@@ -4,7 +4,7 @@ use anyverbs::*;
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct End {
     pub device: Device,
@@ -20,7 +20,7 @@ impl End {
     }
 
     pub fn next(&self) -> Outcome<Completion> {
-        Ok(self.cq.wait_timeout(PATIENCE)?.ok_or("no completion")?)
+        Ok(self.cq.wait_timeout(TIMEOUT)?.ok_or("no completion")?)
     }
 
     pub fn run(&self, request: Request) -> Outcome<Completion> {
@@ -39,7 +39,7 @@ pub fn pair(kind: QpType) -> Outcome<(End, End)> {
     Ok((a, b))
 }
 
-pub fn noise(length: usize) -> Vec<u8> {
+pub fn random_bytes(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
     bytes

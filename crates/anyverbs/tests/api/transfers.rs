@@ -12,9 +12,9 @@ fn sends_of_every_size_arrive_whole_on_rc_and_uc() -> Outcome {
         let (a, b) = pair(kind)?;
         for size in SIZES {
             b.qp.post_receive(7, b.pd.buffer(size + 5)?)?;
-            a.run(Request::send_with_immediate(a.pd.buffer_from(&noise(size))?, 9))?.ok()?;
+            a.run(Request::send_with_immediate(a.pd.buffer_from(&random_bytes(size))?, 9))?.ok()?;
             let received = b.next()?.ok()?;
-            assert!(received.buffer[..] == noise(size), "{kind:?}, {size} bytes");
+            assert!(received.buffer[..] == random_bytes(size), "{kind:?}, {size} bytes");
             assert_eq!((received.id, received.immediate, received.is_receive), (7, Some(9), true));
         }
     }
@@ -26,9 +26,13 @@ fn writes_and_reads_reach_a_peer_that_never_polls() -> Outcome {
     let (a, b) = pair(QpType::Rc)?;
     for size in SIZES {
         let region = b.pd.share(size + 6, Access::WRITE | Access::READ)?;
-        a.run(Request::write(a.pd.buffer_from(&noise(size))?, region.remote().offset(3)))?.ok()?;
+        a.run(Request::write(a.pd.buffer_from(&random_bytes(size))?, region.remote().offset(3)))?
+            .ok()?;
         let read = a.run(Request::read(a.pd.buffer(size + 6)?, region.remote()))?.ok()?;
-        assert!(read.buffer[..] == [&[0; 3], &noise(size)[..], &[0; 3]].concat(), "{size} bytes");
+        assert!(
+            read.buffer[..] == [&[0; 3], &random_bytes(size)[..], &[0; 3]].concat(),
+            "{size} bytes"
+        );
     }
     Ok(())
 }
@@ -38,8 +42,8 @@ fn a_request_that_is_said_to_be_followed_leaves_also_if_it_is_not() -> Outcome {
     let (a, b) = pair(QpType::Rc)?;
     for id in 0..3 {
         b.qp.post_receive(id, b.pd.buffer(9000)?)?;
-        a.qp.post(id, Request::send(a.pd.buffer_from(&noise(9000))?).followed())?;
-        assert!(b.next()?.ok()?.buffer[..] == noise(9000));
+        a.qp.post(id, Request::send(a.pd.buffer_from(&random_bytes(9000))?).followed())?;
+        assert!(b.next()?.ok()?.buffer[..] == random_bytes(9000));
     }
     Ok(())
 }
@@ -48,9 +52,9 @@ fn a_request_that_is_said_to_be_followed_leaves_also_if_it_is_not() -> Outcome {
 fn a_followed_request_leaves_before_its_queue_pair_is_dropped() -> Outcome {
     let (a, b) = pair(QpType::Uc)?;
     b.qp.post_receive(0, b.pd.buffer(9000)?)?;
-    a.qp.post(0, Request::send(a.pd.buffer_from(&noise(9000))?).followed())?;
+    a.qp.post(0, Request::send(a.pd.buffer_from(&random_bytes(9000))?).followed())?;
     drop(a.qp);
-    assert!(b.next()?.ok()?.buffer[..] == noise(9000));
+    assert!(b.next()?.ok()?.buffer[..] == random_bytes(9000));
     Ok(())
 }
 
@@ -59,11 +63,15 @@ fn a_write_with_immediate_data_lands_and_then_completes_a_receive() -> Outcome {
     let (a, b) = pair(QpType::Rc)?;
     let (region, mut landed) = (b.pd.share(5000, Access::WRITE)?, vec![0; 5000]);
     b.qp.post_receive(7, b.pd.buffer(0)?)?;
-    a.run(Request::write_with_immediate(a.pd.buffer_from(&noise(5000))?, region.remote(), 9))?
-        .ok()?;
+    a.run(Request::write_with_immediate(
+        a.pd.buffer_from(&random_bytes(5000))?,
+        region.remote(),
+        9,
+    ))?
+    .ok()?;
     let received = b.next()?.ok()?;
     region.read_at(0, &mut landed)?;
-    assert_eq!((received.id, received.immediate, landed), (7, Some(9), noise(5000)));
+    assert_eq!((received.id, received.immediate, landed), (7, Some(9), random_bytes(5000)));
     Ok(())
 }
 
@@ -86,10 +94,10 @@ fn a_datagram_can_be_answered_from_its_completion() -> Outcome {
     let (a, b) = pair(QpType::Ud)?;
     a.qp.post_receive(0, a.pd.buffer(140)?)?;
     b.qp.post_receive(0, b.pd.buffer(140)?)?;
-    a.run(Request::send(a.pd.buffer_from(&noise(100))?).to(b.qp.endpoint()))?.ok()?;
+    a.run(Request::send(a.pd.buffer_from(&random_bytes(100))?).to(b.qp.endpoint()))?.ok()?;
     let received = b.next()?.ok()?;
     b.run(Request::send(received.buffer).to(received.sender.ok_or("no sender")?))?.ok()?;
-    assert_eq!(a.next()?.ok()?.buffer[..], noise(100));
+    assert_eq!(a.next()?.ok()?.buffer[..], random_bytes(100));
     Ok(())
 }
 
