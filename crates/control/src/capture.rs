@@ -1,6 +1,6 @@
 //! A pcap file of RoCEv2 packets, to which any number of processes append.
 //!
-//! Each append is one `write` of whole records, so theirs never mix.
+//! Each append is one `write` of whole records, so the records of different processes never interleave.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -22,9 +22,9 @@ use rustix::fs::{self, OFlags};
 const FILE_HEADER: usize = 24;
 const SOURCE_PORT: u16 = 49_152;
 
-/// The addresses and marks of an IP header.
+/// The addresses, traffic class and hop limit of a captured packet's IP header.
 #[derive(Clone, Copy)]
-struct Envelope(Grh);
+struct IpHeader(Grh);
 
 /// An open capture.
 #[derive(Debug)]
@@ -49,26 +49,28 @@ impl Capture {
         Ok(OwnedFd::from(open_file(File::options().append(true), path)?).into())
     }
 
-    /// The same for all who have this file open, and never 0.
+    /// Identifies the file. The value is the same in every process that has the file open, and is never
+    /// 0.
     pub fn name(&self) -> u64 {
         fs::fstat(&self.file).map_or(1, |file| (file.st_dev.rotate_left(40) ^ file.st_ino).max(1))
     }
 
-    /// Appends the packets of a frame. With `spoilt`, their invariant CRCs are wrong. Only the
-    /// first failure is returned, and the file then ends with the last whole record.
+    /// Appends the packets of a frame. With `bad_icrc`, their invariant CRCs are wrong. Only the first
+    /// failure is returned, and the file then ends with the last whole record.
     pub fn frame(
         &mut self,
         ip: Grh,
         (header, mtu): (Header, Mtu),
         payload: &[u8],
-        spoilt: bool,
+        bad_icrc: bool,
     ) -> io::Result<()> {
         if self.broken {
             return Ok(());
         }
         let (mut records, time) = (writer()?, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         for segment in header.segments(payload.len(), mtu) {
-            let bytes = Envelope(ip).around(&segment.header, &payload[segment.payload], spoilt);
+            let bytes =
+                IpHeader(ip).encapsulate(&segment.header, &payload[segment.payload], bad_icrc);
             let record = PcapPacket::new(time, bytes.len() as u32, &bytes);
             records.write_packet(&record).map_err(io::Error::other)?;
         }
@@ -108,13 +110,15 @@ fn writer() -> io::Result<PcapWriter<Vec<u8>>> {
     PcapWriter::new(Vec::new()).map_err(io::Error::other)
 }
 
-/// A pipe would hold up the program when its reader does, and end it when the reader leaves.
+/// Refuses pipes and terminals: a pipe would block the program when its reader stalls, and kill the
+/// program when the reader exits.
 fn open_file(options: &mut std::fs::OpenOptions, path: &Path) -> io::Result<File> {
     use std::os::unix::fs::FileTypeExt;
     let file = options.custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
-    match file.metadata()?.file_type().is_fifo() || io::IsTerminal::is_terminal(&file) {
-        true => Err(io::Error::other("it is a pipe or a terminal, and a capture needs a file")),
-        false => Ok(file),
+    if file.metadata()?.file_type().is_fifo() || io::IsTerminal::is_terminal(&file) {
+        Err(io::Error::other("it is a pipe or a terminal, and a capture needs a file"))
+    } else {
+        Ok(file)
     }
 }
 
@@ -130,13 +134,16 @@ impl AsFd for Capture {
     }
 }
 
-impl Envelope {
+impl IpHeader {
     /// The two addresses, of one IP version. An InfiniBand port without a GID is `fe80::LID`.
     fn addresses(&self) -> [IpAddr; 2] {
         let lid = self.0.lid.map_or(0, |path| path.lid);
-        let known = |gid: Gid, lid| match gid == Gid::default() {
-            true => IpAddr::from(Ipv6Addr::new(0xFE80, 0, 0, 0, 0, 0, 0, lid)),
-            false => gid.ip(),
+        let known = |gid: Gid, lid| {
+            if gid == Gid::default() {
+                IpAddr::from(Ipv6Addr::new(0xFE80, 0, 0, 0, 0, 0, 0, lid))
+            } else {
+                gid.ip()
+            }
         };
         match [known(self.0.source, 0), known(self.0.dest, lid)] {
             [source, dest] if source.is_ipv4() == dest.is_ipv4() => [source, dest],
@@ -147,8 +154,8 @@ impl Envelope {
         }
     }
 
-    /// A whole Ethernet frame.
-    fn around(&self, header: &Header, payload: &[u8], spoilt: bool) -> Vec<u8> {
+    /// Builds the whole Ethernet frame of one packet.
+    fn encapsulate(&self, header: &Header, payload: &[u8], bad_icrc: bool) -> Vec<u8> {
         let [source, dest] = self.addresses();
         let (mut headers, pad) = ([0; Header::MAX_LEN], padding(payload.len()));
         let length = header.encode(pad, &mut headers);
@@ -159,7 +166,7 @@ impl Envelope {
             dest: SocketAddr::new(dest, UDP_PORT),
         };
         flow.seal(0, &mut packet);
-        if spoilt {
+        if bad_icrc {
             anyverbs_wire::spoil(&mut packet);
         }
 

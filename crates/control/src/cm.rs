@@ -1,6 +1,6 @@
 //! Calls to the connection manager, which lives in the daemon with all of its state.
 //!
-//! They travel on a connection of their own, where each gets one reply.
+//! The calls use a connection of their own, on which each gets one reply.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::NetAddress;
 
-/// Names a queue of events.
+/// Identifies an event channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ChannelId(pub u32);
 
@@ -39,35 +39,36 @@ pub enum Request {
 /// What can be done to an id.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
-    /// Destroys it, with the events that have not been taken.
+    /// Destroys the id, with the events that have not been taken.
     Destroy,
-    /// Gives it an address of this host, or a wildcard.
+    /// Binds the id to an address of this host, or to a wildcard.
     Bind(SocketAddr),
-    /// Gives it a source and a destination: at once, or when the next hop has answered.
+    /// Sets the id's source and destination: at once, or when the next hop has answered.
     Resolve(Resolution, Option<Unresolved>),
-    /// Queues the news that its destination has no route, with an errno.
+    /// Queues an address error with this errno: the destination has no route.
     Unresolvable(i32),
-    /// Gives it a path.
+    /// Resolves the id's path.
     ResolveRoute,
-    /// Takes requests, with a backlog.
+    /// Listens for connect requests, with a backlog.
     Listen(u32),
-    /// Asks its destination for a connection.
+    /// Sends a connect request to the id's destination.
     Connect(Params),
-    /// Accepts a request with an offer, and gives the id its token; or, with none, a response.
+    /// With a token and parameters, accepts a connect request and gives the id that token. With `None`,
+    /// accepts a connect response.
     Accept(Option<(u64, Params)>),
-    /// Refuses a request or a response, with private data.
+    /// Rejects a connect request or response, with private data.
     Reject(RejectReason, Vec<u8>),
-    /// Says that data has arrived, which stands in for the peer's confirmation.
+    /// Reports that data has arrived on the QP, which establishes the connection as the peer's RTU would.
     Established,
     /// Ends the connection.
     Disconnect,
     /// Sets an option.
     Set(IdOption),
-    /// Moves it, and its events, to another channel.
+    /// Moves the id and its events to another channel.
     Migrate(ChannelId),
-    /// Makes it a member of a group, whose event carries the token.
+    /// Joins a multicast group. The join event carries the token.
     Join(IpAddr, u64),
-    /// Gives it a port of a space, on the wildcard of `AF_IB`.
+    /// Binds the id to a port of a port space, on the wildcard of `AF_IB`.
     BindAfIb(PortSpace, u16),
     /// Queues an event that the program has made.
     Write(UserEvent),
@@ -76,11 +77,11 @@ pub enum Action {
 /// The result of a route lookup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resolution {
-    /// The address to leave from.
+    /// The local address.
     pub source: SocketAddr,
     /// The peer.
     pub dest: SocketAddr,
-    /// The MTU between them.
+    /// The path MTU.
     pub mtu: Mtu,
     /// The route's hop limit.
     pub hop_limit: u8,
@@ -91,7 +92,7 @@ pub struct Resolution {
 pub struct Unresolved {
     /// Its address and interface.
     pub next_hop: NetAddress,
-    /// How long it may take to answer.
+    /// How long the next hop may take to answer.
     pub timeout_ms: u32,
     /// What an unbound id is bound to meanwhile, and stays bound to if no answer comes.
     pub binding: SocketAddr,
@@ -113,18 +114,18 @@ pub struct UserEvent {
 pub enum News {
     /// The protocol's own events.
     Cm(EventKind),
-    /// Its destination has no route or does not answer, for this errno.
+    /// The id's destination has no route or does not answer. The number is the errno.
     AddressError(i32),
-    /// It has joined a group, as the membership with this number.
+    /// The id has joined a multicast group, as the membership with this number.
     Joined(IpAddr, u32),
-    /// The program has written this itself.
+    /// The program has queued this event itself.
     User(UserEvent),
 }
 
 /// An event.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
-    /// The id that it is about; for a connect request, the new one.
+    /// The id that the event is about; for a connect request, the new id.
     pub id: Id,
     /// The token of the id; or of the listener, or of the membership.
     pub token: u64,
@@ -132,14 +133,14 @@ pub struct Event {
     pub news: News,
 }
 
-/// What a call gives.
+/// The result of a call that succeeded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
-    /// The number of what was made; or how many events were taken for what was moved; or the count
-    /// asked for; or 0.
+    /// The number of the new channel, id or membership; for `Migrate`, how many of the id's events were
+    /// taken; for `Listeners`, the count; otherwise 0.
     Number(u32),
-    /// How many events were taken for what was destroyed or left. And one that was not, if its
-    /// withdrawal has emptied the channel.
+    /// How many events were taken for the destroyed id or the ended membership. Also one event that was
+    /// not taken, if removing it has emptied the channel.
     Ended(u32, Option<Event>),
     /// The event, if there was one.
     Event(Option<Event>),
@@ -149,13 +150,13 @@ pub enum Answer {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Refusal {
-    /// What a program is to see.
+    /// The errno for the program.
     pub errno: i32,
-    /// What a person is to read.
+    /// The explanation for the user.
     pub message: String,
 }
 
-/// All that can be asked about an id. It comes with each reply, so that asking takes no call.
+/// An id's queryable state. Each reply carries it, so that a query needs no call to the daemon.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     /// Its addresses and path.
@@ -167,8 +168,8 @@ pub struct View {
 /// The reply to a call.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reply {
-    /// How it went.
+    /// The call's result.
     pub outcome: Result<Answer, Refusal>,
-    /// The id that it concerned, as it is now.
+    /// The id that the call concerned, with its state after the call.
     pub view: Option<(Id, View)>,
 }

@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use crate::Users;
 
 const MAX_MESSAGE: usize = 4096;
-/// A daemon answers at once, unless it has been stopped.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// The timeout of a send or a receive. A daemon answers at once, unless it has been stopped.
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// One end of the connection between a process and its daemon.
 #[derive(Debug)]
@@ -66,28 +66,33 @@ impl Connection {
 
     /// Sends a message, waiting a bounded time for room.
     pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        self.patiently(PollFlags::OUT, || self.try_send(message, fds))
+        self.retry_until_timeout(PollFlags::OUT, || self.try_send(message, fds))
     }
 
     pub(crate) fn send_encoded(&self, message: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        self.patiently(PollFlags::OUT, || self.0.send(message, fds))
+        self.retry_until_timeout(PollFlags::OUT, || self.0.send(message, fds))
     }
 
     /// Waits a bounded time for a message.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
-        self.patiently(PollFlags::IN, || self.try_receive())
+        self.retry_until_timeout(PollFlags::IN, || self.try_receive())
     }
 
-    fn patiently<T>(&self, ready: PollFlags, attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    fn retry_until_timeout<T>(
+        &self,
+        ready: PollFlags,
+        attempt: impl Fn() -> io::Result<T>,
+    ) -> io::Result<T> {
         let start = Instant::now();
         loop {
-            let expired = start.elapsed() > PATIENCE;
+            let expired = start.elapsed() > TIMEOUT;
             match attempt() {
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
                 Err(_) if expired => {
                     return Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer"));
                 }
-                // However the wait ends, the next attempt tells.
+                // The result of `poll` does not matter: the next attempt shows whether the socket is
+                // ready.
                 Err(_) => drop(rustix::event::poll(
                     &mut [PollFd::new(self, ready)],
                     Some(&Timespec { tv_sec: 1, tv_nsec: 0 }),

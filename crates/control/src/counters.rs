@@ -1,4 +1,4 @@
-//! The fabric's counters, which lie on the board.
+//! The fabric's counters, which are kept in the statistics page.
 
 use std::sync::Arc;
 
@@ -24,25 +24,25 @@ pub enum Traffic {
     /// WRITEs that their sender stored itself. They are not among the packets.
     DirectWrites,
     DirectBytes,
-    /// Times that a requester went back, after a loss, a timeout or an RNR NAK.
+    /// Times that a requester began to retransmit, after a loss, a timeout or an RNR NAK.
     Retries,
-    /// Those of them that were after an RNR NAK.
+    /// The retries that followed an RNR NAK.
     RnrNaks,
 }
 
 /// One counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Counter {
-    /// Of what was moved.
+    /// A traffic counter.
     Traffic(Traffic),
-    /// Of packets that were dropped for one reason.
+    /// The packets that were dropped for one reason.
     Dropped(Discard),
 }
 
 const _: () = assert!(Traffic::VARIANTS.len() + Discard::VARIANTS.len() <= board::COUNTERS);
 
 impl Counter {
-    /// All of them.
+    /// Every counter, in the order of their indexes.
     pub fn all() -> impl Iterator<Item = Self> {
         let traffic = Traffic::VARIANTS.iter().copied().map(Self::Traffic);
         traffic.chain(Discard::VARIANTS.iter().copied().map(Self::Dropped))
@@ -56,19 +56,19 @@ impl Counter {
         }
     }
 
-    /// Whether it stays at 0 while all goes smoothly.
+    /// Whether this counts drops or retries, and so stays at 0 in a healthy fabric.
     pub fn is_trouble(self) -> bool {
         matches!(self, Self::Dropped(_) | Self::Traffic(Traffic::Retries | Traffic::RnrNaks))
     }
 
     /// The count of all processes since the daemon started.
-    pub fn total(self, board: &Board) -> u64 {
-        board.total(self.index())
+    pub fn total(self, stats_page: &Board) -> u64 {
+        stats_page.total(self.index())
     }
 
     /// The count of the processes that have had one slot.
-    pub fn of(self, board: &Board, row: u8) -> u64 {
-        board.get(row, self.index())
+    pub fn of(self, stats_page: &Board, row: u8) -> u64 {
+        stats_page.get(row, self.index())
     }
 
     #[inline(always)]
@@ -83,9 +83,9 @@ impl Counter {
 /// One process's row of counters.
 #[derive(Clone, Debug)]
 pub struct Counters {
-    /// The board that it lies on.
+    /// The statistics page that holds the row.
     pub board: Arc<Board>,
-    /// Whose it is.
+    /// The slot of the process.
     pub slot: Slot,
 }
 

@@ -16,14 +16,16 @@ use crate::{Connection, FabricName, Server};
 
 static HELD: Mutex<Vec<Weak<Credential>>> = Mutex::new(Vec::new());
 
-/// While it exists, [`FabricName::reach`] finds the same server whichever user the process becomes.
+/// While a credential exists, [`FabricName::reach`] finds the same server whichever user the process
+/// becomes.
 pub struct Credential {
     fabric: FabricName,
     server: &'static str,
-    /// The user that the process was.
+    /// The process's user when it obtained the credential.
     user: u32,
     spare: Connection,
-    /// The spare connection's. A raw system call can close that, and its number be used again.
+    /// The spare connection's inode. A raw system call can close the descriptor, and its number be used
+    /// again.
     inode: u64,
     /// The encoded message that asks the server to take a socket as a client.
     adopt: Vec<u8>,
@@ -50,7 +52,8 @@ fn connect_through(existing: &Connection, adopt: &[u8]) -> io::Result<Connection
 }
 
 impl Credential {
-    /// Gets one by way of a connection to the server, unless this process cannot change its user.
+    /// Obtains a credential through a connection to the server, unless this process cannot change its
+    /// user.
     pub fn obtain(
         fabric: &FabricName,
         server: Server,

@@ -6,38 +6,38 @@
 use std::net::SocketAddr;
 
 /// A reserved opcode, and zeros where the port's sockets look for the daemon's QP.
-const QUESTION: &[u8] = b"\xff\0\xff\xff\0\0\0\0anyverbs?";
-const ANSWER: &[u8] = b"\xff\0\xff\xff\0\0\0\0anyverbs!";
+const REQUEST_PREFIX: &[u8] = b"\xff\0\xff\xff\0\0\0\0anyverbs?";
+const REPLY_PREFIX: &[u8] = b"\xff\0\xff\xff\0\0\0\0anyverbs!";
 
-/// No question is shorter, and no answer longer, so the port cannot be used to amplify a flood.
-const SHORTEST: usize = 80;
+/// No request is shorter, and no reply longer, so the port cannot be used to amplify a flood.
+const MIN_REQUEST_LEN: usize = 80;
 
-/// A question as its receiver saw it.
+/// The content of an echo reply: the request as its receiver saw it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Seen {
-    /// Its number.
+    /// The request's sequence number.
     pub sequence: u32,
-    /// Where it came from.
+    /// The request's source address.
     pub source: SocketAddr,
-    /// Where it arrived.
+    /// The request's destination address.
     pub dest: SocketAddr,
 }
 
-/// A question of `length` bytes.
+/// An echo request of `length` bytes.
 pub fn question(sequence: u32, length: usize) -> Vec<u8> {
-    let mut packet = [QUESTION, &sequence.to_be_bytes()].concat();
-    packet.resize(length.max(SHORTEST), 0);
+    let mut packet = [REQUEST_PREFIX, &sequence.to_be_bytes()].concat();
+    packet.resize(length.max(MIN_REQUEST_LEN), 0);
     packet
 }
 
-/// The answer to a packet, if it is a question.
+/// The reply to a packet, if the packet is an echo request.
 pub fn answer(packet: &[u8], source: SocketAddr, dest: SocketAddr) -> Option<Vec<u8>> {
-    let rest = packet.strip_prefix(QUESTION).filter(|_| packet.len() >= SHORTEST)?;
+    let rest = packet.strip_prefix(REQUEST_PREFIX).filter(|_| packet.len() >= MIN_REQUEST_LEN)?;
     let seen = Seen { sequence: u32::from_be_bytes(*rest.first_chunk()?), source, dest };
-    postcard::to_extend(&seen, ANSWER.to_vec()).ok()
+    postcard::to_extend(&seen, REPLY_PREFIX.to_vec()).ok()
 }
 
-/// What an answer says.
+/// Decodes an echo reply.
 pub fn read(packet: &[u8]) -> Option<Seen> {
-    postcard::from_bytes(packet.strip_prefix(ANSWER)?).ok()
+    postcard::from_bytes(packet.strip_prefix(REPLY_PREFIX)?).ok()
 }

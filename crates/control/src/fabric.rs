@@ -20,8 +20,8 @@ use crate::{Connection, Credential, ShareError, ToClient, ToDaemon, Users, VERSI
 const MAX_NAME: usize = 64;
 /// What an abstract socket's name leaves for a fabric's name and users, after the server's part.
 const MAX_NAME_AND_USERS: usize = 90;
-/// Only a daemon that is starting or leaving at that very moment costs an attempt.
-const ATTEMPTS: u32 = 200;
+/// Connection attempts. One is retried only if the daemon is starting or exiting at that very moment.
+const MAX_ATTEMPTS: u32 = 200;
 
 /// The name of a fabric. It means one fabric for each network namespace and set of users, which is
 /// this process's user alone unless the fabric is [shared](Self::shared_with).
@@ -103,7 +103,7 @@ impl FabricName {
         if fits { Ok(Self { users, ..self }) } else { Err(ShareError::TooMany) }
     }
 
-    /// The fabric that a server's listener is called after.
+    /// The fabric that a server's listening socket is named after.
     pub fn of_listener(listener: BorrowedFd<'_>) -> io::Result<Self> {
         let address = SocketAddrUnix::try_from(rustix::net::getsockname(listener)?)?;
         let parse = || {
@@ -114,45 +114,46 @@ impl FabricName {
         parse().ok_or_else(|| io::Error::other("the socket is not that of a fabric"))
     }
 
-    /// The users that it is shared with.
+    /// The users that the fabric is shared with.
     pub fn users(&self) -> &Users {
         &self.users
     }
 
-    /// Gets what keeps this process with the daemon at the end of `connection` after `setuid`.
+    /// Obtains the credential with which this process still reaches the daemon of `connection` after
+    /// `setuid`.
     pub fn credential(&self, connection: &Connection) -> io::Result<Option<Arc<Credential>>> {
         Credential::obtain(self, DAEMON, connection, &ToDaemon::Adopt)
     }
 
-    /// Takes the daemon's part in this fabric.
+    /// Listens on the socket name of this fabric's daemon.
     pub fn listen(&self) -> io::Result<Private> {
         self.listen_as(DAEMON)
     }
 
-    /// Takes a server's part in this fabric.
+    /// Listens on the socket name of one of this fabric's servers.
     pub fn listen_as(&self, server: Server) -> io::Result<Private> {
         seqpacket::listen(&self.socket(server))
     }
 
     /// Connects to the daemon. If there is none, `program` (the `anyverbs` command) is started as one.
     pub fn connect(&self, program: Option<&Path>) -> Result<(Connection, Board), ConnectError> {
-        self.reach(DAEMON, program, greet)
+        self.reach(DAEMON, program, handshake)
     }
 
-    /// Connects to a server, as [`connect`](Self::connect) does. `greet` makes the first exchange,
+    /// Connects to a server, as [`connect`](Self::connect) does. `handshake` makes the first exchange,
     /// and returns `None` if the server is of another version.
     pub fn reach<T>(
         &self,
         server: Server,
         program: Option<&Path>,
-        greet: impl Fn(Connection) -> io::Result<Option<T>>,
+        handshake: impl Fn(Connection) -> io::Result<Option<T>>,
     ) -> Result<T, ConnectError> {
         let failed = |error| ConnectError::Io(self.clone(), error);
         let mut last = io::Error::from(ErrorKind::TimedOut);
-        for attempt in 0..ATTEMPTS {
+        for attempt in 0..MAX_ATTEMPTS {
             std::thread::sleep(Duration::from_millis((attempt / 8).into()));
             let by_name = || Connection::among(Socket::connect(&self.socket(server))?, &self.users);
-            match Credential::connect(self, server).map_or_else(by_name, Ok).and_then(&greet) {
+            match Credential::connect(self, server).map_or_else(by_name, Ok).and_then(&handshake) {
                 Ok(Some(connected)) => return Ok(connected),
                 Ok(None) => return Err(ConnectError::Version(self.clone())),
                 Err(error) => last = error,
@@ -161,7 +162,7 @@ impl FabricName {
                 (ErrorKind::ConnectionRefused, None) => {
                     return Err(ConnectError::NotRunning(self.clone()));
                 }
-                // Whoever gets the name starts the daemon, and others can connect from then on.
+                // The process that binds the name starts the daemon, and others can connect from then on.
                 (ErrorKind::ConnectionRefused, Some(program)) => match self.listen_as(server) {
                     Ok(listener) => start(program, server, &listener)
                         .map_err(|error| ConnectError::Start(program.into(), error))?,
@@ -179,11 +180,11 @@ impl FabricName {
     }
 }
 
-fn greet(connection: Connection) -> io::Result<Option<(Connection, Board)>> {
+fn handshake(connection: Connection) -> io::Result<Option<(Connection, Board)>> {
     connection.send(&ToDaemon::Hello(VERSION), &[])?;
     let (ToClient::Hello(VERSION), fds) = connection.receive()? else { return Ok(None) };
-    let board = fds.first().ok_or(rustix::io::Errno::MFILE)?;
-    Ok(Some((connection, Board::open(board.as_fd())?)))
+    let stats_page = fds.first().ok_or(rustix::io::Errno::MFILE)?;
+    Ok(Some((connection, Board::open(stats_page.as_fd())?)))
 }
 
 fn start(program: &Path, server: Server, listener: &Private) -> io::Result<()> {

@@ -1,7 +1,7 @@
-//! Asking the running processes of a fabric about themselves, and giving them orders.
+//! Admin commands: querying the running processes of a fabric, and injecting faults into them.
 //!
-//! An order goes through the daemon with a file for the reply and a bell to ring when that is
-//! written, so that neither the daemon nor the process ever waits for the one who asks.
+//! A command goes through the daemon with a file for the reply and a doorbell to ring when the reply is
+//! written, so that neither the daemon nor the target process ever waits for the command's sender.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -17,43 +17,43 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Connection, Identity, Slot, ToClient, ToDaemon, management};
 
-/// Paths that can be cut at one time.
+/// The most network partitions at one time.
 pub const MOST_CUTS: usize = 100;
-/// Memory regions that one description lists. It counts them all.
+/// The most memory regions that one description lists. Its totals include the rest.
 pub const MOST_REGIONS: usize = 1000;
 /// Room for a description with the most QPs.
-const LONGEST_REPLY: u64 = 32 << 20;
+const MAX_REPLY_LEN: u64 = 32 << 20;
 
-/// The path between two addresses, in both directions.
+/// A network partition: all traffic between two addresses is dropped, in both directions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cut([IpAddr; 2]);
 
 impl Cut {
-    /// The path between `a` and `b`.
+    /// The partition between `a` and `b`.
     pub fn between(a: IpAddr, b: IpAddr) -> Self {
         let (a, b) = (a.to_canonical(), b.to_canonical());
         Self([a.min(b), a.max(b)])
     }
 
-    /// Its ends.
+    /// The two addresses.
     pub fn ends(self) -> [IpAddr; 2] {
         self.0
     }
 }
 
-/// A change to the paths that are cut.
+/// A change to the set of network partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Surgery {
-    /// Cuts one.
+    /// Adds a partition.
     Cut(Cut),
-    /// Restores one, or all.
+    /// Removes one partition, or all.
     Heal(Option<Cut>),
 }
 
-/// What a process is to do.
+/// An admin command to a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Order {
-    /// Nothing: its reply shows that it has heard all that came before.
+    /// Do nothing. The reply shows that the process has handled all earlier messages from the daemon.
     Listen,
     /// Reply with a [`Description`].
     Describe,
@@ -63,16 +63,16 @@ pub enum Order {
     Port(bool),
     /// Put a QP into the error state.
     StopQp(Qpn),
-    /// Fail as a whole.
+    /// Fail the whole device.
     Fail,
-    /// Panic in the device's thread, as a bug of ours would.
+    /// Panic in the progress thread, as a bug of ours would.
     Panic,
 }
 
-/// What became of an order.
+/// The result of an admin command.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Reply {
-    /// It has been carried out.
+    /// The command has been carried out.
     Done,
     /// The process has no such QP.
     NoSuchQp,
@@ -95,7 +95,7 @@ pub struct Description {
     pub qps: Vec<QpDescription>,
     /// The first [`MOST_REGIONS`] of its memory regions.
     pub regions: Vec<RegionDescription>,
-    /// The number of them all, and their bytes.
+    /// The number of all its memory regions, and their total bytes.
     pub registered: (u64, u64),
 }
 
@@ -108,9 +108,9 @@ pub struct QpDescription {
     pub kind: Kind,
     /// Its state.
     pub state: State,
-    /// Whom it is connected to.
+    /// The QP that it is connected to.
     pub peer: Option<Peer>,
-    /// Requests that have not completed.
+    /// Send work requests that have not completed.
     pub sends: u32,
     /// Receives in its own queue.
     pub receives: u32,
@@ -140,47 +140,48 @@ pub struct RegionDescription {
     pub access: u32,
 }
 
-/// The processes of a fabric, and the paths that are cut in it.
+/// The processes of a fabric, and its network partitions.
 pub type Roll = (Vec<(Slot, Identity)>, Vec<Cut>);
 
-/// Carries out the last step of an order, with the descriptors that came with it.
+/// Replies to an admin command, through the file and the doorbell that came with the command.
 pub fn reply(reply: &Reply, fds: Vec<OwnedFd>) -> Option<()> {
-    let [file, bell] = <[OwnedFd; 2]>::try_from(fds).ok()?;
+    let [file, doorbell] = <[OwnedFd; 2]>::try_from(fds).ok()?;
     File::from(file).write_all(&postcard::to_stdvec(reply).ok()?).ok()?;
-    Doorbell::from(bell).ring();
+    Doorbell::from(doorbell).ring();
     Some(())
 }
 
 impl Connection {
-    /// Asks the daemon who is in the fabric.
+    /// Asks the daemon for the fabric's processes and network partitions.
     pub fn roll(&self) -> io::Result<Roll> {
         self.send(&ToDaemon::Roll, &[])?;
         match (self.receive()?.0, self.receive()?.0) {
-            (ToClient::Roll(members), ToClient::Cuts(cuts)) => Ok((members, cuts)),
+            (ToClient::Roll(members), ToClient::Cuts(partitions)) => Ok((members, partitions)),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }
 
-    /// Gives an order to each of `slots`, and returns the replies that come within `patience`.
+    /// Sends an admin command to each of `slots`, and returns the replies that come within `timeout`.
     pub fn order(
         &self,
         slots: &[Slot],
-        order: Order,
-        patience: Duration,
+        command: Order,
+        timeout: Duration,
     ) -> io::Result<Vec<Option<Reply>>> {
         let send = |&slot: &Slot| {
-            let (file, bell) = (management::parcel(&[])?, Doorbell::new()?);
-            self.send(&ToDaemon::Order(slot, order), &[file.as_fd(), bell.as_fd()])?;
-            Ok((File::from(file), bell))
+            let (file, doorbell) = (management::parcel(&[])?, Doorbell::new()?);
+            self.send(&ToDaemon::Order(slot, command), &[file.as_fd(), doorbell.as_fd()])?;
+            Ok((File::from(file), doorbell))
         };
         let sent = slots.iter().map(send).collect::<io::Result<Vec<_>>>()?;
-        let deadline = Instant::now() + patience;
-        let receive = |(mut file, bell): (File, Doorbell)| {
+        let deadline = Instant::now() + timeout;
+        let receive = |(mut file, doorbell): (File, Doorbell)| {
             let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
-            let rung = rustix::event::poll(&mut [PollFd::new(&bell, PollFlags::IN)], left.as_ref());
+            let rung =
+                rustix::event::poll(&mut [PollFd::new(&doorbell, PollFlags::IN)], left.as_ref());
             let mut bytes = Vec::new();
             rung.ok().filter(|&ready| ready > 0)?;
-            file.rewind().and_then(|()| file.take(LONGEST_REPLY).read_to_end(&mut bytes)).ok()?;
+            file.rewind().and_then(|()| file.take(MAX_REPLY_LEN).read_to_end(&mut bytes)).ok()?;
             postcard::from_bytes(&bytes).ok()
         };
         Ok(sent.into_iter().map(receive).collect())

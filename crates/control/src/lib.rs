@@ -1,5 +1,5 @@
-//! The control path: how a process finds its fabric's daemon, what the two say to each other, and
-//! the counters that they share. Data never travels this way.
+//! The control path: how a process finds its fabric's daemon, the messages between the two, and the
+//! counters that they share. Data never travels this way.
 
 #![forbid(unsafe_code)]
 
@@ -15,7 +15,7 @@ pub mod inquiry;
 pub mod management;
 mod messages;
 mod other_fabrics;
-mod owed_ack;
+mod pending_ack;
 pub mod tally;
 mod users;
 pub mod xrcd;
@@ -26,15 +26,14 @@ pub use credential::Credential;
 pub use fabric::{ConnectError, FabricName, NameError, NamespaceEnded, Server};
 pub use messages::{Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION};
 pub use other_fabrics::{Announcement, Announcer, FabricPort, OtherFabric};
-pub use owed_ack::OwedAck;
+pub use pending_ack::OwedAck;
 pub use users::{ShareError, Users};
 
 /// Text of any origin, made safe for a terminal: what could control one is written as an escape.
 pub fn printable(text: &str) -> String {
     let reorders = |it| matches!(it, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let shown = |it: char| match it.is_control() || reorders(it) {
-        true => it.escape_default().to_string(),
-        false => it.into(),
+    let shown = |it: char| {
+        if it.is_control() || reorders(it) { it.escape_default().to_string() } else { it.into() }
     };
     text.chars().map(shown).collect()
 }
@@ -42,7 +41,7 @@ pub fn printable(text: &str) -> String {
 /// Tells the user something on standard error.
 pub fn report(message: impl std::fmt::Display) {
     let lines: Vec<_> = message.to_string().split('\n').map(printable).collect();
-    // One write, past the standard library's lock, which a fork may have caught held.
+    // One `write`, bypassing the standard library's lock, which may have been held at a `fork`.
     let _ = rustix::io::write(
         std::io::stderr(),
         format!("anyverbs: {}\n", lines.join("\n")).as_bytes(),

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::cm::Refusal;
 use crate::{Connection, Slot, ToClient, ToDaemon};
 
-/// The most agents of one file.
+/// The most agents of one MAD file, the counterpart of an open `umadN`.
 pub const AGENTS: u8 = 32;
 /// The most bytes in a message or a topology.
 pub const LONGEST: usize = LONGEST_MESSAGE;
@@ -23,20 +23,20 @@ pub const LONGEST: usize = LONGEST_MESSAGE;
 /// A call. Each gets one reply, but for a [`Letter`] that asks for none.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// Makes the topology in the [`parcel`] that it carries the subnet. A fault of the topology's
-    /// is refused with EINVAL, and a message that starts with its line.
+    /// Creates the subnet from the topology in the attached [payload file](parcel). An error in the
+    /// topology is refused with EINVAL, and a message that starts with the error's line.
     Load,
     /// Ends the subnet. Its programs find their ports down.
     Unload,
-    /// Asks for the subnet as text, which comes as a [`parcel`].
+    /// Asks for the subnet as text, which comes in a [payload file](parcel).
     Show {
         /// In the DOT language, and not as a topology.
         drawing: bool,
     },
     /// Plugs in the cable at a node's port, or pulls it.
     Cable(String, u8, bool),
-    /// Keeps an adapter, and so its LID, until the process of the pidfd that it carries ends.
-    /// The answer says whether a subnet manager is about to bring it up.
+    /// Keeps an adapter, and so its LID, until the process of the attached pidfd ends. The answer says
+    /// whether a subnet manager is about to bring the adapter's port up.
     Hold(String),
     /// Asks about an adapter.
     Describe(String),
@@ -44,46 +44,47 @@ pub enum Request {
     PortOf(Slot),
     /// Asks for the RoCE port's counters.
     RoceCounters,
-    /// Puts the process on an adapter, before it joins. The reply carries the chart.
+    /// Puts the process on an adapter, before it joins. The reply carries the reachability table.
     Attach(String),
-    /// Makes this connection a file of agents. The reply carries the stream of its [`Arrival`]s.
+    /// Makes this connection a MAD file. The reply carries the stream of received MADs, each behind an
+    /// [`Arrival`].
     Open(Place),
-    /// Gives the file an agent with this number.
+    /// Registers an agent with this number on the file.
     Register(u8, Registration),
-    /// Takes it away.
+    /// Unregisters the agent with this number.
     Unregister(u8),
     /// Sends a message.
     Send(Letter),
 }
 
-/// What a file is of.
+/// The port that a MAD file is opened on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Place {
-    /// The RoCE port, for a process that other hosts may reach or may not.
+    /// The RoCE port, and whether other hosts may reach the process.
     Roce(bool),
     /// A port of an adapter.
     Port(String, u8),
-    /// The same, and the port shows a subnet manager for as long as the file is open.
+    /// A port of an adapter, which has IsSM set for as long as the file is open, as with `issmN`.
     Manager(String, u8),
 }
 
-/// A message on its way out.
+/// A MAD send.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Letter {
     /// The number of the agent that sends it.
     pub agent: u8,
-    /// Where to.
+    /// The destination.
     pub address: Address,
-    /// How long it waits for its response, and how often it is resent.
+    /// How long to wait for the response, and how often to retry.
     pub patience: Option<(Duration, u32)>,
-    /// Its bytes, unless they are more than one MAD's and come as a [`parcel`].
+    /// The message, unless it is longer than one MAD and comes in a [payload file](parcel).
     #[serde(with = "serde_bytes")]
     pub message: Option<Vec<u8>>,
-    /// Whether it gets a reply. If not, a refusal comes as an [`Arrival`].
+    /// Whether the call gets a reply. If not, a refusal comes as an [`Arrival`] with an errno.
     pub confirm: bool,
 }
 
-/// What a call gives.
+/// The result of a call that succeeded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the requests say it")]
 pub enum Answer {
@@ -94,12 +95,12 @@ pub enum Answer {
     Counters(Box<PortCounters>),
 }
 
-/// What comes before each message in a file's stream.
+/// The header of each message in a MAD file's stream.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Arrival {
-    /// The number of the agent that it is for.
+    /// The number of the agent that the message is for.
     pub agent: u8,
-    /// 0; or an errno, and then the message is the header of one that the agent has sent in vain.
+    /// 0; or an errno, and then the message is the MAD header of a send of the agent's that has failed.
     pub status: i32,
     /// The length of the message. In the stream it is padded to at least that of a MAD.
     pub length: u32,
@@ -108,10 +109,10 @@ pub struct Arrival {
 }
 
 impl Arrival {
-    /// Its length in the stream.
+    /// The header's length in the stream.
     pub const LEN: usize = 64;
 
-    /// Adds it and its message to a stream.
+    /// Appends the header and its message to a stream.
     pub fn write(&self, message: &[u8], stream: &mut VecDeque<u8>) {
         let mut head = [0; Self::LEN];
         postcard::to_slice(self, &mut head).expect("its longest form is shorter");
@@ -119,23 +120,23 @@ impl Arrival {
         [&head, message, padding].into_iter().for_each(|part| stream.extend(part));
     }
 
-    /// Reads it.
+    /// Decodes a header.
     pub fn read(head: &[u8]) -> io::Result<Self> {
         postcard::from_bytes(head).map_err(io::Error::other)
     }
 }
 
-/// A file that holds bytes which are too many for a message.
+/// Creates a payload file: a memfd for bytes that do not fit in a control message.
 pub fn parcel(bytes: &[u8]) -> io::Result<OwnedFd> {
     let mut file = File::from(rustix::fs::memfd_create("anyverbs-parcel", MemfdFlags::CLOEXEC)?);
     file.write_all(bytes)?;
     Ok(file.into())
 }
 
-/// The bytes of the parcel that came with a message, if they are at most `most`.
-pub fn unwrap_parcel(mut fds: Vec<OwnedFd>, most: usize) -> io::Result<Vec<u8>> {
+/// Reads the payload file that came with a message, if it has at most `max_len` bytes.
+pub fn unwrap_parcel(mut fds: Vec<OwnedFd>, max_len: usize) -> io::Result<Vec<u8>> {
     let file = File::from(fds.pop().ok_or(rustix::io::Errno::MFILE)?);
-    let length = usize::try_from(file.metadata()?.len()).ok().filter(|&length| length <= most);
+    let length = usize::try_from(file.metadata()?.len()).ok().filter(|&length| length <= max_len);
     let mut bytes = vec![0; length.ok_or(rustix::io::Errno::FBIG)?];
     file.read_exact_at(&mut bytes, 0)?;
     Ok(bytes)

@@ -15,12 +15,12 @@ use crate::{cm, management, xrcd};
 /// their form for ever, so that two versions can tell each other apart.
 pub const VERSION: u32 = 2;
 
-/// A process's place in its fabric, and the top byte of its QP numbers. The daemon's is 0.
+/// A process's number in its fabric, and the top byte of its QP numbers. The daemon's is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Slot(pub u8);
 
 impl Slot {
-    /// The daemon's.
+    /// The daemon's slot.
     pub const DAEMON: Self = Self(0);
 
     /// The slot of the process that would own a QP.
@@ -50,7 +50,7 @@ pub struct NetAddress {
     pub interface: u32,
 }
 
-/// A process as it sees itself.
+/// A process's id, with the pid namespace in which that id is valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pid: u32,
@@ -81,7 +81,7 @@ pub enum ToDaemon {
     Adopt,
     /// Asks for a slot. It carries the process's doorbell.
     Join {
-        /// Who asks.
+        /// The joining process.
         identity: Identity,
         /// Where the network is to reach it.
         addresses: Vec<NetAddress>,
@@ -94,24 +94,24 @@ pub enum ToDaemon {
     Cm(cm::Request),
     /// A call about MADs or the InfiniBand subnet. The answer is `Managed`.
     Manage(management::Request),
-    /// Asks who is in the fabric. The answer is `Roll` and then `Cuts`.
+    /// Asks for the fabric's processes. The answer is `Members` and then `Partitions`.
     Roll,
-    /// An order to pass on, with its two descriptors. There is no answer.
+    /// An admin command to forward, with its reply file and doorbell. There is no answer.
     Order(Slot, Order),
-    /// Cuts or restores paths. There is no answer.
+    /// Adds or removes network partitions. There is no answer.
     Operate(Surgery),
-    /// Carries a capture file, for the messages of this client's connections. There is no answer.
+    /// Carries a capture file, for the CM messages of this client's connections. There is no answer.
     Capture,
     /// A call about an XRC domain, with a number that its answer, `Xrcd`, repeats.
     Xrcd(u32, xrcd::Request),
-    /// This client is holding ACKs back, and the daemon is to send any that it leaves for long.
+    /// This client is delaying ACKs, and the daemon is to send any that stay pending for long.
     WatchAcks,
 }
 
 /// From the daemon to a process.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToClient {
-    /// The daemon's [`VERSION`]. It carries the board.
+    /// The daemon's [`VERSION`]. It carries the statistics page.
     Hello(u32),
     /// The process's slot. It carries a UDP socket for each address asked for.
     Joined {
@@ -120,7 +120,7 @@ pub enum ToClient {
         /// Whether the process is within the daemon's pid namespace, and so cannot outlive it.
         is_visible: bool,
     },
-    /// It gets no slot.
+    /// The process gets no slot.
     Refused(Refusal),
     /// A channel to a process, whichever of the two asked. It carries the channel and the peer's
     /// doorbell. The lower slot is the channel's first end.
@@ -135,9 +135,9 @@ pub enum ToClient {
     Port(PortEvent),
     /// The processes that have a slot.
     Roll(Vec<(Slot, Identity)>),
-    /// All paths that are cut now. A process that joins gets this before its slot.
+    /// All current network partitions. A process that joins gets this before its slot.
     Cuts(Vec<Cut>),
-    /// An order, with its two descriptors.
+    /// An admin command, with its reply file and doorbell.
     Order(Order),
     /// The answer to the call about an XRC domain that had this number.
     Xrcd(u32, Result<xrcd::XrcdId, xrcd::Refusal>),

@@ -26,14 +26,14 @@ const MAX_LOOKUPS_PER_SECOND: u64 = 8;
 /// A port that each fabric has for itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FabricPort {
-    /// One of the connection manager, in any port space.
+    /// A port of the connection manager, in any port space.
     Cm(u16),
-    /// One of RDS.
+    /// An RDS port.
     Rds(u16),
 }
 
 impl FabricPort {
-    /// It is short because the longest fabric name must fit behind it.
+    /// The prefix is short because the longest fabric name must fit behind it.
     fn socket_prefix(self) -> String {
         match self {
             Self::Cm(port) => format!("anyverbs:c{port}"),
@@ -74,14 +74,14 @@ impl Announcer {
     }
 }
 
-/// A fabric as the name of one of its sockets gives it.
+/// A fabric's users and name, parsed from the name of one of its sockets.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Seen {
+struct FabricId {
     users: BTreeSet<u32>,
     name: String,
 }
 
-impl Seen {
+impl FabricId {
     /// Reads `PREFIX/USERS/NAME`.
     fn parse(socket: &str, prefix: &str) -> Option<Self> {
         let (users, name) = socket.strip_prefix(prefix)?.strip_prefix('/')?.split_once('/')?;
@@ -97,8 +97,8 @@ fn join<'a>(users: impl IntoIterator<Item = &'a u32>) -> String {
 /// Another fabric than this process's. It is displayed as a noun phrase.
 #[derive(Clone, Debug)]
 pub struct OtherFabric {
-    ours: Seen,
-    theirs: Seen,
+    ours: FabricId,
+    theirs: FabricId,
 }
 
 impl fmt::Display for OtherFabric {
@@ -114,7 +114,7 @@ impl fmt::Display for OtherFabric {
 }
 
 impl OtherFabric {
-    /// How a program of that fabric and this one can meet.
+    /// The advice on how a program of the other fabric and this program can reach each other.
     pub fn cure(&self) -> String {
         let Self { ours, theirs } = self;
         let share = format!("`--share {}`", join(ours.users.union(&theirs.users)));
@@ -149,8 +149,9 @@ fn unix_sockets() -> Option<String> {
 impl FabricName {
     fn others_in(&self, table: &str, prefix: &str) -> Vec<OtherFabric> {
         let own = String::from_utf8_lossy(&self.socket(DAEMON)).into_owned();
-        let Some(ours) = Seen::parse(&own, DAEMON.socket) else { return Vec::new() };
-        let seen = table.lines().filter_map(|line| Seen::parse(line.split_once(" @")?.1, prefix));
+        let Some(ours) = FabricId::parse(&own, DAEMON.socket) else { return Vec::new() };
+        let seen =
+            table.lines().filter_map(|line| FabricId::parse(line.split_once(" @")?.1, prefix));
         let others: BTreeSet<_> = seen.filter(|theirs| *theirs != ours).collect();
         others.into_iter().map(|theirs| OtherFabric { ours: ours.clone(), theirs }).collect()
     }
@@ -175,34 +176,34 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_cure_names_what_differs() {
+    fn the_remedy_names_what_differs() {
         let own = rustix::process::geteuid().as_raw();
         let (other, name) = (own + 1, FabricName::default());
-        let told = |socket: String| {
+        let message = |socket: String| {
             let line = format!("0000: 00000002 00000000 00010000 0005 01  4711 @{socket}\n");
             let found = name.others_in(&line.repeat(2), DAEMON.socket);
             found.iter().map(|it| format!("{it}; {}", it.cure())).collect::<String>()
         };
         assert_eq!(
-            told(format!("anyverbs/{own}/a @b/c")),
+            message(format!("anyverbs/{own}/a @b/c")),
             "another fabric, \"a @b/c\"; run both with the same --fabric"
         );
         assert_eq!(
-            told(format!("anyverbs/{other}/default")),
+            message(format!("anyverbs/{other}/default")),
             format!(
                 "another user's fabric, \"default\" of uid {other}; run both with `--share {own},{other}`"
             )
         );
         assert_eq!(
-            told(format!("anyverbs/{own},{other}/x")),
+            message(format!("anyverbs/{own},{other}/x")),
             format!(
                 "another fabric, \"x\" of uid {own},{other}; run both with `--share {own},{other}` and the same --fabric"
             )
         );
         for socket in [format!("anyverbs/{own}/default"), format!("anyverbs-rds/{other}/x")] {
-            assert_eq!(told(socket), "");
+            assert_eq!(message(socket), "");
         }
-        assert_eq!(told("anyverbs/1;reboot/x".into()), "");
+        assert_eq!(message("anyverbs/1;reboot/x".into()), "");
     }
 
     #[test]

@@ -1,6 +1,8 @@
-//! What a command and all its children have done on the device, for `anyverbs run` to judge.
+//! Run statistics: what a command and all its children have done on the device, for the summary and the
+//! checks of `anyverbs run`.
 //!
-//! The tally is a page that the launcher makes, and that each process finds through a variable.
+//! They are kept in a shared page that the launcher creates, and that each process finds through an
+//! environment variable.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -17,12 +19,12 @@ use strum::VariantArray;
 
 use crate::Counter;
 
-/// The variable that holds the tally's path.
+/// The environment variable that holds the page's path.
 pub const VARIABLE: &str = "ANYVERBS_TALLY";
 
 const WORDS: usize = board::COUNTERS + Deed::VARIANTS.len();
 
-/// What is tallied beside the counters.
+/// What the run statistics count besides the fabric's counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum Deed {
@@ -39,7 +41,7 @@ pub enum Deed {
     Leaks,
 }
 
-/// One word of the tally.
+/// The index of one counter in the run statistics.
 #[derive(Clone, Copy, Debug)]
 pub struct Item(usize);
 
@@ -50,16 +52,17 @@ impl From<Counter> for Item {
 }
 
 impl From<Deed> for Item {
-    fn from(deed: Deed) -> Self {
-        Self(board::COUNTERS + deed as usize)
+    fn from(counter: Deed) -> Self {
+        Self(board::COUNTERS + counter as usize)
     }
 }
 
-/// One process's view of a tally.
+/// One process's mapping of the run statistics.
 pub struct Tally(Area<0, WORDS>);
 
 impl Tally {
-    /// A new tally, and the path by which children find it for as long as the file is open.
+    /// Creates empty run statistics, with the path by which children find them for as long as the file is
+    /// open.
     pub fn create() -> io::Result<(Self, OwnedFd, PathBuf)> {
         let file = Area::<0, WORDS>::create("anyverbs-tally")?;
         let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
@@ -70,12 +73,12 @@ impl Tally {
         Area::open(File::options().read(true).write(true).open(path)?.as_fd()).map(Self)
     }
 
-    /// One of its numbers.
+    /// Reads one counter.
     pub fn get(&self, item: impl Into<Item>) -> u64 {
         self.0.words()[item.into().0].load(Relaxed)
     }
 
-    /// Adds all of it to the tally that this process is under.
+    /// Adds every counter to the statistics of the enclosing run, if there is one.
     pub fn pass_on(&self) {
         (0..WORDS).map(Item).for_each(|item| add(item, self.get(item)));
     }
@@ -87,13 +90,13 @@ fn path() -> Option<&'static Path> {
     PATH.get_or_init(given).as_deref()
 }
 
-/// Whether this process is under a tally.
+/// Whether this process belongs to a run that keeps statistics.
 #[inline]
 pub fn is_kept() -> bool {
     path().is_some()
 }
 
-/// Adds to the tally that this process is under, if it is under one.
+/// Adds to the statistics of this process's run, if it keeps any.
 #[inline]
 pub fn add(item: impl Into<Item>, amount: u64) {
     if let Some(path) = path().filter(|_| amount > 0) {
@@ -104,25 +107,27 @@ pub fn add(item: impl Into<Item>, amount: u64) {
 #[cold]
 fn add_at(path: &Path, item: Item, amount: u64) {
     thread_local! {
-        /// A view for each thread takes no lock that a fork could catch held.
+        /// A mapping for each thread needs no lock, which might be held at a `fork`.
         static VIEW: RefCell<Option<(Generation, Option<Tally>)>> = const { RefCell::new(None) };
     }
     let open = || {
-        static TOLD: Once = Once::new();
-        let tell = |error: &io::Error| {
-            TOLD.call_once(|| crate::report(format_args!(
+        static WARNED: Once = Once::new();
+        let warn = |error: &io::Error| {
+            WARNED.call_once(|| crate::report(format_args!(
                 "what pid {} does is not counted, since it cannot open {path:?}: {error}; `anyverbs run` has ended, or is of another user or pid namespace",
                 std::process::id()
             )));
         };
-        Tally::open(path).inspect_err(tell).ok()
+        Tally::open(path).inspect_err(warn).ok()
     };
-    let add = |tally: &Option<Tally>| {
-        tally.iter().for_each(|tally| _ = tally.0.words()[item.0].fetch_add(amount, Relaxed));
+    let add = |stats: &Option<Tally>| {
+        if let Some(stats) = stats {
+            stats.0.words()[item.0].fetch_add(amount, Relaxed);
+        }
     };
     let cached = VIEW.try_with(|view| {
         let mut view = view.try_borrow_mut().ok()?;
-        view.take_if(|(made_in, _)| !made_in.is_current());
+        view.take_if(|(generation, _)| !generation.is_current());
         add(&view.get_or_insert_with(|| (Generation::current(), open())).1);
         Some(())
     });

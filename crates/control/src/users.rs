@@ -58,7 +58,7 @@ impl Users {
         user == own_user() || self.0.contains(&user)
     }
 
-    /// Whether each of them could do anyway all that this process can. Otherwise nothing that comes
+    /// Whether each of the users could do anyway all that this process can. Otherwise nothing that comes
     /// through the fabric may name memory for this process to access, or get access to its memory.
     pub fn are_trusted(&self) -> bool {
         self.0.iter().all(|&user| user == own_user() || user == 0)

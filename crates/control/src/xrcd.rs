@@ -20,7 +20,7 @@ pub struct Name {
 pub enum Request {
     /// Takes a reference. With a name it carries the file, so that the inode is not used again.
     Open {
-        /// Without one, the domain is new and no other opening finds it.
+        /// Without a name, the domain is new and no other opening finds it.
         name: Option<Name>,
         /// `O_CREAT`.
         create: bool,

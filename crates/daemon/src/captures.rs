@@ -5,8 +5,9 @@ use std::collections::{HashMap, HashSet};
 use anyverbs_control::capture::Capture;
 use anyverbs_mad::{Address, Belonging};
 
-/// The connections that one capture follows. Past this it starts again with those that are new.
-const MOST_IDS: usize = 1 << 18;
+/// The most communication IDs that one capture follows. Past this it forgets them, and follows only new
+/// connections.
+const MAX_IDS: usize = 1 << 18;
 
 struct Recording {
     capture: Capture,
@@ -17,7 +18,7 @@ struct Recording {
     ids: HashSet<u32>,
 }
 
-/// By the name of the file.
+/// The open captures, by the id of their file.
 #[derive(Default)]
 pub(crate) struct Captures(HashMap<u64, Recording>);
 
@@ -34,14 +35,14 @@ impl Captures {
         }
     }
 
-    pub fn dismiss(&mut self, client: usize) {
+    pub fn remove_client(&mut self, client: usize) {
         self.0.retain(|_, recording| {
             recording.clients.remove(&client);
             !recording.clients.is_empty()
         });
     }
 
-    /// Takes a message on its way to `address`.
+    /// Records a CM message that is sent to `address`, in each capture that follows its connection.
     pub fn record(&mut self, address: &Address, mad: &[u8]) {
         let Some(belonging) = (!self.0.is_empty()).then(|| Belonging::of(mad)).flatten() else {
             return;
@@ -56,11 +57,12 @@ impl Captures {
                 Belonging::Named(named) if named.iter().any(|id| ids.contains(id)) => named,
                 _ => continue,
             };
-            if ids.len() >= MOST_IDS {
+            if ids.len() >= MAX_IDS {
                 ids.clear();
             }
             ids.extend(named.into_iter().filter(|&id| id != 0));
-            // The daemon has nowhere to complain. The client's own next write fails too, and it does.
+            // The daemon has no standard error. The client's own next write fails too, and the client
+            // reports that.
             let _ = capture.mad(address, mad);
         }
     }

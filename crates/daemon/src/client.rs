@@ -8,21 +8,27 @@ use std::rc::Rc;
 use anyverbs_control::{Connection, Slot, ToClient};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-/// A client with this many unread messages is introduced to no one else.
+/// A client with this many unread messages is given no new channels.
 const BACKLOG: usize = 1024;
 
 pub(crate) struct Client {
     pub connection: Connection,
     /// A child may hold the socket open, so the process itself is watched too, where it is visible.
     pub process: Option<OwnedFd>,
-    pub greeted: bool,
+    pub handshake_done: bool,
     pub slot: Option<Slot>,
     outbox: VecDeque<(ToClient, Vec<Rc<OwnedFd>>)>,
 }
 
 impl Client {
     pub fn new(connection: Connection) -> Self {
-        Self { connection, process: None, greeted: false, slot: None, outbox: VecDeque::new() }
+        Self {
+            connection,
+            process: None,
+            handshake_done: false,
+            slot: None,
+            outbox: VecDeque::new(),
+        }
     }
 
     /// Ties the client to its process, from its `Hello` on. A credential's connection sends none,
@@ -36,24 +42,25 @@ impl Client {
         self.outbox.len() >= BACKLOG
     }
 
-    /// Whether it has read nearly all that it was sent. One that is stopped must not pile up orders.
-    pub fn is_listening(&self) -> bool {
+    /// Whether the client has read nearly all that it was sent. Admin commands must not pile up for a
+    /// stopped process.
+    pub fn is_responsive(&self) -> bool {
         anyverbs_sys::untaken(self.connection.as_fd()).is_ok_and(|bytes| bytes < 16 << 10)
     }
 
     /// Sends a message now, or when the client has room for it.
-    pub fn tell(&mut self, message: ToClient, fds: Vec<Rc<OwnedFd>>) {
+    pub fn send(&mut self, message: ToClient, fds: Vec<Rc<OwnedFd>>) {
         self.outbox.push_back((message, fds));
-        self.flush();
+        self.send_queued();
     }
 
-    pub fn flush(&mut self) {
+    pub fn send_queued(&mut self) {
         while let Some((message, fds)) = self.outbox.front() {
             let fds: Vec<_> = fds.iter().map(|fd| fd.as_fd()).collect();
             match self.connection.try_send(message, &fds) {
                 Ok(()) => drop(self.outbox.pop_front()),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                // A client that has missed a message cannot go on. Both ends now see the end.
+                // A client that has missed a message cannot go on, so disconnect it.
                 Err(_) => {
                     let _ = rustix::net::shutdown(&self.connection, rustix::net::Shutdown::Both);
                     self.outbox.clear();

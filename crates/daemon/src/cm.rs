@@ -1,4 +1,5 @@
-//! The connection manager's side towards programs: channels, their events, and who may do what.
+//! The connection manager's interface to programs: event channels, their events, and the ownership of
+//! ids.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -29,15 +30,15 @@ impl Channel {
     }
 }
 
-/// What a program knows an id or a membership by.
+/// The program's token for an id or a membership, with its event count.
 #[derive(Default)]
-struct Tag {
+struct UserData {
     token: u64,
-    /// Its events that have been taken. librdmacm waits until as many are acknowledged.
+    /// The events that the program has taken. librdmacm waits until as many are acknowledged.
     taken: u32,
 }
 
-impl Tag {
+impl UserData {
     fn end(self, withdrawn: Option<Event>) -> Answer {
         Answer::Ended(self.taken, withdrawn.map(|event| Event { token: self.token, ..event }))
     }
@@ -48,8 +49,8 @@ pub(crate) struct Service {
     /// An id's owner is the position of its channel.
     channels: Slab<Channel>,
     /// The ids that programs have been given.
-    tags: HashMap<Id, Tag>,
-    memberships: Slab<(Id, Tag)>,
+    user_data: HashMap<Id, UserData>,
+    memberships: Slab<(Id, UserData)>,
     announcer: Announcer,
     listeners: HashMap<Id, Announcement>,
     queries: AddressQueries,
@@ -66,7 +67,8 @@ pub(crate) fn refused(reason: Refused) -> Refusal {
     Refusal { errno: reason.errno(), message: reason.to_string() }
 }
 
-/// Whether an event goes when `id` does: its own, and the requests that it has not handed out.
+/// Whether an event is removed or migrated with `id`: the id's own events, and a listener's connect
+/// requests that have not been taken.
 fn concerns(event: &Event, id: Id) -> bool {
     event.id == id
         || matches!(event.news, News::Cm(EventKind::ConnectRequest { listener, .. }) if listener == id)
@@ -86,7 +88,7 @@ impl Service {
         Self {
             cm,
             channels: Slab::new(),
-            tags: HashMap::new(),
+            user_data: HashMap::new(),
             memberships: Slab::new(),
             announcer,
             listeners: HashMap::new(),
@@ -125,7 +127,7 @@ impl Service {
     pub fn port_served_by(&self, client: usize, id: Id) -> Option<u16> {
         self.channel_of(client, id).ok()?;
         let info = self.cm.query(id).ok().filter(|info| info.dest.is_none())?;
-        info.source.filter(|_| self.tags[&id].taken > 0).map(|source| source.port())
+        info.source.filter(|_| self.user_data[&id].taken > 0).map(|source| source.port())
     }
 
     /// Carries out a client's call.
@@ -155,7 +157,7 @@ impl Service {
                 self.own(client, channel).and_then(|key| {
                     let id = *subject
                         .insert(self.cm.create(key as u64, space, qp_type).map_err(refused)?);
-                    self.tags.insert(id, Tag { token, taken: 0 });
+                    self.user_data.insert(id, UserData { token, taken: 0 });
                     Ok(Answer::Number(id.0))
                 })
             }
@@ -182,7 +184,7 @@ impl Service {
     }
 
     fn channel_of(&self, client: usize, id: Id) -> Outcome<usize> {
-        let info = self.cm.query(id).ok().filter(|_| self.tags.contains_key(&id));
+        let info = self.cm.query(id).ok().filter(|_| self.user_data.contains_key(&id));
         info.and_then(|info| self.own(client, ChannelId(info.owner as u32)).ok())
             .ok_or_else(|| refused(Refused::UnknownId))
     }
@@ -200,13 +202,13 @@ impl Service {
             self.forget(id);
         }
         self.cm.destroy_owner(now, key as u64);
-        // What is still to be queued must not reach the channel's next user.
+        // Queue the remaining events now, so that none reaches the next channel with this key.
         self.queue_events();
         self.channels.remove(key)
     }
 
     /// Closes the channels of a client that has ended.
-    pub fn dismiss(&mut self, now: Duration, client: usize) {
+    pub fn remove_client(&mut self, now: Duration, client: usize) {
         let keys: Vec<_> = self
             .channels
             .iter()
@@ -216,12 +218,12 @@ impl Service {
         keys.into_iter().for_each(|key| drop(self.close(now, key)));
     }
 
-    /// Drops an id's memberships, address query and announcement, and takes its tag.
-    fn forget(&mut self, id: Id) -> Tag {
+    /// Drops an id's memberships, address query and announcement, and returns its user data.
+    fn forget(&mut self, id: Id) -> UserData {
         self.memberships.retain(|_, (member, _)| *member != id);
         self.queries.cancel(id);
         self.listeners.remove(&id);
-        self.tags.remove(&id).unwrap_or_default()
+        self.user_data.remove(&id).unwrap_or_default()
     }
 
     /// Moves the protocol's events to their channels.
@@ -236,21 +238,21 @@ impl Service {
     fn next_event(&mut self, key: usize) -> Option<Event> {
         loop {
             let event = self.channels[key].events.pop(|event| event)?;
-            let tag = match event.news {
+            let data = match event.news {
                 News::Joined(_, number) => {
-                    self.memberships.get_mut(number as usize).map(|(_, tag)| tag)
+                    self.memberships.get_mut(number as usize).map(|(_, data)| data)
                 }
                 News::Cm(EventKind::ConnectRequest { listener, .. })
                     if self.cm.hand_out(event.id).is_ok() =>
                 {
-                    self.tags.insert(event.id, Tag::default());
-                    self.tags.get_mut(&listener)
+                    self.user_data.insert(event.id, UserData::default());
+                    self.user_data.get_mut(&listener)
                 }
-                _ => self.tags.get_mut(&event.id),
+                _ => self.user_data.get_mut(&event.id),
             };
-            if let Some(tag) = tag {
-                tag.taken = tag.taken.wrapping_add(1);
-                return Some(Event { token: tag.token, ..event });
+            if let Some(data) = data {
+                data.taken = data.taken.wrapping_add(1);
+                return Some(Event { token: data.token, ..event });
             }
         }
     }
@@ -278,7 +280,7 @@ impl Service {
                 self.cm.set_owner(id, to as u64).map_err(refused)?;
                 let moved = self.channels[key].events.remove(|event| concerns(event, id));
                 moved.into_iter().for_each(|event| self.channels[to].events.push(event));
-                return Ok(Answer::Number(self.tags[&id].taken));
+                return Ok(Answer::Number(self.user_data[&id].taken));
             }
             Action::Join(group, token) => {
                 let info = cm.query(id).map_err(refused)?;
@@ -292,7 +294,7 @@ impl Service {
                 if self.memberships.len() >= limits::OBJECTS as usize {
                     return Err(refused(Refused::TooMany("memberships")));
                 }
-                let number = self.memberships.insert((id, Tag { token, taken: 0 })) as u32;
+                let number = self.memberships.insert((id, UserData { token, taken: 0 })) as u32;
                 channel.events.push(Event { id, token, news: News::Joined(group, number) });
                 return Ok(Answer::Number(number));
             }
@@ -301,7 +303,7 @@ impl Service {
                 Ok(())
             }
             // librdmacm has no place for an id's events before it has accepted.
-            Action::Write(_) if self.tags[&id].token == 0 => Err(Refused::WrongState),
+            Action::Write(_) if self.user_data[&id].token == 0 => Err(Refused::WrongState),
             Action::Write(event) => {
                 channel.events.push(Event { id, token: 0, news: News::User(event) });
                 Ok(())
@@ -321,7 +323,7 @@ impl Service {
             Action::Accept(None) => cm.accept(now, id, None),
             Action::Accept(Some((token, params))) => cm
                 .accept(now, id, Some(&params))
-                .map(|()| self.tags.entry(id).or_default().token = token),
+                .map(|()| self.user_data.entry(id).or_default().token = token),
             Action::Reject(reason, private_data) => cm.reject(now, id, reason, &private_data),
             Action::Established => cm.notify_established(id),
             Action::Disconnect => cm.disconnect(now, id),

@@ -23,8 +23,9 @@ pub(crate) struct Members {
 }
 
 impl Members {
-    /// The next free slot. They are taken in turn, so that a dead process's QP numbers rest a while.
-    pub fn vacancy(&mut self) -> Option<Slot> {
+    /// The next free slot. Slots are assigned round robin, so that a dead process's QP numbers are not
+    /// reused at once.
+    pub fn next_free_slot(&mut self) -> Option<Slot> {
         let mut turn = (self.last + 1..=limits::PROCESSES).chain(1..=self.last).map(Slot);
         let slot = turn.find(|slot| !self.by_slot.contains_key(slot))?;
         self.last = slot.0;

@@ -16,7 +16,7 @@ struct Query {
 #[derive(Default)]
 pub(crate) struct AddressQueries {
     waiting: HashMap<Id, Query>,
-    /// When the newest began, and when the kernel's table is next read.
+    /// When the newest query began, and when the kernel's neighbour table is next read.
     newest: Duration,
     next_poll: Duration,
 }

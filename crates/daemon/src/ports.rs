@@ -17,13 +17,14 @@ use anyverbs_wire::UDP_PORT;
 /// Where the destination QP's top byte lies in a RoCEv2 packet.
 const STEERING_BYTE: u32 = 5;
 
-pub(crate) struct Group {
+pub(crate) struct SocketGroup {
     pub address: NetAddress,
     /// By slot. None is closed before all are, or their positions would shift.
     sockets: Vec<Rc<OwnedFd>>,
-    /// For QP1. The network's reports on what a member sent could reach any other member.
+    /// The socket that QP1 sends from. The ICMP errors for what a socket of the group sent could reach
+    /// any other socket of the group.
     pub sender: Sender,
-    /// Two daemons could otherwise both find the port free, and join each other's group.
+    /// Without this lock, two daemons could both find the port free, and join each other's group.
     _lock: Private,
 }
 
@@ -34,20 +35,21 @@ fn refusal(address: NetAddress, if_taken: Refusal) -> impl FnOnce(io::Error) -> 
     }
 }
 
-impl Group {
+impl SocketGroup {
     pub fn open(address: NetAddress) -> Result<Self, Refusal> {
         let name = format!("anyverbs-port/{}%{}", address.ip, address.interface);
         let lock = seqpacket::claim(name.as_bytes())
             .map_err(refusal(address, Refusal::OtherFabric(address.ip)))?;
-        let sender = Sender::open(address.ip, address.interface)
-            .and_then(|sender| udp::keep_errors(sender.as_fd(), address.ip).map(|()| sender));
+        let sender = Sender::open(address.ip, address.interface).and_then(|sender| {
+            udp::enable_error_queue(sender.as_fd(), address.ip).map(|()| sender)
+        });
         let sender = sender.map_err(refusal(address, Refusal::PortTaken(address.ip)))?;
         let mut group = Self { address, sockets: Vec::new(), sender, _lock: lock };
-        let first = udp::found_group(group.endpoint(), STEERING_BYTE);
+        let first = udp::create_reuseport_group(group.endpoint(), STEERING_BYTE);
         group
             .sockets
             .push(Rc::new(first.map_err(refusal(address, Refusal::PortTaken(address.ip)))?));
-        group.lend(Slot::DAEMON)?;
+        group.assign(Slot::DAEMON)?;
         Ok(group)
     }
 
@@ -60,12 +62,12 @@ impl Group {
         &self.sockets[0]
     }
 
-    /// The socket of a slot, emptied of what came for its last user.
-    pub fn lend(&mut self, slot: Slot) -> Result<Rc<OwnedFd>, Refusal> {
+    /// The socket of a slot, emptied of the packets for the slot's previous process.
+    pub fn assign(&mut self, slot: Slot) -> Result<Rc<OwnedFd>, Refusal> {
         let failed = refusal(self.address, Refusal::PortTaken(self.address.ip));
         let mut grow = || {
             while self.sockets.len() <= slot.index() {
-                let socket = udp::join_group(self.endpoint())?;
+                let socket = udp::join_reuseport_group(self.endpoint())?;
                 udp::reset_member(socket.as_fd(), false)?;
                 self.sockets.push(Rc::new(socket));
             }
@@ -75,8 +77,8 @@ impl Group {
         Ok(self.sockets[slot.index()].clone())
     }
 
-    /// Lets a slot's socket hold next to nothing, now that no one reads it.
-    pub fn take_back(&self, slot: Slot) {
+    /// Shrinks the receive buffer of a slot's socket, now that no process reads it.
+    pub fn release(&self, slot: Slot) {
         if let Some(socket) = self.sockets.get(slot.index()) {
             let _ = udp::reset_member(socket.as_fd(), false);
         }

@@ -16,26 +16,26 @@ use anyverbs_wire::{Body, Flow, Header, ICRC_LEN, Position, Psn, Qpn, Service, T
 use slab::Slab;
 
 use crate::captures::Captures;
-use crate::latecomers::{Latecomer, Latecomers};
-use crate::ports::Group;
+use crate::deferred_reqs::{DeferredReq, DeferredReqs};
+use crate::ports::SocketGroup;
 
-/// Batches or reports taken from one socket before others get a turn.
-const TURN: usize = 64;
-/// How long this host's addresses are taken to stay the same.
-const FRESH: Duration = Duration::from_secs(1);
-/// How long the network's word that a host cannot be reached counts: until the next resend.
-const REMEMBERED: Duration = Duration::from_secs(5);
+/// The most batches or ICMP errors taken from one socket before the other sockets are served.
+const BUDGET: usize = 64;
+/// How long the list of this host's addresses is cached.
+const ADDRESS_CACHE_TTL: Duration = Duration::from_secs(1);
+/// How long an ICMP error marks a host as unreachable: until the next retry.
+const UNREACHABLE_TTL: Duration = Duration::from_secs(5);
 
 pub(crate) struct Qp1 {
     counters: Counters,
-    /// Absent while it is being read.
-    inbox: Option<Inbox>,
+    /// `None` while its packets are being handled.
+    recv_buffer: Option<Inbox>,
     psn: Psn,
     local: Option<(Duration, HashSet<IpAddr>)>,
     unreachable: HashMap<IpAddr, (Duration, SendStatus)>,
     pub captures: Captures,
-    pub latecomers: Latecomers,
-    pub cuts: Vec<Cut>,
+    pub deferred_reqs: DeferredReqs,
+    pub partitions: Vec<Cut>,
 }
 
 pub(crate) fn discard(dropped: Dropped) -> Discard {
@@ -48,45 +48,52 @@ pub(crate) fn discard(dropped: Dropped) -> Discard {
 
 impl Qp1 {
     pub fn new(counters: Counters) -> Self {
-        let (inbox, psn, local, unreachable, captures, latecomers, cuts) = Default::default();
-        Self { counters, inbox, psn, local, unreachable, captures, latecomers, cuts }
+        let (recv_buffer, psn, local, unreachable, captures, deferred_reqs, partitions) =
+            Default::default();
+        Self { counters, recv_buffer, psn, local, unreachable, captures, deferred_reqs, partitions }
     }
 
     fn is_local(&mut self, now: Duration, ip: IpAddr) -> bool {
         let read = || {
             (now, interfaces::addresses().into_iter().flatten().map(|address| address.ip).collect())
         };
-        self.local.take_if(|(read_at, _)| now > *read_at + FRESH);
+        self.local.take_if(|(read_at, _)| now > *read_at + ADDRESS_CACHE_TTL);
         ip.is_loopback() || self.local.get_or_insert_with(read).1.contains(&ip)
     }
 
     /// Sends all that the connection manager has to send, and what that gives rise to.
-    pub fn transmit(&mut self, now: Duration, cm: &mut Cm, ports: &Slab<Group>) {
-        for Latecomer { address, origin, mad, .. } in self.latecomers.release(now, cm) {
+    pub fn transmit(&mut self, now: Duration, cm: &mut Cm, ports: &Slab<SocketGroup>) {
+        for DeferredReq { address, origin, mad, .. } in self.deferred_reqs.release(now, cm) {
             self.deliver(now, cm, address, origin, &mad);
         }
         while let Some(transmit) = cm.poll_transmit() {
             let Transmit { address, payload, .. } = &transmit;
             let local = self.is_local(now, address.remote.ip());
-            let passes = self.passes(address, payload);
-            let status =
-                if local || !passes { SendStatus::Sent } else { self.send(now, &transmit, ports) };
-            // It was posted just now, so it cannot be unknown.
+            let admitted = self.admit(address, payload);
+            let status = if local || !admitted {
+                SendStatus::Sent
+            } else {
+                self.send(now, &transmit, ports)
+            };
+            // The send was posted just now, so its id cannot be unknown.
             let _ = cm.handle_completion(now, transmit.wr_id, status);
-            if local && passes {
+            if local && admitted {
                 self.deliver(now, cm, address.reversed(), Origin::Local, payload);
             }
         }
     }
 
-    /// Whether a message on its way to `address` gets there. If so, it is recorded.
-    fn passes(&mut self, address: &Address, mad: &[u8]) -> bool {
-        let cut = self.cuts.contains(&Cut::between(address.local.ip(), address.remote.ip()));
-        match cut {
-            true => self.counters.dropped(Discard::PathDown),
-            false => self.captures.record(address, mad),
+    /// Whether a MAD to `address` crosses no network partition. If so it is captured, and otherwise
+    /// counted as dropped.
+    fn admit(&mut self, address: &Address, mad: &[u8]) -> bool {
+        let partitioned =
+            self.partitions.contains(&Cut::between(address.local.ip(), address.remote.ip()));
+        if partitioned {
+            self.counters.dropped(Discard::PathDown)
+        } else {
+            self.captures.record(address, mad)
         }
-        !cut
+        !partitioned
     }
 
     fn deliver(
@@ -97,19 +104,24 @@ impl Qp1 {
         origin: Origin,
         mad: &[u8],
     ) {
-        if !self.latecomers.hold(address, origin, mad)
+        if !self.deferred_reqs.hold(address, origin, mad)
             && let Err(dropped) = cm.handle_datagram(now, address, origin, mad)
         {
             self.counters.dropped(discard(dropped));
         }
     }
 
-    fn send(&mut self, now: Duration, transmit: &Transmit, ports: &Slab<Group>) -> SendStatus {
+    fn send(
+        &mut self,
+        now: Duration,
+        transmit: &Transmit,
+        ports: &Slab<SocketGroup>,
+    ) -> SendStatus {
         let Address { local, remote, remote_qpn, .. } = transmit.address;
         let group =
             ports.iter().map(|(_, group)| group).find(|group| group.address.ip == local.ip());
         let reported =
-            self.unreachable.remove(&remote.ip()).filter(|(at, _)| now < *at + REMEMBERED);
+            self.unreachable.remove(&remote.ip()).filter(|(at, _)| now < *at + UNREACHABLE_TTL);
         let Some(group) = group.filter(|_| reported.is_none()) else {
             self.counters.dropped(Discard::Undeliverable);
             return reported.map_or(SendStatus::Unreachable, |(_, status)| status);
@@ -128,7 +140,7 @@ impl Qp1 {
         flow.seal(0, &mut packet);
 
         let send = || group.sender.send(flow.dest, Marks::default(), &packet);
-        // A first failure may be the report on an earlier packet, to another host.
+        // Try twice: the first failure may be the ICMP error for an earlier packet, to another host.
         match send().or_else(|_| send()).map_err(|error| error.kind()) {
             Ok(()) => {
                 self.counters.add(Traffic::UdpPacketsSent, 1);
@@ -142,31 +154,31 @@ impl Qp1 {
         SendStatus::Sent
     }
 
-    /// Takes what has come for QP1 on one address, and the network's reports on what we sent.
-    pub fn receive(&mut self, now: Duration, cm: &mut Cm, group: &Group) {
-        self.unreachable.retain(|_, (at, _)| now < *at + REMEMBERED);
-        let reports = std::iter::from_fn(|| udp::take_error(group.sender.as_fd()));
-        for (ip, errno) in reports.take(TURN) {
+    /// Receives QP1's packets on one address, and the ICMP errors for what QP1 has sent.
+    pub fn receive(&mut self, now: Duration, cm: &mut Cm, group: &SocketGroup) {
+        self.unreachable.retain(|_, (at, _)| now < *at + UNREACHABLE_TTL);
+        let errors = std::iter::from_fn(|| udp::take_error(group.sender.as_fd()));
+        for (ip, errno) in errors.take(BUDGET) {
             let closed = errno == rustix::io::Errno::CONNREFUSED.raw_os_error();
             let status = if closed { SendStatus::PortClosed } else { SendStatus::Unreachable };
             self.unreachable.insert(ip, (now, status));
         }
-        let mut inbox = self.inbox.take().unwrap_or_default();
-        for _ in 0..TURN {
-            let Some(batch) = inbox.receive(group.own().as_fd()) else { break };
+        let mut recv_buffer = self.recv_buffer.take().unwrap_or_default();
+        for _ in 0..BUDGET {
+            let Some(batch) = recv_buffer.receive(group.own().as_fd()) else { break };
             let flow = Flow { source: batch.source, dest: group.endpoint() };
             self.unreachable.remove(&flow.source.ip());
             for packet in batch.packets() {
                 if let Some(answer) = echo::answer(packet, flow.source, flow.dest) {
                     let flags = rustix::net::SendFlags::DONTWAIT;
-                    // The asker takes silence for loss.
+                    // If the reply cannot be sent, `anyverbs ping` counts a loss.
                     let _ = rustix::net::sendto(group.own(), &answer, flags, &flow.source);
                 } else if let Err(reason) = self.take(now, cm, &flow, packet) {
                     self.counters.dropped(reason);
                 }
             }
         }
-        self.inbox = Some(inbox);
+        self.recv_buffer = Some(recv_buffer);
     }
 
     fn take(
@@ -185,7 +197,7 @@ impl Qp1 {
             remote_qpn: sender(&header)?,
             lid: None,
         };
-        if self.passes(&address.reversed(), mad) {
+        if self.admit(&address.reversed(), mad) {
             self.deliver(now, cm, address, Origin::Network, mad);
         }
         Ok(())

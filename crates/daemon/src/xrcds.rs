@@ -7,7 +7,7 @@ use anyverbs_control::Slot;
 use anyverbs_control::xrcd::{Name, Refusal, Request, XrcdId};
 use anyverbs_transport::limits;
 
-/// A domain that has a name. One without is its maker's alone, and needs no entry.
+/// A domain that has a name. An anonymous one is private to its creator, and needs no entry.
 struct Xrcd {
     id: XrcdId,
     name: Name,
@@ -55,12 +55,13 @@ impl Xrcds {
         }
     }
 
-    /// A process has ended.
-    pub fn vacate(&mut self, slot: Slot) {
+    /// Drops all references of a process that has ended.
+    pub fn release_slot(&mut self, slot: Slot) {
         self.release(slot, |_, _| 0);
     }
 
-    /// Lowers a process's references to each domain to what is `left`. A domain ends with its last.
+    /// Lowers a process's references to each domain to what is `left`. A domain ends with its last
+    /// reference.
     fn release(&mut self, slot: Slot, left: impl Fn(XrcdId, u64) -> u64) {
         self.named.retain_mut(|Xrcd { id, references, .. }| {
             if let Some(left @ 1..) = references.remove(&slot).map(|count| left(*id, count)) {

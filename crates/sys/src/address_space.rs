@@ -51,7 +51,9 @@ impl AddressSpace {
 
     /// Tells the lender that a loan will not be used again.
     pub fn end_loan(&self, loan: u64) {
-        self.word(loan).inspect(|word| _ = word.fetch_and(!LENT, SeqCst));
+        if let Some(word) = self.word(loan) {
+            word.fetch_and(!LENT, SeqCst);
+        }
     }
 
     /// Runs `access` on a loan's word, while the lender moves none of its pages.
@@ -79,7 +81,8 @@ impl AddressSpace {
         outcome.ok_or(Fault::Unmapped)
     }
 
-    /// Calls `access` with the address of each piece of some bytes of a loan, and its place among them.
+    /// Calls `access` for each contiguous piece of some bytes of a loan, with the piece's address and its
+    /// range among those bytes.
     fn each_piece(
         &self,
         state: u64,
@@ -132,16 +135,17 @@ impl AddressSpace {
         self.access(loan, |state| self.write_at(state, offset, from))
     }
 
-    /// Changes a word and returns its old value. That is one step to this process's other updates,
-    /// as an adapter's atomics are to each other, but not to the owner's own instructions.
+    /// Changes a word and returns its old value. The change is atomic with respect to this process's
+    /// other updates, as an adapter's atomics are to each other, but not to the owner's own instructions.
     pub fn update(
         &self,
         loan: u64,
         offset: u64,
         change: impl FnOnce(u64) -> u64,
     ) -> Result<u64, Fault> {
-        static TURN: Mutex<()> = Mutex::new(());
-        let (_turn, mut bytes) = (TURN.lock().unwrap_or_else(PoisonError::into_inner), [0; 8]);
+        static UPDATE_LOCK: Mutex<()> = Mutex::new(());
+        let (_guard, mut bytes) =
+            (UPDATE_LOCK.lock().unwrap_or_else(PoisonError::into_inner), [0; 8]);
         self.access(loan, |state| {
             self.read_at(state, offset, &mut bytes)?;
             let old = u64::from_ne_bytes(bytes);

@@ -1,4 +1,4 @@
-//! All that depends on the processor: routines that may fault, and the way out of them.
+//! All that depends on the processor: routines that may fault, and the recovery from their faults.
 //!
 //! The routines are leaves that use no stack. A fault inside one is recovered by moving the
 //! instruction pointer to `anyverbs_guarded_fault`, which returns false to their caller.
@@ -48,7 +48,7 @@ std::arch::global_asm!(
         movups xmm0, [rsi + rdx]
         movups [rdi + rdx], xmm0
         jmp 1b
-    // Where strings of bytes are fast, so are those of words; elsewhere words are far faster.
+    // Where `rep movsb` is fast, so is `rep movsq`; elsewhere `rep movsq` is far faster.
     5:  mov rax, [rsi + rdx - 8]
         lea rcx, [rdx - 1]
         shr rcx, 3
@@ -239,7 +239,7 @@ pub fn prefetch_for_writing<T>(at: &T) {
     }
 }
 
-/// Copies around the caches. [`end_stream`] must follow before anything else touches `to`.
+/// Copies with non-temporal stores. [`end_stream`] must follow before anything else touches `to`.
 pub fn stream(to: &mut [u8], from: &[u8]) {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
     assert!(to.as_ptr().cast::<__m128i>().is_aligned());
@@ -293,7 +293,7 @@ macro_rules! with_caller {
     };
 }
 
-/// The same for a function of six arguments: the return address is `$body`'s seventh.
+/// As `with_caller`, for a function of six arguments: the return address is `$body`'s seventh.
 #[macro_export]
 macro_rules! with_caller_as_seventh {
     ($body:path) => {

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::thread::futex;
 
 use crate::arch;
-use crate::mapping::{Apart, Mapping, Shareable};
+use crate::mapping::{CachePadded, Mapping, Shareable};
 use crate::memory::{Fault, Region};
 
 /// The number of words in an area, unless it states another.
@@ -22,8 +22,8 @@ pub const WORDS: usize = 1024;
 #[repr(C)]
 struct Layout<const BYTES: usize, const N: usize> {
     words: [AtomicU64; N],
-    /// Odd while someone may be asleep on it.
-    signal: Apart<AtomicU32>,
+    /// The futex. It is odd while a thread may be asleep on it.
+    signal: CachePadded<AtomicU32>,
     bytes: UnsafeCell<[u8; BYTES]>,
 }
 
@@ -90,7 +90,7 @@ impl<const BYTES: usize, const N: usize> Area<BYTES, N> {
             .ok_or(Fault::Unmapped)
     }
 
-    /// Announces a [`sleep`](Self::sleep). The caller looks at its condition between the two.
+    /// Announces a [`sleep`](Self::sleep). The caller checks its condition between the two calls.
     pub fn prepare_to_sleep(&self) -> u32 {
         self.0.signal.0.fetch_or(1, SeqCst) | 1
     }
@@ -105,7 +105,7 @@ impl<const BYTES: usize, const N: usize> Area<BYTES, N> {
         }
     }
 
-    /// Wakes all who sleep on the area. With nobody asleep it makes no system call.
+    /// Wakes all threads that sleep on the area. With none asleep it makes no system call.
     pub fn wake(&self) {
         let signal = &self.0.signal.0;
         if signal.load(SeqCst) & 1 != 0 {

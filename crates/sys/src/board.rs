@@ -1,47 +1,48 @@
-//! The one page set that a whole fabric shares: a row for each process.
+//! The statistics page: memory that a whole fabric shares, with a row for each process. Besides counters
+//! it holds flags, liveness words, drop records and pending ACKs.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
-use crate::mapping::{Apart, Mapping, Shareable};
+use crate::mapping::{CachePadded, Mapping, Shareable};
 
 /// The number of counters in a row.
 pub const COUNTERS: usize = 63;
-/// The number of notes that a row's process can have up at once, and the bytes of each.
-const NOTES: usize = 32;
-const NOTE_WORDS: usize = 8;
+/// The number of drop records that a row's process can publish at once, and the words of each.
+const DROP_RECORDS: usize = 32;
+const DROP_RECORD_WORDS: usize = 8;
 
-/// The number of ACKs that a row's process can have on record.
+/// The number of pending ACKs that a row's process can record.
 pub const ACK_RECORDS: usize = 32;
 
-/// An ACK that a process owes, for others to send should it end.
+/// A pending ACK, for another process to send if its own process ends.
 pub type AckRecord = [AtomicU64; 7];
 
-/// A few bytes that one process puts up for any other to read.
-pub type Note = [u8; 8 * NOTE_WORDS];
+/// Why a packet was dropped, as bytes that one process publishes for any other to read.
+pub type Note = [u8; 8 * DROP_RECORD_WORDS];
 
 #[derive(Debug)]
 #[repr(C, align(128))]
 struct Row {
     /// The id of a thread that lives as long as the process's address space. The kernel changes it
     /// when that thread ends.
-    life: AtomicU32,
+    liveness: AtomicU32,
     counters: [AtomicU64; COUNTERS],
 }
 
 #[derive(Debug)]
 #[repr(C)]
 struct Layout {
-    /// For each mark, a bit for each row.
-    marks: [[AtomicU64; 4]; 4],
+    /// For each flag, a bit for each row.
+    flags: [[AtomicU64; 4]; 4],
     rows: [Row; 256],
-    /// For each row, what names the file that its process records its traffic in.
+    /// For each row, the id of its process's capture file.
     captures: [AtomicU64; 256],
     /// For each row, the range of QP numbers that its process has given out.
     qp_numbers: [AtomicU64; 256],
-    notes: [[[AtomicU64; NOTE_WORDS]; NOTES]; 256],
-    ack_records: [Apart<[AckRecord; ACK_RECORDS]>; 256],
+    drop_records: [[[AtomicU64; DROP_RECORD_WORDS]; DROP_RECORDS]; 256],
+    ack_records: [CachePadded<[AckRecord; ACK_RECORDS]>; 256],
 }
 
 // SAFETY: it is all atomics.
@@ -50,27 +51,27 @@ unsafe impl Shareable for Layout {}
 /// A fact about a row's process that other processes look up.
 #[derive(Clone, Copy, Debug)]
 pub enum Mark {
-    /// It takes packets from other hosts.
+    /// The process receives packets from other hosts.
     OnNetwork,
-    /// It has joined a multicast group.
+    /// The process has joined a multicast group.
     Multicast,
-    /// It loses packets on purpose.
+    /// The process injects packet loss.
     Lossy,
-    /// The daemon is watching its records of ACKs, or has been asked to.
+    /// The daemon is watching the process's pending ACKs, or has been asked to.
     AcksWatched,
 }
 
-/// A process's view of the board.
+/// A process's mapping of the statistics page.
 #[derive(Debug)]
 pub struct Board(Mapping<Layout>);
 
 impl Board {
-    /// A new, empty board.
+    /// Creates the file of an empty statistics page.
     pub fn create() -> io::Result<OwnedFd> {
         Mapping::<Layout>::create("anyverbs-board")
     }
 
-    /// Maps a board.
+    /// Maps a statistics page.
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
         Mapping::open(file).map(Self)
     }
@@ -96,18 +97,19 @@ impl Board {
         self.0.rows.iter().fold(0, |sum, row| sum.wrapping_add(row.counters[counter].load(Relaxed)))
     }
 
-    /// Sets or clears a mark on a row.
-    pub fn set(&self, mark: Mark, row: u8, marked: bool) {
-        let (word, bit) = (&self.0.marks[mark as usize][usize::from(row / 64)], 1 << (row % 64));
-        match marked {
-            true => word.fetch_or(bit, SeqCst),
-            false => word.fetch_and(!bit, SeqCst),
+    /// Sets or clears a flag of a row.
+    pub fn set(&self, flag: Mark, row: u8, value: bool) {
+        let (word, bit) = (&self.0.flags[flag as usize][usize::from(row / 64)], 1 << (row % 64));
+        if value {
+            word.fetch_or(bit, SeqCst)
+        } else {
+            word.fetch_and(!bit, SeqCst)
         };
     }
 
-    /// Whether a row has a mark.
-    pub fn has(&self, mark: Mark, row: u8) -> bool {
-        self.0.marks[mark as usize][usize::from(row / 64)].load(SeqCst) >> (row % 64) & 1 != 0
+    /// Whether a flag of a row is set.
+    pub fn has(&self, flag: Mark, row: u8) -> bool {
+        self.0.flags[flag as usize][usize::from(row / 64)].load(SeqCst) >> (row % 64) & 1 != 0
     }
 
     /// The range of QP numbers that a row's process has given out.
@@ -116,12 +118,12 @@ impl Board {
         &self.0.qp_numbers[usize::from(row)]
     }
 
-    /// The name of a row's capture file, or 0.
+    /// The id of a row's capture file, or 0.
     pub fn capture(&self, row: u8) -> &AtomicU64 {
         &self.0.captures[usize::from(row)]
     }
 
-    /// A row's records of ACKs.
+    /// A row's records of pending ACKs.
     #[inline]
     pub fn ack_records(&self, row: u8) -> &[AckRecord; ACK_RECORDS] {
         &self.0.ack_records[usize::from(row)].0
@@ -134,32 +136,36 @@ impl Board {
         self.life(row) & FUTEX_OWNER_DIED != 0
     }
 
-    fn note(&self, row: u8, topic: usize) -> &[AtomicU64; NOTE_WORDS] {
-        &self.0.notes[usize::from(row)][topic % NOTES]
+    fn drop_record_words(&self, row: u8, key: usize) -> &[AtomicU64; DROP_RECORD_WORDS] {
+        &self.0.drop_records[usize::from(row)][key % DROP_RECORDS]
     }
 
-    /// Puts up a note. It replaces the last one on its topic, and maybe one on another.
-    pub fn put_up(&self, row: u8, topic: usize, note: &Note) {
-        for (word, bytes) in self.note(row, topic).iter().zip(note.as_chunks().0) {
+    /// Publishes a drop record. It replaces the last one with its key, and maybe one with another key.
+    pub fn put_up(&self, row: u8, key: usize, record: &Note) {
+        for (word, bytes) in self.drop_record_words(row, key).iter().zip(record.as_chunks().0) {
             word.store(u64::from_ne_bytes(*bytes), Release);
         }
     }
 
-    /// The note in a topic's place. One that is being replaced may be a mix of old and new.
-    pub fn read(&self, row: u8, topic: usize) -> Note {
-        let words = self.note(row, topic).each_ref().map(|word| word.load(Acquire).to_ne_bytes());
+    /// The drop record that a key maps to. One that is being replaced may be a mix of old and new.
+    pub fn read(&self, row: u8, key: usize) -> Note {
+        let words = self
+            .drop_record_words(row, key)
+            .each_ref()
+            .map(|word| word.load(Acquire).to_ne_bytes());
         std::array::from_fn(|at| words[at / 8][at % 8])
     }
 
-    /// A value that stays the same, and not 0, for as long as the row's [`Board::live`] call runs.
+    /// The row's liveness word. It stays the same, and not 0, for as long as the row's [`Board::live`]
+    /// call runs.
     #[inline]
     pub fn life(&self, row: u8) -> u32 {
-        self.row(row).life.load(SeqCst)
+        self.row(row).liveness.load(SeqCst)
     }
 
-    /// Runs `body` with the row's life set. Should the process be killed or call `exec`, the
-    /// kernel ends that life before anyone can reach another address space under the same pid.
-    /// The calling thread must use no robust mutex, whose mechanism this borrows.
+    /// Runs `body` with the row's liveness word set. If the process is killed or calls `exec`, the kernel
+    /// changes the word before anyone can reach another address space under the same pid. The calling
+    /// thread must use no robust mutex, because this takes over its robust futex list.
     pub fn live(&self, row: u8, body: impl FnOnce()) {
         #[repr(C)]
         struct Head {
@@ -176,18 +182,18 @@ impl Board {
             }
         }
 
-        let life = &self.row(row).life;
+        let liveness = &self.row(row).liveness;
         let mut entry = Box::new(0usize);
         let first = &raw const *entry;
-        let word_offset = (life.as_ptr() as isize).wrapping_sub(first as isize);
+        let word_offset = (liveness.as_ptr() as isize).wrapping_sub(first as isize);
         let head = Head { first, word_offset, pending: 0 };
         *entry = &raw const head as usize;
-        let _registered = Registered(life);
+        let _registered = Registered(liveness);
         // SAFETY: the list is a ring of `head` and `entry`, which both outlive `_registered`.
         if unsafe { libc::syscall(libc::SYS_set_robust_list, &raw const head, size_of::<Head>()) }
             == 0
         {
-            life.store(rustix::thread::gettid().as_raw_nonzero().get() as u32, SeqCst);
+            liveness.store(rustix::thread::gettid().as_raw_nonzero().get() as u32, SeqCst);
         }
         body();
     }

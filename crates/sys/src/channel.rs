@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 pub use crate::flags::{Flags, Sleep};
 use crate::grant::{Grantee, Grantor, Table};
-use crate::mapping::{Apart, Mapping, Shareable};
+use crate::mapping::{CachePadded, Mapping, Shareable};
 use crate::ring::{Consumer, Producer, Ring};
 
 /// What a channel is called among a process's mappings.
@@ -15,7 +15,7 @@ pub(crate) const NAME: &str = "anyverbs-channel";
 #[repr(C)]
 pub(crate) struct Lane {
     flags: Flags,
-    pub grants: Apart<Table>,
+    pub grants: CachePadded<Table>,
     pub ring: Ring,
 }
 
@@ -48,11 +48,11 @@ impl std::ops::Deref for LaneRef {
 /// Which end of a channel a process is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
-    /// One of two.
+    /// The end that sends on the first lane.
     First,
-    /// The other.
+    /// The end that sends on the second lane.
     Second,
-    /// Both: the process talks to itself.
+    /// Both ends: the process sends to itself.
     Both,
 }
 

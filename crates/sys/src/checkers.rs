@@ -20,7 +20,7 @@ const MEMCHECK: u8 = 2;
 const HELGRIND: u8 = 3;
 const DRD: u8 = 4;
 
-/// Which of those the process runs under. Its address also names the device in annotations.
+/// The checker that the process runs under. The static's address also names the device in annotations.
 static CHECKER: AtomicU8 = AtomicU8::new(NONE);
 
 // Client requests, from valgrind.h, memcheck.h, helgrind.h and drd.h.
@@ -36,7 +36,7 @@ const HAPPENS_AFTER: usize = 0x4847_0122;
 const HG_ARANGE_MAKE_UNTRACKED: usize = 0x4847_0127;
 const DRD_START_SUPPRESSION: usize = 0x4452_0002;
 
-/// Finds the checker. Until this has been called, the rest of the module does nothing.
+/// Detects the checker. Until this has been called, the rest of the module does nothing.
 pub fn detect() {
     if arch::weak_symbol!("__tsan_acquire") != 0 {
         CHECKER.store(THREAD_SANITIZER, Relaxed);
@@ -94,7 +94,7 @@ pub struct Hidden {
 }
 
 impl Hidden {
-    /// For our own bookkeeping, and our own threads.
+    /// Suppresses race reports for our own bookkeeping, and for our own threads.
     #[inline(always)]
     pub fn begin() -> Self {
         let is_checked = CHECKER.load(Relaxed) != NONE;
@@ -104,7 +104,8 @@ impl Hidden {
         Self { is_checked, _stays_on_its_thread: PhantomData }
     }
 
-    /// For a call of the program's. What the thread has done so far happens before each later [`acquire`].
+    /// Suppresses race reports during a call from the program. What the thread has done so far happens
+    /// before each later [`acquire`].
     #[inline(always)]
     pub fn begin_call() -> Self {
         let hidden = Self::begin();
@@ -138,7 +139,7 @@ fn release() {
 #[inline(always)]
 pub fn acquire() {
     #[cold]
-    fn tell(checker: u8) {
+    fn annotate_acquire(checker: u8) {
         match checker {
             THREAD_SANITIZER => annotate!("__tsan_acquire", CHECKER.as_ptr().cast()),
             HELGRIND | DRD => _ = client_request([HAPPENS_AFTER, CHECKER.as_ptr().addr()]),
@@ -147,7 +148,7 @@ pub fn acquire() {
     }
     match CHECKER.load(Relaxed) {
         NONE => {}
-        checker => tell(checker),
+        checker => annotate_acquire(checker),
     }
 }
 
@@ -160,7 +161,8 @@ pub fn ignore_races(bytes: Range<usize>) {
     }
 }
 
-/// The same for ThreadSanitizer too, which never forgets them.
+/// As [`ignore_races`], but also for ThreadSanitizer, which goes on ignoring the bytes after they are
+/// freed.
 pub fn allow_races(bytes: Range<usize>) {
     type Annotation = unsafe extern "C" fn(*const c_char, c_int, usize, usize, *const c_char);
     ignore_races(bytes.clone());

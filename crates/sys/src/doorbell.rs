@@ -12,18 +12,18 @@ use crate::fork::Private;
 pub struct Doorbell(Private);
 
 impl Doorbell {
-    /// A silent doorbell.
+    /// A doorbell that has not been rung.
     pub fn new() -> io::Result<Self> {
         Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into())
     }
 
-    /// Makes it readable.
+    /// Makes the descriptor readable.
     pub fn ring(&self) {
-        // It fails only when it is ringing already.
+        // The write fails only when the descriptor is readable already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    /// Makes it silent.
+    /// Resets the descriptor to not readable.
     pub fn clear(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }

@@ -30,12 +30,12 @@ pub struct EventQueue<T> {
 struct State<T> {
     events: VecDeque<T>,
     /// Whether the descriptor is readable, and whether it is to stay as it is for now.
-    shown: bool,
-    frozen: bool,
+    readable: bool,
+    deferred: bool,
 }
 
 impl<T> EventQueue<T> {
-    /// An empty queue. Its socket has no peer that could hang up, so its end wakes nobody.
+    /// An empty queue. Its socket has no peer that could hang up, so dropping the queue wakes nobody.
     pub fn new() -> io::Result<Self> {
         let socket =
             net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
@@ -53,11 +53,11 @@ impl<T> EventQueue<T> {
     }
 
     fn over(reader: Private, writer: Option<Private>) -> Self {
-        let state = State { events: VecDeque::with_capacity(64), shown: false, frozen: false };
+        let state = State { events: VecDeque::with_capacity(64), readable: false, deferred: false };
         Self { state: Mutex::new(state), reader, writer }
     }
 
-    /// Ends the queue, but for the far end of its socket.
+    /// Drops the queue, except for the writing end of its socket.
     pub fn into_writer(self) -> Option<Private> {
         self.writer
     }
@@ -66,35 +66,35 @@ impl<T> EventQueue<T> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs `change`, and makes the descriptor follow.
+    /// Runs `change`, and then updates the descriptor's readiness.
     fn change<R>(&self, change: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
         let state = &mut *self.lock();
         let before = state.events.len();
         let result = change(&mut state.events);
-        if state.frozen {
+        if state.deferred {
             return result;
         }
         let wanted = !state.events.is_empty();
-        let shown = std::mem::replace(&mut state.shown, wanted);
+        let readable = std::mem::replace(&mut state.readable, wanted);
         // A further event's byte comes before the old one goes, so the socket stays readable.
-        let renews = shown && state.events.len() > before;
+        let renews = readable && state.events.len() > before;
         // These fail only if the program has read the socket with a raw system call.
-        if (wanted && !shown) || renews {
+        if (wanted && !readable) || renews {
             let writer = self.writer.as_ref().unwrap_or(&self.reader);
             let _ = net::send(writer, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
-        if (shown && !wanted) || renews {
+        if (readable && !wanted) || renews {
             let _ = net::recv(&self.reader, &mut [0], RecvFlags::DONTWAIT);
         }
         result
     }
 
-    /// Runs `work`, and makes the descriptor follow only after it. An event that comes and is taken
-    /// meanwhile costs no system call.
+    /// Runs `work`, and updates the descriptor's readiness only afterwards. An event that comes and is
+    /// taken meanwhile costs no system call.
     pub fn quietly<R>(&self, work: impl FnOnce() -> R) -> R {
-        self.lock().frozen = true;
+        self.lock().deferred = true;
         let result = work();
-        self.lock().frozen = false;
+        self.lock().deferred = false;
         self.change(|_| result)
     }
 
@@ -128,7 +128,7 @@ impl<T> EventQueue<T> {
     /// Waits until there may be an event, for at most `timeout`.
     pub fn wait(&self, timeout: Option<Duration>) {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        // An interrupted wait is a short one.
+        // An interrupted wait just returns early.
         let _ =
             rustix::event::poll(&mut [PollFd::new(&self.reader, PollFlags::IN)], timeout.as_ref());
     }

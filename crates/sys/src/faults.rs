@@ -1,6 +1,6 @@
 //! Turns faults in registered memory into errors, and leaves all others to the program.
 //!
-//! Our handler stays in front. The program's own action is kept here and called from it, so
+//! Our handler stays installed. The program's own action is kept here and called from our handler, so
 //! whoever intercepts `sigaction` must route SIGSEGV and SIGBUS through [`sigaction`].
 
 use std::ffi::{c_int, c_void};
@@ -15,18 +15,18 @@ unsafe extern "C" {
     fn __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
 }
 
-/// What the program asked for. Its signal mask is kept by the kernel, with our handler.
-struct Wanted {
+/// The action that the program has set. Its signal mask is kept by the kernel, with our handler.
+struct ProgramAction {
     handler: AtomicUsize,
     flags: AtomicI32,
 }
 
 static INSTALLED: AtomicBool = AtomicBool::new(false);
-static WANTED: [Wanted; 2] =
-    [const { Wanted { handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) } }; 2];
+static PROGRAM_ACTIONS: [ProgramAction; 2] =
+    [const { ProgramAction { handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) } }; 2];
 
-fn wanted(signal: c_int) -> &'static Wanted {
-    &WANTED[usize::from(signal == SIGBUS)]
+fn program_action(signal: c_int) -> &'static ProgramAction {
+    &PROGRAM_ACTIONS[usize::from(signal == SIGBUS)]
 }
 
 fn default_action() -> libc::sigaction {
@@ -42,9 +42,9 @@ fn current(signal: c_int) -> libc::sigaction {
 }
 
 /// Records the program's action, and installs ours with the same stack, mask and flags.
-fn stand_in_for(signal: c_int, action: &libc::sigaction) {
-    wanted(signal).flags.store(action.sa_flags, SeqCst);
-    wanted(signal).handler.store(action.sa_sigaction, SeqCst);
+fn interpose(signal: c_int, action: &libc::sigaction) {
+    program_action(signal).flags.store(action.sa_flags, SeqCst);
+    program_action(signal).handler.store(action.sa_sigaction, SeqCst);
     let sa_flags = action.sa_flags & !SA_RESETHAND | SA_SIGINFO;
     let ours =
         libc::sigaction { sa_sigaction: on_fault as *const () as usize, sa_flags, ..*action };
@@ -52,12 +52,12 @@ fn stand_in_for(signal: c_int, action: &libc::sigaction) {
     unsafe { __sigaction(signal, &ours, ptr::null_mut()) };
 }
 
-/// Puts our handler in front of the program's, once, and lets the calling thread reach it.
+/// Installs our handler in front of the program's, once, and unblocks both signals in the calling thread.
 pub fn install() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         for signal in [SIGSEGV, SIGBUS] {
-            stand_in_for(signal, &current(signal));
+            interpose(signal, &current(signal));
         }
         INSTALLED.store(true, SeqCst);
     });
@@ -95,12 +95,14 @@ pub unsafe fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut li
     unsafe {
         let new = new.as_ref().copied();
         if let Some(old) = old.as_mut() {
-            let (sa_sigaction, sa_flags) =
-                (wanted(signal).handler.load(SeqCst), wanted(signal).flags.load(SeqCst));
+            let (sa_sigaction, sa_flags) = (
+                program_action(signal).handler.load(SeqCst),
+                program_action(signal).flags.load(SeqCst),
+            );
             *old = libc::sigaction { sa_sigaction, sa_flags, ..current(signal) };
         }
         if let Some(new) = new {
-            stand_in_for(signal, &new);
+            interpose(signal, &new);
         }
     }
 }
@@ -113,8 +115,10 @@ extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void
         if !sent && crate::arch::recover(&mut *context.cast()) {
             return;
         }
-        let (handler, flags) =
-            (wanted(signal).handler.load(SeqCst), wanted(signal).flags.load(SeqCst));
+        let (handler, flags) = (
+            program_action(signal).handler.load(SeqCst),
+            program_action(signal).flags.load(SeqCst),
+        );
         match handler {
             SIG_IGN if sent => {}
             SIG_DFL | SIG_IGN => {
@@ -126,7 +130,7 @@ extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void
             }
             _ => {
                 if flags & SA_RESETHAND != 0 {
-                    wanted(signal).handler.store(SIG_DFL, SeqCst);
+                    program_action(signal).handler.store(SIG_DFL, SeqCst);
                 }
                 if flags & SA_SIGINFO != 0 {
                     mem::transmute::<usize, extern "C" fn(c_int, *mut siginfo_t, *mut c_void)>(

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 
-/// It holds the numbers below the kernel's default ceiling, `fs.nr_open`.
+/// A bitmap of the numbers below the kernel's default ceiling, `fs.nr_open`.
 pub struct FdSet {
     words: [AtomicU64; (1 << 20) / 64],
     /// No word from this one on has ever had a member.

@@ -13,7 +13,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 /// The process that [`FORKS`] was last brought up to date in.
 static PID: AtomicU32 = AtomicU32::new(0);
 
-/// Names the process in which something was made.
+/// Tells the process in which an object was created from its forked children.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Generation(u32);
 

@@ -1,9 +1,8 @@
-//! Writing straight into a process that is not looking at its ring.
+//! Direct writes into a process that is not polling its ring.
 //!
-//! The target publishes ranges that its own checks have passed, and can take them back. The
-//! writer keeps the system call's target vector in the shared table. So even if it is stopped
-//! between its last check and the call, the target can empty that vector and be sure that
-//! nothing more is written.
+//! The target publishes ranges that its own checks have passed, and can revoke them. The writer keeps the
+//! system call's remote `iovec` in the shared table. So even if the writer is stopped between its last
+//! check and the call, the target can empty that `iovec` and be sure that nothing more is written.
 
 use std::cell::Cell;
 use std::ffi::CStr;
@@ -22,8 +21,9 @@ use crate::memory::Region;
 use crate::pin::{self, Registration, Revoke};
 
 const ENTRIES: usize = 61;
-/// No honest write takes this long, and a dishonest peer must not hang us.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a revocation waits for a write. No real write takes this long, and a hostile peer must not
+/// hang us.
+const REVOKE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[repr(C)]
 struct Entry {
@@ -39,12 +39,12 @@ struct Entry {
 pub(crate) struct Table {
     /// Changes between the emptying of an entry and any other change to it.
     version: AtomicU64,
-    /// The target's life on the board when it made these grants.
-    life: AtomicU32,
+    /// The target's liveness word in the statistics page when it made these grants.
+    liveness: AtomicU32,
     /// The thread that is writing now, or 0.
     writer: AtomicU32,
     /// An `iovec`.
-    vector: [AtomicU64; 2],
+    remote_iov: [AtomicU64; 2],
     entries: [Entry; ENTRIES],
 }
 
@@ -58,10 +58,10 @@ impl Revoke for Table {
     fn revoke(&self) -> bool {
         self.entries.iter().for_each(|entry| entry.name.store(0, SeqCst));
         self.version.fetch_add(1, SeqCst);
-        self.vector[1].store(0, SeqCst);
+        self.remote_iov[1].store(0, SeqCst);
         let since = Instant::now();
         while may_be_writing(self.writer.load(SeqCst)) {
-            if since.elapsed() > PATIENCE {
+            if since.elapsed() > REVOKE_TIMEOUT {
                 return false;
             }
             std::thread::yield_now();
@@ -72,7 +72,7 @@ impl Revoke for Table {
 
 /// The target's side.
 pub struct Grantor {
-    /// It comes before the lane, and so is dropped first.
+    /// Declared before the lane, so that it is dropped first.
     registration: Option<Registration>,
     lane: LaneRef,
     any: bool,
@@ -88,7 +88,7 @@ impl Grantor {
     /// Lets the peer write to `region`, which it addresses from `start`, under a name that is not
     /// 0. The caller must [`revoke`](Self::revoke) before the region's memory may no longer change.
     /// Grants are revoked by themselves before a pin's pages move.
-    pub fn grant(&mut self, name: u64, start: u64, region: &Region, life: u32) {
+    pub fn grant(&mut self, name: u64, start: u64, region: &Region, liveness: u32) {
         if region.pin().is_some() && self.registration.is_none() {
             // SAFETY: the lane is mapped until after the registration has been dropped.
             self.registration = unsafe { Registration::new(&raw const self.lane.grants.0) };
@@ -108,7 +108,7 @@ impl Grantor {
             let entry = table.entry(name);
             entry.name.store(0, SeqCst);
             table.version.fetch_add(1, SeqCst);
-            table.life.store(life, SeqCst);
+            table.liveness.store(liveness, SeqCst);
             entry.start.store(start, SeqCst);
             entry.length.store(region.length(), SeqCst);
             entry.address.store(region.address(), SeqCst);
@@ -201,20 +201,22 @@ impl Grantee {
         self.lane.grants.0.entry(name).name.load(SeqCst) == name
     }
 
-    /// Writes `bytes` at `at` into process `pid`, the last eight last. `life` reads the target's
-    /// life from the board. Only the kernel reads the bytes, and it fails if they are not mapped.
-    /// Their address must have been [located](Region::locate) since the last call.
+    /// Writes `bytes` at `at` into process `pid`, the last eight last. `liveness` reads the target's
+    /// liveness word from the statistics page. Only the kernel reads the bytes, and it fails if they are
+    /// not mapped. Their address must have been [located](Region::locate) since the last call.
     pub fn write(
         &mut self,
         pid: u32,
         name: u64,
         at: u64,
         bytes: *const [u8],
-        life: impl Fn() -> u32,
+        liveness: impl Fn() -> u32,
     ) -> Result<(), Unwritten> {
         let mut epoch = self.epoch;
-        // The pins come first: whoever has them may be waiting for this table's writer.
-        let written = pin::unless_moved(&mut epoch, || self.write_now(pid, name, at, bytes, life));
+        // Lock the pin table first: the thread that holds it may be waiting for this grant table's
+        // writer.
+        let written =
+            pin::unless_moved(&mut epoch, || self.write_now(pid, name, at, bytes, liveness));
         self.epoch = epoch;
         written.unwrap_or(Err(Unwritten::NotGranted))
     }
@@ -225,7 +227,7 @@ impl Grantee {
         name: u64,
         at: u64,
         bytes: *const [u8],
-        life: impl Fn() -> u32,
+        liveness: impl Fn() -> u32,
     ) -> Result<(), Unwritten> {
         let table = &self.lane.grants.0;
         let (version, entry) = (table.version.load(SeqCst), table.entry(name));
@@ -235,13 +237,14 @@ impl Grantee {
         let offset = at.checked_sub(entry.start.load(SeqCst)).ok_or(Unwritten::NotGranted)?;
         let end = offset.checked_add(bytes.len() as u64);
         end.filter(|&end| end <= entry.length.load(SeqCst)).ok_or(Unwritten::NotGranted)?;
-        table.vector[0].store(entry.address.load(SeqCst).wrapping_add(offset), SeqCst);
-        table.vector[1].store(bytes.len() as u64, SeqCst);
+        table.remote_iov[0].store(entry.address.load(SeqCst).wrapping_add(offset), SeqCst);
+        table.remote_iov[1].store(bytes.len() as u64, SeqCst);
         table.writer.store(thread_id(), SeqCst);
 
-        let life = life();
-        let valid =
-            table.version.load(SeqCst) == version && life != 0 && life == table.life.load(SeqCst);
+        let liveness = liveness();
+        let valid = table.version.load(SeqCst) == version
+            && liveness != 0
+            && liveness == table.liveness.load(SeqCst);
         let body = bytes.len().saturating_sub(8);
         let local = [(0, body), (body, bytes.len() - body)].map(|(offset, iov_len)| libc::iovec {
             iov_base: bytes.wrapping_byte_add(offset).cast_mut().cast(),
@@ -253,7 +256,7 @@ impl Grantee {
                 pid as i32,
                 local.as_ptr(),
                 2,
-                table.vector.as_ptr().cast(),
+                table.remote_iov.as_ptr().cast(),
                 1,
                 0,
             ))

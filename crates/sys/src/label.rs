@@ -16,7 +16,7 @@ const PREFIX: &[u8] = b"anyverbs-file/";
 pub struct Label {
     /// A letter, which whoever made the socket has chosen.
     pub kind: u8,
-    /// Tells it from all others. The top byte is 0.
+    /// Unique among labelled sockets. The top byte is 0.
     pub id: u64,
 }
 

@@ -53,7 +53,7 @@ pub fn untaken(socket: std::os::fd::BorrowedFd<'_>) -> io::Result<u64> {
 /// Unpredictable bits, from the kernel.
 pub fn random() -> u64 {
     let mut bytes = [0; 8];
-    // So short a request is never cut off. If it is refused, zeros cost secrecy and not correctness.
+    // So short a request is never truncated. If it is refused, the zeros are predictable but still work.
     let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
     u64::from_ne_bytes(bytes)
 }

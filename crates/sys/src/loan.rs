@@ -32,7 +32,7 @@ pub(crate) const ONE_ACCESS: u64 = 8;
 pub(crate) const ACCESSES: u64 = 31 * ONE_ACCESS;
 pub(crate) const ADDRESS_SHIFT: u32 = 8;
 
-/// Each new loan looks at this many old ones, so those that have ended never pile up.
+/// Each new loan checks this many old ones, so those that have ended never pile up.
 pub const SWEEP: usize = 3;
 
 /// The lender's view of one word.
@@ -87,15 +87,15 @@ pub struct Lender {
     loans: VecDeque<(Loan, Region)>,
     /// Numbers that have been used, and are free again.
     free: Vec<usize>,
-    made_in: Generation,
+    generation: Generation,
 }
 
 impl Lender {
     /// Returns the lender, with the file that the borrower needs.
     pub fn new() -> io::Result<(Self, OwnedFd)> {
         let file = Words::create("anyverbs-loans")?;
-        let (words, made_in) = (Arc::new(Words::open(file.as_fd())?), Generation::current());
-        Ok((Self { words, loans: VecDeque::new(), free: Vec::new(), made_in }, file))
+        let (words, generation) = (Arc::new(Words::open(file.as_fd())?), Generation::current());
+        Ok((Self { words, loans: VecDeque::new(), free: Vec::new(), generation }, file))
     }
 
     /// Lends a region of this process, and returns the loan's number, unless there is no room.
@@ -119,9 +119,9 @@ impl Lender {
         self.words.words()[number as usize].fetch_and(!LENT, SeqCst);
     }
 
-    /// Looks at up to `most` loans in turn, and lets go of the pages of those that have ended.
-    pub fn sweep(&mut self, most: usize) {
-        for _ in 0..most.min(self.loans.len()) {
+    /// Checks up to `limit` loans in turn, and releases the pages of those that have ended.
+    pub fn sweep(&mut self, limit: usize) {
+        for _ in 0..limit.min(self.loans.len()) {
             match self.loans.pop_front() {
                 Some((loan, _)) if loan.has_ended() => self.free.push(loan.number),
                 running => self.loans.extend(running),
@@ -132,7 +132,7 @@ impl Lender {
 
 impl Drop for Lender {
     fn drop(&mut self) {
-        for (loan, region) in self.loans.drain(..).filter(|_| self.made_in.is_current()) {
+        for (loan, region) in self.loans.drain(..).filter(|_| self.generation.is_current()) {
             // A borrower that has been stopped amid an access may go on with it at any time.
             if loan.word().fetch_and(!LENT, SeqCst) & ACCESSES != 0 {
                 std::mem::forget(region);

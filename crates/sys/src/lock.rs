@@ -12,14 +12,14 @@ use crate::primitives::{self, AtomicU32, AtomicUsize, SPINS};
 
 const FREE: usize = 0;
 /// Set beside the holder, whose address is even, when another thread may be asleep.
-const WANTED: usize = 1;
+const CONTENDED: usize = 1;
 
 /// A value that one thread has at a time.
 #[derive(Debug, Default)]
 pub struct Lock<T> {
     holder: AtomicUsize,
     /// Counts the releases that had to wake someone. Threads sleep on it.
-    wakings: AtomicU32,
+    wakeups: AtomicU32,
     value: UnsafeCell<T>,
 }
 
@@ -42,7 +42,7 @@ impl<T> Lock<T> {
         pub const fn new(value: T) -> Self {
             Self {
                 holder: AtomicUsize::new(FREE),
-                wakings: AtomicU32::new(0),
+                wakeups: AtomicU32::new(0),
                 value: UnsafeCell::new(value),
             }
         }
@@ -61,7 +61,7 @@ impl<T> Lock<T> {
 
     /// Whether the calling thread holds the lock.
     pub fn is_held_here(&self) -> bool {
-        self.holder.load(Relaxed) & !WANTED == crate::arch::thread()
+        self.holder.load(Relaxed) & !CONTENDED == crate::arch::thread()
     }
 
     /// Waits for the lock, unless that would be for ever.
@@ -85,16 +85,20 @@ impl<T> Lock<T> {
             std::hint::spin_loop();
         }
         loop {
-            // Read first: a release after the mark below changes it, and the sleep then ends at once.
-            let seen = self.wakings.load(SeqCst);
-            // Others may still be asleep, so whoever gets here passes the mark on.
-            match self.take(me | WANTED) {
+            // Read first: a release after `CONTENDED` is set below changes the count, and the sleep then
+            // ends at once.
+            let seen = self.wakeups.load(SeqCst);
+            // Other threads may still be asleep, so take the lock with `CONTENDED` set.
+            match self.take(me | CONTENDED) {
                 Ok(guard) => return Ok(guard),
                 Err(holder) => {
-                    if self.holder.compare_exchange(holder, holder | WANTED, SeqCst, SeqCst).is_ok()
+                    if self
+                        .holder
+                        .compare_exchange(holder, holder | CONTENDED, SeqCst, SeqCst)
+                        .is_ok()
                     {
-                        // However the sleep ends, the next try tells.
-                        primitives::sleep(&self.wakings, seen);
+                        // A spurious wake-up is harmless: the loop tries again.
+                        primitives::sleep(&self.wakeups, seen);
                     }
                 }
             }
@@ -103,8 +107,8 @@ impl<T> Lock<T> {
 
     #[cold]
     fn wake(&self) {
-        self.wakings.fetch_add(1, SeqCst);
-        primitives::wake(&self.wakings);
+        self.wakeups.fetch_add(1, SeqCst);
+        primitives::wake(&self.wakeups);
     }
 }
 
@@ -129,7 +133,7 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.lock.holder.swap(FREE, SeqCst) & WANTED != 0 {
+        if self.lock.holder.swap(FREE, SeqCst) & CONTENDED != 0 {
             self.lock.wake();
         }
     }

@@ -20,7 +20,7 @@ pub(crate) unsafe trait Shareable: Sync {}
 #[derive(Debug)]
 pub(crate) struct Mapping<T> {
     at: NonNull<T>,
-    made_in: Generation,
+    generation: Generation,
 }
 
 // SAFETY: a mapping only hands out shared references, and `T` is `Sync`.
@@ -66,7 +66,7 @@ impl<T: Shareable> Mapping<T> {
         // SAFETY: the advice concerns only this mapping.
         let _ = unsafe { mm::madvise(at, size_of::<T>(), Advice::LinuxDontFork) };
         let at = NonNull::new(at.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { at, made_in: Generation::current() })
+        Ok(Self { at, generation: Generation::current() })
     }
 }
 
@@ -83,14 +83,15 @@ impl<T: Shareable> Deref for Mapping<T> {
 impl<T> Drop for Mapping<T> {
     fn drop(&mut self) {
         // A child never had the mapping, and may have something else at its address.
-        if self.made_in.is_current() {
+        if self.generation.is_current() {
             // SAFETY: no reference outlives the mapping.
             let _ = unsafe { mm::munmap(self.at.as_ptr().cast(), size_of::<T>()) };
         }
     }
 }
 
-/// Keeps its content away from other cache lines, and from those that a processor pairs with them.
+/// Pads a value to 128 bytes, so that it shares neither a cache line nor a pair of lines that the
+/// processor prefetches together.
 #[derive(Debug)]
 #[repr(C, align(128))]
-pub(crate) struct Apart<T>(pub T);
+pub(crate) struct CachePadded<T>(pub T);

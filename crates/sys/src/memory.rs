@@ -1,7 +1,7 @@
 //! Access to a program's registered memory.
 //!
-//! The program may have unmapped it, in a way that no [pin](crate::pin) has heard of. With
-//! [`faults::install`](crate::faults) an access then fails; without, it is the program's crash.
+//! The program may have unmapped the memory without a [pin](crate::pin) being told. With
+//! [`faults::install`](crate::faults) an access then fails; without, the program crashes.
 
 use std::sync::{Arc, OnceLock};
 use std::{io, ptr};
@@ -17,7 +17,7 @@ use crate::{arch, checkers};
 pub enum Fault {
     /// The bytes are not all within the region.
     Bounds,
-    /// They are not mapped, or not with the protection needed.
+    /// The bytes are not mapped, or not with the protection needed.
     Unmapped,
     /// An atomic's bytes are not aligned.
     Alignment,
@@ -80,9 +80,10 @@ impl Region {
         start.checked_add(length).map(|_| Self { start, length, ..Self::default() })
     }
 
-    /// The same bytes, in the pages that they have now, whatever is mapped at their address later.
-    /// It is `None` if there is no memory to record that, or from a signal handler that has
-    /// interrupted such a record. Accesses through it and its copies must not overlap in time.
+    /// A pinned copy of the region: it keeps the pages that the bytes have now, whatever is mapped at
+    /// their address later. It is `None` if there is no memory to record the pin, or in a signal handler
+    /// that has interrupted a change to the pin table. Accesses through it and its copies must not
+    /// overlap in time.
     pub fn kept(&self) -> Option<Self> {
         let backing = match &self.backing {
             Backing::Lent => Backing::Pinned(Pin::new(self.start..self.start + self.length)?),
@@ -200,11 +201,11 @@ impl Region {
             #[inline(always)]
             || unsafe { arch::copy(into.as_mut_ptr(), from, into.len()) },
         );
-        if done { Ok(()) } else { self.read_elsewhere(from, into) }
+        if done { Ok(()) } else { self.read_slow(from, into) }
     }
 
     #[inline(never)]
-    fn read_elsewhere(&self, at: *mut u8, into: &mut [u8]) -> Result<(), Fault> {
+    fn read_slow(&self, at: *mut u8, into: &mut [u8]) -> Result<(), Fault> {
         checkers::ignore_races(at.addr()..at.addr() + into.len());
         let outcome = match &self.backing {
             Backing::Pinned(pin) => pin.read(at.addr(), into),
@@ -235,11 +236,11 @@ impl Region {
             #[inline(always)]
             || unsafe { arch::copy(to, from.as_ptr(), from.len()) },
         );
-        if done { Ok(()) } else { self.write_elsewhere(to, from) }
+        if done { Ok(()) } else { self.write_slow(to, from) }
     }
 
     #[inline(never)]
-    fn write_elsewhere(&self, at: *mut u8, from: &[u8]) -> Result<(), Fault> {
+    fn write_slow(&self, at: *mut u8, from: &[u8]) -> Result<(), Fault> {
         checkers::ignore_races(at.addr()..at.addr() + from.len());
         match &self.backing {
             Backing::Pinned(pin) => pin.write(at.addr(), from),
@@ -258,7 +259,7 @@ impl Region {
         let (at, mut old) = (self.word(offset)?, 0);
         // SAFETY: as in `write`.
         let done = self.in_place(|| unsafe { arch::fetch_add(at, add, &mut old) });
-        if done { Ok(old) } else { self.update_elsewhere(at, |old| old.wrapping_add(add)) }
+        if done { Ok(old) } else { self.update_slow(at, |old| old.wrapping_add(add)) }
     }
 
     /// Replaces a word that equals `compare` in one step, and returns its old value.
@@ -267,10 +268,10 @@ impl Region {
         // SAFETY: as in `write`.
         let done = self.in_place(|| unsafe { arch::compare_swap(at, compare, swap, &mut old) });
         let change = |old| if old == compare { swap } else { old };
-        if done { Ok(old) } else { self.update_elsewhere(at, change) }
+        if done { Ok(old) } else { self.update_slow(at, change) }
     }
 
-    fn update_elsewhere(&self, at: *mut u64, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
+    fn update_slow(&self, at: *mut u64, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
         checkers::ignore_races(at.addr()..at.addr() + 8);
         checkers::make_defined(ptr::slice_from_raw_parts(at.cast(), 8));
         match &self.backing {
@@ -281,9 +282,9 @@ impl Region {
         }
     }
 
-    /// Brings the pages in, as pinning would, and so finds any that are missing or protected.
-    /// A kernel before 5.14 can only say whether they are mapped. Another process's are its care,
-    /// and so are those that a pin has kept.
+    /// Faults the pages in, as pinning would, and so finds any that are missing or protected. A kernel
+    /// before 5.14 can only say whether they are mapped. Another process's pages are not checked, nor are
+    /// those of a pin that has moved.
     pub fn populate(&self, writable: bool) -> Result<(), Fault> {
         let foreign = matches!(self.backing, Backing::Foreign(_));
         if self.length == 0 || foreign || self.pin().is_some_and(Pin::is_moved) {
@@ -294,9 +295,10 @@ impl Region {
         let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
         // SAFETY: none of these calls changes the contents of memory.
         let result = unsafe {
-            match can_populate() {
-                true => mm::madvise(start, length, advice),
-                false => mm::msync(start, length, MsyncFlags::ASYNC),
+            if can_populate() {
+                mm::madvise(start, length, advice)
+            } else {
+                mm::msync(start, length, MsyncFlags::ASYNC)
             }
         };
         result.map_err(|_| Fault::Unmapped)
@@ -305,8 +307,8 @@ impl Region {
 
 /// Whether the kernel can be asked to bring pages in.
 pub fn can_populate() -> bool {
-    static ABLE: OnceLock<bool> = OnceLock::new();
-    *ABLE.get_or_init(|| {
+    static SUPPORTED: OnceLock<bool> = OnceLock::new();
+    *SUPPORTED.get_or_init(|| {
         // SAFETY: the range is empty.
         unsafe { mm::madvise(ptr::null_mut(), 0, Advice::LinuxPopulateRead) }.is_ok()
     })

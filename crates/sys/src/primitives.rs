@@ -6,7 +6,7 @@ pub use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use rustix::thread::futex;
 
-pub const RING_SLOTS: u32 = 1024;
+pub const RING_ENTRIES: u32 = 1024;
 /// Well above a core's own cache, for streams that are faster through the shared one.
 pub const RING_BYTES: u32 = 4 << 20;
 

@@ -1,7 +1,7 @@
 //! The descriptors that the library keeps for itself, in a table that it shares with a program.
 //!
-//! The program does not know of them. So its calls that close every descriptor must pass them by,
-//! and one must move to another number when the program wants its number for `dup2`.
+//! The program does not know of these descriptors. So its calls that close every descriptor must skip
+//! them, and one must move to another number when the program wants its number for `dup2`.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
@@ -17,7 +17,7 @@ use crate::fork::{Generation, above_standard_streams};
 const FLOOR: u64 = 512;
 
 static NUMBERS: FdSet = FdSet::new();
-/// Those of them that a forked child keeps.
+/// The private descriptors that a forked child keeps.
 static INHERITED: FdSet = FdSet::new();
 static USES_HIGH_NUMBERS: AtomicBool = AtomicBool::new(false);
 /// Every move so far, as the old number and the new one, and then zeros.

@@ -1,8 +1,8 @@
 //! A ring of frames from one process to another.
 //!
-//! A frame is a slot of one cache line, which holds its head and, if that fits, its payload.
-//! Longer payloads go in order through a ring of bytes. A slot says itself that it is valid, so a
-//! small frame costs the transfer of one line.
+//! A frame is an entry of one cache line, which holds its head and, if that fits, its payload. Longer
+//! payloads go in order through a ring of bytes. An entry carries its own validity tag, so a small frame
+//! costs the transfer of one line.
 //!
 //! **Safety contract.** The other process may write anything anywhere in the ring at any time.
 //! Each end keeps its own positions in private memory and derives every address from those and
@@ -12,28 +12,28 @@
 use std::sync::atomic::Ordering::*;
 
 use crate::channel::LaneRef;
-use crate::mapping::Apart;
-use crate::primitives::{AtomicU64, Bytes, RING_BYTES as BYTES, RING_SLOTS as SLOTS};
+use crate::mapping::CachePadded;
+use crate::primitives::{AtomicU64, Bytes, RING_BYTES as BYTES, RING_ENTRIES as ENTRIES};
 
-const LINE: u32 = 64;
-/// Slots that only urgent frames may take.
-const RESERVE: u32 = SLOTS / 8;
+const CACHE_LINE: u32 = 64;
+/// Entries that only urgent frames may take.
+const URGENT_RESERVE: u32 = ENTRIES / 8;
 /// Set beside a payload's length if it lies at the start of the ring, and the rest is skipped.
 const REWOUND: u32 = 1 << 31;
 
-/// The room in a slot for a head and a short payload.
+/// The room in an entry for a head and a short payload.
 pub const SLOT_ROOM: usize = 56;
 /// The frames that the ring holds.
-pub const FRAMES: usize = SLOTS as usize;
+pub const FRAMES: usize = ENTRIES as usize;
 /// The bytes of long payloads that the ring holds.
 pub const CAPACITY: usize = BYTES as usize;
-/// See [`Producer::push`].
+/// The chunk in which [`Producer::push`] stages a payload for non-temporal stores.
 pub const PIECE: usize = 8 << 10;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = 64 << 10;
 
 #[repr(C, align(64))]
-pub(crate) struct Slot {
+pub(crate) struct Entry {
     /// From the top: the lap (16 bits), tag (8), head length (8) and payload length (32).
     pub word: AtomicU64,
     pub body: Bytes<SLOT_ROOM>,
@@ -42,8 +42,8 @@ pub(crate) struct Slot {
 #[repr(C, align(4096))]
 pub(crate) struct Ring {
     pub bytes: Bytes<CAPACITY>,
-    pub slots: [Slot; SLOTS as usize],
-    pub consumed: Apart<AtomicU64>,
+    pub entries: [Entry; ENTRIES as usize],
+    pub consumed: CachePadded<AtomicU64>,
 }
 
 // SAFETY: the cells are accessed only as the module's contract describes.
@@ -52,32 +52,33 @@ unsafe impl Sync for Ring {}
 /// How far an end has come. Both counts wrap.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Position {
-    slots: u32,
+    entries: u32,
     bytes: u32,
 }
 
 impl Position {
     #[inline(always)]
     fn lap(self) -> u64 {
-        u64::from((self.slots / SLOTS + 1) as u16)
+        u64::from((self.entries / ENTRIES + 1) as u16)
     }
 
-    /// Where the next frame's payload starts if it is too long for the slot, and the position after.
+    /// Where the next frame's payload starts if it is too long for the entry, and the position after.
     #[inline(always)]
     fn after(self, head: usize, length: usize, rewound: bool) -> (Option<usize>, Self) {
-        let slots = self.slots.wrapping_add(1);
+        let entries = self.entries.wrapping_add(1);
         if head + length <= SLOT_ROOM {
-            return (None, Self { slots, ..self });
+            return (None, Self { entries, ..self });
         }
-        let (size, to_end) = ((length as u32).next_multiple_of(LINE), BYTES - self.bytes % BYTES);
+        let (size, to_end) =
+            ((length as u32).next_multiple_of(CACHE_LINE), BYTES - self.bytes % BYTES);
         let start = self.bytes.wrapping_add(if size > to_end || rewound { to_end } else { 0 });
-        (Some((start % BYTES) as usize), Self { slots, bytes: start.wrapping_add(size) })
+        (Some((start % BYTES) as usize), Self { entries, bytes: start.wrapping_add(size) })
     }
 }
 
 /// `room` must start on a cache line.
 #[inline(never)]
-fn fill_around_caches<E>(
+fn fill_non_temporal<E>(
     room: &mut [u8],
     mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
 ) -> Result<(), E> {
@@ -119,14 +120,14 @@ impl Producer {
 
     fn refresh(&mut self) {
         let word = self.lane.ring.consumed.0.load(Acquire);
-        self.consumed = Position { slots: word as u32, bytes: (word >> 32) as u32 };
+        self.consumed = Position { entries: word as u32, bytes: (word >> 32) as u32 };
     }
 
     #[inline(always)]
-    fn reaches(&mut self, next: Position, urgent: bool) -> bool {
-        let limit = if urgent { SLOTS } else { SLOTS - RESERVE };
+    fn can_advance_to(&mut self, next: Position, urgent: bool) -> bool {
+        let limit = if urgent { ENTRIES } else { ENTRIES - URGENT_RESERVE };
         let fits = |consumed: Position| {
-            next.slots.wrapping_sub(consumed.slots) <= limit
+            next.entries.wrapping_sub(consumed.entries) <= limit
                 && next.bytes.wrapping_sub(consumed.bytes) <= BYTES
         };
         fits(self.consumed) || {
@@ -137,13 +138,13 @@ impl Producer {
 
     /// Whether a frame with any head and this payload would be taken now.
     pub fn has_room(&mut self, length: usize) -> bool {
-        self.reaches(self.produced.after(SLOT_ROOM, length, self.rewinds(length)).1, false)
+        self.can_advance_to(self.produced.after(SLOT_ROOM, length, self.rewinds(length)).1, false)
     }
 
-    /// Adds a frame, or returns `Ok(false)` if there is no room. `head` writes the head and returns
-    /// its length, at most `HEAD`; `fill` writes the payload from an offset on, in one call if it is
-    /// at most [`PIECE`] bytes. If that fails, nothing is added. With `bypass`, a long payload is
-    /// written around the caches.
+    /// Adds a frame, or returns `Ok(false)` if there is no room. `head` writes the head and returns its
+    /// length, at most `HEAD`; `fill` writes the payload from an offset on, in one call if it is at most
+    /// [`PIECE`] bytes. If that fails, nothing is added. With `bypass`, a long payload is written with
+    /// non-temporal stores.
     #[inline(always)]
     pub fn push<const HEAD: usize, E>(
         &mut self,
@@ -158,14 +159,14 @@ impl Producer {
         assert!(length <= MAX_PAYLOAD);
         let rewound = HEAD + length > SLOT_ROOM && self.rewinds(length);
         // The head's length is not known yet, so ask for the room that the longest would need.
-        if !self.reaches(self.produced.after(HEAD, length, rewound).1, urgent) {
+        if !self.can_advance_to(self.produced.after(HEAD, length, rewound).1, urgent) {
             return Ok(false);
         }
         let ring = &self.lane.ring;
-        let slot = &ring.slots[(self.produced.slots % SLOTS) as usize];
-        // SAFETY: the consumer has passed this slot, and does not read it until it is published.
-        let body = unsafe { &mut *slot.body.to_write(0, SLOT_ROOM) };
-        let head = head(body.first_chunk_mut().expect("HEAD fits the slot"));
+        let entry = &ring.entries[(self.produced.entries % ENTRIES) as usize];
+        // SAFETY: the consumer has passed this entry, and does not read it until it is published.
+        let body = unsafe { &mut *entry.body.to_write(0, SLOT_ROOM) };
+        let head = head(body.first_chunk_mut().expect("HEAD fits the entry"));
         let (start, next) = self.produced.after(head, length, rewound);
         let room = match start {
             None => &mut body[head..head + length],
@@ -173,35 +174,35 @@ impl Producer {
             Some(start) => unsafe { &mut *ring.bytes.to_write(start, length) },
         };
         if bypass && length >= PIECE / 4 {
-            fill_around_caches(room, fill)?
+            fill_non_temporal(room, fill)?
         } else {
             fill(0, room)?
         }
         let length = u64::from(length as u32 | if rewound { REWOUND } else { 0 });
         let word = self.produced.lap() << 48 | u64::from(tag) << 40 | (head as u64) << 32 | length;
-        slot.word.store(word, Release);
+        entry.word.store(word, Release);
         self.produced = next;
         crate::arch::prefetch_for_writing(
-            &ring.slots[(next.slots.wrapping_add(3) % SLOTS) as usize],
+            &ring.entries[(next.entries.wrapping_add(3) % ENTRIES) as usize],
         );
         Ok(true)
     }
 
     /// The number of frames added so far, which wraps.
     pub fn added(&self) -> u32 {
-        self.produced.slots
+        self.produced.entries
     }
 
-    /// If frames wait to be taken, the number of those that have been.
+    /// If frames are waiting for the consumer, the number of frames that it has consumed so far.
     pub fn backlog(&mut self) -> Option<u32> {
         if self.consumed != self.produced {
             self.refresh();
         }
-        (self.consumed != self.produced).then_some(self.consumed.slots)
+        (self.consumed != self.produced).then_some(self.consumed.entries)
     }
 }
 
-/// The peer has written a slot that no producer would.
+/// The peer has written an entry that no producer would.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Corrupt;
 
@@ -217,24 +218,24 @@ impl Consumer {
     }
 
     #[inline(always)]
-    fn slot(&self, ahead: u32) -> &Slot {
-        &self.lane.ring.slots[(self.consumed.slots.wrapping_add(ahead) % SLOTS) as usize]
+    fn entry(&self, ahead: u32) -> &Entry {
+        &self.lane.ring.entries[(self.consumed.entries.wrapping_add(ahead) % ENTRIES) as usize]
     }
 
     /// Whether a frame is waiting.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
         // Frames often come in pairs, an ACK and a reply, and the two misses can overlap.
-        crate::arch::prefetch(self.slot(1));
-        self.slot(0).word.load(Acquire) >> 48 == self.consumed.lap()
+        crate::arch::prefetch(self.entry(1));
+        self.entry(0).word.load(Acquire) >> 48 == self.consumed.lap()
     }
 
-    /// Shows the next frame's tag, head and payload to `take`, and returns the payload's length.
-    /// Its room stays taken until [`release`](Self::release).
+    /// Passes the next frame's tag, head and payload to `take`, and returns the payload's length. The
+    /// frame's room stays in use until [`release`](Self::release).
     #[inline(always)]
     pub fn pop(&mut self, take: impl FnOnce(u8, &[u8], &[u8])) -> Result<Option<usize>, Corrupt> {
-        let slot = self.slot(0);
-        let word = slot.word.load(Acquire);
+        let entry = self.entry(0);
+        let word = entry.word.load(Acquire);
         if word >> 48 != self.consumed.lap() {
             return Ok(None);
         }
@@ -246,10 +247,10 @@ impl Consumer {
         if head > SLOT_ROOM || length > MAX_PAYLOAD {
             return Err(Corrupt);
         }
-        // SAFETY: the slot is published. A volatile copy is read once, whatever the peer does.
+        // SAFETY: the entry is published. A volatile copy is read once, whatever the peer does.
         let body = unsafe {
             std::mem::transmute::<[u64; 7], [u8; SLOT_ROOM]>(
-                slot.body.to_read(0, SLOT_ROOM).cast::<[u64; 7]>().read_volatile(),
+                entry.body.to_read(0, SLOT_ROOM).cast::<[u64; 7]>().read_volatile(),
             )
         };
         let (start, next) = self.consumed.after(head, length, word as u32 & REWOUND != 0);
@@ -266,7 +267,7 @@ impl Consumer {
     /// Gives the room of all frames taken so far back to the producer.
     #[inline(always)]
     pub fn release(&self) {
-        let Position { slots, bytes } = self.consumed;
-        self.lane.ring.consumed.0.store(u64::from(bytes) << 32 | u64::from(slots), Release);
+        let Position { entries, bytes } = self.consumed;
+        self.lane.ring.consumed.0.store(u64::from(bytes) << 32 | u64::from(entries), Release);
     }
 }

@@ -16,8 +16,8 @@ use crate::fork::{Private, above_standard_streams};
 
 /// The most descriptors in one message.
 const MAX_FDS: usize = 80;
-/// Any user can take a name, and keep its queue of callers full for ever.
-const LONGEST_CONNECT: Duration = Duration::from_secs(3);
+/// Any user can bind a name, and keep its accept queue full for ever.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn socket() -> io::Result<OwnedFd> {
     let socket =
@@ -48,7 +48,7 @@ impl Socket {
     /// Connects to a name.
     pub fn connect(name: &[u8]) -> io::Result<Self> {
         let (socket, address) = (socket()?, SocketAddrUnix::new_abstract_name(name)?);
-        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(LONGEST_CONNECT))?;
+        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(CONNECT_TIMEOUT))?;
         match retry_on_intr(|| net::connect(&socket, &address)) {
             Ok(()) => Ok(Self(socket.into())),
             Err(Errno::AGAIN) => {

@@ -1,4 +1,4 @@
-//! The calls that led to a place: quick to take, and given names only when someone is to read them.
+//! Backtraces that are quick to capture, because symbols are resolved only when one is displayed.
 
 use std::ffi::{CStr, c_void};
 use std::fmt;
@@ -11,7 +11,7 @@ const DEPTH: usize = 32;
 pub struct Trace(Box<[usize]>);
 
 impl Trace {
-    /// The calls of this thread.
+    /// Captures the calling thread's backtrace.
     #[inline(never)]
     pub fn here() -> Self {
         let mut frames = [std::ptr::null_mut(); DEPTH];
@@ -33,16 +33,16 @@ fn module(address: usize) -> Option<(String, usize)> {
     }
 }
 
-/// The functions at a return address, inlined ones first, each with its place.
+/// The functions at a return address, inlined ones first, each with its source location.
 fn calls(address: usize) -> Vec<(String, String)> {
     let binary = module(address).map(|(file, offset)| format!("({file}+{:#x})", offset - 1));
     let binary = binary.unwrap_or_else(|| format!("({address:#x})"));
     let mut calls = Vec::new();
     backtrace::resolve(address as *mut c_void, |symbol| {
         let source = symbol.filename().zip(symbol.lineno());
-        let place = source.map(|(file, line)| format!("at {}:{line}", file.display()));
+        let location = source.map(|(file, line)| format!("at {}:{line}", file.display()));
         let name = symbol.name().map_or("?".into(), |name| format!("{name:#}"));
-        calls.push((name, place.unwrap_or_else(|| binary.clone())));
+        calls.push((name, location.unwrap_or_else(|| binary.clone())));
     });
     if calls.is_empty() { vec![("?".into(), binary)] } else { calls }
 }
@@ -59,11 +59,11 @@ impl fmt::Display for Trace {
         let calls: Vec<_> = frames.flat_map(|&address| calls(address)).collect();
         let ours = |name: &str| name.trim_start_matches('<').starts_with("anyverbs_device::");
         let first = calls.iter().rposition(|(name, _)| ours(name)).map_or(0, |last| last + 1);
-        for (depth, (name, place)) in calls[first..].iter().enumerate() {
+        for (depth, (name, location)) in calls[first..].iter().enumerate() {
             if name.starts_with("__libc_start") {
                 break;
             }
-            write!(f, "\n    #{depth} {name} {place}")?;
+            write!(f, "\n    #{depth} {name} {location}")?;
         }
         Ok(())
     }

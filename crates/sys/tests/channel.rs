@@ -73,7 +73,7 @@ fn a_full_ring_still_takes_urgent_frames() {
 }
 
 #[test]
-fn a_slot_with_an_impossible_length_is_reported() {
+fn an_entry_with_an_impossible_length_is_reported() {
     let (_out, mut into, file) = lane();
     let junk = (1u64 << 48 | u64::from(u32::MAX))
         .to_ne_bytes()
@@ -86,8 +86,9 @@ fn a_slot_with_an_impossible_length_is_reported() {
 fn a_grant_covers_its_range_while_it_stands_and_its_maker_lives() {
     let (mut out, mut into, _) = lane();
     let region = Region::allocate(64).unwrap();
-    let mut write =
-        |at, life| out.grants.write(std::process::id(), 9, at, b"twelve bytes", || life).is_ok();
+    let mut write = |at, liveness| {
+        out.grants.write(std::process::id(), 9, at, b"twelve bytes", || liveness).is_ok()
+    };
     assert!(!write(1000, 5));
     into.grants.grant(9, 1000, &region, 5);
     assert_eq!([999, 1053, u64::MAX].map(|at| write(at, 5)), [false; 3]);

@@ -16,8 +16,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use loom::thread;
 
 use crate::channel::{Lane, LaneRef};
-use crate::mapping::Apart;
-use crate::ring::{Consumer, Producer, Ring, Slot};
+use crate::mapping::CachePadded;
+use crate::ring::{Consumer, Entry, Producer, Ring};
 
 mod primitives {
     use std::cell::UnsafeCell;
@@ -26,7 +26,7 @@ mod primitives {
     pub use loom::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
     use loom::sync::{Condvar, Mutex};
 
-    pub const RING_SLOTS: u32 = 2;
+    pub const RING_ENTRIES: u32 = 2;
     pub const RING_BYTES: u32 = 256;
     pub const SPINS: u32 = 1;
 
@@ -103,7 +103,7 @@ mod arch {
 
 mod mapping {
     #[derive(Default)]
-    pub struct Apart<T>(pub T);
+    pub struct CachePadded<T>(pub T);
 }
 
 mod channel {
@@ -116,12 +116,12 @@ mod channel {
 }
 
 fn lane() -> (Producer, Consumer, LaneRef) {
-    let slots =
-        std::array::from_fn(|_| Slot { word: Default::default(), body: Default::default() });
-    let (sleep, caller, starved, polling) = Default::default();
+    let entries =
+        std::array::from_fn(|_| Entry { word: Default::default(), body: Default::default() });
+    let (sleep, waker_cpu, wants_room, polling) = Default::default();
     let lane = Arc::new(Lane {
-        flags: flags::Flags { sleep, caller, starved, polling },
-        ring: Ring { bytes: Default::default(), slots, consumed: Apart::default() },
+        flags: flags::Flags { sleep, waker_cpu, wants_room, polling },
+        ring: Ring { bytes: Default::default(), entries, consumed: CachePadded::default() },
     });
     (Producer::new(lane.clone()), Consumer::new(lane.clone()), lane)
 }
@@ -149,8 +149,8 @@ fn model(preemptions: usize, run: impl Fn() + Copy + Send + Sync + 'static) {
 }
 
 #[test]
-fn frames_cross_whole_while_slots_and_bytes_are_used_again() {
-    // One in its slot, two that fill most of the bytes, and one that has to wrap.
+fn frames_cross_whole_while_entries_and_bytes_are_used_again() {
+    // One in its entry, two that fill most of the bytes, and one that has to wrap.
     const LENGTHS: [usize; 4] = [64, 8, 128, 100];
     for depth in [128, 256] {
         model(3, move || {
@@ -174,8 +174,8 @@ fn frames_cross_whole_while_slots_and_bytes_are_used_again() {
 }
 
 #[test]
-fn a_receiver_that_arms_is_rung_or_finds_the_frame_by_its_second_look() {
-    static SECOND_LOOK_WAS_NEEDED: AtomicBool = AtomicBool::new(false);
+fn a_receiver_that_arms_is_rung_or_finds_the_frame_by_its_second_poll() {
+    static SECOND_POLL_WAS_NEEDED: AtomicBool = AtomicBool::new(false);
     model(5, || {
         let (mut out, mut into, lane) = lane();
         let theirs = lane.clone();
@@ -187,14 +187,14 @@ fn a_receiver_that_arms_is_rung_or_finds_the_frame_by_its_second_look() {
         let found = pop(&mut into, 1);
         // The short sleep, during which the sender's stores arrive.
         let (rung, mut out) = sender.join().unwrap();
-        SECOND_LOOK_WAS_NEEDED.fetch_or(!rung && !found, Relaxed);
+        SECOND_POLL_WAS_NEEDED.fetch_or(!rung && !found, Relaxed);
         assert!(found || pop(&mut into, 1));
 
         // The long sleep. An arming is answered once, and so the next frame ends it.
         let next = thread::spawn(move || push(&mut out, 2) && lane.flags.take_armed());
         assert_eq!(next.join().unwrap(), !rung);
     });
-    assert!(SECOND_LOOK_WAS_NEEDED.load(Relaxed));
+    assert!(SECOND_POLL_WAS_NEEDED.load(Relaxed));
 }
 
 #[test]

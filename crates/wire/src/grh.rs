@@ -24,7 +24,7 @@ pub struct Grh {
     pub hop_limit: u8,
     /// The length of the UDP header and all that follows it.
     pub length: u16,
-    /// On InfiniBand, the way back to the sender. It is not among the 40 bytes.
+    /// On InfiniBand, the path back to the sender. It is not among the 40 bytes.
     pub lid: Option<LidPath>,
 }
 

@@ -2,7 +2,7 @@
 
 use crate::{DEFAULT_PKEY, Psn, Qpn, Rkey};
 
-/// The base transport header and every extended header that its opcode calls for.
+/// The base transport header (BTH) and every extended header that its opcode calls for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The kind of connection.
@@ -138,7 +138,7 @@ impl Position {
     pub const ONLY: Self = Self { first: true, last: true };
 }
 
-/// What a SEND delivers beside its payload.
+/// What a SEND delivers beside its payload: immediate data, or a key to invalidate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Trailer {
     /// Nothing.
@@ -150,7 +150,7 @@ pub enum Trailer {
     Invalidate(Rkey),
 }
 
-/// The RDMA extended header: a range of the responder's memory.
+/// The RDMA extended transport header (RETH): a range of the responder's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reth {
     /// The first byte.
@@ -175,23 +175,23 @@ pub enum AtomicOp {
     },
 }
 
-/// The acknowledgement extended header.
+/// The ACK extended transport header (AETH).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Aeth {
-    /// The verdict.
+    /// ACK, RNR NAK or NAK.
     pub syndrome: Syndrome,
-    /// How many messages the responder has finished, in 24 bits.
+    /// The message sequence number: how many messages the responder has finished, in 24 bits.
     pub msn: u32,
 }
 
-/// A responder's verdict on a request.
+/// The AETH's syndrome: what the responder did with a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syndrome {
-    /// Executed. The five bits are a credit code.
+    /// ACK: the request was executed. The five bits are a credit code.
     Ack(u8),
-    /// No receive was posted. The five bits are the code of the time to wait.
+    /// RNR NAK: no receive was posted. The five bits are the RNR timer code.
     NotReady(u8),
-    /// Refused.
+    /// NAK: the request was refused.
     Nak(Nak),
 }
 
@@ -209,7 +209,7 @@ impl Default for Syndrome {
 /// Why a responder refused a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Nak {
-    /// A packet is missing. This alone is not fatal.
+    /// PSN sequence error: a packet is missing. This is the only NAK that is not fatal.
     Sequence = 0,
     /// The request breaks the protocol, or the QP does not allow it.
     InvalidRequest,

@@ -99,9 +99,11 @@ impl Flow {
     }
 }
 
-/// Makes the CRC of a sealed packet wrong.
+/// Corrupts the invariant CRC at the end of a packet.
 pub fn spoil(packet: &mut [u8]) {
-    packet.last_mut().into_iter().for_each(|byte| *byte ^= 1);
+    if let Some(byte) = packet.last_mut() {
+        *byte ^= 1;
+    }
 }
 
 /// Undoes the CRC's run over `bytes` bytes, by multiplying with x to the power of minus their bits.

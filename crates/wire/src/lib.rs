@@ -1,6 +1,6 @@
 //! RoCEv2 as bytes: headers, the invariant CRC, and the numbers that they carry.
 //!
-//! Every other crate stands on this one, so the [`limits`] of all are here too.
+//! Every other crate depends on this one, so the [`limits`] of all are here too.
 //!
 //! This crate does no I/O, reads no clock and keeps no connection state.
 

@@ -1,13 +1,13 @@
 //! Addresses within an InfiniBand subnet.
 
-/// The way to a peer in an InfiniBand subnet, seen from this port in both directions.
+/// The path to a peer in an InfiniBand subnet, seen from this port in both directions.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
 )]
 pub struct LidPath {
     /// The peer's LID, or a multicast group's.
     pub lid: u16,
-    /// Which of this port's own LIDs is meant, counted from its first.
+    /// The source path bits: which of this port's LIDs is meant, counted from its base LID.
     pub path_bits: u8,
     /// The service level.
     pub service_level: u8,
@@ -29,7 +29,7 @@ impl LidPath {
         [high, low, self.path_bits, self.service_level, self.global.into(), 0, 0, 0]
     }
 
-    /// Reads that form.
+    /// Decodes the bytes of [`encode`](Self::encode).
     pub fn decode([high, low, path_bits, service_level, global, ..]: [u8; Self::LEN]) -> Self {
         Self { lid: u16::from_be_bytes([high, low]), path_bits, service_level, global: global != 0 }
     }

@@ -42,29 +42,29 @@ pub const DEVICE_MEMORY: u64 = 256 << 10;
 pub const CM_IDS: usize = 1 << 16;
 /// The largest backlog of a listener, which is also the default.
 pub const BACKLOG: usize = 1024;
-/// Connections that linger after their end. Beyond it, those nearest to expiry are forgotten early.
+/// Connections in timewait. Beyond this, those nearest to expiry are forgotten early.
 pub const LINGERING: usize = 1 << 14;
-/// The longest that a connection waits for an answer, or lingers. A peer can announce times that add
-/// up to days.
+/// The longest that a connection waits for an answer, or stays in timewait. A peer can announce times
+/// that add up to days.
 pub const CM_WAIT: std::time::Duration = std::time::Duration::from_secs(600);
 
 /// Management agents at one port.
 pub const AGENTS: usize = 1 << 16;
 /// Incoming MADs that one agent may leave unread.
 pub const UNREAD_MADS: usize = 4096;
-/// Unread bytes past which a program's file of agents gets no more requests.
+/// Unread bytes past which a program's MAD file gets no more requests.
 pub const UNREAD_REQUESTS: usize = 4 << 20;
-/// Unread bytes past which such a file is shut.
+/// Unread bytes past which a MAD file is shut down.
 pub const UNREAD_FILE: usize = 2 * RMPP_MESSAGE;
 /// Sends that one agent may have unfinished or unreported.
 pub const MAD_SENDS: usize = 1 << 17;
-/// Answers of a port's own that may be unfinished.
+/// Responses of a port's built-in agents that may be unfinished.
 pub const MAD_RESPONSES: usize = 8192;
 /// The longest management message, in bytes.
 pub const RMPP_MESSAGE: usize = 32 << 20;
-/// Messages of many segments under way at one port, in each direction.
+/// RMPP transfers under way at one port, in each direction.
 pub const RMPP_TRANSFERS: usize = 1024;
-/// The bytes that they hold, in each direction.
+/// The bytes that a port's RMPP transfers hold, in each direction.
 pub const RMPP_BYTES: usize = 2 * RMPP_MESSAGE;
 /// Ports in a topology, cabled or not.
 pub const TOPOLOGY_PORTS: usize = 1 << 18;

@@ -1,4 +1,4 @@
-//! Programs' files of agents, as `umadN` and `issmN` are.
+//! Programs' MAD files: the counterparts of an open `umadN` or `issmN`.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
@@ -23,7 +23,7 @@ pub(super) struct File {
     pub location: Option<Location>,
     /// Other hosts may reach its agents.
     on_network: bool,
-    /// It marks its port as a subnet manager's.
+    /// The file sets IsSM on its port.
     manager: bool,
     agents: BTreeMap<u8, AgentId>,
     stream: Private,
@@ -37,7 +37,7 @@ impl Management {
     }
 
     fn layer<'a>(&'a mut self, at: Option<Location>, roce: &'a mut MadLayer) -> &'a mut MadLayer {
-        at.map_or(roce, |at| self.sites[at.site].subnet.layer(at.port))
+        at.map_or(roce, |at| self.subnets[at.subnet_key].subnet.layer(at.port))
     }
 
     /// Returns the program's end of the file's stream.
@@ -57,7 +57,7 @@ impl Management {
         let (on_network, manager) =
             (place == Place::Roce(true), matches!(place, Place::Manager(..)));
         if let Some(at) = location.filter(|_| manager)
-            && !self.sites[at.site].subnet.set_manager(at.port, true)
+            && !self.subnets[at.subnet_key].subnet.set_manager(at.port, true)
         {
             return Err(refusal(Errno::AGAIN, "the port has a subnet manager already"));
         }
@@ -73,8 +73,8 @@ impl Management {
             self.remove_agent(file.location, id, roce);
         }
         if let Some(at) = file.location.filter(|_| file.manager) {
-            self.settle_traffic();
-            self.sites[at.site].subnet.set_manager(at.port, false);
+            self.update_port_counters();
+            self.subnets[at.subnet_key].subnet.set_manager(at.port, false);
         }
     }
 
@@ -114,35 +114,35 @@ impl Management {
 
     fn remove_agent(&mut self, location: Option<Location>, id: AgentId, roce: &mut MadLayer) {
         self.agents.remove(&(location, id));
-        // It was the file's, so it cannot be unknown.
+        // The agent was registered through the file, so it cannot be unknown.
         let _ = self.layer(location, roce).unregister(id);
     }
 
-    /// Returns how it went, if the letter asks for that.
+    /// Sends a MAD. Returns the result only if the request asks for confirmation.
     pub(super) fn send(
         &mut self,
         now: Duration,
         client: usize,
-        letter: Letter,
+        request: Letter,
         fds: Vec<OwnedFd>,
         roce: &mut MadLayer,
     ) -> Option<Outcome<()>> {
-        let Letter { agent, address, patience, message, confirm } = letter;
+        let Letter { agent, address, patience: retry, message, confirm } = request;
         let header = message.as_deref().and_then(|message| Header::decode(message).ok());
         if header
             .as_ref()
             .is_some_and(|it| it.class == Class::PERFORMANCE || it.method == Method::SET)
         {
-            self.settle_traffic();
+            self.update_port_counters();
         }
         let send = || {
             let message = message.map_or_else(|| management::unwrap_parcel(fds, LONGEST), Ok)?;
             let file = self.file(client)?;
             let id = *file.agents.get(&agent).ok_or_else(|| refused(Refused::UnknownAgent))?;
-            let patience = patience.map(|(timeout, retries)| Patience::fixed(timeout, retries));
+            let retry = retry.map(|(timeout, retries)| Patience::fixed(timeout, retries));
             let location = file.location;
             let layer = self.layer(location, roce);
-            layer.send_message(now, id, address, message, patience).map(drop).map_err(refused)
+            layer.send_message(now, id, address, message, retry).map(drop).map_err(refused)
         };
         let outcome = send();
         if let (Err(refusal), Some(header), false) = (&outcome, header, confirm) {
@@ -151,16 +151,16 @@ impl Management {
         confirm.then_some(outcome)
     }
 
-    /// Passes what has happened to an agent on to its program.
+    /// Writes an agent's event to the stream of its program.
     pub(super) fn deliver(&mut self, location: Option<Location>, id: AgentId, event: AgentEvent) {
         let Some(&to) = self.agents.get(&(location, id)) else { return };
         match event {
             AgentEvent::Received(received) => {
                 let (Received { address, origin, mad, whole }, file) =
                     (*received, &self.files[&to.0]);
-                let swamped =
+                let backlogged =
                     file.outbox.len() > limits::UNREAD_REQUESTS && !mad.header.method.is_response();
-                if swamped || (origin == Origin::Network && !file.on_network) {
+                if backlogged || (origin == Origin::Network && !file.on_network) {
                     return self.counters.dropped(Discard::UnwantedMad);
                 }
                 self.write(to, 0, address, whole.as_deref().unwrap_or(&mad.encode()));
@@ -184,7 +184,7 @@ impl Management {
     ) {
         let Some(file) = self.files.get_mut(&client) else { return };
         if file.outbox.is_empty() {
-            self.unflushed.push(client);
+            self.with_output.push(client);
         }
         Arrival { agent, status, length: message.len() as u32, address }
             .write(message, &mut file.outbox);
@@ -194,8 +194,8 @@ impl Management {
         }
     }
 
-    pub(super) fn flush(&mut self) {
-        for client in self.unflushed.drain(..) {
+    pub(super) fn send_queued(&mut self) {
+        for client in self.with_output.drain(..) {
             let Some(File { stream, outbox, .. }) = self.files.get_mut(&client) else { continue };
             while !outbox.is_empty() {
                 let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;

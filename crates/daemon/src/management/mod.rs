@@ -2,7 +2,7 @@
 
 mod files;
 mod roce;
-mod sites;
+mod subnets;
 mod traffic;
 
 use std::os::fd::OwnedFd;
@@ -21,19 +21,19 @@ use crate::cm::refusal;
 use crate::qp1::discard;
 use files::File;
 use roce::Roce;
-use sites::Site;
+use subnets::SubnetState;
 use traffic::Member;
 
 type Outcome<T> = Result<T, Refusal>;
 
-/// A port of a subnet, which is named by its position among the sites.
+/// A port, with the key of its subnet in `Management::subnets`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Location {
-    site: usize,
+    subnet_key: usize,
     port: PortId,
 }
 
-/// The daemon's epoll set, and the mark that makes it call [`Management::on_ready`].
+/// The daemon's epoll set, and the event data that makes the daemon call [`Management::on_ready`].
 pub(crate) struct Watcher(pub OwnedFd, pub EventData);
 
 impl Watcher {
@@ -49,36 +49,36 @@ pub(crate) struct Management {
     watcher: Watcher,
     counters: Counters,
     roce: Roce,
-    /// The subnet in force, and those that have ended but still have programs on them.
-    sites: Slab<Site>,
+    /// The current subnet, and those that have ended but still have programs on them.
+    subnets: Slab<SubnetState>,
     current: Option<usize>,
-    /// By client.
+    /// The MAD files, by client.
     files: HashMap<usize, File>,
     /// The client and the number of each agent, by its port (none for RoCE) and its ID there.
     agents: HashMap<(Option<Location>, AgentId), (usize, u8)>,
     /// The files that have something to write, and room for it as far as is known.
-    unflushed: Vec<usize>,
+    with_output: Vec<usize>,
     /// The clients that are devices on an adapter.
     members: HashMap<usize, Member>,
-    traffic: traffic::Ledger,
+    traffic: traffic::TrafficAccounting,
     lingering: anyverbs_sys::events::Lingering,
 }
 
 impl Management {
     /// `roce` is the RoCE port's layer, here and in each call.
     pub fn new(watcher: Watcher, counters: Counters, roce: &mut MadLayer) -> Self {
-        let (sites, current, files, agents, unflushed, members, traffic, lingering) =
+        let (subnets, current, files, agents, with_output, members, traffic, lingering) =
             Default::default();
         let roce = Roce::new(roce, counters.board.clone());
         Self {
             watcher,
             counters,
             roce,
-            sites,
+            subnets,
             current,
             files,
             agents,
-            unflushed,
+            with_output,
             members,
             traffic,
             lingering,
@@ -95,7 +95,7 @@ impl Management {
         roce: &mut MadLayer,
     ) -> Option<(Outcome<Answer>, Option<OwnedFd>)> {
         if !matches!(request, Request::Send(_)) {
-            self.settle_traffic();
+            self.update_port_counters();
         }
         let mut carried = None;
         let mut carry = |fd| {
@@ -104,7 +104,7 @@ impl Management {
         };
         let done = |()| Answer::Done;
         let outcome = match request {
-            Request::Send(letter) => self.send(now, client, letter, fds, roce)?.map(done),
+            Request::Send(request) => self.send(now, client, request, fds, roce)?.map(done),
             Request::Load => self.load(fds).map(done),
             Request::Unload => self.unload().map(done),
             Request::Show { drawing } => {
@@ -114,7 +114,7 @@ impl Management {
             Request::Hold(node) => self.hold(&node, fds).map(Answer::Settling),
             Request::Describe(node) => self
                 .locate(&node, None)
-                .map(|at| Answer::Node(self.sites[at.site].subnet.node(at.port.node))),
+                .map(|at| Answer::Node(self.subnets[at.subnet_key].subnet.node(at.port.node))),
             Request::PortOf(slot) => self.port_of(slot).map(Answer::Port),
             Request::RoceCounters => Ok(Answer::Counters(self.roce.counters().clone().into())),
             Request::Attach(node) if slot.is_none() => self.attach(client, &node).map(carry),
@@ -127,44 +127,46 @@ impl Management {
     }
 
     /// Forgets a client that has ended.
-    pub fn dismiss(&mut self, client: usize, roce: &mut MadLayer) {
+    pub fn remove_client(&mut self, client: usize, roce: &mut MadLayer) {
         self.detach(client);
         self.close(client, roce);
-        self.drop_ended_sites();
+        self.drop_ended_subnets();
     }
 
     /// Something that was watched is ready: a file has room, or a process has ended.
     pub fn on_ready(&mut self) {
-        self.unflushed.extend(self.files.keys());
+        self.with_output.extend(self.files.keys());
         self.release_holds();
     }
 
     /// Moves the subnets' MADs, and returns the port events that clients are to be told.
     pub fn run(&mut self, now: Duration) -> Vec<(usize, PortEvent)> {
-        let mut told = Vec::new();
-        for site in 0..self.sites.capacity() {
-            let Some(Site { subnet, .. }) = self.sites.get_mut(site) else { continue };
+        let mut port_events = Vec::new();
+        for subnet_key in 0..self.subnets.capacity() {
+            let Some(SubnetState { subnet, .. }) = self.subnets.get_mut(subnet_key) else {
+                continue;
+            };
             subnet.handle_timeout(now);
             subnet.run(now, |dropped| self.counters.dropped(discard(dropped)));
             while let Some((port, event)) = subnet.poll_port_event() {
-                let there = |member: &Member| member.is_on(Location { site, port });
+                let there = |member: &Member| member.is_on(Location { subnet_key, port });
                 let clients = self.members.iter().filter(|(_, member)| there(member));
-                told.extend(clients.map(|(&client, _)| (client, event)));
+                port_events.extend(clients.map(|(&client, _)| (client, event)));
             }
-            // Before the subnet manager hears that its Set is done.
+            // Publish the new routes before the subnet manager gets the response to its Set.
             if subnet.take_rerouted() {
-                self.publish(site);
+                self.publish(subnet_key);
             }
-            while let Some((port, agent, event)) = self.sites[site].subnet.poll_event() {
-                self.deliver(Some(Location { site, port }), agent, event);
+            while let Some((port, agent, event)) = self.subnets[subnet_key].subnet.poll_event() {
+                self.deliver(Some(Location { subnet_key, port }), agent, event);
             }
         }
-        self.flush();
-        told
+        self.send_queued();
+        port_events
     }
 
-    /// Answers for the RoCE port's counters, and passes on what has come for programs' agents.
-    /// Returns whether that has given the port something to send.
+    /// Answers queries for the RoCE port's counters, and delivers the events of programs' agents. Returns
+    /// whether that has given the port something to send.
     pub fn serve_roce(&mut self, roce: &mut MadLayer) -> bool {
         let before = roce.unfinished_sends();
         self.roce.serve(roce);
@@ -176,6 +178,6 @@ impl Management {
 
     /// When to call [`Self::run`].
     pub fn poll_timeout(&self) -> Option<Duration> {
-        self.sites.iter().filter_map(|(_, site)| site.subnet.poll_timeout()).min()
+        self.subnets.iter().filter_map(|(_, state)| state.subnet.poll_timeout()).min()
     }
 }

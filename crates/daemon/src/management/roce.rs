@@ -27,17 +27,18 @@ fn totals(total: impl Fn(Counter) -> u64) -> Totals {
     ]
 }
 
-/// Follows the board, so that the counters can be reset although the board's cannot.
-struct Meter {
-    board: Arc<Board>,
+/// Accumulates differences from the statistics page, so that the port's counters can be reset although
+/// the page's cannot.
+struct CounterSampler {
+    stats_page: Arc<Board>,
     /// For each row, its totals when they were last taken, and whether it is on an adapter.
     rows: Vec<(Totals, bool)>,
 }
 
-impl Meter {
+impl CounterSampler {
     fn update(&mut self, counters: &mut PortCounters) {
         for (row, (seen, on_adapter)) in (0..=u8::MAX).zip(&mut self.rows) {
-            let now = totals(|counter| counter.of(&self.board, row));
+            let now = totals(|counter| counter.of(&self.stats_page, row));
             let new: Totals = std::array::from_fn(|at| now[at].wrapping_sub(seen[at]));
             *seen = now;
             if !*on_adapter {
@@ -54,30 +55,30 @@ impl Meter {
 pub(super) struct Roce {
     agent: PerformanceAgent,
     counters: PortCounters,
-    meter: Meter,
+    sampler: CounterSampler,
 }
 
 impl Roce {
-    pub fn new(layer: &mut MadLayer, board: Arc<Board>) -> Self {
+    pub fn new(layer: &mut MadLayer, stats_page: Arc<Board>) -> Self {
         Self {
             agent: PerformanceAgent::new(layer).expect("a new layer has room for an agent"),
             counters: PortCounters::default(),
-            meter: Meter { board, rows: vec![Default::default(); 256] },
+            sampler: CounterSampler { stats_page, rows: vec![Default::default(); 256] },
         }
     }
 
     pub fn serve(&mut self, layer: &mut MadLayer) {
-        self.agent.serve(layer, &mut self.counters, |counters| self.meter.update(counters));
+        self.agent.serve(layer, &mut self.counters, |counters| self.sampler.update(counters));
     }
 
     pub fn counters(&mut self) -> &PortCounters {
-        self.meter.update(&mut self.counters);
+        self.sampler.update(&mut self.counters);
         &self.counters
     }
 
     /// Says whether what a row counts from now on is an adapter's traffic.
     pub fn set_on_adapter(&mut self, row: usize, on_adapter: bool) {
-        self.meter.update(&mut self.counters);
-        self.meter.rows[row].1 = on_adapter;
+        self.sampler.update(&mut self.counters);
+        self.sampler.rows[row].1 = on_adapter;
     }
 }

@@ -1,4 +1,4 @@
-//! The processes on a subnet's adapters: opening their ways, and counting what they send.
+//! The processes on a subnet's adapters: publishing what each can reach, and counting what it sends.
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, OwnedFd};
@@ -26,19 +26,19 @@ impl Member {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
-    /// It is made for the first member.
-    chart: Option<(Chart, OwnedFd)>,
-    /// How much of what the chart shows is in the ports' counters.
+pub(super) struct TrafficAccounting {
+    /// The reachability table and its file, which are created for the first member.
+    reachability: Option<(Chart, OwnedFd)>,
+    /// How much of the table's counts has been added to the ports' counters.
     counted: HashMap<(Slot, Way), Sent>,
 }
 
 impl Management {
-    /// Returns the chart's file.
+    /// Puts a client on an adapter, and returns the reachability table's file.
     pub(super) fn attach(&mut self, client: usize, node: &str) -> Outcome<OwnedFd> {
         let location = self.locate(node, None)?;
-        let (_, file) = match &mut self.traffic.chart {
-            Some(chart) => chart,
+        let (_, file) = match &mut self.traffic.reachability {
+            Some(reachability) => reachability,
             none => {
                 let file = Chart::create()?;
                 none.insert((Chart::open(file.as_fd())?, file))
@@ -53,9 +53,9 @@ impl Management {
     pub fn joined(&mut self, client: usize, slot: Slot) {
         if let Some(member) = self.members.get_mut(&client) {
             member.slot = Some(slot);
-            let site = member.location.site;
+            let subnet_key = member.location.subnet_key;
             self.roce.set_on_adapter(slot.index(), true);
-            self.publish(site);
+            self.publish(subnet_key);
         }
     }
 
@@ -63,67 +63,83 @@ impl Management {
         if !self.members.contains_key(&client) {
             return;
         }
-        self.settle_traffic();
-        let (Some(Member { location, slot: Some(slot) }), Some((chart, _))) =
-            (self.members.remove(&client), &self.traffic.chart)
+        self.update_port_counters();
+        let (Some(Member { location, slot: Some(slot) }), Some((reachability, _))) =
+            (self.members.remove(&client), &self.traffic.reachability)
         else {
             return;
         };
-        // Its slot may next be that of a process in another subnet, or in none.
+        // Clear the slot's reachability: its next process may be in another subnet, or in none.
         for other in self.members.values().filter_map(|member| member.slot) {
-            chart.row(other).set_open(Way::to(slot), []);
-            chart.row(slot).set_open(Way::to(other), []);
+            reachability.row(other).set_open(Way::to(slot), []);
+            reachability.row(slot).set_open(Way::to(other), []);
         }
-        for way in self.sites[location.site].groups.iter().filter_map(|&lid| Way::to_group(lid)) {
-            chart.row(slot).set_open(way, []);
+        for dest in
+            self.subnets[location.subnet_key].groups.iter().filter_map(|&lid| Way::to_group(lid))
+        {
+            reachability.row(slot).set_open(dest, []);
         }
         self.roce.set_on_adapter(slot.index(), false);
-        self.publish(location.site);
+        self.publish(location.subnet_key);
     }
 
     pub(super) fn port_of(&self, slot: Slot) -> Outcome<PortView> {
         let member = self.members.values().find(|member| member.slot == Some(slot));
         let at =
             member.ok_or_else(|| refusal(Errno::NODEV, "the process is on no adapter"))?.location;
-        Ok(self.sites[at.site].subnet.port(at.port))
+        Ok(self.subnets[at.subnet_key].subnet.port(at.port))
     }
 
-    /// Adds what has been sent to the counters of the ports that it has passed. That must be done
-    /// before they are read, and before the ways change.
-    pub(super) fn settle_traffic(&mut self) {
-        let Ledger { chart: Some((chart, _)), counted } = &mut self.traffic else { return };
+    /// Adds the traffic sent so far to the counters of the ports that it has passed. This must be done
+    /// before those counters are read, and before the routes change.
+    pub(super) fn update_port_counters(&mut self) {
+        let TrafficAccounting { reachability: Some((reachability, _)), counted } =
+            &mut self.traffic
+        else {
+            return;
+        };
         for &Member { location, slot } in self.members.values() {
             let Some(slot) = slot else { continue };
-            for (way, sent) in chart.row(slot).sent() {
-                let before = counted.insert((slot, way), sent).unwrap_or_default();
+            for (dest, sent) in reachability.row(slot).sent() {
+                let before = counted.insert((slot, dest), sent).unwrap_or_default();
                 let (packets, bytes) = (
                     sent.packets.wrapping_sub(before.packets),
                     sent.bytes.wrapping_sub(before.bytes),
                 );
                 if packets != 0 || bytes != 0 {
-                    self.sites[location.site].subnet.count(location.port, sent.lid, packets, bytes);
+                    self.subnets[location.subnet_key].subnet.count(
+                        location.port,
+                        sent.lid,
+                        packets,
+                        bytes,
+                    );
                 }
             }
         }
     }
 
-    /// Puts the ways among a subnet's members on the chart, as its tables and ports are now.
-    pub(super) fn publish(&mut self, site: usize) {
+    /// Writes the reachability among a subnet's members to the table, from the current forwarding tables
+    /// and port states.
+    pub(super) fn publish(&mut self, subnet_key: usize) {
         let mut slots: BTreeMap<PortId, Vec<Slot>> = BTreeMap::new();
-        for member in self.members.values().filter(|member| member.location.site == site) {
+        for member in
+            self.members.values().filter(|member| member.location.subnet_key == subnet_key)
+        {
             slots.entry(member.location.port).or_default().extend(member.slot);
         }
-        let Some((chart, _)) = self.traffic.chart.as_ref().filter(|_| !slots.is_empty()) else {
+        let Some((reachability, _)) =
+            self.traffic.reachability.as_ref().filter(|_| !slots.is_empty())
+        else {
             return;
         };
-        let site = &mut self.sites[site];
-        let (subnet, floods) = (&site.subnet, site.subnet.floods());
+        let state = &mut self.subnets[subnet_key];
+        let (subnet, floods) = (&state.subnet, state.subnet.floods());
         let mut groups = subnet.groups();
         groups.extend(floods.then_some(LidPath::FIRST_MULTICAST));
         let ports: Vec<_> = slots.iter().map(|(&id, slots)| (id, subnet.port(id), slots)).collect();
 
         for (from, view, senders) in &ports {
-            let rows = || senders.iter().map(|&slot| chart.row(slot));
+            let rows = || senders.iter().map(|&slot| reachability.row(slot));
             rows().for_each(|row| row.describe(view.lid, view.prefix, floods));
             for (to, view, receivers) in &ports {
                 let leads_there =
@@ -133,15 +149,15 @@ impl Management {
                     rows().for_each(|row| row.set_open(Way::to(receiver), open.iter().copied()));
                 }
             }
-            // Those that are no more are closed by this.
-            for (lid, way) in
-                groups.union(&site.groups).filter_map(|&lid| Some((lid, Way::to_group(lid)?)))
+            // The old groups are included, so that those which no longer exist become unreachable.
+            for (lid, dest) in
+                groups.union(&state.groups).filter_map(|&lid| Some((lid, Way::to_group(lid)?)))
             {
                 let reached = subnet.reach(*from, lid);
                 let receivers = reached.iter().filter_map(|port| slots.get(port)).flatten();
-                rows().for_each(|row| row.set_open(way, receivers.clone().map(|slot| slot.0)));
+                rows().for_each(|row| row.set_open(dest, receivers.clone().map(|slot| slot.0)));
             }
         }
-        site.groups = groups;
+        state.groups = groups;
     }
 }

@@ -10,8 +10,8 @@ use rustix::event::epoll::EventFlags;
 
 use super::{Daemon, LINGER, Source};
 use crate::members::Member;
-use crate::owed_acks;
-use crate::ports::Group;
+use crate::pending_acks;
+use crate::ports::SocketGroup;
 
 impl Daemon {
     pub(super) fn join(
@@ -21,10 +21,10 @@ impl Daemon {
         addresses: Vec<NetAddress>,
         doorbell: OwnedFd,
     ) -> Result<(Slot, Vec<Rc<OwnedFd>>), Refusal> {
-        let slot = self.members.vacancy().ok_or(Refusal::Full)?;
+        let slot = self.members.next_free_slot().ok_or(Refusal::Full)?;
         let sockets = addresses
             .iter()
-            .map(|&address| self.port(address)?.lend(slot))
+            .map(|&address| self.port(address)?.assign(slot))
             .collect::<Result<_, _>>()?;
         self.counters.board.set(Mark::OnNetwork, slot.0, !addresses.is_empty());
         let member = Member {
@@ -40,13 +40,13 @@ impl Daemon {
         Ok((slot, sockets))
     }
 
-    fn port(&mut self, address: NetAddress) -> Result<&mut Group, Refusal> {
+    fn port(&mut self, address: NetAddress) -> Result<&mut SocketGroup, Refusal> {
         let known =
             self.ports.iter().find(|(_, group)| group.address == address).map(|(key, _)| key);
         let key = match known {
             Some(key) => key,
             None => {
-                let group = Group::open(address)?;
+                let group = SocketGroup::open(address)?;
                 let source = Source::Port(self.ports.vacant_key());
                 self.watch(group.own(), source, EventFlags::IN)
                     .and_then(|()| self.watch(&group.sender, source, EventFlags::ERR))
@@ -68,67 +68,67 @@ impl Daemon {
     }
 
     /// Gives two members a channel, unless they have one.
-    pub(super) fn link(&mut self, asker: Slot, peer: Slot) -> Option<()> {
-        let other = self.members.by_slot.get(&peer).filter(|_| peer != asker)?;
-        if other.linked.contains(&asker) {
+    pub(super) fn link(&mut self, requester: Slot, peer: Slot) -> Option<()> {
+        let other = self.members.by_slot.get(&peer).filter(|_| peer != requester)?;
+        if other.linked.contains(&requester) {
             return Some(());
         }
         if self.clients[other.client].is_backlogged() {
             return None;
         }
         let channel = Rc::new(channel::create().ok()?);
-        for (to, about) in [(peer, asker), (asker, peer)] {
+        for (to, about) in [(peer, requester), (requester, peer)] {
             let about_member = &self.members.by_slot[&about];
             let (message, doorbell) =
                 (ToClient::Linked(about, about_member.identity), about_member.doorbell.clone());
             let member = self.members.by_slot.get_mut(&to)?;
             member.linked.insert(about);
-            self.clients[member.client].tell(message, vec![channel.clone(), doorbell]);
+            self.clients[member.client].send(message, vec![channel.clone(), doorbell]);
         }
         Some(())
     }
 
-    /// Tells a member that its channel to `peer`, if it has one, is no more.
+    /// Tells a member that its channel to `peer`, if it has one, is gone.
     pub(super) fn unlink(&mut self, member: Slot, peer: Slot) {
         if let Some(member) = self.members.by_slot.get_mut(&member)
             && member.linked.remove(&peer)
         {
-            self.clients[member.client].tell(ToClient::Gone(peer), Vec::new());
+            self.clients[member.client].send(ToClient::Gone(peer), Vec::new());
         }
     }
 
-    pub(super) fn dismiss(&mut self, key: usize) {
+    pub(super) fn remove_client(&mut self, key: usize) {
         let Some(client) = self.clients.try_remove(key) else { return };
-        // ACKs go first: a DREQ that overtook them would flush sends that were delivered. A process's
-        // connection for the connection manager may close before the one that has its slot.
+        // Send the pending ACKs first: a DREQ that overtook them would flush sends that were delivered. A
+        // process's connection for the connection manager may close before the one that has its slot.
         for &slot in self.members.by_slot.keys() {
             if client.slot == Some(slot) || self.counters.board.has_died(slot.0) {
-                owed_acks::send(slot, &self.ports, &self.counters);
+                pending_acks::send(slot, &self.ports, &self.counters);
             }
         }
         let now = self.epoch.elapsed();
-        self.service.dismiss(now, key);
-        self.qp1.latecomers.dismiss(key);
-        self.pump();
-        self.qp1.captures.dismiss(key);
-        self.management.dismiss(key, self.service.cm.mad_layer());
+        self.service.remove_client(now, key);
+        self.qp1.deferred_reqs.remove_client(key);
+        self.progress();
+        self.qp1.captures.remove_client(key);
+        self.management.remove_client(key, self.service.cm.mad_layer());
         if let Some((slot, member)) =
             client.slot.and_then(|slot| self.members.by_slot.remove_entry(&slot))
         {
-            self.vacate(slot, member);
+            self.release_slot(slot, member);
         }
         self.grace = Some(now + LINGER);
         self.close_unused_ports();
     }
 
-    fn vacate(&mut self, slot: Slot, member: Member) {
-        for mark in [Mark::OnNetwork, Mark::Multicast, Mark::Lossy, Mark::AcksWatched] {
-            self.counters.board.set(mark, slot.0, false);
+    fn release_slot(&mut self, slot: Slot, member: Member) {
+        for flag in [Mark::OnNetwork, Mark::Multicast, Mark::Lossy, Mark::AcksWatched] {
+            self.counters.board.set(flag, slot.0, false);
         }
         self.counters.board.capture(slot.0).store(0, std::sync::atomic::Ordering::Relaxed);
-        self.xrcds.vacate(slot);
+        self.xrcds.release_slot(slot);
         self.ack_watcher.forget(slot);
         member.linked.into_iter().for_each(|peer| self.unlink(peer, slot));
-        self.ports.iter().for_each(|(_, group)| group.take_back(slot));
+        self.ports.iter().for_each(|(_, group)| group.release(slot));
     }
 }

@@ -25,20 +25,21 @@ use crate::client::Client;
 use crate::cm::Service;
 use crate::management::{Management, Watcher};
 use crate::members::Members;
-use crate::owed_acks::AckWatcher;
-use crate::ports::Group;
+use crate::pending_acks::AckWatcher;
+use crate::ports::SocketGroup;
 use crate::qp1::Qp1;
 use crate::xrcds::Xrcds;
 
 /// How long the daemon waits for another client after the last has left.
 const LINGER: Duration = Duration::from_secs(1);
-/// How long it looks for a client's next request before it sleeps. Requests come in runs, and waking
-/// from sleep takes longer than serving one. A longer spin keeps the client's own threads off a core.
+/// How long the daemon polls for a client's next request before it sleeps. Requests come in bursts, and
+/// waking from sleep takes longer than serving one. A longer spin keeps the client's own threads off a
+/// core.
 const SPIN: Duration = Duration::from_micros(25);
-/// Messages taken from one client before the others get a turn.
-const TURN: usize = 64;
-/// More than the socket of a client that has ended can hold.
-const LAST_TURN: usize = 4096;
+/// The most messages taken from one client before the others are served.
+const BUDGET: usize = 64;
+/// The budget for a client that has ended: more messages than its socket can hold.
+const DRAIN_BUDGET: usize = 4096;
 
 /// When a daemon stops.
 #[derive(Clone, Copy, Debug)]
@@ -91,29 +92,30 @@ impl Source {
 pub struct Daemon {
     fabric: FabricName,
     epoll: OwnedFd,
-    /// Closed to make room for a client that must be turned away.
+    /// A descriptor that is closed at the limit, so that waiting clients can be accepted and
+    /// disconnected.
     spare: Option<OwnedFd>,
-    board: Rc<OwnedFd>,
+    stats_file: Rc<OwnedFd>,
     counters: Counters,
     clients: Slab<Client>,
     members: Members,
     xrcds: Xrcds,
     ack_watcher: AckWatcher,
-    ports: Slab<Group>,
+    ports: Slab<SocketGroup>,
     service: Service,
     qp1: Qp1,
     management: Management,
     epoch: Instant,
-    /// Until then, ports that no process uses stay open for the connection manager's last words.
+    /// Until then, ports that no process uses stay open for the connection manager's last messages.
     grace: Option<Duration>,
 }
 
 impl Daemon {
     /// Serves the clients that connect to `listener`.
     pub fn run(listener: BorrowedFd<'_>, until: Until<'_>) -> io::Result<()> {
-        let board = Board::create()?;
+        let stats_file = Board::create()?;
         let counters =
-            Counters { board: Arc::new(Board::open(board.as_fd())?), slot: Slot::DAEMON };
+            Counters { board: Arc::new(Board::open(stats_file.as_fd())?), slot: Slot::DAEMON };
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let fabric = FabricName::of_listener(listener)?;
         let mut service = Service::new(Announcer::new(fabric.clone()));
@@ -122,10 +124,10 @@ impl Daemon {
             fabric,
             epoll,
             management: Management::new(watcher, counters.clone(), service.cm.mad_layer()),
-            spare: Some(board.try_clone()?),
+            spare: Some(stats_file.try_clone()?),
             qp1: Qp1::new(counters.clone()),
             counters,
-            board: Rc::new(board),
+            stats_file: Rc::new(stats_file),
             clients: Slab::new(),
             members: Members::default(),
             xrcds: Xrcds::default(),
@@ -155,7 +157,7 @@ impl Daemon {
             let due = [
                 daemon.service.poll_timeout(),
                 daemon.management.poll_timeout(),
-                daemon.qp1.latecomers.poll_timeout(),
+                daemon.qp1.deferred_reqs.poll_timeout(),
                 daemon.ack_watcher.poll_timeout(),
                 daemon.grace,
             ]
@@ -179,18 +181,19 @@ impl Daemon {
                     Source::Stop => return Ok(()),
                     Source::Listener => daemon.accept(listener),
                     Source::Client(key) => {
-                        daemon.serve(key, TURN);
+                        daemon.serve(key, BUDGET);
                         spin_until = daemon.epoch.elapsed() + SPIN;
                     }
                     Source::Process(key) => {
-                        // What it sent last may be a MAD that asked for no reply.
-                        daemon.serve(key, LAST_TURN);
-                        daemon.dismiss(key);
+                        // Drain the socket first: the process's last message may be a MAD send that asked
+                        // for no reply.
+                        daemon.serve(key, DRAIN_BUDGET);
+                        daemon.remove_client(key);
                     }
                     Source::Management => daemon.management.on_ready(),
                     Source::Port(key) => daemon.receive(key),
                 }
-                daemon.pump();
+                daemon.progress();
                 if !idle || !daemon.clients.is_empty() {
                     last_busy = Instant::now();
                 }
@@ -198,7 +201,7 @@ impl Daemon {
             let now = daemon.epoch.elapsed();
             daemon.ack_watcher.handle_timeout(now, &daemon.ports, &daemon.counters);
             daemon.service.handle_timeout(now);
-            daemon.pump();
+            daemon.progress();
             if daemon.grace.is_some() {
                 daemon.close_unused_ports();
             }
@@ -220,7 +223,8 @@ impl Daemon {
                 self.add_client(connection);
             }
         }
-        // There is no descriptor for those that still wait. They are turned away, and not left waiting.
+        // There is no descriptor for the clients that still wait. Disconnect them, so that they do not
+        // hang.
         self.spare = None;
         while Socket::accept(listener).is_ok() {}
         self.spare = self.epoll.try_clone().ok();
@@ -233,24 +237,24 @@ impl Daemon {
         }
     }
 
-    fn serve(&mut self, key: usize, most: usize) {
-        for _ in 0..most {
+    fn serve(&mut self, key: usize, budget: usize) {
+        for _ in 0..budget {
             let Some(client) = self.clients.get_mut(key) else { return };
-            client.flush();
-            // A client that does not read its answers is asked for nothing more until it does.
+            client.send_queued();
+            // Read no more requests from a client until it has read its answers.
             if client.is_backlogged() {
                 return;
             }
-            let understood = match client.connection.try_receive() {
+            let valid = match client.connection.try_receive() {
                 Ok((message, fds)) => self.answer(key, message, fds),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(_) => false,
             };
-            if !understood {
-                return self.dismiss(key);
+            if !valid {
+                return self.remove_client(key);
             }
         }
-        // There may be more. This makes epoll report the client again.
+        // More messages may be waiting. This makes epoll report the client again.
         let _ = epoll::modify(
             &self.epoll,
             &self.clients[key].connection,
@@ -262,10 +266,10 @@ impl Daemon {
     /// Returns false if the message is not one that this client could send now.
     fn answer(&mut self, key: usize, message: ToDaemon, mut fds: Vec<OwnedFd>) -> bool {
         let client = &mut self.clients[key];
-        match (message, client.greeted, client.slot) {
+        match (message, client.handshake_done, client.slot) {
             (ToDaemon::Hello(version), false, _) => {
-                client.greeted = version == VERSION;
-                client.tell(ToClient::Hello(VERSION), vec![self.board.clone()]);
+                client.handshake_done = version == VERSION;
+                client.send(ToClient::Hello(VERSION), vec![self.stats_file.clone()]);
                 if let Some(process) = client.open_process() {
                     let source = Source::Process(key).encode();
                     return epoll::add(&self.epoll, process, source, EventFlags::IN).is_ok();
@@ -283,18 +287,18 @@ impl Daemon {
                     Ok((slot, sockets)) => {
                         let client = &mut self.clients[key];
                         let is_visible = client.connection.peer_pid().is_some();
-                        client.tell(ToClient::Cuts(self.qp1.cuts.clone()), Vec::new());
-                        client.tell(ToClient::Joined { slot, is_visible }, sockets);
+                        client.send(ToClient::Cuts(self.qp1.partitions.clone()), Vec::new());
+                        client.send(ToClient::Joined { slot, is_visible }, sockets);
                     }
                     Err(refusal) => {
                         self.close_unused_ports();
-                        self.clients[key].tell(ToClient::Refused(refusal), Vec::new());
+                        self.clients[key].send(ToClient::Refused(refusal), Vec::new());
                     }
                 }
             }
             (ToDaemon::Link(peer), true, Some(slot)) => {
                 if self.link(slot, peer).is_none() {
-                    self.clients[key].tell(ToClient::Gone(peer), Vec::new());
+                    self.clients[key].send(ToClient::Gone(peer), Vec::new());
                 }
             }
             (ToDaemon::Unlink(peer), true, Some(slot)) => {
@@ -305,26 +309,28 @@ impl Daemon {
             (ToDaemon::Manage(request), true, slot) => self.manage((key, slot), request, fds),
             (ToDaemon::Xrcd(number, request), true, Some(slot)) => {
                 let outcome = self.xrcds.call(slot, request, fds.pop());
-                client.tell(ToClient::Xrcd(number, outcome), Vec::new());
+                client.send(ToClient::Xrcd(number, outcome), Vec::new());
             }
             (ToDaemon::WatchAcks, true, Some(slot)) => {
                 self.ack_watcher.watch(self.epoch.elapsed(), slot)
             }
             (ToDaemon::Capture, true, _) => {
-                fds.pop().into_iter().for_each(|file| self.qp1.captures.add(key, file.into()));
+                if let Some(file) = fds.pop() {
+                    self.qp1.captures.add(key, file.into());
+                }
             }
             (ToDaemon::Roll, true, None) => {
                 let members = self.members.by_slot.iter().map(|(&slot, it)| (slot, it.identity));
-                client.tell(ToClient::Roll(members.collect()), Vec::new());
-                client.tell(ToClient::Cuts(self.qp1.cuts.clone()), Vec::new());
+                client.send(ToClient::Roll(members.collect()), Vec::new());
+                client.send(ToClient::Cuts(self.qp1.partitions.clone()), Vec::new());
             }
-            (ToDaemon::Order(slot, order), true, None) => {
+            (ToDaemon::Order(slot, command), true, None) => {
                 let member = self.members.by_slot.get(&slot).map(|it| &mut self.clients[it.client]);
-                if let Some(member) = member.filter(|member| member.is_listening()) {
-                    member.tell(ToClient::Order(order), fds.into_iter().map(Rc::new).collect());
+                if let Some(member) = member.filter(|member| member.is_responsive()) {
+                    member.send(ToClient::Order(command), fds.into_iter().map(Rc::new).collect());
                 }
             }
-            (ToDaemon::Operate(surgery), true, None) => self.operate(surgery),
+            (ToDaemon::Operate(change), true, None) => self.change_partitions(change),
             _ => return false,
         }
         true
@@ -338,24 +344,32 @@ impl Daemon {
         };
         let (reply, fd) = self.service.call(now, key, request);
         let port = reply.view.as_ref().and_then(|(_, view)| Some(view.info.source?.port()));
-        port.into_iter().for_each(|port| self.qp1.captures.on_bound(key, port));
-        if let Some(port) = closed.or(port.filter(|_| binds)) {
-            self.qp1.latecomers.expect(now, key, port);
+        if let Some(port) = port {
+            self.qp1.captures.on_bound(key, port);
         }
-        // The call's events are there when it returns.
-        self.pump();
-        self.clients[key].tell(ToClient::Cm(reply.into()), fd.into_iter().map(Rc::new).collect());
+        if let Some(port) = closed.or(port.filter(|_| binds)) {
+            self.qp1.deferred_reqs.expect(now, key, port);
+        }
+        // The call's events must be queued by the time that it returns.
+        self.progress();
+        self.clients[key].send(ToClient::Cm(reply.into()), fd.into_iter().map(Rc::new).collect());
     }
 
-    fn operate(&mut self, surgery: Surgery) {
-        let cuts = &mut self.qp1.cuts;
-        match surgery {
-            Surgery::Cut(cut) if cuts.len() < MOST_CUTS && !cuts.contains(&cut) => cuts.push(cut),
+    fn change_partitions(&mut self, change: Surgery) {
+        let partitions = &mut self.qp1.partitions;
+        match change {
+            Surgery::Cut(partition)
+                if partitions.len() < MOST_CUTS && !partitions.contains(&partition) =>
+            {
+                partitions.push(partition)
+            }
             Surgery::Cut(_) => return,
-            Surgery::Heal(which) => cuts.retain(|&cut| which.is_some_and(|which| which != cut)),
+            Surgery::Heal(which) => {
+                partitions.retain(|&partition| which.is_some_and(|which| which != partition))
+            }
         }
         for member in self.members.by_slot.values() {
-            self.clients[member.client].tell(ToClient::Cuts(cuts.clone()), Vec::new());
+            self.clients[member.client].send(ToClient::Cuts(partitions.clone()), Vec::new());
         }
     }
 
@@ -366,15 +380,15 @@ impl Daemon {
         fds: Vec<OwnedFd>,
     ) {
         if !matches!(request, management::Request::Send(_)) {
-            // The MADs that it has sent before this leave first.
-            self.pump();
+            // The MADs that the client has sent before this call must leave first.
+            self.progress();
         }
         let (now, roce) = (self.epoch.elapsed(), self.service.cm.mad_layer());
         if let Some((reply, fd)) = self.management.call(now, client, request, fds, roce) {
-            // The call has had its effect when it returns.
-            self.pump();
+            // The call must have taken effect by the time that it returns.
+            self.progress();
             let fds = fd.into_iter().map(Rc::new).collect();
-            self.clients[client.0].tell(ToClient::Managed(reply.into()), fds);
+            self.clients[client.0].send(ToClient::Managed(reply.into()), fds);
         }
     }
 
@@ -384,8 +398,8 @@ impl Daemon {
         }
     }
 
-    /// Lets MADs and events out.
-    fn pump(&mut self) {
+    /// Sends the queued MADs, and delivers the queued events.
+    fn progress(&mut self) {
         let now = self.epoch.elapsed();
         self.qp1.transmit(now, &mut self.service.cm, &self.ports);
         while self.management.serve_roce(self.service.cm.mad_layer()) {
@@ -394,7 +408,7 @@ impl Daemon {
         self.service.queue_events();
         for (key, event) in self.management.run(now) {
             if let Some(client) = self.clients.get_mut(key).filter(|it| !it.is_backlogged()) {
-                client.tell(ToClient::Port(event), Vec::new());
+                client.send(ToClient::Port(event), Vec::new());
             }
         }
     }

@@ -215,32 +215,32 @@ impl Index {
         Some(second)
     }
 
-    /// Records that the pages of `from` are now `to`, which must not overlap them. Each pin that
-    /// has changed is shown to `changed`.
-    pub fn relocate(&mut self, from: Range<usize>, to: Destination, changed: impl Fn(&Self, &Pin)) {
+    /// Records that the pages of `from` are now at `to`, which must not overlap them. `changed` is called
+    /// for each pin that has changed.
+    pub fn relocate(&mut self, from: Range<usize>, to: NewLocation, changed: impl Fn(&Self, &Pin)) {
         loop {
             let Some(found) = self.overlapping(from.clone()).next() else { return };
             // SAFETY: extents are never freed.
             let mut extent = unsafe { &*ptr::from_ref(found) };
             self.unlink(extent);
-            // Without memory for a cut, the whole extent is lost.
+            // Without memory for a split, the whole extent is lost.
             let mut to = to;
             if extent.range().start < from.start {
                 match self.split(extent, from.start) {
                     Some(inside) => self.link(std::mem::replace(&mut extent, inside)),
-                    None => to = Destination::Lost,
+                    None => to = NewLocation::Lost,
                 }
             }
             if extent.range().end > from.end {
                 match self.split(extent, from.end) {
                     Some(after) => self.link(after),
-                    None => to = Destination::Lost,
+                    None => to = NewLocation::Lost,
                 }
             }
             match (to, extent.pin()) {
-                (Destination::Kept(start) | Destination::Mapped(start), Some(_)) => {
+                (NewLocation::Kept(start) | NewLocation::Mapped(start), Some(_)) => {
                     extent.address.set(start + (extent.address.get() - from.start));
-                    extent.kept.set(matches!(to, Destination::Kept(_)));
+                    extent.kept.set(matches!(to, NewLocation::Kept(_)));
                     self.link(extent);
                 }
                 (_, Some(pin)) => {
@@ -257,7 +257,7 @@ impl Index {
 
 /// Where pages have gone.
 #[derive(Clone, Copy)]
-pub(super) enum Destination {
+pub(super) enum NewLocation {
     /// To an address that only pins know.
     Kept(usize),
     /// To an address of the program's.
@@ -265,7 +265,7 @@ pub(super) enum Destination {
     Lost,
 }
 
-/// Parts a pin from its extents, which stay in the index.
+/// Detaches a pin from its extents, which stay in the index.
 ///
 /// # Safety
 /// This thread must hold the table's lock.

@@ -40,7 +40,7 @@ pub(super) fn open(path: &std::ffi::CStr, flags: OFlags) -> Option<OwnedFd> {
     rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty()).ok()
 }
 
-/// Shows `visit` each mapping that ends after `from`, in order. Without `/proc` there are none.
+/// Calls `visit` for each mapping that ends after `from`, in order. Without `/proc` there are none.
 pub(super) fn each(from: usize, mut visit: impl FnMut(Mapping) -> ControlFlow<()>) {
     let Some(file) = open(c"/proc/thread-self/maps", OFlags::RDONLY) else { return };
     // Only the name of the file can lie beyond the room for a line.

@@ -48,7 +48,7 @@ pub(crate) struct Pin {
     extents: Cell<*const Extent>,
     /// How another process that accesses the pages learns where they are.
     loan: OnceLock<Loan>,
-    made_in: Generation,
+    generation: Generation,
 }
 
 // SAFETY: the cell is used only under the table's lock.
@@ -65,7 +65,7 @@ impl Pin {
             accessor: AtomicUsize::new(0),
             extents: Cell::new(ptr::null()),
             loan: OnceLock::new(),
-            made_in: Generation::current(),
+            generation: Generation::current(),
         });
         table::prepare();
         let added = table::lock()?.index.add(&pin);
@@ -96,7 +96,8 @@ impl Pin {
         length: usize,
         mut access: impl FnMut(usize, Range<usize>) -> bool,
     ) -> Result<(), Fault> {
-        let table = table::lock().filter(|_| self.made_in.is_current()).ok_or(Fault::Unmapped)?;
+        let table =
+            table::lock().filter(|_| self.generation.is_current()).ok_or(Fault::Unmapped)?;
         let (start, mut done) = (address - self.range.start, 0);
         for extent in table.index.extents_of(self) {
             let Some((at, left)) = extent.locate(start + done) else { continue };
@@ -153,9 +154,10 @@ impl Pin {
     /// Tells the borrower where the pages are. The table must be locked.
     fn publish(&self) {
         if let Some(loan) = self.loan.get() {
-            match self.is_moved() {
-                true => loan.set_extents(self.extents.get().expose_provenance()),
-                false => loan.set_address(self.range.start),
+            if self.is_moved() {
+                loan.set_extents(self.extents.get().expose_provenance())
+            } else {
+                loan.set_address(self.range.start)
             }
         }
     }
@@ -163,7 +165,7 @@ impl Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        if self.made_in.is_current() {
+        if self.generation.is_current() {
             match table::lock() {
                 Some(mut table) => table.index.remove(self),
                 // SAFETY: this thread has the lock, further up its stack.

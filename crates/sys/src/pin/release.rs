@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rustix::fs::OFlags;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::index::Destination;
+use super::index::NewLocation;
 use super::mappings::{self, Mapping, pages_of};
 use super::protected;
 use super::table::{self, Table};
@@ -29,7 +29,7 @@ pub enum Release {
     Free,
     /// `MADV_REMOVE`, which is for shared pages only.
     Remove,
-    /// `remap_file_pages`, which is too.
+    /// `remap_file_pages`, which is for shared pages only.
     Rearrange,
 }
 
@@ -97,21 +97,22 @@ impl Release {
         }
     }
 
-    /// Saves the first pages of a run. Returns them with their fate, which is `None` if they stay.
-    fn save_first(self, run: Range<usize>) -> (Range<usize>, Option<Destination>) {
+    /// Saves the first pages of a run. Returns them with their new location, which is `None` if they
+    /// stay.
+    fn save_first(self, run: Range<usize>) -> (Range<usize>, Option<NewLocation>) {
         // Most runs lie in one mapping, and then its kind does not matter.
         if self == Self::Unmap
             && let Some(kept) = move_out(&run)
         {
-            return (run, Some(Destination::Kept(kept)));
+            return (run, Some(NewLocation::Kept(kept)));
         }
         match mappings::first(run.clone()) {
-            None => (run, Some(Destination::Lost)),
+            None => (run, Some(NewLocation::Lost)),
             Some(next) if next.pages.start > run.start => {
-                (run.start..next.pages.start, Some(Destination::Lost))
+                (run.start..next.pages.start, Some(NewLocation::Lost))
             }
             Some(mapping) => {
-                let save = || self.save(&mapping).map_or(Destination::Lost, Destination::Kept);
+                let save = || self.save(&mapping).map_or(NewLocation::Lost, NewLocation::Kept);
                 (mapping.pages.clone(), self.takes(&mapping).then(save))
             }
         }
@@ -127,7 +128,7 @@ impl Table {
             let (saved, destination) = release.save_first(run);
             cursor = saved.end;
             let Some(destination) = destination else { continue };
-            if let Destination::Kept(start) = destination {
+            if let NewLocation::Kept(start) = destination {
                 self.lose(start..start + saved.len());
                 // SAFETY: the advice concerns pages that only pins know.
                 let _ = unsafe { mm::madvise(pointer(start), saved.len(), Advice::LinuxDontFork) };
@@ -138,12 +139,12 @@ impl Table {
             }
             self.relocate(saved, destination, pages);
         }
-        self.relocate(cursor..pages.end, Destination::Lost, pages);
+        self.relocate(cursor..pages.end, NewLocation::Lost, pages);
     }
 
     fn lose(&mut self, pages: Range<usize>) {
         self.freeze(&pages);
-        self.relocate(pages.clone(), Destination::Lost, &pages);
+        self.relocate(pages.clone(), NewLocation::Lost, &pages);
     }
 }
 
@@ -204,10 +205,10 @@ pub fn remap<T>(bytes: Range<usize>, call: impl FnOnce() -> (T, Option<Range<usi
     let (result, new) = call();
     if let Some(new) = new.map(pages_of) {
         let staying = old.start..old.start + old.len().min(new.len());
-        table.relocate(staying.end..old.end, Destination::Lost, &old);
+        table.relocate(staying.end..old.end, NewLocation::Lost, &old);
         if new.start != old.start {
             table.lose(new.clone());
-            table.relocate(staying, Destination::Mapped(new.start), &old);
+            table.relocate(staying, NewLocation::Mapped(new.start), &old);
         }
     }
     table.thaw(&old);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::Pin;
-use super::index::{Destination, Index};
+use super::index::{Index, NewLocation};
 use crate::arch;
 use crate::loan::Loan;
 use crate::lock::{Guard, Lock};
@@ -44,7 +44,7 @@ const fn empty() -> Lock<Table> {
     Lock::new(Table { index: Index::new(), epoch: 0, registrations: [None; MAX_REGISTRATIONS] })
 }
 
-/// Comes before the first pin.
+/// Must be called before a pin is added.
 pub(super) fn prepare() {
     /// The pins are the parent's, and another thread may have held the lock at the fork.
     extern "C" fn in_child() {
@@ -157,7 +157,7 @@ impl Table {
     }
 
     /// Records where frozen pages have gone. A pin with no page left in `frozen` is thawed.
-    pub fn relocate(&mut self, pages: Range<usize>, to: Destination, frozen: &Range<usize>) {
+    pub fn relocate(&mut self, pages: Range<usize>, to: NewLocation, frozen: &Range<usize>) {
         self.index.relocate(pages, to, |index, pin| {
             if !index.has_bytes_in(pin, frozen) {
                 pin.publish();

@@ -1,7 +1,8 @@
 //! Servers among the children of a process that adopts orphans: process 1, or a subreaper.
 //!
-//! Linux gives it every orphan below it, whoever started that. What is here takes no lock, allocates
-//! nothing and leaves `errno` alone, since programs wait for children in signal handlers.
+//! Linux makes such a process the parent of every orphan below it, whoever started the orphan. This
+//! module takes no lock, allocates nothing and leaves `errno` alone, since programs wait for children in
+//! signal handlers.
 
 use std::io::Write;
 use std::mem::MaybeUninit;
@@ -59,7 +60,7 @@ pub fn is_server(child: u32) -> bool {
 
 /// Whether this process has children, and all of them are servers.
 pub fn has_only_servers() -> bool {
-    /// The child of its own that the last search found. It mostly spares the next.
+    /// The child that the last search found not to be a server. Checking it first mostly saves a search.
     static LAST_OWN: AtomicU32 = AtomicU32::new(0);
     let Some(own) = own_id() else { return false };
     let child = |pid| status_of(pid).filter(|status| status.parent == own);

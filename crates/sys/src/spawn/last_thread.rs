@@ -22,7 +22,7 @@ static HAS_THREADS: AtomicU32 = AtomicU32::new(0);
 static MAIN_HAS_ENDED: AtomicU32 = AtomicU32::new(0);
 static IS_MONITORED: AtomicU32 = AtomicU32::new(0);
 
-/// Counts the calling thread as ours. Before and after, it passes for one of the program's.
+/// While it lives, the calling thread counts as ours. Before and after, it counts as the program's.
 pub(super) struct Counted(());
 
 impl Counted {

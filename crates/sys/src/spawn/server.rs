@@ -18,7 +18,7 @@ use rustix::process::{Pid, Resource, WaitOptions};
 pub(super) const SERVER_RSS_LIMIT: u64 = u64::from_be_bytes(*b"anyverbs");
 
 /// What the two new processes need. All descriptors are above the standard streams.
-struct Plan {
+struct SpawnArgs {
     arguments: Vec<*const c_char>,
     input: OwnedFd,
     null: OwnedFd,
@@ -51,7 +51,7 @@ pub(super) unsafe fn syscall(number: c_long, [a, b, c, d]: [usize; 4]) -> isize 
 ///
 /// # Safety
 /// `body` must leave all memory but its own stack as it is.
-unsafe fn vfork(body: unsafe extern "C" fn(&Plan) -> !, plan: &Plan) -> isize {
+unsafe fn vfork(body: unsafe extern "C" fn(&SpawnArgs) -> !, args: &SpawnArgs) -> isize {
     let result;
     // SAFETY: the child never leaves this block, and this thread is suspended while it runs.
     unsafe {
@@ -65,7 +65,7 @@ unsafe fn vfork(body: unsafe extern "C" fn(&Plan) -> !, plan: &Plan) -> isize {
             inlateout("rax") libc::SYS_clone => result,
             in("rdi") (libc::CLONE_VM | libc::CLONE_VFORK) as usize,
             in("rsi") 0usize, in("rdx") 0usize, in("r10") 0usize, in("r8") 0usize,
-            in("r12") plan, in("r13") body,
+            in("r12") args, in("r13") body,
             out("rcx") _, out("r11") _,
         );
     }
@@ -78,7 +78,7 @@ fn address<T>(value: &T) -> usize {
 
 /// Reports `result` if it is a failure, and ends this process. Valgrind would print a report of its
 /// own for `exit` or `kill`, and does not notice a queued SIGKILL.
-unsafe fn end(plan: &Plan, result: isize) -> ! {
+unsafe fn end(args: &SpawnArgs, result: isize) -> ! {
     // The start of a `siginfo_t`, of 128 bytes.
     static QUEUED: [c_int; 32] = {
         let mut info = [0; 32];
@@ -89,7 +89,7 @@ unsafe fn end(plan: &Plan, result: isize) -> ! {
     // SAFETY: the kernel only reads what it is given.
     unsafe {
         if result < 0 {
-            syscall(libc::SYS_write, [plan.failure.as_raw_fd() as usize, address(&errno), 1, 0]);
+            syscall(libc::SYS_write, [args.failure.as_raw_fd() as usize, address(&errno), 1, 0]);
         }
         let own = syscall(libc::SYS_getpid, [0; 4]) as usize;
         syscall(libc::SYS_rt_sigqueueinfo, [own, libc::SIGKILL as usize, address(&QUEUED), 0]);
@@ -99,37 +99,37 @@ unsafe fn end(plan: &Plan, result: isize) -> ! {
     }
 }
 
-unsafe extern "C" fn run_intermediate(plan: &Plan) -> ! {
+unsafe extern "C" fn run_intermediate(args: &SpawnArgs) -> ! {
     // SAFETY: these calls write no memory, and change only the new process.
     unsafe {
-        let limit = address(&plan.rss_limit);
+        let limit = address(&args.rss_limit);
         syscall(libc::SYS_prlimit64, [0, libc::RLIMIT_RSS as usize, limit, 0]);
-        let server = vfork(run_server, plan);
+        let server = vfork(run_server, args);
         if server > 0 {
             // Only an `exec` that has failed leaves a child of this kind, which is about to end.
             syscall(libc::SYS_wait4, [server as usize, 0, libc::__WCLONE as u32 as usize, 0]);
         }
-        end(plan, server)
+        end(args, server)
     }
 }
 
-unsafe extern "C" fn run_server(plan: &Plan) -> ! {
+unsafe extern "C" fn run_server(args: &SpawnArgs) -> ! {
     // The kernel's default action, an empty signal set, and an empty environment.
     static ZEROS: [usize; 4] = [0; 4];
     let zeros = address(&ZEROS);
     // SAFETY: these calls write no memory, and change only the new process.
     unsafe {
         syscall(libc::SYS_setsid, [0; 4]);
-        for (from, to) in [(&plan.input, 0), (&plan.null, 1), (&plan.null, 2)] {
+        for (from, to) in [(&args.input, 0), (&args.null, 1), (&args.null, 2)] {
             syscall(libc::SYS_dup2, [from.as_raw_fd() as usize, to, 0, 0]);
         }
         for signal in (1..=64).filter(|&it| it != libc::SIGKILL && it != libc::SIGSTOP) {
             syscall(libc::SYS_rt_sigaction, [signal as usize, zeros, 0, 8]);
         }
         syscall(libc::SYS_rt_sigprocmask, [libc::SIG_SETMASK as usize, zeros, 0, 8]);
-        let arguments = plan.arguments.as_ptr();
+        let arguments = args.arguments.as_ptr();
         let program = (*arguments).expose_provenance();
-        end(plan, syscall(libc::SYS_execve, [program, arguments.expose_provenance(), zeros, 0]))
+        end(args, syscall(libc::SYS_execve, [program, arguments.expose_provenance(), zeros, 0]))
     }
 }
 
@@ -141,16 +141,16 @@ pub fn detached(command: &[CString], input: BorrowedFd<'_>) -> io::Result<()> {
     rustix::io::ioctl_fionbio(&failures, true)?;
     let failures = fcntl_dupfd_cloexec(OwnedFd::from(failures), 3)?;
     let null = || rustix::fs::open(c"/dev/null", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
-    let most = rustix::process::getrlimit(Resource::Rss).maximum.unwrap_or(u64::MAX);
-    let plan = Plan {
+    let hard_limit = rustix::process::getrlimit(Resource::Rss).maximum.unwrap_or(u64::MAX);
+    let args = SpawnArgs {
         arguments: command.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect(),
         input: fcntl_dupfd_cloexec(input, 3)?,
         failure: fcntl_dupfd_cloexec(OwnedFd::from(failure), 3)?,
         null: fcntl_dupfd_cloexec(null()?, 3)?,
-        rss_limit: [SERVER_RSS_LIMIT, most],
+        rss_limit: [SERVER_RSS_LIMIT, hard_limit],
     };
     // SAFETY: no handler of the program's can run in the child, which writes only to its stack.
-    let child = super::without_signals(|| unsafe { vfork(run_intermediate, &plan) });
+    let child = super::without_signals(|| unsafe { vfork(run_intermediate, &args) });
     if child < 0 {
         return Err(io::Error::from_raw_os_error(-child as i32));
     }
@@ -190,7 +190,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_server_gets_its_input_default_signals_and_the_mark() -> io::Result<()> {
+    fn a_server_gets_its_input_default_signals_and_the_rss_limit() -> io::Result<()> {
         let (mut ours, input) = UnixStream::pair()?;
         let script = c"exec /bin/grep -hE '^(SigBlk|SigIgn|Max resident)' /proc/$$/status /proc/$$/limits >&0";
         detached(&[c"/bin/sh".into(), c"-c".into(), script.into()], input.as_fd())?;

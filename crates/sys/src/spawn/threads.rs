@@ -50,7 +50,7 @@ pub struct Background(Arc<Control>);
 struct Control {
     handle: Mutex<Option<JoinHandle<()>>>,
     stop: Box<dyn Fn() + Send + Sync>,
-    made_in: Generation,
+    generation: Generation,
 }
 
 impl Background {
@@ -69,7 +69,7 @@ impl Background {
         let thread = Self(Arc::new(Control {
             handle,
             stop: Box::new(stop),
-            made_in: Generation::current(),
+            generation: Generation::current(),
         }));
         with_running(|running| running.push(thread.clone()));
         Ok(thread)
@@ -81,7 +81,7 @@ impl Background {
     }
 
     fn stop_within(&self, timeout: Duration) {
-        if !self.0.made_in.is_current() {
+        if !self.0.generation.is_current() {
             return;
         }
         let handle = self.0.handle.lock().unwrap_or_else(PoisonError::into_inner).take();

@@ -1,6 +1,6 @@
 //! UDP in batches: one system call moves many packets.
 
-mod inbox;
+mod recv;
 mod route;
 mod rtnetlink;
 mod sender;
@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-pub use inbox::{Batch, Inbox};
+pub use recv::{Batch, Inbox};
 pub use route::{IpRoute, Neighbour, default_hop_limits};
 pub use rtnetlink::Rtnetlink;
 pub use sender::{MAX_BATCH, MAX_SEGMENTS, Run, Sender};
@@ -65,9 +65,9 @@ fn socket(address: SocketAddr) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Makes a socket keep the network's reports on what it could not deliver.
-pub fn keep_errors(socket: BorrowedFd<'_>, address: IpAddr) -> io::Result<()> {
-    // Reports are charged to the receive buffer.
+/// Makes a socket queue the ICMP errors for the packets that it sends.
+pub fn enable_error_queue(socket: BorrowedFd<'_>, address: IpAddr) -> io::Result<()> {
+    // Queued errors are charged to the receive buffer.
     sockopt::set_socket_recv_buffer_size(socket, 1 << 16)?;
     match address {
         IpAddr::V4(_) => set(socket, libc::IPPROTO_IP, libc::IP_RECVERR, 1),
@@ -75,20 +75,21 @@ pub fn keep_errors(socket: BorrowedFd<'_>, address: IpAddr) -> io::Result<()> {
     }
 }
 
-/// Takes the oldest such report: the address that could not be reached, and why. It is
-/// `ECONNREFUSED` if the host is there and the port is closed.
+/// Takes the oldest error from a socket's error queue: the address that could not be reached, and the
+/// errno. That is `ECONNREFUSED` if the host is there and the port is closed.
 pub fn take_error(socket: BorrowedFd<'_>) -> Option<(IpAddr, c_int)> {
     /// The start of the one control message, a `sock_extended_err`.
     #[repr(C)]
-    struct Report {
+    struct ErrorCmsg {
         header: libc::cmsghdr,
         errno: c_int,
     }
     // SAFETY: all three are plain data, for which zeros are valid.
-    let (mut name, mut report, mut message): (libc::sockaddr_in6, Report, libc::msghdr) =
+    let (mut name, mut cmsg, mut message): (libc::sockaddr_in6, ErrorCmsg, libc::msghdr) =
         unsafe { std::mem::zeroed() };
     (message.msg_name, message.msg_namelen) = ((&raw mut name).cast(), size_of_val(&name) as _);
-    (message.msg_control, message.msg_controllen) = ((&raw mut report).cast(), size_of::<Report>());
+    (message.msg_control, message.msg_controllen) =
+        ((&raw mut cmsg).cast(), size_of::<ErrorCmsg>());
     let flags = libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT;
     // SAFETY: each pointer is valid for the length that goes with it.
     crate::checked(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, flags) }).ok()?;
@@ -97,7 +98,7 @@ pub fn take_error(socket: BorrowedFd<'_>) -> Option<(IpAddr, c_int)> {
         libc::AF_INET => name.sin6_flowinfo.to_ne_bytes().into(),
         _ => name.sin6_addr.s6_addr.into(),
     };
-    Some((ip, report.errno))
+    Some((ip, cmsg.errno))
 }
 
 fn receiver(address: SocketAddr) -> io::Result<OwnedFd> {
@@ -114,7 +115,7 @@ fn receiver(address: SocketAddr) -> io::Result<OwnedFd> {
         ],
     };
     options.iter().try_for_each(|&(level, name)| set(&socket, level, name, 1))?;
-    // Without coalescing, packets still arrive.
+    // Without GRO, packets still arrive, one for each call.
     let _ = set(&socket, libc::IPPROTO_UDP, libc::UDP_GRO, 1);
     Ok(socket)
 }
@@ -127,7 +128,7 @@ pub fn multicast_receiver(address: SocketAddr, interface: u32) -> io::Result<Own
     net::bind(&socket, &address)?;
     match address.ip() {
         IpAddr::V4(group) => {
-            // Or it would also get what arrives on interfaces where others have joined.
+            // Otherwise the socket would also get what arrives on interfaces where others have joined.
             set(&socket, libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, 0)?;
             sockopt::set_ip_add_membership_with_ifindex(
                 &socket,
@@ -141,12 +142,13 @@ pub fn multicast_receiver(address: SocketAddr, interface: u32) -> io::Result<Own
     Ok(socket)
 }
 
-/// The first socket of a group that shares `address`. It fails if anyone has the address. Each
+/// The first socket of an `SO_REUSEPORT` group on `address`. It fails if the address is in use. Each
 /// packet goes to the member whose position is the packet's byte at `steering_byte`.
-pub fn found_group(address: SocketAddr, steering_byte: u32) -> io::Result<OwnedFd> {
-    // A socket that shares would silently join another program's group.
+pub fn create_reuseport_group(address: SocketAddr, steering_byte: u32) -> io::Result<OwnedFd> {
+    // Probe without `SO_REUSEPORT` first: with it, the socket would silently join another program's
+    // group.
     net::bind(socket(address)?, &address)?;
-    let socket = join_group(address)?;
+    let socket = join_reuseport_group(address)?;
     let instruction = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let mut code = [
         instruction(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, steering_byte),
@@ -158,7 +160,7 @@ pub fn found_group(address: SocketAddr, steering_byte: u32) -> io::Result<OwnedF
 }
 
 /// The next member of a group. Closing a member moves the last one into its position.
-pub fn join_group(address: SocketAddr) -> io::Result<OwnedFd> {
+pub fn join_reuseport_group(address: SocketAddr) -> io::Result<OwnedFd> {
     let socket = receiver(address)?;
     sockopt::set_socket_reuseport(&socket, true)?;
     net::bind(&socket, &address)?;
@@ -168,7 +170,7 @@ pub fn join_group(address: SocketAddr) -> io::Result<OwnedFd> {
 /// Empties a member and sizes its buffer, for a new user or for none.
 pub fn reset_member(socket: BorrowedFd<'_>, in_use: bool) -> io::Result<()> {
     sockopt::set_socket_recv_buffer_size(socket, 0)?;
-    // A flood could refill it for ever, and what is left does no harm.
+    // The loop is bounded: a flood could refill the socket for ever, and what is left does no harm.
     (0..BUFFER / 256).find(|_| net::recv(socket, &mut [0; 1], net::RecvFlags::DONTWAIT).is_err());
     Ok(sockopt::set_socket_recv_buffer_size(socket, if in_use { BUFFER } else { 0 })?)
 }
@@ -178,12 +180,12 @@ pub fn receive_buffer(socket: BorrowedFd<'_>) -> io::Result<usize> {
     Ok(sockopt::socket_recv_buffer_size(socket)?)
 }
 
-/// What this kernel gives a UDP socket.
+/// The UDP offloads and buffer size that this kernel supports.
 #[derive(Clone, Copy, Debug)]
 pub struct Abilities {
-    /// The kernel can cut a run into packets.
+    /// `UDP_SEGMENT` (GSO): the kernel can split a run into packets.
     pub segmentation: bool,
-    /// One call can receive many.
+    /// `UDP_GRO`: one call can receive many packets.
     pub coalescing: bool,
     /// The receive buffer that a socket is granted, and the one that it asks for, in bytes.
     pub buffer: (usize, usize),

@@ -26,12 +26,12 @@ pub struct Neighbour {
     pub interface: u32,
 }
 
-/// What the kernel's tables say of the way to another host.
+/// The kernel's route to another host.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct IpRoute {
     /// The address that packets leave from.
     pub source: Option<IpAddr>,
-    /// The hop limit or time to live that they get.
+    /// The hop limit or time to live that the packets get.
     pub hop_limit: Option<u8>,
     /// The next hop, if its link-layer address has been asked for and has not come yet.
     pub unresolved: Option<Neighbour>,
@@ -98,7 +98,7 @@ impl Neighbour {
         Ok(())
     }
 
-    /// When to look again for an answer that has been awaited for `waited`. Most take microseconds.
+    /// When to poll again for an answer that has been awaited for `waited`. Most take microseconds.
     pub fn poll_interval(waited: Duration) -> Duration {
         (waited / 4).clamp(Duration::from_micros(100), Duration::from_millis(20))
     }

@@ -24,7 +24,7 @@ const NUD_VALID: u16 = libc::NUD_PERMANENT
     | libc::NUD_STALE
     | libc::NUD_DELAY;
 
-/// A socket on which to ask.
+/// A `NETLINK_ROUTE` socket.
 #[derive(Debug)]
 pub struct Rtnetlink(OwnedFd);
 
@@ -84,7 +84,7 @@ impl Rtnetlink {
     }
 
     /// Passes each message of the answer to `take`. The kernel answers within the call that asks.
-    fn ask(
+    fn query(
         &self,
         (kind, flags): (u16, i32),
         body: &[u8],
@@ -144,7 +144,7 @@ impl Rtnetlink {
                 .and_then(|limit| u8::try_from(limit).ok());
             Some((Neighbour { ip: gateway.map_or(Some(dest), address)?, interface }, hop_limit))
         };
-        self.ask((libc::RTM_GETROUTE, 0), &request, |route| found = read(route)).ok()?;
+        self.query((libc::RTM_GETROUTE, 0), &request, |route| found = read(route)).ok()?;
         found
     }
 
@@ -159,10 +159,12 @@ impl Rtnetlink {
         };
         request[4..8].copy_from_slice(&interface.to_ne_bytes());
         put_attribute(&mut request, libc::NDA_DST, &wanted);
-        match self.ask((libc::RTM_GETNEIGH, 0), &request, &mut take) {
+        match self.query((libc::RTM_GETNEIGH, 0), &request, &mut take) {
             Ok(()) | Err(Errno::NOENT) => {}
             // Before Linux 5.0 only the whole table can be had.
-            Err(_) => self.ask((libc::RTM_GETNEIGH, libc::NLM_F_DUMP), &message_about(ip), take)?,
+            Err(_) => {
+                self.query((libc::RTM_GETNEIGH, libc::NLM_F_DUMP), &message_about(ip), take)?
+            }
         }
         Ok(valid)
     }
@@ -171,8 +173,8 @@ impl Rtnetlink {
     pub(super) fn resolves_addresses(&self, interface: u32) -> bool {
         let (mut request, mut flags) = ([0; 16], None);
         request[4..8].copy_from_slice(&interface.to_ne_bytes());
-        let asked = self.ask((libc::RTM_GETLINK, 0), &request, |link| flags = u32_at(link, 8));
+        let result = self.query((libc::RTM_GETLINK, 0), &request, |link| flags = u32_at(link, 8));
         let without = (libc::IFF_NOARP | libc::IFF_POINTOPOINT | libc::IFF_LOOPBACK) as u32;
-        asked.is_ok() && flags.is_some_and(|flags| flags & without == 0)
+        result.is_ok() && flags.is_some_and(|flags| flags & without == 0)
     }
 }

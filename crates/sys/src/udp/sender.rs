@@ -21,21 +21,22 @@ pub const MAX_SEGMENTS: usize = 64;
 const FIRST_PORT: u16 = 0xC000;
 const ATTEMPTS: usize = 100;
 
-/// Packets of one size, of which the last may be shorter. The kernel takes them as one.
+/// One GSO send: packets of one size, of which the last may be shorter. The kernel takes them as one
+/// buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct Run {
-    /// The bytes of them all.
+    /// The bytes of all the packets.
     pub length: usize,
-    /// The bytes of the first.
+    /// The bytes of the first packet.
     pub segment: usize,
 }
 
-/// The control message that has a run cut into its packets.
+/// The `UDP_SEGMENT` control message, which has a run split into its packets.
 #[repr(C)]
-struct Cut {
+struct GsoCmsg {
     header: libc::cmsghdr,
     segment: u16,
-    /// The kernel reads it, so memcheck wants it initialised.
+    /// The kernel reads the padding, so memcheck wants it initialised.
     padding: [u8; 6],
 }
 
@@ -47,12 +48,13 @@ pub struct Sender {
     pub address: SocketAddr,
     /// The index of its interface.
     pub interface: u32,
-    /// Those in force. They seldom change, and passing them with each call costs more.
-    marks: Cell<Marks>,
+    /// The values in the socket's options. They seldom change, and passing them with each call costs
+    /// more.
+    ip_fields: Cell<Marks>,
 }
 
 impl Sender {
-    /// Opens one on an address of an interface.
+    /// Opens a socket on an address of an interface.
     pub fn open(ip: IpAddr, interface: u32) -> io::Result<Self> {
         let socket = socket(SocketAddr::new(ip, 0))?;
         match ip {
@@ -75,7 +77,7 @@ impl Sender {
                         socket: socket.into(),
                         address,
                         interface,
-                        marks: Cell::default(),
+                        ip_fields: Cell::default(),
                     })?);
                 }
             }
@@ -84,8 +86,8 @@ impl Sender {
     }
 
     /// Sends one packet.
-    pub fn send(&self, dest: SocketAddr, marks: Marks, packet: &[u8]) -> io::Result<()> {
-        self.mark(marks)?;
+    pub fn send(&self, dest: SocketAddr, ip_fields: Marks, packet: &[u8]) -> io::Result<()> {
+        self.set_ip_fields(ip_fields)?;
         net::sendto(self, packet, SendFlags::DONTWAIT, &dest)?;
         Ok(())
     }
@@ -95,16 +97,16 @@ impl Sender {
     pub fn send_runs(
         &self,
         dest: SocketAddr,
-        marks: Marks,
+        ip_fields: Marks,
         mut bytes: &[u8],
         runs: &[Run],
     ) -> io::Result<usize> {
         if let [only] = runs
             && only.length == only.segment
         {
-            return self.send(dest, marks, &bytes[..only.length]).map(|()| 1);
+            return self.send(dest, ip_fields, &bytes[..only.length]).map(|()| 1);
         }
-        self.mark(marks)?;
+        self.set_ip_fields(ip_fields)?;
         let (dest, count) = (SocketAddrAny::from(dest), runs.len().min(MAX_SEGMENTS));
         let mut parts = [const { mem::MaybeUninit::uninit() }; MAX_SEGMENTS];
         let mut messages = [const { mem::MaybeUninit::uninit() }; MAX_SEGMENTS];
@@ -113,17 +115,18 @@ impl Sender {
             (own, bytes) = bytes.split_at(run.length);
             // SAFETY: both are plain data, for which zeros are valid.
             let (mut header, mut all): (libc::cmsghdr, libc::mmsghdr) = unsafe { mem::zeroed() };
-            header.cmsg_len = mem::offset_of!(Cut, segment) + size_of::<u16>();
+            header.cmsg_len = mem::offset_of!(GsoCmsg, segment) + size_of::<u16>();
             (header.cmsg_level, header.cmsg_type) = (libc::IPPROTO_UDP, libc::UDP_SEGMENT);
-            let (vector, cut) = part.write((
+            let (vector, cmsg) = part.write((
                 libc::iovec { iov_base: own.as_ptr().cast_mut().cast(), iov_len: own.len() },
-                Cut { header, segment: run.segment as u16, padding: [0; 6] },
+                GsoCmsg { header, segment: run.segment as u16, padding: [0; 6] },
             ));
             let it = &mut all.msg_hdr;
             (it.msg_name, it.msg_namelen) = (dest.as_ptr().cast_mut().cast(), dest.addr_len());
             (it.msg_iov, it.msg_iovlen) = (vector, 1);
             if run.length > run.segment {
-                (it.msg_control, it.msg_controllen) = (ptr::from_mut(cut).cast(), size_of::<Cut>());
+                (it.msg_control, it.msg_controllen) =
+                    (ptr::from_mut(cmsg).cast(), size_of::<GsoCmsg>());
             }
             message.write(all);
         }
@@ -135,8 +138,8 @@ impl Sender {
         crate::checked(sent).map(|sent| sent as usize)
     }
 
-    fn mark(&self, marks: Marks) -> io::Result<()> {
-        if marks == self.marks.get() {
+    fn set_ip_fields(&self, ip_fields: Marks) -> io::Result<()> {
+        if ip_fields == self.ip_fields.get() {
             return Ok(());
         }
         let (level, class, hops) = match self.address {
@@ -149,10 +152,10 @@ impl Sender {
                 [libc::IPV6_UNICAST_HOPS, libc::IPV6_MULTICAST_HOPS],
             ),
         };
-        let limit = if marks.hop_limit == 0 { -1 } else { c_int::from(marks.hop_limit) };
-        set(self, level, class, c_int::from(marks.traffic_class))?;
+        let limit = if ip_fields.hop_limit == 0 { -1 } else { c_int::from(ip_fields.hop_limit) };
+        set(self, level, class, c_int::from(ip_fields.traffic_class))?;
         hops.into_iter().try_for_each(|name| set(self, level, name, limit))?;
-        self.marks.set(marks);
+        self.ip_fields.set(ip_fields);
         Ok(())
     }
 }

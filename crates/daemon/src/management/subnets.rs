@@ -1,4 +1,4 @@
-//! The life of a subnet: made by its first node or from a topology, shown, recabled, and ended.
+//! A subnet's life cycle: created by its first node or from a topology, shown, recabled, and ended.
 
 use std::os::fd::OwnedFd;
 
@@ -11,11 +11,11 @@ use rustix::io::Errno;
 use super::{Location, Management, Outcome};
 use crate::cm::refusal;
 
-pub(super) struct Site {
+pub(super) struct SubnetState {
     pub subnet: Subnet,
     /// The commands of `anyverbs run --node`, as pidfds. They may use the device only now and then.
     holders: Vec<OwnedFd>,
-    /// The groups whose ways are on the chart.
+    /// The multicast groups that have entries in the reachability table.
     pub groups: std::collections::BTreeSet<u16>,
 }
 
@@ -32,13 +32,13 @@ fn has_ended(process: &OwnedFd) -> bool {
 impl Management {
     /// Whether the daemon is needed although it has no client.
     pub fn is_held(&self) -> bool {
-        let held = |site: &Site| site.subnet.is_loaded() || !site.holders.is_empty();
-        self.current.is_some_and(|current| held(&self.sites[current]))
+        let held = |state: &SubnetState| state.subnet.is_loaded() || !state.holders.is_empty();
+        self.current.is_some_and(|current| held(&self.subnets[current]))
     }
 
     fn begin(&mut self, subnet: Subnet) -> usize {
-        let site = Site { subnet, holders: Vec::new(), groups: Default::default() };
-        *self.current.insert(self.sites.insert(site))
+        let state = SubnetState { subnet, holders: Vec::new(), groups: Default::default() };
+        *self.current.insert(self.subnets.insert(state))
     }
 
     fn running(&self) -> Outcome<usize> {
@@ -49,29 +49,31 @@ impl Management {
         })
     }
 
-    /// A port of an adapter. If there is no subnet, the one with one switch begins.
+    /// Finds a port of an adapter. If there is no subnet, this creates the default one, of one switch.
     pub(super) fn locate(&mut self, node: &str, number: Option<u8>) -> Outcome<Location> {
-        let site = self.current.unwrap_or_else(|| self.begin(Subnet::one_switch()));
-        let port = self.sites[site].subnet.adapter_port(node, number).map_err(unknown)?;
-        Ok(Location { site, port })
+        let subnet_key = self.current.unwrap_or_else(|| self.begin(Subnet::one_switch()));
+        let port = self.subnets[subnet_key].subnet.adapter_port(node, number).map_err(unknown)?;
+        Ok(Location { subnet_key, port })
     }
 
     pub(super) fn hold(&mut self, node: &str, mut fds: Vec<OwnedFd>) -> Outcome<bool> {
-        let Location { site, port } = self.locate(node, None)?;
+        let Location { subnet_key, port } = self.locate(node, None)?;
         if let Some(process) = fds.pop() {
             self.watcher.watch(&process, EventFlags::IN)?;
-            self.sites[site].holders.push(process);
+            self.subnets[subnet_key].holders.push(process);
         }
-        Ok(self.sites[site].subnet.is_settling(port))
+        Ok(self.subnets[subnet_key].subnet.is_settling(port))
     }
 
     pub(super) fn release_holds(&mut self) {
-        self.sites.iter_mut().for_each(|(_, site)| site.holders.retain(|it| !has_ended(it)));
+        self.subnets.iter_mut().for_each(|(_, state)| state.holders.retain(|it| !has_ended(it)));
     }
 
-    fn has_clients(&self, site: usize) -> bool {
+    fn has_clients(&self, subnet_key: usize) -> bool {
         let files = self.files.values().filter_map(|file| file.location);
-        files.chain(self.members.values().map(|member| member.location)).any(|at| at.site == site)
+        files
+            .chain(self.members.values().map(|member| member.location))
+            .any(|at| at.subnet_key == subnet_key)
     }
 
     pub(super) fn load(&mut self, fds: Vec<OwnedFd>) -> Outcome<()> {
@@ -79,37 +81,41 @@ impl Management {
         let subnet = Subnet::load(&String::from_utf8_lossy(&text))
             .map_err(|error| refusal(Errno::INVAL, &error.to_string()))?;
         self.release_holds();
-        if self.is_held() || self.current.is_some_and(|site| self.has_clients(site)) {
-            let message = match self.sites[self.running()?].subnet.is_loaded() {
-                true => "the fabric has a topology already; end it with `anyverbs fabric down`",
-                false => "programs run on the fabric's default switch; end them",
+        if self.is_held() || self.current.is_some_and(|subnet_key| self.has_clients(subnet_key)) {
+            let message = if self.subnets[self.running()?].subnet.is_loaded() {
+                "the fabric has a topology already; end it with `anyverbs fabric down`"
+            } else {
+                "programs run on the fabric's default switch; end them"
             };
             return Err(refusal(Errno::BUSY, &format!("{message}, or use another --fabric")));
         }
         self.begin(subnet);
-        self.drop_ended_sites();
+        self.drop_ended_subnets();
         Ok(())
     }
 
     pub(super) fn unload(&mut self) -> Outcome<()> {
-        let site = self.running()?;
-        self.sites[site].subnet.pull_all_cables();
+        let subnet_key = self.running()?;
+        self.subnets[subnet_key].subnet.pull_all_cables();
         self.current = None;
-        self.drop_ended_sites();
+        self.drop_ended_subnets();
         Ok(())
     }
 
-    pub(super) fn drop_ended_sites(&mut self) {
-        for site in 0..self.sites.capacity() {
-            if self.sites.contains(site) && self.current != Some(site) && !self.has_clients(site) {
-                self.sites.remove(site);
+    pub(super) fn drop_ended_subnets(&mut self) {
+        for subnet_key in 0..self.subnets.capacity() {
+            if self.subnets.contains(subnet_key)
+                && self.current != Some(subnet_key)
+                && !self.has_clients(subnet_key)
+            {
+                self.subnets.remove(subnet_key);
             }
         }
     }
 
     pub(super) fn show(&self, drawing: bool) -> Outcome<String> {
-        let (subnet, mut text) = (&self.sites[self.running()?].subnet, String::new());
-        // A string takes all that is written to it.
+        let (subnet, mut text) = (&self.subnets[self.running()?].subnet, String::new());
+        // Writing to a `String` cannot fail.
         let _ = if drawing {
             subnet.write_drawing(&mut text)
         } else {
@@ -119,8 +125,8 @@ impl Management {
     }
 
     pub(super) fn set_cable(&mut self, node: &str, number: u8, plugged: bool) -> Outcome<()> {
-        let site = self.running()?;
-        let subnet = &mut self.sites[site].subnet;
+        let subnet_key = self.running()?;
+        let subnet = &mut self.subnets[subnet_key].subnet;
         subnet.set_cable(subnet.cabled_port(node, number).map_err(unknown)?, plugged);
         Ok(())
     }

@@ -1,8 +1,8 @@
-//! Sending the ACKs that a process owes to other hosts, and cannot send.
+//! Sending a process's pending ACKs to other hosts, when the process cannot.
 //!
-//! Its end is not the only such time, nor always known soon enough: a process that dumps core, or has
-//! much memory to free, keeps its descriptors for longer than a requester waits. So the daemon also
-//! watches a process while it holds ACKs back, and sends them once it has stopped taking packets.
+//! Doing so when the process ends is not enough: a process that dumps core, or has much memory to free,
+//! keeps its descriptors for longer than a requester waits. So the daemon also watches a process while it
+//! delays ACKs, and sends them once the process has stopped receiving packets.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,30 +14,30 @@ use anyverbs_transport::Discard;
 use anyverbs_wire::{Flow, Header, ICRC_LEN, UDP_PORT};
 use slab::Slab;
 
-use crate::ports::Group;
+use crate::ports::SocketGroup;
 
-/// Longer than a running process holds an ACK back. Two of these fit in the shortest ACK timeout.
+/// Longer than a running process delays an ACK. Two periods fit in the shortest ACK timeout.
 const PERIOD: Duration = Duration::from_millis(8);
-/// The looks that find no new packet before a watch ends, so that an idle fabric uses no CPU.
-const QUIET_LOOKS: u32 = 32;
+/// A watch ends after this many polls that find no new packet, so that an idle fabric uses no CPU.
+const MAX_IDLE_POLLS: u32 = 32;
 
 #[derive(Default)]
 struct Watch {
-    /// The process's count of received packets at the last look.
+    /// The process's count of received packets at the last poll.
     received: Option<u64>,
-    quiet_looks: u32,
+    idle_polls: u32,
 }
 
 #[derive(Default)]
 pub(crate) struct AckWatcher {
     watches: BTreeMap<Slot, Watch>,
-    next_look: Option<Duration>,
+    next_poll: Option<Duration>,
 }
 
 impl AckWatcher {
     pub fn watch(&mut self, now: Duration, slot: Slot) {
         self.watches.insert(slot, Watch::default());
-        self.next_look.get_or_insert(now + PERIOD / 2);
+        self.next_poll.get_or_insert(now + PERIOD / 2);
     }
 
     pub fn forget(&mut self, slot: Slot) {
@@ -45,33 +45,39 @@ impl AckWatcher {
     }
 
     pub fn poll_timeout(&self) -> Option<Duration> {
-        self.next_look
+        self.next_poll
     }
 
-    pub fn handle_timeout(&mut self, now: Duration, ports: &Slab<Group>, counters: &Counters) {
-        if self.next_look.is_none_or(|due| now < due) {
+    pub fn handle_timeout(
+        &mut self,
+        now: Duration,
+        ports: &Slab<SocketGroup>,
+        counters: &Counters,
+    ) {
+        if self.next_poll.is_none_or(|due| now < due) {
             return;
         }
         self.watches.retain(|&slot, watch| {
             let count = Counter::Traffic(Traffic::UdpPacketsReceived).of(&counters.board, slot.0);
             if watch.received.replace(count) != Some(count) {
-                watch.quiet_looks = 0;
+                watch.idle_polls = 0;
                 return true;
             }
             send(slot, ports, counters);
-            watch.quiet_looks += 1;
-            // One more look follows, for an ACK that the process held back as it read the mark.
-            if watch.quiet_looks == QUIET_LOOKS {
+            watch.idle_polls += 1;
+            // One more poll follows, for an ACK that the process delayed just as it read the flag.
+            if watch.idle_polls == MAX_IDLE_POLLS {
                 counters.board.set(Mark::AcksWatched, slot.0, false);
             }
-            watch.quiet_looks <= QUIET_LOOKS
+            watch.idle_polls <= MAX_IDLE_POLLS
         });
-        self.next_look = (!self.watches.is_empty()).then_some(now + PERIOD);
+        self.next_poll = (!self.watches.is_empty()).then_some(now + PERIOD);
     }
 }
 
-/// Sends each ACK once. Those for local peers stay on the board, where the peers find them.
-pub(crate) fn send(slot: Slot, ports: &Slab<Group>, counters: &Counters) {
+/// Sends each of a slot's pending ACKs once. Those for local peers stay in the statistics page, where the
+/// peers find them.
+pub(crate) fn send(slot: Slot, ports: &Slab<SocketGroup>, counters: &Counters) {
     for OwedAck { header, grh } in OwedAck::take(&counters.board, slot, |it| it.grh.is_some()) {
         let Some(grh) = grh else { continue };
         let (source, dest) = (grh.source.ip(), grh.dest.ip());
@@ -82,9 +88,9 @@ pub(crate) fn send(slot: Slot, ports: &Slab<Group>, counters: &Counters) {
         let mut packet = [&headers[..length], &[0; ICRC_LEN]].concat();
         let dest = udp::endpoint(dest, UDP_PORT, group.address.interface);
         Flow { source: group.sender.address, dest }.seal(0, &mut packet);
-        let marks = Marks { traffic_class: grh.traffic_class, hop_limit: grh.hop_limit };
-        let send = || group.sender.send(dest, marks, &packet);
-        // A first failure may be the report on an earlier packet, to another host.
+        let ip_fields = Marks { traffic_class: grh.traffic_class, hop_limit: grh.hop_limit };
+        let send = || group.sender.send(dest, ip_fields, &packet);
+        // Try twice: the first failure may be the ICMP error for an earlier packet, to another host.
         match send().or_else(|_| send()) {
             Ok(()) => counters.add(Traffic::UdpPacketsSent, 1),
             Err(_) => counters.dropped(Discard::Undeliverable),

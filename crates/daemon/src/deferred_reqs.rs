@@ -1,4 +1,4 @@
-//! Requests for a port on which a server is about to listen.
+//! Deferred REQs: connect requests for a port on which a server is about to listen.
 //!
 //! Programs tell their peer a port between `bind` and `listen`, or close a listener that has served
 //! them and open the next while the peer is already connecting again. On hardware, finding the route
@@ -11,9 +11,9 @@ use std::time::Duration;
 use anyverbs_mad::{Address, Belonging, Cm, Origin};
 
 const GRACE: Duration = Duration::from_secs(1);
-const MOST: usize = 64;
+const MAX_DEFERRED: usize = 64;
 
-pub(crate) struct Latecomer {
+pub(crate) struct DeferredReq {
     port: u16,
     pub address: Address,
     pub origin: Origin,
@@ -21,35 +21,35 @@ pub(crate) struct Latecomer {
 }
 
 #[derive(Default)]
-pub(crate) struct Latecomers {
+pub(crate) struct DeferredReqs {
     /// The client that may be about to listen on each port, and until when.
     expected: HashMap<u16, (usize, Duration)>,
-    held: Vec<Latecomer>,
+    held: Vec<DeferredReq>,
 }
 
-impl Latecomers {
+impl DeferredReqs {
     pub fn expect(&mut self, now: Duration, client: usize, port: u16) {
         self.expected.insert(port, (client, now + GRACE));
     }
 
-    /// A client that has ended will not listen.
-    pub fn dismiss(&mut self, client: usize) {
+    /// Forgets the ports of a client that has ended, since it will not listen.
+    pub fn remove_client(&mut self, client: usize) {
         self.expected.retain(|_, (server, _)| *server != client);
     }
 
-    /// Keeps a message if it is a request for an expected port, and says whether it did.
+    /// Defers a MAD if it is a REQ for an expected port, and says whether it did.
     pub fn hold(&mut self, address: Address, origin: Origin, mad: &[u8]) -> bool {
-        if self.expected.is_empty() || self.held.len() >= MOST {
+        if self.expected.is_empty() || self.held.len() >= MAX_DEFERRED {
             return false;
         }
         let Some(Belonging::Request { to: port, .. }) = Belonging::of(mad) else { return false };
         let expected = self.expected.contains_key(&port);
-        self.held.extend(expected.then(|| Latecomer { port, address, origin, mad: mad.into() }));
+        self.held.extend(expected.then(|| DeferredReq { port, address, origin, mad: mad.into() }));
         expected
     }
 
-    /// Those whose port has a listener now, or is not going to.
-    pub fn release(&mut self, now: Duration, cm: &Cm) -> Vec<Latecomer> {
+    /// Takes the REQs whose port has a listener now, or is no longer expected to get one.
+    pub fn release(&mut self, now: Duration, cm: &Cm) -> Vec<DeferredReq> {
         self.expected.retain(|&port, (_, until)| now < *until && cm.listeners(port) == 0);
         self.held.extract_if(.., |it| !self.expected.contains_key(&it.port)).collect()
     }

@@ -1,4 +1,4 @@
-//! ACKs that a process has yet to send. They lie on the board, where they outlast the process.
+//! Pending ACKs. They are recorded in the statistics page, where they outlast the process.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -18,7 +18,7 @@ const ON_NETWORK: u64 = 1 << 61;
 const ATOMIC_ACK: u64 = 1 << 60;
 const READ_RESPONSE: u64 = 1 << 59;
 
-/// An ACK that a process has left owing, or the response to an atomic operation or atomic write.
+/// An ACK that a process has not sent yet, or such a response to an atomic operation or atomic write.
 #[derive(Clone, Copy, Debug)]
 pub struct OwedAck {
     /// The packet.
@@ -39,7 +39,7 @@ fn load_gid(words: &[AtomicU64]) -> Gid {
 }
 
 impl OwedAck {
-    /// Records what `qp` owes its peer. The record must be empty or this QP's.
+    /// Records the pending ACK of `qp`. The record must be empty or this QP's.
     #[inline(always)]
     pub fn write(record: &AckRecord, qp: &Qp) {
         let (route, dest) = (&qp.attributes().route, qp.attributes().dest);
@@ -52,7 +52,8 @@ impl OwedAck {
                 aeth
             }
             Body::AtomicAck(aeth, original) => {
-                // Were the process to end here, an earlier atomic must not get this one's value.
+                // Erase first: if the process ended here, an earlier atomic's record would return this
+                // one's value.
                 Self::erase(record);
                 record[1].store(original, Release);
                 flags |= ATOMIC_ACK;
@@ -62,8 +63,8 @@ impl OwedAck {
         };
         if !route.local {
             flags |= ON_NETWORK;
-            let marks = u64::from(route.traffic_class) << 8 | u64::from(route.hop_limit);
-            record[2].store(u64::from(aeth.msn) << 32 | marks, Release);
+            let ip_fields = u64::from(route.traffic_class) << 8 | u64::from(route.hop_limit);
+            record[2].store(u64::from(aeth.msn) << 32 | ip_fields, Release);
             store_gid(&record[3..5], route.source);
             store_gid(&record[5..], route.dest);
         }
@@ -97,14 +98,14 @@ impl OwedAck {
         Self { header, grh }
     }
 
-    /// Takes those that are `wanted` out of a slot's records. If its process is running, one that it
-    /// changes meanwhile is left to it.
+    /// Takes the `wanted` ACKs out of a slot's records. A record that a running process changes meanwhile
+    /// is skipped, and that process sends the ACK.
     pub fn take(
-        board: &Board,
+        stats_page: &Board,
         slot: Slot,
         wanted: impl Fn(&Self) -> bool,
     ) -> impl Iterator<Item = Self> {
-        board.ack_records(slot.0).iter().filter_map(move |record| {
+        stats_page.ack_records(slot.0).iter().filter_map(move |record| {
             let first = Some(record[0].load(Acquire)).filter(|first| first & VALID != 0)?;
             let ack = Some(Self::decode(first, record)).filter(&wanted)?;
             record[0].compare_exchange(first, 0, AcqRel, Relaxed).ok().map(|_| ack)

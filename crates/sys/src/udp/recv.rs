@@ -9,9 +9,9 @@ use super::Marks;
 /// Packets of one flow that arrived together.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
-    /// Their sender.
+    /// The packets' sender.
     pub source: SocketAddr,
-    /// From their IP header.
+    /// The packets' traffic class and hop limit.
     pub marks: Marks,
     bytes: &'a [u8],
     segment: usize,
@@ -24,7 +24,7 @@ impl<'a> Batch<'a> {
     }
 }
 
-/// Room for one batch.
+/// A buffer for one batch.
 #[derive(Debug)]
 pub struct Inbox(Box<[u8]>);
 
