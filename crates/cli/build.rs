@@ -16,7 +16,7 @@ fn main() {
     let built = Command::new(variable("CARGO"))
         .args(["build", "--package", "anyverbs-preload", "--target"])
         .arg(&target)
-        // Valgrind finds fault with Rust that is not optimised at all.
+        // Valgrind reports errors in Rust that is not optimised at all.
         .arg(if profile == "release" { "--release" } else { "--config=profile.dev.opt-level=1" })
         .arg("--target-dir")
         .arg(&folder)

@@ -43,21 +43,22 @@ pub struct Cat {
 impl Cat {
     /// Returns when both directions have ended and the peer has all of the input.
     pub fn run(self) -> Result<()> {
-        // First, or a descriptor of ours could take the place of a closed one.
+        // Duplicate these first: if one is closed, a descriptor that we open could take its number.
         let input = io::stdin().as_fd().try_clone_to_owned().context("standard input")?;
         let output = io::stdout().as_fd().try_clone_to_owned().context("standard output")?;
-        // After a failure it must not be closed in order, or the peer would take a part for the whole.
+        // After a failure the stream must not be closed gracefully, or the peer would take truncated
+        // input for complete.
         let stream = ManuallyDrop::new(Arc::new(self.open()?));
 
-        let ((input_ended, running), its_stream) = (io::pipe()?, Arc::clone(&stream));
+        let ((input_ended, running), sender_stream) = (io::pipe()?, Arc::clone(&stream));
         let sender = thread::Builder::new().spawn(move || {
-            let sent = copy(File::from(input), &*its_stream).unwrap_or_else(|error| {
+            let sent = copy(File::from(input), &*sender_stream).unwrap_or_else(|error| {
                 // The other thread may be waiting for the peer, and the peer for this input.
                 report(format_args!("cannot read standard input: {error}"));
                 process::exit(FAILED)
             });
             drop(running);
-            sent.map(|()| its_stream.shutdown())
+            sent.map(|()| sender_stream.shutdown())
         })?;
         copy(&**stream, File::from(output))?.context("cannot write standard output")?;
 

@@ -10,7 +10,7 @@ use anyverbs_sys::spawn::adopted;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Resource, Rlimit, getppid, getrlimit, setrlimit};
 
-/// The most servers of a user that stay while they have no client.
+/// Limits how many of a user's servers keep running without a client.
 const MAX_IDLE_SERVERS: u32 = 64;
 
 pub fn serve() -> anyhow::Result<()> {
@@ -25,18 +25,18 @@ pub fn run_server(serve: impl Fn(BorrowedFd<'_>) -> anyhow::Result<()>) -> anyho
         rustix::net::sockopt::socket_acceptconn(&input) == Ok(true),
         "the daemon starts by itself, when a program under `anyverbs run` needs it"
     );
-    // It must keep none of its first client's pipes open, and none of its folders busy.
+    // The server must not keep its first client's pipes open, nor its working directory busy.
     #[allow(unsafe_code)]
     // SAFETY: nothing has been opened yet.
     unsafe {
         anyverbs_sys::spawn::close_inherited();
     }
     std::env::set_current_dir("/")?;
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    let hard_limit = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit })?;
     loop {
         serve(input.as_fd())?;
-        if !outwait_adopter(input.as_fd()) {
+        if !wait_for_adopter_exit(input.as_fd()) {
             return Ok(());
         }
     }
@@ -47,17 +47,17 @@ fn has_library(process: &Path) -> bool {
     String::from_utf8_lossy(&maps).contains("libanyverbs-")
 }
 
-/// If a program under `anyverbs run` has adopted this server, the server's end would send it a
-/// SIGCHLD. So this waits for that program's end, or returns true when a client comes first.
-fn outwait_adopter(listener: BorrowedFd<'_>) -> bool {
+/// If a program under `anyverbs run` has adopted this server, the server's exit would send it a
+/// SIGCHLD. So this waits for that program to exit, or returns true when a client connects first.
+fn wait_for_adopter_exit(listener: BorrowedFd<'_>) -> bool {
     let user = rustix::process::geteuid().as_raw();
-    let claim = |place| seqpacket::claim(format!("anyverbs-idle/{user}/{place}").as_bytes()).ok();
+    let claim = |index| seqpacket::claim(format!("anyverbs-idle/{user}/{index}").as_bytes()).ok();
     loop {
         let parent = getppid();
         if !adopted::parent_folder().is_some_and(|parent| has_library(&parent)) {
             return false;
         }
-        let Some(_place) = (0..MAX_IDLE_SERVERS).find_map(claim) else { return false };
+        let Some(_claim) = (0..MAX_IDLE_SERVERS).find_map(claim) else { return false };
         while getppid() == parent {
             let second = Timespec { tv_sec: 1, tv_nsec: 0 };
             if rustix::event::poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&second))

@@ -10,7 +10,7 @@ use anyverbs_sys::{interfaces, udp};
 use anyverbs_wire::{Mtu, UDP_PORT};
 use bytesize::ByteSize;
 
-use crate::{Fabric, library, reach};
+use crate::{Fabric, library, preload_check};
 
 #[derive(clap::Args)]
 pub struct Doctor {
@@ -29,7 +29,7 @@ pub struct Doctor {
 /// What one check has found.
 enum Finding {
     Fine(String),
-    /// It works, and could work better.
+    /// The feature works, but could work better.
     Advice(String),
     Fault(String),
 }
@@ -59,12 +59,12 @@ impl Doctor {
         findings.extend(self.command.first().map(|command| ("command", preloading(command))));
 
         let line = |(topic, finding): &(&str, Finding)| {
-            let (mark, text) = match finding {
+            let (label, text) = match finding {
                 Fine(text) => ("ok", text),
                 Advice(text) => ("advice", text),
                 Fault(text) => ("FAULT", text),
             };
-            format!("{mark:<8}{topic}: {}\n", printable(text))
+            format!("{label:<8}{topic}: {}\n", printable(text))
         };
         crate::print(findings.iter().map(line).collect::<String>().as_bytes())?;
         Ok(findings.iter().any(|(_, finding)| matches!(finding, Fault(_))).into())
@@ -82,12 +82,15 @@ impl Doctor {
 }
 
 fn kernel() -> Finding {
-    const OLDEST: [u32; 2] = [4, 18];
+    const MIN_VERSION: [u32; 2] = [4, 18];
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let numbers =
         release.split(|it: char| !it.is_ascii_digit()).map_while(|it| it.parse::<u32>().ok());
-    if numbers.lt(OLDEST) {
-        Fault(format!("it is {release}, and anyverbs needs Linux {}.{}", OLDEST[0], OLDEST[1]))
+    if numbers.lt(MIN_VERSION) {
+        Fault(format!(
+            "it is {release}, and anyverbs needs Linux {}.{}",
+            MIN_VERSION[0], MIN_VERSION[1]
+        ))
     } else if anyverbs_sys::memory::can_populate() {
         Fine(format!("Linux {release}"))
     } else {
@@ -107,15 +110,16 @@ fn unpacking() -> Finding {
 }
 
 fn copying() -> Finding {
-    const LOSS: &str = "so a WRITE to a process that is not polling waits for that to wake up";
+    const CONSEQUENCE: &str =
+        "so a WRITE to a process that is not polling waits for that to wake up";
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    let most = if rustix::process::geteuid().is_root() { 2 } else { 0 };
+    let max_scope = if rustix::process::geteuid().is_root() { 2 } else { 0 };
     match (anyverbs_sys::grant::try_on_self(), scope.trim().parse::<u8>()) {
         (Err(error), _) => Advice(format!(
-            "process_vm_writev fails ({error}), {LOSS}; allow it in the seccomp profile"
+            "process_vm_writev fails ({error}), {CONSEQUENCE}; allow it in the seccomp profile"
         )),
-        (_, Ok(scope)) if scope > most => Advice(format!(
-            "kernel.yama.ptrace_scope is {scope}, {LOSS}; 0 allows it, and lets all of a user's processes inspect each other"
+        (_, Ok(scope)) if scope > max_scope => Advice(format!(
+            "kernel.yama.ptrace_scope is {scope}, {CONSEQUENCE}; 0 allows it, and lets all of a user's processes inspect each other"
         )),
         _ => Fine("process_vm_writev is allowed".into()),
     }
@@ -134,11 +138,12 @@ fn sockets() -> std::io::Result<[(&'static str, Finding); 2]> {
         ),
     };
     let size = ByteSize(granted as u64);
-    let buffers = match granted >= wanted {
-        true => Fine(format!("a socket gets {size}")),
-        false => Advice(format!(
+    let buffers = if granted >= wanted {
+        Fine(format!("a socket gets {size}"))
+    } else {
+        Advice(format!(
             "a socket gets {size}, which bounds the bytes in flight between hosts; for more, run `sysctl net.core.rmem_max={wanted} net.core.wmem_max={wanted}`"
-        )),
+        ))
     };
     Ok([("offloads", offloads), ("socket buffers", buffers)])
 }
@@ -170,7 +175,10 @@ fn port(interfaces::Address { ip, interface, index }: &interfaces::Address) -> F
 }
 
 fn preloading(command: &OsString) -> Finding {
-    match (which::which(command), reach::obstacle(command).or_else(|| reach::old_glibc(command))) {
+    match (
+        which::which(command),
+        preload_check::obstacle(command).or_else(|| preload_check::old_glibc(command)),
+    ) {
         (Err(_), _) => Fault(format!("{command:?} is not found; check its spelling and PATH")),
         (_, Some(obstacle)) => Fault(obstacle.to_string()),
         (Ok(path), None) => Fine(format!("{path:?} can be preloaded")),

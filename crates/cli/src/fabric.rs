@@ -142,7 +142,7 @@ impl Expanded {
         Ok(())
     }
 
-    /// Makes `FILE:LINE: CAUSE` of the daemon's `LINE: CAUSE`.
+    /// Turns the daemon's `LINE: CAUSE` into `FILE:LINE: CAUSE`.
     fn locate(&self, fault: &str) -> Option<String> {
         let (line, cause) = fault.split_once(':')?;
         let line: usize = line.parse().ok()?;

@@ -1,4 +1,4 @@
-//! `anyverbs fault`: making things go wrong for programs that are running.
+//! `anyverbs fault`: injects faults into running programs.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -10,24 +10,24 @@ use anyverbs_wire::Qpn;
 
 use crate::Fabric;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Fault {
     #[command(subcommand)]
-    what: What,
+    kind: FaultKind,
 
     #[command(flatten)]
     fabric: Fabric,
 }
 
 #[derive(clap::Subcommand)]
-enum What {
+enum FaultKind {
     /// Take the port down, or bring it up: IBV_EVENT_PORT_ERR, IBV_EVENT_PORT_ACTIVE
     Port {
         state: PortState,
         #[command(flatten)]
-        whom: Whom,
+        target: Target,
     },
     /// Put a QP into the error state: IBV_EVENT_QP_FATAL
     Qp {
@@ -41,7 +41,7 @@ enum What {
         #[arg(long, hide = true)]
         panic: bool,
         #[command(flatten)]
-        whom: Whom,
+        target: Target,
     },
     /// Cut the path between two addresses, in both directions
     Partition { a: IpAddr, b: IpAddr },
@@ -60,7 +60,7 @@ enum PortState {
 }
 
 #[derive(clap::Args)]
-struct Whom {
+struct Target {
     /// Only this process and its descendants, in place of all in the fabric
     #[arg(long)]
     pid: Option<u32>,
@@ -83,61 +83,65 @@ impl Fault {
     /// Returns when the fault is in force.
     pub fn run(self) -> anyhow::Result<()> {
         let (daemon, _) = self.fabric.name.connect(None)?;
-        match self.what {
-            What::Port { state, whom } => whom.order(&daemon, Order::Port(state == PortState::Up)),
-            What::Fatal { panic, whom } => {
-                whom.order(&daemon, if panic { Order::Panic } else { Order::Fail })
+        match self.kind {
+            FaultKind::Port { state, target } => {
+                target.inject(&daemon, Order::Port(state == PortState::Up))
             }
-            What::Qp { number } => {
+            FaultKind::Fatal { panic, target } => {
+                target.inject(&daemon, if panic { Order::Panic } else { Order::Fail })
+            }
+            FaultKind::Qp { number } => {
                 let exists = daemon.roll()?.0.iter().any(|(slot, _)| *slot == Slot::of(number));
                 let slots = Vec::from_iter(exists.then_some(Slot::of(number)));
-                let replies = deliver(&daemon, &slots, Order::StopQp(number))?;
+                let replies = send_command(&daemon, &slots, Order::StopQp(number))?;
                 ensure!(
                     matches!(replies[..], [Reply::Done]),
                     "there is no QP {number}; `anyverbs stat` lists them"
                 );
                 Ok(())
             }
-            What::Partition { a, b } => {
+            FaultKind::Partition { a, b } => {
                 ensure!(a != b, "a partition is between two different addresses");
-                let cuts = operate(&daemon, Surgery::Cut(Cut::between(a, b)))?;
+                let partitions = change_partitions(&daemon, Surgery::Cut(Cut::between(a, b)))?;
                 ensure!(
-                    cuts.contains(&Cut::between(a, b)),
+                    partitions.contains(&Cut::between(a, b)),
                     "{MOST_CUTS} paths are cut already, which is the limit"
                 );
                 Ok(())
             }
-            What::Heal { a, b } => {
-                operate(&daemon, Surgery::Heal(a.zip(b).map(|(a, b)| Cut::between(a, b)))).map(drop)
+            FaultKind::Heal { a, b } => {
+                change_partitions(&daemon, Surgery::Heal(a.zip(b).map(|(a, b)| Cut::between(a, b))))
+                    .map(drop)
             }
         }
     }
 }
 
-/// Returns the cuts, once every process that runs knows of them. The others will when they do.
-fn operate(daemon: &Connection, surgery: Surgery) -> anyhow::Result<Vec<Cut>> {
-    daemon.send(&ToDaemon::Operate(surgery), &[])?;
-    let (members, cuts) = daemon.roll()?;
-    daemon.order(&Vec::from_iter(members.iter().map(|it| it.0)), Order::Listen, PATIENCE)?;
-    Ok(cuts)
+/// Adds or removes a network partition. Returns the partitions once every running process has applied
+/// them; a stopped process applies them when it resumes.
+fn change_partitions(daemon: &Connection, change: Surgery) -> anyhow::Result<Vec<Cut>> {
+    daemon.send(&ToDaemon::Operate(change), &[])?;
+    let (members, partitions) = daemon.roll()?;
+    daemon.order(&Vec::from_iter(members.iter().map(|it| it.0)), Order::Listen, REPLY_TIMEOUT)?;
+    Ok(partitions)
 }
 
-fn deliver(daemon: &Connection, slots: &[Slot], order: Order) -> anyhow::Result<Vec<Reply>> {
-    let replies = daemon.order(slots, order, PATIENCE)?.into_iter().collect::<Option<_>>();
+fn send_command(daemon: &Connection, slots: &[Slot], command: Order) -> anyhow::Result<Vec<Reply>> {
+    let replies = daemon.order(slots, command, REPLY_TIMEOUT)?.into_iter().collect::<Option<_>>();
     replies.context("a process does not answer; it has ended, or is stopped and will get the fault when it goes on")
 }
 
-impl Whom {
-    fn order(&self, daemon: &Connection, order: Order) -> anyhow::Result<()> {
+impl Target {
+    fn inject(&self, daemon: &Connection, command: Order) -> anyhow::Result<()> {
         let viewer = Identity::current();
-        let meant = |member: &Identity| {
-            let mut line = std::iter::successors(member.pid_for(&viewer), parent);
-            self.pid.is_none_or(|pid| line.any(|ancestor| ancestor == pid))
+        let is_target = |member: &Identity| {
+            let mut ancestors = std::iter::successors(member.pid_for(&viewer), parent);
+            self.pid.is_none_or(|pid| ancestors.any(|ancestor| ancestor == pid))
         };
-        let members = daemon.roll()?.0.into_iter().filter(|(_, member)| meant(member));
+        let members = daemon.roll()?.0.into_iter().filter(|(_, member)| is_target(member));
         let slots: Vec<_> = members.map(|(slot, _)| slot).collect();
         match self.pid {
-            _ if !slots.is_empty() => deliver(daemon, &slots, order).map(drop),
+            _ if !slots.is_empty() => send_command(daemon, &slots, command).map(drop),
             Some(pid) => bail!(
                 "pid {pid} does not have the device open; `anyverbs stat` lists those that do"
             ),

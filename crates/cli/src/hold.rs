@@ -12,11 +12,11 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::Fabric;
 
-/// How soon the end of the RDS service is noticed.
+/// How often to check whether the RDS service has exited.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A descriptor that the signals which end the command make readable. As process 1 of a container
-/// it would not get them otherwise, and the servers are its children.
+/// Returns a signalfd for the signals that end the command. As process 1 of a container, the command
+/// would not receive them otherwise. Also ignores SIGCHLD, since the servers are its children.
 #[allow(unsafe_code, reason = "signal masks have no safe form")]
 fn stop_signals() -> io::Result<OwnedFd> {
     // SAFETY: the set is initialised before it is used, and the descriptor is new.

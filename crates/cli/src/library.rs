@@ -19,7 +19,8 @@ pub fn unpack() -> io::Result<PathBuf> {
     on_disk().map_or_else(in_memory, Ok)
 }
 
-/// A path that outlasts this process. It is written once for each user and version.
+/// Returns a path of the library that outlasts this process. The file is written once for each user and
+/// version.
 pub fn on_disk() -> Option<PathBuf> {
     user_folder::candidates().find_map(|folder| store(&folder).ok())
 }
@@ -33,7 +34,7 @@ pub fn is_ours(path: &[u8]) -> bool {
 }
 
 fn store(folder: &Path) -> io::Result<PathBuf> {
-    // The loader splits its list at the first two, and expands the third.
+    // The loader splits LD_PRELOAD at colons and spaces, and expands `$`.
     let nameable = !folder.as_os_str().as_bytes().iter().any(|byte| b": $".contains(byte));
     if !nameable || rustix::fs::statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
         return Err(io::ErrorKind::PermissionDenied.into());
@@ -42,17 +43,18 @@ fn store(folder: &Path) -> io::Result<PathBuf> {
     if !fs::read(&path).is_ok_and(|stored| stored == BYTES) {
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(BYTES)?;
-        // A command may go on as another user.
+        // The command may switch to another user.
         file.as_file().set_permissions(Permissions::from_mode(0o444))?;
         file.persist(&path)?;
     }
     Ok(path)
 }
 
-/// A descriptor that the command and its children inherit.
+/// Puts the library into a memfd that the command and its children inherit, and returns its path.
 fn in_memory() -> io::Result<PathBuf> {
     let mut file = File::from(rustix::fs::memfd_create(NAME, MemfdFlags::empty())?);
     file.write_all(BYTES)?;
-    // By this process's id, which the command keeps, so that children may close their own copies.
+    // The path uses this process's id, which the command keeps, so that children may close their own
+    // copies.
     Ok(format!("/proc/{}/fd/{}", std::process::id(), file.into_raw_fd()).into())
 }

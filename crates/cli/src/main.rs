@@ -14,13 +14,13 @@ mod hold;
 mod library;
 mod manual;
 mod ping;
+mod preload_check;
 mod rds;
-mod reach;
 mod run;
+mod run_report;
 mod settings;
 mod supervise;
 mod table;
-mod verdict;
 mod wait;
 mod watch;
 

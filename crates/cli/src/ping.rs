@@ -15,7 +15,7 @@ use anyverbs_wire::{Header, ICRC_LEN, Mtu, UDP_PORT};
 
 use crate::Fabric;
 
-/// The time that each size of packet gets is shared among this many tries.
+/// The timeout for each packet size is divided among this many tries.
 const TRIES: u32 = 3;
 
 #[derive(clap::Args)]
@@ -36,7 +36,7 @@ pub struct Ping {
     fabric: Fabric,
 }
 
-fn say(line: String) -> anyhow::Result<()> {
+fn print_line(line: String) -> anyhow::Result<()> {
     crate::print((line + "\n").as_bytes())
 }
 
@@ -54,12 +54,12 @@ impl Ping {
     fn test(&self, dest: SocketAddr) -> anyhow::Result<()> {
         let (host, own) = (dest.ip(), interfaces::addresses()?);
         if host.is_loopback() || own.iter().any(|it| it.ip == host) {
-            return say(format!("{host} is this host: programs reach it by shared memory"));
+            return print_line(format!("{host} is this host: programs reach it by shared memory"));
         }
         let socket =
             udp::unfragmented(dest).with_context(|| format!("there is no route to {host}"))?;
         let source = socket.local_addr()?;
-        let (seen, time) = match self.ask(&socket, 0) {
+        let (seen, time) = match self.send_echo(&socket, 0) {
             Ok(Some(answer)) => answer,
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => bail!(
                 "UDP port {UDP_PORT} on {host} is closed: nothing there runs with `anyverbs run --net`, or a firewall rejects it"
@@ -68,14 +68,14 @@ impl Ping {
                 bail!("UDP port {UDP_PORT} is blocked by this host's own firewall")
             }
             Err(error) => bail!("{host} cannot be reached: {error}"),
-            Ok(None) if self.is_heard_by_manager(dest)? => {
-                return say(format!(
+            Ok(None) if self.cm_responds(dest)? => {
+                return print_line(format!(
                     "{host} has another RoCEv2 device, whose connection manager answers; the MTU is not tested"
                 ));
             }
-            Ok(None) => return Err(self.silence(dest)),
+            Ok(None) => return Err(self.diagnose_no_reply(dest)),
         };
-        say(format!("{host} answers on UDP port {UDP_PORT} in {} us", time.as_micros()))?;
+        print_line(format!("{host} answers on UDP port {UDP_PORT} in {} us", time.as_micros()))?;
         let same = |a: SocketAddr, b: SocketAddr| (a.ip(), a.port()) == (b.ip(), b.port());
         ensure!(
             same(seen.source, source) && same(seen.dest, dest),
@@ -88,16 +88,16 @@ impl Ping {
         self.test_mtu(&socket, &interface.interface)?;
         if self.net.is_some() {
             ensure!(
-                self.is_heard_by_manager(dest)?,
+                self.cm_responds(dest)?,
                 "the way back is blocked: nothing from {host} reaches our own UDP port {UDP_PORT}; open it in the firewall"
             );
-            say("its connection manager answers, so the way back is open".into())?;
+            print_line("its connection manager answers, so the way back is open".into())?;
         }
         Ok(())
     }
 
-    /// Sends a question of `length` bytes until it is answered or the time is up.
-    fn ask(&self, socket: &UdpSocket, length: usize) -> io::Result<Option<(Seen, Duration)>> {
+    /// Sends an echo request of `length` bytes until it is answered or the timeout expires.
+    fn send_echo(&self, socket: &UdpSocket, length: usize) -> io::Result<Option<(Seen, Duration)>> {
         let (mut buffer, wait) = ([0; 128], (self.timeout / TRIES).max(Duration::from_millis(1)));
         socket.set_read_timeout(Some(wait))?;
         for attempt in 0..TRIES {
@@ -121,13 +121,13 @@ impl Ping {
             .with_context(|| format!("the MTU of {interface} is too small for RoCEv2"))?;
         let fits = |mtu: &Mtu| {
             matches!(
-                self.ask(socket, mtu.bytes() as usize + Header::MAX_LEN + ICRC_LEN),
+                self.send_echo(socket, mtu.bytes() as usize + Header::MAX_LEN + ICRC_LEN),
                 Ok(Some(_))
             )
         };
         match (1..=own.code()).filter_map(Mtu::from_code).rfind(fits) {
             Some(mtu) if mtu == own => {
-                say(format!("no NAT, and the RoCE MTU of {} gets through", own.bytes()))
+                print_line(format!("no NAT, and the RoCE MTU of {} gets through", own.bytes()))
             }
             less => bail!(
                 "the path has a small MTU: {interface} offers a RoCE MTU of {}, and only {} gets through; lower the MTU of {interface}, or raise the path's",
@@ -137,23 +137,25 @@ impl Ping {
         }
     }
 
-    /// Any device rejects a connection to port 0, and sends that to our own UDP port.
-    fn is_heard_by_manager(&self, dest: SocketAddr) -> anyhow::Result<bool> {
+    /// Whether the host's connection manager answers. Any device rejects a REQ for port 0, and sends
+    /// the REJ to our own UDP port.
+    fn cm_responds(&self, dest: SocketAddr) -> anyhow::Result<bool> {
         let Some(net) = &self.net else { return Ok(false) };
         let device = self.fabric.open_device(Some(net))?;
         let cq = device.create_cq(512)?;
         let qp = device.create_pd()?.create_qp(QpType::Rc, &cq, &cq, &QpOptions::default())?;
-        let (tell, outcome) = mpsc::channel();
+        let (sender, outcome) = mpsc::channel();
         let port = SocketAddr::new(dest.ip(), 0);
-        std::thread::spawn(move || tell.send(Connection::connect(qp, port, &[]).map(drop)));
+        std::thread::spawn(move || sender.send(Connection::connect(qp, port, &[]).map(drop)));
         match outcome.recv_timeout(self.timeout) {
             Ok(Err(ConnectError::Local(error))) => Err(error.into()),
             outcome => Ok(matches!(outcome, Ok(Ok(()) | Err(ConnectError::Rejected { .. })))),
         }
     }
 
-    /// A host that is up refuses TCP on the same port, unless its firewall drops that as well.
-    fn silence(&self, dest: SocketAddr) -> anyhow::Error {
+    /// Tells a blocked port from a dead host: a host that is up refuses TCP on the same port, unless
+    /// its firewall drops that as well.
+    fn diagnose_no_reply(&self, dest: SocketAddr) -> anyhow::Error {
         let tcp = TcpStream::connect_timeout(&dest, self.timeout.max(Duration::from_millis(1)));
         let host = dest.ip();
         let other = if self.net.is_none() {

@@ -1,4 +1,4 @@
-//! `anyverbs run`: becomes the command, with the library preloaded.
+//! `anyverbs run`: execs the command, with the library preloaded.
 
 use std::ffi::{CString, OsString, c_int};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -7,9 +7,9 @@ use std::{env, io, ptr};
 use anyhow::Context;
 use anyverbs_control::tally::{self, Tally};
 
+use crate::run_report::ReportOptions;
 use crate::settings::{Settings, Variables};
-use crate::verdict::Demands;
-use crate::{library, reach, supervise};
+use crate::{library, preload_check, supervise};
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -17,7 +17,7 @@ pub struct Run {
     settings: Settings,
 
     #[command(flatten)]
-    demands: Demands,
+    report: ReportOptions,
 
     /// The command and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
@@ -25,22 +25,22 @@ pub struct Run {
 }
 
 impl Run {
-    /// Becomes the command, unless it has to be judged when it ends.
+    /// Execs the command, in a child process if its run statistics must be reported or checked at its exit.
     pub fn run(self) -> anyhow::Result<c_int> {
         let library = library::unpack().context("cannot unpack the preload library")?;
         let (mut variables, config) = self.settings.variables(&library)?;
         let command = Program(self.command);
-        if let Some(obstacle) = reach::obstacle(&command.0[0]) {
+        if let Some(obstacle) = preload_check::obstacle(&command.0[0]) {
             anyverbs_device::report(format_args!("warning: {obstacle}"));
         }
-        if !self.demands.any() && !config.probes.check {
+        if !self.report.any() && !config.probes.check {
             return command.exec(&variables);
         }
-        let (tally, _file, path) = Tally::create()?;
+        let (stats, _file, path) = Tally::create()?;
         variables.push((tally::VARIABLE, path.into()));
-        let Some(ending) = supervise::fork()? else { return command.exec(&variables) };
-        tally.pass_on();
-        Ok(ending.pass_on(self.demands.judge(&tally)))
+        let Some(status) = supervise::fork()? else { return command.exec(&variables) };
+        stats.pass_on();
+        Ok(status.propagate(self.report.check(&stats)))
     }
 }
 
@@ -61,13 +61,13 @@ impl Program {
             &arguments.collect::<Result<Vec<_>, _>>()?,
             &environment.collect::<Result<Vec<_>, _>>()?,
         );
-        let (status, cause, cure) = match error.kind() {
+        let (status, cause, advice) = match error.kind() {
             io::ErrorKind::NotFound => {
                 (127, "command not found".into(), "check its spelling and PATH, or install it")
             }
             _ => (126, error.to_string(), "check that it is an executable file"),
         };
-        anyverbs_device::report(format_args!("cannot run {:?}: {cause}; {cure}", self.0[0]));
+        anyverbs_device::report(format_args!("cannot run {:?}: {cause}; {advice}", self.0[0]));
         Ok(status)
     }
 }

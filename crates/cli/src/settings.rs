@@ -13,7 +13,7 @@ use crate::{Fabric, library};
 const PRELOAD: &str = "LD_PRELOAD";
 const SANITIZER: &str = "ASAN_OPTIONS";
 
-pub const FINDING: &str = "Finding faults";
+pub const DEBUGGING_HEADING: &str = "Finding faults";
 
 /// Names and values, to be added to the environment.
 pub type Variables = Vec<(&'static str, OsString)>;
@@ -54,30 +54,30 @@ pub struct Settings {
     address: Option<OsString>,
 
     /// Explain each refused verb, error completion and stall on standard error
-    #[arg(long, value_name = "BOOL", env = Config::EXPLAIN, help_heading = FINDING)]
+    #[arg(long, value_name = "BOOL", env = Config::EXPLAIN, help_heading = DEBUGGING_HEADING)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1")]
     explain: Option<OsString>,
 
     /// Report misuse that hardware hides, with backtraces; findings fail the run
-    #[arg(long, value_name = "BOOL", env = Config::CHECK, help_heading = FINDING)]
+    #[arg(long, value_name = "BOOL", env = Config::CHECK, help_heading = DEBUGGING_HEADING)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1")]
     check: Option<OsString>,
 
     /// Record the traffic in this file, as RoCEv2 for Wireshark
-    #[arg(long, value_name = "FILE", env = Config::PCAP, help_heading = FINDING)]
+    #[arg(long, value_name = "FILE", env = Config::PCAP, help_heading = DEBUGGING_HEADING)]
     pcap: Option<OsString>,
 
     /// Inject faults: drop=1%,reorder=0.5%,duplicate=0.1%,corrupt=0.1%,delay=200us,rate=1Gbit,
     /// fail=VERB:N:ERRNO (the Nth call fails), complete=N:STATUS (the Nth request fails)
-    #[arg(long, value_name = "SPEC", env = Config::FAULT, help_heading = FINDING)]
+    #[arg(long, value_name = "SPEC", env = Config::FAULT, help_heading = DEBUGGING_HEADING)]
     fault: Option<OsString>,
 
     /// Choose the same packets for faults as the run that printed this seed
-    #[arg(long, value_name = "N", env = Config::SEED, help_heading = FINDING)]
+    #[arg(long, value_name = "N", env = Config::SEED, help_heading = DEBUGGING_HEADING)]
     seed: Option<OsString>,
 
     /// Be as strict as a real adapter: max_cqe=4096,max_sge=4,max_inline=0,memlock=64M
-    #[arg(long, value_name = "SPEC", env = Config::LIMIT, help_heading = FINDING)]
+    #[arg(long, value_name = "SPEC", env = Config::LIMIT, help_heading = DEBUGGING_HEADING)]
     limit: Option<OsString>,
 }
 
@@ -115,7 +115,8 @@ impl Settings {
             variables.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.clone())
         })?;
         if config.net.is_some() || config.wire {
-            // So that a wrong interface or a taken port is told now, and not as some verb's failure.
+            // Open the device now, so that a wrong interface or a busy port is reported here and not as
+            // some verb's failure.
             Device::open(&Config { probes: Probes::default(), ..config.clone() })?;
         }
         config.hold_adapter()?;
@@ -131,15 +132,16 @@ impl Settings {
     }
 }
 
-/// Empties the file, unless an outer `anyverbs run` is filling it. Says whether it can be used.
+/// Truncates the capture file, unless an outer `anyverbs run` is writing to it. Returns whether it can
+/// be used.
 fn start_capture(file: &Path) -> bool {
     let outer = env::var_os(Config::PROGRAM).and(env::var_os(Config::PCAP));
-    let complain = |error: &_| {
+    let warn = |error: &_| {
         anyverbs_device::report(format_args!(
             "there will be no capture, since {file:?} cannot be written: {error}"
         ));
     };
-    outer.is_some_and(|outer| outer == file) || Capture::create(file).inspect_err(complain).is_ok()
+    outer.is_some_and(|outer| outer == file) || Capture::create(file).inspect_err(warn).is_ok()
 }
 
 /// The library gives AddressSanitizer this default too, but a program may have defaults of its own.
@@ -151,8 +153,8 @@ fn sanitizer_options() -> OsString {
     )
 }
 
-/// The caller's libraries, and then ours, since sanitizers insist on being first. It takes the
-/// place of one that an outer `anyverbs run` gave, which may be of another version.
+/// The caller's libraries, and then ours, since sanitizers insist on being first. Ours replaces the
+/// copy that an outer `anyverbs run` added, which may be of another version.
 fn preload_list(ours: &Path) -> OsString {
     let given = env::var_os(PRELOAD).unwrap_or_default();
     let others = given.as_bytes().split(|byte| b": ".contains(byte));

@@ -35,8 +35,8 @@ impl Wait {
                     self.port, self.fabric.name, self.timeout
                 ));
                 if let Some(other) = self.fabric.name.other_with(FabricPort::Cm(self.port)) {
-                    let cure = other.cure();
-                    anyverbs_device::report(format_args!("something does in {other}; {cure}"));
+                    let advice = other.cure();
+                    anyverbs_device::report(format_args!("something does in {other}; {advice}"));
                 }
                 return Ok(1);
             }

@@ -13,15 +13,15 @@ use anyverbs_wire::Mtu;
 
 static FABRIC: LazyLock<Fabric> = LazyLock::new(|| Fabric::private().unwrap());
 
-/// The channels and ids that a conversation has been given. An input names them by position.
+/// The channels and ids that the daemon has given a connection. An input names them by position.
 #[derive(Default)]
-struct Names {
+struct Handles {
     channels: Vec<u32>,
     ids: Vec<u32>,
 }
 
-impl Names {
-    /// Returns `None` if the daemon has ended the conversation.
+impl Handles {
+    /// Returns `None` if the daemon has closed the connection.
     fn call(&mut self, connection: &Connection, mut request: cm::Request) -> Option<()> {
         let translate = |name: &mut u32, known: &[u32]| {
             *name = known.get(*name as usize).copied().unwrap_or(*name);
@@ -36,7 +36,7 @@ impl Names {
         let opens = matches!(request, cm::Request::Open(_));
         connection.send(&ToDaemon::Cm(request), &[]).ok()?;
         let reply = loop {
-            if let (ToClient::Cm(reply), _) = hear(connection)? {
+            if let (ToClient::Cm(reply), _) = receive(connection)? {
                 break reply;
             }
         };
@@ -48,7 +48,7 @@ impl Names {
     }
 }
 
-fn hear(connection: &Connection) -> Option<(ToClient, Vec<OwnedFd>)> {
+fn receive(connection: &Connection) -> Option<(ToClient, Vec<OwnedFd>)> {
     connection.receive().inspect_err(|error| assert_ne!(error.kind(), ErrorKind::TimedOut)).ok()
 }
 
@@ -75,13 +75,13 @@ pub fn samples() -> Vec<Vec<u8>> {
     ];
     let message = Mad::new(Class::SUBNET, 1, Method::GET, 0x11).encode()[..64].into();
     let address = Address::by_lid(1, Class::SUBNET);
-    let letter =
+    let mad_send =
         Letter { agent: 0, address, patience: None, message: Some(message), confirm: true };
     let management = [
         management::Request::Hold("a".into()),
         management::Request::Open(Place::Port("a".into(), 1)),
         management::Request::Register(0, Registration::new(Class::SUBNET, 1, &[])),
-        management::Request::Send(letter),
+        management::Request::Send(mad_send),
         management::Request::Cable("a".into(), 1, true),
     ];
     let encode = |request| postcard::to_stdvec(&request).unwrap();
@@ -91,18 +91,18 @@ pub fn samples() -> Vec<Vec<u8>> {
     ]
 }
 
-/// The daemon ends each conversation, and is there for the next.
+/// The daemon must close each connection, and still serve the next.
 pub fn accepts(bytes: &[u8]) -> bool {
     let (connection, _) = FABRIC.name().parse::<FabricName>().unwrap().connect(None).unwrap();
-    let mut names = Names::default();
-    // More could fill the socket while the answers are not read.
+    let mut handles = Handles::default();
+    // More requests could fill the socket while the replies are not read.
     let sent = crate::split(bytes).take(50).all(|bytes| match postcard::from_bytes(bytes) {
-        Ok(ToDaemon::Cm(request)) => names.call(&connection, request).is_some(),
+        Ok(ToDaemon::Cm(request)) => handles.call(&connection, request).is_some(),
         Ok(request) => connection.send(&request, &[]).is_ok(),
         Err(_) => false,
     });
-    // No client may greet twice.
+    // A second `Hello` is a protocol error, so this ends the connection.
     let _ = connection.send(&ToDaemon::Hello(VERSION), &[]);
-    while hear(&connection).is_some() {}
+    while receive(&connection).is_some() {}
     sent
 }

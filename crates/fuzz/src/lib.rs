@@ -13,11 +13,11 @@ mod text;
 
 /// One parser in its harness.
 pub struct Parser {
-    /// What `cargo xtask fuzz` calls it.
+    /// The parser's name on the command line of `cargo xtask fuzz`.
     pub name: &'static str,
-    /// Inputs that it accepts.
+    /// Inputs that the parser accepts.
     pub samples: fn() -> Vec<Vec<u8>>,
-    /// Gives it an input, and says whether it accepted all of that.
+    /// Feeds the parser an input, and returns whether it accepted all of it.
     pub accepts: fn(&[u8]) -> bool,
 }
 
@@ -39,7 +39,7 @@ impl Parser {
     }
 }
 
-/// Cuts an input into messages, each behind a byte with its length.
+/// Splits an input into messages, each prefixed by a length byte.
 fn split(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (&length, rest) = bytes.split_first()?;

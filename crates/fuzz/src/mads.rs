@@ -1,4 +1,4 @@
-//! Runs of MADs: to a connection manager, an agent that takes segments, and a subnet.
+//! Sequences of MADs: to a connection manager, an RMPP agent, and a subnet.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -17,7 +17,7 @@ const STEP: Duration = Duration::from_millis(100);
 
 type Bytes = [u8; Mad::LEN];
 
-/// A connection manager whose program accepts all that it is asked.
+/// A connection manager whose application accepts every request.
 struct Host {
     cm: Cm,
     now: Duration,
@@ -37,13 +37,13 @@ impl Host {
         Self { cm, now: Duration::ZERO, peer: Address::new(own.into(), peer.into()) }
     }
 
-    fn take(&mut self, mad: &Bytes) -> bool {
+    fn receive(&mut self, mad: &Bytes) -> bool {
         self.now += STEP;
         self.cm.handle_datagram(self.now, self.peer, Origin::Network, mad).is_ok()
     }
 
-    /// Acts on its events, and returns what it sends.
-    fn answers(&mut self) -> Vec<Bytes> {
+    /// Handles the connection manager's events, and returns the MADs that it sends.
+    fn progress(&mut self) -> Vec<Bytes> {
         let Self { cm, now, .. } = self;
         while let Some(Event { id, kind, .. }) = cm.poll_event() {
             // A later MAD may have ended the connection already.
@@ -66,11 +66,12 @@ impl Host {
         sent
     }
 
-    /// Once its program has ended and its timers have run out, it holds nothing.
+    /// Checks that the connection manager holds nothing once its application has exited and its timers
+    /// have expired.
     fn finish(mut self) {
         self.cm.destroy_owner(self.now, 0);
         for _ in 0..10_000 {
-            self.answers();
+            self.progress();
             let Some(due) = self.cm.poll_timeout() else { break };
             self.now = self.now.max(due);
             self.cm.handle_timeout(self.now);
@@ -79,22 +80,22 @@ impl Host {
     }
 }
 
-/// All that a client sends to the server, from its request on.
-fn conversation((space, qp_type): (PortSpace, QpType)) -> Vec<u8> {
+/// Every MAD that a client sends to the server, from its REQ on.
+fn client_mads((space, qp_type): (PortSpace, QpType)) -> Vec<u8> {
     let (mut client, mut server) = (Host::new(CLIENT, SERVER), Host::new(SERVER, CLIENT));
     let id = client.cm.create(0, space, qp_type).unwrap();
     client.cm.resolve_address(id, (CLIENT, 0).into(), (SERVER, PORT).into(), Mtu::B1024).unwrap();
     client.cm.resolve_route(id).unwrap();
     client.cm.connect(Duration::ZERO, id, &Params::default()).unwrap();
-    let mut said = Vec::new();
+    let mut mads = Vec::new();
     for _ in 0..3 {
-        for mad in client.answers() {
-            assert!(server.take(&mad));
-            said.extend(mad);
+        for mad in client.progress() {
+            assert!(server.receive(&mad));
+            mads.extend(mad);
         }
-        server.answers().iter().for_each(|mad| assert!(client.take(mad)));
+        server.progress().iter().for_each(|mad| assert!(client.receive(mad)));
     }
-    said
+    mads
 }
 
 pub fn samples() -> Vec<Vec<u8>> {
@@ -103,15 +104,15 @@ pub fn samples() -> Vec<Vec<u8>> {
         mad.data[..12].copy_from_slice(&[1, 1, flags, 0, 0, 0, 0, number, 0, 0, 0, 70]);
         mad.encode()
     };
-    let ask = |class, method, attribute| Mad::new(class, 1, method, attribute).encode();
-    let mut directed = ask(Class::SUBNET_DIRECTED, Method::GET, 0x15);
+    let request = |class, method, attribute| Mad::new(class, 1, method, attribute).encode();
+    let mut directed = request(Class::SUBNET_DIRECTED, Method::GET, 0x15);
     directed[7] = 2;
     directed[32..36].fill(0xFF);
     directed[129..131].copy_from_slice(&[1, 2]);
-    let mut samples = Vec::from(SERVICES.map(conversation));
+    let mut samples = Vec::from(SERVICES.map(client_mads));
     samples.push([segment(3, 1), segment(1, 2), segment(5, 3)].concat());
-    samples.push([directed, ask(Class::SUBNET, Method::GET, 0x12)].concat());
-    samples.push(ask(Class::PERFORMANCE, Method::GET, 0x12).into());
+    samples.push([directed, request(Class::SUBNET, Method::GET, 0x12)].concat());
+    samples.push(request(Class::PERFORMANCE, Method::GET, 0x12).into());
     samples
 }
 
@@ -129,15 +130,15 @@ pub fn accepts(bytes: &[u8]) -> bool {
             Class::SUBNET => (managers[0], 1),
             Class::PERFORMANCE => (managers[1], 1),
             _ => {
-                all &= host.take(&mad);
-                host.answers();
+                all &= host.receive(&mad);
+                host.progress();
                 continue;
             }
         };
         let to = Address::by_lid(lid, Class(mad[1]));
         all &= subnet.layer(a).send_message(host.now, agent, to, mad.into(), None).is_ok();
         subnet.run(host.now, |_| {});
-        // Whatever the tables say now, a packet's journey ends.
+        // Whatever the forwarding tables now hold, routing a packet must terminate.
         subnet.count(a, subnet.port(b).lid, 1, 1);
         assert!(subnet.reach(a, 0xC000).len() <= 2);
     }

@@ -1,4 +1,4 @@
-//! Runs of RoCEv2 packets, into a connected queue pair that has work of every kind outstanding.
+//! Sequences of RoCEv2 packets, into a connected queue pair that has work of every kind outstanding.
 
 use anyverbs_transport::*;
 use anyverbs_wire::{
@@ -19,14 +19,14 @@ const REQUESTS: [(Operation, u32); 4] = [
     (Operation::Write(REMOTE, None), 4),
 ];
 
-/// The device: it checks places, and keeps the ids that complete.
+/// Stands in for the device: checks memory accesses, and records the `wr_id`s that complete.
 #[derive(Default)]
-struct Around {
+struct MockHost {
     sends: Vec<u64>,
     receives: Vec<u64>,
 }
 
-impl Host for Around {
+impl Host for MockHost {
     fn check(&self, place: Place) -> Result<(), Denial> {
         let inside = place.address.saturating_add(place.length.into()) <= SIZE.into();
         if place.key == KEY && inside { Ok(()) } else { Err(Denial::Range) }
@@ -71,9 +71,9 @@ impl Host for Around {
     fn event(&mut self, _: Event) {}
 }
 
-struct Nowhere;
+struct NullLink;
 
-impl Link for Nowhere {
+impl Link for NullLink {
     fn carriage(&self, _: &Route) -> Carriage {
         Carriage { frame: 512, window: Some(1 << 16) }
     }
@@ -83,7 +83,7 @@ impl Link for Nowhere {
     }
 }
 
-fn connected(host: &mut Around) -> Qp {
+fn connected(host: &mut MockHost) -> Qp {
     let capacity = Capacity { sends: 4, receives: 4, send_sges: 1, receive_sges: 1, inline: 0 };
     let mut qp = Qp::new(Qpn::new(2), Kind::Rc, Domain(0), &capacity, false, true, MTU);
     let to = |state| Changes { state: Some(state), ..Changes::default() };
@@ -138,8 +138,8 @@ pub fn samples() -> Vec<Vec<u8>> {
 
 /// Whatever arrives, each request and each receive completes once, and in order.
 pub fn accepts(bytes: &[u8]) -> bool {
-    check_envelope(bytes);
-    let mut host = Around::default();
+    check_grh_and_icrc(bytes);
+    let mut host = MockHost::default();
     let (mut qp, mut all) = (connected(&mut host), true);
     for packet in crate::split(bytes) {
         let Ok((header, mut payload)) = Header::decode(packet) else {
@@ -147,26 +147,28 @@ pub fn accepts(bytes: &[u8]) -> bool {
             continue;
         };
         assert_eq!(Header::decode(&encode(header, payload)), Ok((header, payload)));
-        // An input has no room for full packets, so an empty one that must be full stands for one.
+        // An input has no room for MTU-sized packets, so an empty first or middle packet stands for a
+        // full one.
         if payload.is_empty() && !header.body.position().last {
             payload = &[0; 256];
         }
-        // The flag means nothing to a receiver, so it can choose whether packets come together.
+        // A receiver ignores the MigReq bit, so the input uses it to choose whether packets arrive in
+        // one batch.
         if !header.migrated {
-            qp.transmit(&mut host, &mut Nowhere).unwrap();
+            qp.transmit(&mut host, &mut NullLink).unwrap();
         }
         let packet = Packet { header, payload, unit: u32::MAX, grh: None };
         all &= qp.receive(&packet, &mut host).is_ok();
     }
-    qp.transmit(&mut host, &mut Nowhere).unwrap();
+    qp.transmit(&mut host, &mut NullLink).unwrap();
     qp.stop(&mut host);
     assert!(host.sends.iter().copied().eq(0..REQUESTS.len() as u64), "{:?}", host.sends);
     assert!(host.receives.iter().copied().eq(0..RECEIVES), "{:?}", host.receives);
     all
 }
 
-/// The same bytes, as a routing header and as a packet with an ICRC.
-fn check_envelope(bytes: &[u8]) {
+/// Parses the same bytes as a GRH, and as a packet with an ICRC.
+fn check_grh_and_icrc(bytes: &[u8]) {
     if let Some(grh) = bytes.first_chunk().and_then(Grh::decode) {
         let again = Grh::decode(&grh.encode()).unwrap();
         assert_eq!((again.source, again.dest), (grh.source, grh.dest));

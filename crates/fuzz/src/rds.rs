@@ -1,4 +1,4 @@
-//! RDS's greetings, and runs of fragments.
+//! The private data of RDS's handshake, and sequences of fragments.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -24,12 +24,12 @@ pub fn accepts(bytes: &[u8]) -> bool {
     assert!(versions.iter().flatten().all(|it| [[3, 1], [4, 0], [4, 1]].contains(it)));
     let mut assembly = Assembly::default();
     let (headers, _) = bytes.as_chunks();
-    let taken = headers.iter().filter(|&&header| takes(&mut assembly, header)).count();
+    let taken = headers.iter().filter(|&&header| accepts_fragment(&mut assembly, header)).count();
     versions != [None; 2] || (taken > 0 && taken == headers.len())
 }
 
 /// A header survives a round trip, and assembles to no other length than it states.
-fn takes(assembly: &mut Assembly, bytes: [u8; Header::LEN]) -> bool {
+fn accepts_fragment(assembly: &mut Assembly, bytes: [u8; Header::LEN]) -> bool {
     let Ok(header) = Header::decode(bytes, true) else { return false };
     assert_eq!(Header::decode(header.encode(true), true), Ok(header));
     let taken = assembly.fragment(header, FRAGMENT).is_ok();

@@ -43,7 +43,7 @@ pub fn samples() -> Vec<Vec<u8>> {
     vec![CHANNEL.sample.clone()]
 }
 
-/// Slots give frames within the limits, or are reported.
+/// Whatever the ring holds, it yields frames within the limits or reports an error.
 pub fn accepts(bytes: &[u8]) -> bool {
     let mut slots = bytes.to_vec();
     slots.resize(SLOTS * SLOT, 0);

@@ -1,4 +1,4 @@
-//! What comes as text: the messenger's handshake record, topology files, and option lists.
+//! Text inputs: the messenger's handshake record, topology files, and option lists.
 
 use std::str::FromStr;
 
@@ -11,7 +11,7 @@ pub fn records() -> Vec<Vec<u8>> {
     vec![record.encode().as_bytes().into()]
 }
 
-/// A record survives a round trip, and none of its starts is refused.
+/// A record survives a round trip, and no prefix of it is refused.
 pub fn is_record(bytes: &[u8]) -> bool {
     match Record::decode(bytes) {
         Ok(Some(record)) => {
@@ -30,7 +30,7 @@ pub fn topologies() -> Vec<Vec<u8>> {
     vec![include_bytes!("../../../tests/topologies/cluster.topo").into()]
 }
 
-/// A topology that loads is shown as one that loads to the same.
+/// A topology that loads survives a round trip through its printed form.
 pub fn is_topology(bytes: &[u8]) -> bool {
     let show = |subnet: Subnet| {
         let mut text = String::new();
@@ -52,7 +52,7 @@ pub fn specs() -> Vec<Vec<u8>> {
     specs.map(Vec::from).into()
 }
 
-/// A list of faults or limits is read, or refused in three harmless lines.
+/// A list of faults or limits parses, or is refused in three lines with no other control characters.
 pub fn is_spec(bytes: &[u8]) -> bool {
     fn reads<T: FromStr<Err = SpecError>>(text: &str) -> bool {
         let Err(error) = text.parse::<T>() else { return true };

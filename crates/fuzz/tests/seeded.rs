@@ -1,10 +1,10 @@
-//! Every parser, on seeded damage to input that it accepts. Damage reaches further than noise does.
+//! Every parser, on seeded mutations of input that it accepts. Mutations reach more code than random bytes.
 
 use anyverbs_fuzz::Parser;
 use fastrand::Rng;
 
 /// Changes, drops or repeats a few bytes.
-fn damage(rng: &mut Rng, sample: &[u8]) -> Vec<u8> {
+fn mutate(rng: &mut Rng, sample: &[u8]) -> Vec<u8> {
     let mut bytes = sample.to_vec();
     for _ in 0..rng.u8(1..4) {
         let at = rng.usize(..bytes.len().max(1));
@@ -15,7 +15,9 @@ fn damage(rng: &mut Rng, sample: &[u8]) -> Vec<u8> {
             2 => vec![[0, 0xFF, b'9'][rng.usize(..3)]; end - at],
             kind => {
                 let byte = [rng.u8(..), rng.u8(..8), sample[rng.usize(..sample.len())]];
-                bytes.get_mut(at).into_iter().for_each(|it| *it = byte[usize::from(kind % 3)]);
+                if let Some(it) = bytes.get_mut(at) {
+                    *it = byte[usize::from(kind % 3)];
+                }
                 continue;
             }
         };
@@ -24,10 +26,10 @@ fn damage(rng: &mut Rng, sample: &[u8]) -> Vec<u8> {
     bytes
 }
 
-/// Gives a parser damaged samples. It must take some and refuse some, or the test proves little.
+/// Feeds a parser mutated samples. It must accept some and refuse some, or the test proves little.
 fn survives(name: &str, cases: u64) {
-    struct Shown<'a>(&'a [u8]);
-    impl Drop for Shown<'_> {
+    struct PrintOnPanic<'a>(&'a [u8]);
+    impl Drop for PrintOnPanic<'_> {
         fn drop(&mut self) {
             if std::thread::panicking() {
                 eprintln!("the input was \"{}\"", self.0.escape_ascii());
@@ -41,8 +43,8 @@ fn survives(name: &str, cases: u64) {
     assert!(samples.iter().all(|sample| accepts(sample)), "a sound sample is refused");
     let mut taken = 0;
     for case in 0..cases {
-        let bytes = damage(&mut rng, &samples[case as usize % samples.len()]);
-        taken += u64::from(accepts(Shown(&bytes).0));
+        let bytes = mutate(&mut rng, &samples[case as usize % samples.len()]);
+        taken += u64::from(accepts(PrintOnPanic(&bytes).0));
     }
     assert!((1..cases).contains(&taken), "{taken} of {cases} are accepted");
 }

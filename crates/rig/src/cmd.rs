@@ -7,8 +7,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
+use crate::location::Location;
 use crate::namespace::Namespace;
-use crate::place::Place;
 use crate::process::{Output, Process};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -23,7 +23,7 @@ const INHERITED: [&str; 2] = ["ANYVERBS_", "RUST_"];
 pub struct Cmd {
     words: Vec<OsString>,
     env: Vec<(OsString, OsString)>,
-    place: Place,
+    location: Location,
     wrapper: Vec<OsString>,
     core: Option<usize>,
     nobody: bool,
@@ -53,7 +53,7 @@ impl Cmd {
         self
     }
 
-    /// Sets an environment variable. It does not reach a guest.
+    /// Sets an environment variable. Commands in a guest do not get it.
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
         self.env.push((name.as_ref().to_owned(), value.as_ref().to_owned()));
         self
@@ -61,11 +61,11 @@ impl Cmd {
 
     /// Runs in a network namespace.
     pub fn in_namespace(self, namespace: &Namespace) -> Self {
-        self.at(Place::Namespace(namespace.name().to_owned()))
+        self.at(Location::Namespace(namespace.name().to_owned()))
     }
 
-    pub(crate) fn at(self, place: Place) -> Self {
-        Self { place, ..self }
+    pub(crate) fn at(self, location: Location) -> Self {
+        Self { location, ..self }
     }
 
     /// Runs as the last arguments of `wrapper`, which is still root and can build a container.
@@ -134,13 +134,14 @@ impl Cmd {
     /// Starts a server, and returns once its TCP port is listening.
     pub fn serve(&self, port: u16) -> Result<Process> {
         let mut server = self.spawn()?;
-        server.wait_for(&format!("it listens on port {port}"), |_| self.place.listens_on(port))?;
+        server
+            .wait_for(&format!("it listens on port {port}"), |_| self.location.listens_on(port))?;
         Ok(server)
     }
 
     /// Starts a server, and returns once it listens on a port of the connection manager.
     pub fn serve_rdma(&self, port: u16) -> Result<Process> {
-        let here = Self { place: self.place.clone(), nobody: self.nobody, ..Self::default() };
+        let here = Self { location: self.location.clone(), nobody: self.nobody, ..Self::default() };
         let listens = |_: &Output| match &self.anyverbs {
             Some(anyverbs) => {
                 let wait =
@@ -170,7 +171,7 @@ impl Cmd {
     }
 
     fn wrapped(&self) -> Vec<OsString> {
-        let mut words = self.place.launcher();
+        let mut words = self.location.launcher();
         words.extend_from_slice(&self.wrapper);
         if let Some(core) = self.core {
             words.extend(["taskset", "-c", &core.to_string()].map(OsString::from));

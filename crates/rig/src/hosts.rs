@@ -1,4 +1,4 @@
-//! Two places for the ends of a connection, and the link between them.
+//! Two hosts for the ends of a connection, and the link between them.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use anyhow::Result;
 
 use crate::cmd::Cmd;
 use crate::namespace::Namespace;
+use crate::permit::CpuPermit;
 use crate::stage::Stage;
-use crate::turn::Turn;
 use crate::veth::{self, Family};
 
 /// What carries the traffic between two ends.
@@ -20,7 +20,7 @@ pub enum Link {
     Udp {
         /// The MTU of the veth.
         mtu: u32,
-        /// Its addresses.
+        /// The address families of the veth.
         family: Family,
     },
 }
@@ -32,7 +32,7 @@ impl Link {
     }
 }
 
-/// A place for a server and one for its client. It holds a [`Turn`] for as long as it lives.
+/// A host for a server and one for its client. Holds a [`CpuPermit`] for as long as it lives.
 #[derive(Debug)]
 pub struct Hosts {
     /// Where the server runs.
@@ -41,7 +41,7 @@ pub struct Hosts {
     pub client: Host,
     /// Holds the `anyverbs` binary, and any other program that `nobody` is to run.
     pub stage: Stage,
-    _turn: Turn,
+    _permit: CpuPermit,
 }
 
 /// One end of a link.
@@ -56,7 +56,7 @@ pub struct Host {
 impl Hosts {
     /// Makes the namespaces for `link`, with the `anyverbs` binary at the given path.
     pub fn new(anyverbs: impl AsRef<Path>, link: Link) -> Result<Self> {
-        let turn = Turn::take()?;
+        let permit = CpuPermit::acquire()?;
         let stage = Stage::new()?;
         let anyverbs = stage.copy(anyverbs)?;
         let host = |interface, address| -> Result<Host> {
@@ -75,7 +75,7 @@ impl Hosts {
                 (server, client)
             }
         };
-        Ok(Self { server, client, stage, _turn: turn })
+        Ok(Self { server, client, stage, _permit: permit })
     }
 }
 

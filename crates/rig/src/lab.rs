@@ -9,10 +9,10 @@ use anyhow::{Result, ensure};
 
 use crate::cmd::Cmd;
 use crate::hosts::Host;
+use crate::location::Location;
 use crate::namespace::Namespace;
-use crate::place::Place;
+use crate::permit::CpuPermit;
 use crate::stage::Stage;
-use crate::turn::Turn;
 
 /// After this many seconds a guest stops by itself, in case its owner was killed.
 const LIFETIME: &str = "900";
@@ -20,14 +20,14 @@ const LIFETIME: &str = "900";
 /// Longer than the script's own limit, so that a failed boot shows the guest's console.
 const BOOT_LIMIT: Duration = Duration::from_secs(150);
 
-/// Booted guests and the host beside them. It holds a [`Turn`] for as long as it lives.
+/// Booted guests and the host beside them. Holds a [`CpuPermit`] for as long as it lives.
 #[derive(Debug)]
 pub struct Lab {
     /// Our end of the guest's network.
     pub host: Host,
     /// Holds the `anyverbs` binary. The guest can run programs from it too.
     pub stage: Stage,
-    _turn: Turn,
+    _permit: CpuPermit,
 }
 
 impl Lab {
@@ -48,7 +48,7 @@ impl Lab {
 
     /// Boots this many guests, whose addresses follow each other.
     pub fn boot_several(anyverbs: impl AsRef<Path>, guests: u8) -> Result<Self> {
-        let turn = Turn::take()?;
+        let permit = CpuPermit::acquire()?;
         let stage = Stage::new()?;
         let host = Host {
             namespace: Arc::new(Namespace::new()?),
@@ -56,8 +56,8 @@ impl Lab {
             address: "10.77.0.1",
             anyverbs: stage.copy(anyverbs)?,
         };
-        // Made before the boot, so that half a lab is taken down too.
-        let lab = Self { host, stage, _turn: turn };
+        // Created before the boot, so that a partly booted lab is taken down too.
+        let lab = Self { host, stage, _permit: permit };
         let up = lab.script().env("KP_LIFETIME", LIFETIME).args(["up", lab.name()]);
         let output = up.arg(guests.to_string()).spawn()?.wait_within(BOOT_LIMIT)?;
         ensure!(output.succeeded(), "no guest; `cargo xtask test` prepares one\n{output}");
@@ -69,9 +69,9 @@ impl Lab {
         self.in_guest_number(1, cmd)
     }
 
-    /// Makes it run in any guest. They count from 1.
+    /// Makes `cmd` run in the given guest. Guests are numbered from 1.
     pub fn in_guest_number(&self, guest: u8, cmd: Cmd) -> Cmd {
-        cmd.at(Place::Guest(self.name().to_owned(), guest))
+        cmd.at(Location::Guest(self.name().to_owned(), guest))
     }
 
     fn name(&self) -> &str {

@@ -27,7 +27,7 @@ pub struct Loss {
 #[derive(Debug)]
 pub struct DropCounter<'a> {
     /// For each direction, the host that drops and the table that it does so in.
-    ways: [(&'a Host, &'static str); 2],
+    directions: [(&'a Host, &'static str); 2],
 }
 
 /// Numbers of [`LossUnit`]s dropped.
@@ -47,8 +47,8 @@ impl Loss {
 
     /// Ends the loss in a direction once this many bytes, headers included, were sent that way.
     ///
-    /// A program that leaves right after its last completion fails its peer, on any device, if
-    /// the last acknowledgement is lost. Such a program needs a clean end to its run.
+    /// A program that exits right after its last completion fails its peer, on any device, if the last
+    /// acknowledgement is lost. Such a program needs the end of its run to be free of loss.
     #[must_use]
     pub fn during_first(self, bytes: u64) -> Self {
         Self { first_bytes: Some(bytes), ..self }
@@ -63,7 +63,9 @@ impl Loss {
             }
             self.install(host, "inet loss", "prerouting", &format!("iifname {interface}"))?;
         }
-        Ok(DropCounter { ways: [&hosts.server, &hosts.client].map(|host| (host, "inet loss")) })
+        Ok(DropCounter {
+            directions: [&hosts.server, &hosts.client].map(|host| (host, "inet loss")),
+        })
     }
 
     /// Starts the loss between a lab's host, which counts as the server, and its guest.
@@ -72,7 +74,7 @@ impl Loss {
         for (table, hook) in tables.into_iter().zip(["input", "output"]) {
             self.install(&lab.host, table, hook, "")?;
         }
-        Ok(DropCounter { ways: tables.map(|table| (&lab.host, table)) })
+        Ok(DropCounter { directions: tables.map(|table| (&lab.host, table)) })
     }
 
     /// Drops on arrival, or on a bridge: a drop on the way out would reach the sender as EPERM.
@@ -97,7 +99,7 @@ impl Loss {
 impl DropCounter<'_> {
     /// The drops so far.
     pub fn read(&self) -> Result<Dropped> {
-        let [to_server, to_client] = self.ways.map(|(host, table)| dropped_at(host, table));
+        let [to_server, to_client] = self.directions.map(|(host, table)| dropped_at(host, table));
         Ok(Dropped { to_server: to_server?, to_client: to_client? })
     }
 }

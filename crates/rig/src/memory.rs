@@ -1,4 +1,4 @@
-//! What a process keeps resident, in bytes. One that has ended has no figure.
+//! The resident memory of a process, in bytes, or `None` if the process has exited.
 
 use std::fs;
 
@@ -8,12 +8,13 @@ fn line(pid: u32, name: &str) -> Option<u64> {
     Some(kibibytes * 1024)
 }
 
-/// The most that it has had.
+/// The peak resident set of the process.
 pub fn peak(pid: u32) -> Option<u64> {
     line(pid, "VmHWM:")
 }
 
-/// Its anonymous and shared memory. Pages of files are left out: all who map a library share them.
-pub fn own(pid: u32) -> Option<u64> {
+/// The anonymous and shared memory of the process. File pages are left out: all who map a library share
+/// them.
+pub fn anonymous_and_shared(pid: u32) -> Option<u64> {
     Some(line(pid, "RssAnon:")? + line(pid, "RssShmem:")?)
 }

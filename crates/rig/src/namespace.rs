@@ -37,7 +37,7 @@ impl Namespace {
         Cmd::line(&format!("ip -n {} {arguments}", self.name)).run()
     }
 
-    /// The ids of the processes in it.
+    /// The ids of the processes in the namespace.
     pub fn processes(&self) -> Result<Vec<u32>> {
         let listing = Cmd::line("ip netns pids").arg(&self.name).run()?;
         Ok(listing.stdout.lines().map(str::parse).collect::<Result<_, _>>()?)

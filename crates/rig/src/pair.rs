@@ -9,9 +9,9 @@ use crate::cmd::Cmd;
 use crate::process::{Output, Process, any_ends};
 use crate::wait::PATIENCE;
 
-/// How long one end may go on after the other failed. It often waits for ever, but if it
-/// notices, what it says about it is worth having.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How long one end may keep running after the other has failed. It often waits for ever, but if it
+/// notices the failure, its error message is worth having.
+const FAILURE_GRACE: Duration = Duration::from_secs(2);
 
 /// Two running ends.
 #[derive(Debug)]
@@ -54,7 +54,7 @@ impl Pair {
                     Some(status) if status.success() => {}
                     Some(_) => {
                         problem = "failed";
-                        deadline = deadline.min(Instant::now() + LAST_WORDS);
+                        deadline = deadline.min(Instant::now() + FAILURE_GRACE);
                     }
                 }
             }
@@ -68,8 +68,8 @@ impl Pair {
         Ok(outputs)
     }
 
-    /// For a server that never leaves: waits for the client, which must end with status 0, and
-    /// then stops the server.
+    /// For a server that never exits: waits for the client, which must end with status 0, and then
+    /// stops the server.
     pub fn finish_client(mut self) -> Result<Outputs> {
         let ended = any_ends(&[&self.client], Instant::now() + PATIENCE)?;
         let problem = if ended { "failed" } else { "timed out" };

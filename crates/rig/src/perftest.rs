@@ -1,4 +1,4 @@
-//! Reads the result tables of perftest (`ib_write_bw` and its kin).
+//! Reads the result tables of perftest (`ib_write_bw` and the like).
 
 /// The TCP port on which perftest, like the pingpongs, listens by default.
 pub const PORT: u16 = 18515;

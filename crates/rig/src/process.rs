@@ -167,7 +167,7 @@ impl fmt::Display for Output {
 
 /// Sleeps until one of `processes` has ended; false if `deadline` came first.
 ///
-/// It does not wake in between, which would disturb a measurement on a machine with few cores.
+/// This does not wake in between, which would disturb a measurement on a machine with few cores.
 pub(crate) fn any_ends(processes: &[&Process], deadline: Instant) -> Result<bool> {
     let mut watched: Vec<_> =
         processes.iter().map(|process| PollFd::new(&process.pidfd, PollFlags::IN)).collect();

@@ -5,10 +5,11 @@ use anyhow::{Context, Result, ensure};
 use crate::cmd::Cmd;
 use crate::process::Output;
 
-/// Where its server listens.
+/// The TCP port of the qperf server.
 pub const PORT: u16 = 19765;
 
-/// For RDS its server announces a TCP port before it listens there, and the client may be quicker.
+/// For RDS, the server announces a TCP port before it listens there, so the client's connect may fail
+/// at first.
 const TRIES: usize = 20;
 
 /// Runs a test. `client` is `qperf` with the server's address and any options.
@@ -31,7 +32,7 @@ pub fn run(client: &Cmd, test: &str, seconds: u32) -> Result<Output> {
     Ok(output)
 }
 
-/// Runs it, and returns its [`figure`].
+/// Runs a test, and returns its [`figure`].
 pub fn measure(client: &Cmd, test: &str, seconds: u32) -> Result<f64> {
     let output = run(client, test, seconds)?;
     figure(&output.stdout).with_context(|| format!("qperf gave no figure\n{output}"))

@@ -31,7 +31,7 @@ impl Stage {
         self.folder.path()
     }
 
-    /// A folder within it that any user can write to.
+    /// A folder within the stage that any user can write to.
     pub fn scratch(&self) -> Result<PathBuf> {
         let folder = self.path().join("scratch");
         fs::create_dir_all(&folder)?;
@@ -65,7 +65,7 @@ impl Stage {
         let compiled = || COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
         let known = compiled().get(source).cloned();
         if let Some(bytes) = known {
-            // Another process writes it, for the reason that `copy` gives.
+            // Another process writes the program, to avoid the ETXTBSY that `copy` describes.
             let draft = self.file(&format!("draft-{:x}", fastrand::u64(..)), bytes)?;
             Cmd::line("install").arg(draft).arg(&program).run()?;
         } else {

@@ -45,8 +45,8 @@ impl Subnet {
         Ok(opensm)
     }
 
-    /// opensm after the words of `launcher`. It logs to standard output, and remembers nothing of
-    /// an earlier run.
+    /// The command for opensm, prefixed by `launcher`. It logs to standard output, and keeps no state
+    /// from an earlier run.
     pub fn opensm(hosts: &Hosts, launcher: &str, options: &str) -> Result<Cmd> {
         fs::remove_dir_all(hosts.stage.scratch()?)?;
         let folder = hosts.stage.scratch()?;
@@ -58,7 +58,7 @@ impl Subnet {
 
 impl Drop for Subnet {
     fn drop(&mut self) {
-        // It fails if the test has ended the fabric itself.
+        // This fails if the test has taken the fabric down itself.
         let _ = self.host.fabric("down").output();
     }
 }

@@ -1,4 +1,4 @@
-//! The cable between two namespaces.
+//! The veth pair between two namespaces.
 
 use anyhow::Result;
 
@@ -8,8 +8,8 @@ use crate::wait::wait_until;
 /// The name, at both ends, of the interface that carries RoCE.
 pub(crate) const INTERFACE: &str = "roce0";
 
-/// Debian's pingpongs and perftest listen on IPv4 only, so beside an IPv6-only cable they need
-/// a second one on which to exchange QP numbers.
+/// Debian's pingpongs and perftest listen on IPv4 only, so beside an IPv6-only veth they need a second
+/// one on which to exchange QP numbers.
 const SIDE_CHANNEL: &str = "side0";
 
 /// The addresses of each end, server first.
@@ -27,11 +27,11 @@ pub enum Family {
 
 /// Joins two namespaces, and returns once packets can cross.
 pub(crate) fn join(ends: [&Namespace; 2], mtu: u32, family: Family) -> Result<()> {
-    cable(ends, INTERFACE, mtu)?;
+    add_veth_pair(ends, INTERFACE, mtu)?;
     let ipv4_interface = match family {
         Family::Dual => INTERFACE,
         Family::Ipv6Only => {
-            cable(ends, SIDE_CHANNEL, mtu)?;
+            add_veth_pair(ends, SIDE_CHANNEL, mtu)?;
             SIDE_CHANNEL
         }
     };
@@ -43,7 +43,7 @@ pub(crate) fn join(ends: [&Namespace; 2], mtu: u32, family: Family) -> Result<()
     Ok(())
 }
 
-fn cable(ends: [&Namespace; 2], name: &str, mtu: u32) -> Result<()> {
+fn add_veth_pair(ends: [&Namespace; 2], name: &str, mtu: u32) -> Result<()> {
     let end = format!("name {name} mtu {mtu}");
     ends[0].ip(&format!("link add {end} type veth peer {end} netns {}", ends[1].name()))?;
     for end in ends {

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-/// How long any one wait may take. It is there to end a hang, not to judge speed.
+/// The timeout of any one wait. It is there to end a hang, not to judge speed.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 const INTERVAL: Duration = Duration::from_millis(5);
 
-/// Asks `condition` until it holds, fails, or [`PATIENCE`] runs out.
+/// Polls `condition` until it holds, fails, or the timeout, [`PATIENCE`], expires.
 ///
 /// `what` completes the sentence "timed out waiting until ...".
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The rig's own promises. A test of the product proves little if these do not hold.
+//! The rig's own guarantees. A test of the product proves little if these do not hold.
 
 use std::net::UdpSocket;
 use std::path::Path;
@@ -32,7 +32,7 @@ fn a_dropped_process_is_gone_even_if_it_ignores_sigterm() -> Result<()> {
 }
 
 #[test]
-fn a_process_that_overstays_is_an_error_that_shows_its_output() -> Result<()> {
+fn a_process_that_times_out_is_an_error_that_shows_its_output() -> Result<()> {
     let mut process = shell("echo stuck; exec sleep 600").spawn()?;
     process.wait_for_text("stuck")?;
     let error = process.wait_within(Duration::ZERO).unwrap_err().to_string();

@@ -1,15 +1,15 @@
 //! The deterministic simulator: several hosts in one thread, on a virtual clock.
 //!
 //! A seed chooses the work and the faults. The hosts run the product's protocol cores, and each
-//! scenario holds what they do against a model of what a program may expect. A broken rule is a
-//! panic, whether the model or the product raises it. Nothing here does I/O but the trace.
+//! scenario checks what they do against a model of what a program may expect. A violated rule is a
+//! panic, whether the model or the product raises it. Only the trace does I/O.
 
 #![forbid(unsafe_code)]
 
-mod end;
+mod endpoint;
+mod fault_model;
 mod memory;
 mod scenarios;
-mod weather;
 mod world;
 
 use std::collections::BTreeMap;
@@ -37,23 +37,25 @@ pub enum Subject {
 pub struct Report {
     /// A hash of every packet and its time.
     pub digest: u64,
-    /// How often each fault struck and each outcome was checked.
+    /// How often each fault was injected and each outcome was checked.
     pub counts: BTreeMap<&'static str, u64>,
 }
 
 impl Report {
-    /// Takes in another run's counts.
+    /// Merges another run's report into this one.
     pub fn add(&mut self, other: Self) {
         self.digest ^= other.digest;
-        other.counts.into_iter().for_each(|(what, n)| *self.counts.entry(what).or_default() += n);
+        for (what, n) in other.counts {
+            *self.counts.entry(what).or_default() += n;
+        }
     }
 }
 
-/// A run that broke a rule. The panic has said which.
+/// A run that violated a rule. The panic message has named the rule.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Broken(Subject, u64);
+pub struct SeedFailure(Subject, u64);
 
-impl fmt::Debug for Broken {
+impl fmt::Debug for SeedFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(subject, seed) = self;
         write!(f, "seed {seed} fails; replay it with: ")?;
@@ -69,7 +71,7 @@ impl fmt::Display for Subject {
 
 impl Subject {
     /// Runs one seed. With `trace`, it prints each packet, fault and completion.
-    pub fn run(self, seed: u64, trace: bool) -> Result<Report, Broken> {
+    pub fn run(self, seed: u64, trace: bool) -> Result<Report, SeedFailure> {
         let run = match self {
             Self::Verbs => world::run::<scenarios::Verbs>,
             Self::Connections => world::run::<scenarios::Connections>,
@@ -77,6 +79,6 @@ impl Subject {
             Self::Rds => world::run::<scenarios::Rds>,
             Self::Streams => world::run::<scenarios::Streams>,
         };
-        std::panic::catch_unwind(|| run(seed, trace)).map_err(|_| Broken(self, seed))
+        std::panic::catch_unwind(|| run(seed, trace)).map_err(|_| SeedFailure(self, seed))
     }
 }

@@ -29,8 +29,8 @@ fn main() -> ExitCode {
         for seed in (seed..=u64::MAX).take(count) {
             match subject.run(seed, trace) {
                 Ok(report) => total.add(report),
-                Err(broken) => {
-                    eprintln!("{broken:?}");
+                Err(failure) => {
+                    eprintln!("{failure:?}");
                     (failed, status) = (failed + 1, ExitCode::FAILURE);
                 }
             }

@@ -1,7 +1,7 @@
 //! The registered memory of all hosts.
 //!
-//! Every buffer is a region of its own, of just its length, and is released when its work has
-//! completed. So a stray or late access names memory that is not there, and that ends the run.
+//! Every buffer is an MR of its own, of exactly its length, and is deregistered when its work request
+//! has completed. So a stray or late access names unregistered memory, which fails the run.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,17 +16,17 @@ struct Region {
     domain: Domain,
     rights: Access,
     bytes: Vec<u8>,
-    /// How many bytes have been stored, counting each time.
+    /// How many bytes have been stored; a byte that is stored twice counts twice.
     stored: usize,
-    /// A request names it wrongly on purpose.
-    bait: bool,
+    /// A request misuses this region on purpose, so a denied access is no bug.
+    expects_denial: bool,
 }
 
 #[derive(Default)]
 pub struct Memory {
     regions: BTreeMap<u32, Region>,
     last_key: u32,
-    /// Every atomic, in the one order in which they took effect, with the value that it found.
+    /// Every atomic, in the order of execution, with the original value that it read.
     history: Vec<(AtomicOp, u64)>,
 }
 
@@ -34,7 +34,7 @@ fn base(key: u32) -> u64 {
     u64::from(key) << 32
 }
 
-/// A buffer as a peer names it.
+/// The remote address and rkey of a buffer.
 pub fn remote(buffer: Sge) -> Remote {
     Remote { address: buffer.address, key: Rkey(buffer.key.0) }
 }
@@ -43,21 +43,22 @@ impl Memory {
     pub fn register(&mut self, host: usize, bytes: &[u8], rights: Access) -> Sge {
         self.last_key += 1;
         let (key, domain) = (self.last_key, Domain(host as u32));
-        let region = Region { domain, rights, bytes: bytes.into(), stored: 0, bait: false };
+        let region =
+            Region { domain, rights, bytes: bytes.into(), stored: 0, expects_denial: false };
         self.regions.insert(key, region);
         Sge { address: base(key), length: bytes.len() as u32, key: Lkey(key) }
     }
 
-    /// Zeros that a receive, a READ or an atomic may store into.
-    pub fn room(&mut self, host: usize, length: usize) -> Sge {
+    /// Registers a zeroed buffer that a receive, a READ or an atomic may store into.
+    pub fn register_zeroed(&mut self, host: usize, length: usize) -> Sge {
         self.register(host, &vec![0; length], Access::LOCAL_WRITE)
     }
 
-    pub fn mark_as_bait(&mut self, buffer: Sge) {
-        self.regions.get_mut(&buffer.key.0).unwrap().bait = true;
+    pub fn expect_denial(&mut self, buffer: Sge) {
+        self.regions.get_mut(&buffer.key.0).unwrap().expects_denial = true;
     }
 
-    /// Takes buffers back, and returns what they hold.
+    /// Deregisters buffers, and returns their contents.
     pub fn release(&mut self, list: &[Sge]) -> Vec<u8> {
         let release = |sge: &Sge| self.regions.remove(&sge.key.0).expect("released twice").bytes;
         list.iter().map(release).collect::<Vec<_>>().concat()
@@ -75,8 +76,8 @@ impl Memory {
         self.regions[&buffer.key.0].stored
     }
 
-    /// What an atomic found, if it has taken effect. No two have the same operands.
-    pub fn found_by(&self, op: AtomicOp) -> Option<u64> {
+    /// The original value that an atomic read, if it has executed. No two atomics have the same operands.
+    pub fn original_value(&self, op: AtomicOp) -> Option<u64> {
         self.history.iter().rfind(|(done, _)| *done == op).map(|&(_, old)| old)
     }
 
@@ -93,7 +94,7 @@ impl Memory {
             true => Denial::Range,
             false => Denial::Rights,
         };
-        assert!(region.bait, "{place:?} is more than was granted: {denial}");
+        assert!(region.expects_denial, "{place:?} is more than was granted: {denial}");
         Err(denial)
     }
 
@@ -113,7 +114,7 @@ impl Memory {
 
     pub fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial> {
         let old = u64::from_ne_bytes(self.read(place)?.try_into().unwrap());
-        assert_eq!(self.found_by(op), None, "{op:?} takes effect twice");
+        assert_eq!(self.original_value(op), None, "{op:?} takes effect twice");
         self.history.push((op, old));
         let new = match op {
             AtomicOp::FetchAdd(add) => old.wrapping_add(add),

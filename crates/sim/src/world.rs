@@ -11,13 +11,13 @@ use anyverbs_wire::{Flow, Grh, Header, ICRC_LEN, Qpn, UDP_PORT, padding};
 use fastrand::Rng;
 
 use crate::Report;
+use crate::fault_model::{FaultModel, PacketFault};
 use crate::memory::Memory;
-use crate::weather::{Harm, Weather};
 
-const MOST_HOSTS: usize = 4;
-/// A run that takes more steps, or more time after its faults, will never end.
-const MOST_STEPS: u32 = 2_000_000;
-const AFTERMATH: Duration = Duration::from_secs(900);
+const MAX_HOSTS: usize = 4;
+/// A run that takes more steps, or more time after its faults have stopped, counts as hung.
+const MAX_STEPS: u32 = 2_000_000;
+const MAX_SETTLE_TIME: Duration = Duration::from_secs(900);
 
 /// Programs on every host, and the model that watches them.
 pub trait Scenario {
@@ -25,19 +25,19 @@ pub trait Scenario {
     const SPAN: Duration;
 
     fn new(world: &mut World) -> Self;
-    /// A sound packet has come to host `to`. That host's turn follows soon.
-    fn arrive(&mut self, world: &mut World, way: [usize; 2], packet: &Packet<'_>);
-    /// A host does what is due, and asks for its next turn with [`World::wake`].
-    fn turn(&mut self, world: &mut World, host: usize);
-    /// A host loses all that it knew.
+    /// A packet with a valid ICRC has arrived at host `path[1]`. That host's progress pass follows soon.
+    fn on_packet(&mut self, world: &mut World, path: [usize; 2], packet: &Packet<'_>);
+    /// Runs a host's progress pass, which schedules the next with [`World::wake`].
+    fn progress(&mut self, world: &mut World, host: usize);
+    /// A host restarts and loses its state.
     fn restart(&mut self, world: &mut World, host: usize);
-    /// Nothing is left to happen.
+    /// Checks the final state, once no packet or wake-up is pending.
     fn finish(self, world: &mut World);
 }
 
 #[derive(Clone)]
 struct Datagram {
-    way: [usize; 2],
+    path: [usize; 2],
     bytes: Vec<u8>,
     unit: u32,
     corrupted: bool,
@@ -48,14 +48,14 @@ pub struct World {
     pub rng: Rng,
     pub hosts: usize,
     pub memory: Memory,
-    pub weather: Weather,
+    pub fault_model: FaultModel,
     span: Duration,
     latency: Duration,
-    /// By arrival, and then in the order sent.
-    flying: BTreeMap<(Duration, u64), Datagram>,
-    launched: u64,
-    turns: BTreeSet<(Duration, usize)>,
-    harmed: [[u64; MOST_HOSTS]; MOST_HOSTS],
+    /// Ordered by arrival time, and then in the order sent.
+    in_flight: BTreeMap<(Duration, u64), Datagram>,
+    enqueued: u64,
+    wakeups: BTreeSet<(Duration, usize)>,
+    fault_counts: [[u64; MAX_HOSTS]; MAX_HOSTS],
     last_qp: u32,
     digest: DefaultHasher,
     report: Report,
@@ -68,14 +68,14 @@ pub fn address(host: usize) -> IpAddr {
 }
 
 pub fn host_of(ip: IpAddr) -> usize {
-    (0..MOST_HOSTS).find(|&host| address(host) == ip).expect("a packet is for no host")
+    (0..MAX_HOSTS).find(|&host| address(host) == ip).expect("a packet is for no host")
 }
 
 fn flow([from, to]: [usize; 2]) -> Flow {
     Flow { source: (address(from), 49152).into(), dest: (address(to), UDP_PORT).into() }
 }
 
-/// Bytes that a number stands for.
+/// Pseudo-random bytes that `number` seeds.
 pub fn pattern(number: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     Rng::with_seed(number).fill(&mut bytes);
@@ -84,33 +84,33 @@ pub fn pattern(number: u64, length: usize) -> Vec<u8> {
 
 pub fn run<S: Scenario>(seed: u64, trace: bool) -> Report {
     let mut world = World::new(seed, S::SPAN, trace);
-    world.note(format_args!("{} hosts, {:?}", world.hosts, world.weather));
+    world.trace(format_args!("{} hosts, {:?}", world.hosts, world.fault_model));
     let mut scenario = S::new(&mut world);
     (0..world.hosts).for_each(|host| world.wake(host, Duration::ZERO));
-    let mut restarts = BTreeSet::from_iter(world.weather.restarts.clone());
+    let mut restarts = BTreeSet::from_iter(world.fault_model.restarts.clone());
 
-    for _ in 0..MOST_STEPS {
-        let arrival = world.flying.keys().next().map(|key| key.0);
-        let [restart, turn] = [&restarts, &world.turns].map(|due| due.first().map(|due| due.0));
-        let Some(now) = [arrival, restart, turn].into_iter().flatten().min() else {
+    for _ in 0..MAX_STEPS {
+        let arrival = world.in_flight.keys().next().map(|key| key.0);
+        let [restart, wakeup] = [&restarts, &world.wakeups].map(|due| due.first().map(|due| due.0));
+        let Some(now) = [arrival, restart, wakeup].into_iter().flatten().min() else {
             scenario.finish(&mut world);
             return Report { digest: world.digest.finish(), ..world.report };
         };
-        assert!(now < S::SPAN + AFTERMATH, "it goes on long after the faults have stopped");
+        assert!(now < S::SPAN + MAX_SETTLE_TIME, "it goes on long after the faults have stopped");
         world.now = now;
         if arrival == Some(now) {
-            world.land(&mut scenario);
+            world.deliver(&mut scenario);
         } else if restart == Some(now) {
             let (_, host) = restarts.pop_first().unwrap();
             world.count("restarts");
-            world.note(format_args!("host {host} restarts"));
+            world.trace(format_args!("host {host} restarts"));
             scenario.restart(&mut world, host);
             world.wake(host, now);
         } else {
-            let (_, host) = world.turns.pop_first().unwrap();
-            match world.weather.pause(now, host) {
+            let (_, host) = world.wakeups.pop_first().unwrap();
+            match world.fault_model.pause(now, host) {
                 Some(end) => world.wake(host, end),
-                None => scenario.turn(&mut world, host),
+                None => scenario.progress(&mut world, host),
             }
         }
     }
@@ -120,18 +120,18 @@ pub fn run<S: Scenario>(seed: u64, trace: bool) -> Report {
 impl World {
     fn new(seed: u64, span: Duration, trace: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let hosts = rng.usize(2..=MOST_HOSTS);
+        let hosts = rng.usize(2..=MAX_HOSTS);
         Self {
             now: Duration::ZERO,
             hosts,
             memory: Memory::default(),
-            weather: Weather::choose(&mut rng, hosts, span),
+            fault_model: FaultModel::choose(&mut rng, hosts, span),
             span,
             latency: Duration::from_micros(rng.u64(1..100)),
-            flying: BTreeMap::new(),
-            launched: 0,
-            turns: BTreeSet::new(),
-            harmed: Default::default(),
+            in_flight: BTreeMap::new(),
+            enqueued: 0,
+            wakeups: BTreeSet::new(),
+            fault_counts: Default::default(),
             last_qp: 1,
             digest: DefaultHasher::new(),
             report: Report::default(),
@@ -140,7 +140,7 @@ impl World {
         }
     }
 
-    pub fn note(&self, what: Arguments<'_>) {
+    pub fn trace(&self, what: Arguments<'_>) {
         if self.trace {
             println!("{:>12.6} {what}", self.now.as_secs_f64());
         }
@@ -154,8 +154,8 @@ impl World {
         self.rng.u32(..times) == 0
     }
 
-    /// A moment within the next `1 / parts` of the span.
-    pub fn soon(&mut self, parts: u32) -> Duration {
+    /// A random time within the next `1 / parts` of the span.
+    pub fn random_time(&mut self, parts: u32) -> Duration {
         self.now + (self.span / parts).mul_f64(self.rng.f64())
     }
 
@@ -169,79 +169,79 @@ impl World {
         Qpn::new(self.last_qp)
     }
 
-    /// Gives a host a turn at a time, if there is one.
+    /// Schedules a progress pass of `host` at the time `at`, unless that is `None`.
     pub fn wake(&mut self, host: usize, at: impl Into<Option<Duration>>) {
-        self.turns.extend(at.into().map(|at| (at.max(self.now), host)));
+        self.wakeups.extend(at.into().map(|at| (at.max(self.now), host)));
     }
 
-    /// How many packets between two hosts have been harmed or held up so far.
-    pub fn harm_between(&self, [a, b]: [usize; 2]) -> u64 {
-        self.harmed[a][b] + self.harmed[b][a]
+    /// How many packets between two hosts have had a fault or been held by a pause so far.
+    pub fn faults_between(&self, [a, b]: [usize; 2]) -> u64 {
+        self.fault_counts[a][b] + self.fault_counts[b][a]
     }
 
     /// Sends a packet, or a frame of packets of `unit` bytes each.
-    pub fn send(&mut self, way: [usize; 2], header: Header, payload: &[u8], unit: u32) {
+    pub fn send(&mut self, path: [usize; 2], header: Header, payload: &[u8], unit: u32) {
         let (mut head, pad) = ([0; Header::MAX_LEN], padding(payload.len()));
         let length = header.encode(pad, &mut head);
         let mut bytes = [&head[..length], payload, &[0; 8][..pad + ICRC_LEN]].concat();
-        flow(way).seal(0, &mut bytes);
-        (self.now, way, bytes.last_chunk::<ICRC_LEN>()).hash(&mut self.digest);
+        flow(path).seal(0, &mut bytes);
+        (self.now, path, bytes.last_chunk::<ICRC_LEN>()).hash(&mut self.digest);
 
-        let harm = self.weather.harm(&mut self.rng, self.now, way);
+        let fault = self.fault_model.next_fault(&mut self.rng, self.now, path);
         let Header { dest, psn, body, .. } = header;
-        let (psn, length, fate) = (psn.get(), payload.len(), harm.as_slice());
-        self.note(format_args!("{way:?} QP {dest} PSN {psn} {body:?} +{length} {fate:?}"));
+        let (psn, length, faults) = (psn.get(), payload.len(), fault.as_slice());
+        self.trace(format_args!("{path:?} QP {dest} PSN {psn} {body:?} +{length} {faults:?}"));
         self.count("packets");
-        let (mut datagram, due) = (Datagram { way, bytes, unit, corrupted: false }, self.latency);
-        let Some(harm) = harm else { return self.launch(self.now + due, datagram) };
+        let (mut datagram, due) = (Datagram { path, bytes, unit, corrupted: false }, self.latency);
+        let Some(fault) = fault else { return self.enqueue(self.now + due, datagram) };
 
-        self.count(harm.name());
-        self.harmed[way[0]][way[1]] += 1;
+        self.count(fault.name());
+        self.fault_counts[path[0]][path[1]] += 1;
         let parts = [20, 200, 2000][self.rng.usize(..3)];
-        let late = self.soon(parts) + due;
-        match harm {
-            Harm::Loss | Harm::Burst | Harm::Partition => {}
-            Harm::Reordering => self.launch(late, datagram),
-            Harm::Duplication => {
-                self.launch(self.now + due, datagram.clone());
-                self.launch(late, datagram);
+        let late = self.random_time(parts) + due;
+        match fault {
+            PacketFault::Loss | PacketFault::Burst | PacketFault::Partition => {}
+            PacketFault::Reordering => self.enqueue(late, datagram),
+            PacketFault::Duplication => {
+                self.enqueue(self.now + due, datagram.clone());
+                self.enqueue(late, datagram);
             }
-            Harm::Corruption => {
+            PacketFault::Corruption => {
                 // The ICRC leaves out the fifth byte, which routers may change.
                 let at = Some(self.rng.usize(..datagram.bytes.len())).filter(|&at| at != 4);
                 match at {
                     Some(at) if self.one_in(4) => datagram.bytes.truncate(at),
                     _ => datagram.bytes[at.unwrap_or(0)] ^= self.rng.u8(1..),
                 }
-                self.launch(self.now + due, Datagram { corrupted: true, ..datagram });
+                self.enqueue(self.now + due, Datagram { corrupted: true, ..datagram });
             }
         }
     }
 
-    fn launch(&mut self, arrival: Duration, datagram: Datagram) {
-        self.launched += 1;
-        self.flying.insert((arrival, self.launched), datagram);
+    fn enqueue(&mut self, arrival: Duration, datagram: Datagram) {
+        self.enqueued += 1;
+        self.in_flight.insert((arrival, self.enqueued), datagram);
     }
 
-    fn land(&mut self, scenario: &mut impl Scenario) {
-        let (_, datagram) = self.flying.pop_first().unwrap();
-        let way @ [from, to] = datagram.way;
-        if let Some(end) = self.weather.pause(self.now, to) {
+    fn deliver(&mut self, scenario: &mut impl Scenario) {
+        let (_, datagram) = self.in_flight.pop_first().unwrap();
+        let path @ [from, to] = datagram.path;
+        if let Some(end) = self.fault_model.pause(self.now, to) {
             self.count("packets held by pauses");
-            self.harmed[from][to] += 1;
-            return self.launch(end, datagram);
+            self.fault_counts[from][to] += 1;
+            return self.enqueue(end, datagram);
         }
-        let verified = flow(way).verify(0, &datagram.bytes);
+        let verified = flow(path).verify(0, &datagram.bytes);
         assert_eq!(verified.is_err(), datagram.corrupted, "the ICRC misjudges a packet");
         let Ok(covered) = verified else { return };
         let (header, payload) = Header::decode(covered).expect("a packet of ours is malformed");
         let grh = Grh { source: address(from).into(), dest: address(to).into(), ..Grh::default() };
-        scenario.arrive(
+        scenario.on_packet(
             self,
-            way,
+            path,
             &Packet { header, payload, unit: datagram.unit, grh: Some(&grh) },
         );
-        // A host often takes in several packets before it answers any.
+        // A host often receives several packets before it answers any.
         let lag = Duration::from_micros([0, 0, 3, 30][self.rng.usize(..4)]);
         self.wake(to, self.now + lag);
     }

@@ -1,6 +1,6 @@
 //! The seeds that every change must pass.
 
-use anyverbs_sim::{Broken, Report, Subject};
+use anyverbs_sim::{Report, SeedFailure, Subject};
 use clap::ValueEnum;
 
 const FAULTS: [&str; 8] = [
@@ -14,8 +14,8 @@ const FAULTS: [&str; 8] = [
     "restarts",
 ];
 
-/// The seeds keep every rule, and between them meet every fault and all of `outcomes`.
-fn holds(subject: Subject, outcomes: &[&str]) -> Result<(), Broken> {
+/// Checks that the seeds keep every rule, and together cover every fault and all of `outcomes`.
+fn holds(subject: Subject, outcomes: &[&str]) -> Result<(), SeedFailure> {
     let mut total = Report::default();
     for seed in 0..100 {
         total.add(subject.run(seed, false)?);
@@ -27,37 +27,37 @@ fn holds(subject: Subject, outcomes: &[&str]) -> Result<(), Broken> {
 }
 
 #[test]
-fn each_request_takes_effect_and_completes_once_or_fails_for_a_reason() -> Result<(), Broken> {
+fn each_request_takes_effect_and_completes_once_or_fails_for_a_reason() -> Result<(), SeedFailure> {
     let done = ["SENDs done", "WRITEs done", "READs done", "atomics done", "datagrams received"];
     let failed = ["requests refused", "requests flushed", "requests out of retries"];
     holds(Subject::Verbs, &[&done[..], &failed].concat())
 }
 
 #[test]
-fn connections_come_up_and_go_down_once_and_leave_nothing() -> Result<(), Broken> {
+fn connections_come_up_and_go_down_once_and_leave_nothing() -> Result<(), SeedFailure> {
     let outcomes = ["connections made and ended", "connections rejected", "connections cut short"];
     holds(Subject::Connections, &outcomes)
 }
 
 #[test]
-fn long_mads_arrive_whole_and_each_send_finishes_once() -> Result<(), Broken> {
+fn long_mads_arrive_whole_and_each_send_finishes_once() -> Result<(), SeedFailure> {
     holds(Subject::Mads, &["messages received", "sends done", "sends given up"])
 }
 
 #[test]
-fn rds_loses_repeats_and_reorders_nothing_as_its_transport_breaks() -> Result<(), Broken> {
+fn rds_loses_repeats_and_reorders_nothing_as_its_transport_breaks() -> Result<(), SeedFailure> {
     let outcomes =
         ["messages done", "messages cancelled", "operations dropped", "duplicates dropped"];
     holds(Subject::Rds, &outcomes)
 }
 
 #[test]
-fn a_stream_ends_cleanly_only_if_it_is_whole() -> Result<(), Broken> {
+fn a_stream_ends_cleanly_only_if_it_is_whole() -> Result<(), SeedFailure> {
     holds(Subject::Streams, &["streams closed cleanly", "streams ended with an error"])
 }
 
 #[test]
-fn a_seed_gives_the_same_packets_at_the_same_times_again() -> Result<(), Broken> {
+fn a_seed_gives_the_same_packets_at_the_same_times_again() -> Result<(), SeedFailure> {
     for subject in Subject::value_variants() {
         for seed in 0..15 {
             assert_eq!(subject.run(seed, false)?, subject.run(seed, false)?, "{subject} {seed}");

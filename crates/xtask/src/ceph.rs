@@ -4,12 +4,12 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use anyverbs_rig::ceph::{self, Trial};
+use anyverbs_rig::ceph::{self, Workload};
 use anyverbs_rig::{Hosts, Link};
 
 use crate::{cargo, packages, shell};
 
-const TRIAL: Trial = Trial { manager: true, mebibytes: 64, bench_seconds: 5 };
+const WORKLOAD: Workload = Workload { manager: true, mebibytes: 64, bench_seconds: 5 };
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,7 +31,7 @@ pub fn run(options: Options) -> Result<()> {
         (Link::udp(1500), "With the clients in another namespace, over RoCEv2"),
     ] {
         println!("\n{title}");
-        TRIAL.run(&Hosts::new(&anyverbs, link)?)?;
+        WORKLOAD.run(&Hosts::new(&anyverbs, link)?)?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use crate::cargo;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
-/// What the command prints of itself, and where under `share` each is looked for.
+/// The subcommands that print the man page and completions, and where under `share` each is installed.
 const PRINTED: [(&str, &str); 4] = [
     ("man", "man/man1/anyverbs.1"),
     ("completions bash", "bash-completion/completions/anyverbs"),

@@ -41,7 +41,7 @@ pub fn run(args: &[OsString]) -> Result<()> {
     let prepared = packages::install(&[packages::RIG, ceph::PACKAGES, PACKAGES].concat())
         .and_then(|()| prepare_guest());
     eprintln!("xtask: compiling the tests");
-    // If it has failed, the next call says why.
+    // If the build has failed, the next call of cargo says why.
     build.wait()?;
     prepared?;
 

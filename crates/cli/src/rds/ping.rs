@@ -51,7 +51,8 @@ impl Ping {
                         stdout(),
                         "{number}: no answer from {host}, whose RDS may not be running"
                     )?;
-                    // Answers bear no number, so a late one must find its port closed.
+                    // Replies carry no sequence number, so reopen the socket: a late reply must find
+                    // its port closed.
                     (socket, status) = (open()?, 1);
                 }
                 Err(error) => return Err(error.into()),

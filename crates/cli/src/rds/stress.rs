@@ -1,4 +1,4 @@
-//! `anyverbs rds stress`: a server, and a client that verifies all that it does with it.
+//! `anyverbs rds stress`: a server, and a client that verifies every datagram, RDMA operation and atomic.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{Write, stdout};
@@ -15,23 +15,24 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Local;
 
-/// Every datagram begins with what it is and a number.
+/// Every datagram begins with its type and a number.
 type Head = [u64; 2];
 /// Asks for two cookies: of memory for RDMA, and of a word for atomics.
 const HELLO: u64 = 1;
 const DATA: u64 = 2;
-/// Goes with an RDMA write.
+/// Accompanies an RDMA write.
 const WROTE: u64 = 3;
-/// Asks for the tally.
+/// Asks for the server's [`Counts`].
 const FINISH: u64 = 4;
 
-/// The datagrams that came right, those that came wrong or out of order, and those with a write.
-type Tally = [u64; 3];
+/// The datagrams that arrived intact, those that were corrupt or out of order, and those that
+/// accompanied a write.
+type Counts = [u64; 3];
 
-const MOST_CLIENTS: usize = 256;
-/// Rounds of operations under way at once.
+const MAX_CLIENTS: usize = 256;
+/// The most rounds of operations in flight at once.
 const DEPTH: u64 = 16;
-const PATIENCE: Duration = Duration::from_secs(30);
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Stress {
@@ -74,7 +75,7 @@ pub struct Stress {
     host: Option<IpAddr>,
 }
 
-/// The bytes that stand for a number.
+/// Fills `bytes` with a pseudo-random pattern that `number` seeds.
 fn pattern(number: u64, bytes: &mut [u8]) {
     fastrand::Rng::with_seed(number).fill(bytes);
 }
@@ -93,14 +94,14 @@ impl Stress {
             self.resets == 0 || host != socket.local_addr().ip(),
             "there is no connection to break within one host"
         );
-        socket.set_timeout(Some(PATIENCE))?;
+        socket.set_timeout(Some(STALL_TIMEOUT))?;
         self.drive(&stack, &socket, (host, self.port).into())
             .with_context(|| format!("stressing {host}"))
     }
 
     fn serve(&self, socket: &Socket) -> Result<()> {
         writeln!(stdout(), "serving on {}", socket.local_addr())?;
-        let mut clients: HashMap<SocketAddr, (Tally, Vec<Registration>)> = HashMap::new();
+        let mut clients: HashMap<SocketAddr, (Counts, Vec<Registration>)> = HashMap::new();
         let (mut buffer, mut expected) = (vec![0; MAX_MESSAGE], vec![0; MAX_MESSAGE]);
         loop {
             let Received::Datagram { length, from, .. } = socket.receive(&mut buffer)? else {
@@ -109,17 +110,17 @@ impl Stress {
             let Ok(([kind, number], body)) = Head::read_from_prefix(&buffer[..length]) else {
                 continue;
             };
-            let room = clients.len() < MOST_CLIENTS;
+            let has_room = clients.len() < MAX_CLIENTS;
             match (kind, clients.get_mut(&from)) {
-                (HELLO, _) if room => {
+                (HELLO, _) if has_room => {
                     let sizes =
                         [MAX_MESSAGE, 8].into_iter().filter(|_| number != 0 && !self.local.tcp);
-                    let lent = sizes
+                    let registrations = sizes
                         .map(|size| socket.register(&Memory::new(size)?))
                         .collect::<Result<Vec<_>, _>>()?;
-                    lent.iter().try_for_each(|it| socket.send_cookie(&[], from, it))?;
+                    registrations.iter().try_for_each(|it| socket.send_cookie(&[], from, it))?;
                     socket.send_to(&[], from)?;
-                    clients.insert(from, (Tally::default(), lent));
+                    clients.insert(from, (Counts::default(), registrations));
                 }
                 (DATA, Some(([right, wrong, _], _))) => {
                     pattern(number, &mut expected[..body.len()]);
@@ -130,8 +131,8 @@ impl Stress {
                     } += 1;
                 }
                 (WROTE, Some(([.., wrote], _))) => *wrote += 1,
-                (FINISH, Some((tally, _))) => {
-                    socket.send_to(tally.as_bytes(), from)?;
+                (FINISH, Some((counts, _))) => {
+                    socket.send_to(counts.as_bytes(), from)?;
                     clients.remove(&from);
                 }
                 _ => {}
@@ -163,7 +164,10 @@ impl Stress {
             if resets < self.resets && number == resets * (self.count / self.resets) {
                 let since = Instant::now();
                 while stack.line().reset()? == 0 {
-                    ensure!(since.elapsed() < PATIENCE, "no connection is up that could be broken");
+                    ensure!(
+                        since.elapsed() < STALL_TIMEOUT,
+                        "no connection is up that could be broken"
+                    );
                     std::thread::sleep(Duration::from_millis(1));
                 }
                 resets += 1;
@@ -171,10 +175,10 @@ impl Stress {
         }
         operations.as_mut().map_or(Ok(()), Operations::finish)?;
         socket.send_to([FINISH, 0].as_bytes(), server)?;
-        let mut tally = Tally::default();
-        while !matches!(socket.receive(tally.as_mut_bytes())?, Received::Datagram { .. }) {}
+        let mut counts = Counts::default();
+        while !matches!(socket.receive(counts.as_mut_bytes())?, Received::Datagram { .. }) {}
 
-        let ([right, wrong, wrote], seconds) = (tally, start.elapsed().as_secs_f64());
+        let ([right, wrong, wrote], seconds) = (counts, start.elapsed().as_secs_f64());
         ensure!(
             (right, wrong) == (self.count, 0),
             "of {} datagrams, {right} arrived right and {wrong} wrong or out of order",
@@ -213,12 +217,12 @@ struct Operations<'a> {
     size: u64,
     atomics: bool,
     depth: u64,
-    /// Where each kind has its local bytes.
+    /// The local buffer of each kind of operation.
     memory: [Memory; 3],
-    /// How each operation of the rounds under way has ended, from round `first` on.
+    /// The status of each operation of the rounds in flight, from round `first` on.
     rounds: VecDeque<[Option<Status>; 3]>,
     first: u64,
-    /// The least that the server's word can be, and how many dropped atomics may have raised it.
+    /// The lower bound of the server's atomic word, and how many dropped atomics may have raised it.
     word: [u64; 2],
     /// For each kind, how many were done and how many dropped.
     ended: [[u64; 2]; 3],
@@ -259,10 +263,10 @@ impl<'a> Operations<'a> {
     }
 
     fn start(&mut self) -> Result<()> {
-        self.settle(self.depth as usize - 1)?;
+        self.complete_rounds(self.depth as usize - 1)?;
         let round = self.first + self.rounds.len() as u64;
-        let (slot, [area, word]) = (round % self.depth, self.cookies);
-        let (at, mut bytes) = (slot * self.size, vec![0; self.size as usize]);
+        let (index, [area, word]) = (round % self.depth, self.cookies);
+        let (at, mut bytes) = (index * self.size, vec![0; self.size as usize]);
         pattern(round, &mut bytes);
         self.memory[WRITE].write_at(at, &bytes)?;
         let add = if round % 8 == 7 {
@@ -273,7 +277,7 @@ impl<'a> Operations<'a> {
         let requests = [
             Request::write(&self.memory[WRITE], at..at + self.size, area, at),
             Request::read(&self.memory[READ], at..at + self.size, area, at),
-            Request::atomic(add, &self.memory[ATOMIC], slot * 8, word, 0),
+            Request::atomic(add, &self.memory[ATOMIC], index * 8, word, 0),
         ];
         for (kind, request) in
             requests.into_iter().enumerate().filter(|&(kind, _)| self.wanted(kind))
@@ -289,9 +293,9 @@ impl<'a> Operations<'a> {
         Ok(())
     }
 
-    /// Waits until at most `most` rounds are under way, and verifies the others in order.
-    fn settle(&mut self, most: usize) -> Result<()> {
-        while self.rounds.len() > most {
+    /// Waits until at most `max` rounds are in flight, and verifies the completed rounds in order.
+    fn complete_rounds(&mut self, max: usize) -> Result<()> {
+        while self.rounds.len() > max {
             let oldest = self.rounds[0];
             if (0..3).all(|kind| oldest[kind].is_some() == self.wanted(kind)) {
                 self.verify(oldest)?;
@@ -321,18 +325,18 @@ impl<'a> Operations<'a> {
                 Some(other) => bail!("an operation has ended with {other:?}"),
             }
         }
-        let slot = self.first % self.depth;
+        let index = self.first % self.depth;
         if round[..ATOMIC] == [Some(Status::Success); 2] {
             let [mut written, mut read] = [0, 1].map(|_| vec![0; self.size as usize]);
             pattern(self.first, &mut written);
-            self.memory[READ].read_at(slot * self.size, &mut read)?;
+            self.memory[READ].read_at(index * self.size, &mut read)?;
             ensure!(read == written, "read {} has not brought back what was written", self.first);
         }
         let ([least, unsure], mut old) = (self.word, 0u64);
         match round[ATOMIC] {
             None => {}
             Some(Status::Success) => {
-                self.memory[ATOMIC].read_at(slot * 8, old.as_mut_bytes())?;
+                self.memory[ATOMIC].read_at(index * 8, old.as_mut_bytes())?;
                 ensure!(
                     (least..=least + unsure).contains(&old),
                     "atomic {} found {old}, where {least} were done and {unsure} more may have been",
@@ -346,6 +350,6 @@ impl<'a> Operations<'a> {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.settle(0)
+        self.complete_rounds(0)
     }
 }

@@ -1,4 +1,4 @@
-//! Looking at a fabric: `anyverbs stat` once, and `anyverbs top` as it goes.
+//! Monitoring a fabric: `anyverbs stat` samples it once, and `anyverbs top` continuously.
 
 mod sample;
 mod tables;
@@ -10,7 +10,7 @@ use crate::Fabric;
 use sample::Sample;
 
 /// The time over which `stat` takes its rates.
-const GLANCE: Duration = Duration::from_millis(100);
+const RATE_PERIOD: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Stat {
@@ -24,10 +24,11 @@ pub struct Stat {
 
 impl Stat {
     pub fn run(self) -> anyhow::Result<()> {
-        let sample = Sample::take(&self.fabric.name, GLANCE)?;
-        let text = match self.json {
-            true => serde_json::to_string_pretty(&sample)? + "\n",
-            false => tables::objects(&sample)? + &tables::counters(&sample)?,
+        let sample = Sample::take(&self.fabric.name, RATE_PERIOD)?;
+        let text = if self.json {
+            serde_json::to_string_pretty(&sample)? + "\n"
+        } else {
+            tables::objects(&sample)? + &tables::counters(&sample)?
         };
         crate::print(text.as_bytes())
     }

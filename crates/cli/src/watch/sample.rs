@@ -11,7 +11,7 @@ use anyverbs_transport::Access;
 use serde::Serialize;
 
 /// A process that takes longer than this to describe itself is shown as not answering.
-const PATIENCE: Duration = Duration::from_secs(1);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Counts = BTreeMap<String, u64>;
 
@@ -21,7 +21,7 @@ pub struct Sample {
     pub processes: Vec<Process>,
     pub rds_sockets: Vec<RdsSocket>,
     pub partitions: Vec<[IpAddr; 2]>,
-    /// Of all processes since the fabric started.
+    /// Totals of all processes since the fabric started.
     pub counters: Counts,
 }
 
@@ -79,11 +79,14 @@ pub struct RdsSocket {
     pub congested: bool,
 }
 
-/// The payload that a slot has sent and received.
-fn bytes(board: &Board, slot: Slot) -> [u64; 2] {
+/// The payload bytes that the process in `slot` has sent and received.
+fn bytes(stats_page: &Board, slot: Slot) -> [u64; 2] {
     use Traffic::*;
     let sum = |kinds: &[_]| {
-        kinds.iter().map(|&it| Counter::Traffic(it).of(board, slot.0)).fold(0, u64::wrapping_add)
+        kinds
+            .iter()
+            .map(|&it| Counter::Traffic(it).of(stats_page, slot.0))
+            .fold(0, u64::wrapping_add)
     };
     [sum(&[ShmBytesSent, UdpBytesSent, DirectBytes]), sum(&[ShmBytesReceived, UdpBytesReceived])]
 }
@@ -102,7 +105,7 @@ impl Sample {
         let rds_sockets =
             Vec::from_iter(anyverbs_rds::internal::sockets(fabric)?.into_iter().map(socket));
         let name = printable(&fabric.to_string());
-        let (daemon, board) = match fabric.connect(None) {
+        let (daemon, stats_page) = match fabric.connect(None) {
             // RDS within one host needs no daemon.
             Err(anyverbs_control::ConnectError::NotRunning(_)) if !rds_sockets.is_empty() => {
                 std::thread::sleep(period);
@@ -112,25 +115,27 @@ impl Sample {
             }
             connected => connected?,
         };
-        let ((members, cuts), viewer) = (daemon.roll()?, Identity::current());
+        let ((members, partitions), viewer) = (daemon.roll()?, Identity::current());
         let slots: Vec<_> = members.iter().map(|(slot, _)| *slot).collect();
         let traffic =
-            || (Instant::now(), Vec::from_iter(slots.iter().map(|&it| bytes(&board, it))));
+            || (Instant::now(), Vec::from_iter(slots.iter().map(|&it| bytes(&stats_page, it))));
         let (start, before) = traffic();
-        let replies = daemon.order(&slots, Order::Describe, PATIENCE)?;
+        let replies = daemon.order(&slots, Order::Describe, REPLY_TIMEOUT)?;
         std::thread::sleep(period.saturating_sub(start.elapsed()));
         let (end, after) = traffic();
         let process = |(at, reply): (usize, _)| {
-            let moved = |way: usize| u64::wrapping_sub(after[at][way], before[at][way]);
-            let rates = [0, 1].map(|way| (moved(way) as f64 / (end - start).as_secs_f64()) as u64);
+            let moved =
+                |direction: usize| u64::wrapping_sub(after[at][direction], before[at][direction]);
+            let rates = [0, 1]
+                .map(|direction| (moved(direction) as f64 / (end - start).as_secs_f64()) as u64);
             Process::new(Identity::pid_for(&members[at].1, &viewer), reply, rates)
         };
         Ok(Self {
             fabric: name,
             processes: replies.into_iter().enumerate().map(process).collect(),
             rds_sockets,
-            partitions: cuts.into_iter().map(|cut| cut.ends()).collect(),
-            counters: Counter::all().map(|it| (it.name(), it.total(&board))).collect(),
+            partitions: partitions.into_iter().map(|partition| partition.ends()).collect(),
+            counters: Counter::all().map(|it| (it.name(), it.total(&stats_page))).collect(),
         })
     }
 }

@@ -6,8 +6,8 @@ use bytesize::ByteSize;
 use super::sample::{Process, Qp, Sample};
 use crate::table::{or_dash, table};
 
-/// The tables name this many regions of each process.
-const MOST_REGIONS: usize = 8;
+/// The tables list at most this many MRs of each process.
+const MAX_LISTED_MRS: usize = 8;
 
 fn process(it: &Process) -> String {
     let count = |name: &str| or_dash(it.counters.get(name));
@@ -40,7 +40,7 @@ fn qp(pid: Option<u32>, it: &Qp) -> String {
 }
 
 fn regions(of: &Process) -> impl Iterator<Item = String> {
-    let rows = of.mrs.iter().take(MOST_REGIONS).map(|it| {
+    let rows = of.mrs.iter().take(MAX_LISTED_MRS).map(|it| {
         format!(
             "{:#x}\t{}\t{}\t{}",
             it.address,
@@ -49,7 +49,7 @@ fn regions(of: &Process) -> impl Iterator<Item = String> {
             it.access.join(" ")
         )
     });
-    let more = of.mr_count.checked_sub(MOST_REGIONS as u64).filter(|&more| more > 0);
+    let more = of.mr_count.checked_sub(MAX_LISTED_MRS as u64).filter(|&more| more > 0);
     rows.chain(more.map(|more| {
         format!("{more} more\t{}\t{} in all\t", or_dash(of.pid), ByteSize(of.mr_bytes))
     }))

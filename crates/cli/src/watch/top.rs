@@ -18,10 +18,10 @@ use super::sample::Sample;
 use super::tables;
 
 const PERIOD: Duration = Duration::from_millis(500);
-/// Wider than any terminal.
+/// The samples kept for each graph: more than any terminal has columns.
 const HISTORY: usize = 1000;
 
-enum News {
+enum Update {
     Sample(anyhow::Result<Sample>),
     Input(std::io::Result<Event>),
 }
@@ -32,7 +32,7 @@ struct View {
     scroll: usize,
     /// Bytes per second, and retries and drops per second; the newest first.
     graphs: [VecDeque<u64>; 2],
-    troubles: Option<(Instant, u64)>,
+    retries_and_drops: Option<(Instant, u64)>,
 }
 
 pub fn run(fabric: FabricName) -> anyhow::Result<()> {
@@ -48,22 +48,22 @@ pub fn run(fabric: FabricName) -> anyhow::Result<()> {
 
 fn show(mut terminal: DefaultTerminal, fabric: FabricName) -> anyhow::Result<()> {
     let title = format!(" anyverbs top: fabric {} ", printable(&fabric.to_string()));
-    let (samples, news) = mpsc::channel();
+    let (samples, updates) = mpsc::channel();
     let keys = samples.clone();
-    std::thread::spawn(move || while keys.send(News::Input(event::read())).is_ok() {});
+    std::thread::spawn(move || while keys.send(Update::Input(event::read())).is_ok() {});
     std::thread::spawn(move || {
         let take = || Sample::take(&fabric, PERIOD).inspect_err(|_| std::thread::sleep(PERIOD));
-        while samples.send(News::Sample(take())).is_ok() {}
+        while samples.send(Update::Sample(take())).is_ok() {}
     });
     let mut view = View::default();
     loop {
         let page = usize::from(terminal.draw(|frame| view.draw(frame, &title))?.area.height / 2);
-        let key = match news.recv()? {
-            News::Sample(sample) => {
+        let key = match updates.recv()? {
+            Update::Sample(sample) => {
                 view.take(sample)?;
                 continue;
             }
-            News::Input(event) => match event? {
+            Update::Input(event) => match event? {
                 Event::Key(key) => Some(key),
                 _ => None,
             },
@@ -94,16 +94,20 @@ impl View {
                 rates[0] =
                     sum(|it| it.sent_bytes_per_second).max(sum(|it| it.received_bytes_per_second));
                 let counters = sample.counters.iter();
-                let troubles =
+                let retries_and_drops =
                     counters.filter(|(name, _)| *name == "retries" || name.starts_with("dropped_"));
-                let total = troubles.map(|(_, count)| count).sum();
-                if let Some((then, before)) = self.troubles.replace((Instant::now(), total)) {
+                let total = retries_and_drops.map(|(_, count)| count).sum();
+                if let Some((then, before)) =
+                    self.retries_and_drops.replace((Instant::now(), total))
+                {
                     rates[1] =
                         (total.saturating_sub(before) as f64 / then.elapsed().as_secs_f64()) as u64;
                 }
                 self.text = tables::objects(&sample)?;
             }
-            Err(error) => (self.text, self.troubles) = (printable(&format!("{error:#}")), None),
+            Err(error) => {
+                (self.text, self.retries_and_drops) = (printable(&format!("{error:#}")), None)
+            }
         }
         for (graph, rate) in self.graphs.iter_mut().zip(rates) {
             graph.push_front(rate);
@@ -117,7 +121,7 @@ impl View {
             Layout::vertical([Constraint::Length(7), Constraint::Fill(1)]).areas(frame.area());
         let [left, right] =
             Layout::horizontal([Constraint::Fill(3), Constraint::Fill(2)]).areas(graphs);
-        let [bytes, troubles] =
+        let [bytes, retries_and_drops] =
             self.graphs.each_ref().map(|graph| graph.front().copied().unwrap_or(0));
         graph(
             frame,
@@ -129,7 +133,7 @@ impl View {
         graph(
             frame,
             right,
-            format!(" retries and drops {troubles}/s "),
+            format!(" retries and drops {retries_and_drops}/s "),
             &self.graphs[1],
             Color::Red,
         );

@@ -58,7 +58,7 @@ fn verbs_need_a_route_and_an_answer() -> Result<()> {
 #[test]
 fn a_late_answer_resolves() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
-    // The kernel would otherwise stop asking after three seconds.
+    // The kernel would otherwise stop sending ARP requests after three seconds.
     hosts
         .client
         .namespace()

@@ -22,7 +22,7 @@ print(ctypes.CDLL("libc.so.6").abs(-4), sqlite3.connect(":memory:").execute("sel
 print(socket.if_nameindex(), sorted(os.listdir("/proc/self/fd")))
 "#;
 
-/// With an argument it opens the device first, whose fault handler then stands before Go's.
+/// With an argument, this program opens the device first, whose fault handler then runs before Go's.
 const GO: &str = r#"package main
 
 // #cgo LDFLAGS: -libverbs
@@ -47,7 +47,7 @@ func main() {
 }
 "#;
 
-/// Runs `cmd` both ways, and returns what it printed.
+/// Checks that `cmd` prints the same with and without `anyverbs run`, and returns its output.
 fn alike(hosts: &Hosts, cmd: Cmd) -> Result<String> {
     let plain = hosts.server.plain(cmd.clone()).as_nobody().run()?;
     let preloaded = hosts.server.on_device(cmd).run()?;

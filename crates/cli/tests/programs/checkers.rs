@@ -109,15 +109,15 @@ fn thread_sanitizer_sees_the_calls_that_our_hooks_pass_on() -> Result<()> {
     Ok(())
 }
 
-/// Clang links the runtime into the program by default, and exports its interface. Its hooks then
-/// stand before ours.
+/// Clang links the runtime into the program by default, and exports its interface. The runtime's hooks
+/// then run before ours.
 #[test]
 fn sanitizers_that_are_linked_into_the_program_find_nothing() -> Result<()> {
     finds_nothing(Link::SharedMemory, Sanitizer("-fsanitize=address -static-libasan"))?;
     finds_nothing(Link::SharedMemory, Sanitizer("-fsanitize=thread -static-libtsan -rdynamic"))
 }
 
-/// A script that knows no anyverbs replaces the options that `anyverbs run` has set.
+/// A script that is unaware of anyverbs replaces the options that `anyverbs run` has set.
 #[test]
 fn address_sanitizer_runs_with_the_callers_own_options() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;

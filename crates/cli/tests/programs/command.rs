@@ -18,7 +18,7 @@ fn assert_one_line(output: &Output, status: i32, words: &[&str]) {
 }
 
 /// Starts a program that keeps the device open, and returns it with the number of its QP.
-fn resident(hosts: &Hosts) -> Result<(Process, u32)> {
+fn start_idle_program(hosts: &Hosts) -> Result<(Process, u32)> {
     let mut process = hosts
         .server
         .on_device(case(&hosts.stage, "host", "stays_until_the_device_fails")?)
@@ -110,7 +110,7 @@ fn a_port_that_someone_else_holds_is_named() -> Result<()> {
     );
     drop(stranger);
 
-    let (first, _) = resident(&hosts)?;
+    let (first, _) = start_idle_program(&hosts)?;
     assert_one_line(&attempt()?, 125, &["4791", "another anyverbs fabric", "--fabric"]);
     first.kill()?;
     assert!(attempt()?.succeeded());
@@ -127,7 +127,7 @@ fn a_peer_on_another_host_without_net_is_named_once() -> Result<()> {
 #[test]
 fn without_net_nothing_listens_and_the_daemon_leaves_after_its_last_client() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
-    let (program, _) = resident(&hosts)?;
+    let (program, _) = start_idle_program(&hosts)?;
     assert_eq!(hosts.server.plain(Cmd::line("ss -Hlntuw")).run()?.stdout, "");
     assert_eq!(hosts.server.namespace().processes()?.len(), 2);
     let other = hosts.server.tool("stat --fabric other");
@@ -139,7 +139,7 @@ fn without_net_nothing_listens_and_the_daemon_leaves_after_its_last_client() -> 
 #[test]
 fn the_daemons_death_is_a_device_failure_and_a_new_one_can_start() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
-    let (program, _) = resident(&hosts)?;
+    let (program, _) = start_idle_program(&hosts)?;
     let daemon = hosts
         .server
         .namespace()
@@ -157,7 +157,7 @@ fn malformed_packets_are_dropped_and_counted() -> Result<()> {
     use anyverbs_wire::Flow;
 
     let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
-    let (mut program, qp) = resident(&hosts)?;
+    let (mut program, qp) = start_idle_program(&hosts)?;
     let socket =
         hosts.client.namespace().enter(|| UdpSocket::bind((hosts.client.address(), 0)))??;
     let flow = Flow {

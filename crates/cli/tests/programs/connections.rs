@@ -79,7 +79,7 @@ fn rcopy(link: Link) -> Result<()> {
     Ok(())
 }
 
-/// The sender waits three seconds after it has joined, which is the receiver's time to do so.
+/// The sender waits three seconds after it has joined the group, which gives the receiver time to join.
 fn mckey(link: Link) -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, link)?;
     let line = |host: &anyverbs_rig::Host| {
@@ -137,7 +137,7 @@ fn malformed_mads_are_dropped_and_counted_and_the_listener_serves_on() -> Result
     let mut headers = [0; Header::MAX_LEN];
     let length =
         Header::new(service, body, Qpn::GENERAL_SERVICES, Psn::default()).encode(0, &mut headers);
-    // One is cut short, and the other has no base version.
+    // One MAD is truncated, and the other has no base version.
     for mad in [&[1, 7, 2, 3][..], &[0; 256]] {
         let mut packet = [&headers[..length], mad, &[0; 4]].concat();
         flow.seal(0, &mut packet);

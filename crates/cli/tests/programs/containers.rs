@@ -14,8 +14,8 @@ fn confine(hosts: &Hosts) -> Result<PathBuf> {
     hosts.stage.compile(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/c/confine.c"))
 }
 
-/// Process ids of its own, no capabilities, 64 KiB of locked memory, a seccomp filter, and nothing
-/// writable but a `/dev/shm` of `shared_bytes`.
+/// A container with its own pid namespace, no capabilities, 64 KiB of locked memory, a seccomp filter,
+/// and nothing writable but a `/dev/shm` of `shared_bytes`.
 fn container(hosts: &Hosts, shared_bytes: u32) -> Result<Cmd> {
     let stage = hosts.stage.path();
     Ok(Cmd::line("bwrap --die-with-parent --unshare-pid --unshare-ipc --ro-bind / / --proc /proc")

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 
-use anyverbs_rig::ceph::{self, Cluster, Trial};
+use anyverbs_rig::ceph::{self, Cluster, Workload};
 use anyverbs_rig::{Cmd, Host, Hosts, Link, Loss, LossUnit, Output, Pair, Result};
 
 use crate::support::*;
@@ -144,6 +144,7 @@ fn greets_a_monitor(link: Link) -> Result<()> {
 
 #[test]
 fn ceph_stores_recovers_and_exits_with_its_clients_on_another_host() -> Result<()> {
-    // The daemons reach each other by shared memory, so this takes in both links.
-    Trial { manager: false, mebibytes: 8, bench_seconds: 1 }.run(&Hosts::new(ANYVERBS, ETHERNET)?)
+    // The daemons reach each other by shared memory, so this covers both links.
+    Workload { manager: false, mebibytes: 8, bench_seconds: 1 }
+        .run(&Hosts::new(ANYVERBS, ETHERNET)?)
 }

@@ -75,7 +75,7 @@ fn rdma_shows_the_objects_of_the_fabrics_processes() -> Result<()> {
     Ok(())
 }
 
-/// That kernel answers netlink by itself, with a device number for `rdma_cm` that is not ours.
+/// The guest's kernel answers RDMA netlink itself, with a device number for `rdma_cm` that is not ours.
 #[test]
 fn a_container_on_a_kernel_with_rdma_modules_sees_only_our_device() -> Result<()> {
     const SCRIPT: &str = r#"ip link set lo up

@@ -72,7 +72,7 @@ fn programs_work_on_glibc_2_34() -> Result<()> {
     works_on_glibc("2.34")
 }
 
-/// So it can be built there.
+/// The command must be buildable on a system with glibc 2.28.
 #[test]
 fn the_command_needs_no_function_that_glibc_2_28_lacks() -> Result<()> {
     let names = |nm: Cmd, kinds: &str| -> Result<BTreeSet<String>> {
@@ -117,7 +117,7 @@ fn older_kernel(link: Link) -> Result<()> {
         ("transfer", "watched_writes"),
         ("connections", "rejections"),
         ("pinning", "releases_that_copy"),
-        ("owed_acks", "polled_sends"),
+        ("pending_acks", "polled_sends"),
         ("rds_pair", "rdma"),
     ] {
         let case = case(&hosts.stage, program, name)?.within(filter.clone());

@@ -60,7 +60,7 @@ fn several_devices(link: Link) -> Result<()> {
 fn wire_takes_local_traffic_over_udp() -> Result<()> {
     for link in [Link::SharedMemory, ETHERNET] {
         let mut hosts = Hosts::new(ANYVERBS, link)?;
-        // The cable lasts only as long as both of its ends.
+        // The veth pair lasts only as long as both of its namespaces.
         let _far_end = std::mem::replace(&mut hosts.client, hosts.server.clone());
         let mut keeper = hosts.server.on_device(Cmd::new("ibv_asyncwatch")).spawn()?;
         keeper.wait_for_text("async event FD")?;

@@ -17,16 +17,16 @@ cases! {
 }
 
 /// Where the listener that never accepts is, and where `rping` is.
-const DEAF_PORT: u16 = 7174;
-const HONEST_PORT: u16 = 7175;
+const FLOODED_PORT: u16 = 7174;
+const RPING_PORT: u16 = 7175;
 
-/// Sends requests for connections that are all different, and junk for the daemon and the programs.
+/// Sends distinct CM REQs, and junk for the daemon and the programs.
 fn flood(socket: &UdpSocket, server: IpAddr, over: &AtomicBool) -> Result<()> {
     let flow = Flow { source: socket.local_addr()?, dest: (server, UDP_PORT).into() };
     let mut cm = Cm::new(9, 9);
     let id = cm.create(0, PortSpace::Tcp, QpType::Rc)?;
     let from = SocketAddr::new(flow.source.ip(), 0);
-    cm.resolve_address(id, from, (server, DEAF_PORT).into(), Mtu::B1024)?;
+    cm.resolve_address(id, from, (server, FLOODED_PORT).into(), Mtu::B1024)?;
     cm.resolve_route(id)?;
     cm.connect(Duration::ZERO, id, &Params::default())?;
     let mut request = cm.poll_transmit().unwrap().payload;
@@ -47,13 +47,13 @@ fn flood(socket: &UdpSocket, server: IpAddr, over: &AtomicBool) -> Result<()> {
         rng.fill(&mut packet);
         packet[5] = rng.u8(..3);
         socket.send_to(&packet, flow.dest)?;
-        // A socket that overflows loses honest packets too, as a link would.
+        // A socket that overflows loses legitimate packets too, as a link would.
         std::thread::sleep(Duration::from_micros(20));
     }
     Ok(())
 }
 
-/// The most that any process of the server's namespace has had resident.
+/// The largest peak resident set among the processes of the server's namespace.
 fn peak_kibibytes(hosts: &Hosts) -> Result<u64> {
     let peaks = hosts.server.namespace().processes()?.into_iter().filter_map(memory::peak);
     Ok(peaks.max().unwrap() / 1024)
@@ -62,8 +62,8 @@ fn peak_kibibytes(hosts: &Hosts) -> Result<u64> {
 #[test]
 fn a_flood_of_requests_and_junk_takes_bounded_memory_and_connections_still_come_up() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
-    let deaf = hosts.server.on_device(case(&hosts.stage, "overload", "never_accepts")?);
-    let mut deaf = deaf.serve_rdma(DEAF_PORT)?;
+    let flooded = hosts.server.on_device(case(&hosts.stage, "overload", "never_accepts")?);
+    let mut flooded = flooded.serve_rdma(FLOODED_PORT)?;
     let socket =
         hosts.client.namespace().enter(|| UdpSocket::bind((hosts.client.address(), 0)))??;
     let (server, over) = (hosts.server.address().parse()?, AtomicBool::new(false));
@@ -75,8 +75,8 @@ fn a_flood_of_requests_and_junk_takes_bounded_memory_and_connections_still_come_
     let observe = || -> Result<_> {
         dropped(5000)?;
         let early = peak_kibibytes(&hosts)?;
-        let rping = Cmd::line(&format!("rping -V -v -C 100 -a {server} -p {HONEST_PORT}"));
-        let server = hosts.server.on_device(rping.clone().arg("-s")).serve_rdma(HONEST_PORT)?;
+        let rping = Cmd::line(&format!("rping -V -v -C 100 -a {server} -p {RPING_PORT}"));
+        let server = hosts.server.on_device(rping.clone().arg("-s")).serve_rdma(RPING_PORT)?;
         let client = hosts.client.on_device(rping.arg("-c")).spawn()?;
         let outputs = Pair { server, client }.finish()?;
         dropped(40_000)?;
@@ -91,6 +91,6 @@ fn a_flood_of_requests_and_junk_takes_bounded_memory_and_connections_still_come_
     assert_rping(&outputs, 100);
     assert!(late < early + 4096, "{early} KiB have grown to {late}");
     assert!(counter(&hosts.server, "dropped_bad_icrc")? > 5000);
-    assert_eq!(deaf.output()?.status, None);
+    assert_eq!(flooded.output()?.status, None);
     Ok(())
 }

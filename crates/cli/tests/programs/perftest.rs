@@ -62,8 +62,8 @@ fn check_every_size(link: Link, program: &str) -> Result<()> {
     check_table(link, &format!("{program} -a -n 20"), &sizes, 20)
 }
 
-/// Nothing holds an unreliable sender back over UDP, and perftest waits for ever for a lost
-/// message. So there the whole run, 48 packets, has to fit a default socket buffer.
+/// An unreliable sender has no flow control over UDP, and perftest waits for ever for a lost message.
+/// So over UDP the whole run, 48 packets, has to fit a default socket buffer.
 fn check_uc_stream(link: Link, program: &str, default_count: u64) -> Result<()> {
     match link {
         Link::SharedMemory => check(link, &format!("{program} -c UC"), BULK, default_count),

@@ -8,7 +8,7 @@ use crate::support::{ANYVERBS, assert_pingpong, run_both_ends};
 
 const DEFAULT_COUNT: u64 = 1000;
 const DEFAULT_SIZE: u64 = 4096;
-/// Its help says 2048.
+/// The help text of `ibv_ud_pingpong` says 2048.
 const DEFAULT_UD_SIZE: u64 = 1024;
 
 on_both_links! {
@@ -30,7 +30,7 @@ fn check(link: Link, program: &str, size: u64) -> Result<()> {
     Ok(())
 }
 
-/// It has no data check, and prints no figures.
+/// `ibv_xsrq_pingpong` has no data check, and prints no figures.
 fn check_xrc(link: Link) -> Result<()> {
     let outputs = run_both_ends(&Hosts::new(ANYVERBS, link)?, "ibv_xsrq_pingpong -g 0")?;
     assert!(outputs.server.contains("success") && outputs.client.contains("success"), "{outputs}");
@@ -74,8 +74,8 @@ fn check_full_packets(link: Link, mtu: u64, gid_prefix: &str) -> Result<()> {
 /// Over UDP, all of a host's processes are behind the one port 4791.
 fn check_several_pairs(link: Link) -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, link)?;
-    // With a size for each pair, a message that goes astray overflows some receive.
-    // They sleep on events, because there are more of them than cores.
+    // With a size for each pair, a misdelivered message overflows some receive. The programs sleep on
+    // events, because there are more of them than cores.
     let cases = [(18601, 1000), (18602, 3000), (18603, 9000), (18604, 27000)];
     let program =
         |port, size| Cmd::line(&format!("ibv_rc_pingpong -g 0 -c -e -p {port} -s {size}"));

@@ -26,7 +26,7 @@ cases! {
         free_above_a_region_that_ends_in_free_memory;
 }
 
-/// A library for `dlclose` to take pages away with.
+/// Builds a library with a data segment for `dlclose` to unmap.
 pub fn library_with_data(hosts: &Hosts) -> Result<PathBuf> {
     let (source, library) =
         (hosts.stage.file("data.c", "char data[1 << 17];")?, hosts.stage.path().join("data.so"));
@@ -53,7 +53,7 @@ fn pages_that_cannot_be_moved_are_copied() -> Result<()> {
     Ok(())
 }
 
-/// It releases pages with its own locks held, and the hooks must not call it back.
+/// jemalloc releases pages with its own locks held, so the hooks must not call back into it.
 #[test]
 fn jemalloc_releases_pages_under_regions() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;

@@ -94,7 +94,7 @@ fn a_held_fabric_outlasts_its_first_programs_pid_namespace() -> Result<()> {
     let (sandboxed, mut outside) = sandboxed_and_outside(&hosts)?;
     sandboxed.kill()?;
 
-    // The one that is left still has the device, and shares RDS ports with newcomers.
+    // The surviving program still has the device, and shares RDS ports with programs that start later.
     hosts.server.tool(&format!("fault port up --pid {}", outside.id())).run()?;
     let ends = ["rds_server", "rds_client"].map(|name| case(&hosts.stage, "members", name));
     let [server, client] = ends.map(|end| end.map(|end| hosts.server.on_device(end)));

@@ -172,7 +172,7 @@ fn stat_lists_a_socket_and_its_datagrams_count_as_traffic() -> Result<()> {
 fn stress(server_options: &str, options: &str, texts: &[&str]) -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
     let _server = stress_server(&hosts.server, server_options)?;
-    // Unoptimised, a million take minutes. The client gives up by itself if they stop moving.
+    // In an unoptimised build, a million datagrams take minutes. The client times out by itself on a stall.
     let client = rds(&hosts.client, &format!("stress {options}")).spawn()?;
     assert_says(&client.wait_within(8 * PATIENCE)?, 0, texts);
     Ok(())

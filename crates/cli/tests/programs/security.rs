@@ -1,4 +1,4 @@
-//! Who gets in. The programs run as `nobody`, so the test itself, as root, is another user.
+//! Access control. The programs run as `nobody`, so the test itself, as root, is another user.
 
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
@@ -67,7 +67,7 @@ fn no_server_of_a_fabric_answers_another_user() -> Result<()> {
     assert_eq!(names.len(), 2, "the daemon and RDS should listen\n{sockets}");
     for name in names {
         let socket = hosts.server.namespace().enter(|| Socket::connect(name.as_bytes()))??;
-        // It may have hung up already.
+        // The server may have hung up already.
         let _ = socket.send(&postcard::to_stdvec(&ToDaemon::Hello(VERSION))?, &[]);
         assert_hangs_up(&socket)?;
     }
@@ -209,7 +209,7 @@ fn no_request_stops_the_daemon_or_fails_its_other_clients() -> Result<()> {
         for _ in 0..60 {
             let (connection, _) = FabricName::default().connect(None)?;
             let sent = (0..50).try_for_each(|_| connection.send(&any_request(&mut rng), &[]));
-            // No client may greet twice, so this ends the connection.
+            // A second `Hello` is a protocol error, so this ends the connection.
             let _ = sent.and_then(|()| connection.send(&ToDaemon::Hello(VERSION), &[]));
             answers += std::iter::from_fn(|| connection.receive::<ToClient>().ok()).count();
         }
@@ -232,7 +232,7 @@ fn any_request(rng: &mut fastrand::Rng) -> ToDaemon {
             1..60 => postcard::from_bytes(&bytes).map(ToDaemon::Cm),
             _ => postcard::from_bytes(&bytes).map(ToDaemon::Manage),
         };
-        // An order may rightly tell another process to fail.
+        // An admin command may legitimately tell another process to fail.
         if let Some(request) = request.ok().filter(|it| !matches!(it, ToDaemon::Order(..))) {
             return request;
         }

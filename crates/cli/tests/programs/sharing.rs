@@ -20,11 +20,11 @@ fn as_nobody(hosts: &Hosts, cmd: Cmd) -> Cmd {
 type AsUser = fn(&Hosts, Cmd) -> Cmd;
 
 /// The server is the fabric's first program, so each user runs the daemon once.
-const ORDERS: [[AsUser; 2]; 2] = [[as_root, as_nobody], [as_nobody, as_root]];
+const START_ORDERS: [[AsUser; 2]; 2] = [[as_root, as_nobody], [as_nobody, as_root]];
 
 #[test]
 fn two_users_connect_and_neither_writes_into_the_others_process() -> Result<()> {
-    for [first, second] in ORDERS {
+    for [first, second] in START_ORDERS {
         let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
         let mut keeper = first(&hosts, Cmd::new("ibv_asyncwatch")).spawn()?;
         keeper.wait_for_text("async event FD")?;
@@ -51,7 +51,7 @@ fn two_users_connect_and_neither_writes_into_the_others_process() -> Result<()> 
 #[test]
 fn two_users_share_rds_and_root_does_not_open_its_memory_to_a_plain_user() -> Result<()> {
     let registrations = [["refused", "accepted"], ["accepted", "refused"]];
-    for ([first, second], [servers, clients]) in ORDERS.into_iter().zip(registrations) {
+    for ([first, second], [servers, clients]) in START_ORDERS.into_iter().zip(registrations) {
         let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
         let server = started(first(&hosts, case(&hosts.stage, "members", "rds_server")?))?;
         let client = second(&hosts, case(&hosts.stage, "members", "rds_client")?).run()?;
@@ -66,7 +66,7 @@ fn two_users_share_rds_and_root_does_not_open_its_memory_to_a_plain_user() -> Re
 fn a_user_who_has_not_asked_to_share_stays_in_a_fabric_of_its_own() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
     let _roots = started(as_root(&hosts, case(&hosts.stage, "members", "rds_server")?))?;
-    // It binds the same port.
+    // The second server binds the same port.
     started(hosts.server.on_device(case(&hosts.stage, "members", "rds_server")?)).map(drop)
 }
 
@@ -92,7 +92,7 @@ fn a_user_who_is_not_named_can_neither_join_nor_pose_as_the_daemon() -> Result<(
     let mut running = program.spawn()?;
     running.wait_for_text("async event FD")?;
     let intruder = namespace.enter(|| Socket::connect(NAME))??;
-    // It may have hung up already.
+    // The daemon may have hung up already.
     let _ = intruder.send(&postcard::to_stdvec(&ToDaemon::Hello(VERSION))?, &[]);
     hangs_up(&intruder)
 }

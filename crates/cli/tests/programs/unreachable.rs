@@ -1,10 +1,11 @@
-//! A peer of another user, fabric or host: what is said without any option, on each way to it.
+//! A peer of another user, fabric or host: the default diagnostics from QPs, the connection manager and
+//! RDS.
 
 use anyverbs_rig::{Cmd, Host, Hosts, Link, Process, Result, perftest};
 
 use crate::support::{ANYVERBS, ETHERNET, assert_pingpong, run_both_ends};
 
-type Place = fn(&Host, Cmd) -> Cmd;
+type Launcher = fn(&Host, Cmd) -> Cmd;
 
 fn as_root(host: &Host, cmd: Cmd) -> Cmd {
     host.plain(cmd).under(host.anyverbs())
@@ -19,14 +20,14 @@ fn without_net(host: &Host, cmd: Cmd) -> Cmd {
 }
 
 /// Where a server runs, and how a client of `nobody`'s default fabric is told of that.
-const ELSEWHERE: [(Place, &str, &str); 2] = [
+const ELSEWHERE: [(Launcher, &str, &str); 2] = [
     (as_root, "in another user's fabric, \"default\" of uid 0", "run both with `--share 0,65534`"),
     (in_other_fabric, "in another fabric, \"other\"", "run both with the same --fabric"),
 ];
 
 const NET: &str = "with `anyverbs run --net IFACE`";
 
-fn says(client: Cmd, words: &str) -> Result<()> {
+fn prints(client: Cmd, words: &str) -> Result<()> {
     client.spawn()?.wait_for_text(words)
 }
 
@@ -54,12 +55,12 @@ fn started(cmd: Cmd) -> Result<Process> {
 
 #[test]
 fn qps_name_the_other_user_or_fabric() -> Result<()> {
-    for (place, cause, cure) in ELSEWHERE {
+    for (launch, cause, advice) in ELSEWHERE {
         for kind in ["rc", "uc", "ud"] {
             let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
-            let _server = place(&hosts.server, pingpong(kind)).serve(perftest::PORT)?;
+            let _server = launch(&hosts.server, pingpong(kind)).serve(perftest::PORT)?;
             let client = hosts.client.on_device(pingpong(kind).arg("127.0.0.1"));
-            says(client, &format!("if it is {cause}, {cure}"))?;
+            prints(client, &format!("if it is {cause}, {advice}"))?;
         }
     }
     Ok(())
@@ -67,17 +68,19 @@ fn qps_name_the_other_user_or_fabric() -> Result<()> {
 
 #[test]
 fn the_connection_manager_names_the_other_user_or_fabric() -> Result<()> {
-    for (place, cause, cure) in ELSEWHERE {
+    for (launch, cause, advice) in ELSEWHERE {
         let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
         for (server, client, port) in [
             ("rping -s -p 7175", "rping -c -a 127.0.0.1 -p 7175", 7175),
             ("udaddy", "udaddy -s 127.0.0.1", 7174),
         ] {
-            let _server = place(&hosts.server, Cmd::line(server)).spawn()?;
-            let told = format!("{cause}; {cure}");
+            let _server = launch(&hosts.server, Cmd::line(server)).spawn()?;
+            let expected = format!("{cause}; {advice}");
             let wait = hosts.client.tool(&format!("wait --timeout 0.01 {port}"));
-            anyverbs_rig::wait_until("the server listens", || Ok(wait.output()?.contains(&told)))?;
-            says(hosts.client.on_device(Cmd::line(client)), &told)?;
+            anyverbs_rig::wait_until("the server listens", || {
+                Ok(wait.output()?.contains(&expected))
+            })?;
+            prints(hosts.client.on_device(Cmd::line(client)), &expected)?;
         }
         let no_listener =
             hosts.client.on_device(Cmd::line("rping -c -a 127.0.0.1 -p 7176")).output()?;
@@ -88,11 +91,11 @@ fn the_connection_manager_names_the_other_user_or_fabric() -> Result<()> {
 
 #[test]
 fn rds_names_the_other_user_or_fabric() -> Result<()> {
-    for (place, cause, cure) in ELSEWHERE {
+    for (launch, cause, advice) in ELSEWHERE {
         let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
-        let server = started(place(&hosts.server, rds("127.0.0.1", None)))?;
+        let server = started(launch(&hosts.server, rds("127.0.0.1", None)))?;
         let client = hosts.client.on_device(rds("127.0.0.1", Some("127.0.0.1")));
-        says(client.clone(), &format!("{cause}; {cure}"))?;
+        prints(client.clone(), &format!("{cause}; {advice}"))?;
         drop(server);
         let is_silent = || Ok(started(client.clone())?.kill()?.stderr.is_empty());
         anyverbs_rig::wait_until("the port is free", is_silent)?;
@@ -102,7 +105,7 @@ fn rds_names_the_other_user_or_fabric() -> Result<()> {
 
 #[test]
 fn qps_ask_for_net_whichever_host_lacks_it() -> Result<()> {
-    let [on, off]: [Place; 2] = [Host::on_device, without_net];
+    let [on, off]: [Launcher; 2] = [Host::on_device, without_net];
     for [server, client] in [[off, off], [off, on], [on, off]] {
         for kind in ["rc", "ud"] {
             let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
@@ -124,16 +127,16 @@ fn the_connection_manager_and_rds_ask_for_net_whichever_host_lacks_it() -> Resul
     let (own, peer) = (hosts.client.address(), hosts.server.address());
     let _listener = without_net(&hosts.server, Cmd::line("rping -s")).serve_rdma(7174)?;
     let _socket = started(without_net(&hosts.server, rds(peer, None)))?;
-    for place in [without_net, Host::on_device] {
-        says(place(&hosts.client, Cmd::line("rping -c -a").arg(peer)), NET)?;
+    for launch in [without_net, Host::on_device] {
+        prints(launch(&hosts.client, Cmd::line("rping -c -a").arg(peer)), NET)?;
         // Python ends at a refused send, and has been told why by then.
-        says(place(&hosts.client, rds(own, Some(peer))), NET)?;
+        prints(launch(&hosts.client, rds(own, Some(peer))), NET)?;
     }
     Ok(())
 }
 
 #[test]
-fn peers_of_one_fabric_get_no_word_while_another_runs() -> Result<()> {
+fn peers_of_one_fabric_get_no_warning_while_another_runs() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
     let _other = in_other_fabric(&hosts.server, Cmd::line("rping -s")).spawn()?;
     hosts.server.tool("wait --fabric other 7174").run()?;

@@ -3,7 +3,7 @@
 //! The daemons share the server's host and run as `nobody`. Nothing is authenticated, which the
 //! private namespaces make safe.
 
-mod trial;
+mod workload;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-pub use self::trial::Trial;
+pub use self::workload::Workload;
 use crate::{Cmd, Host, Hosts, Process};
 
 /// The monitor's TCP port.
@@ -27,7 +27,7 @@ pub const PACKAGES: &[&str] = &["ceph-common", "ceph-mon", "ceph-osd"];
 
 const FSID: &str = "a11fe4b5-0000-4000-8000-000000000000";
 
-/// Running daemons. Dropping it ends them.
+/// Running daemons. Dropping the cluster ends them.
 #[derive(Debug)]
 pub struct Cluster<'a> {
     hosts: &'a Hosts,
@@ -121,7 +121,7 @@ public_addr = {address}
     }
 
     /// The answer to a `ceph` command, which is run on the client's host.
-    fn ask(&self, command: &str) -> Result<Value> {
+    fn query(&self, command: &str) -> Result<Value> {
         let output = self.client(&format!("ceph --format json {command}")).run()?;
         serde_json::from_str(&output.stdout).with_context(|| output.to_string())
     }
@@ -129,7 +129,7 @@ public_addr = {address}
     /// One of a daemon's counters, of the group `AsyncMessenger::RDMADispatcher`.
     pub fn counter(&self, daemon: &str, name: &str) -> Result<u64> {
         let socket = self.folder.join(format!("{daemon}.asok"));
-        let dump = self.ask(&format!("--admin-daemon {} perf dump", socket.display()))?;
+        let dump = self.query(&format!("--admin-daemon {} perf dump", socket.display()))?;
         dump["AsyncMessenger::RDMADispatcher"][name]
             .as_u64()
             .with_context(|| format!("{daemon} has no RDMA counter {name}"))
@@ -139,10 +139,10 @@ public_addr = {address}
         Cmd::new("mkdir").arg(self.folder.join(daemon)).as_nobody().run().map(drop)
     }
 
-    /// Makes the next OSD known, formats it and starts it.
+    /// Registers the next OSD, formats it and starts it.
     fn add_osd(&mut self) -> Result<()> {
         let uuid = format!("{}{:012x}", &FSID[..24], self.daemons.len());
-        let id = self.ask(&format!("osd new {uuid}"))?["osdid"].to_string();
+        let id = self.query(&format!("osd new {uuid}"))?["osdid"].to_string();
         self.make_folder(&format!("osd.{id}"))?;
         let format = format!("ceph-osd -i {id} --mkfs --osd-uuid {uuid} --no-mon-config");
         self.on(&self.hosts.server, &format).run()?;

@@ -7,7 +7,7 @@ use anyverbs_mad::*;
 use anyverbs_transport::Packet;
 use anyverbs_wire::{Mtu, Psn, Qpn};
 
-use super::mads::{between, transmit};
+use super::mads::{qp1_address, transmit};
 use crate::world::{Scenario, World, address, pattern};
 
 const PORT: u16 = 7174;
@@ -16,28 +16,28 @@ const SERVER: usize = 1;
 
 pub struct Connections {
     hosts: Vec<Host>,
-    calls: Vec<Call>,
+    attempts: Vec<Attempt>,
 }
 
-/// One attempt to connect. Its arrays are by role.
-struct Call {
+/// One attempt to connect. The arrays are indexed by role: `CLIENT` or `SERVER`.
+struct Attempt {
     hosts: [usize; 2],
     qps: [Qpn; 2],
-    welcome: bool,
-    /// A program has quit, or a host has restarted, so it may end in any way.
-    disturbed: bool,
-    /// How often the server's program has heard of it, since that last started.
+    should_accept: bool,
+    /// A program has quit, or a host has restarted, so the attempt may end in any way.
+    interrupted: bool,
+    /// How many connect requests the server's program has had for this attempt since it last started.
     requests: u32,
-    /// The first PSNs from the client and from the server, as each end has been told.
+    /// The starting PSNs of the client and of the server, as each end's connection manager gives them.
     psns: [Option<[Psn; 2]>; 2],
-    /// A letter for each event of its ids.
-    stories: [String; 2],
+    /// The CM events at each end, one letter for each (see `Host::on_event`).
+    event_logs: [String; 2],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Deed {
-    Dial(usize),
-    Answer(Id),
+enum AppAction {
+    Connect(usize),
+    Respond(Id),
     Disconnect(Id),
     Quit(Id),
 }
@@ -45,20 +45,23 @@ enum Deed {
 struct Host {
     cm: Cm,
     listener: Id,
-    /// The call and the role of each id, and the letters of its events.
+    /// The attempt and the role of each id, and its event log.
     ids: BTreeMap<Id, (usize, usize, String)>,
-    agenda: BTreeSet<(Duration, Deed)>,
+    schedule: BTreeSet<(Duration, AppAction)>,
 }
 
-impl Call {
-    fn offer(&self, role: usize) -> Params {
+impl Attempt {
+    fn conn_params(&self, role: usize) -> Params {
         let (qpn, length) = (self.qps[role], [56, 148][role]);
         Params { qpn, private_data: pattern(qpn.get().into(), length), ..Params::default() }
     }
 
-    fn check_offer(&self, role: usize, offer: &Params) {
-        assert_eq!(offer.qpn, self.qps[role], "two connections are crossed");
-        assert!(offer.private_data.starts_with(&self.offer(role).private_data), "damaged data");
+    fn check_conn_params(&self, role: usize, conn_params: &Params) {
+        assert_eq!(conn_params.qpn, self.qps[role], "two connections are crossed");
+        assert!(
+            conn_params.private_data.starts_with(&self.conn_params(role).private_data),
+            "damaged data"
+        );
     }
 }
 
@@ -68,61 +71,61 @@ impl Host {
         let listener = cm.create(0, PortSpace::Tcp, QpType::Rc).unwrap();
         cm.bind(listener, (address(host), PORT).into()).unwrap();
         cm.listen(listener, world.rng.u32(..4), vec![address(host)]).unwrap();
-        Self { cm, listener, ids: BTreeMap::new(), agenda: BTreeSet::new() }
+        Self { cm, listener, ids: BTreeMap::new(), schedule: BTreeSet::new() }
     }
 
-    fn plan(&mut self, world: &mut World, deed: Deed) {
-        let at = if world.rng.bool() { world.now } else { world.soon(4) };
-        self.agenda.insert((at, deed));
+    fn schedule_action(&mut self, world: &mut World, action: AppAction) {
+        let at = if world.rng.bool() { world.now } else { world.random_time(4) };
+        self.schedule.insert((at, action));
     }
 
-    fn adopt(&mut self, world: &mut World, id: Id, number: usize, role: usize) {
+    fn track(&mut self, world: &mut World, id: Id, number: usize, role: usize) {
         self.ids.insert(id, (number, role, String::new()));
         if world.one_in(8) {
-            self.plan(world, Deed::Quit(id));
+            self.schedule_action(world, AppAction::Quit(id));
         }
     }
 
-    fn destroy(&mut self, world: &mut World, calls: &mut [Call], id: Id) {
+    fn destroy(&mut self, world: &mut World, attempts: &mut [Attempt], id: Id) {
         self.cm.destroy(world.now, id).unwrap();
-        let (number, role, story) = self.ids.remove(&id).unwrap();
-        calls[number].stories[role] = story;
+        let (number, role, event_log) = self.ids.remove(&id).unwrap();
+        attempts[number].event_logs[role] = event_log;
     }
 
-    fn act(&mut self, world: &mut World, calls: &mut [Call], deed: Deed) {
+    fn perform(&mut self, world: &mut World, attempts: &mut [Attempt], action: AppAction) {
         let now = world.now;
-        let id = match deed {
-            Deed::Dial(number) => {
-                let [from, to] = calls[number].hosts.map(address);
+        let id = match action {
+            AppAction::Connect(number) => {
+                let [from, to] = attempts[number].hosts.map(address);
                 let id = self.cm.create(0, PortSpace::Tcp, QpType::Rc).unwrap();
                 self.cm
                     .resolve_address(id, (from, 0).into(), (to, PORT).into(), Mtu::B1024)
                     .unwrap();
                 self.cm.resolve_route(id).unwrap();
-                self.cm.connect(now, id, &calls[number].offer(CLIENT)).unwrap();
-                return self.adopt(world, id, number, CLIENT);
+                self.cm.connect(now, id, &attempts[number].conn_params(CLIENT)).unwrap();
+                return self.track(world, id, number, CLIENT);
             }
-            Deed::Answer(id) | Deed::Disconnect(id) | Deed::Quit(id) => id,
+            AppAction::Respond(id) | AppAction::Disconnect(id) | AppAction::Quit(id) => id,
         };
         let Some(&(number, role, _)) = self.ids.get(&id) else { return };
-        let call = &mut calls[number];
-        match deed {
-            Deed::Disconnect(_) => self.cm.disconnect(now, id).unwrap(),
-            Deed::Answer(_) if !call.welcome => {
-                let data = call.offer(SERVER).private_data;
+        let attempt = &mut attempts[number];
+        match action {
+            AppAction::Disconnect(_) => self.cm.disconnect(now, id).unwrap(),
+            AppAction::Respond(_) if !attempt.should_accept => {
+                let data = attempt.conn_params(SERVER).private_data;
                 let rejected = self.cm.reject(now, id, RejectReason::APPLICATION, &data);
-                assert!(rejected.is_ok() || call.disturbed, "{rejected:?}");
-                self.destroy(world, calls, id);
+                assert!(rejected.is_ok() || attempt.interrupted, "{rejected:?}");
+                self.destroy(world, attempts, id);
             }
-            Deed::Answer(_) => {
-                if let Err(refused) = self.accept(world, call, id, role) {
-                    assert!(call.disturbed, "call {number}: {refused}");
-                    self.destroy(world, calls, id);
+            AppAction::Respond(_) => {
+                if let Err(refused) = self.accept(world, attempt, id, role) {
+                    assert!(attempt.interrupted, "call {number}: {refused}");
+                    self.destroy(world, attempts, id);
                 }
             }
             _ => {
-                call.disturbed = true;
-                self.destroy(world, calls, id);
+                attempt.interrupted = true;
+                self.destroy(world, attempts, id);
             }
         }
     }
@@ -130,59 +133,74 @@ impl Host {
     fn accept(
         &mut self,
         world: &mut World,
-        call: &mut Call,
+        attempt: &mut Attempt,
         id: Id,
         role: usize,
     ) -> Result<(), Refused> {
         let [rtr, rts] = [QpState::Rtr, QpState::Rts].map(|state| self.cm.qp_attributes(id, state));
-        assert_eq!(rtr?.dest_qpn, Some(call.qps[1 - role]), "the QP is aimed at another");
+        assert_eq!(rtr?.dest_qpn, Some(attempt.qps[1 - role]), "the QP is aimed at another");
         let mut psns = [rts?.send_psn.unwrap(), rtr?.receive_psn.unwrap()];
         psns.rotate_left(role);
-        call.psns[role] = Some(psns);
-        self.cm.accept(world.now, id, (role == SERVER).then(|| call.offer(SERVER)).as_ref())?;
+        attempt.psns[role] = Some(psns);
+        self.cm.accept(
+            world.now,
+            id,
+            (role == SERVER).then(|| attempt.conn_params(SERVER)).as_ref(),
+        )?;
         if role == CLIENT {
-            self.plan(world, Deed::Disconnect(id));
+            self.schedule_action(world, AppAction::Disconnect(id));
         }
         Ok(())
     }
 
-    fn on_event(&mut self, world: &mut World, calls: &mut [Call], Event { id, kind, .. }: Event) {
+    fn on_event(
+        &mut self,
+        world: &mut World,
+        attempts: &mut [Attempt],
+        Event { id, kind, .. }: Event,
+    ) {
         if let EventKind::ConnectRequest { params, .. } = &kind {
-            let number = calls.iter().position(|call| call.qps[CLIENT] == params.qpn).unwrap();
-            calls[number].check_offer(CLIENT, params);
-            calls[number].requests += 1;
-            assert_eq!(calls[number].requests, 1, "call {number} is put to its listener twice");
-            self.adopt(world, id, number, SERVER);
+            let number =
+                attempts.iter().position(|attempt| attempt.qps[CLIENT] == params.qpn).unwrap();
+            attempts[number].check_conn_params(CLIENT, params);
+            attempts[number].requests += 1;
+            assert_eq!(attempts[number].requests, 1, "call {number} is put to its listener twice");
+            self.track(world, id, number, SERVER);
         }
-        let (number, role, story) = self.ids.get_mut(&id).expect("an event for no id");
-        let (call, role) = (&calls[*number], *role);
-        world.note(format_args!("call {number}, role {role}: event {}", kind.code()));
+        let (number, role, event_log) = self.ids.get_mut(&id).expect("an event for no id");
+        let (attempt, role) = (&attempts[*number], *role);
+        world.trace(format_args!("call {number}, role {role}: event {}", kind.code()));
         let (letter, next) = match kind {
             EventKind::AddressResolved | EventKind::RouteResolved => return,
-            EventKind::ConnectRequest { .. } => ('Q', Some(Deed::Answer(id))),
+            EventKind::ConnectRequest { .. } => ('Q', Some(AppAction::Respond(id))),
             EventKind::ConnectResponse(params) => {
-                call.check_offer(SERVER, &params);
-                ('P', Some(Deed::Answer(id)))
+                attempt.check_conn_params(SERVER, &params);
+                ('P', Some(AppAction::Respond(id)))
             }
-            EventKind::Established => ('E', Some(Deed::Disconnect(id))),
-            EventKind::Disconnected(_) => ('D', Some(Deed::Disconnect(id))),
+            EventKind::Established => ('E', Some(AppAction::Disconnect(id))),
+            EventKind::Disconnected(_) => ('D', Some(AppAction::Disconnect(id))),
             EventKind::TimeWaitExit => ('T', None),
             EventKind::Rejected { private_data, .. } => {
-                assert!(call.disturbed || private_data == call.offer(SERVER).private_data);
+                assert!(
+                    attempt.interrupted || private_data == attempt.conn_params(SERVER).private_data
+                );
                 ('J', None)
             }
             EventKind::Unreachable(_) => ('U', None),
             other => panic!("{other:?} on RC"),
         };
-        story.push(letter);
+        event_log.push(letter);
         let possible = match role {
             CLIENT => ["J", "U", "PJ", "PDT"].as_slice(),
             _ => &["QJ", "QU", "QEJ", "QEDT"],
         };
-        assert!(possible.iter().any(|it| it.starts_with(&**story)), "call {number}: {story}");
+        assert!(
+            possible.iter().any(|it| it.starts_with(&**event_log)),
+            "call {number}: {event_log}"
+        );
         match next {
-            Some(deed) => self.plan(world, deed),
-            None => self.destroy(world, calls, id),
+            Some(action) => self.schedule_action(world, action),
+            None => self.destroy(world, attempts, id),
         }
     }
 }
@@ -192,30 +210,30 @@ impl Scenario for Connections {
 
     fn new(world: &mut World) -> Self {
         let mut hosts: Vec<_> = (0..world.hosts).map(|host| Host::new(world, host)).collect();
-        let call = |number| {
-            let call = Call {
+        let attempt = |number| {
+            let attempt = Attempt {
                 hosts: world.two_hosts(),
                 qps: [world.new_qp_number(), world.new_qp_number()],
-                welcome: !world.one_in(5),
-                disturbed: false,
+                should_accept: !world.one_in(5),
+                interrupted: false,
                 requests: 0,
                 psns: [None; 2],
-                stories: Default::default(),
+                event_logs: Default::default(),
             };
-            hosts[call.hosts[CLIENT]].plan(world, Deed::Dial(number));
-            call
+            hosts[attempt.hosts[CLIENT]].schedule_action(world, AppAction::Connect(number));
+            attempt
         };
-        let calls = (0..16).map(call).collect();
-        Self { hosts, calls }
+        let attempts = (0..16).map(attempt).collect();
+        Self { hosts, attempts }
     }
 
-    fn arrive(&mut self, world: &mut World, [from, to]: [usize; 2], packet: &Packet<'_>) {
-        // Duplicates and a full backlog are a part of normal life.
-        let (cm, way) = (&mut self.hosts[to].cm, between([to, from]));
-        let _ = cm.handle_datagram(world.now, way, Origin::Network, packet.payload);
+    fn on_packet(&mut self, world: &mut World, [from, to]: [usize; 2], packet: &Packet<'_>) {
+        // Duplicates and a full backlog are expected, so a dropped MAD is no error.
+        let (cm, path) = (&mut self.hosts[to].cm, qp1_address([to, from]));
+        let _ = cm.handle_datagram(world.now, path, Origin::Network, packet.payload);
     }
 
-    fn turn(&mut self, world: &mut World, number: usize) {
+    fn progress(&mut self, world: &mut World, number: usize) {
         let (host, now) = (&mut self.hosts[number], world.now);
         host.cm.handle_timeout(now);
         loop {
@@ -223,23 +241,23 @@ impl Scenario for Connections {
                 transmit(world, number, &mad);
                 host.cm.handle_completion(now, mad.wr_id, SendStatus::Sent).unwrap();
             } else if let Some(event) = host.cm.poll_event() {
-                host.on_event(world, &mut self.calls, event);
-            } else if let Some(&(_, deed)) = host.agenda.first().filter(|(at, _)| *at <= now) {
-                host.agenda.pop_first();
-                host.act(world, &mut self.calls, deed);
+                host.on_event(world, &mut self.attempts, event);
+            } else if let Some(&(_, action)) = host.schedule.first().filter(|(at, _)| *at <= now) {
+                host.schedule.pop_first();
+                host.perform(world, &mut self.attempts, action);
             } else {
                 break;
             }
         }
         world.wake(number, host.cm.poll_timeout());
-        world.wake(number, host.agenda.first().map(|&(at, _)| at));
+        world.wake(number, host.schedule.first().map(|&(at, _)| at));
     }
 
     fn restart(&mut self, world: &mut World, host: usize) {
         self.hosts[host] = Host::new(world, host);
-        for call in self.calls.iter_mut().filter(|call| call.hosts.contains(&host)) {
-            call.disturbed = true;
-            call.requests *= u32::from(call.hosts[SERVER] != host);
+        for attempt in self.attempts.iter_mut().filter(|attempt| attempt.hosts.contains(&host)) {
+            attempt.interrupted = true;
+            attempt.requests *= u32::from(attempt.hosts[SERVER] != host);
         }
     }
 
@@ -249,15 +267,15 @@ impl Scenario for Connections {
             cm.destroy(world.now, listener).unwrap();
             assert_eq!(cm.census(), Census::default(), "a leak");
         }
-        for (number, call) in self.calls.iter().enumerate() {
-            if call.disturbed {
+        for (number, attempt) in self.attempts.iter().enumerate() {
+            if attempt.interrupted {
                 world.count("connections cut short");
                 continue;
             }
-            let stories = if call.welcome { ["PDT", "QEDT"] } else { ["J", "Q"] };
-            assert_eq!(call.stories, stories, "call {number}");
-            assert_eq!(call.psns[CLIENT], call.psns[SERVER], "call {number}");
-            world.count(if call.welcome {
+            let event_logs = if attempt.should_accept { ["PDT", "QEDT"] } else { ["J", "Q"] };
+            assert_eq!(attempt.event_logs, event_logs, "call {number}");
+            assert_eq!(attempt.psns[CLIENT], attempt.psns[SERVER], "call {number}");
+            world.count(if attempt.should_accept {
                 "connections made and ended"
             } else {
                 "connections rejected"

@@ -1,4 +1,4 @@
-//! Agents that ask each other long questions and give long answers, through the MAD layer.
+//! Agents that exchange multi-segment (RMPP) requests and responses through the MAD layer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -16,12 +16,12 @@ const HEADERS: usize = 56;
 
 pub struct Mads {
     ports: Vec<Port>,
-    /// By the low half of its transaction ID.
-    questions: Vec<Question>,
+    /// Indexed by the low half of the transaction ID.
+    queries: Vec<Query>,
 }
 
-struct Question {
-    /// Of the data of the request and of the response.
+struct Query {
+    /// The data lengths of the request and of the response.
     lengths: [usize; 2],
     peer: usize,
     answered: bool,
@@ -30,14 +30,14 @@ struct Question {
 struct Port {
     layer: MadLayer,
     agent: AgentId,
-    /// When to ask which question.
-    agenda: BTreeSet<(Duration, usize)>,
-    /// The sends that have not finished, with the question if they ask one.
+    /// When to send which query.
+    schedule: BTreeSet<(Duration, usize)>,
+    /// The sends that have not finished, each with its query if it is a request.
     unfinished: BTreeMap<WrId, Option<usize>>,
 }
 
-/// The way from one host's QP1 to another's.
-pub fn between([own, peer]: [usize; 2]) -> Address {
+/// The address of the path from one host's QP1 to another's.
+pub fn qp1_address([own, peer]: [usize; 2]) -> Address {
     Address::new(address(own).into(), address(peer).into())
 }
 
@@ -49,7 +49,7 @@ pub fn transmit(world: &mut World, host: usize, mad: &Transmit) {
     world.send([host, host_of(mad.address.remote.ip())], header, &mad.payload, u32::MAX);
 }
 
-impl Question {
+impl Query {
     fn data(&self, transaction: u64, response: bool) -> Vec<u8> {
         pattern(
             2 * (transaction & 0xFFFF_FFFF) + u64::from(response),
@@ -72,41 +72,39 @@ impl Port {
         let mut layer = MadLayer::default();
         let registration = Registration::new(Class::ADMINISTRATION, 2, &[GET_TABLE]);
         let agent = layer.register(Registration { rmpp: Rmpp::Layer, ..registration }).unwrap();
-        Self { layer, agent, agenda: BTreeSet::new(), unfinished: BTreeMap::new() }
+        Self { layer, agent, schedule: BTreeSet::new(), unfinished: BTreeMap::new() }
     }
 
-    fn on_event(&mut self, world: &mut World, questions: &mut [Question], event: AgentEvent) {
+    fn on_event(&mut self, world: &mut World, queries: &mut [Query], event: AgentEvent) {
         let received = match event {
             AgentEvent::Received(received) => received,
             AgentEvent::Finished { wr_id, outcome, .. } => {
-                let asked = self.unfinished.remove(&wr_id).expect("a send finishes twice");
-                let good = if asked.is_some() { Outcome::Answered } else { Outcome::Sent };
-                let answered = asked.map(|number| questions[number].answered);
+                let query_index = self.unfinished.remove(&wr_id).expect("a send finishes twice");
+                let good = if query_index.is_some() { Outcome::Answered } else { Outcome::Sent };
+                let answered = query_index.map(|number| queries[number].answered);
                 assert!(
                     answered.is_none_or(|it| it == (outcome == good)),
-                    "{asked:?}: {outcome:?}"
+                    "{query_index:?}: {outcome:?}"
                 );
-                assert!(outcome == good || !world.weather.is_fair(), "{outcome:?} with no fault");
+                assert!(
+                    outcome == good || !world.fault_model.is_fault_free(),
+                    "{outcome:?} with no fault"
+                );
                 return world.count(if outcome == good { "sends done" } else { "sends given up" });
             }
         };
         let Header { transaction, method, .. } = received.mad.header;
-        let (question, response) = (&mut questions[transaction as u32 as usize], method == TABLE);
+        let (query, response) = (&mut queries[transaction as u32 as usize], method == TABLE);
         let whole = received.whole.expect("a segment comes alone");
-        assert!(whole[HEADERS..] == question.data(transaction, response), "a message is damaged");
+        assert!(whole[HEADERS..] == query.data(transaction, response), "a message is damaged");
         world.count("messages received");
         if response {
-            return assert!(!std::mem::replace(&mut question.answered, true), "a second answer");
+            return assert!(!std::mem::replace(&mut query.answered, true), "a second answer");
         }
-        let (answer, patience) =
-            (question.message(transaction, true), Patience::fixed(Mads::SPAN / 40, 8));
-        match self.layer.send_message(
-            world.now,
-            self.agent,
-            received.address,
-            answer,
-            Some(patience),
-        ) {
+        let (reply, timeout) =
+            (query.message(transaction, true), Patience::fixed(Mads::SPAN / 40, 8));
+        match self.layer.send_message(world.now, self.agent, received.address, reply, Some(timeout))
+        {
             Ok(wr_id) => assert_eq!(self.unfinished.insert(wr_id, None), None),
             Err(refused) => assert_eq!(refused, Refused::TransactionInUse),
         }
@@ -118,7 +116,7 @@ impl Scenario for Mads {
 
     fn new(world: &mut World) -> Self {
         let mut ports: Vec<_> = (0..world.hosts).map(|_| Port::new()).collect();
-        let (mut questions, mut at) = (Vec::new(), Duration::ZERO);
+        let (mut queries, mut at) = (Vec::new(), Duration::ZERO);
         for number in 0..world.rng.usize(1..12) {
             let [host, peer] = world.two_hosts();
             let lengths = [(); 2].map(|()| match world.rng.u8(..8) {
@@ -126,28 +124,27 @@ impl Scenario for Mads {
                 1..4 => (200 * world.rng.usize(..3) + world.rng.usize(..3)).saturating_sub(1),
                 _ => world.rng.usize(..2000),
             });
-            at = if world.rng.bool() { world.soon(1) } else { at };
-            ports[host].agenda.insert((at, number));
-            questions.push(Question { lengths, peer, answered: false });
+            at = if world.rng.bool() { world.random_time(1) } else { at };
+            ports[host].schedule.insert((at, number));
+            queries.push(Query { lengths, peer, answered: false });
         }
-        Self { ports, questions }
+        Self { ports, queries }
     }
 
-    fn arrive(&mut self, world: &mut World, [from, to]: [usize; 2], packet: &Packet<'_>) {
-        let (layer, way) = (&mut self.ports[to].layer, between([to, from]));
-        let taken = layer.handle_datagram(world.now, way, Origin::Network, packet.payload);
-        assert!(taken.is_ok() || !world.weather.is_fair(), "{taken:?} with no fault");
+    fn on_packet(&mut self, world: &mut World, [from, to]: [usize; 2], packet: &Packet<'_>) {
+        let (layer, path) = (&mut self.ports[to].layer, qp1_address([to, from]));
+        let taken = layer.handle_datagram(world.now, path, Origin::Network, packet.payload);
+        assert!(taken.is_ok() || !world.fault_model.is_fault_free(), "{taken:?} with no fault");
     }
 
-    fn turn(&mut self, world: &mut World, host: usize) {
+    fn progress(&mut self, world: &mut World, host: usize) {
         let (port, now) = (&mut self.ports[host], world.now);
-        while let Some(&(_, number)) = port.agenda.first().filter(|(at, _)| *at <= now) {
-            port.agenda.pop_first();
-            let (question, patience) =
-                (&self.questions[number], Patience::fixed(Self::SPAN / 4, 3));
-            let (way, message) =
-                (between([host, question.peer]), question.message(number as u64, false));
-            let wr_id = port.layer.send_message(now, port.agent, way, message, Some(patience));
+        while let Some(&(_, number)) = port.schedule.first().filter(|(at, _)| *at <= now) {
+            port.schedule.pop_first();
+            let (query, timeout) = (&self.queries[number], Patience::fixed(Self::SPAN / 4, 3));
+            let (path, message) =
+                (qp1_address([host, query.peer]), query.message(number as u64, false));
+            let wr_id = port.layer.send_message(now, port.agent, path, message, Some(timeout));
             port.unfinished.insert(wr_id.unwrap(), Some(number));
         }
         port.layer.handle_timeout(now);
@@ -156,23 +153,23 @@ impl Scenario for Mads {
                 transmit(world, host, &mad);
                 port.layer.handle_completion(now, mad.wr_id, SendStatus::Sent).unwrap();
             } else if let Some((_, event)) = port.layer.poll_event() {
-                port.on_event(world, &mut self.questions, event);
+                port.on_event(world, &mut self.queries, event);
             } else {
                 break;
             }
         }
         world.wake(host, port.layer.poll_timeout());
-        world.wake(host, port.agenda.first().map(|&(at, _)| at));
+        world.wake(host, port.schedule.first().map(|&(at, _)| at));
     }
 
     fn restart(&mut self, _: &mut World, host: usize) {
-        let agenda = std::mem::take(&mut self.ports[host].agenda);
-        self.ports[host] = Port { agenda, ..Port::new() };
+        let schedule = std::mem::take(&mut self.ports[host].schedule);
+        self.ports[host] = Port { schedule, ..Port::new() };
     }
 
     fn finish(self, _: &mut World) {
-        for Port { layer, agenda, unfinished, .. } in self.ports {
-            assert_eq!((agenda.len(), unfinished.len()), (0, 0), "a send never finishes");
+        for Port { layer, schedule, unfinished, .. } in self.ports {
+            assert_eq!((schedule.len(), unfinished.len()), (0, 0), "a send never finishes");
             assert_eq!((layer.unfinished_sends(), layer.poll_timeout()), (0, None), "a leak");
         }
     }

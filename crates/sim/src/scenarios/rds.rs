@@ -1,4 +1,4 @@
-//! Datagrams, WRITEs and atomics through the core of RDS, on queue pairs that break and are made anew.
+//! Datagrams, WRITEs and atomics through the core of RDS, on queue pairs that fail and are reconnected.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,24 +14,24 @@ use anyverbs_transport::{
 };
 use anyverbs_wire::{AtomicOp, Trailer};
 
-use crate::end::{End, Plan};
+use crate::endpoint::{Endpoint, PairConfig};
 use crate::memory::remote;
 use crate::world::{Scenario, World, pattern};
 
-const RING: u32 = 24;
+const RING_SIZE: u32 = 24;
 const ACK_DELAY: Duration = Duration::from_millis(20);
 
-/// Hosts 0 and 1 talk. Each one's letters are numbered by their sequence, less one.
+/// Hosts 0 and 1 talk. Each host's message models are indexed by sequence number minus one.
 pub struct Rds {
     stacks: [Stack; 2],
-    letters: [Vec<Letter>; 2],
+    models: [Vec<MessageModel>; 2],
 }
 
 /// What the model knows of a message.
-struct Letter {
+struct MessageModel {
     payload: Vec<u8>,
     socket: u64,
-    /// Its operation's memory at the peer, and the operand or the bytes.
+    /// The message's RDMA or atomic operation: its memory at the peer, and the operand or the bytes.
     operation: Option<(Action, Sge, u64)>,
     has_datagram: bool,
     may_be_cancelled: bool,
@@ -41,59 +41,64 @@ struct Letter {
 
 struct Stack {
     connection: Connection,
-    wire: Option<Wire>,
-    /// When it learns that its wire is broken.
+    link: Option<RcLink>,
+    /// When this stack learns that its link is broken.
     breaks_at: Option<Duration>,
     has_broken: bool,
     map: Box<Map>,
-    /// The other's map, as it has last arrived.
+    /// The peer's congestion map, as it last arrived.
     peers_map: Vec<u8>,
     left: usize,
     next_send: Duration,
 }
 
-struct Wire {
-    end: End,
+struct RcLink {
+    end: Endpoint,
     credits: Credits,
     has_credits: bool,
     assembly: Assembly,
     receives: Vec<Sge>,
-    /// By entry: its buffer, and the sequence and step of its operation.
+    /// By `wr_id`: the buffer, and the sequence number and step of the operation.
     sends: BTreeMap<u64, (Sge, Option<(u64, usize)>)>,
-    entries: u64,
-    /// The acknowledgement that the peer has, and when it is to get a newer one.
-    told: u64,
+    last_wr_id: u64,
+    /// The last acknowledgement sent to the peer, and when a newer one is due.
+    last_ack_sent: u64,
     ack_due: Option<Duration>,
 }
 
-struct Turn<'a> {
+struct Transmitter<'a> {
     world: &'a mut World,
-    wire: &'a mut Wire,
-    letters: &'a [Letter],
+    link: &'a mut RcLink,
+    models: &'a [MessageModel],
     ack: u64,
 }
 
-impl Turn<'_> {
+impl Transmitter<'_> {
     fn has_room(&self) -> bool {
-        self.wire.sends.len() < RING as usize
+        self.link.sends.len() < RING_SIZE as usize
     }
 
-    fn post(&mut self, operation: verbs::Operation, bytes: &[u8], of: Option<(u64, usize)>) {
-        let wire = &mut *self.wire;
-        let buffer = self.world.memory.register(wire.end.way[0], bytes, Access::LOCAL_WRITE);
-        wire.entries += 1;
-        wire.sends.insert(wire.entries, (buffer, of));
+    fn post(
+        &mut self,
+        operation: verbs::Operation,
+        bytes: &[u8],
+        operation_step: Option<(u64, usize)>,
+    ) {
+        let link = &mut *self.link;
+        let buffer = self.world.memory.register(link.end.path[0], bytes, Access::LOCAL_WRITE);
+        link.last_wr_id += 1;
+        link.sends.insert(link.last_wr_id, (buffer, operation_step));
         let data = Data::Registered(&[buffer]);
-        wire.end.post(self.world, wire.entries, operation, data, SendFlags::SIGNALED);
+        link.end.post(self.world, link.last_wr_id, operation, data, SendFlags::SIGNALED);
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) -> bool {
-        let Some(credits) = self.has_room().then(|| self.wire.credits.spend()).flatten() else {
+        let Some(credits) = self.has_room().then(|| self.link.credits.spend()).flatten() else {
             return false;
         };
         let head = Header { ack: self.ack, credits, ..*header }.encode(true);
         self.post(verbs::Operation::Send(Trailer::None), &[&head, payload].concat(), None);
-        (self.wire.told, self.wire.ack_due) = (self.ack, None);
+        (self.link.last_ack_sent, self.link.ack_due) = (self.ack, None);
         true
     }
 
@@ -102,7 +107,7 @@ impl Turn<'_> {
             return Stage::Waiting;
         }
         let sequence = message.header.sequence;
-        let (action, target, unique) = self.letters[sequence as usize - 1].operation.unwrap();
+        let (action, target, unique) = self.models[sequence as usize - 1].operation.unwrap();
         let operation = match action {
             Action::Write => verbs::Operation::Write(remote(target), None),
             Action::Read => verbs::Operation::Read(remote(target)),
@@ -115,7 +120,7 @@ impl Turn<'_> {
     }
 }
 
-impl Transport for Turn<'_> {
+impl Transport for Transmitter<'_> {
     fn data(&mut self, header: &Header, payload: &[u8], sent: &mut usize) -> bool {
         while self.send(header, &payload[*sent..payload.len().min(*sent + FRAGMENT)]) {
             *sent = payload.len().min(*sent + FRAGMENT);
@@ -135,9 +140,9 @@ impl Transport for Turn<'_> {
     }
 }
 
-impl Letter {
-    /// Whether its operation has stored at the peer, which it may do only once.
-    fn has_operated(&self, world: &World) -> bool {
+impl MessageModel {
+    /// Whether the message's operation has executed at the peer, which it may do only once.
+    fn has_executed(&self, world: &World) -> bool {
         self.operation.is_none_or(|(action, target, unique)| {
             assert!(world.memory.stored(target) <= 8, "an operation happens twice");
             action == Action::Read || world.memory.word(target) == unique
@@ -146,29 +151,31 @@ impl Letter {
 }
 
 impl Rds {
-    /// Does what the connection manager would, once both ends have let go of the last wire.
+    /// Does what the connection manager would, once both ends have dropped the previous link.
     fn connect(&mut self, world: &mut World) {
-        let plan = Plan { kind: Kind::Rc, hosts: [0, 1], sends: RING, shared: false };
-        // A greeting that acknowledges nothing, as on TCP, makes for duplicates.
-        let greets = u64::from(world.rng.bool());
-        let acks = self.stacks.each_ref().map(|stack| greets * stack.connection.ack());
+        let config = PairConfig { kind: Kind::Rc, hosts: [0, 1], sends: RING_SIZE, shared: false };
+        // A handshake that acknowledges nothing, as on TCP, causes duplicates.
+        let handshake_acks = u64::from(world.rng.bool());
+        let acks = self.stacks.each_ref().map(|stack| handshake_acks * stack.connection.ack());
         let has_credits = !world.one_in(4);
-        let credits = Credits::new(if has_credits { RING } else { 0 });
-        for (host, mut end) in End::pair(world, plan).into_iter().enumerate() {
-            let room = |_| world.memory.room(host, Header::LEN + FRAGMENT);
-            let receives: Vec<_> = (0..RING).map(room).collect();
-            (0..).zip(&receives).for_each(|(id, &room)| end.post_receive(world, id, &[room]));
-            let (assembly, sends, entries, ack_due) = Default::default();
-            let (stack, told) = (&mut self.stacks[host], acks[host]);
-            stack.wire = Some(Wire {
+        let credits = Credits::new(if has_credits { RING_SIZE } else { 0 });
+        for (host, mut end) in Endpoint::pair(world, config).into_iter().enumerate() {
+            let new_buffer = |_| world.memory.register_zeroed(host, Header::LEN + FRAGMENT);
+            let receives: Vec<_> = (0..RING_SIZE).map(new_buffer).collect();
+            (0..)
+                .zip(&receives)
+                .for_each(|(id, &recv_buffer)| end.post_receive(world, id, &[recv_buffer]));
+            let (assembly, sends, last_wr_id, ack_due) = Default::default();
+            let (stack, last_ack_sent) = (&mut self.stacks[host], acks[host]);
+            stack.link = Some(RcLink {
                 end,
                 credits,
                 has_credits,
                 assembly,
                 receives,
                 sends,
-                entries,
-                told,
+                last_wr_id,
+                last_ack_sent,
                 ack_due,
             });
             stack.connection.on_ack(acks[1 - host]);
@@ -177,7 +184,7 @@ impl Rds {
         }
     }
 
-    fn write_a_letter(&mut self, world: &mut World, host: usize) {
+    fn send_message(&mut self, world: &mut World, host: usize) {
         let length = match world.rng.u8(..4) {
             0 => 0,
             1 => FRAGMENT * world.rng.usize(1..3) + world.rng.usize(..3) - 1,
@@ -208,7 +215,7 @@ impl Rds {
                     fence,
                 }
             });
-        self.letters[host].push(Letter {
+        self.models[host].push(MessageModel {
             payload: message.body.clone(),
             socket,
             operation: action
@@ -223,22 +230,22 @@ impl Rds {
 
     fn run_program(&mut self, world: &mut World, host: usize) {
         while self.stacks[host].left > 0 && self.stacks[host].next_send <= world.now {
-            self.write_a_letter(world, host);
+            self.send_message(world, host);
             let stack = &mut self.stacks[host];
             stack.left -= 1;
             match world.rng.u8(..60) {
                 0 => {
-                    let cancelled = self.letters[host].iter_mut().filter(|it| it.socket == 0);
-                    cancelled.for_each(|letter| letter.may_be_cancelled = true);
+                    let cancelled = self.models[host].iter_mut().filter(|it| it.socket == 0);
+                    cancelled.for_each(|model| model.may_be_cancelled = true);
                     stack.connection.cancel(0, None);
                 }
                 1 | 2 => {
                     congestion::set(&mut stack.map, world.rng.u16(..), true);
                     stack.connection.on_map_changed();
                 }
-                3..6 => stack.breaks_at = Some(world.soon(1000)),
-                6..20 => stack.next_send = world.soon(2000),
-                20..26 => stack.next_send = world.soon(5),
+                3..6 => stack.breaks_at = Some(world.random_time(1000)),
+                6..20 => stack.next_send = world.random_time(2000),
+                20..26 => stack.next_send = world.random_time(5),
                 _ => {}
             }
         }
@@ -246,34 +253,35 @@ impl Rds {
     }
 
     fn take_completions(&mut self, world: &mut World, host: usize) {
-        let Stack { connection, wire: Some(wire), peers_map, .. } = &mut self.stacks[host] else {
+        let Stack { connection, link: Some(link), peers_map, .. } = &mut self.stacks[host] else {
             return;
         };
-        while let Some(completion) = wire.end.poll(world) {
+        while let Some(completion) = link.end.poll(world) {
             let succeeded = completion.failure.is_none();
             if !completion.work.is_receive() {
-                let (buffer, of) = wire.sends.remove(&completion.id).unwrap();
+                let (buffer, operation_step) = link.sends.remove(&completion.id).unwrap();
                 world.memory.release(&[buffer]);
                 let status = if succeeded { Status::Success } else { Status::Dropped };
-                of.inspect(|&(sequence, step)| connection.on_operation(sequence, step, status));
+                operation_step
+                    .inspect(|&(sequence, step)| connection.on_operation(sequence, step, status));
                 continue;
             } else if !succeeded {
                 continue;
             }
-            let room = wire.receives[completion.id as usize];
-            let bytes = &world.memory.bytes(room)[..completion.length as usize];
+            let recv_buffer = link.receives[completion.id as usize];
+            let bytes = &world.memory.bytes(recv_buffer)[..completion.length as usize];
             let (head, fragment) = bytes.split_first_chunk().unwrap();
             let header = Header::decode(*head, true).unwrap();
             connection.on_ack(header.ack);
-            wire.credits.on_received(header.credits);
+            link.credits.on_received(header.credits);
             if !header.is_bare() {
-                wire.assembly.fragment(header, fragment.len()).unwrap().copy_from_slice(fragment);
+                link.assembly.fragment(header, fragment.len()).unwrap().copy_from_slice(fragment);
             }
-            if let Some((header, payload)) = wire.assembly.whole() {
+            if let Some((header, payload)) = link.assembly.whole() {
                 match connection.classify(header) {
                     Arrival::CongestionMap => *peers_map = payload.into(),
                     Arrival::Duplicate => world.count("duplicates dropped"),
-                    _ => deliver(world, &mut self.letters[1 - host], header.sequence, payload),
+                    _ => deliver(world, &mut self.models[1 - host], header.sequence, payload),
                 }
                 connection.on_message(header);
                 let wait = if header.flags.contains(Flags::ACK_REQUIRED) {
@@ -281,63 +289,64 @@ impl Rds {
                 } else {
                     ACK_DELAY
                 };
-                wire.ack_due = Some(wire.ack_due.unwrap_or(Duration::MAX).min(world.now + wait));
-                wire.assembly.clear();
+                link.ack_due = Some(link.ack_due.unwrap_or(Duration::MAX).min(world.now + wait));
+                link.assembly.clear();
             }
-            wire.end.post_receive(world, completion.id, &[room]);
+            link.end.post_receive(world, completion.id, &[recv_buffer]);
         }
     }
 
     fn reset(&mut self, world: &mut World, host: usize) {
-        let Some(wire) = &mut self.stacks[host].wire else { return };
-        wire.end.move_to(world, State::Error);
+        let Some(link) = &mut self.stacks[host].link else { return };
+        link.end.move_to(world, State::Error);
         self.take_completions(world, host);
         let stack = &mut self.stacks[host];
-        assert_eq!(stack.wire.take().unwrap().sends.len(), 0, "a send is not flushed");
+        assert_eq!(stack.link.take().unwrap().sends.len(), 0, "a send is not flushed");
         stack.connection.on_reset();
         stack.has_broken = true;
         world.count("transports broken");
 
         let peer = &mut self.stacks[1 - host];
-        if peer.wire.is_none() {
+        if peer.link.is_none() {
             return self.connect(world);
         }
-        peer.breaks_at = Some(world.soon(50));
+        peer.breaks_at = Some(world.random_time(50));
         world.wake(1 - host, peer.breaks_at);
     }
 
     fn transmit(&mut self, world: &mut World, host: usize) {
-        let Stack { connection, wire: Some(wire), map, .. } = &mut self.stacks[host] else {
+        let Stack { connection, link: Some(link), map, .. } = &mut self.stacks[host] else {
             return;
         };
         let (now, ack) = (world.now, connection.ack());
-        let mut turn = Turn { world, wire, letters: &self.letters[host], ack };
-        connection.transmit(map, &mut turn);
-        let asked = turn.wire.told != ack && turn.wire.ack_due.is_some_and(|due| due <= now);
-        if asked || turn.wire.credits.are_owed() {
-            turn.send(&Header::default(), &[]);
+        let mut transmitter = Transmitter { world, link, models: &self.models[host], ack };
+        connection.transmit(map, &mut transmitter);
+        let ack_is_due = transmitter.link.last_ack_sent != ack
+            && transmitter.link.ack_due.is_some_and(|due| due <= now);
+        if ack_is_due || transmitter.link.credits.are_owed() {
+            transmitter.send(&Header::default(), &[]);
         }
-        wire.end.drive(world);
-        world.wake(host, wire.ack_due.filter(|&due| due > now));
+        link.end.drive(world);
+        world.wake(host, link.ack_due.filter(|&due| due > now));
     }
 
-    fn take_endings(&mut self, world: &mut World, host: usize) {
+    fn take_finished(&mut self, world: &mut World, host: usize) {
         while let Some((message, status)) = self.stacks[host].connection.next_finished() {
             let sequence = message.header.sequence;
-            let letter = &mut self.letters[host][sequence as usize - 1];
-            // A message that has lost its origin is reported to no one.
+            let model = &mut self.models[host][sequence as usize - 1];
+            // A message that no longer has an origin is reported to no socket.
             if message.origin.is_none() {
                 continue;
             }
-            assert!(!std::mem::replace(&mut letter.ended, true), "message {sequence} ends twice");
+            assert!(!std::mem::replace(&mut model.ended, true), "message {sequence} ends twice");
             let (fits, outcome) = match status {
                 Status::Success => (
-                    letter.delivered == letter.has_datagram && letter.has_operated(world),
+                    model.delivered == model.has_datagram && model.has_executed(world),
                     "messages done",
                 ),
-                Status::Cancelled => (letter.may_be_cancelled, "messages cancelled"),
+                Status::Cancelled => (model.may_be_cancelled, "messages cancelled"),
                 Status::Dropped => (
-                    letter.operation.is_some() && self.stacks[host].has_broken,
+                    model.operation.is_some() && self.stacks[host].has_broken,
                     "operations dropped",
                 ),
                 _ => (false, ""),
@@ -348,11 +357,11 @@ impl Rds {
     }
 }
 
-fn deliver(world: &World, letters: &mut [Letter], sequence: u64, payload: &[u8]) {
-    let from_here = &mut letters[sequence as usize - 1..];
+fn deliver(world: &World, models: &mut [MessageModel], sequence: u64, payload: &[u8]) {
+    let from_here = &mut models[sequence as usize - 1..];
     assert!(!from_here.iter().any(|it| it.delivered), "{sequence} comes twice or out of order");
     assert!(from_here[0].payload == payload, "datagram {sequence} is damaged");
-    assert!(from_here[0].has_operated(world), "datagram {sequence} overtakes its operation");
+    assert!(from_here[0].has_executed(world), "datagram {sequence} overtakes its operation");
     from_here[0].delivered = true;
 }
 
@@ -362,7 +371,7 @@ impl Scenario for Rds {
     fn new(world: &mut World) -> Self {
         let stacks = [1, 2].map(|generation| Stack {
             connection: Connection::new(generation),
-            wire: None,
+            link: None,
             breaks_at: None,
             has_broken: false,
             map: congestion::CLEAR.into(),
@@ -370,35 +379,35 @@ impl Scenario for Rds {
             left: world.rng.usize(..60),
             next_send: Duration::ZERO,
         });
-        let mut rds = Self { stacks, letters: Default::default() };
+        let mut rds = Self { stacks, models: Default::default() };
         rds.connect(world);
         rds
     }
 
-    fn arrive(&mut self, world: &mut World, [_, to]: [usize; 2], packet: &Packet<'_>) {
-        let Some(wire) = &mut self.stacks[to].wire else { return };
-        let taken = wire.end.take(world, packet);
+    fn on_packet(&mut self, world: &mut World, [_, to]: [usize; 2], packet: &Packet<'_>) {
+        let Some(link) = &mut self.stacks[to].link else { return };
+        let taken = link.end.take(world, packet);
         assert!(
-            taken != Some(Err(Discard::NoReceive)) || !wire.has_credits,
+            taken != Some(Err(Discard::NoReceive)) || !link.has_credits,
             "a SEND had no credit"
         );
     }
 
-    fn turn(&mut self, world: &mut World, host: usize) {
+    fn progress(&mut self, world: &mut World, host: usize) {
         let Some(stack) = self.stacks.get(host) else { return };
-        let has_failed = stack.wire.as_ref().is_some_and(|wire| wire.end.has_failed());
+        let has_failed = stack.link.as_ref().is_some_and(|link| link.end.has_failed());
         if has_failed || stack.breaks_at.is_some_and(|at| at <= world.now) {
             self.reset(world, host);
         }
         self.take_completions(world, host);
         self.run_program(world, host);
         self.transmit(world, host);
-        self.take_endings(world, host);
+        self.take_finished(world, host);
         let stack = &self.stacks[host];
-        world.wake(host, stack.breaks_at.filter(|_| stack.wire.is_some()));
+        world.wake(host, stack.breaks_at.filter(|_| stack.link.is_some()));
     }
 
-    /// The device restarts under a stack that goes on.
+    /// The device restarts, while the RDS stack keeps its state.
     fn restart(&mut self, world: &mut World, host: usize) {
         self.reset(world, host % 2);
         world.wake(host % 2, world.now);
@@ -412,9 +421,9 @@ impl Scenario for Rds {
                 "messages are stuck"
             );
             assert!(stack.peers_map == *self.stacks[1 - host].map, "a congestion map is stale");
-            for letter in &self.letters[host] {
-                assert!(letter.ended, "a message never ends");
-                letter.has_operated(world);
+            for model in &self.models[host] {
+                assert!(model.ended, "a message never ends");
+                model.has_executed(world);
             }
         }
     }

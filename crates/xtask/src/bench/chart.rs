@@ -8,16 +8,16 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use serde_json::{Value, json};
 
-use super::race::{give_tcp_cubic, sized_job, two_cores};
+use super::comparison::{sized_job, two_cores, use_tcp_cubic};
 use super::report::median;
 use super::tools::{Quantity, Tool};
 
-/// What `cargo xtask bench` calls it among the rows.
+/// The chart's name among the rows of `cargo xtask bench`.
 pub const NAME: &str = "chart";
 
 const NAMES: [&str; 3] = ["anyverbs", "UCX, shared memory", "TCP, loopback"];
 const COLOURS: [RGBColor; 3] = [RGBColor(213, 94, 0), RGBColor(0, 114, 178), RGBColor(90, 90, 90)];
-const MOST_ROUNDS: u32 = 3;
+const MAX_ROUNDS: u32 = 3;
 
 struct Panel {
     title: &'static str,
@@ -61,7 +61,7 @@ impl Panel {
     }
 
     fn draw(&self, area: &DrawingArea<SVGBackend<'_>, Shift>, points: &[[f64; 3]]) -> Result<()> {
-        let most = points.iter().flatten().copied().fold(0.0, f64::max);
+        let highest = points.iter().flatten().copied().fold(0.0, f64::max);
         let (first, last) = (self.powers[0], self.powers[self.powers.len() - 1]);
         let mut chart = ChartBuilder::on(area)
             .caption(self.title, ("sans-serif", 20))
@@ -70,7 +70,7 @@ impl Panel {
             .y_label_area_size(35)
             .build_cartesian_2d(
                 (first..last).with_key_points(self.powers.into()),
-                0.0..most * 1.1,
+                0.0..highest * 1.1,
             )?;
         let size = |&power: &u32| {
             format!("{} {}", 1 << (power % 10), ["B", "KiB", "MiB"][power as usize / 10])
@@ -96,12 +96,12 @@ impl Panel {
 /// Measures on one host, draws into `file`, and returns the points.
 pub fn run(anyverbs: &Path, rounds: u32, file: &Path) -> Result<Value> {
     let hosts = Hosts::new(anyverbs, Link::SharedMemory)?;
-    give_tcp_cubic(&hosts)?;
+    use_tcp_cubic(&hosts)?;
     let picture = SVGBackend::new(file, (900, 360)).into_drawing_area();
     picture.fill(&WHITE)?;
     let mut panels = Vec::new();
     for (panel, area) in PANELS.iter().zip(picture.split_evenly((1, 2))) {
-        let points = panel.measure(&hosts, rounds.min(MOST_ROUNDS))?;
+        let points = panel.measure(&hosts, rounds.min(MAX_ROUNDS))?;
         panel.draw(&area, &points)?;
         let sizes: Vec<_> = panel.powers.iter().map(|power| 1 << power).collect();
         panels.push(

@@ -31,7 +31,7 @@ pub fn connecting(hosts: &Hosts) -> Result<f64> {
     figure(hosts, CONNECTIONS_SOURCE, &[], "seconds")
 }
 
-/// The most bytes that each of them leaves behind in either process or the daemon.
+/// The most bytes that each connection leaves behind in either process or the daemon.
 pub fn left_by_a_connection(hosts: &Hosts) -> Result<f64> {
     figure(hosts, CONNECTIONS_SOURCE, &["again"], "growth")
 }
@@ -41,16 +41,16 @@ pub fn malloc_and_free(hosts: &Hosts, regions: u32) -> Result<(f64, f64)> {
     let program = Cmd::new(hosts.stage.compile(HEAP_SOURCE)?).arg(regions.to_string()).pinned(0);
     let ours = hosts.client.on_device(program.clone().args((regions > 0).then_some("register")));
     let bare = hosts.client.plain(program).as_nobody();
-    Ok((named(&ours.run()?, "seconds")?, named(&bare.run()?, "seconds")?))
+    Ok((read_figure(&ours.run()?, "seconds")?, read_figure(&bare.run()?, "seconds")?))
 }
 
 /// Runs a C program on the device, and reads the figure that it prints behind `name`.
 pub fn figure(hosts: &Hosts, source: &str, arguments: &[&str], name: &str) -> Result<f64> {
     let program = hosts.stage.compile(source)?;
-    named(&hosts.client.on_device(Cmd::new(program).args(arguments)).run()?, name)
+    read_figure(&hosts.client.on_device(Cmd::new(program).args(arguments)).run()?, name)
 }
 
-pub fn named(output: &Output, name: &str) -> Result<f64> {
+pub fn read_figure(output: &Output, name: &str) -> Result<f64> {
     let figure =
         output.stdout.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
     figure.with_context(|| format!("no {name} in\n{output}"))

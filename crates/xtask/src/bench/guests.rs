@@ -5,20 +5,20 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use anyverbs_rig::{Cmd, Lab, Pair, perftest, qperf};
 
-use super::footprint::named;
+use super::footprint::read_figure;
 use super::report::{Samples, Unit};
 use super::tools::{Quantity, read_perftest};
 
 const DATAGRAMS_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/datagrams.c");
 
-/// A second is only a few hundred messages there.
+/// An emulated guest moves only a few hundred messages a second.
 const SECONDS: u32 = 3;
 const MESSAGES: u32 = 1000;
 
 /// The address of the first guest that runs anyverbs.
 const OUR_SERVER: &str = "10.77.0.4";
 
-/// Guests 1 and 2 have Soft-RoCE. It takes the UDP port, so anyverbs has 3 and 4, without it.
+/// Guests 1 and 2 have Soft-RoCE. Soft-RoCE takes the UDP port, so anyverbs runs on 3 and 4, without it.
 fn four_guests(anyverbs: &Path) -> Result<Lab> {
     crate::test::prepare_guest()?;
     let lab = Lab::boot_several(anyverbs, 4)?;
@@ -33,7 +33,7 @@ fn on_the_wire(lab: &Lab, guest: u8, cmd: Cmd) -> Cmd {
     lab.in_guest_number(guest, cmd).under(lab.host.anyverbs()).net("eth0")
 }
 
-fn race(peer: &str, pairs: u32, pair: impl Fn() -> Result<(f64, f64)>) -> Result<Samples> {
+fn compare(peer: &str, pairs: u32, pair: impl Fn() -> Result<(f64, f64)>) -> Result<Samples> {
     // Unmeasured, while the guests load the programs and the emulator translates them.
     pair()?;
     let pairs = (0..pairs).map(|_| pair()).collect::<Result<_>>()?;
@@ -52,7 +52,7 @@ fn write_bw(gid_index: u8, address: &str, place: impl Fn(u8, Cmd) -> Cmd) -> Res
 pub fn write_within(anyverbs: &Path, pairs: u32) -> Result<Samples> {
     crate::test::prepare_guest()?;
     let lab = Lab::boot(anyverbs)?;
-    race("Soft-RoCE", pairs, || {
+    compare("Soft-RoCE", pairs, || {
         Ok((
             write_bw(0, "127.0.0.1", |_, cmd| lab.in_guest(cmd).under(lab.host.anyverbs()))?,
             write_bw(Lab::GUEST_GID_INDEX, Lab::GUEST_ADDRESS, |_, cmd| lab.in_guest(cmd))?,
@@ -64,7 +64,7 @@ pub fn write_within(anyverbs: &Path, pairs: u32) -> Result<Samples> {
 pub fn write_between(anyverbs: &Path, pairs: u32) -> Result<Samples> {
     let lab = four_guests(anyverbs)?;
     let linux = |end, cmd| lab.in_guest_number(1 + end, cmd);
-    race("Soft-RoCE", pairs, || {
+    compare("Soft-RoCE", pairs, || {
         Ok((
             write_bw(0, OUR_SERVER, |end, cmd| on_the_wire(&lab, 3 + end, cmd))?,
             write_bw(Lab::GUEST_GID_INDEX, Lab::GUEST_ADDRESS, linux)?,
@@ -79,9 +79,9 @@ pub fn bare_udp_between(anyverbs: &Path, pairs: u32) -> Result<Samples> {
     let [server, client] = [(3, "serve"), (4, OUR_SERVER)]
         .map(|(guest, role)| lab.in_guest_number(guest, program.clone().arg(role)));
     let linux = |end, cmd| lab.in_guest_number(1 + end, cmd);
-    race("Soft-RoCE", pairs, || {
+    compare("Soft-RoCE", pairs, || {
         Ok((
-            named(&Pair::run(&server, perftest::PORT, &client)?.client, "bandwidth")?,
+            read_figure(&Pair::run(&server, perftest::PORT, &client)?.client, "bandwidth")?,
             write_bw(Lab::GUEST_GID_INDEX, Lab::GUEST_ADDRESS, linux)?,
         ))
     })
@@ -102,7 +102,7 @@ pub fn rds_between(anyverbs: &Path, pairs: u32) -> Result<Samples> {
     let qperf = || Cmd::new("qperf");
     let _servers = [linux(1, qperf()).serve(qperf::PORT)?, ours(3, qperf()).serve(qperf::PORT)?];
     let measure = |client: Cmd, server| qperf::measure(&client.arg(server), "rds_bw", SECONDS);
-    race("Linux's RDS", pairs, || {
+    compare("Linux's RDS", pairs, || {
         Ok((
             measure(ours(4, qperf()), OUR_SERVER)?,
             measure(linux(2, qperf()), Lab::GUEST_ADDRESS)?,

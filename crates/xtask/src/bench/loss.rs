@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use anyverbs_rig::{Hosts, Link, Loss, LossUnit};
 
-use super::race::{sized_job, two_cores};
+use super::comparison::{sized_job, two_cores};
 use super::report::Samples;
 use super::tools::{Quantity, Tool};
 

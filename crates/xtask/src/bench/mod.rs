@@ -1,17 +1,17 @@
 //! `cargo xtask bench`: anyverbs against its peers, and against its budgets.
 
 mod chart;
+mod comparison;
+mod fault_events;
 mod footprint;
 mod guests;
 mod loss;
-mod race;
 mod rds;
 mod report;
 mod rows;
 mod scale;
 mod soak;
 mod streams;
-mod strikes;
 mod subnet;
 mod tools;
 
@@ -74,7 +74,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
 
     println!("{}", report::heading(options.pairs));
-    // A row that cannot be measured does not cost the others their result.
+    // A row that cannot be measured does not stop the other rows.
     let (mut rows, mut failed) = (Vec::new(), 0);
     for row in chosen {
         match measure(row, &anyverbs, streams.as_deref(), options.pairs).with_context(|| row.name) {
@@ -104,17 +104,19 @@ pub fn run(options: &Options) -> Result<()> {
 fn measure(row: &Row, anyverbs: &Path, streams: Option<&Path>, count: u32) -> Result<Samples> {
     let hosts = |link| -> Result<Hosts> {
         let hosts = Hosts::new(anyverbs, link)?;
-        streams.into_iter().try_for_each(|program| streams::stage(&hosts, program))?;
+        if let Some(program) = streams {
+            streams::stage(&hosts, program)?;
+        }
         Ok(hosts)
     };
     match row.method {
-        Method::Race(race) => race.run(&hosts(race.link)?, count),
-        Method::Versus { unit, peer, pair } => {
+        Method::Comparison(comparison) => comparison.run(&hosts(comparison.link)?, count),
+        Method::CustomPair { unit, peer, pair } => {
             let hosts = hosts(Link::SharedMemory)?;
             let pairs = (0..count).map(|_| pair(&hosts)).collect::<Result<_>>()?;
             Ok(Samples::Paired { unit, peer: peer.into(), pairs })
         }
-        Method::Elsewhere(pairs) => pairs(anyverbs, count),
+        Method::CustomSetup(pairs) => pairs(anyverbs, count),
         Method::Budget { unit, sample } => {
             let hosts = hosts(Link::SharedMemory)?;
             let values = (0..count).map(|_| sample(&hosts)).collect::<Result<_>>()?;

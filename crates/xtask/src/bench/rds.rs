@@ -7,7 +7,7 @@ use anyverbs_rig::{Cmd, Host, Hosts, Link};
 
 use super::report::{Samples, Unit};
 
-/// The events of the receive CQ for each 1 MiB message, as it is armed and armed for every completion.
+/// The receive CQ's events for each 1 MiB message: armed as usual, and armed for every completion.
 pub fn wakeups(anyverbs: &Path, pairs: u32) -> Result<Samples> {
     const MESSAGES: u32 = 200;
     let count = |arming: &str| -> Result<f64> {

@@ -18,7 +18,7 @@ pub enum Target {
     AtLeast(f64),
     AtMost(f64),
     Under(f64),
-    /// It is only reported.
+    /// The figure is only reported.
     None,
 }
 
@@ -89,7 +89,7 @@ pub struct Summary<'a> {
     row: &'a Row,
     unit: &'static str,
     ours: f64,
-    /// Its name and its figure.
+    /// The peer's name and figure.
     peer: Option<(String, f64)>,
     /// What the target is for: the ratios, or without a peer our own figures.
     judged: Vec<f64>,

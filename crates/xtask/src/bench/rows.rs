@@ -5,13 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 use anyverbs_rig::{Hosts, Link};
 
-use super::race::{Race, Seating};
+use super::comparison::{Comparison, Pinning};
 use super::report::Target::{self, AtLeast, AtMost, Under};
 use super::report::{Samples, Unit};
 use super::scale::{self, MRS, PROCESSES, QPS};
 use super::tools::Quantity::{self, *};
 use super::tools::Tool::{self, *};
-use super::{footprint, guests, loss, rds, soak, streams, strikes, subnet};
+use super::{fault_events, footprint, guests, loss, rds, soak, streams, subnet};
 
 pub struct Row {
     pub name: &'static str,
@@ -22,11 +22,12 @@ pub struct Row {
 #[derive(Clone, Copy)]
 pub enum Method {
     /// The target is for the ratio of ours to the peer's.
-    Race(Race),
+    Comparison(Comparison),
     /// Likewise, where `pair` takes both figures in a way of its own.
-    Versus { unit: Unit, peer: &'static str, pair: fn(&Hosts) -> Result<(f64, f64)> },
-    /// Likewise, in a setting that it makes from the `anyverbs` binary, for this many pairs.
-    Elsewhere(fn(&Path, u32) -> Result<Samples>),
+    CustomPair { unit: Unit, peer: &'static str, pair: fn(&Hosts) -> Result<(f64, f64)> },
+    /// Likewise, where the function sets up its own hosts from the `anyverbs` binary, and takes this
+    /// many pairs.
+    CustomSetup(fn(&Path, u32) -> Result<Samples>),
     /// There is no peer. The target is for what `sample` returns, shown in `unit`.
     Budget { unit: Unit, sample: fn(&Hosts) -> Result<f64> },
 }
@@ -51,13 +52,27 @@ const fn row(name: &'static str, method: Method, target: Target) -> Row {
     Row { name, method, target }
 }
 
-const fn race(link: Link, quantity: Quantity, size: u64, ours: Tool, peer: Tool) -> Method {
-    Method::Race(Race { link, seating: Seating::Apart, quantity, size, ours, peer })
+const fn compare(link: Link, quantity: Quantity, size: u64, ours: Tool, peer: Tool) -> Method {
+    Method::Comparison(Comparison {
+        link,
+        pinning: Pinning::SeparateCores,
+        quantity,
+        size,
+        ours,
+        peer,
+    })
 }
 
 /// Latency where ends cannot each spin on a core of their own, beside TCP that blocks.
-const fn contended(seating: Seating, ours: Tool) -> Method {
-    Method::Race(Race { link: SHM, seating, quantity: MeanLatency, size: 8, ours, peer: QperfTcp })
+const fn contended(pinning: Pinning, ours: Tool) -> Method {
+    Method::Comparison(Comparison {
+        link: SHM,
+        pinning,
+        quantity: MeanLatency,
+        size: 8,
+        ours,
+        peer: QperfTcp,
+    })
 }
 
 const fn budget(unit: Unit, sample: fn(&Hosts) -> Result<f64>) -> Method {
@@ -65,74 +80,74 @@ const fn budget(unit: Unit, sample: fn(&Hosts) -> Result<f64>) -> Method {
 }
 
 const fn growth(unit: Unit, pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
-    Method::Versus { unit, peer: "a tenth", pair }
+    Method::CustomPair { unit, peer: "a tenth", pair }
 }
 
 const fn heap(pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
-    Method::Versus { unit: Unit::NANOSECONDS, peer: "no anyverbs", pair }
+    Method::CustomPair { unit: Unit::NANOSECONDS, peer: "no anyverbs", pair }
 }
 
-const fn told(pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
-    Method::Versus { unit: Unit::MILLISECONDS, peer: "the timeout", pair }
+const fn time_to_error(pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
+    Method::CustomPair { unit: Unit::MILLISECONDS, peer: "the timeout", pair }
 }
 
 #[rustfmt::skip]
 pub const ROWS: &[Row] = &[
-    row("shm-send-lat-8B", race(SHM, Latency, 8, SEND_LAT, UcxShm("tag_lat")), AtMost(1.3)),
-    row("shm-write-lat-8B", race(SHM, Latency, 8, WRITE_LAT, Sockperf), AtMost(0.5)),
-    row("shm-write-lat-8B-p99", race(SHM, TailLatency, 8, WRITE_LAT, Sockperf), AtMost(1.0)),
-    row("shm-read-lat-8B", race(SHM, RoundTrip, 8, Perftest("ib_read_lat"), Sockperf), AtMost(0.25)),
-    row("shm-atomic-lat", race(SHM, RoundTrip, 8, Perftest("ib_atomic_lat"), Sockperf), AtMost(0.25)),
-    row("shm-send-bw-64KiB", race(SHM, Bandwidth, 64 * KIB, SEND_BW, TAG_BW), AtLeast(2.5)),
-    row("shm-write-bw-64KiB", race(SHM, Bandwidth, 64 * KIB, WRITE_BW, TAG_BW), AtLeast(2.5)),
-    row("shm-read-bw-64KiB", race(SHM, Bandwidth, 64 * KIB, READ_BW, TAG_BW), AtLeast(2.5)),
-    row("shm-send-bw-1MiB", race(SHM, Bandwidth, MIB, SEND_BW, TAG_BW), AtLeast(2.5)),
-    row("shm-write-bw-1MiB", race(SHM, Bandwidth, MIB, WRITE_BW, TAG_BW), AtLeast(2.5)),
-    row("shm-read-bw-1MiB", race(SHM, Bandwidth, MIB, READ_BW, TAG_BW), AtLeast(2.5)),
-    row("shm-send-rate-8B", race(SHM, MessageRate, 8, SEND_BW, TAG_BW), AtLeast(1.0)),
-    row("shm-write-rate-8B", race(SHM, MessageRate, 8, WRITE_BW, TAG_BW), AtLeast(1.0)),
-    row("shm-1000-qps-4KiB", race(SHM, Bandwidth, 4 * KIB, PerftestOnQps("ib_write_bw", 1000), WRITE_BW), AtLeast(0.7)),
+    row("shm-send-lat-8B", compare(SHM, Latency, 8, SEND_LAT, UcxShm("tag_lat")), AtMost(1.3)),
+    row("shm-write-lat-8B", compare(SHM, Latency, 8, WRITE_LAT, Sockperf), AtMost(0.5)),
+    row("shm-write-lat-8B-p99", compare(SHM, TailLatency, 8, WRITE_LAT, Sockperf), AtMost(1.0)),
+    row("shm-read-lat-8B", compare(SHM, RoundTrip, 8, Perftest("ib_read_lat"), Sockperf), AtMost(0.25)),
+    row("shm-atomic-lat", compare(SHM, RoundTrip, 8, Perftest("ib_atomic_lat"), Sockperf), AtMost(0.25)),
+    row("shm-send-bw-64KiB", compare(SHM, Bandwidth, 64 * KIB, SEND_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-write-bw-64KiB", compare(SHM, Bandwidth, 64 * KIB, WRITE_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-read-bw-64KiB", compare(SHM, Bandwidth, 64 * KIB, READ_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-send-bw-1MiB", compare(SHM, Bandwidth, MIB, SEND_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-write-bw-1MiB", compare(SHM, Bandwidth, MIB, WRITE_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-read-bw-1MiB", compare(SHM, Bandwidth, MIB, READ_BW, TAG_BW), AtLeast(2.5)),
+    row("shm-send-rate-8B", compare(SHM, MessageRate, 8, SEND_BW, TAG_BW), AtLeast(1.0)),
+    row("shm-write-rate-8B", compare(SHM, MessageRate, 8, WRITE_BW, TAG_BW), AtLeast(1.0)),
+    row("shm-1000-qps-4KiB", compare(SHM, Bandwidth, 4 * KIB, PerftestOnQps("ib_write_bw", 1000), WRITE_BW), AtLeast(0.7)),
 
-    row("veth-write-bw-9000", race(JUMBO, Bandwidth, MIB, WRITE_BW, Iperf3), AtLeast(0.85)),
-    row("veth-read-bw-9000", race(JUMBO, Bandwidth, MIB, READ_BW, Iperf3), AtLeast(0.85)),
-    row("veth-write-bw-1500", race(ETHERNET, Bandwidth, MIB, WRITE_BW, Iperf3), AtLeast(0.75)),
-    row("veth-read-bw-1500", race(ETHERNET, Bandwidth, MIB, READ_BW, Iperf3), AtLeast(0.75)),
-    row("veth-send-lat-8B", race(JUMBO, Latency, 8, SEND_LAT, Sockperf), AtMost(1.1)),
-    row("veth-write-rate-8B", race(JUMBO, MessageRate, 8, Perftest("ib_write_bw -l 32"), UcxTcp("tag_bw")), AtLeast(20.0)),
-    row("veth-loss-1%", Method::Elsewhere(|binary, pairs| loss::bandwidth(binary, 1, pairs)), AtLeast(0.3)),
-    row("veth-loss-5%", Method::Elsewhere(|binary, pairs| loss::bandwidth(binary, 5, pairs)), AtLeast(0.08)),
+    row("veth-write-bw-9000", compare(JUMBO, Bandwidth, MIB, WRITE_BW, Iperf3), AtLeast(0.85)),
+    row("veth-read-bw-9000", compare(JUMBO, Bandwidth, MIB, READ_BW, Iperf3), AtLeast(0.85)),
+    row("veth-write-bw-1500", compare(ETHERNET, Bandwidth, MIB, WRITE_BW, Iperf3), AtLeast(0.75)),
+    row("veth-read-bw-1500", compare(ETHERNET, Bandwidth, MIB, READ_BW, Iperf3), AtLeast(0.75)),
+    row("veth-send-lat-8B", compare(JUMBO, Latency, 8, SEND_LAT, Sockperf), AtMost(1.1)),
+    row("veth-write-rate-8B", compare(JUMBO, MessageRate, 8, Perftest("ib_write_bw -l 32"), UcxTcp("tag_bw")), AtLeast(20.0)),
+    row("veth-loss-1%", Method::CustomSetup(|binary, pairs| loss::bandwidth(binary, 1, pairs)), AtLeast(0.3)),
+    row("veth-loss-5%", Method::CustomSetup(|binary, pairs| loss::bandwidth(binary, 5, pairs)), AtLeast(0.08)),
 
-    row("guest-write-bw-within", Method::Elsewhere(guests::write_within), AtLeast(5.0)),
-    row("guest-write-bw-between", Method::Elsewhere(guests::write_between), AtLeast(1.2)),
-    row("guest-rds-bw-between", Method::Elsewhere(guests::rds_between), AtLeast(1.0)),
-    row("guest-bare-udp", Method::Elsewhere(guests::bare_udp_between), REPORTED),
+    row("guest-write-bw-within", Method::CustomSetup(guests::write_within), AtLeast(5.0)),
+    row("guest-write-bw-between", Method::CustomSetup(guests::write_between), AtLeast(1.2)),
+    row("guest-rds-bw-between", Method::CustomSetup(guests::rds_between), AtLeast(1.0)),
+    row("guest-bare-udp", Method::CustomSetup(guests::bare_udp_between), REPORTED),
 
-    row("also-ucx-tuned-64KiB", race(SHM, Bandwidth, 64 * KIB, WRITE_BW, UcxTuned("tag_bw")), REPORTED),
-    row("also-bare-ring-64KiB", race(SHM, Bandwidth, 64 * KIB, WRITE_BW, BareRing), REPORTED),
-    row("also-past-cache-128MiB", race(SHM, Bandwidth, 128 * MIB, WRITE_BW, TAG_BW), REPORTED),
-    row("also-confined-write-lat", race(SHM, Latency, 8, PerftestConfined("ib_write_lat"), Sockperf), REPORTED),
-    row("also-cpu-shm-64KiB", race(SHM, Cost, 64 * KIB, WRITE_BW, TAG_BW), REPORTED),
-    row("also-cpu-veth-1MiB", race(JUMBO, Cost, MIB, WRITE_BW, Iperf3), REPORTED),
-    row("also-one-core-lat", contended(Seating::OneCore, SEND_LAT), REPORTED),
-    row("also-four-processes-lat", contended(Seating::Crowded, SEND_LAT), REPORTED),
-    row("also-events-lat", contended(Seating::Apart, Perftest("ib_send_lat -e")), REPORTED),
+    row("also-ucx-tuned-64KiB", compare(SHM, Bandwidth, 64 * KIB, WRITE_BW, UcxTuned("tag_bw")), REPORTED),
+    row("also-bare-ring-64KiB", compare(SHM, Bandwidth, 64 * KIB, WRITE_BW, BareRing), REPORTED),
+    row("also-past-cache-128MiB", compare(SHM, Bandwidth, 128 * MIB, WRITE_BW, TAG_BW), REPORTED),
+    row("also-confined-write-lat", compare(SHM, Latency, 8, PerftestConfined("ib_write_lat"), Sockperf), REPORTED),
+    row("also-cpu-shm-64KiB", compare(SHM, Cost, 64 * KIB, WRITE_BW, TAG_BW), REPORTED),
+    row("also-cpu-veth-1MiB", compare(JUMBO, Cost, MIB, WRITE_BW, Iperf3), REPORTED),
+    row("also-one-core-lat", contended(Pinning::OneCore, SEND_LAT), REPORTED),
+    row("also-four-processes-lat", contended(Pinning::Oversubscribed, SEND_LAT), REPORTED),
+    row("also-events-lat", contended(Pinning::SeparateCores, Perftest("ib_send_lat -e")), REPORTED),
 
     row("cm-1000-connections", budget(Unit::MILLISECONDS, footprint::connecting), Under(2000.0)),
     // The least that a leak could be is the allocator's smallest block.
     row("cm-memory-left", budget(Unit::BYTES, footprint::left_by_a_connection), Under(32.0)),
 
-    row("rds-lat-1B", race(SHM, Latency, 1, QperfRds, QperfTcp), AtMost(1.0)),
-    row("rds-bw-64KiB", race(SHM, Bandwidth, 64 * KIB, QperfRds, QperfTcp), AtLeast(1.0)),
-    row("rds-veth-lat-1B", race(JUMBO, Latency, 1, QperfRds, QperfTcp), REPORTED),
-    row("rds-veth-bw-64KiB", race(JUMBO, Bandwidth, 64 * KIB, QperfRds, QperfTcp), REPORTED),
-    row("rds-wakeups-1MiB", Method::Elsewhere(rds::wakeups), Under(1.0)),
+    row("rds-lat-1B", compare(SHM, Latency, 1, QperfRds, QperfTcp), AtMost(1.0)),
+    row("rds-bw-64KiB", compare(SHM, Bandwidth, 64 * KIB, QperfRds, QperfTcp), AtLeast(1.0)),
+    row("rds-veth-lat-1B", compare(JUMBO, Latency, 1, QperfRds, QperfTcp), REPORTED),
+    row("rds-veth-bw-64KiB", compare(JUMBO, Bandwidth, 64 * KIB, QperfRds, QperfTcp), REPORTED),
+    row("rds-wakeups-1MiB", Method::CustomSetup(rds::wakeups), Under(1.0)),
 
-    row("messenger-bw-1MiB", race(SHM, Bandwidth, MIB, Messenger, Iperf3), AtLeast(2.0)),
-    row("messenger-lat-14B", race(SHM, Latency, 14, Messenger, Sockperf), AtMost(0.5)),
+    row("messenger-bw-1MiB", compare(SHM, Bandwidth, MIB, Messenger, Iperf3), AtLeast(2.0)),
+    row("messenger-lat-14B", compare(SHM, Latency, 14, Messenger, Sockperf), AtMost(0.5)),
     row("messenger-1000-memory", budget(Unit::MEBIBYTES, streams::full_streams_bytes), Under(64.0)),
 
-    row("ib-write-bw-64KiB", race(SHM, Bandwidth, 64 * KIB, PerftestOnNodes("ib_write_bw"), WRITE_BW), AtLeast(0.9)),
-    row("ib-opensm-1000", Method::Versus { unit: Unit::MILLISECONDS, peer: "ibsim", pair: subnet::bring_up }, AtMost(1.0)),
+    row("ib-write-bw-64KiB", compare(SHM, Bandwidth, 64 * KIB, PerftestOnNodes("ib_write_bw"), WRITE_BW), AtLeast(0.9)),
+    row("ib-opensm-1000", Method::CustomPair { unit: Unit::MILLISECONDS, peer: "ibsim", pair: subnet::bring_up }, AtMost(1.0)),
     row("ib-1000-memory", budget(Unit::MEBIBYTES, subnet::daemon_bytes), Under(256.0)),
 
     row("idle-100-qps-cpu", budget(Unit::PERCENT, footprint::idle_core_share), Under(1.0)),
@@ -141,9 +156,10 @@ pub const ROWS: &[Row] = &[
     row("malloc-free-no-mrs", heap(|hosts| footprint::malloc_and_free(hosts, 0)), AtMost(1.0)),
     row("malloc-free-1000-mrs", heap(|hosts| footprint::malloc_and_free(hosts, 1000)), Under(1.05)),
 
-    row("strike-told-shm", told(|hosts| strikes::longest_wait(hosts, false)), AtMost(1.0)),
-    // Silence may not be given up on early, and each of eight timers wakes a thread a little late.
-    row("strike-told-udp", told(|hosts| strikes::longest_wait(hosts, true)), AtMost(1.1)),
+    row("strike-told-shm", time_to_error(|hosts| fault_events::longest_wait(hosts, false)), AtMost(1.0)),
+    // The requester must not give up on a silent peer early, and each of its eight timeouts fires a
+    // little late.
+    row("strike-told-udp", time_to_error(|hosts| fault_events::longest_wait(hosts, true)), AtMost(1.1)),
 
     row("scale-qps-idle", budget(Unit::KIBIBYTES, scale::idle_qp_bytes), Under(16.0)),
     row("scale-qps-time", growth(Unit::MICROSECONDS, |hosts| QPS.seconds(hosts)), Under(1.5)),
@@ -152,6 +168,6 @@ pub const ROWS: &[Row] = &[
     row("scale-mrs-memory", growth(Unit::BYTES, |hosts| MRS.bytes(hosts)), Under(1.5)),
     row("scale-processes-time", growth(Unit::MICROSECONDS, |hosts| PROCESSES.seconds(hosts)), Under(1.5)),
     row("scale-processes-memory", growth(Unit::KIBIBYTES, |hosts| PROCESSES.bytes(hosts)), Under(1.5)),
-    row("scale-incast-time", Method::Elsewhere(scale::incast), Under(1.5)),
-    row(soak::NAME, Method::Elsewhere(soak::memory), Under(1.05)),
+    row("scale-incast-time", Method::CustomSetup(scale::incast), Under(1.5)),
+    row(soak::NAME, Method::CustomSetup(soak::memory), Under(1.05)),
 ];

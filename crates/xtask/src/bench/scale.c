@@ -12,7 +12,7 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
-enum { MOST_PROCESSES = 128, MESSAGE = 1 << 20, MESSAGES = 200, IN_FLIGHT = 8 };
+enum { MAX_PROCESSES = 128, MESSAGE = 1 << 20, MESSAGES = 200, IN_FLIGHT = 8 };
 
 static void report(double time, double bytes, int objects) { printf("seconds %.12f\nbytes %f\n", time / objects, bytes / objects); }
 
@@ -69,17 +69,17 @@ static void processes(int count)
 {
 	struct {
 		pthread_barrier_t barrier;
-		struct end ends[MOST_PROCESSES][MOST_PROCESSES];
+		struct end ends[MAX_PROCESSES][MAX_PROCESSES];
 		_Atomic long bytes;
 	} *all = mmap(NULL, sizeof *all, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	pthread_barrierattr_t shared;
-	CHECK(count <= MOST_PROCESSES && all != MAP_FAILED && !pthread_barrierattr_init(&shared));
+	CHECK(count <= MAX_PROCESSES && all != MAP_FAILED && !pthread_barrierattr_init(&shared));
 	CHECK(!pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED) && !pthread_barrier_init(&all->barrier, &shared, count));
 	int rank = count - 1;
 	while (rank && MADE(fork() + 1) > 1) rank--;
 	open_device();
 	struct ibv_sge word = entry(region(PAGE, ALL), 0, 8);
-	struct ibv_qp *to[MOST_PROCESSES];
+	struct ibv_qp *to[MAX_PROCESSES];
 	memset(all->ends[rank], 0, sizeof *all->ends);
 	for (int peer = 0; peer < count; peer++) CHECK(!((volatile struct end *)all->ends[peer])[rank].qp);
 	pthread_barrier_wait(&all->barrier);

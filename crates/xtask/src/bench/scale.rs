@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use anyverbs_rig::{Cmd, Hosts, Link, Pair, perftest};
 
-use super::footprint::{figure, named};
+use super::footprint::{figure, read_figure};
 use super::report::{Samples, Unit};
 
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/scale.c");
@@ -44,7 +44,7 @@ pub fn incast(anyverbs: &Path, pairs: u32) -> Result<Samples> {
         let server = hosts.server.on_device(program.clone().args([senders, "serve"]));
         let client =
             hosts.client.on_device(program.clone().args([senders, hosts.server.address()]));
-        named(&Pair::run(&server, perftest::PORT, &client)?.client, "seconds")
+        read_figure(&Pair::run(&server, perftest::PORT, &client)?.client, "seconds")
     };
     let pairs = (0..pairs).map(|_| Ok((seconds("8")?, seconds("1")?))).collect::<Result<_>>()?;
     Ok(Samples::Paired { unit: Unit::MILLISECONDS, peer: "one sender".into(), pairs })

@@ -8,7 +8,7 @@ use anyverbs_rig::{Cmd, Hosts, Pair};
 
 use crate::cargo;
 
-/// What the names of the rows that need it start with.
+/// The prefix of the names of the rows that need this program.
 pub const ROWS: &str = "messenger-";
 pub const PORT: u16 = 18600;
 const NAME: &str = "streams";
@@ -17,7 +17,7 @@ pub fn build() -> Result<PathBuf> {
     cargo::build(NAME, &["--package", "anyverbs-messenger", "--bench", NAME])
 }
 
-/// Puts it where [`lines`] expects it.
+/// Puts the program where [`lines`] expects it.
 pub fn stage(hosts: &Hosts, program: &Path) -> Result<()> {
     Ok(fs::rename(hosts.stage.copy(program)?, hosts.stage.path().join(NAME))?)
 }

@@ -61,19 +61,19 @@ pub fn bring_up(hosts: &Hosts) -> Result<(f64, f64)> {
     let ibsim = Cmd::line("stdbuf -oL ibsim -s -n -N 4096 -S 256 -P 16384").arg(&subnet.file);
     let mut ibsim = host.plain(ibsim).as_nobody().spawn()?;
     ibsim.wait_for_text("simulator ready")?;
-    // It attaches to the first node of the file, which is the same one.
+    // `ibsim-run` attaches opensm to the first node of the file, which is `node0` too.
     let opensm = host.plain(Subnet::opensm(hosts, "ibsim-run", ROUTING)?).as_nobody();
     Ok((ours, seconds_to_bring_up(&opensm)?))
 }
 
-/// The most that the daemon has had resident, once the tree is up and has been discovered.
+/// The daemon's peak resident set, once the tree is up and has been discovered.
 pub fn daemon_bytes(hosts: &Hosts) -> Result<f64> {
     let _subnet = Subnet::up(hosts, fat_tree()?)?;
     let opensm = Subnet::manage(hosts, "node0", ROUTING)?;
     for tool in ["ibnetdiscover", "saquery"] {
         hosts.server.on_node("node999", Cmd::new(tool)).run()?;
     }
-    // That leaves the daemon.
+    // With opensm gone, only the daemon is left.
     drop(opensm);
     let peaks = hosts.server.namespace().processes()?.into_iter().filter_map(memory::peak);
     Ok(peaks.max().context("the daemon has ended")? as f64)

@@ -29,7 +29,7 @@ const MIB: f64 = (1 << 20) as f64;
 pub enum Quantity {
     /// Median seconds, one way.
     Latency,
-    /// Mean seconds, one way, which a few long waits do not leave untouched.
+    /// Mean seconds, one way. Unlike the median, the mean shows a few long waits.
     MeanLatency,
     /// Our 99th percentile, beside the peer's median.
     TailLatency,
@@ -98,8 +98,8 @@ impl Quantity {
 }
 
 impl Tool {
-    /// Whether it runs for its shortest time, one second, whatever [`Job::messages`] says.
-    pub fn runs_by_the_clock(self) -> bool {
+    /// Whether the tool runs for its shortest time, one second, whatever [`Job::messages`] says.
+    pub fn has_fixed_duration(self) -> bool {
         matches!(self, Self::Sockperf | Self::Iperf3 | Self::QperfRds | Self::QperfTcp)
     }
 
@@ -120,10 +120,10 @@ impl Tool {
             Ok((childrens_seconds()? - before, bandwidth))
         };
         let (seconds, bandwidth) = spent(job.messages)?;
-        if self.runs_by_the_clock() {
+        if self.has_fixed_duration() {
             return Ok(seconds / bandwidth);
         }
-        // Starting costs the same in a longer run.
+        // The start-up cost is the same in a longer run, and so cancels out.
         Ok((spent(3 * job.messages)?.0 - seconds) / (2 * job.messages * job.size) as f64)
     }
 

@@ -4,14 +4,14 @@
 
 mod prepare;
 mod rows;
-mod trial;
+mod runner;
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use anyverbs_rig::{Link, Stage, Turn};
+use anyverbs_rig::{CpuPermit, Link, Stage};
 
 use self::rows::{ROWS, Row};
 use crate::{cargo, shell};
@@ -66,16 +66,16 @@ pub fn run(options: Options) -> Result<()> {
 }
 
 fn print_table(rows: &[&Row], folder: &Path) -> Result<()> {
-    let _turn = Turn::take()?;
+    let _permit = CpuPermit::acquire()?;
     println!("| Program | Version | Command | One host | Two namespaces |\n|---|---|---|---|---|");
-    // A row that fails does not cost the others their result.
+    // A row that fails does not stop the other rows.
     let mut failed = 0;
     for row in rows {
         let Some(version) = prepare::version(row.software, folder)? else {
             println!("| {} | left out: there is no micromamba | | | |", row.software.name);
             continue;
         };
-        let [local, remote] = LINKS.map(|link| match trial::run(row, link, folder) {
+        let [local, remote] = LINKS.map(|link| match runner::run(row, link, folder) {
             Ok(result) => result,
             Err(error) => {
                 eprintln!("{} on {link:?}: {error:#}", row.software.name);

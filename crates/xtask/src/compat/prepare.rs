@@ -16,7 +16,7 @@ const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The version of what was built, or nothing if it is left out.
 pub type Built = Result<Option<String>>;
 
-/// Makes each ready, and notes its version in the folder.
+/// Installs or builds each piece of software, and records its version in the folder.
 pub fn all(software: &[&Software], folder: &Path) -> Result<()> {
     let mut wanted: Vec<_> = software.iter().flat_map(|it| it.packages).copied().collect();
     wanted.extend(packages::RIG.iter().chain(&["ibverbs-utils"]));
@@ -26,7 +26,7 @@ pub fn all(software: &[&Software], folder: &Path) -> Result<()> {
     let prepare = |it: &Software| {
         let built = it.build.map_or_else(|| debian_version(it.packages[0]), |build| build(folder));
         let version = built.with_context(|| format!("cannot prepare {}", it.name))?;
-        version.map_or(Ok(()), |version| Ok(fs::write(note(it, folder), version)?))
+        version.map_or(Ok(()), |version| Ok(fs::write(version_file(it, folder), version)?))
     };
     thread::scope(|scope| {
         let threads: Vec<_> = software.iter().map(|it| scope.spawn(|| prepare(it))).collect();
@@ -35,13 +35,13 @@ pub fn all(software: &[&Software], folder: &Path) -> Result<()> {
     .and_then(|()| shell::run(Command::new("chmod").args(["-R", "a+rX"]).arg(folder)))
 }
 
-fn note(software: &Software, folder: &Path) -> PathBuf {
+fn version_file(software: &Software, folder: &Path) -> PathBuf {
     folder.join(format!("{}.version", software.name))
 }
 
-/// The version that [`all`] noted, unless it left the software out.
+/// The version that [`all`] recorded, unless it left the software out.
 pub fn version(software: &Software, folder: &Path) -> Built {
-    match fs::read_to_string(note(software, folder)) {
+    match fs::read_to_string(version_file(software, folder)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         version => Ok(Some(version?)),
     }
@@ -89,7 +89,7 @@ pub fn conda(folder: &Path) -> Built {
     let options =
         ["--yes", "--quiet", "--always-copy", "--override-channels", "--channel=conda-forge"];
     shell::run(micromamba("create").args(options).args(PACKAGES).stdout(std::io::stderr()))?;
-    // Its wrapper would look for conda's own compiler.
+    // conda's `mpicc` would look for conda's own compiler.
     let mpicc = Cmd::new(folder.join("conda/bin/mpicc")).env("OMPI_CC", "cc");
     compile(mpicc, "mpi", &folder.join("conda"))?;
     let listing = String::from_utf8(micromamba("list").output()?.stdout)?;

@@ -12,9 +12,9 @@ const MIB: u64 = 1 << 20;
 /// Where a program comes from.
 pub struct Software {
     pub name: &'static str,
-    /// Debian's, with the one that gives the version first.
+    /// The Debian packages. The first one gives the version.
     pub packages: &'static [&'static str],
-    /// Puts it into the folder, and returns its version, or nothing if it is to be left out.
+    /// Builds the software into the folder, and returns its version, or nothing if it is to be left out.
     pub build: Option<fn(&Path) -> Built>,
 }
 
@@ -28,7 +28,7 @@ pub enum Port {
 }
 
 #[derive(Clone, Copy)]
-pub enum How {
+pub enum Launch {
     Alone,
     /// The command is the client of this one.
     Against(&'static str, Port),
@@ -45,7 +45,7 @@ pub enum How {
 pub struct Row {
     pub software: &'static Software,
     pub command: &'static str,
-    pub how: How,
+    pub launch: Launch,
     /// What the command must print, and how many times.
     pub prints: (&'static str, usize),
     /// What the device must at least have counted.
@@ -91,18 +91,18 @@ const CARGO: Software =
 const TARBALL: Software = built("anyverbs from the tarball", &["perftest"], prepare::tarball);
 const DEB: Software = built("anyverbs from the .deb", &["perftest"], prepare::debian_package);
 
-/// Each makes 100 operations of `size` bytes.
+/// A UCX row, which runs 100 operations of `size` bytes.
 const fn ucx(
     software: &'static Software,
     server: &'static str,
     command: &'static str,
     size: u64,
 ) -> Row {
-    let how = How::Against(server, Port::Tcp(13337));
+    let launch = Launch::Against(server, Port::Tcp(13337));
     Row {
         software,
         command,
-        how,
+        launch,
         prints: ("Final:", 1),
         traffic: if size > 8 { Bytes(100 * size) } else { Packets(2 * 100) },
     }
@@ -131,20 +131,26 @@ macro_rules! ucx {
 
 const fn mpi(software: &'static Software, command: &'static str) -> Row {
     let (prints, traffic) = (("of 4 passed", 4), Bytes(12 * MIB));
-    Row { software, command, how: How::Ranks, prints, traffic }
+    Row { software, command, launch: Launch::Ranks, prints, traffic }
 }
 
 const fn libfabric(command: &'static str) -> Row {
-    let how = How::Mirrored(Port::Tcp(47592));
-    Row { software: &LIBFABRIC, command, how, prints: ("=100 ", 1), traffic: Bytes(2 * 100 * 512) }
+    let launch = Launch::Mirrored(Port::Tcp(47592));
+    Row {
+        software: &LIBFABRIC,
+        command,
+        launch,
+        prints: ("=100 ", 1),
+        traffic: Bytes(2 * 100 * 512),
+    }
 }
 
 const fn fio(command: &'static str) -> Row {
     // fio has no flow control and asks for no RNR retries, so all 32 receives are posted at first.
     let server =
         "fio --name=s --ioengine=rdma --port=8998 --rw=read --bs=64k --size=2m --iodepth=32";
-    let how = How::Against(server, Port::ConnectionManager(8998));
-    Row { software: &FIO, command, how, prints: ("io=2048KiB", 1), traffic: Bytes(2 * MIB) }
+    let launch = Launch::Against(server, Port::ConnectionManager(8998));
+    Row { software: &FIO, command, launch, prints: ("io=2048KiB", 1), traffic: Bytes(2 * MIB) }
 }
 
 macro_rules! fio {
@@ -159,8 +165,8 @@ macro_rules! fio {
 
 /// Each of the `tests` prints one figure.
 const fn qperf(command: &'static str, tests: usize, traffic: Traffic) -> Row {
-    let how = How::Against("qperf", Port::TcpForEver(19765));
-    Row { software: &QPERF, command, how, prints: ("  =  ", tests), traffic }
+    let launch = Launch::Against("qperf", Port::TcpForEver(19765));
+    Row { software: &QPERF, command, launch, prints: ("  =  ", tests), traffic }
 }
 
 /// One of the programs in tests/compat, which check their bytes.
@@ -168,7 +174,7 @@ const fn own(software: &'static Software, command: &'static str, bytes: u64) -> 
     Row {
         software,
         command,
-        how: How::Mirrored(Port::Tcp(perftest::PORT)),
+        launch: Launch::Mirrored(Port::Tcp(perftest::PORT)),
         prints: ("passed", 1),
         traffic: Bytes(bytes),
     }
@@ -179,7 +185,7 @@ const fn installed(software: &'static Software, folder: &'static str) -> Row {
     Row {
         software,
         command,
-        how: How::Installed(folder),
+        launch: Launch::Installed(folder),
         prints: (" 65536 ", 1),
         traffic: Bytes(100 << 16),
     }
@@ -216,13 +222,13 @@ pub const ROWS: &[Row] = &[
     qperf("qperf S -t 1 -cm1 rc_compare_swap_mr rc_fetch_add_mr ver_rc_compare_swap ver_rc_fetch_add", 4, Packets(200)),
     Row {
         software: &QPERF, command: "./anyverbs run --node b -- qperf S -t 1 uc_lat uc_bw uc_rdma_write_bw ud_lat ud_bw",
-        how: How::Nodes("./anyverbs run --node a -- qperf", Port::TcpForEver(19765)),
+        launch: Launch::Nodes("./anyverbs run --node a -- qperf", Port::TcpForEver(19765)),
         prints: ("  =  ", 8), traffic: Bytes(MIB),
     },
-    Row { software: &CONDA, command: "./conda/bin/ibv_devinfo -v", how: How::Alone, prints: ("PORT_ACTIVE", 1), traffic: Traffic::None },
+    Row { software: &CONDA, command: "./conda/bin/ibv_devinfo -v", launch: Launch::Alone, prints: ("PORT_ACTIVE", 1), traffic: Traffic::None },
     Row {
         software: &CONDA, command: "./conda/bin/rping -c -a S -C 100 -S 4096 -V -v",
-        how: How::Against("./conda/bin/rping -s -C 100 -S 4096 -V", Port::ConnectionManager(7174)),
+        launch: Launch::Against("./conda/bin/rping -s -C 100 -S 4096 -V", Port::ConnectionManager(7174)),
         prints: ("ping data: rdma-ping-", 100), traffic: Bytes(2 * 100 * 4096),
     },
     ucx!(CONDA "./conda/bin/ucx_perftest", "rc_verbs,ud_verbs", "tag_bw", 65536),

@@ -115,9 +115,9 @@ fn a_file_that_cannot_be_written_is_reported_and_the_program_goes_on() -> Result
     for (file, cause) in [("/etc/capture", "Permission denied"), ("/dev/full", "No space left")] {
         let outputs = run_pair(&hosts, &format!("--pcap {file}"), line)?;
         assert_pingpong(&outputs, 4096, 50);
-        let told =
+        let expected =
             format!("there will be no capture, since \"{file}\" cannot be written: {cause}*");
-        assert!(has_line(&outputs.client.stderr, &told), "{outputs}");
+        assert!(has_line(&outputs.client.stderr, &expected), "{outputs}");
     }
     Ok(())
 }

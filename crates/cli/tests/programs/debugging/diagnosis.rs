@@ -43,9 +43,12 @@ fn the_doctor_names_what_is_wrong_and_what_to_change() -> Result<()> {
 #[test]
 fn ping_tells_the_faults_of_a_path_apart() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::udp(9000))?;
-    let ping = |options: &str, wanted, told: &str| {
+    let ping = |options: &str, wanted, expected: &str| {
         let output = tool(&hosts.client, &format!("ping {} {options}", hosts.server.address()))?;
-        assert!(output.code() == Some(wanted) && output.contains(told), "no {told:?} in {output}");
+        assert!(
+            output.code() == Some(wanted) && output.contains(expected),
+            "no {expected:?} in {output}"
+        );
         Ok::<_, anyhow::Error>(())
     };
     let filter = |host: &anyverbs_rig::Host, chain: &str| {

@@ -39,8 +39,9 @@ fn worse_network(link: Link) -> Result<()> {
 
 fn total_loss(link: Link) -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, link)?;
-    let outputs = start_case(&hosts, ["", "--fault drop=100% --summary"], "victims", "total_loss")?
-        .finish()?;
+    let outputs =
+        start_case(&hosts, ["", "--fault drop=100% --summary"], "fault_targets", "total_loss")?
+            .finish()?;
     assert!(has_line(&outputs.client.stderr, "dropped_by_fault: 4"), "{outputs}");
     Ok(())
 }
@@ -55,17 +56,17 @@ fn partition(link: Link) -> Result<()> {
             ([""; 2], format!("{} {}", hosts.client.address(), hosts.server.address()))
         }
     };
-    let mut pair = start_case(&hosts, options, "victims", "endless_writes")?;
+    let mut pair = start_case(&hosts, options, "fault_targets", "endless_writes")?;
     pair.client.wait_for_text("writing")?;
-    let order = |line: &str| tool(&hosts.server, line).map(|it| assert!(it.succeeded(), "{it}"));
+    let inject = |line: &str| tool(&hosts.server, line).map(|it| assert!(it.succeeded(), "{it}"));
     let count = |name| counter(&hosts.server, name);
     let sent = || Ok::<_, anyhow::Error>(count("shm_packets_sent")? + count("udp_packets_sent")?);
-    order(&format!("fault partition {ends}"))?;
+    inject(&format!("fault partition {ends}"))?;
     wait_until("a packet is cut off", || Ok(count("dropped_path_down")? > 0))?;
     let (before, dropped) = (sent()?, count("dropped_path_down")?);
     wait_until("it is sent again", || Ok(count("dropped_path_down")? > dropped))?;
     assert_eq!(sent()?, before);
-    order("fault heal")?;
+    inject("fault heal")?;
     wait_until("the transfer goes on", || Ok(sent()? > before + 100))?;
     assert_eq!(pair.client.output()?.status, None);
     Ok(())
@@ -99,7 +100,7 @@ fn the_chosen_call_and_the_chosen_request_fail() -> Result<()> {
     let options = "--fault fail=reg_mr:2:ENOSPC,fail=ibv_post_send:2:EAGAIN,complete=3:GENERAL_ERR";
     let output = hosts
         .server
-        .on_device(case(&hosts.stage, "victims", "chosen_failures")?)
+        .on_device(case(&hosts.stage, "fault_targets", "chosen_failures")?)
         .options(options)
         .run()?;
     assert!(output.contains("passed"), "{output}");
@@ -116,7 +117,7 @@ fn the_seed_that_is_printed_makes_the_same_choices_again() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
     let lossy = hosts
         .server
-        .on_device(case(&hosts.stage, "victims", "survivors")?)
+        .on_device(case(&hosts.stage, "fault_targets", "survivors")?)
         .options("--fault drop=30%");
     let first = lossy.run()?;
     let seed: u64 = first.stderr.split_whitespace().last().expect("a seed").parse()?;
@@ -134,10 +135,10 @@ fn a_running_program_gets_each_fault_with_its_event() -> Result<()> {
     let mut bystander = hosts.server.on_device(Cmd::line("stdbuf -oL ibv_asyncwatch")).spawn()?;
     bystander.wait_for_text("async event FD")?;
     // With `--summary`, the pid that a shell knows is not the program's own.
-    let victim = hosts.server.on_device(case(&hosts.stage, "victims", "ordered_faults")?);
+    let victim = hosts.server.on_device(case(&hosts.stage, "fault_targets", "ordered_faults")?);
     let mut victim = victim.options("--summary").spawn()?;
     for step in 0..4 {
-        let wish = |output: &anyverbs_rig::Output| {
+        let requested_fault = |output: &anyverbs_rig::Output| {
             Some(
                 output
                     .stdout
@@ -148,11 +149,11 @@ fn a_running_program_gets_each_fault_with_its_event() -> Result<()> {
                     .to_owned(),
             )
         };
-        victim.wait_for("it is ready", |output| Ok(wish(output).is_some()))?;
-        let fault = wish(&victim.output()?).expect("it was there");
-        let whom =
+        victim.wait_for("it is ready", |output| Ok(requested_fault(output).is_some()))?;
+        let fault = requested_fault(&victim.output()?).expect("it was there");
+        let target_option =
             if fault.starts_with("qp") { String::new() } else { format!("--pid {}", victim.id()) };
-        let done = tool(&hosts.server, &format!("fault {fault} {whom}"))?;
+        let done = tool(&hosts.server, &format!("fault {fault} {target_option}"))?;
         assert!(done.succeeded(), "{done}");
     }
     let output = victim.wait()?;
@@ -187,16 +188,16 @@ fn limits_are_advertised_and_kept() -> Result<()> {
     );
     assert_rping(&rping(&hosts, [options; 2], 2)?, 2);
     let refusing = |options: &str| {
-        let program = case(&hosts.stage, "victims", "survivors")?;
+        let program = case(&hosts.stage, "fault_targets", "survivors")?;
         Ok::<_, anyhow::Error>(hosts.server.on_device(program).options(options).output()?.stderr)
     };
-    for (limit, told) in [
+    for (limit, expected) in [
         ("max_inline=0", "max_inline_data must be from 0 to 0, and is 64"),
         ("max_sge=4", "max_send_sge must be from 0 to 4, and is 32"),
         ("max_qp=1", "the process has its limit of 1 objects of the kind: queue pair"),
     ] {
         let said = refusing(&format!("--explain --limit {limit}"))?;
-        assert!(has_line(&said, &format!("create_qp refused: {told}")), "{said}");
+        assert!(has_line(&said, &format!("create_qp refused: {expected}")), "{said}");
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Classic mistakes, and what is said about each.
+//! Classic mistakes, and the diagnostic that each gets.
 
 use std::path::Path;
 
@@ -12,7 +12,7 @@ on_both_links! {
 }
 
 /// Runs one program as its first comment says.
-fn exhibit(hosts: &Hosts, source: &Path) -> Result<()> {
+fn check_example(hosts: &Hosts, source: &Path) -> Result<()> {
     let text = std::fs::read_to_string(source)?;
     let field = |name| text.lines().filter_map(move |line| line.strip_prefix(name)).map(str::trim);
     let (options, says): (String, Vec<_>) =
@@ -43,13 +43,13 @@ fn each_mistake_is_named() -> Result<()> {
         std::fs::read_dir(folder)?.flatten().map(|entry| entry.path()).collect();
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
     assert!(sources.len() >= 20);
-    // Several of them only wait, so they run side by side.
+    // Several of the programs only wait, so they run in parallel.
     let failures: Vec<_> = std::thread::scope(|scope| {
         let hosts = &hosts;
         let share = |some| {
             scope.spawn(move || {
                 <[_]>::iter(some)
-                    .filter_map(|it: &std::path::PathBuf| exhibit(hosts, it).err())
+                    .filter_map(|it: &std::path::PathBuf| check_example(hosts, it).err())
                     .collect::<Vec<_>>()
             })
         };
@@ -109,11 +109,12 @@ fn no_finding(link: Link) -> Result<()> {
 }
 
 #[test]
-fn what_only_looks_like_a_mistake_gets_no_word_and_a_killed_programs_traffic_counts() -> Result<()>
+fn what_only_looks_like_a_mistake_gets_no_report_and_a_killed_programs_traffic_counts() -> Result<()>
 {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
-    let program =
-        hosts.stage.compile(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/c/victims.c"))?;
+    let program = hosts
+        .stage
+        .compile(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/c/fault_targets.c"))?;
     let killed = Cmd::line("sh -c").arg("$0 unusual_but_right; test $? = 137").arg(program);
     let output =
         hosts.server.on_device(killed).options("--explain --check --require-traffic").run()?;
@@ -126,7 +127,7 @@ fn a_connection_to_nobody_is_explained() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
     let output =
         hosts.client.on_device(Cmd::line("rping -c -a 127.0.0.1")).options("--explain").output()?;
-    let told = "the connection with 127.0.0.1:7174 failed: nothing listens on that port*";
-    assert!(has_line(&output.stderr, told), "{output}");
+    let expected = "the connection with 127.0.0.1:7174 failed: nothing listens on that port*";
+    assert!(has_line(&output.stderr, expected), "{output}");
     Ok(())
 }

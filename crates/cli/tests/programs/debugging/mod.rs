@@ -1,10 +1,10 @@
-//! The means of finding faults: explanations, checks, captures, injected faults and views.
+//! The debugging features: explanations, checks, captures, injected faults and monitoring.
 
 mod captures;
 mod diagnosis;
 mod faults;
 mod gallery;
-mod verdicts;
+mod run_reports;
 mod views;
 
 use anyverbs_rig::{Cmd, Host, Hosts, Output, Outputs, Pair, Result, perftest};

@@ -15,7 +15,7 @@ on_both_links! {
 
 fn stat(link: Link) -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, link)?;
-    let mut pair = start_case(&hosts, [""; 2], "victims", "endless_writes")?;
+    let mut pair = start_case(&hosts, [""; 2], "fault_targets", "endless_writes")?;
     pair.client.wait_for_text("writing")?;
     let (pid, mut client) = (pair.client.id(), Value::Null);
     wait_until("the client is seen to send", || {
@@ -75,7 +75,7 @@ fn top_draws_a_running_transfer_in_a_terminal_and_quits() -> Result<()> {
         shown.map_err(|error| error.context(screen))
     };
     shows("*is not running*")?;
-    let pair = start_case(&hosts, [""; 2], "victims", "endless_writes")?;
+    let pair = start_case(&hosts, [""; 2], "fault_targets", "endless_writes")?;
     shows(&format!("*{} *{NAME} * active *iB/s *", pair.client.id()))?;
     for pattern in ["*throughput *iB/s*", "*█*", "* RC * RTS * shm *"] {
         shows(pattern)?;

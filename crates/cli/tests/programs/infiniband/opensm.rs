@@ -99,12 +99,12 @@ fn data_crosses_the_tree_and_shows_in_the_counters_of_each_port_on_its_way() -> 
 fn it_routes_round_a_pulled_uplink_and_a_running_transfer_finishes() -> Result<()> {
     let hosts = hosts()?;
     let _subnet = Subnet::up(&hosts, FAT_TREE)?;
-    // With no sweeps by the clock, only the trap can tell it.
+    // With periodic sweeps off, opensm can learn of the change only from the trap.
     let mut opensm = Subnet::manage(&hosts, "node0", "--sweep 0")?;
     let first = uplink(&hosts)?;
     let sent_by = |port: &str| bytes(&hosts, &format!("-x -G 0x200007 {port}"), "PortXmitData");
 
-    // Its retries last for 8 s, in case the machine is busy.
+    // The QP's retries last for 8 s, in case the machine is busy.
     let pair = start_between(&hosts, [SERVER, CLIENT], "ib_write_bw -F -u 18 -D 5 -f 0")?;
     wait_until("the transfer runs", || Ok(sent_by(&first)? > 10 << 20))?;
     hosts.server.fabric(&format!("link leaf7:{first} down")).run()?;

@@ -1,14 +1,14 @@
-//! One request: what is posted, and what must come of it.
+//! One work request: what is posted, and the effect that it must have.
 
 use anyverbs_transport::{Access, Data, Kind, Operation, SendFlags, Sge, Status};
 use anyverbs_wire::{AtomicOp, Rkey, Trailer};
 
-use crate::end::{End, MOST_INLINE, MOST_SGES};
+use crate::endpoint::{Endpoint, MAX_INLINE, MAX_SGES};
 use crate::memory::{Memory, NO_KEY, remote};
 use crate::world::{World, pattern};
 
 /// The longest message on UC.
-pub const LONGEST_UNRELIABLE: usize = 6000;
+pub const MAX_UC_MESSAGE: usize = 6000;
 
 pub struct Job {
     pub operation: Operation,
@@ -17,43 +17,43 @@ pub struct Job {
     pub payload: Vec<u8>,
     /// Empty if the payload goes inline.
     pub local: Vec<Sge>,
-    /// The peer's memory that it names.
+    /// The peer's memory that the request names.
     pub target: Option<Sge>,
-    /// How the peer must refuse it, if it is wrong on purpose.
-    pub flaw: Option<Status>,
+    /// The status that the request must fail with, if it is invalid on purpose.
+    pub expected_error: Option<Status>,
 }
 
-/// Bytes, spread over a few buffers of any lengths.
+/// Registers `bytes` as a scatter/gather list of a few buffers of random lengths.
 pub fn scatter(world: &mut World, host: usize, mut bytes: &[u8], rights: Access) -> Vec<Sge> {
     let mut list = Vec::new();
-    for left in (0..world.rng.u32(1..=MOST_SGES)).rev() {
+    for left in (0..world.rng.u32(1..=MAX_SGES)).rev() {
         let length = if left == 0 { bytes.len() } else { world.rng.usize(..=bytes.len()) };
         list.push(world.memory.register(host, bytes.split_off(..length).unwrap(), rights));
     }
     list
 }
 
-fn length(world: &mut World, end: &End) -> usize {
+fn length(world: &mut World, end: &Endpoint) -> usize {
     let mtu = end.qp.attributes().mtu.bytes() as usize;
     let length = match world.rng.u8(..40) {
-        // Over one piece of a READ.
+        // Long enough for a READ to be split into several requests.
         0 => world.rng.usize(60_000..150_000),
-        1..12 => world.rng.usize(..=MOST_INLINE as usize),
+        1..12 => world.rng.usize(..=MAX_INLINE as usize),
         12..24 => (mtu * world.rng.usize(..4) + world.rng.usize(..3)).saturating_sub(1),
         _ => world.rng.usize(..10_000),
     };
     match end.qp.kind() {
         Kind::Ud => length.min(mtu),
-        Kind::Uc => length.min(LONGEST_UNRELIABLE),
+        Kind::Uc => length.min(MAX_UC_MESSAGE),
         _ => length,
     }
 }
 
 impl Job {
-    /// The next request of `end`, after the `earlier` ones. `counter` is the word on which all who
-    /// talk to the peer's host run their atomics.
-    pub fn choose(world: &mut World, end: &End, earlier: &[Self], counter: Sge) -> Self {
-        let (number, peer) = (earlier.len() as u32, end.way[1]);
+    /// The next request of `end`, after the `earlier` ones. `counter` is the word on the peer's host
+    /// that the atomics of all connections share.
+    pub fn choose(world: &mut World, end: &Endpoint, earlier: &[Self], counter: Sge) -> Self {
+        let (number, peer) = (earlier.len() as u32, end.path[1]);
         let choice = match end.qp.kind() {
             Kind::Ud => 0,
             Kind::Uc => world.rng.u8(..2),
@@ -94,39 +94,39 @@ impl Job {
             _ => Operation::Flush { remote: at, length: 0, kind: 1 },
         };
         let local = if operation.fetches() {
-            scatter(world, end.way[0], &vec![0; payload.len()], Access::LOCAL_WRITE)
-        } else if length <= MOST_INLINE as usize && world.rng.bool() {
+            scatter(world, end.path[0], &vec![0; payload.len()], Access::LOCAL_WRITE)
+        } else if length <= MAX_INLINE as usize && world.rng.bool() {
             Vec::new()
         } else {
-            scatter(world, end.way[0], &payload, Access::empty())
+            scatter(world, end.path[0], &payload, Access::empty())
         };
         let mut flags = SendFlags::empty();
         flags.set(SendFlags::SIGNALED, world.rng.bool());
         flags.set(SendFlags::FENCE, world.one_in(8));
-        Self { operation, flags, payload, local, target, flaw: None }
+        Self { operation, flags, payload, local, target, expected_error: None }
     }
 
-    /// Makes it a request that the peer must refuse, if it is of a kind that can be.
-    pub fn spoil(&mut self, world: &mut World, peer: usize) {
+    /// Changes the request so that the peer must refuse it, if its opcode allows that.
+    pub fn make_invalid(&mut self, world: &mut World, peer: usize) {
         let Some(shorter) = self.payload.len().checked_sub(1) else { return };
         let at = match &mut self.operation {
-            Operation::Send(_) => return self.flaw = Some(Status::RemoteInvalidRequest),
+            Operation::Send(_) => return self.expected_error = Some(Status::RemoteInvalidRequest),
             Operation::Write(at, _) | Operation::Read(at) | Operation::Atomic(at, _) => at,
             _ => return,
         };
-        let way = world.rng.u8(..3);
-        let (length, rights) = match way {
+        let error_kind = world.rng.u8(..3);
+        let (length, rights) = match error_kind {
             0 => (shorter, Access::REMOTE),
             1 => (shorter + 1, Access::LOCAL_WRITE),
             _ => (shorter + 1, Access::REMOTE),
         };
-        let bait = world.memory.register(peer, &vec![0; length], rights);
-        world.memory.mark_as_bait(bait);
-        *at = remote(bait);
-        if way == 2 {
+        let bad_region = world.memory.register(peer, &vec![0; length], rights);
+        world.memory.expect_denial(bad_region);
+        *at = remote(bad_region);
+        if error_kind == 2 {
             at.key = Rkey(NO_KEY);
         }
-        (self.target, self.flaw) = (Some(bait), Some(Status::RemoteAccess));
+        (self.target, self.expected_error) = (Some(bad_region), Some(Status::RemoteAccess));
     }
 
     pub fn data(&self) -> Data<'_> {
@@ -137,7 +137,7 @@ impl Job {
         }
     }
 
-    /// What its receive completion must carry, if it takes a receive.
+    /// What the request's receive completion must carry, if the request consumes a receive.
     pub fn trailer(&self) -> Option<Trailer> {
         match self.operation {
             Operation::Send(trailer) => Some(trailer),
@@ -151,10 +151,10 @@ impl Job {
             .filter(|_| matches!(self.operation, Operation::Write(..) | Operation::AtomicWrite(_)))
     }
 
-    /// Whether the peer's memory shows all of it, and each byte was stored just once.
-    pub fn is_in_place(&self, memory: &Memory) -> bool {
+    /// Whether the peer's memory shows the request's whole effect, with each byte stored exactly once.
+    pub fn has_full_effect(&self, memory: &Memory) -> bool {
         match (self.operation, self.stores_into()) {
-            (Operation::Atomic(_, op), _) => memory.found_by(op).is_some(),
+            (Operation::Atomic(_, op), _) => memory.original_value(op).is_some(),
             (_, Some(it)) => {
                 memory.stored(it) == self.payload.len() && memory.bytes(it) == self.payload
             }
@@ -162,18 +162,18 @@ impl Job {
         }
     }
 
-    /// Whether the peer's memory shows any of it.
-    pub fn has_left_a_mark(&self, memory: &Memory) -> bool {
+    /// Whether the peer's memory shows any effect of the request.
+    pub fn has_any_effect(&self, memory: &Memory) -> bool {
         match self.operation {
-            Operation::Atomic(_, op) => memory.found_by(op).is_some(),
+            Operation::Atomic(_, op) => memory.original_value(op).is_some(),
             _ => self.stores_into().is_some_and(|target| memory.stored(target) > 0),
         }
     }
 
-    /// What its local buffers must hold after it has succeeded.
+    /// What the request's local buffers must hold after it has succeeded.
     pub fn result(&self, memory: &Memory) -> Vec<u8> {
         match self.operation {
-            Operation::Atomic(_, op) => memory.found_by(op).unwrap().to_ne_bytes().into(),
+            Operation::Atomic(_, op) => memory.original_value(op).unwrap().to_ne_bytes().into(),
             _ if self.local.is_empty() => Vec::new(),
             _ => self.payload.clone(),
         }

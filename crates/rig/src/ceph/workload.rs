@@ -1,4 +1,4 @@
-//! The life of a cluster: data in and out, a crash, recovery and an orderly end.
+//! A workload for a cluster: writes and reads, an OSD crash, recovery and a clean shutdown.
 
 use std::fs;
 use std::time::Instant;
@@ -8,9 +8,9 @@ use anyhow::{Context, Result, ensure};
 use super::Cluster;
 use crate::{Hosts, wait_until};
 
-/// What to put a cluster through.
+/// The parameters of the workload.
 #[derive(Clone, Copy, Debug)]
-pub struct Trial {
+pub struct Workload {
     /// Whether a manager runs too, which takes the package `ceph-mgr`.
     pub manager: bool,
     /// The size of the object that is stored and read back.
@@ -19,18 +19,18 @@ pub struct Trial {
     pub bench_seconds: u32,
 }
 
-impl Trial {
-    /// Runs it with the daemons on the server's host and every client on the other, and prints
-    /// each step that has held.
+impl Workload {
+    /// Runs the workload with the daemons on the server's host and every client on the other, and
+    /// prints each step that has passed.
     pub fn run(&self, hosts: &Hosts) -> Result<()> {
         let start = Instant::now();
-        let say = |step: &str| println!("{:6.1} s  {step}", start.elapsed().as_secs_f64());
+        let log_step = |step: &str| println!("{:6.1} s  {step}", start.elapsed().as_secs_f64());
         let mut cluster = Cluster::with_monitor(hosts)?;
-        self.steps(&mut cluster, &say).map_err(|error| cluster.explain(error))
+        self.steps(&mut cluster, &log_step).map_err(|error| cluster.explain(error))
     }
 
-    fn steps(&self, cluster: &mut Cluster, say: &dyn Fn(&str)) -> Result<()> {
-        say("the monitor listens");
+    fn steps(&self, cluster: &mut Cluster, log_step: &dyn Fn(&str)) -> Result<()> {
+        log_step("the monitor listens");
         if self.manager {
             cluster.make_folder("mgr.x")?;
             cluster.start("mgr.x")?;
@@ -38,12 +38,12 @@ impl Trial {
         cluster.add_osd()?;
         cluster.add_osd()?;
         cluster.wait_for_osds(2)?;
-        say("two OSDs are up");
+        log_step("two OSDs are up");
         if self.manager {
             wait_until("the manager is active", || {
-                Ok(cluster.ask("mgr stat")?["available"] == true)
+                Ok(cluster.query("mgr stat")?["available"] == true)
             })?;
-            say("the manager is active");
+            log_step("the manager is active");
         }
 
         let mut object = vec![0; self.mebibytes << 20];
@@ -51,34 +51,35 @@ impl Trial {
         cluster.client("ceph osd pool create test 8 8").run()?;
         cluster.put(&object)?;
         cluster.expect(&object)?;
-        say(&format!("rados put and get of {} MiB return the same bytes", self.mebibytes));
+        log_step(&format!("rados put and get of {} MiB return the same bytes", self.mebibytes));
         for osd in ["osd.0", "osd.1"] {
             let chunks = cluster.counter(osd, "rx_total_wc")?;
             let least = object.len() / super::CHUNK_SIZE;
             ensure!(chunks >= least as u64, "{osd} has had only {chunks} RDMA receives");
-            say(&format!("{osd} has had {chunks} RDMA receives"));
+            log_step(&format!("{osd} has had {chunks} RDMA receives"));
         }
-        say(&format!("rados bench writes {} MiB/s", cluster.bench(self.bench_seconds)?));
+        log_step(&format!("rados bench writes {} MiB/s", cluster.bench(self.bench_seconds)?));
 
         cluster.take("osd.1")?.kill()?;
-        // Over RDMA, Ceph takes no refused connection for a death, and heartbeats need two witnesses.
+        // Over RDMA, Ceph does not mark an OSD down on a refused connection, and missed heartbeats need
+        // two reporters.
         cluster.client("ceph osd down 1 --definitely-dead").run()?;
         cluster.wait_for_osds(1)?;
         object.reverse();
         cluster.put(&object)?;
-        say("osd.1 is killed, and osd.0 alone takes new contents");
+        log_step("osd.1 is killed, and osd.0 alone takes new contents");
         cluster.start("osd.1")?;
         cluster.wait_for_recovery()?;
         cluster.stop("osd.0")?;
         cluster.expect(&object)?;
-        say("osd.1 has rejoined, and alone returns the new contents");
+        log_step("osd.1 has rejoined, and alone returns the new contents");
 
         cluster.stop("osd.1")?;
         if self.manager {
             cluster.stop("mgr.x")?;
         }
         cluster.stop("mon.a")?;
-        say("every daemon has exited with status 0");
+        log_step("every daemon has exited with status 0");
         Ok(())
     }
 }
@@ -86,17 +87,17 @@ impl Trial {
 impl Cluster<'_> {
     fn wait_for_osds(&self, up: u64) -> Result<()> {
         wait_until(&format!("{up} of the OSDs are up"), || {
-            Ok(self.ask("osd stat")?["num_up_osds"] == up)
+            Ok(self.query("osd stat")?["num_up_osds"] == up)
         })
     }
 
     /// Waits until both OSDs hold the object.
     fn wait_for_recovery(&self) -> Result<()> {
         self.wait_for_osds(2)?;
-        let map = self.ask("osd map test object")?;
+        let map = self.query("osd map test object")?;
         let group = map["pgid"].as_str().context("the object is in no placement group")?;
         wait_until("the object has two copies", || {
-            Ok(self.ask(&format!("pg {group} query"))?["state"] == "active+clean")
+            Ok(self.query(&format!("pg {group} query"))?["state"] == "active+clean")
         })
     }
 

@@ -1,4 +1,4 @@
-//! What `anyverbs run` says and decides when its command has ended.
+//! The summary and the checks of `anyverbs run`, made from the run statistics once its command has exited.
 
 use anyverbs_control::tally::{Deed, Tally};
 use anyverbs_control::{Counter, Traffic};
@@ -7,11 +7,11 @@ use bytesize::ByteSize;
 use clap::ArgAction;
 use clap::builder::BoolishValueParser;
 
-use crate::settings::FINDING;
+use crate::settings::DEBUGGING_HEADING;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = FINDING)]
-pub struct Demands {
+#[command(next_help_heading = DEBUGGING_HEADING)]
+pub struct ReportOptions {
     /// At the end, print what the command and its children did on the device
     #[arg(long, value_name = "BOOL", env = "ANYVERBS_SUMMARY", action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1")]
@@ -23,20 +23,20 @@ pub struct Demands {
     require_traffic: Option<bool>,
 }
 
-impl Demands {
+impl ReportOptions {
     pub fn any(&self) -> bool {
         self.summary == Some(true) || self.require_traffic == Some(true)
     }
 
-    /// Says what there is to say, and returns whether the run has passed.
-    pub fn judge(&self, tally: &Tally) -> bool {
-        let moved = moved(tally);
+    /// Prints the summary and any failed checks, and returns whether the run has passed.
+    pub fn check(&self, stats: &Tally) -> bool {
+        let traffic = traffic_lines(stats);
         if self.summary == Some(true) {
-            report(summary(tally, &moved));
+            report(summary(stats, &traffic));
         }
-        let idle = self.require_traffic == Some(true) && moved.is_empty();
+        let idle = self.require_traffic == Some(true) && traffic.is_empty();
         if idle {
-            let how_far = match (tally.get(Deed::DevicesOpened), tally.get(Deed::QpsMade)) {
+            let how_far = match (stats.get(Deed::DevicesOpened), stats.get(Deed::QpsMade)) {
                 (0, _) => "never opened the device",
                 (_, 0) => "opened the device, and made no QP",
                 _ => "made QPs, and sent and received nothing on them",
@@ -45,7 +45,7 @@ impl Demands {
                 "--require-traffic: no RDMA traffic: the command {how_far}; it may have fallen back to TCP"
             ));
         }
-        let findings = tally.get(Deed::Findings);
+        let findings = stats.get(Deed::Findings);
         if findings > 0 {
             report(format_args!("--check fails the run; findings: {findings}"));
         }
@@ -54,9 +54,9 @@ impl Demands {
 }
 
 /// A line for each kind of traffic that there has been.
-fn moved(tally: &Tally) -> Vec<String> {
+fn traffic_lines(stats: &Tally) -> Vec<String> {
     use Traffic::*;
-    let count = |traffic| tally.get(Counter::Traffic(traffic));
+    let count = |traffic| stats.get(Counter::Traffic(traffic));
     let kinds = [
         ("packets sent by shared memory", count(ShmPacketsSent), Some(count(ShmBytesSent))),
         (
@@ -67,8 +67,8 @@ fn moved(tally: &Tally) -> Vec<String> {
         ("WRITEs stored straight into the peer", count(DirectWrites), Some(count(DirectBytes))),
         ("packets sent by UDP", count(UdpPacketsSent), Some(count(UdpBytesSent))),
         ("packets received by UDP", count(UdpPacketsReceived), Some(count(UdpBytesReceived))),
-        ("RDS messages", tally.get(Deed::RdsMessages), Some(tally.get(Deed::RdsBytes))),
-        ("management datagrams", tally.get(Deed::Mads), None),
+        ("RDS messages", stats.get(Deed::RdsMessages), Some(stats.get(Deed::RdsBytes))),
+        ("management datagrams", stats.get(Deed::Mads), None),
     ];
     let line = |(name, count, bytes): (_, _, Option<u64>)| match bytes {
         Some(bytes) => format!("{name}: {count}, with {bytes} bytes ({})", ByteSize(bytes)),
@@ -77,15 +77,17 @@ fn moved(tally: &Tally) -> Vec<String> {
     kinds.into_iter().filter(|&(_, count, _)| count > 0).map(line).collect()
 }
 
-fn summary(tally: &Tally, moved: &[String]) -> String {
+fn summary(stats: &Tally, traffic: &[String]) -> String {
     let [opened, qps, regions, errors] =
         [Deed::DevicesOpened, Deed::QpsMade, Deed::RegionsRegistered, Deed::ErrorCompletions]
-            .map(|deed| tally.get(deed));
+            .map(|counter| stats.get(counter));
     let mut lines = vec![format!(
         "summary: devices opened: {opened}; QPs: {qps}; MRs: {regions}; error completions: {errors}"
     )];
-    lines.extend(moved.iter().cloned().chain(moved.is_empty().then(|| "no traffic".into())));
-    let troubles = Counter::all().filter(|&it| it.is_trouble() && tally.get(it) > 0);
-    lines.extend(troubles.map(|counter| format!("{}: {}", counter.name(), tally.get(counter))));
+    lines.extend(traffic.iter().cloned().chain(traffic.is_empty().then(|| "no traffic".into())));
+    let error_counters = Counter::all().filter(|&it| it.is_trouble() && stats.get(it) > 0);
+    lines.extend(
+        error_counters.map(|counter| format!("{}: {}", counter.name(), stats.get(counter))),
+    );
     lines.join("\n  ")
 }

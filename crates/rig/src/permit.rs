@@ -15,41 +15,41 @@ thread_local! {
 
 /// The right to run a pair of programs, until dropped.
 ///
-/// Ends that spin without calling a verb need a scheduler tick for every message when they share
-/// a core, so there is one turn for each core. The locks are files, so the limit also holds across
-/// test processes.
+/// Ends that spin without calling a verb need a scheduler tick for every message when they share a
+/// core, so there is one permit for each core. The permits are file locks, so the limit also holds
+/// across test processes.
 #[derive(Debug)]
-pub struct Turn {
+pub struct CpuPermit {
     _lock: Arc<File>,
 }
 
-impl Turn {
-    /// Waits for a turn. A thread that has one already shares it, and so cannot block itself.
-    pub fn take() -> Result<Self> {
+impl CpuPermit {
+    /// Waits for a permit. A thread that has one already shares it, and so cannot block itself.
+    pub fn acquire() -> Result<Self> {
         crate::require_root()?;
         let lock = match HELD.with_borrow(Weak::upgrade) {
             Some(lock) => lock,
-            None => Arc::new(lock_a_slot()?),
+            None => Arc::new(lock_any_permit()?),
         };
         HELD.set(Arc::downgrade(&lock));
         Ok(Self { _lock: lock })
     }
 }
 
-fn lock_a_slot() -> Result<File> {
-    let slots = thread::available_parallelism()?.get();
-    for slot in 0..slots {
-        let file = open(slot)?;
+fn lock_any_permit() -> Result<File> {
+    let permits = thread::available_parallelism()?.get();
+    for index in 0..permits {
+        let file = open(index)?;
         if flock(&file, FlockOperation::NonBlockingLockExclusive).is_ok() {
             return Ok(file);
         }
     }
-    let file = open(fastrand::usize(..slots))?;
+    let file = open(fastrand::usize(..permits))?;
     retry_on_intr(|| flock(&file, FlockOperation::LockExclusive))?;
     Ok(file)
 }
 
-fn open(slot: usize) -> Result<File> {
-    let path = format!("/run/anyverbs-rig-{slot}.lock");
+fn open(index: usize) -> Result<File> {
+    let path = format!("/run/anyverbs-rig-{index}.lock");
     File::create(&path).with_context(|| format!("cannot open {path}"))
 }

@@ -1,13 +1,13 @@
-//! The faults of one run. All of them end at a known time.
+//! The fault model of one run. All faults end at a known time.
 
 use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-/// What befalls a packet.
+/// A fault that is injected into one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Harm {
+pub enum PacketFault {
     Loss,
     Burst,
     Partition,
@@ -16,7 +16,7 @@ pub enum Harm {
     Reordering,
 }
 
-impl Harm {
+impl PacketFault {
     pub fn name(self) -> &'static str {
         match self {
             Self::Loss => "packets lost alone",
@@ -30,34 +30,34 @@ impl Harm {
 }
 
 #[derive(Debug, Default)]
-pub struct Weather {
-    /// Each harm that strikes at random, with its probability.
-    odds: Vec<(Harm, f64)>,
-    /// The packets that the current burst has yet to take.
+pub struct FaultModel {
+    /// Each fault that is injected at random, with its probability.
+    odds: Vec<(PacketFault, f64)>,
+    /// How many more packets the current burst drops.
     burst: u32,
-    /// From which host to which, and when.
+    /// The network partitions: from which host to which, and when.
     cuts: Vec<([usize; 2], Range<Duration>)>,
     pauses: Vec<(usize, Range<Duration>)>,
     pub restarts: Vec<(Duration, usize)>,
     until: Duration,
 }
 
-impl Weather {
+impl FaultModel {
     /// Each kind of fault is left out of many runs, since one that is always there hides others.
     pub fn choose(rng: &mut Rng, hosts: usize, until: Duration) -> Self {
-        let mut weather = Self { until, ..Self::default() };
+        let mut model = Self { until, ..Self::default() };
         if rng.u8(..8) == 0 {
-            return weather;
+            return model;
         }
-        for (harm, most) in [
-            (Harm::Loss, 0.3),
-            (Harm::Burst, 0.02),
-            (Harm::Corruption, 0.1),
-            (Harm::Duplication, 0.3),
-            (Harm::Reordering, 0.3),
+        for (fault, max_probability) in [
+            (PacketFault::Loss, 0.3),
+            (PacketFault::Burst, 0.02),
+            (PacketFault::Corruption, 0.1),
+            (PacketFault::Duplication, 0.3),
+            (PacketFault::Reordering, 0.3),
         ] {
             if rng.bool() {
-                weather.odds.push((harm, most * rng.f64().powi(2)));
+                model.odds.push((fault, max_probability * rng.f64().powi(2)));
             }
         }
         for _ in 0..rng.u8(..4) {
@@ -66,34 +66,37 @@ impl Weather {
             let host = rng.usize(..hosts);
             let other = (host + rng.usize(1..hosts)) % hosts;
             match rng.u8(..6) {
-                0 => weather.restarts.push((start, host)),
-                1 => weather.cuts.push(([host, other], time)),
-                2 | 3 => {
-                    weather.cuts.extend([([host, other], time.clone()), ([other, host], time)])
-                }
-                _ => weather.pauses.push((host, time)),
+                0 => model.restarts.push((start, host)),
+                1 => model.cuts.push(([host, other], time)),
+                2 | 3 => model.cuts.extend([([host, other], time.clone()), ([other, host], time)]),
+                _ => model.pauses.push((host, time)),
             }
         }
-        weather
+        model
     }
 
-    /// Whether nothing at all goes wrong.
-    pub fn is_fair(&self) -> bool {
+    /// Whether the run has no faults at all.
+    pub fn is_fault_free(&self) -> bool {
         self.odds.len() + self.cuts.len() + self.pauses.len() + self.restarts.len() == 0
     }
 
-    pub fn harm(&mut self, rng: &mut Rng, now: Duration, way: [usize; 2]) -> Option<Harm> {
+    pub fn next_fault(
+        &mut self,
+        rng: &mut Rng,
+        now: Duration,
+        path: [usize; 2],
+    ) -> Option<PacketFault> {
         if now >= self.until {
             None
-        } else if self.cuts.iter().any(|(cut, time)| *cut == way && time.contains(&now)) {
-            Some(Harm::Partition)
+        } else if self.cuts.iter().any(|(cut, time)| *cut == path && time.contains(&now)) {
+            Some(PacketFault::Partition)
         } else if self.burst > 0 {
             self.burst -= 1;
-            Some(Harm::Burst)
+            Some(PacketFault::Burst)
         } else {
-            let &(harm, _) = self.odds.iter().find(|(_, odds)| rng.f64() < *odds)?;
-            self.burst = if harm == Harm::Burst { rng.u32(1..20) } else { 0 };
-            Some(harm)
+            let &(fault, _) = self.odds.iter().find(|(_, odds)| rng.f64() < *odds)?;
+            self.burst = if fault == PacketFault::Burst { rng.u32(1..20) } else { 0 };
+            Some(fault)
         }
     }
 

@@ -16,9 +16,9 @@ use rustix::{process, thread};
 
 use crate::library;
 
-/// The kernel follows this many scripts to their interpreters, and reads this much of each.
-const SCRIPTS: usize = 5;
-const FIRST_LINE: u64 = 256;
+/// The kernel follows this many scripts to their interpreters, and reads this many bytes of each.
+const MAX_SCRIPT_DEPTH: usize = 5;
+const MAX_SHEBANG_LEN: u64 = 256;
 
 /// Why a program will run without the device.
 #[derive(Debug, thiserror::Error)]
@@ -55,8 +55,8 @@ pub fn obstacle(command: &OsStr) -> Option<Obstacle> {
     Some(Obstacle { program, cause })
 }
 
-/// Asks the command's own loader whether it could load the library. That runs none of its code, but
-/// takes too long for every start, at which the loader names the missing version by itself.
+/// Asks the command's own loader whether it could load the library. That runs none of the command's
+/// code, but is too slow to do at every start, where the loader reports the missing version anyway.
 pub fn old_glibc(command: &OsStr) -> Option<Obstacle> {
     let program = executed(command)?;
     let file = open(&program)?;
@@ -72,18 +72,18 @@ pub fn old_glibc(command: &OsStr) -> Option<Obstacle> {
 /// The file that the kernel runs for a command.
 fn executed(command: &OsStr) -> Option<PathBuf> {
     let scripts = std::iter::successors(which::which(command).ok(), |script| interpreter(script));
-    scripts.take(SCRIPTS + 1).last()
+    scripts.take(MAX_SCRIPT_DEPTH + 1).last()
 }
 
 fn interpreter(script: &Path) -> Option<PathBuf> {
     let mut line = Vec::new();
-    BufReader::new(open(script)?.take(FIRST_LINE)).read_until(b'\n', &mut line).ok()?;
+    BufReader::new(open(script)?.take(MAX_SHEBANG_LEN)).read_until(b'\n', &mut line).ok()?;
     let path =
         line.strip_prefix(b"#!")?.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
     Some(OsStr::from_bytes(path).into())
 }
 
-/// Opening a pipe would wait for its writer.
+/// Opens regular files only: opening a FIFO would block until it has a writer.
 fn open(path: &Path) -> Option<File> {
     path.is_file().then(|| File::open(path).ok())?
 }
@@ -113,7 +113,7 @@ fn linkage(program: &Path) -> Option<Cause> {
         return Some(Cause::Architecture);
     }
     let Some(loader) = loader(&file, &theirs) else {
-        // The loader has no loader either, and can be run as a command.
+        // The dynamic loader has no PT_INTERP either, and can be run as a command.
         return (!is_named(&program.canonicalize().ok()?, "ld-")).then_some(Cause::Static);
     };
     is_named(&loader, "ld-musl").then_some(Cause::Musl)

@@ -10,7 +10,7 @@ use crate::cmd::Cmd;
 use crate::{lab, namespace};
 
 #[derive(Clone, Debug, Default)]
-pub(crate) enum Place {
+pub(crate) enum Location {
     /// The caller's own network namespace.
     #[default]
     Here,
@@ -20,7 +20,7 @@ pub(crate) enum Place {
     Guest(String, u8),
 }
 
-impl Place {
+impl Location {
     /// The words that, put before a command, run it in this place.
     pub(crate) fn launcher(&self) -> Vec<OsString> {
         match self {

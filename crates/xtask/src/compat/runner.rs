@@ -7,20 +7,20 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use anyverbs_rig::{Cmd, Host, Hosts, Link, Output, Pair, Process, counter, perftest};
 
-use super::rows::{How, Port, Row, Traffic};
+use super::rows::{Launch, Port, Row, Traffic};
 use crate::cargo;
 
 /// The row's result in the table.
 pub fn run(row: &Row, link: Link, folder: &Path) -> Result<String> {
-    if matches!(row.how, How::Nodes(..)) && link != Link::SharedMemory {
+    if matches!(row.launch, Launch::Nodes(..)) && link != Link::SharedMemory {
         return Ok("-".into());
     }
-    let binary = match row.how {
-        How::Installed(place) => folder.join(place).join("anyverbs"),
+    let binary = match row.launch {
+        Launch::Installed(place) => folder.join(place).join("anyverbs"),
         _ => folder.join("anyverbs"),
     };
-    let trial = Trial { hosts: Hosts::new(&binary, link)?, folder };
-    let Hosts { server, client, .. } = &trial.hosts;
+    let runner = Runner { hosts: Hosts::new(&binary, link)?, folder };
+    let Hosts { server, client, .. } = &runner.hosts;
     let (ends, bytes, packets): (&[&Host], &[&str], &[&str]) = match link {
         Link::SharedMemory => (
             &[server],
@@ -31,20 +31,20 @@ pub fn run(row: &Row, link: Link, folder: &Path) -> Result<String> {
     };
     let _keepers = ends.iter().map(|host| keep_counters(host)).collect::<Result<Vec<_>>>()?;
 
-    let on = |host: &Host, line: &str| host.on_device(trial.command(line));
+    let on = |host: &Host, line: &str| host.on_device(runner.command(line));
     let (command, mirrored) = (row.command, &row.command.replace(" S", ""));
-    let output = match row.how {
-        How::Alone => on(client, command).run()?,
-        How::Against(line, port) | How::Nodes(line, port) => {
+    let output = match row.launch {
+        Launch::Alone => on(client, command).run()?,
+        Launch::Against(line, port) | Launch::Nodes(line, port) => {
             serve(&on(server, line), port, &on(client, command))?
         }
-        How::Mirrored(port) => serve(&on(server, mirrored), port, &on(client, command))?,
-        How::Installed(_) => serve(
-            &trial.without_sources(server, mirrored),
+        Launch::Mirrored(port) => serve(&on(server, mirrored), port, &on(client, command))?,
+        Launch::Installed(_) => serve(
+            &runner.without_sources(server, mirrored),
             Port::Tcp(perftest::PORT),
-            &trial.without_sources(client, command),
+            &runner.without_sources(client, command),
         )?,
-        How::Ranks => trial.ranks(command)?,
+        Launch::Ranks => runner.ranks(command)?,
     };
     let (text, times) = row.prints;
     ensure!(
@@ -85,13 +85,13 @@ fn serve(server: &Cmd, port: Port, client: &Cmd) -> Result<Output> {
     Ok(outputs?.client)
 }
 
-struct Trial<'a> {
+struct Runner<'a> {
     hosts: Hosts,
     folder: &'a Path,
 }
 
-impl Trial<'_> {
-    /// `env` takes the variables at its start.
+impl Runner<'_> {
+    /// The command for a row's line. It runs through `env`, so that the line may start with variables.
     fn command(&self, line: &str) -> Cmd {
         let word = |word: &str| -> OsString {
             match word.strip_prefix("./") {

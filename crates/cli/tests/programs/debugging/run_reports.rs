@@ -1,4 +1,4 @@
-//! `--summary` and `--require-traffic`, and the launcher that stays behind for them.
+//! `--summary` and `--require-traffic`, and the supervising process that they need.
 
 use std::os::unix::process::ExitStatusExt;
 
@@ -36,11 +36,11 @@ fn a_run_without_traffic_fails_and_a_childs_traffic_counts() -> Result<()> {
         let shell = Cmd::line("sh -c").arg(script).arg(hosts.server.anyverbs());
         hosts.server.on_device(shell).env("ANYVERBS_REQUIRE_TRAFFIC", "1").output()
     };
-    for (script, wanted, told) in
+    for (script, wanted, expected) in
         [("true", 1, "never opened the device"), ("ibv_devinfo; exit 3", 3, "made no QP")]
     {
         let output = run(script)?;
-        assert!(output.code() == Some(wanted) && output.contains(told), "{output}");
+        assert!(output.code() == Some(wanted) && output.contains(expected), "{output}");
     }
     let output =
         run("rping -s -C 1 & $0 wait 7174 && $0 run -- rping -c -a 127.0.0.1 -C 1 && wait")?;

@@ -10,14 +10,14 @@ use super::tools::{Job, Quantity, Tool};
 
 const SAMPLE_SECONDS: f64 = 0.5;
 
-/// The run that finds out how many messages fill a sample ends at the first of these limits.
-const TRIAL_MESSAGES: u64 = 25_000;
-const TRIAL_BYTES: u64 = 512 << 20;
+/// The calibration run, which finds how many messages fill a sample, ends at the first of these limits.
+const CALIBRATION_MESSAGES: u64 = 25_000;
+const CALIBRATION_BYTES: u64 = 512 << 20;
 
 #[derive(Clone, Copy)]
-pub struct Race {
+pub struct Comparison {
     pub link: Link,
-    pub seating: Seating,
+    pub pinning: Pinning,
     pub quantity: Quantity,
     /// Bytes in a message.
     pub size: u64,
@@ -25,25 +25,25 @@ pub struct Race {
     pub peer: Tool,
 }
 
-/// Who has which core.
+/// How the two ends are pinned to cores.
 #[derive(Clone, Copy)]
-pub enum Seating {
-    /// Each end has its own.
-    Apart,
-    /// Both ends have the same.
+pub enum Pinning {
+    /// Each end has its own core.
+    SeparateCores,
+    /// Both ends share one core.
     OneCore,
     /// Each end shares its core with one end of another pair, which never sleeps.
-    Crowded,
+    Oversubscribed,
 }
 
-impl Race {
+impl Comparison {
     pub fn run(&self, hosts: &Hosts, pairs: u32) -> Result<Samples> {
-        give_tcp_cubic(hosts)?;
-        let apart = two_cores()?;
-        let (cores, _crowd) = match self.seating {
-            Seating::Apart => (apart, None),
-            Seating::OneCore => ([apart[0]; 2], None),
-            Seating::Crowded => (apart, Some(crowd(hosts, apart)?)),
+        use_tcp_cubic(hosts)?;
+        let separate = two_cores()?;
+        let (cores, _load) = match self.pinning {
+            Pinning::SeparateCores => (separate, None),
+            Pinning::OneCore => ([separate[0]; 2], None),
+            Pinning::Oversubscribed => (separate, Some(start_load(hosts, separate)?)),
         };
         let job = |tool| sized_job(tool, hosts, cores, self.quantity, self.size);
         let (ours, peer) = (job(self.ours)?, job(self.peer)?);
@@ -68,24 +68,24 @@ pub fn sized_job(
     // posts whole lists.
     let rounded =
         |messages: u64| messages.max(5).next_multiple_of(if size <= 8192 { 800 } else { 1 });
-    let messages = rounded(TRIAL_MESSAGES.min(TRIAL_BYTES / size));
+    let messages = rounded(CALIBRATION_MESSAGES.min(CALIBRATION_BYTES / size));
     let job = Job { hosts, cores, quantity, size, messages };
-    if tool.runs_by_the_clock() {
+    if tool.has_fixed_duration() {
         return Ok(job);
     }
-    let trial = |quantity| tool.measure(&Job { quantity, ..job });
+    let calibrate = |quantity| tool.measure(&Job { quantity, ..job });
     let per_second = match quantity {
-        Quantity::Latency | Quantity::TailLatency => 0.5 / trial(Quantity::Latency)?,
-        Quantity::MeanLatency => 0.5 / trial(quantity)?,
-        Quantity::RoundTrip => 1.0 / trial(quantity)?,
-        Quantity::Bandwidth | Quantity::Cost => trial(Quantity::Bandwidth)? / size as f64,
-        Quantity::MessageRate => trial(quantity)?,
+        Quantity::Latency | Quantity::TailLatency => 0.5 / calibrate(Quantity::Latency)?,
+        Quantity::MeanLatency => 0.5 / calibrate(quantity)?,
+        Quantity::RoundTrip => 1.0 / calibrate(quantity)?,
+        Quantity::Bandwidth | Quantity::Cost => calibrate(Quantity::Bandwidth)? / size as f64,
+        Quantity::MessageRate => calibrate(quantity)?,
     };
     Ok(Job { messages: rounded((per_second * SAMPLE_SECONDS).ceil() as u64), ..job })
 }
 
-/// A ping-pong that lasts until it is dropped.
-fn crowd(hosts: &Hosts, cores: [usize; 2]) -> Result<Pair> {
+/// Starts a ping-pong that keeps both cores busy until it is dropped.
+fn start_load(hosts: &Hosts, cores: [usize; 2]) -> Result<Pair> {
     const PORT: u16 = perftest::PORT + 1;
     let end = |core| Cmd::line(&format!("ib_send_lat -F -D 3600 -p {PORT}")).pinned(core);
     let client = hosts.client.on_device(end(cores[1]).arg(hosts.server.address()));
@@ -94,7 +94,7 @@ fn crowd(hosts: &Hosts, cores: [usize; 2]) -> Result<Pair> {
 
 /// Makes connections cubic from their first packet. Where BBR is the default, one that changes
 /// over later, as with `iperf3 -C`, often runs at a quarter of the speed and flatters anyverbs.
-pub fn give_tcp_cubic(hosts: &Hosts) -> Result<()> {
+pub fn use_tcp_cubic(hosts: &Hosts) -> Result<()> {
     for (from, to) in [(&hosts.server, &hosts.client), (&hosts.client, &hosts.server)] {
         let route = match from.interface() {
             Some(interface) => format!("{} dev {interface}", to.address()),

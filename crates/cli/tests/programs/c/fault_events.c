@@ -1,5 +1,5 @@
-/* Two processes move checked data while one of them, or the daemon, is struck at a random moment.
- * Run as `strikes rounds COUNT SEED` or `strikes crowd`. This process never opens the device.
+/* Two processes move checked data while one of them, or the daemon, gets a fault at a random moment.
+ * Run as `fault_events rounds COUNT SEED` or `fault_events crowd`. This process never opens the device.
  * For the benchmark, it prints the longest that a survivor has waited to be told, and its timeout. */
 #include "common.h"
 #include <pthread.h>
@@ -199,7 +199,7 @@ static void stop_a_while(pid_t process)
 static void deal_the_strike(pid_t victim, pid_t daemon)
 {
 	if (strike == KILL_DAEMON) AWAIT(shared->opened[VICTIM] && shared->opened[SURVIVOR]);
-	/* Half of the strikes fall while the device is opened or the connection is made. */
+	/* Half of the faults come while the device is opened or the connection is made. */
 	if (random() % 2) AWAIT(shared->laps[VICTIM] || shared->opened[VICTIM] + shared->connected[SURVIVOR] == 2);
 	usleep(random() % 10000);
 	pid_t target = strike == STOP_DAEMON || strike == KILL_DAEMON ? daemon : victim;

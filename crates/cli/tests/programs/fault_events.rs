@@ -4,7 +4,7 @@ use anyverbs_rig::{Cmd, Hosts, Link, Result, wait_until};
 
 use crate::support::{ANYVERBS, case};
 
-/// One run deals each of the ten kinds of strike four times.
+/// One run injects each of the ten kinds of fault event four times.
 const ROUNDS: &str = "40";
 
 /// Runs a case, and then finds no process left on its host.
@@ -17,7 +17,8 @@ fn leaves_nothing(hosts: &Hosts, program: Cmd) -> Result<()> {
 fn survives(link: Link) -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, link)?;
     let wire = if link == Link::SharedMemory { "0" } else { "1" };
-    let program = case(&hosts.stage, "strikes", "rounds")?.arg(ROUNDS).env("ANYVERBS_WIRE", wire);
+    let program =
+        case(&hosts.stage, "fault_events", "rounds")?.arg(ROUNDS).env("ANYVERBS_WIRE", wire);
     let runs: u32 = std::env::var("STRIKE_RUNS").map_or(Ok(1), |runs| runs.parse())?;
     (0..runs).try_for_each(|seed| leaves_nothing(&hosts, program.clone().arg(seed.to_string())))
 }
@@ -29,5 +30,5 @@ on_both_links! {
 #[test]
 fn fifty_programs_that_start_at_once_get_one_daemon() -> Result<()> {
     let hosts = Hosts::new(ANYVERBS, Link::SharedMemory)?;
-    leaves_nothing(&hosts, case(&hosts.stage, "strikes", "crowd")?)
+    leaves_nothing(&hosts, case(&hosts.stage, "fault_events", "crowd")?)
 }

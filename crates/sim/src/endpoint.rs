@@ -10,24 +10,24 @@ use crate::memory::Memory;
 use crate::world::World;
 
 pub const RETRIES: u8 = 7;
-pub const MOST_SGES: u32 = 3;
-pub const MOST_INLINE: u32 = 64;
+pub const MAX_SGES: u32 = 3;
+pub const MAX_INLINE: u32 = 64;
 const RECEIVES: u32 = 256;
 
-/// What the two ends of a connection have in common.
+/// What the two endpoints of a connection have in common.
 #[derive(Clone, Copy)]
-pub struct Plan {
+pub struct PairConfig {
     pub kind: Kind,
     pub hosts: [usize; 2],
     pub sends: u32,
-    /// Receives come from a shared queue.
+    /// Receives come from an SRQ.
     pub shared: bool,
 }
 
-pub struct End {
+pub struct Endpoint {
     pub qp: Qp,
-    /// Its host, and its peer's.
-    pub way: [usize; 2],
+    /// This endpoint's host, and its peer's.
+    pub path: [usize; 2],
     peer: Qpn,
     carriage: Carriage,
     shared: Option<ReceiveQueue>,
@@ -71,20 +71,21 @@ impl Host for Device<'_> {
     fn event(&mut self, _: Event) {}
 }
 
-/// A link with room for a few frames. Without a window it keeps them whole, as shared memory does.
-struct Outbox {
+/// A link with room for a few frames. Without a congestion window it does not segment them, like shared
+/// memory.
+struct SimLink {
     carriage: Carriage,
-    room: usize,
+    free_frames: usize,
     packets: Vec<(Header, Vec<u8>, u32)>,
 }
 
-impl Link for Outbox {
+impl Link for SimLink {
     fn carriage(&self, _: &Route) -> Carriage {
         self.carriage
     }
 
     fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
-        self.room = self.room.checked_sub(1).ok_or(Unsent::Blocked)?;
+        self.free_frames = self.free_frames.checked_sub(1).ok_or(Unsent::Blocked)?;
         let mut payload = vec![0; frame.length];
         fill(0, &mut payload).map_err(|denial| Unsent::Denied(denial, 0))?;
         match self.carriage.window {
@@ -98,9 +99,10 @@ impl Link for Outbox {
     }
 }
 
-impl End {
-    /// Two ends in RTS. The seed chooses the rest, and often puts the PSNs just before the wrap.
-    pub fn pair(world: &mut World, plan: Plan) -> [Self; 2] {
+impl Endpoint {
+    /// Two connected endpoints in RTS. The seed chooses their attributes, and often puts the PSNs just
+    /// before the wrap.
+    pub fn pair(world: &mut World, config: PairConfig) -> [Self; 2] {
         let numbers = [world.new_qp_number(), world.new_qp_number()];
         let rng = &mut world.rng;
         let psns = [(); 2].map(|()| if rng.bool() { !rng.u32(..100) } else { rng.u32(..) });
@@ -108,23 +110,26 @@ impl End {
         let window = (rng.u8(..4) > 0).then(|| 1 << rng.u8(12..19));
         let carriage = Carriage { frame: 1 << rng.u8(12..17), window };
         [0, 1].map(|side| {
-            let kind =
-                if (plan.kind, side) == (Kind::XrcSend, 1) { Kind::XrcReceive } else { plan.kind };
-            let way = [plan.hosts[side], plan.hosts[1 - side]];
-            let domain = Domain(way[0] as u32);
+            let kind = if (config.kind, side) == (Kind::XrcSend, 1) {
+                Kind::XrcReceive
+            } else {
+                config.kind
+            };
+            let path = [config.hosts[side], config.hosts[1 - side]];
+            let domain = Domain(path[0] as u32);
             let capacity = Capacity {
-                sends: plan.sends,
+                sends: config.sends,
                 receives: RECEIVES,
-                send_sges: MOST_SGES,
-                receive_sges: MOST_SGES,
-                inline: MOST_INLINE,
+                send_sges: MAX_SGES,
+                receive_sges: MAX_SGES,
+                inline: MAX_INLINE,
             };
             let mut end = Self {
-                qp: Qp::new(numbers[side], kind, domain, &capacity, plan.shared, false, mtu),
-                way,
+                qp: Qp::new(numbers[side], kind, domain, &capacity, config.shared, false, mtu),
+                path,
                 peer: numbers[1 - side],
                 carriage,
-                shared: plan.shared.then(|| ReceiveQueue::new(domain, RECEIVES, MOST_SGES)),
+                shared: config.shared.then(|| ReceiveQueue::new(domain, RECEIVES, MAX_SGES)),
                 completions: VecDeque::new(),
             };
             end.bring_up(world, [psns[side], psns[1 - side]].map(Psn::new), reads);
@@ -192,7 +197,7 @@ impl End {
         data: Data<'_>,
         flags: SendFlags,
     ) {
-        world.note(format_args!("QP {} posts {id}: {operation:?} {flags:?}", self.qp.number()));
+        world.trace(format_args!("QP {} posts {id}: {operation:?} {flags:?}", self.qp.number()));
         let route = Route::default();
         let destination = match self.qp.kind() {
             Kind::Ud => Destination::Datagram { route: &route, qp: self.peer, qkey: 1 },
@@ -211,12 +216,12 @@ impl End {
         }
     }
 
-    /// The receives that are still in its shared queue.
+    /// The receives that are still in the endpoint's SRQ.
     pub fn shared_receives(&self) -> usize {
         self.shared.as_ref().map_or(0, |queue| queue.held() as usize)
     }
 
-    /// Takes a packet if it is for this end, and then says what became of it.
+    /// Passes a packet to the QP and returns the result, or `None` if the packet is for another QP.
     pub fn take(&mut self, world: &mut World, packet: &Packet<'_>) -> Option<Result<(), Discard>> {
         let (qp, mut device) = self.parts(&mut world.memory);
         (packet.header.dest == qp.number()).then(|| qp.receive(packet, &mut device))
@@ -224,23 +229,24 @@ impl End {
 
     pub fn poll(&mut self, world: &World) -> Option<Completion> {
         let completion @ Completion { id, work, failure, .. } = self.completions.pop_front()?;
-        world.note(format_args!("QP {} completes {id}: {work:?} {failure:?}", self.qp.number()));
+        world.trace(format_args!("QP {} completes {id}: {work:?} {failure:?}", self.qp.number()));
         self.qp.free_sends(completion.frees);
         Some(completion)
     }
 
-    /// Keeps the timer and sends what can go.
+    /// Runs the QP's timer, transmits what it can, and schedules the next wake-up.
     pub fn drive(&mut self, world: &mut World) {
-        let (now, carriage, way) = (world.now, self.carriage, self.way);
-        let mut outbox = Outbox { carriage, room: world.rng.usize(..20), packets: Vec::new() };
+        let (now, carriage, path) = (world.now, self.carriage, self.path);
+        let mut link =
+            SimLink { carriage, free_frames: world.rng.usize(..20), packets: Vec::new() };
         let (qp, mut device) = self.parts(&mut world.memory);
         qp.tick(now, |_| false, &mut device);
-        let blocked = qp.transmit(&mut device, &mut outbox).is_err();
+        let blocked = qp.transmit(&mut device, &mut link).is_err();
         let deadline = qp.deadline(now, carriage.window.is_some());
-        for (header, payload, unit) in outbox.packets {
-            world.send(way, header, &payload, unit);
+        for (header, payload, unit) in link.packets {
+            world.send(path, header, &payload, unit);
         }
         let busy = blocked || !self.completions.is_empty();
-        world.wake(way[0], if busy { Some(now + Duration::from_micros(2)) } else { deadline });
+        world.wake(path[0], if busy { Some(now + Duration::from_micros(2)) } else { deadline });
     }
 }
