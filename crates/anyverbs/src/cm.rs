@@ -5,12 +5,12 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use anyverbs_control::cm::{Action, News};
+use anyverbs_control::cm::{Action, EventBody};
 use anyverbs_device::CmChannel;
 use anyverbs_mad::{
     EventKind, Id, IdOption, Params, PortSpace, QpType, Refused, RejectReason, Timeout,
 };
-use anyverbs_transport::{self as transport, Changes, State};
+use anyverbs_transport::{self as transport, QpAttr, State};
 
 use crate::wait::{Mode, block_on};
 use crate::{Device, Error, QueuePair, Result};
@@ -77,7 +77,7 @@ impl CmId {
 
     fn try_next(&self) -> Result<Option<(Id, EventKind)>> {
         while let Some((event, _)) = self.channel.next_event().map_err(Error::new)? {
-            if let News::Cm(kind) = event.news {
+            if let EventBody::Cm(kind) = event.body {
                 return Ok(Some((event.id, kind)));
             }
         }
@@ -114,13 +114,13 @@ impl CmId {
     /// Takes the QP to RTS with the negotiated attributes. Those that concern this end alone come from its
     /// options.
     fn modify_to_rts(&self, qp: &QueuePair) -> Result<()> {
-        let negotiated = |state| self.channel.qp_changes(self.id, state).map_err(Error::new);
+        let negotiated = |state| self.channel.init_qp_attr(self.id, state).map_err(Error::new);
         qp.modify(
             State::Rtr,
-            Changes { rnr_timer: Some(qp.options.rnr_timer), ..negotiated(State::Rtr)? },
+            QpAttr { min_rnr_timer: Some(qp.options.rnr_timer), ..negotiated(State::Rtr)? },
         )?;
-        let (timeout, rnr_retries) = (Some(qp.options.timeout), Some(qp.options.rnr_retries));
-        qp.modify(State::Rts, Changes { timeout, rnr_retries, ..negotiated(State::Rts)? })
+        let (timeout, rnr_retry) = (Some(qp.options.timeout), Some(qp.options.rnr_retries));
+        qp.modify(State::Rts, QpAttr { timeout, rnr_retry, ..negotiated(State::Rts)? })
     }
 
     fn conn_params(&self, qp: &QueuePair, private_data: &[u8]) -> Result<Params> {

@@ -1,7 +1,7 @@
 //! Work completions.
 
-use anyverbs_device::Entry;
-use anyverbs_transport::Work;
+use anyverbs_device::Cqe;
+use anyverbs_transport::WcOpcode;
 use anyverbs_wire::{Grh, Trailer};
 
 use crate::cq::Posted;
@@ -43,19 +43,19 @@ pub struct Completion {
 }
 
 impl Completion {
-    pub(crate) fn new(entry: &Entry, Posted { id, mut buffer, local, .. }: Posted) -> Self {
+    pub(crate) fn new(entry: &Cqe, Posted { id, mut buffer, local, .. }: Posted) -> Self {
         let done = &entry.completion;
         let header = if done.sender.is_some() { Grh::LEN } else { 0 };
         let grh = done.sender.and_then(|_| buffer.whole().first_chunk().and_then(Grh::decode));
-        match done.work {
-            Work::Receive => buffer.set_range(header, done.length as usize),
-            Work::ReceiveWrite => buffer.set_range(0, 0),
+        match done.opcode {
+            WcOpcode::Receive => buffer.set_range(header, done.length as usize),
+            WcOpcode::ReceiveWrite => buffer.set_range(0, 0),
             _ => {}
         }
         Self {
             id,
             qp: entry.number.get(),
-            is_receive: done.work.is_receive(),
+            is_receive: done.opcode.is_receive(),
             failure: done.failure.map(Failure),
             buffer,
             length: done.length as usize - header,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyverbs_device::{CqId, CqSpec, Notifier, QpId, SrqId};
+use anyverbs_device::{CompChannel, CqId, CqSpec, QpId, SrqId};
 use anyverbs_transport::Sge;
 use slab::Slab;
 
@@ -44,7 +44,7 @@ pub struct CompletionQueue(pub(crate) Arc<Owned>);
 pub(crate) struct Owned {
     pub device: Device,
     pub id: CqId,
-    pub notifier: Arc<Notifier>,
+    pub notifier: Arc<CompChannel>,
     /// Held while the device is polled and while a queue pair is destroyed, so that an index is never
     /// reused between a CQE and its lookup.
     pub posted: Mutex<Slab<Posted>>,
@@ -82,12 +82,12 @@ impl Drop for Sleeper<'_> {
 
 impl CompletionQueue {
     pub(crate) fn new(device: &Device, entries: u32) -> Result<Self> {
-        let notifier = Arc::new(Notifier::new().map_err(Error::new)?);
+        let notifier = Arc::new(CompChannel::new().map_err(Error::new)?);
         let owner = device.0.new_owner();
         let spec = CqSpec {
             owner,
             entries,
-            notifier: Some(notifier.clone()),
+            channel: Some(notifier.clone()),
             timestamps: false,
             ignore_overrun: false,
         };

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyverbs_control::Counter;
-use anyverbs_device::{AsyncEvent, Config, Owner, Probes, SessionId};
+use anyverbs_device::{AsyncEvent, Config, ContextId, DebugOptions, Owner};
 use anyverbs_sys::events::EventQueue;
 
 use crate::{CompletionQueue, Error, EventKind, Fabric, ProtectionDomain, Result, lock};
@@ -21,7 +21,7 @@ pub struct Device(pub(crate) Arc<DeviceInner>);
 
 pub(crate) struct DeviceInner {
     pub core: Arc<anyverbs_device::Device>,
-    pub session: SessionId,
+    pub session: ContextId,
     events: Arc<EventQueue<AsyncEvent>>,
     last_token: AtomicU64,
     /// QP numbers by token.
@@ -32,7 +32,7 @@ pub(crate) struct DeviceInner {
 
 impl DeviceInner {
     pub fn new_owner(&self) -> Owner {
-        Owner { session: self.session, token: self.last_token.fetch_add(1, Relaxed) + 1 }
+        Owner { context: self.session, token: self.last_token.fetch_add(1, Relaxed) + 1 }
     }
 }
 
@@ -115,15 +115,15 @@ impl DeviceOptions {
                 return Err(anyverbs_control::ShareError::Hosted.into());
             }
             // A hosted fabric inherits no placement from the environment, such as another fabric's port.
-            config = Config { probes: config.probes, ..Config::default() };
+            config = Config { debug: config.debug, ..Config::default() };
         }
         config.net = self.net.clone().or(config.net);
         config.address = self.address.or(config.address);
         let users = self.share.as_deref().map_or(Ok(config.fabric.users().clone()), str::parse)?;
         let fabric = self.fabric.as_deref().map_or(Ok(config.fabric), str::parse)?;
         config.fabric = fabric.shared_with(users)?;
-        let given = config.probes;
-        config.probes = Probes {
+        let given = config.debug;
+        config.debug = DebugOptions {
             explain: self.explain || given.explain,
             check: self.check || given.check,
             pcap: self.pcap.clone().or(given.pcap),
@@ -139,7 +139,7 @@ impl DeviceOptions {
         let config = self.config().map_err(Error::new)?;
         let core = Arc::new(anyverbs_device::Device::open(&config).map_err(Error::new)?);
         let events = Arc::new(EventQueue::new().map_err(Error::new)?);
-        let session = core.open_session(0, events.clone()).map_err(Error::new)?;
+        let session = core.open_context(0, events.clone()).map_err(Error::new)?;
         let (last_token, qp_numbers) = Default::default();
         Ok(Device(Arc::new(DeviceInner {
             core,

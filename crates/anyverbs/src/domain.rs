@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyverbs_sys::memory::Region;
-use anyverbs_transport::{self as transport, Domain};
+use anyverbs_transport::{self as transport, PdId};
 
 use crate::{
     Access, Buffer, CompletionQueue, Device, Error, QpOptions, QpType, QueuePair, Result,
@@ -17,13 +17,13 @@ pub struct ProtectionDomain(pub(crate) Arc<Owned>);
 #[derive(Debug)]
 pub(crate) struct Owned {
     pub device: Device,
-    pub id: Domain,
+    pub id: PdId,
 }
 
 impl Drop for Owned {
     fn drop(&mut self) {
         // Every object in the PD holds a reference to it, so it is empty now.
-        let _ = self.device.0.core.destroy_domain(self.id);
+        let _ = self.device.0.core.dealloc_pd(self.id);
     }
 }
 
@@ -43,7 +43,7 @@ impl Drop for Registered {
 
 impl ProtectionDomain {
     pub(crate) fn new(device: &Device) -> Result<Self> {
-        let id = device.0.core.create_domain(device.0.session).map_err(Error::new)?;
+        let id = device.0.core.alloc_pd(device.0.session).map_err(Error::new)?;
         Ok(Self(Arc::new(Owned { device: device.clone(), id })))
     }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use anyverbs_device::voice;
+use anyverbs_device::logging;
 
 use crate::Buffer;
 
@@ -22,8 +22,8 @@ impl Error {
 
     pub(crate) fn new(cause: impl Into<anyverbs_device::Error>) -> Self {
         let cause = cause.into();
-        if voice::explains() {
-            voice::refused(|| Some("a call was".into()), &cause);
+        if logging::explains() {
+            logging::refused(|| Some("a call was".into()), &cause);
         }
         Self(Box::new(cause))
     }

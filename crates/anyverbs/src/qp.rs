@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyverbs_device::{Path, QpId, QpSpec};
-use anyverbs_transport::{self as transport, Capacity, Changes, Data, Destination, Kind, State};
+use anyverbs_transport::{self as transport, Data, Destination, QpAttr, QpCap, State};
 use anyverbs_wire::{Mtu, Psn, Qpn};
 
 use crate::cq::{Posted, Queue};
@@ -114,19 +114,19 @@ impl QueuePair {
         })?;
         let spec = QpSpec {
             owner: device.new_owner(),
-            kind: match kind {
-                QpType::Rc => Kind::Rc,
-                QpType::Uc => Kind::Uc,
-                QpType::Ud => Kind::Ud,
+            qp_type: match kind {
+                QpType::Rc => anyverbs_transport::QpType::Rc,
+                QpType::Uc => anyverbs_transport::QpType::Uc,
+                QpType::Ud => anyverbs_transport::QpType::Ud,
             },
-            domain: pd.0.id,
+            pd: pd.0.id,
             send_cq: Some(cqs[0].0.id),
             receive_cq: Some(cqs[1].0.id),
             srq: srq.map(|srq| srq.0.id),
-            capacity: Capacity {
+            capacity: QpCap {
                 sends: options.sends,
                 receives: options.receives,
-                ..Capacity::default()
+                ..QpCap::default()
             },
             signal_all: true,
         };
@@ -151,22 +151,22 @@ impl QueuePair {
             options: options.clone(),
         };
 
-        let init = Changes { port: Some(1), pkey_index: Some(0), ..Changes::default() };
+        let init = QpAttr { port: Some(1), pkey_index: Some(0), ..QpAttr::default() };
         if kind == QpType::Ud {
-            qp.modify(State::Init, Changes { qkey: Some(options.qkey), ..init })?;
-            qp.modify(State::Rtr, Changes::default())?;
-            qp.modify(State::Rts, Changes { send_psn: Some(psn), ..Changes::default() })?;
+            qp.modify(State::Init, QpAttr { qkey: Some(options.qkey), ..init })?;
+            qp.modify(State::Rtr, QpAttr::default())?;
+            qp.modify(State::Rts, QpAttr { sq_psn: Some(psn), ..QpAttr::default() })?;
         } else {
             // The QP allows all remote access, so that each MR's own flags decide.
-            qp.modify(State::Init, Changes { access: Some(transport::Access::REMOTE), ..init })?;
+            qp.modify(State::Init, QpAttr { access: Some(transport::Access::REMOTE), ..init })?;
         }
         Ok(qp)
     }
 
-    pub(crate) fn modify(&self, state: State, attr: Changes) -> Result<()> {
+    pub(crate) fn modify(&self, state: State, attr: QpAttr) -> Result<()> {
         self.pd
             .core()
-            .modify_qp(self.id, &Changes { state: Some(state), ..attr })
+            .modify_qp(self.id, &QpAttr { state: Some(state), ..attr })
             .map(drop)
             .map_err(Error::new)
     }
@@ -199,24 +199,24 @@ impl QueuePair {
             .filter_map(Mtu::from_code)
             .find(|mtu| mtu.bytes() == peer.mtu.min(self.local.mtu));
         let reliable = |value| (self.kind == QpType::Rc).then_some(value);
-        let receiving = Changes {
+        let receiving = QpAttr {
             state: Some(State::Rtr),
             route: Some(port.resolve(&self.path(peer)).map_err(Error::new)?),
             mtu: Some(mtu.ok_or_else(|| Error::invalid("an MTU is 256, 512, 1024, 2048 or 4096"))?),
             dest: Some(Qpn::new(peer.qp)),
-            receive_psn: Some(Psn::new(peer.psn)),
-            reads_in: reliable(port.limits().max_qp_rd_atom),
-            rnr_timer: reliable(self.options.rnr_timer),
-            ..Changes::default()
+            rq_psn: Some(Psn::new(peer.psn)),
+            max_dest_rd_atomic: reliable(port.limits().max_qp_rd_atom),
+            min_rnr_timer: reliable(self.options.rnr_timer),
+            ..QpAttr::default()
         };
-        let sending = Changes {
+        let sending = QpAttr {
             state: Some(State::Rts),
-            send_psn: Some(Psn::new(self.local.psn)),
+            sq_psn: Some(Psn::new(self.local.psn)),
             timeout: reliable(self.options.timeout),
-            retries: reliable(self.options.retries),
-            rnr_retries: reliable(self.options.rnr_retries),
-            reads_out: reliable(self.options.reads),
-            ..Changes::default()
+            retry_cnt: reliable(self.options.retries),
+            rnr_retry: reliable(self.options.rnr_retries),
+            max_rd_atomic: reliable(self.options.reads),
+            ..QpAttr::default()
         };
         self.pd.core().connect_qp(self.id, &receiving, &sending).map_err(Error::new)
     }
@@ -224,7 +224,7 @@ impl QueuePair {
     /// Moves the queue pair to the error state: all its work completes as flushed, and so returns its
     /// buffers.
     pub fn flush(&self) -> Result<()> {
-        self.modify(State::Error, Changes::default())
+        self.modify(State::Error, QpAttr::default())
     }
 
     /// Lets the queue pair take receives from its SRQ until it has taken `total` since it was created.
@@ -308,7 +308,7 @@ impl Drop for QueuePair {
         cqs.dedup_by_key(|cq| cq.id);
         let mut held: Vec<_> = cqs.iter().map(|cq| lock(&cq.posted)).collect();
         let core = self.pd.core();
-        let taken = self.srq.as_ref().and_then(|_| core.stop_sharer(self.id).ok());
+        let taken = self.srq.as_ref().and_then(|_| core.reclaim_srq_receives(self.id).ok());
         if core.destroy_qp(self.id).is_ok() {
             for (cq, posted) in cqs.iter().zip(&mut held) {
                 posted.retain(|_, posted| posted.queue != Queue::Own(self.id));

@@ -33,7 +33,7 @@ impl SharedReceiveQueue {
     pub(crate) fn new(pd: &ProtectionDomain, cq: &CompletionQueue, depth: u32) -> Result<Self> {
         cq.check_device(pd.device())?;
         let owner = pd.device().0.new_owner();
-        let spec = SrqSpec { owner, domain: pd.0.id, depth, sges: 1, xrc: None };
+        let spec = SrqSpec { owner, pd: pd.0.id, depth, sges: 1, xrc: None };
         let id = pd.core().create_srq(&spec).map_err(Error::new)?;
         Ok(Self(Arc::new(Owned { pd: pd.clone(), cq: cq.clone(), id })))
     }
@@ -48,7 +48,7 @@ impl SharedReceiveQueue {
         let Owned { pd, cq, id: srq } = &*self.0;
         let posted = Posted { id, queue: Queue::Shared(*srq), buffer, loan: None, local: None };
         cq.post_tracked(pd, posted, true, |id, sge| {
-            pd.core().post_shared(*srq, [(id, &[sge][..])].into_iter()).map_err(Error::new)
+            pd.core().post_srq_receives(*srq, [(id, &[sge][..])].into_iter()).map_err(Error::new)
         })
     }
 }

@@ -126,7 +126,8 @@ fn copying() -> Finding {
 }
 
 fn sockets() -> std::io::Result<[(&'static str, Finding); 2]> {
-    let udp::Abilities { segmentation, coalescing, buffer: (granted, wanted) } = udp::abilities()?;
+    let udp::Capabilities { segmentation, coalescing, buffer: (granted, wanted) } =
+        udp::capabilities()?;
     let offloads = match (segmentation, coalescing) {
         (true, true) => Fine("UDP_SEGMENT and UDP_GRO are there".into()),
         (false, _) => Advice(

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use anyverbs_control::management::{self, LONGEST, Request};
+use anyverbs_control::management::{self, MAX_PAYLOAD_LEN, Request};
 use anyverbs_control::{ConnectError, Connection, FabricName};
 
 use crate::Fabric;
@@ -70,7 +70,7 @@ impl Subnet {
         };
         let (_, fds) = running(&self.fabric.name)?.manage(request, &[])?;
         if !fds.is_empty() {
-            crate::print(&management::unwrap_parcel(fds, usize::MAX)?)?;
+            crate::print(&management::read_payload_file(fds, usize::MAX)?)?;
         }
         Ok(())
     }
@@ -108,13 +108,13 @@ impl Expanded {
             false => File::open(file).map(|file| Box::new(file) as _),
         };
         source
-            .and_then(|source| source.take(LONGEST as u64 + 1).read_to_end(&mut bytes))
+            .and_then(|source| source.take(MAX_PAYLOAD_LEN as u64 + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {name}"))?;
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         self.size += bytes.len().max(text.len() + 1);
-        let limit = LONGEST >> 20;
+        let limit = MAX_PAYLOAD_LEN >> 20;
         ensure!(
-            self.size <= LONGEST,
+            self.size <= MAX_PAYLOAD_LEN,
             "{name} is longer than the limit for a topology, {limit} MiB"
         );
         Ok(text.into())
@@ -156,7 +156,10 @@ fn up(fabric: &FabricName, file: &Path) -> anyhow::Result<()> {
     topology.add(file, 0)?;
     let program = crate::program()?;
     let (daemon, _) = fabric.connect(Some(&program))?;
-    match daemon.manage(Request::Load, &[management::parcel(topology.text.as_bytes())?.as_fd()]) {
+    match daemon.manage(
+        Request::Load,
+        &[management::create_payload_file(topology.text.as_bytes())?.as_fd()],
+    ) {
         Err(fault) if fault.errno == libc::EINVAL => {
             bail!(topology.locate(&fault.message).unwrap_or(fault.message))
         }

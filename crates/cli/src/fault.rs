@@ -4,7 +4,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use anyverbs_control::inquiry::{Cut, MOST_CUTS, Order, Reply, Surgery};
+use anyverbs_control::admin::{
+    AdminCommand, MAX_PARTITIONS, NetworkPartition, PartitionChange, Reply,
+};
 use anyverbs_control::{Connection, Identity, Slot, ToDaemon};
 use anyverbs_wire::Qpn;
 
@@ -85,15 +87,16 @@ impl Fault {
         let (daemon, _) = self.fabric.name.connect(None)?;
         match self.kind {
             FaultKind::Port { state, target } => {
-                target.inject(&daemon, Order::Port(state == PortState::Up))
+                target.inject(&daemon, AdminCommand::Port(state == PortState::Up))
             }
             FaultKind::Fatal { panic, target } => {
-                target.inject(&daemon, if panic { Order::Panic } else { Order::Fail })
+                target.inject(&daemon, if panic { AdminCommand::Panic } else { AdminCommand::Fail })
             }
             FaultKind::Qp { number } => {
-                let exists = daemon.roll()?.0.iter().any(|(slot, _)| *slot == Slot::of(number));
+                let exists =
+                    daemon.list_members()?.0.iter().any(|(slot, _)| *slot == Slot::of(number));
                 let slots = Vec::from_iter(exists.then_some(Slot::of(number)));
-                let replies = send_command(&daemon, &slots, Order::StopQp(number))?;
+                let replies = send_command(&daemon, &slots, AdminCommand::StopQp(number))?;
                 ensure!(
                     matches!(replies[..], [Reply::Done]),
                     "there is no QP {number}; `anyverbs stat` lists them"
@@ -102,43 +105,61 @@ impl Fault {
             }
             FaultKind::Partition { a, b } => {
                 ensure!(a != b, "a partition is between two different addresses");
-                let partitions = change_partitions(&daemon, Surgery::Cut(Cut::between(a, b)))?;
+                let partitions = change_partitions(
+                    &daemon,
+                    PartitionChange::Add(NetworkPartition::between(a, b)),
+                )?;
                 ensure!(
-                    partitions.contains(&Cut::between(a, b)),
-                    "{MOST_CUTS} paths are cut already, which is the limit"
+                    partitions.contains(&NetworkPartition::between(a, b)),
+                    "{MAX_PARTITIONS} paths are cut already, which is the limit"
                 );
                 Ok(())
             }
-            FaultKind::Heal { a, b } => {
-                change_partitions(&daemon, Surgery::Heal(a.zip(b).map(|(a, b)| Cut::between(a, b))))
-                    .map(drop)
-            }
+            FaultKind::Heal { a, b } => change_partitions(
+                &daemon,
+                PartitionChange::Remove(a.zip(b).map(|(a, b)| NetworkPartition::between(a, b))),
+            )
+            .map(drop),
         }
     }
 }
 
 /// Adds or removes a network partition. Returns the partitions once every running process has applied
 /// them; a stopped process applies them when it resumes.
-fn change_partitions(daemon: &Connection, change: Surgery) -> anyhow::Result<Vec<Cut>> {
-    daemon.send(&ToDaemon::Operate(change), &[])?;
-    let (members, partitions) = daemon.roll()?;
-    daemon.order(&Vec::from_iter(members.iter().map(|it| it.0)), Order::Listen, REPLY_TIMEOUT)?;
+fn change_partitions(
+    daemon: &Connection,
+    change: PartitionChange,
+) -> anyhow::Result<Vec<NetworkPartition>> {
+    daemon.send(&ToDaemon::ChangePartitions(change), &[])?;
+    let (members, partitions) = daemon.list_members()?;
+    daemon.send_admin_command(
+        &Vec::from_iter(members.iter().map(|it| it.0)),
+        AdminCommand::Barrier,
+        REPLY_TIMEOUT,
+    )?;
     Ok(partitions)
 }
 
-fn send_command(daemon: &Connection, slots: &[Slot], command: Order) -> anyhow::Result<Vec<Reply>> {
-    let replies = daemon.order(slots, command, REPLY_TIMEOUT)?.into_iter().collect::<Option<_>>();
+fn send_command(
+    daemon: &Connection,
+    slots: &[Slot],
+    command: AdminCommand,
+) -> anyhow::Result<Vec<Reply>> {
+    let replies = daemon
+        .send_admin_command(slots, command, REPLY_TIMEOUT)?
+        .into_iter()
+        .collect::<Option<_>>();
     replies.context("a process does not answer; it has ended, or is stopped and will get the fault when it goes on")
 }
 
 impl Target {
-    fn inject(&self, daemon: &Connection, command: Order) -> anyhow::Result<()> {
+    fn inject(&self, daemon: &Connection, command: AdminCommand) -> anyhow::Result<()> {
         let viewer = Identity::current();
         let is_target = |member: &Identity| {
             let mut ancestors = std::iter::successors(member.pid_for(&viewer), parent);
             self.pid.is_none_or(|pid| ancestors.any(|ancestor| ancestor == pid))
         };
-        let members = daemon.roll()?.0.into_iter().filter(|(_, member)| is_target(member));
+        let members = daemon.list_members()?.0.into_iter().filter(|(_, member)| is_target(member));
         let slots: Vec<_> = members.map(|(slot, _)| slot).collect();
         match self.pid {
             _ if !slots.is_empty() => send_command(daemon, &slots, command).map(drop),

@@ -7,7 +7,7 @@ use std::{io, mem, ptr};
 
 use anyverbs_control::ConnectError;
 use anyverbs_device::Config;
-use anyverbs_rds::internal::Line;
+use anyverbs_rds::internal::ServiceConnection;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::Fabric;
@@ -47,7 +47,7 @@ pub fn run(Fabric { name }: Fabric) -> anyhow::Result<c_int> {
     let mut announced = false;
     loop {
         let (daemon, _) = name.connect(config.program.as_deref())?;
-        let rds = Line::open(&config)?;
+        let rds = ServiceConnection::open(&config)?;
         if !mem::replace(&mut announced, true) {
             crate::print(format!("holding fabric \"{name}\"\n").as_bytes())?;
         }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use anyverbs::{ConnectError, Connection, QpOptions, QpType};
-use anyverbs_control::echo::{self, Seen};
+use anyverbs_control::echo::{self, EchoReply};
 use anyverbs_device::{Config, Port, report};
 use anyverbs_sys::{interfaces, udp};
 use anyverbs_wire::{Header, ICRC_LEN, Mtu, UDP_PORT};
@@ -97,16 +97,20 @@ impl Ping {
     }
 
     /// Sends an echo request of `length` bytes until it is answered or the timeout expires.
-    fn send_echo(&self, socket: &UdpSocket, length: usize) -> io::Result<Option<(Seen, Duration)>> {
+    fn send_echo(
+        &self,
+        socket: &UdpSocket,
+        length: usize,
+    ) -> io::Result<Option<(EchoReply, Duration)>> {
         let (mut buffer, wait) = ([0; 128], (self.timeout / TRIES).max(Duration::from_millis(1)));
         socket.set_read_timeout(Some(wait))?;
         for attempt in 0..TRIES {
             let (sequence, start) = (length as u32 * TRIES + attempt, Instant::now());
-            socket.send(&echo::question(sequence, length))?;
+            socket.send(&echo::request(sequence, length))?;
             while start.elapsed() < wait {
                 let answer = match socket.recv(&mut buffer) {
                     Err(error) if error.kind() == ErrorKind::WouldBlock => None,
-                    received => echo::read(&buffer[..received?]),
+                    received => echo::decode_reply(&buffer[..received?]),
                 };
                 if let Some(seen) = answer.filter(|seen| seen.sequence / TRIES == length as u32) {
                     return Ok(Some((seen, start.elapsed())));

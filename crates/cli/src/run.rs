@@ -5,7 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::{env, io, ptr};
 
 use anyhow::Context;
-use anyverbs_control::tally::{self, Tally};
+use anyverbs_control::run_stats::{self, RunStats};
 
 use crate::run_report::ReportOptions;
 use crate::settings::{Settings, Variables};
@@ -33,13 +33,13 @@ impl Run {
         if let Some(obstacle) = preload_check::obstacle(&command.0[0]) {
             anyverbs_device::report(format_args!("warning: {obstacle}"));
         }
-        if !self.report.any() && !config.probes.check {
+        if !self.report.any() && !config.debug.check {
             return command.exec(&variables);
         }
-        let (stats, _file, path) = Tally::create()?;
-        variables.push((tally::VARIABLE, path.into()));
+        let (stats, _file, path) = RunStats::create()?;
+        variables.push((run_stats::ENV_VAR, path.into()));
         let Some(status) = supervise::fork()? else { return command.exec(&variables) };
-        stats.pass_on();
+        stats.add_to_enclosing_run();
         Ok(status.propagate(self.report.check(&stats)))
     }
 }

@@ -1,6 +1,6 @@
 //! The summary and the checks of `anyverbs run`, made from the run statistics once its command has exited.
 
-use anyverbs_control::tally::{Deed, Tally};
+use anyverbs_control::run_stats::{RunCounter, RunStats};
 use anyverbs_control::{Counter, Traffic};
 use anyverbs_device::report;
 use bytesize::ByteSize;
@@ -29,23 +29,24 @@ impl ReportOptions {
     }
 
     /// Prints the summary and any failed checks, and returns whether the run has passed.
-    pub fn check(&self, stats: &Tally) -> bool {
+    pub fn check(&self, stats: &RunStats) -> bool {
         let traffic = traffic_lines(stats);
         if self.summary == Some(true) {
             report(summary(stats, &traffic));
         }
         let idle = self.require_traffic == Some(true) && traffic.is_empty();
         if idle {
-            let how_far = match (stats.get(Deed::DevicesOpened), stats.get(Deed::QpsMade)) {
-                (0, _) => "never opened the device",
-                (_, 0) => "opened the device, and made no QP",
-                _ => "made QPs, and sent and received nothing on them",
-            };
+            let how_far =
+                match (stats.get(RunCounter::DevicesOpened), stats.get(RunCounter::QpsCreated)) {
+                    (0, _) => "never opened the device",
+                    (_, 0) => "opened the device, and made no QP",
+                    _ => "made QPs, and sent and received nothing on them",
+                };
             report(format_args!(
                 "--require-traffic: no RDMA traffic: the command {how_far}; it may have fallen back to TCP"
             ));
         }
-        let findings = stats.get(Deed::Findings);
+        let findings = stats.get(RunCounter::Findings);
         if findings > 0 {
             report(format_args!("--check fails the run; findings: {findings}"));
         }
@@ -54,7 +55,7 @@ impl ReportOptions {
 }
 
 /// A line for each kind of traffic that there has been.
-fn traffic_lines(stats: &Tally) -> Vec<String> {
+fn traffic_lines(stats: &RunStats) -> Vec<String> {
     use Traffic::*;
     let count = |traffic| stats.get(Counter::Traffic(traffic));
     let kinds = [
@@ -67,8 +68,8 @@ fn traffic_lines(stats: &Tally) -> Vec<String> {
         ("WRITEs stored straight into the peer", count(DirectWrites), Some(count(DirectBytes))),
         ("packets sent by UDP", count(UdpPacketsSent), Some(count(UdpBytesSent))),
         ("packets received by UDP", count(UdpPacketsReceived), Some(count(UdpBytesReceived))),
-        ("RDS messages", stats.get(Deed::RdsMessages), Some(stats.get(Deed::RdsBytes))),
-        ("management datagrams", stats.get(Deed::Mads), None),
+        ("RDS messages", stats.get(RunCounter::RdsMessages), Some(stats.get(RunCounter::RdsBytes))),
+        ("management datagrams", stats.get(RunCounter::Mads), None),
     ];
     let line = |(name, count, bytes): (_, _, Option<u64>)| match bytes {
         Some(bytes) => format!("{name}: {count}, with {bytes} bytes ({})", ByteSize(bytes)),
@@ -77,15 +78,19 @@ fn traffic_lines(stats: &Tally) -> Vec<String> {
     kinds.into_iter().filter(|&(_, count, _)| count > 0).map(line).collect()
 }
 
-fn summary(stats: &Tally, traffic: &[String]) -> String {
-    let [opened, qps, regions, errors] =
-        [Deed::DevicesOpened, Deed::QpsMade, Deed::RegionsRegistered, Deed::ErrorCompletions]
-            .map(|counter| stats.get(counter));
+fn summary(stats: &RunStats, traffic: &[String]) -> String {
+    let [opened, qps, regions, errors] = [
+        RunCounter::DevicesOpened,
+        RunCounter::QpsCreated,
+        RunCounter::RegionsRegistered,
+        RunCounter::ErrorCompletions,
+    ]
+    .map(|counter| stats.get(counter));
     let mut lines = vec![format!(
         "summary: devices opened: {opened}; QPs: {qps}; MRs: {regions}; error completions: {errors}"
     )];
     lines.extend(traffic.iter().cloned().chain(traffic.is_empty().then(|| "no traffic".into())));
-    let error_counters = Counter::all().filter(|&it| it.is_trouble() && stats.get(it) > 0);
+    let error_counters = Counter::all().filter(|&it| it.is_error() && stats.get(it) > 0);
     lines.extend(
         error_counters.map(|counter| format!("{}: {}", counter.name(), stats.get(counter))),
     );

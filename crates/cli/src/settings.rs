@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use anyverbs_control::capture::Capture;
-use anyverbs_device::{Config, Device, Faults, Probes};
+use anyverbs_device::{Config, DebugOptions, Device, Faults};
 
 use crate::{Fabric, library};
 
@@ -117,14 +117,14 @@ impl Settings {
         if config.net.is_some() || config.wire {
             // Open the device now, so that a wrong interface or a busy port is reported here and not as
             // some verb's failure.
-            Device::open(&Config { probes: Probes::default(), ..config.clone() })?;
+            Device::open(&Config { debug: DebugOptions::default(), ..config.clone() })?;
         }
         config.hold_adapter()?;
-        if config.probes.faults != Faults::default() {
+        if config.debug.faults != Faults::default() {
             variables.retain(|&(name, _)| name != Config::SEED);
-            variables.push((Config::SEED, config.probes.tell_seed().to_string().into()));
+            variables.push((Config::SEED, config.debug.report_seed().to_string().into()));
         }
-        if !config.probes.pcap.as_deref().is_none_or(start_capture) {
+        if !config.debug.pcap.as_deref().is_none_or(start_capture) {
             variables.retain(|&(name, _)| name != Config::PCAP);
             variables.push((Config::PCAP, OsString::new()));
         }

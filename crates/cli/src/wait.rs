@@ -35,7 +35,7 @@ impl Wait {
                     self.port, self.fabric.name, self.timeout
                 ));
                 if let Some(other) = self.fabric.name.other_with(FabricPort::Cm(self.port)) {
-                    let advice = other.cure();
+                    let advice = other.remedy();
                     anyverbs_device::report(format_args!("something does in {other}; {advice}"));
                 }
                 return Ok(1);

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyverbs_mad::{Address, QP1_QKEY};
-use anyverbs_sys::fork::Private;
+use anyverbs_sys::fork::PrivateFd;
 use anyverbs_wire::{
     Body, Flow, Gid, Grh, Header, ICRC_LEN, Mtu, Position, Psn, Qpn, Service, Trailer, UDP_PORT,
     padding,
@@ -29,7 +29,7 @@ struct IpHeader(Grh);
 /// An open capture.
 #[derive(Debug)]
 pub struct Capture {
-    file: Private,
+    file: PrivateFd,
     /// A write has failed, so no more are tried.
     broken: bool,
 }
@@ -51,7 +51,7 @@ impl Capture {
 
     /// Identifies the file. The value is the same in every process that has the file open, and is never
     /// 0.
-    pub fn name(&self) -> u64 {
+    pub fn id(&self) -> u64 {
         fs::fstat(&self.file).map_or(1, |file| (file.st_dev.rotate_left(40) ^ file.st_ino).max(1))
     }
 
@@ -165,9 +165,9 @@ impl IpHeader {
             source: SocketAddr::new(source, SOURCE_PORT),
             dest: SocketAddr::new(dest, UDP_PORT),
         };
-        flow.seal(0, &mut packet);
+        flow.set_icrc(0, &mut packet);
         if bad_icrc {
-            anyverbs_wire::spoil(&mut packet);
+            anyverbs_wire::corrupt_icrc(&mut packet);
         }
 
         let (source, dest, length) = (Gid::from(source), Gid::from(dest), 8 + packet.len() as u16);

@@ -111,7 +111,7 @@ pub struct UserEvent {
 
 /// What happened to an id.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum News {
+pub enum EventBody {
     /// The protocol's own events.
     Cm(EventKind),
     /// The id's destination has no route or does not answer. The number is the errno.
@@ -130,7 +130,7 @@ pub struct Event {
     /// The token of the id; or of the listener, or of the membership.
     pub token: u64,
     /// What happened.
-    pub news: News,
+    pub body: EventBody,
 }
 
 /// The result of a call that succeeded.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyverbs_sys::board::{self, Board};
+use anyverbs_sys::stats_page::{self, StatsPage};
 use anyverbs_transport::Discard;
 use strum::VariantArray;
 
@@ -39,7 +39,7 @@ pub enum Counter {
     Dropped(Discard),
 }
 
-const _: () = assert!(Traffic::VARIANTS.len() + Discard::VARIANTS.len() <= board::COUNTERS);
+const _: () = assert!(Traffic::VARIANTS.len() + Discard::VARIANTS.len() <= stats_page::COUNTERS);
 
 impl Counter {
     /// Every counter, in the order of their indexes.
@@ -57,17 +57,17 @@ impl Counter {
     }
 
     /// Whether this counts drops or retries, and so stays at 0 in a healthy fabric.
-    pub fn is_trouble(self) -> bool {
+    pub fn is_error(self) -> bool {
         matches!(self, Self::Dropped(_) | Self::Traffic(Traffic::Retries | Traffic::RnrNaks))
     }
 
     /// The count of all processes since the daemon started.
-    pub fn total(self, stats_page: &Board) -> u64 {
+    pub fn total(self, stats_page: &StatsPage) -> u64 {
         stats_page.total(self.index())
     }
 
     /// The count of the processes that have had one slot.
-    pub fn of(self, stats_page: &Board, row: u8) -> u64 {
+    pub fn of(self, stats_page: &StatsPage, row: u8) -> u64 {
         stats_page.get(row, self.index())
     }
 
@@ -84,7 +84,7 @@ impl Counter {
 #[derive(Clone, Debug)]
 pub struct Counters {
     /// The statistics page that holds the row.
-    pub board: Arc<Board>,
+    pub stats_page: Arc<StatsPage>,
     /// The slot of the process.
     pub slot: Slot,
 }
@@ -93,11 +93,11 @@ impl Counters {
     /// Counts traffic.
     #[inline(always)]
     pub fn add(&self, traffic: Traffic, amount: u64) {
-        self.board.count(self.slot.0, Counter::Traffic(traffic).index(), amount);
+        self.stats_page.count(self.slot.0, Counter::Traffic(traffic).index(), amount);
     }
 
     /// Counts a dropped packet.
     pub fn dropped(&self, reason: Discard) {
-        self.board.count(self.slot.0, Counter::Dropped(reason).index(), 1);
+        self.stats_page.count(self.slot.0, Counter::Dropped(reason).index(), 1);
     }
 }

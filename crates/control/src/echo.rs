@@ -14,7 +14,7 @@ const MIN_REQUEST_LEN: usize = 80;
 
 /// The content of an echo reply: the request as its receiver saw it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Seen {
+pub struct EchoReply {
     /// The request's sequence number.
     pub sequence: u32,
     /// The request's source address.
@@ -24,20 +24,20 @@ pub struct Seen {
 }
 
 /// An echo request of `length` bytes.
-pub fn question(sequence: u32, length: usize) -> Vec<u8> {
+pub fn request(sequence: u32, length: usize) -> Vec<u8> {
     let mut packet = [REQUEST_PREFIX, &sequence.to_be_bytes()].concat();
     packet.resize(length.max(MIN_REQUEST_LEN), 0);
     packet
 }
 
 /// The reply to a packet, if the packet is an echo request.
-pub fn answer(packet: &[u8], source: SocketAddr, dest: SocketAddr) -> Option<Vec<u8>> {
+pub fn reply(packet: &[u8], source: SocketAddr, dest: SocketAddr) -> Option<Vec<u8>> {
     let rest = packet.strip_prefix(REQUEST_PREFIX).filter(|_| packet.len() >= MIN_REQUEST_LEN)?;
-    let seen = Seen { sequence: u32::from_be_bytes(*rest.first_chunk()?), source, dest };
+    let seen = EchoReply { sequence: u32::from_be_bytes(*rest.first_chunk()?), source, dest };
     postcard::to_extend(&seen, REPLY_PREFIX.to_vec()).ok()
 }
 
 /// Decodes an echo reply.
-pub fn read(packet: &[u8]) -> Option<Seen> {
+pub fn decode_reply(packet: &[u8]) -> Option<EchoReply> {
     postcard::from_bytes(packet.strip_prefix(REPLY_PREFIX)?).ok()
 }

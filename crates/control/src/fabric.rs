@@ -9,10 +9,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyverbs_sys::board::Board;
-use anyverbs_sys::fork::Private;
+use anyverbs_sys::fork::PrivateFd;
 use anyverbs_sys::seqpacket::{self, Socket};
 use anyverbs_sys::spawn;
+use anyverbs_sys::stats_page::StatsPage;
 use rustix::net::SocketAddrUnix;
 
 use crate::{Connection, Credential, ShareError, ToClient, ToDaemon, Users, VERSION};
@@ -126,17 +126,17 @@ impl FabricName {
     }
 
     /// Listens on the socket name of this fabric's daemon.
-    pub fn listen(&self) -> io::Result<Private> {
+    pub fn listen(&self) -> io::Result<PrivateFd> {
         self.listen_as(DAEMON)
     }
 
     /// Listens on the socket name of one of this fabric's servers.
-    pub fn listen_as(&self, server: Server) -> io::Result<Private> {
+    pub fn listen_as(&self, server: Server) -> io::Result<PrivateFd> {
         seqpacket::listen(&self.socket(server))
     }
 
     /// Connects to the daemon. If there is none, `program` (the `anyverbs` command) is started as one.
-    pub fn connect(&self, program: Option<&Path>) -> Result<(Connection, Board), ConnectError> {
+    pub fn connect(&self, program: Option<&Path>) -> Result<(Connection, StatsPage), ConnectError> {
         self.reach(DAEMON, program, handshake)
     }
 
@@ -180,14 +180,14 @@ impl FabricName {
     }
 }
 
-fn handshake(connection: Connection) -> io::Result<Option<(Connection, Board)>> {
+fn handshake(connection: Connection) -> io::Result<Option<(Connection, StatsPage)>> {
     connection.send(&ToDaemon::Hello(VERSION), &[])?;
     let (ToClient::Hello(VERSION), fds) = connection.receive()? else { return Ok(None) };
     let stats_page = fds.first().ok_or(rustix::io::Errno::MFILE)?;
-    Ok(Some((connection, Board::open(stats_page.as_fd())?)))
+    Ok(Some((connection, StatsPage::open(stats_page.as_fd())?)))
 }
 
-fn start(program: &Path, server: Server, listener: &Private) -> io::Result<()> {
+fn start(program: &Path, server: Server, listener: &PrivateFd) -> io::Result<()> {
     spawn::detached(
         &[CString::new(program.as_os_str().as_bytes())?, server.command.into()],
         listener.as_fd(),

@@ -3,20 +3,20 @@
 
 #![forbid(unsafe_code)]
 
+pub mod admin;
 pub mod capture;
-pub mod chart;
 pub mod cm;
 mod connection;
 mod counters;
 mod credential;
 pub mod echo;
 mod fabric;
-pub mod inquiry;
 pub mod management;
 mod messages;
 mod other_fabrics;
 mod pending_ack;
-pub mod tally;
+pub mod reachability;
+pub mod run_stats;
 mod users;
 pub mod xrcd;
 
@@ -26,7 +26,7 @@ pub use credential::Credential;
 pub use fabric::{ConnectError, FabricName, NameError, NamespaceEnded, Server};
 pub use messages::{Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION};
 pub use other_fabrics::{Announcement, Announcer, FabricPort, OtherFabric};
-pub use pending_ack::OwedAck;
+pub use pending_ack::PendingAck;
 pub use users::{ShareError, Users};
 
 /// Text of any origin, made safe for a terminal: what could control one is written as an escape.

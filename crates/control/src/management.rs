@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use anyverbs_mad::subnet::{NodeView, PortView};
-use anyverbs_mad::{Address, LONGEST_MESSAGE, Mad, PortCounters, Registration};
+use anyverbs_mad::{Address, MAX_MESSAGE_LEN, Mad, PortCounters, Registration};
 use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
 
@@ -16,11 +16,11 @@ pub use crate::cm::Refusal;
 use crate::{Connection, Slot, ToClient, ToDaemon};
 
 /// The most agents of one MAD file, the counterpart of an open `umadN`.
-pub const AGENTS: u8 = 32;
+pub const MAX_AGENTS: u8 = 32;
 /// The most bytes in a message or a topology.
-pub const LONGEST: usize = LONGEST_MESSAGE;
+pub const MAX_PAYLOAD_LEN: usize = MAX_MESSAGE_LEN;
 
-/// A call. Each gets one reply, but for a [`Letter`] that asks for none.
+/// A call. Each gets one reply, but for a [`MadSend`] that asks for none.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
     /// Creates the subnet from the topology in the attached [payload file](parcel). An error in the
@@ -47,19 +47,19 @@ pub enum Request {
     /// Puts the process on an adapter, before it joins. The reply carries the reachability table.
     Attach(String),
     /// Makes this connection a MAD file. The reply carries the stream of received MADs, each behind an
-    /// [`Arrival`].
-    Open(Place),
+    /// [`MadRecvHeader`].
+    Open(MadPort),
     /// Registers an agent with this number on the file.
     Register(u8, Registration),
     /// Unregisters the agent with this number.
     Unregister(u8),
     /// Sends a message.
-    Send(Letter),
+    Send(MadSend),
 }
 
 /// The port that a MAD file is opened on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Place {
+pub enum MadPort {
     /// The RoCE port, and whether other hosts may reach the process.
     Roce(bool),
     /// A port of an adapter.
@@ -70,17 +70,17 @@ pub enum Place {
 
 /// A MAD send.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Letter {
+pub struct MadSend {
     /// The number of the agent that sends it.
     pub agent: u8,
     /// The destination.
     pub address: Address,
     /// How long to wait for the response, and how often to retry.
-    pub patience: Option<(Duration, u32)>,
+    pub retry: Option<(Duration, u32)>,
     /// The message, unless it is longer than one MAD and comes in a [payload file](parcel).
     #[serde(with = "serde_bytes")]
     pub message: Option<Vec<u8>>,
-    /// Whether the call gets a reply. If not, a refusal comes as an [`Arrival`] with an errno.
+    /// Whether the call gets a reply. If not, a refusal comes as an [`MadRecvHeader`] with an errno.
     pub confirm: bool,
 }
 
@@ -97,7 +97,7 @@ pub enum Answer {
 
 /// The header of each message in a MAD file's stream.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Arrival {
+pub struct MadRecvHeader {
     /// The number of the agent that the message is for.
     pub agent: u8,
     /// 0; or an errno, and then the message is the MAD header of a send of the agent's that has failed.
@@ -108,7 +108,7 @@ pub struct Arrival {
     pub address: Address,
 }
 
-impl Arrival {
+impl MadRecvHeader {
     /// The header's length in the stream.
     pub const LEN: usize = 64;
 
@@ -127,14 +127,14 @@ impl Arrival {
 }
 
 /// Creates a payload file: a memfd for bytes that do not fit in a control message.
-pub fn parcel(bytes: &[u8]) -> io::Result<OwnedFd> {
+pub fn create_payload_file(bytes: &[u8]) -> io::Result<OwnedFd> {
     let mut file = File::from(rustix::fs::memfd_create("anyverbs-parcel", MemfdFlags::CLOEXEC)?);
     file.write_all(bytes)?;
     Ok(file.into())
 }
 
 /// Reads the payload file that came with a message, if it has at most `max_len` bytes.
-pub fn unwrap_parcel(mut fds: Vec<OwnedFd>, max_len: usize) -> io::Result<Vec<u8>> {
+pub fn read_payload_file(mut fds: Vec<OwnedFd>, max_len: usize) -> io::Result<Vec<u8>> {
     let file = File::from(fds.pop().ok_or(rustix::io::Errno::MFILE)?);
     let length = usize::try_from(file.metadata()?.len()).ok().filter(|&length| length <= max_len);
     let mut bytes = vec![0; length.ok_or(rustix::io::Errno::FBIG)?];

@@ -8,7 +8,7 @@ use anyverbs_transport::limits;
 use anyverbs_wire::{Qpn, UDP_PORT};
 use serde::{Deserialize, Serialize};
 
-use crate::inquiry::{Cut, Order, Surgery};
+use crate::admin::{AdminCommand, NetworkPartition, PartitionChange};
 use crate::{cm, management, xrcd};
 
 /// Changes with any message or shared layout. [`ToDaemon::Hello`] and [`ToClient::Hello`] keep
@@ -95,11 +95,11 @@ pub enum ToDaemon {
     /// A call about MADs or the InfiniBand subnet. The answer is `Managed`.
     Manage(management::Request),
     /// Asks for the fabric's processes. The answer is `Members` and then `Partitions`.
-    Roll,
+    ListMembers,
     /// An admin command to forward, with its reply file and doorbell. There is no answer.
-    Order(Slot, Order),
+    Admin(Slot, AdminCommand),
     /// Adds or removes network partitions. There is no answer.
-    Operate(Surgery),
+    ChangePartitions(PartitionChange),
     /// Carries a capture file, for the CM messages of this client's connections. There is no answer.
     Capture,
     /// A call about an XRC domain, with a number that its answer, `Xrcd`, repeats.
@@ -134,11 +134,11 @@ pub enum ToClient {
     /// The process's port has changed.
     Port(PortEvent),
     /// The processes that have a slot.
-    Roll(Vec<(Slot, Identity)>),
+    Members(Vec<(Slot, Identity)>),
     /// All current network partitions. A process that joins gets this before its slot.
-    Cuts(Vec<Cut>),
+    Partitions(Vec<NetworkPartition>),
     /// An admin command, with its reply file and doorbell.
-    Order(Order),
+    Admin(AdminCommand),
     /// The answer to the call about an XRC domain that had this number.
     Xrcd(u32, Result<xrcd::XrcdId, xrcd::Refusal>),
 }

@@ -11,7 +11,7 @@ use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use anyverbs_sys::fork::{Private, above_standard_streams};
+use anyverbs_sys::fork::{PrivateFd, above_standard_streams};
 use anyverbs_sys::seqpacket;
 use rustix::fs::{Mode, OFlags};
 
@@ -43,13 +43,13 @@ impl FabricPort {
 }
 
 /// Shows other fabrics that a port is in use in this one, until its last clone is dropped.
-pub type Announcement = Rc<Private>;
+pub type Announcement = Rc<PrivateFd>;
 
 /// A server's announcements.
 #[derive(Debug)]
 pub struct Announcer {
     fabric: FabricName,
-    announced: HashMap<FabricPort, Weak<Private>>,
+    announced: HashMap<FabricPort, Weak<PrivateFd>>,
 }
 
 impl Announcer {
@@ -115,7 +115,7 @@ impl fmt::Display for OtherFabric {
 
 impl OtherFabric {
     /// The advice on how a program of the other fabric and this program can reach each other.
-    pub fn cure(&self) -> String {
+    pub fn remedy(&self) -> String {
         let Self { ours, theirs } = self;
         let share = format!("`--share {}`", join(ours.users.union(&theirs.users)));
         match (ours.users == theirs.users, ours.name == theirs.name) {
@@ -182,7 +182,7 @@ mod tests {
         let message = |socket: String| {
             let line = format!("0000: 00000002 00000000 00010000 0005 01  4711 @{socket}\n");
             let found = name.others_in(&line.repeat(2), DAEMON.socket);
-            found.iter().map(|it| format!("{it}; {}", it.cure())).collect::<String>()
+            found.iter().map(|it| format!("{it}; {}", it.remedy())).collect::<String>()
         };
         assert_eq!(
             message(format!("anyverbs/{own}/a @b/c")),

@@ -3,8 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use anyverbs_sys::board::{AckRecord, Board};
-use anyverbs_transport::{Kind, Qp};
+use anyverbs_sys::stats_page::{AckRecord, StatsPage};
+use anyverbs_transport::{Qp, QpType};
 use anyverbs_wire::{Aeth, Body, Gid, Grh, Header, Position, Psn, Qpn, Service, Syndrome};
 
 use crate::Slot;
@@ -20,7 +20,7 @@ const READ_RESPONSE: u64 = 1 << 59;
 
 /// An ACK that a process has not sent yet, or such a response to an atomic operation or atomic write.
 #[derive(Clone, Copy, Debug)]
-pub struct OwedAck {
+pub struct PendingAck {
     /// The packet.
     pub header: Header,
     /// Its IP header, unless it was to go by shared memory.
@@ -38,13 +38,13 @@ fn load_gid(words: &[AtomicU64]) -> Gid {
     Gid(std::array::from_fn(|at| words[at / 8].load(Relaxed).to_ne_bytes()[at % 8]))
 }
 
-impl OwedAck {
+impl PendingAck {
     /// Records the pending ACK of `qp`. The record must be empty or this QP's.
     #[inline(always)]
     pub fn write(record: &AckRecord, qp: &Qp) {
         let (route, dest) = (&qp.attributes().route, qp.attributes().dest);
         let (psn, body) = qp.next_acknowledgement();
-        let mut flags = if qp.kind() == Kind::Rc { VALID } else { VALID | XRC };
+        let mut flags = if qp.qp_type() == QpType::Rc { VALID } else { VALID | XRC };
         let aeth = match body {
             Body::Ack(aeth) => aeth,
             Body::ReadResponse(_, aeth) => {
@@ -101,7 +101,7 @@ impl OwedAck {
     /// Takes the `wanted` ACKs out of a slot's records. A record that a running process changes meanwhile
     /// is skipped, and that process sends the ACK.
     pub fn take(
-        stats_page: &Board,
+        stats_page: &StatsPage,
         slot: Slot,
         wanted: impl Fn(&Self) -> bool,
     ) -> impl Iterator<Item = Self> {

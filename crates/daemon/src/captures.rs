@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyverbs_control::capture::Capture;
-use anyverbs_mad::{Address, Belonging};
+use anyverbs_mad::{Address, ConnectionRef};
 
 /// The most communication IDs that one capture follows. Past this it forgets them, and follows only new
 /// connections.
@@ -24,7 +24,7 @@ pub(crate) struct Captures(HashMap<u64, Recording>);
 
 impl Captures {
     pub fn add(&mut self, client: usize, capture: Capture) {
-        let (name, (clients, ports, ids)) = (capture.name(), Default::default());
+        let (name, (clients, ports, ids)) = (capture.id(), Default::default());
         let recording = self.0.entry(name).or_insert(Recording { capture, clients, ports, ids });
         recording.clients.insert(client);
     }
@@ -44,17 +44,17 @@ impl Captures {
 
     /// Records a CM message that is sent to `address`, in each capture that follows its connection.
     pub fn record(&mut self, address: &Address, mad: &[u8]) {
-        let Some(belonging) = (!self.0.is_empty()).then(|| Belonging::of(mad)).flatten() else {
+        let Some(belonging) = (!self.0.is_empty()).then(|| ConnectionRef::of(mad)).flatten() else {
             return;
         };
         for Recording { capture, ports, ids, .. } in self.0.values_mut() {
             let named = match belonging {
-                Belonging::Request { id, from, to }
+                ConnectionRef::Request { id, from, to }
                     if ports.contains(&from) || ports.contains(&to) =>
                 {
                     [id, 0]
                 }
-                Belonging::Named(named) if named.iter().any(|id| ids.contains(id)) => named,
+                ConnectionRef::CommIds(named) if named.iter().any(|id| ids.contains(id)) => named,
                 _ => continue,
             };
             if ids.len() >= MAX_IDS {

@@ -45,7 +45,7 @@ impl Client {
     /// Whether the client has read nearly all that it was sent. Admin commands must not pile up for a
     /// stopped process.
     pub fn is_responsive(&self) -> bool {
-        anyverbs_sys::untaken(self.connection.as_fd()).is_ok_and(|bytes| bytes < 16 << 10)
+        anyverbs_sys::output_queue_len(self.connection.as_fd()).is_ok_and(|bytes| bytes < 16 << 10)
     }
 
     /// Sends a message now, or when the client has room for it.

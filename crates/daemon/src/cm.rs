@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use anyverbs_control::cm::{
-    Action, Answer, ChannelId, Event, News, Refusal, Reply, Request, Resolution, View,
+    Action, Answer, ChannelId, Event, EventBody, Refusal, Reply, Request, Resolution, View,
 };
 use anyverbs_control::{Announcement, Announcer, FabricPort, NetAddress};
 use anyverbs_mad::{Cm, EventKind, Id, IdOption, QpState, QpType, Refused};
@@ -71,7 +71,7 @@ pub(crate) fn refused(reason: Refused) -> Refusal {
 /// requests that have not been taken.
 fn concerns(event: &Event, id: Id) -> bool {
     event.id == id
-        || matches!(event.news, News::Cm(EventKind::ConnectRequest { listener, .. }) if listener == id)
+        || matches!(event.body, EventBody::Cm(EventKind::ConnectRequest { listener, .. }) if listener == id)
 }
 
 fn resolve(cm: &mut Cm, id: Id, resolution: Resolution) -> Result<(), Refused> {
@@ -112,7 +112,7 @@ impl Service {
                     None => Errno::TIMEDOUT.raw_os_error(),
                 };
             if let Ok(info) = self.cm.query(id) {
-                let event = Event { id, token: 0, news: News::AddressError(errno) };
+                let event = Event { id, token: 0, body: EventBody::AddressError(errno) };
                 self.channels[info.owner as usize].events.push(event);
             }
         }
@@ -230,7 +230,11 @@ impl Service {
     pub fn queue_events(&mut self) {
         while let Some(event) = self.cm.poll_event() {
             if let Some(channel) = self.channels.get(event.owner as usize) {
-                channel.events.push(Event { id: event.id, token: 0, news: News::Cm(event.kind) });
+                channel.events.push(Event {
+                    id: event.id,
+                    token: 0,
+                    body: EventBody::Cm(event.kind),
+                });
             }
         }
     }
@@ -238,12 +242,12 @@ impl Service {
     fn next_event(&mut self, key: usize) -> Option<Event> {
         loop {
             let event = self.channels[key].events.pop(|event| event)?;
-            let data = match event.news {
-                News::Joined(_, number) => {
+            let data = match event.body {
+                EventBody::Joined(_, number) => {
                     self.memberships.get_mut(number as usize).map(|(_, data)| data)
                 }
-                News::Cm(EventKind::ConnectRequest { listener, .. })
-                    if self.cm.hand_out(event.id).is_ok() =>
+                EventBody::Cm(EventKind::ConnectRequest { listener, .. })
+                    if self.cm.dequeue_request(event.id).is_ok() =>
                 {
                     self.user_data.insert(event.id, UserData::default());
                     self.user_data.get_mut(&listener)
@@ -272,7 +276,7 @@ impl Service {
                 let withdrawn = channel.withdraw(|event| concerns(event, id));
                 // A listener's requests have gone with it, and a membership's token is its own.
                 let own =
-                    withdrawn.filter(|it| it.id == id && !matches!(it.news, News::Joined(..)));
+                    withdrawn.filter(|it| it.id == id && !matches!(it.body, EventBody::Joined(..)));
                 return Ok(self.forget(id).end(own));
             }
             Action::Migrate(to) => {
@@ -295,17 +299,17 @@ impl Service {
                     return Err(refused(Refused::TooMany("memberships")));
                 }
                 let number = self.memberships.insert((id, UserData { token, taken: 0 })) as u32;
-                channel.events.push(Event { id, token, news: News::Joined(group, number) });
+                channel.events.push(Event { id, token, body: EventBody::Joined(group, number) });
                 return Ok(Answer::Number(number));
             }
             Action::Unresolvable(errno) => {
-                channel.events.push(Event { id, token: 0, news: News::AddressError(errno) });
+                channel.events.push(Event { id, token: 0, body: EventBody::AddressError(errno) });
                 Ok(())
             }
             // librdmacm has no place for an id's events before it has accepted.
             Action::Write(_) if self.user_data[&id].token == 0 => Err(Refused::WrongState),
             Action::Write(event) => {
-                channel.events.push(Event { id, token: 0, news: News::User(event) });
+                channel.events.push(Event { id, token: 0, body: EventBody::User(event) });
                 Ok(())
             }
             Action::Bind(address) => cm.bind(id, address),
@@ -346,8 +350,9 @@ impl Service {
             .get(number as usize)
             .ok_or_else(|| refusal(Errno::NOENT, "there is no such membership"))?;
         let key = self.channel_of(client, *id)?;
-        let withdrawn = self.channels[key]
-            .withdraw(|event| matches!(event.news, News::Joined(_, joined) if joined == number));
+        let withdrawn = self.channels[key].withdraw(
+            |event| matches!(event.body, EventBody::Joined(_, joined) if joined == number),
+        );
         Ok(self.memberships.remove(number as usize).1.end(withdrawn))
     }
 }

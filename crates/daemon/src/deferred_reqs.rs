@@ -8,7 +8,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use anyverbs_mad::{Address, Belonging, Cm, Origin};
+use anyverbs_mad::{Address, Cm, ConnectionRef, Origin};
 
 const GRACE: Duration = Duration::from_secs(1);
 const MAX_DEFERRED: usize = 64;
@@ -42,7 +42,9 @@ impl DeferredReqs {
         if self.expected.is_empty() || self.held.len() >= MAX_DEFERRED {
             return false;
         }
-        let Some(Belonging::Request { to: port, .. }) = Belonging::of(mad) else { return false };
+        let Some(ConnectionRef::Request { to: port, .. }) = ConnectionRef::of(mad) else {
+            return false;
+        };
         let expected = self.expected.contains_key(&port);
         self.held.extend(expected.then(|| DeferredReq { port, address, origin, mad: mad.into() }));
         expected

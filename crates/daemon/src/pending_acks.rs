@@ -7,9 +7,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyverbs_control::{Counter, Counters, OwedAck, Slot, Traffic};
-use anyverbs_sys::board::Mark;
-use anyverbs_sys::udp::{self, Marks};
+use anyverbs_control::{Counter, Counters, PendingAck, Slot, Traffic};
+use anyverbs_sys::stats_page::ProcessFlag;
+use anyverbs_sys::udp::{self, IpFields};
 use anyverbs_transport::Discard;
 use anyverbs_wire::{Flow, Header, ICRC_LEN, UDP_PORT};
 use slab::Slab;
@@ -58,7 +58,8 @@ impl AckWatcher {
             return;
         }
         self.watches.retain(|&slot, watch| {
-            let count = Counter::Traffic(Traffic::UdpPacketsReceived).of(&counters.board, slot.0);
+            let count =
+                Counter::Traffic(Traffic::UdpPacketsReceived).of(&counters.stats_page, slot.0);
             if watch.received.replace(count) != Some(count) {
                 watch.idle_polls = 0;
                 return true;
@@ -67,7 +68,7 @@ impl AckWatcher {
             watch.idle_polls += 1;
             // One more poll follows, for an ACK that the process delayed just as it read the flag.
             if watch.idle_polls == MAX_IDLE_POLLS {
-                counters.board.set(Mark::AcksWatched, slot.0, false);
+                counters.stats_page.set_flag(ProcessFlag::AcksWatched, slot.0, false);
             }
             watch.idle_polls <= MAX_IDLE_POLLS
         });
@@ -78,7 +79,9 @@ impl AckWatcher {
 /// Sends each of a slot's pending ACKs once. Those for local peers stay in the statistics page, where the
 /// peers find them.
 pub(crate) fn send(slot: Slot, ports: &Slab<SocketGroup>, counters: &Counters) {
-    for OwedAck { header, grh } in OwedAck::take(&counters.board, slot, |it| it.grh.is_some()) {
+    for PendingAck { header, grh } in
+        PendingAck::take(&counters.stats_page, slot, |it| it.grh.is_some())
+    {
         let Some(grh) = grh else { continue };
         let (source, dest) = (grh.source.ip(), grh.dest.ip());
         let group = ports.iter().map(|(_, group)| group).find(|group| group.address.ip == source);
@@ -87,8 +90,8 @@ pub(crate) fn send(slot: Slot, ports: &Slab<SocketGroup>, counters: &Counters) {
         let length = header.encode(0, &mut headers);
         let mut packet = [&headers[..length], &[0; ICRC_LEN]].concat();
         let dest = udp::endpoint(dest, UDP_PORT, group.address.interface);
-        Flow { source: group.sender.address, dest }.seal(0, &mut packet);
-        let ip_fields = Marks { traffic_class: grh.traffic_class, hop_limit: grh.hop_limit };
+        Flow { source: group.sender.address, dest }.set_icrc(0, &mut packet);
+        let ip_fields = IpFields { traffic_class: grh.traffic_class, hop_limit: grh.hop_limit };
         let send = || group.sender.send(dest, ip_fields, &packet);
         // Try twice: the first failure may be the ICMP error for an earlier packet, to another host.
         match send().or_else(|_| send()) {

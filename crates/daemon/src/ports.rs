@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 use anyverbs_control::{NetAddress, Refusal, Slot};
-use anyverbs_sys::fork::Private;
+use anyverbs_sys::fork::PrivateFd;
 use anyverbs_sys::seqpacket;
 use anyverbs_sys::udp::{self, Sender};
 use anyverbs_wire::UDP_PORT;
@@ -25,7 +25,7 @@ pub(crate) struct SocketGroup {
     /// any other socket of the group.
     pub sender: Sender,
     /// Without this lock, two daemons could both find the port free, and join each other's group.
-    _lock: Private,
+    _lock: PrivateFd,
 }
 
 fn refusal(address: NetAddress, if_taken: Refusal) -> impl FnOnce(io::Error) -> Refusal {

@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use anyverbs_control::inquiry::Cut;
+use anyverbs_control::admin::NetworkPartition;
 use anyverbs_control::{Counters, Traffic, echo};
 use anyverbs_mad::{Address, Cm, Dropped, Mad, Origin, QP1_QKEY, SendStatus, Transmit};
 use anyverbs_sys::interfaces;
-use anyverbs_sys::udp::{self, Inbox, Marks};
+use anyverbs_sys::udp::{self, IpFields, RecvBuffer};
 use anyverbs_transport::Discard;
 use anyverbs_wire::{Body, Flow, Header, ICRC_LEN, Position, Psn, Qpn, Service, Trailer, UDP_PORT};
 use slab::Slab;
@@ -29,13 +29,13 @@ const UNREACHABLE_TTL: Duration = Duration::from_secs(5);
 pub(crate) struct Qp1 {
     counters: Counters,
     /// `None` while its packets are being handled.
-    recv_buffer: Option<Inbox>,
+    recv_buffer: Option<RecvBuffer>,
     psn: Psn,
     local: Option<(Duration, HashSet<IpAddr>)>,
     unreachable: HashMap<IpAddr, (Duration, SendStatus)>,
     pub captures: Captures,
     pub deferred_reqs: DeferredReqs,
-    pub partitions: Vec<Cut>,
+    pub partitions: Vec<NetworkPartition>,
 }
 
 pub(crate) fn discard(dropped: Dropped) -> Discard {
@@ -86,8 +86,9 @@ impl Qp1 {
     /// Whether a MAD to `address` crosses no network partition. If so it is captured, and otherwise
     /// counted as dropped.
     fn admit(&mut self, address: &Address, mad: &[u8]) -> bool {
-        let partitioned =
-            self.partitions.contains(&Cut::between(address.local.ip(), address.remote.ip()));
+        let partitioned = self
+            .partitions
+            .contains(&NetworkPartition::between(address.local.ip(), address.remote.ip()));
         if partitioned {
             self.counters.dropped(Discard::PathDown)
         } else {
@@ -137,9 +138,9 @@ impl Qp1 {
             source: group.sender.address,
             dest: udp::endpoint(remote.ip(), UDP_PORT, group.address.interface),
         };
-        flow.seal(0, &mut packet);
+        flow.set_icrc(0, &mut packet);
 
-        let send = || group.sender.send(flow.dest, Marks::default(), &packet);
+        let send = || group.sender.send(flow.dest, IpFields::default(), &packet);
         // Try twice: the first failure may be the ICMP error for an earlier packet, to another host.
         match send().or_else(|_| send()).map_err(|error| error.kind()) {
             Ok(()) => {
@@ -169,7 +170,7 @@ impl Qp1 {
             let flow = Flow { source: batch.source, dest: group.endpoint() };
             self.unreachable.remove(&flow.source.ip());
             for packet in batch.packets() {
-                if let Some(answer) = echo::answer(packet, flow.source, flow.dest) {
+                if let Some(answer) = echo::reply(packet, flow.source, flow.dest) {
                     let flags = rustix::net::SendFlags::DONTWAIT;
                     // If the reply cannot be sent, `anyverbs ping` counts a loss.
                     let _ = rustix::net::sendto(group.own(), &answer, flags, &flow.source);

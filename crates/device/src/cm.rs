@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyverbs_control::cm::{Action, Answer, ChannelId, Event, Request, Unresolved, View};
 use anyverbs_control::{Connection, NetAddress, ToClient, ToDaemon};
 use anyverbs_mad::{Id, IdOption, PortSpace, QpAttributes, QpType, RemoteAccess};
-use anyverbs_transport::{Access, Changes, State};
+use anyverbs_transport::{Access, QpAttr, State};
 use rustix::thread::CapabilitySet;
 
 use crate::probe::explain_event;
@@ -18,7 +18,7 @@ use crate::{Device, Error, Path, Port, Verb};
 /// The connection on which one device's calls are made, one at a time.
 #[derive(Default)]
 pub(crate) struct CmConnection {
-    connection: Option<Connection>,
+    daemon: Option<Connection>,
     /// A call broke off, so replies no longer match calls.
     broken: bool,
     /// Each id with its channel, as the daemon last showed it.
@@ -30,7 +30,7 @@ pub(crate) struct CmConnection {
 impl CmConnection {
     /// Hangs up for good, so that the daemon disconnects this device's ids.
     pub fn close(&mut self) {
-        (self.connection, self.broken) = (None, true);
+        (self.daemon, self.broken) = (None, true);
     }
 }
 
@@ -61,40 +61,39 @@ impl Device {
 
     fn call_on(
         &self,
-        line: &mut CmConnection,
+        connection: &mut CmConnection,
         request: Request,
         channel: Option<ChannelId>,
     ) -> Result<(Answer, Vec<OwnedFd>), Error> {
-        if line.broken {
+        if connection.broken {
             return Err(Error::Fatal);
         }
-        let connection = match &mut line.connection {
-            Some(connection) => connection,
+        let daemon = match &mut connection.daemon {
+            Some(daemon) => daemon,
             none => none.insert(self.connect_cm()?),
         };
-        let replied =
-            connection.send(&ToDaemon::Cm(request), &[]).and_then(|()| connection.receive());
+        let replied = daemon.send(&ToDaemon::Cm(request), &[]).and_then(|()| daemon.receive());
         let Ok((ToClient::Cm(reply), fds)) = replied else {
-            line.close();
+            connection.close();
             return Err(Error::Fatal);
         };
         let answer = reply.outcome?;
         if let Some((id, view)) = reply.view
-            && let Some(channel) = channel.or_else(|| Some(line.views.get(&id)?.0))
+            && let Some(channel) = channel.or_else(|| Some(connection.views.get(&id)?.0))
         {
-            line.views.insert(id, (channel, view));
+            connection.views.insert(id, (channel, view));
         }
         Ok((answer, fds))
     }
 
     fn connect_cm(&self) -> Result<Connection, Error> {
-        let (line, _) = self.fabric.connect(None)?;
+        let (connection, _) = self.fabric.connect(None)?;
         if let Some(recorder) =
             self.lock()?.links.tap.as_ref().and_then(|tap| tap.recorder.as_ref())
         {
-            line.try_send(&ToDaemon::Capture, &[recorder.0.as_fd()])?;
+            connection.try_send(&ToDaemon::Capture, &[recorder.0.as_fd()])?;
         }
-        Ok(line)
+        Ok(connection)
     }
 
     fn call_for_number(
@@ -140,17 +139,17 @@ impl CmChannel {
     /// destroying that id, and waits for the event to be acknowledged.
     pub fn next_event(&self) -> Result<Option<(Event, View)>, Error> {
         self.takers.fetch_add(1, SeqCst);
-        let line = self.device.cm_connection();
+        let connection = self.device.cm_connection();
         self.takers.fetch_sub(1, SeqCst);
-        let mut line = line?;
-        if let Some(claimed) = line.claimed.remove(&self.id) {
+        let mut connection = connection?;
+        if let Some(claimed) = connection.claimed.remove(&self.id) {
             return Ok(Some(claimed));
         }
-        match self.device.call_on(&mut line, Request::NextEvent(self.id), Some(self.id))? {
+        match self.device.call_on(&mut connection, Request::NextEvent(self.id), Some(self.id))? {
             (Answer::Event(event), _) => {
-                let view = event.as_ref().and_then(|event| line.views.get(&event.id));
+                let view = event.as_ref().and_then(|event| connection.views.get(&event.id));
                 let taken = event.zip(view.map(|(_, view)| view.clone()));
-                drop(line);
+                drop(connection);
                 Ok(taken.inspect(|(event, view)| explain_event(&self.device, event, view)))
             }
             _ => Err(Error::Fatal),
@@ -177,10 +176,10 @@ impl CmChannel {
             self.device.lock()?.send_delayed_acks();
         }
         // Held throughout, since the id may next be another's.
-        let line = &mut *self.device.cm_connection()?;
-        let number = self.ask(line, Request::On(id, action))?;
+        let connection = &mut *self.device.cm_connection()?;
+        let number = self.ask(connection, Request::On(id, action))?;
         if destroys {
-            line.views.remove(&id);
+            connection.views.remove(&id);
         }
         Ok(number)
     }
@@ -188,15 +187,15 @@ impl CmChannel {
     /// A thread that has seen the descriptor readable would wait for ever if the event were then
     /// withdrawn. Linux leaves an instant for that, and a call to the daemon takes far longer. So
     /// a thread that has come for the event during the call still gets it.
-    fn ask(&self, line: &mut CmConnection, request: Request) -> Result<u32, Error> {
-        let (number, withdrawn) = match self.device.call_on(line, request, None)?.0 {
+    fn ask(&self, connection: &mut CmConnection, request: Request) -> Result<u32, Error> {
+        let (number, withdrawn) = match self.device.call_on(connection, request, None)?.0 {
             Answer::Number(number) => (number, None),
             Answer::Ended(taken, withdrawn) => (taken, withdrawn),
             Answer::Event(_) => return Err(Error::Fatal),
         };
         if let Some(event) = withdrawn.filter(|_| self.takers.load(SeqCst) > 0)
-            && let Some((_, view)) = line.views.get(&event.id)
-            && let Entry::Vacant(room) = line.claimed.entry(self.id)
+            && let Some((_, view)) = connection.views.get(&event.id)
+            && let Entry::Vacant(room) = connection.claimed.entry(self.id)
         {
             room.insert((event, view.clone()));
             return Ok(number.wrapping_add(1));
@@ -291,7 +290,7 @@ impl CmChannel {
     }
 
     /// What an id's QP is to be given for INIT, RTR or RTS.
-    pub fn qp_changes(&self, id: Id, state: State) -> Result<Changes, Error> {
+    pub fn init_qp_attr(&self, id: Id, state: State) -> Result<QpAttr, Error> {
         let known = self
             .view(id)?
             .qp
@@ -302,7 +301,7 @@ impl CmChannel {
             .ok_or(Error::Invalid("the connection has no attributes for this QP state yet"))?;
         let route =
             wanted.path.map(|path| self.port().route(&self.port().path(&path))).transpose()?;
-        Ok(Changes {
+        Ok(QpAttr {
             state: Some(state),
             access: wanted.access.map(|access| match access {
                 RemoteAccess::None => Access::empty(),
@@ -317,15 +316,15 @@ impl CmChannel {
             route,
             mtu: wanted.path.map(|path| path.mtu),
             timeout: wanted.ack_timeout.map(|timeout| timeout.code()),
-            retries: wanted.retry_count,
-            rnr_retries: wanted.rnr_retry_count,
-            receive_psn: wanted.receive_psn,
-            reads_out: wanted.initiator_depth,
-            rnr_timer: wanted.min_rnr_timer,
-            send_psn: wanted.send_psn,
-            reads_in: wanted.responder_resources,
+            retry_cnt: wanted.retry_count,
+            rnr_retry: wanted.rnr_retry_count,
+            rq_psn: wanted.rq_psn,
+            max_rd_atomic: wanted.initiator_depth,
+            min_rnr_timer: wanted.min_rnr_timer,
+            sq_psn: wanted.sq_psn,
+            max_dest_rd_atomic: wanted.responder_resources,
             dest: wanted.dest_qpn,
-            ..Changes::default()
+            ..QpAttr::default()
         })
     }
 }
@@ -334,9 +333,9 @@ impl Drop for CmChannel {
     fn drop(&mut self) {
         // Without the line the channel is the parent's. The line is held throughout, since the
         // daemon gives the channel's number to the next thread that asks.
-        if let Ok(mut line) = self.device.cm_connection() {
-            let _ = self.device.call_on(&mut line, Request::Close(self.id), None);
-            line.views.retain(|_, (channel, _)| *channel != self.id);
+        if let Ok(mut connection) = self.device.cm_connection() {
+            let _ = self.device.call_on(&mut connection, Request::Close(self.id), None);
+            connection.views.retain(|_, (channel, _)| *channel != self.id);
         }
     }
 }

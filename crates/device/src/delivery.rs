@@ -1,7 +1,7 @@
 //! The way of a packet from its link to its queue pair.
 
 use anyverbs_control::Slot;
-use anyverbs_transport::{Access, Discard, Kind, Packet, Place};
+use anyverbs_transport::{Access, Discard, MemoryRange, Packet, QpType};
 use anyverbs_wire::{Body, Qpn, Service};
 
 use crate::links::{Delivery, Origin, Tap};
@@ -76,14 +76,14 @@ fn hand_over(
     origin: Origin,
     wants_grant: bool,
 ) -> Delivery {
-    let Some(queued) = qps.by_qpn(packet.header.dest) else {
+    let Some(qpc) = qps.by_qpn(packet.header.dest) else {
         if let (xrc::MAILBOX, Origin::Local(slot)) = (packet.header.dest, origin) {
             resources.on_xrc_message(slot, packet);
             return Ok(None);
         }
         return deliver_to_group(qps, resources, packet).map(|()| None);
     };
-    let (attributes, kind) = (queued.qp.attributes(), queued.qp.kind());
+    let (attributes, kind) = (qpc.qp.attributes(), qpc.qp.qp_type());
     let from_peer = match origin {
         Origin::Local(slot) => attributes.route.local && Slot::of(attributes.dest) == slot,
         Origin::Addressed => {
@@ -91,19 +91,19 @@ fn hand_over(
                 && packet.grh.is_some_and(|grh| grh.source == attributes.route.dest)
         }
     };
-    if !from_peer && kind != Kind::Ud && queued.qp.state().receives() {
+    if !from_peer && kind != QpType::Ud && qpc.qp.state().receives() {
         return Err(Discard::WrongSource);
     }
-    if kind == Kind::XrcReceive
-        && queued.qp.state().receives()
+    if kind == QpType::XrcReceive
+        && qpc.qp.state().receives()
         && resources.divert_xrc_request(packet)?
     {
         return Ok(None);
     }
     if kind.is_reliable() {
-        schedule.add(List::Ready, queued);
+        schedule.add(List::Ready, qpc);
     }
-    let (qp, mut host) = queued.split(resources);
+    let (qp, mut host) = qpc.split(resources);
     qp.receive(packet, &mut host)?;
     // A program may watch the memory, and end as soon as that changes. Recording the ACK any sooner
     // would let a WRITE succeed that the end cut short, in memory that may be shared or a file's.
@@ -111,16 +111,16 @@ fn hand_over(
         packet.header.body
         && kind.is_reliable()
     {
-        resources.pending_acks.record(queued);
+        resources.pending_acks.record(qpc);
     }
     match packet.header.body {
         // The WRITE has just passed every check that a grant stands for.
         Body::Write { target: Some(target), .. }
-            if wants_grant && kind == Kind::Rc && target.length > 0 =>
+            if wants_grant && kind == QpType::Rc && target.length > 0 =>
         {
-            let (domain, key, address) = (queued.bindings.pd, target.key.0, target.address);
-            let place = Place { domain, key, address, length: 1, access: Access::REMOTE_WRITE };
-            let range = resources.keys.resolve(place, queued.bindings.number).ok();
+            let (pd, key, address) = (qpc.bindings.pd, target.key.0, target.address);
+            let range = MemoryRange { pd, key, address, length: 1, access: Access::REMOTE_WRITE };
+            let range = resources.keys.resolve(range, qpc.bindings.number).ok();
             Ok(range.map(|(memory, offset)| (address - offset, memory.clone())))
         }
         _ => Ok(None),
@@ -137,8 +137,8 @@ fn deliver_to_group(
         packet.grh.filter(|_| packet.header.dest == Qpn::MULTICAST).ok_or(Discard::UnknownQp)?;
     let mut outcome = Err(Discard::UnknownQp);
     for &id in qps.groups.members(grh.dest) {
-        if let Some(queued) = qps.table.find_mut(id) {
-            let (qp, mut host) = queued.split(resources);
+        if let Some(qpc) = qps.table.find_mut(id) {
+            let (qp, mut host) = qpc.split(resources);
             let taken = qp.receive(packet, &mut host);
             outcome = outcome.or(taken);
         }

@@ -7,23 +7,23 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use anyverbs_control::inquiry::Cut;
-use anyverbs_control::tally::{self, Deed};
+use anyverbs_control::admin::NetworkPartition;
+use anyverbs_control::run_stats::{self, RunCounter};
 use anyverbs_control::{
     Connection, Counter, Counters, Credential, FabricName, Identity, NetAddress, Refusal, Slot,
     ToClient, ToDaemon,
 };
-use anyverbs_sys::board::Board;
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::fork::Generation;
 use anyverbs_sys::lock::{Guard, Lock};
 use anyverbs_sys::spawn::Background;
+use anyverbs_sys::stats_page::StatsPage;
 
 use crate::cm::SharedCmConnection;
 use crate::engine::Engine;
 use crate::links::{Forwarding, Links, RawLinks, Shm, Tap, Udp};
-use crate::owed_acks::PendingAcks;
-use crate::{Config, Error, Port, Probes, Verb, exit, node, progress, voice};
+use crate::pending_acks::PendingAcks;
+use crate::{Config, DebugOptions, Error, Port, Verb, exit, logging, node, progress};
 
 /// How long a port may take to come free after the program that held it has ended.
 const HANDOVER: Duration = Duration::from_millis(300);
@@ -97,7 +97,7 @@ impl Drop for FailsDevice<'_, '_> {
 pub struct Device {
     pub(crate) shared: Arc<Shared>,
     thread: Background,
-    pub(crate) board: Arc<Board>,
+    pub(crate) stats_page: Arc<StatsPage>,
     pub(crate) fabric: FabricName,
     pub(crate) cm: Arc<SharedCmConnection>,
     made_in: Generation,
@@ -107,7 +107,7 @@ pub struct Device {
 struct Joined {
     slot: Slot,
     sockets: Vec<OwnedFd>,
-    cuts: Vec<Cut>,
+    partitions: Vec<NetworkPartition>,
     is_visible: bool,
 }
 
@@ -122,11 +122,11 @@ fn join(
     loop {
         daemon.send(&request, &[doorbell.as_fd()])?;
         match daemon.receive()? {
-            (ToClient::Cuts(cuts), _) => {
+            (ToClient::Partitions(partitions), _) => {
                 let (ToClient::Joined { slot, is_visible }, sockets) = daemon.receive()? else {
                     return Err(Error::Fatal);
                 };
-                return Ok(Joined { slot, sockets, cuts, is_visible });
+                return Ok(Joined { slot, sockets, partitions, is_visible });
             }
             (ToClient::Refused(Refusal::OtherFabric(_) | Refusal::PortTaken(_)), _)
                 if start.elapsed() < HANDOVER =>
@@ -143,30 +143,33 @@ impl Device {
     /// Joins a fabric.
     pub fn open(config: &Config) -> Result<Self, Error> {
         config.check()?;
-        let mut probes = config.probes.clone();
-        voice::tune(&probes);
-        if probes.seed.is_none() {
-            probes.tell_seed();
+        let mut debug = config.debug.clone();
+        logging::init(&debug);
+        if debug.seed.is_none() {
+            debug.report_seed();
         }
         let port = Port::new(config)?;
-        let (daemon, board) = config.fabric.connect(config.program.as_deref())?;
-        let (daemon, board, doorbell) = (Arc::new(daemon), Arc::new(board), Doorbell::new()?);
-        let chart = config.node.as_deref().map(|name| node::attach(&daemon, name)).transpose()?;
+        let (daemon, stats_page) = config.fabric.connect(config.program.as_deref())?;
+        let (daemon, stats_page, doorbell) =
+            (Arc::new(daemon), Arc::new(stats_page), Doorbell::new()?);
+        let reachability =
+            config.node.as_deref().map(|name| node::attach(&daemon, name)).transpose()?;
         let _credential = config.fabric.credential(&daemon)?;
-        let Joined { slot, sockets, cuts, is_visible } = join(&daemon, &port.network(), &doorbell)?;
+        let Joined { slot, sockets, partitions, is_visible } =
+            join(&daemon, &port.network(), &doorbell)?;
 
-        let counters = Counters { board: board.clone(), slot };
+        let counters = Counters { stats_page: stats_page.clone(), slot };
         let mut shm = Shm::new(daemon.clone(), counters.clone());
         shm.link_to_self(&doorbell)?;
-        let gate = chart.map(|chart| Forwarding { table: chart, counters: counters.clone() });
-        let wires =
-            RawLinks { shm, udp: Udp::new(&port, sockets, counters.clone())?, forwarding: gate };
-        let Probes { explain, check, pcap, faults, .. } = &probes;
+        let forwarding = reachability
+            .map(|reachability| Forwarding { table: reachability, counters: counters.clone() });
+        let raw = RawLinks { shm, udp: Udp::new(&port, sockets, counters.clone())?, forwarding };
+        let DebugOptions { explain, check, pcap, faults, .. } = &debug;
         let tapped = *explain || *check || pcap.is_some() || faults.packets != Default::default();
-        let links = Links::new(wires, tapped.then(|| Tap::new(counters.clone(), &probes)));
-        let owed_acks = PendingAcks::new(counters.clone(), daemon.clone());
-        let mut engine = Engine::new(links, counters, owed_acks, &probes);
-        engine.on_cuts(cuts);
+        let links = Links::new(raw, tapped.then(|| Tap::new(counters.clone(), &debug)));
+        let pending_acks = PendingAcks::new(counters.clone(), daemon.clone());
+        let mut engine = Engine::new(links, counters, pending_acks, &debug);
+        engine.on_partitions(partitions);
         let cm = Arc::<SharedCmConnection>::default();
         let shared = Arc::new(Shared {
             engine: Lock::new(engine),
@@ -180,13 +183,13 @@ impl Device {
             trusts_peers: config.fabric.users().are_trusted(),
             _credential,
         });
-        tally::add(Deed::DevicesOpened, 1);
+        run_stats::add(RunCounter::DevicesOpened, 1);
         exit::register(&shared);
-        let (for_thread, its_board) = (shared.clone(), board.clone());
+        let (for_thread, its_board) = (shared.clone(), stats_page.clone());
         let to_stop = Arc::downgrade(&shared);
         let thread = Background::start(
             "anyverbs",
-            move || its_board.live(slot.0, || progress::run(&for_thread)),
+            move || its_board.run_with_liveness(slot.0, || progress::run(&for_thread)),
             move || {
                 if let Some(shared) = to_stop.upgrade() {
                     shared.closing.store(true, SeqCst);
@@ -197,7 +200,7 @@ impl Device {
         Ok(Self {
             shared,
             thread,
-            board,
+            stats_page,
             fabric: config.fabric.clone(),
             cm,
             made_in: Generation::current(),
@@ -211,7 +214,7 @@ impl Device {
 
     /// A counter of the whole fabric.
     pub fn counter(&self, counter: Counter) -> Result<u64, Error> {
-        self.check_process().map(|()| counter.total(&self.board))
+        self.check_process().map(|()| counter.total(&self.stats_page))
     }
 
     /// The clock of completion timestamps, in nanoseconds.

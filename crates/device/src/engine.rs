@@ -2,18 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use anyverbs_control::tally;
+use anyverbs_control::run_stats;
 use anyverbs_control::{Counter, Counters, Slot, Traffic};
-use anyverbs_sys::board::Mark;
+use anyverbs_sys::stats_page::ProcessFlag;
 use anyverbs_transport::{Discard, Frame};
 use anyverbs_wire::{Mtu, Qpn};
 
-use crate::Probes;
-use crate::attention::ProgressPolicy;
+use crate::DebugOptions;
 use crate::delivery::{deliver, deliver_by_call};
 use crate::links::{DrainScope, Links, Origin, PASS_BYTES, RawLinks};
 use crate::objects::{EventKind, QpContext, QpId, Qps, Resources};
-use crate::owed_acks::PendingAcks;
+use crate::pending_acks::PendingAcks;
+use crate::policy::ProgressPolicy;
 use crate::probe::Watchdog;
 use crate::schedule::{List, Schedule};
 
@@ -46,7 +46,7 @@ pub(crate) struct Engine {
     /// What the counters stood at when the slot became ours, and when they were last tallied.
     pub inherited: Vec<u64>,
     tallied: Vec<u64>,
-    pub lookout: Watchdog,
+    pub watchdog: Watchdog,
     /// The daemon has ended, or has been told to say so.
     pub failed: bool,
     epoch: Instant,
@@ -58,47 +58,49 @@ pub(crate) struct Engine {
 /// Lets a queue pair send, and puts it on the lists that it then needs.
 #[inline(always)]
 pub(crate) fn transmit(
-    queued: &mut QpContext,
+    qpc: &mut QpContext,
     resources: &mut Resources,
     links: &mut Links,
     schedule: &mut Schedule,
 ) {
-    if queued.qp.has_output() {
-        send_output(queued, resources, links, schedule);
+    if qpc.qp.has_output() {
+        send_output(qpc, resources, links, schedule);
     }
-    if queued.qp.is_timed()
-        && schedule.add(List::Timed, queued)
-        && !queued.qp.attributes().route.local
-    {
+    if qpc.qp.is_timed() && schedule.add(List::Timed, qpc) && !qpc.qp.attributes().route.local {
         links.udp.senders += 1;
     }
 }
 
 #[inline(never)]
 fn send_output(
-    queued: &mut QpContext,
+    qpc: &mut QpContext,
     resources: &mut Resources,
     links: &mut Links,
     schedule: &mut Schedule,
 ) {
     links.start_turn();
-    let (qp, mut host) = queued.split(resources);
+    let (qp, mut host) = qpc.split(resources);
     if qp.transmit(&mut host, links).is_err() {
-        schedule.add(List::Blocked, queued);
-        resources.pending_acks.record_if_pending(queued);
+        schedule.add(List::Blocked, qpc);
+        resources.pending_acks.record_if_pending(qpc);
     }
 }
 
 impl Engine {
-    pub fn new(links: Links, counters: Counters, owed_acks: PendingAcks, probes: &Probes) -> Self {
+    pub fn new(
+        links: Links,
+        counters: Counters,
+        pending_acks: PendingAcks,
+        debug: &DebugOptions,
+    ) -> Self {
         let inherited: Vec<_> =
-            Counter::all().map(|it| it.of(&counters.board, counters.slot.0)).collect();
+            Counter::all().map(|it| it.of(&counters.stats_page, counters.slot.0)).collect();
         Self {
             qps: Qps::new(counters.clone()),
-            resources: Resources::new(counters.clone(), owed_acks, probes),
+            resources: Resources::new(counters.clone(), pending_acks, debug),
             tallied: inherited.clone(),
             inherited,
-            lookout: Watchdog::default(),
+            watchdog: Watchdog::default(),
             schedule: Schedule::default(),
             links,
             policy: ProgressPolicy::default(),
@@ -162,17 +164,16 @@ impl Engine {
             moved |= self.retry_blocked(driver == ProgressMode::Thorough);
         }
         if moved {
-            while let Some(queued) =
-                self.schedule.take(List::Ready, |id| self.qps.table.find_mut(id))
+            while let Some(qpc) = self.schedule.take(List::Ready, |id| self.qps.table.find_mut(id))
             {
                 if driver == ProgressMode::Program
-                    && !queued.qp.attributes().route.local
-                    && queued.qp.owes_only_an_ack()
-                    && self.resources.pending_acks.record_if_pending(queued)
+                    && !qpc.qp.attributes().route.local
+                    && qpc.qp.has_only_an_ack()
+                    && self.resources.pending_acks.record_if_pending(qpc)
                 {
-                    self.schedule.add(List::AckPending, queued);
+                    self.schedule.add(List::AckPending, qpc);
                 } else {
-                    transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
+                    transmit(qpc, &mut self.resources, &mut self.links, &mut self.schedule);
                 }
             }
             self.run_deferred();
@@ -205,7 +206,7 @@ impl Engine {
                 mtu: Mtu::B4096,
             };
             if frame.length > frame.mtu.bytes() as usize
-                || !counters.board.has(Mark::OnNetwork, slot.0)
+                || !counters.stats_page.has_flag(ProcessFlag::OnNetwork, slot.0)
             {
                 return Err(Discard::UnknownQp);
             }
@@ -219,28 +220,28 @@ impl Engine {
 
     /// Sends the ACKs that have been held back.
     pub fn send_delayed_acks(&mut self) {
-        while let Some(queued) =
-            self.schedule.take(List::AckPending, |id| self.qps.table.find_mut(id))
+        while let Some(qpc) = self.schedule.take(List::AckPending, |id| self.qps.table.find_mut(id))
         {
-            transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
+            transmit(qpc, &mut self.resources, &mut self.links, &mut self.schedule);
         }
         self.send_batch();
     }
 
     /// Whether something that has been posted waits for its channel to be made.
     pub fn awaits_channel(&self) -> bool {
-        let held = self.links.tap.as_ref().is_some_and(|tap| tap.timeout().is_some());
-        (held || self.schedule.len(List::Blocked) > 0)
+        let guard = self.links.tap.as_ref().is_some_and(|tap| tap.timeout().is_some());
+        (guard || self.schedule.len(List::Blocked) > 0)
             && !self.failed
             && self.links.shm.awaits_channel()
     }
 
     /// Brings the tally of `anyverbs run` up to date.
     pub fn update_run_stats(&mut self) {
-        for (counter, tallied) in Counter::all().zip(&mut self.tallied).filter(|_| tally::is_kept())
+        for (counter, tallied) in
+            Counter::all().zip(&mut self.tallied).filter(|_| run_stats::is_enabled())
         {
-            let count = counter.of(&self.counters.board, self.counters.slot.0);
-            tally::add(counter, count.wrapping_sub(std::mem::replace(tallied, count)));
+            let count = counter.of(&self.counters.stats_page, self.counters.slot.0);
+            run_stats::add(counter, count.wrapping_sub(std::mem::replace(tallied, count)));
         }
     }
 
@@ -251,20 +252,20 @@ impl Engine {
         let (before, mut refused) = (self.links.frames, 0);
         self.links.shm.retry_all(true);
         for _ in 0..self.schedule.len(List::Blocked) {
-            let Some(queued) = self.schedule.take(List::Blocked, |id| self.qps.table.find_mut(id))
+            let Some(qpc) = self.schedule.take(List::Blocked, |id| self.qps.table.find_mut(id))
             else {
                 break;
             };
-            let attributes = queued.qp.attributes();
+            let attributes = qpc.qp.attributes();
             if attributes.route.local && self.links.shm.is_full(Slot::of(attributes.dest)) {
-                self.schedule.add(List::Blocked, queued);
+                self.schedule.add(List::Blocked, qpc);
                 // Turning the list a little at each pass still brings everyone to the front.
                 refused += 1;
                 if refused == MOST_REFUSED && !all {
                     break;
                 }
             } else {
-                transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
+                transmit(qpc, &mut self.resources, &mut self.links, &mut self.schedule);
             }
         }
         if self.schedule.len(List::Blocked) == 0 {
@@ -293,7 +294,7 @@ impl Engine {
             let overrun = |cq: Option<_>| {
                 cq.and_then(|cq| self.resources.cqs.find(cq)).is_some_and(|cq| cq.overrun)
             };
-            let running = |queued: &QpContext| queued.qp.state().receives();
+            let running = |qpc: &QpContext| qpc.qp.state().receives();
             let victims = self.qps.table.ids_where(|it| {
                 running(it)
                     && [it.bindings.send_cq, it.bindings.receives_complete_to()]
@@ -311,12 +312,12 @@ impl Engine {
 
     pub fn move_to_error(&mut self, victims: Vec<QpId>, event: Option<EventKind>) {
         for id in victims {
-            let Some(queued) = self.qps.table.find_mut(id) else { continue };
+            let Some(qpc) = self.qps.table.find_mut(id) else { continue };
             if let Some(kind) = event {
-                self.resources.raise_on_qp(&queued.bindings, kind);
+                self.resources.raise_on_qp(&qpc.bindings, kind);
             }
-            let (qp, mut host) = queued.split(&mut self.resources);
-            qp.stop(&mut host);
+            let (qp, mut host) = qpc.split(&mut self.resources);
+            qp.move_to_error(&mut host);
         }
     }
 
@@ -332,26 +333,26 @@ impl Engine {
         let own = self.counters.slot;
         let mut senders = 0;
         for _ in 0..running {
-            let Some(queued) = self.schedule.take(List::Timed, |id| self.qps.table.find_mut(id))
+            let Some(qpc) = self.schedule.take(List::Timed, |id| self.qps.table.find_mut(id))
             else {
                 break;
             };
             let (local, slot) =
-                (queued.qp.attributes().route.local, Slot::of(queued.qp.attributes().dest));
-            let (qp, mut host) = queued.split(&mut self.resources);
+                (qpc.qp.attributes().route.local, Slot::of(qpc.qp.attributes().dest));
+            let (qp, mut host) = qpc.split(&mut self.resources);
             let behind = |lag: &mut _| local && self.links.shm.is_behind(slot, lag);
             let expired = qp.tick(now, behind, &mut host);
             self.counters.add(Traffic::Retries, qp.take_resends().into());
             self.counters.add(Traffic::RnrNaks, qp.take_rnr_naks().into());
             if qp.is_timed() {
-                self.schedule.add(List::Timed, queued);
+                self.schedule.add(List::Timed, qpc);
                 senders += u32::from(!local);
             }
             if expired {
-                transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
+                transmit(qpc, &mut self.resources, &mut self.links, &mut self.schedule);
             }
-            let loses = |slot: Slot| self.counters.board.has(Mark::Lossy, slot.0);
-            let deadline = queued.qp.deadline(now, !local || loses(slot) || loses(own));
+            let loses = |slot: Slot| self.counters.stats_page.has_flag(ProcessFlag::Lossy, slot.0);
+            let deadline = qpc.qp.deadline(now, !local || loses(slot) || loses(own));
             self.deadline = self.deadline.into_iter().chain(deadline).min();
         }
         self.links.udp.senders = senders;

@@ -160,7 +160,7 @@ impl Error {
             Self::Refused(Refusal::Full)
             | Self::Exhausted(..)
             | Self::Memlock(..)
-            | Self::Post(PostError::Full | PostError::Clogged(_)) => Errno::NOMEM,
+            | Self::Post(PostError::Full | PostError::FullOfUnsignaled(_)) => Errno::NOMEM,
             Self::Injected(.., errno) | Self::NoRoute(_, errno) | Self::Xrc(errno, _) => {
                 return *errno;
             }
@@ -186,7 +186,7 @@ impl Error {
     }
 
     /// Whether the cure lies in how the program is started, or the program would wait for ever, so that its user should be told.
-    pub fn concerns_the_user(&self) -> bool {
+    pub fn should_report(&self) -> bool {
         if let Self::Management(refusal) = self {
             return refusal.errno == Errno::NODEV.raw_os_error();
         }
@@ -195,7 +195,7 @@ impl Error {
             Self::NotOnNode(_)
                 | Self::NotWithAddress(_)
                 | Self::Spec(_)
-                | Self::Post(PostError::Clogged(_))
+                | Self::Post(PostError::FullOfUnsignaled(_))
                 | Self::Inherited
                 | Self::Share(_)
                 | Self::NoSubnet
@@ -219,19 +219,15 @@ impl Error {
         )
     }
 
-    /// Refuses a size outside `least..=most`.
+    /// Refuses a size outside `min..=max`.
     pub(crate) fn check_size<T: Into<u64>>(
         what: &'static str,
         size: T,
-        least: T,
-        most: T,
+        min: T,
+        max: T,
     ) -> Result<(), Self> {
-        let [size, least, most] = [size, least, most].map(T::into);
-        if (least..=most).contains(&size) {
-            Ok(())
-        } else {
-            Err(Self::Size(what, least, most, size))
-        }
+        let [size, min, max] = [size, min, max].map(T::into);
+        if (min..=max).contains(&size) { Ok(()) } else { Err(Self::Size(what, min, max, size)) }
     }
 
     /// Refuses an object of this size if the process is near a cap on its memory, since an
@@ -259,8 +255,8 @@ impl Error {
         Self::check_memory(bytes + if length < capacity { 0 } else { 2 * length * size_of::<T>() })
     }
 
-    /// Refuses one more of something, of which the process `has` the `most` that it may.
-    pub(crate) fn check_room(noun: &'static str, has: usize, most: u32) -> Result<(), Self> {
-        if has < most as usize { Ok(()) } else { Err(Self::Exhausted(noun, most)) }
+    /// Refuses one more of something, of which the process `has` the `max` that it may.
+    pub(crate) fn check_room(noun: &'static str, has: usize, max: u32) -> Result<(), Self> {
+        if has < max as usize { Ok(()) } else { Err(Self::Exhausted(noun, max)) }
     }
 }

@@ -72,9 +72,9 @@ impl Shared {
 
 /// A program may leave right after its last receive. `exit` calls this by itself, and `_exit` does not.
 pub extern "C" fn before_exit() {
-    let _hidden = anyverbs_sys::checkers::Hidden::begin();
+    let _hidden = anyverbs_sys::checkers::RaceSuppression::begin();
     let Some(open) = try_lock_for_a_while(&OPEN) else { return };
     let ours = open.iter().filter(|(pid, _)| *pid == std::process::id());
     ours.filter_map(|(_, shared)| shared.upgrade()).for_each(|shared| shared.leave());
-    crate::voice::conclude();
+    crate::logging::conclude();
 }

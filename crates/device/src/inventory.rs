@@ -12,8 +12,8 @@ impl Engine {
         let number = |id: u32| u32::from(self.counters.slot.0) << 24 | id;
         let resources = &self.resources;
         let mut contexts = BTreeMap::new();
-        for (id, session) in resources.contexts.iter() {
-            let device = session.device.into();
+        for (id, context) in resources.contexts.iter() {
+            let device = context.device.into();
             contexts.insert(id.0, Context { number: number(id.0), device, ..Context::default() });
         }
         for (id, pd) in resources.pds.iter().filter(|it| resources.xrc.id_of(it.0).is_none()) {
@@ -22,39 +22,39 @@ impl Engine {
             }
         }
         for (id, cq) in resources.cqs.iter() {
-            if let Some(context) = contexts.get_mut(&cq.owner.session.0) {
+            if let Some(context) = contexts.get_mut(&cq.owner.context.0) {
                 let (entries, users) = (cq.capacity, cq.users.get());
                 context.cqs.push(Cq { number: number(id.0), entries, users });
             }
         }
         for (id, srq) in resources.srqs.iter() {
-            if let Some(context) = contexts.get_mut(&srq.owner.session.0) {
-                let (pd, cq) = (number(srq.queue.domain().0), srq.xrc.map(|it| number(it.1.0)));
+            if let Some(context) = contexts.get_mut(&srq.owner.context.0) {
+                let (pd, cq) = (number(srq.queue.pd().0), srq.xrc.map(|it| number(it.1.0)));
                 context.srqs.push(Srq { number: number(id.0), pd, cq });
             }
         }
-        for (position, domain, length) in resources.keys.positions() {
-            let session = resources.pds.find(domain).map(|pd| pd.context.0);
-            if let Some(context) = session.and_then(|it| contexts.get_mut(&it)) {
-                context.mrs.push(Mr { number: number(position), length, pd: number(domain.0) });
+        for (position, pd, length) in resources.keys.positions() {
+            let context = resources.pds.find(pd).map(|pd| pd.context.0);
+            if let Some(context) = context.and_then(|it| contexts.get_mut(&it)) {
+                context.mrs.push(Mr { number: number(position), length, pd: number(pd.0) });
             }
         }
-        for (id, queued) in self.qps.table.iter() {
-            let (qp, ties, attributes) = (&queued.qp, &queued.bindings, queued.qp.query());
+        for (id, qpc) in self.qps.table.iter() {
+            let (qp, bindings, attributes) = (&qpc.qp, &qpc.bindings, qpc.qp.query());
             // An XRC receive QP is shown with its maker, for as long as that has a handle to it.
-            let session = match ties.xrcd {
-                Some(_) => resources.xrc.session_with_handle(ties.number, id),
-                None => Some(ties.owner.session),
+            let context = match bindings.xrcd {
+                Some(_) => resources.xrc.session_with_handle(bindings.number, id),
+                None => Some(bindings.owner.context),
             };
-            if let Some(context) = session.and_then(|it| contexts.get_mut(&it.0)) {
+            if let Some(context) = context.and_then(|it| contexts.get_mut(&it.0)) {
                 context.qps.push(Qp {
                     number: qp.number().get(),
-                    qp_type: qp.kind() as u8,
+                    qp_type: qp.qp_type() as u8,
                     state: qp.state() as u8,
                     dest: attributes.dest.get(),
-                    sq_psn: attributes.send_psn.get(),
-                    rq_psn: attributes.receive_psn.get(),
-                    pd: ties.xrcd.is_none().then(|| number(ties.pd.0)),
+                    sq_psn: attributes.sq_psn.get(),
+                    rq_psn: attributes.rq_psn.get(),
+                    pd: bindings.xrcd.is_none().then(|| number(bindings.pd.0)),
                 });
             }
         }

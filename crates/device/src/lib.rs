@@ -6,8 +6,9 @@
 
 #![forbid(unsafe_code)]
 
-mod attention;
+mod admin_commands;
 mod cm;
+mod control_events;
 mod delivery;
 mod device;
 mod engine;
@@ -15,22 +16,21 @@ mod error;
 mod exit;
 mod inventory;
 mod links;
+pub mod logging;
 mod mad_file;
-mod news;
 mod node;
 mod objects;
-mod orders;
-mod owed_acks;
 mod panics;
-mod parting;
+mod pending_acks;
+mod policy;
 mod port;
 mod probe;
 mod progress;
+mod quiesce;
 mod resolution;
 mod schedule;
 mod settings;
 mod verbs;
-pub mod voice;
 mod xrc;
 
 pub use anyverbs_control::report;
@@ -38,11 +38,11 @@ pub use cm::CmChannel;
 pub use device::Device;
 pub use error::Error;
 pub use exit::before_exit;
-pub use mad_file::{Destination, MadFile, Taken};
+pub use mad_file::{Destination, MadFile, MadRead};
 pub use objects::{
-    AsyncEvent, CqId, Entry, EventKind, Notifier, Owner, QpId, SessionId, SrqId, WindowKind,
+    AsyncEvent, CompChannel, ContextId, CqId, Cqe, EventKind, MwType, Owner, QpId, SrqId,
 };
 pub use port::{GidEntry, Path, Port};
-pub use settings::{Config, Faults, Limits, Probes, SpecError, Verb};
+pub use settings::{Config, DebugOptions, Faults, Limits, SpecError, Verb};
 pub use verbs::{CqSpec, Poster, QpReport, QpSpec, SrqReport, SrqSpec};
 pub use xrc::{XrcQp, XrcdFile};

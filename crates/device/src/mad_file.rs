@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyverbs_control::management::{self, AGENTS, Arrival, Letter, Place, Request};
-use anyverbs_control::tally::{self, Deed};
+use anyverbs_control::management::{self, MAX_AGENTS, MadPort, MadRecvHeader, MadSend, Request};
+use anyverbs_control::run_stats::{self, RunCounter};
 use anyverbs_control::{Connection, ToDaemon};
 use anyverbs_mad::subnet::check_directed_route;
 use anyverbs_mad::{Address, Class, Header, Mad, Refused, Registration, Rmpp};
@@ -35,13 +35,13 @@ pub struct Destination {
 
 /// What a read has found.
 #[derive(Debug)]
-pub enum Taken {
+pub enum MadRead {
     /// There is no message.
     Nothing,
     /// A message, which is now in the buffer.
-    Message(Arrival),
+    Message(MadRecvHeader),
     /// A message that is longer than the buffer, and stays. Its first MAD is in the buffer.
-    TooLong(Arrival),
+    TooLong(MadRecvHeader),
 }
 
 /// An agent's number, and a request's class and the half of its transaction that the program chose.
@@ -53,7 +53,7 @@ fn transaction(agent: u8, header: &Header) -> Transaction {
 
 struct Agents {
     daemon: Connection,
-    rmpp: [Option<Rmpp>; AGENTS as usize],
+    rmpp: [Option<Rmpp>; MAX_AGENTS as usize],
 }
 
 /// An open `umadN` or `issmN`.
@@ -64,7 +64,7 @@ pub struct MadFile {
     /// before its sender has let go of the line, so they have their own lock.
     open: Mutex<BTreeSet<Transaction>>,
     /// The start of a message whose rest is still in the stream, and keeps that readable.
-    begun: Mutex<Option<(Arrival, [u8; Mad::LEN])>>,
+    begun: Mutex<Option<(MadRecvHeader, [u8; Mad::LEN])>>,
     port: u8,
     /// On RoCE, what has the GID table and keeps the UDP port open.
     roce: Option<Arc<Device>>,
@@ -84,8 +84,8 @@ impl Agents {
 impl MadFile {
     /// Opens a file on the RoCE port. The descriptor is readable while messages wait.
     pub fn on_roce(config: &Config, device: Arc<Device>) -> Result<(Self, OwnedFd), Error> {
-        let place = Place::Roce(!device.port().network().is_empty());
-        Self::open(config, place, 1, Some(device))
+        let port_spec = MadPort::Roce(!device.port().network().is_empty());
+        Self::open(config, port_spec, 1, Some(device))
     }
 
     /// Opens one on a port of an adapter. A `manager`'s marks the port, and only one can.
@@ -95,28 +95,31 @@ impl MadFile {
         port: u8,
         manager: bool,
     ) -> Result<(Self, OwnedFd), Error> {
-        let place = if manager { Place::Manager(node, port) } else { Place::Port(node, port) };
-        Self::open(config, place, port, None)
+        let port_spec =
+            if manager { MadPort::Manager(node, port) } else { MadPort::Port(node, port) };
+        Self::open(config, port_spec, port, None)
     }
 
     fn open(
         config: &Config,
-        place: Place,
+        port_spec: MadPort,
         port: u8,
         roce: Option<Arc<Device>>,
     ) -> Result<(Self, OwnedFd), Error> {
         let (daemon, _) = config.fabric.connect(config.program.as_deref())?;
-        let line = Agents { daemon, rmpp: Default::default() };
-        let stream =
-            line.call(Request::Open(place), &[])?.pop().ok_or(io::Error::from(Errno::MFILE))?;
-        let recorder = Recorder::open(&config.probes).map(Mutex::new);
+        let agents = Agents { daemon, rmpp: Default::default() };
+        let stream = agents
+            .call(Request::Open(port_spec), &[])?
+            .pop()
+            .ok_or(io::Error::from(Errno::MFILE))?;
+        let recorder = Recorder::open(&config.debug).map(Mutex::new);
         let (open, begun) = Default::default();
-        Ok((Self { agents: Mutex::new(line), open, begun, port, roce, recorder }, stream))
+        Ok((Self { agents: Mutex::new(agents), open, begun, port, roce, recorder }, stream))
     }
 
     /// Counts a message on its way to `address`, and records its first MAD.
     fn account(&self, address: &Address, message: &[u8]) {
-        tally::add(Deed::Mads, 1);
+        run_stats::add(RunCounter::Mads, 1);
         if let Some(recorder) = &self.recorder {
             let mad: [u8; Mad::LEN] =
                 std::array::from_fn(|at| message.get(at).copied().unwrap_or(0));
@@ -129,19 +132,19 @@ impl MadFile {
         if what.qp0 && self.roce.is_some() {
             return Err(Error::NoSubnet);
         }
-        let mut line = lock(&self.agents);
+        let mut agents = lock(&self.agents);
         let number =
-            line.rmpp.iter().position(Option::is_none).ok_or(Refused::TooMany("agents"))?;
-        line.call(Request::Register(number as u8, what), &[])?;
-        line.rmpp[number] = Some(what.rmpp);
+            agents.rmpp.iter().position(Option::is_none).ok_or(Refused::TooMany("agents"))?;
+        agents.call(Request::Register(number as u8, what), &[])?;
+        agents.rmpp[number] = Some(what.rmpp);
         Ok(number as u8)
     }
 
     /// Removes an agent, and cancels its requests.
     pub fn unregister(&self, number: u8) -> Result<(), Error> {
-        let mut line = lock(&self.agents);
-        line.call(Request::Unregister(number), &[])?;
-        line.rmpp[usize::from(number)] = None;
+        let mut agents = lock(&self.agents);
+        agents.call(Request::Unregister(number), &[])?;
+        agents.rmpp[usize::from(number)] = None;
         lock(&self.open).retain(|&(agent, ..)| agent != number);
         Ok(())
     }
@@ -166,50 +169,57 @@ impl MadFile {
         &self,
         agent: u8,
         to: Destination,
-        patience: Option<(Duration, u32)>,
+        retry: Option<(Duration, u32)>,
         message: &[u8],
     ) -> Result<(), Error> {
-        let line = lock(&self.agents);
+        let agents = lock(&self.agents);
         let rmpp =
-            line.rmpp.get(usize::from(agent)).copied().flatten().ok_or(Refused::UnknownAgent)?;
+            agents.rmpp.get(usize::from(agent)).copied().flatten().ok_or(Refused::UnknownAgent)?;
         let segmented = rmpp.segments(message)?;
         check_directed_route(message, self.port)?;
         let header = Header::decode(message).map_err(|_| Refused::Length(message.len()))?;
-        let waits = patience.is_some() && !header.method.is_response();
+        let waits = retry.is_some() && !header.method.is_response();
         let address = self.address(to)?;
         self.account(&address, message);
         let confirm = !waits
             || !lock(&self.open).insert(transaction(agent, &header))
             || segmented
             || self.roce.is_some();
-        let parcel = (message.len() > Mad::LEN).then(|| management::parcel(message)).transpose()?;
-        let message = parcel.is_none().then(|| message.to_vec());
-        let request = Request::Send(Letter { agent, address, patience, message, confirm });
+        let payload_file = (message.len() > Mad::LEN)
+            .then(|| management::create_payload_file(message))
+            .transpose()?;
+        let message = payload_file.is_none().then(|| message.to_vec());
+        let request = Request::Send(MadSend { agent, address, retry, message, confirm });
         if confirm {
-            return line.call(request, &Vec::from_iter(parcel.as_ref().map(AsFd::as_fd))).map(drop);
+            return agents
+                .call(request, &Vec::from_iter(payload_file.as_ref().map(AsFd::as_fd)))
+                .map(drop);
         }
-        line.daemon.send(&ToDaemon::Manage(request), &[]).map_err(|_| Error::Fatal)
+        agents.daemon.send(&ToDaemon::Manage(request), &[]).map_err(|_| Error::Fatal)
     }
 
     /// Takes the next message from the file's descriptor, into a buffer of at least one MAD.
-    pub fn take(&self, stream: BorrowedFd<'_>, buffer: &mut [u8]) -> Result<Taken, Error> {
+    pub fn take(&self, stream: BorrowedFd<'_>, buffer: &mut [u8]) -> Result<MadRead, Error> {
         let room = buffer.len();
         let (start, rest) = buffer.split_first_chunk_mut().ok_or(Refused::Length(room))?;
         let mut begun = lock(&self.begun);
         let (arrival, first) = match begun.take() {
             Some(begun) => begun,
             None => {
-                let mut bytes = [0; Arrival::LEN + Mad::LEN];
+                let mut bytes = [0; MadRecvHeader::LEN + Mad::LEN];
                 if !fill(stream, &mut bytes, false)? {
-                    return Ok(Taken::Nothing);
+                    return Ok(MadRead::Nothing);
                 }
-                (Arrival::read(&bytes)?, std::array::from_fn(|at| bytes[Arrival::LEN + at]))
+                (
+                    MadRecvHeader::read(&bytes)?,
+                    std::array::from_fn(|at| bytes[MadRecvHeader::LEN + at]),
+                )
             }
         };
         *start = first;
         let Some(rest) = rest.get_mut(..(arrival.length as usize).saturating_sub(Mad::LEN)) else {
             *begun = Some((arrival.clone(), first));
-            return Ok(Taken::TooLong(arrival));
+            return Ok(MadRead::TooLong(arrival));
         };
         fill(stream, rest, true)?;
         drop(begun);
@@ -223,7 +233,7 @@ impl MadFile {
         {
             lock(&self.open).remove(&transaction(arrival.agent, &header));
         }
-        Ok(Taken::Message(arrival))
+        Ok(MadRead::Message(arrival))
     }
 }
 

@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyverbs_control::Connection;
-use anyverbs_control::chart::Chart;
 use anyverbs_control::management::{Answer, Request};
+use anyverbs_control::reachability::ReachabilityTable;
 use anyverbs_mad::PortCounters;
 use anyverbs_mad::subnet::{NodeView, PortView};
 
@@ -55,10 +55,10 @@ impl Config {
 }
 
 /// Puts the process that is about to join on an adapter.
-pub(crate) fn attach(daemon: &Connection, node: &str) -> Result<Chart, Error> {
+pub(crate) fn attach(daemon: &Connection, node: &str) -> Result<ReachabilityTable, Error> {
     let (_, fds) = daemon.manage(Request::Attach(node.into()), &[]).map_err(Error::Management)?;
     let file = fds.first().ok_or(std::io::Error::from(rustix::io::Errno::MFILE))?;
-    Ok(Chart::open(file.as_fd())?)
+    Ok(ReachabilityTable::open(file.as_fd())?)
 }
 
 impl Device {

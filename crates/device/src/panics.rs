@@ -39,11 +39,11 @@ impl Shared {
             // Some completions will never come, so polling must fail where it would find none.
             for (_, cq) in engine.resources.cqs.iter_mut() {
                 cq.overrun = true;
-                cq.channel.iter().for_each(|notifier| notifier.push(cq.owner.token));
+                cq.channel.iter().for_each(|channel| channel.push(cq.owner.token));
             }
         }
-        for (_, session) in engine.resources.contexts.iter().filter(|_| !had_failed) {
-            session.events.push(AsyncEvent { kind: EventKind::DeviceFatal, token: 0 });
+        for (_, context) in engine.resources.contexts.iter().filter(|_| !had_failed) {
+            context.events.push(AsyncEvent { kind: EventKind::DeviceFatal, token: 0 });
         }
         self.doorbell.ring();
     }

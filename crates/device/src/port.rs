@@ -72,7 +72,7 @@ impl Port {
     /// Reads the host's addresses, or asks the daemon about the node.
     pub fn new(config: &Config) -> Result<Self, Error> {
         let &Config { gid_index: repeats, wire, .. } = config;
-        let (address, limits) = (config.address.map(IpAddr::from), config.probes.limits);
+        let (address, limits) = (config.address.map(IpAddr::from), config.debug.limits);
         let hop_limits = anyverbs_sys::udp::default_hop_limits();
         if let Some(adapter) = config.adapter()? {
             let gid = adapter.ports[adapter.data_port].gid();

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use anyverbs_control::inquiry::{self, Order};
+use anyverbs_control::admin::{self, AdminCommand};
 use anyverbs_control::{Identity, NamespaceEnded, ToClient};
-use anyverbs_sys::fork::Private;
+use anyverbs_sys::fork::PrivateFd;
 use anyverbs_sys::lock::Guard;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::attention::{Plan, TICK, ThreadState};
 use crate::device::Shared;
 use crate::engine::Engine;
+use crate::policy::{Plan, TICK, ThreadState};
 
 /// Why a wait ended.
 #[derive(Default)]
@@ -39,23 +39,23 @@ pub(crate) fn run(shared: &Shared) {
 }
 
 fn serve(shared: &Shared) {
-    let (identity, mut vigil) = (Identity::current(), ThreadState::default());
+    let (identity, mut thread) = (Identity::current(), ThreadState::default());
     let (mut woken, mut last_wait) = (Woken::default(), Instant::now());
-    let mut sockets: Vec<Arc<Private>> = Vec::new();
+    let mut sockets: Vec<Arc<PrivateFd>> = Vec::new();
     let mut turns = 0u32;
     while !shared.closing.load(SeqCst) && !shared.panicked.load(SeqCst) {
-        if woken.daemon && !hear_daemon(shared, &identity) {
+        if woken.daemon && !read_daemon_messages(shared, &identity) {
             return;
         }
         let mut engine = lock(shared);
-        let plan = engine.thread_turn(&mut vigil, woken.doorbell || woken.daemon);
+        let plan = engine.thread_turn(&mut thread, woken.doorbell || woken.daemon);
         turns = turns.wrapping_add(1);
         let timeout = match plan {
             Plan::Sleep { timeout, network } => {
                 sockets.extend(engine.links.udp.sockets().filter(|_| network));
                 engine.update_run_stats();
-                let held = engine.links.tap.as_ref().and_then(|tap| tap.timeout());
-                timeout.into_iter().chain(held).min()
+                let guard = engine.links.tap.as_ref().and_then(|tap| tap.timeout());
+                timeout.into_iter().chain(guard).min()
             }
             // Under a stream that never ends, the daemon must still be heard.
             Plan::Again if turns.is_multiple_of(64) && last_wait.elapsed() > TICK => {
@@ -77,7 +77,7 @@ fn serve(shared: &Shared) {
     }
 }
 
-fn wait(shared: &Shared, sockets: &[Arc<Private>], timeout: Option<Duration>) -> Woken {
+fn wait(shared: &Shared, sockets: &[Arc<PrivateFd>], timeout: Option<Duration>) -> Woken {
     const MOST: usize = 2 + crate::links::MAX_SOCKETS;
     let mut watched = [shared.doorbell.as_fd(), shared.daemon.as_fd()]
         .into_iter()
@@ -97,7 +97,7 @@ fn wait(shared: &Shared, sockets: &[Arc<Private>], timeout: Option<Duration>) ->
 }
 
 /// Acts on the daemon's messages. Returns false if it has ended.
-fn hear_daemon(shared: &Shared, identity: &Identity) -> bool {
+fn read_daemon_messages(shared: &Shared, identity: &Identity) -> bool {
     loop {
         match shared.daemon.try_receive() {
             Ok((ToClient::Linked(slot, peer), fds)) => {
@@ -105,14 +105,14 @@ fn hear_daemon(shared: &Shared, identity: &Identity) -> bool {
                 lock(shared).on_linked(slot, pid, fds)
             }
             Ok((ToClient::Port(event), _)) => lock(shared).on_port_event(event),
-            Ok((ToClient::Cuts(cuts), _)) => lock(shared).on_cuts(cuts),
-            Ok((ToClient::Order(order), fds)) => {
+            Ok((ToClient::Partitions(partitions), _)) => lock(shared).on_partitions(partitions),
+            Ok((ToClient::Admin(command), fds)) => {
                 // A program that leaves at the order's event waits for the lock, and so for the reply.
                 let mut engine = lock(shared);
-                let reply = engine.obey(order, &shared.port);
+                let reply = engine.execute_admin_command(command, &shared.port);
                 // The one who asked takes silence for a process that is stopped.
-                let _ = inquiry::reply(&reply, fds);
-                assert!(order != Order::Panic, "`anyverbs fault` has ordered a panic");
+                let _ = admin::reply(&reply, fds);
+                assert!(command != AdminCommand::Panic, "`anyverbs fault` has ordered a panic");
             }
             Ok((ToClient::Xrcd(number, outcome), _)) => {
                 lock(shared).resources.xrc.on_daemons_reply(number, outcome)

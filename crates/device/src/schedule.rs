@@ -36,10 +36,10 @@ impl Schedule {
 
     /// Adds a queue pair that is not on the list yet, and says whether it did.
     #[inline(always)]
-    pub fn add(&mut self, list: List, queued: &mut QpContext) -> bool {
-        let new = !std::mem::replace(&mut queued.lists.0[list as usize], true);
+    pub fn add(&mut self, list: List, qpc: &mut QpContext) -> bool {
+        let new = !std::mem::replace(&mut qpc.lists.0[list as usize], true);
         if new {
-            self.0[list as usize].push_back(queued.bindings.id);
+            self.0[list as usize].push_back(qpc.bindings.id);
         }
         new
     }
@@ -51,15 +51,15 @@ impl Schedule {
         list: List,
         find: impl FnOnce(QpId) -> Option<&'a mut Box<QpContext>>,
     ) -> Option<&'a mut QpContext> {
-        let queued = find(self.0[list as usize].pop_front()?)?;
-        queued.lists.0[list as usize] = false;
-        Some(queued)
+        let qpc = find(self.0[list as usize].pop_front()?)?;
+        qpc.lists.0[list as usize] = false;
+        Some(qpc)
     }
 
     /// Takes a queue pair off every list.
-    pub fn forget(&mut self, queued: &QpContext) {
-        for (list, _) in self.0.iter_mut().zip(queued.lists.0).filter(|&(_, listed)| listed) {
-            list.retain(|&id| id != queued.bindings.id);
+    pub fn forget(&mut self, qpc: &QpContext) {
+        for (list, _) in self.0.iter_mut().zip(qpc.lists.0).filter(|&(_, listed)| listed) {
+            list.retain(|&id| id != qpc.bindings.id);
         }
     }
 }

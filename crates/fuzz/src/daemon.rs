@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use anyverbs::Fabric;
 use anyverbs_control::cm::{self, Action, ChannelId};
-use anyverbs_control::management::{self, Letter, Place};
+use anyverbs_control::management::{self, MadPort, MadSend};
 use anyverbs_control::{Connection, FabricName, ToClient, ToDaemon, VERSION};
 use anyverbs_mad::{Address, Class, Id, Mad, Method, Params, PortSpace, QpType, Registration};
 use anyverbs_wire::Mtu;
@@ -76,10 +76,10 @@ pub fn samples() -> Vec<Vec<u8>> {
     let message = Mad::new(Class::SUBNET, 1, Method::GET, 0x11).encode()[..64].into();
     let address = Address::by_lid(1, Class::SUBNET);
     let mad_send =
-        Letter { agent: 0, address, patience: None, message: Some(message), confirm: true };
+        MadSend { agent: 0, address, retry: None, message: Some(message), confirm: true };
     let management = [
         management::Request::Hold("a".into()),
-        management::Request::Open(Place::Port("a".into(), 1)),
+        management::Request::Open(MadPort::Port("a".into(), 1)),
         management::Request::Register(0, Registration::new(Class::SUBNET, 1, &[])),
         management::Request::Send(mad_send),
         management::Request::Cable("a".into(), 1, true),

@@ -48,9 +48,9 @@ impl Host {
         while let Some(Event { id, kind, .. }) = cm.poll_event() {
             // A later MAD may have ended the connection already.
             let _ = match kind {
-                EventKind::ConnectRequest { .. } => {
-                    cm.hand_out(id).and_then(|_| cm.accept(*now, id, Some(&Params::default())))
-                }
+                EventKind::ConnectRequest { .. } => cm
+                    .dequeue_request(id)
+                    .and_then(|_| cm.accept(*now, id, Some(&Params::default()))),
                 EventKind::ConnectResponse(_) => {
                     cm.accept(*now, id, None).and_then(|()| cm.disconnect(*now, id))
                 }
@@ -76,7 +76,10 @@ impl Host {
             self.now = self.now.max(due);
             self.cm.handle_timeout(self.now);
         }
-        assert_eq!((self.cm.census(), self.cm.poll_timeout()), (Census::default(), None));
+        assert_eq!(
+            (self.cm.resource_counts(), self.cm.poll_timeout()),
+            (ResourceCounts::default(), None)
+        );
     }
 }
 
@@ -140,7 +143,7 @@ pub fn accepts(bytes: &[u8]) -> bool {
         subnet.run(host.now, |_| {});
         // Whatever the forwarding tables now hold, routing a packet must terminate.
         subnet.count(a, subnet.port(b).lid, 1, 1);
-        assert!(subnet.reach(a, 0xC000).len() <= 2);
+        assert!(subnet.destinations(a, 0xC000).len() <= 2);
     }
     host.finish();
     all

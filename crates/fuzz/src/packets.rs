@@ -27,44 +27,44 @@ struct MockHost {
 }
 
 impl Host for MockHost {
-    fn check(&self, place: Place) -> Result<(), Denial> {
+    fn check(&self, place: MemoryRange) -> Result<(), Denial> {
         let inside = place.address.saturating_add(place.length.into()) <= SIZE.into();
         if place.key == KEY && inside { Ok(()) } else { Err(Denial::Range) }
     }
 
-    fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial> {
+    fn read(&self, place: MemoryRange, into: &mut [u8]) -> Result<(), Denial> {
         assert_eq!(into.len(), place.length as usize);
         self.check(place)
     }
 
-    fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial> {
+    fn write(&mut self, place: MemoryRange, from: &[u8]) -> Result<(), Denial> {
         assert_eq!(from.len(), place.length as usize);
         self.check(place)
     }
 
-    fn update(&mut self, place: Place, _: AtomicOp) -> Result<u64, Denial> {
+    fn update(&mut self, place: MemoryRange, _: AtomicOp) -> Result<u64, Denial> {
         assert!(place.length == 8 && place.address.is_multiple_of(8));
         self.check(place).map(|()| 0)
     }
 
-    fn bind(&mut self, _: Domain, _: &Bind) -> Result<(), Denial> {
+    fn bind(&mut self, _: PdId, _: &Bind) -> Result<(), Denial> {
         Err(Denial::Window)
     }
 
-    fn invalidate(&mut self, _: Domain, key: Rkey) -> Result<(), Denial> {
+    fn invalidate(&mut self, _: PdId, key: Rkey) -> Result<(), Denial> {
         if key.0 == KEY { Err(Denial::Window) } else { Ok(()) }
     }
 
-    fn shared_domain(&self, _: u32) -> Option<Domain> {
+    fn xrc_srq_pd(&self, _: u32) -> Option<PdId> {
         None
     }
 
-    fn take_shared(&mut self, _: Option<u32>, _: &mut Receive) -> bool {
+    fn take_from_srq(&mut self, _: Option<u32>, _: &mut Receive) -> bool {
         false
     }
 
     fn complete(&mut self, completion: Completion) {
-        let ids = if completion.work.is_receive() { &mut self.receives } else { &mut self.sends };
+        let ids = if completion.opcode.is_receive() { &mut self.receives } else { &mut self.sends };
         ids.push(completion.id);
     }
 
@@ -74,26 +74,35 @@ impl Host for MockHost {
 struct NullLink;
 
 impl Link for NullLink {
-    fn carriage(&self, _: &Route) -> Carriage {
-        Carriage { frame: 512, window: Some(1 << 16) }
+    fn path(&self, _: &Route) -> PathLimits {
+        PathLimits { frame: 512, window: Some(1 << 16) }
     }
 
-    fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
-        fill(0, &mut [0; 512][..frame.length]).map_err(|denial| Unsent::Denied(denial, 0))
+    fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), SendError> {
+        fill(0, &mut [0; 512][..frame.length]).map_err(|denial| SendError::Denied(denial, 0))
     }
 }
 
 fn connected(host: &mut MockHost) -> Qp {
-    let capacity = Capacity { sends: 4, receives: 4, send_sges: 1, receive_sges: 1, inline: 0 };
-    let mut qp = Qp::new(Qpn::new(2), Kind::Rc, Domain(0), &capacity, false, true, MTU);
-    let to = |state| Changes { state: Some(state), ..Changes::default() };
+    let capacity = QpCap { sends: 4, receives: 4, send_sges: 1, receive_sges: 1, inline: 0 };
+    let mut qp = Qp::new(Qpn::new(2), QpType::Rc, PdId(0), &capacity, false, true, MTU);
+    let to = |state| QpAttr { state: Some(state), ..QpAttr::default() };
     let (access, psn) = (Some(Access::REMOTE), Some(Psn::new(0)));
-    let init = Changes { port: Some(1), pkey_index: Some(0), access, ..to(State::Init) };
+    let init = QpAttr { port: Some(1), pkey_index: Some(0), access, ..to(State::Init) };
     let (route, mtu, dest) = (Some(Route::default()), Some(MTU), Some(Qpn::new(3)));
-    let (reads_in, rnr_timer) = (Some(2), Some(1));
-    let rtr = Changes { route, mtu, dest, receive_psn: psn, reads_in, rnr_timer, ..to(State::Rtr) };
-    let (timeout, retries, rnr_retries, reads_out) = (Some(14), Some(2), Some(2), Some(2));
-    let rts = Changes { send_psn: psn, timeout, retries, rnr_retries, reads_out, ..to(State::Rts) };
+    let (max_dest_rd_atomic, min_rnr_timer) = (Some(2), Some(1));
+    let rtr = QpAttr {
+        route,
+        mtu,
+        dest,
+        rq_psn: psn,
+        max_dest_rd_atomic,
+        min_rnr_timer,
+        ..to(State::Rtr)
+    };
+    let (timeout, retry_cnt, rnr_retry, max_rd_atomic) = (Some(14), Some(2), Some(2), Some(2));
+    let rts =
+        QpAttr { sq_psn: psn, timeout, retry_cnt, rnr_retry, max_rd_atomic, ..to(State::Rts) };
     [init, rtr, rts].iter().for_each(|changes| qp.modify(changes, host).unwrap());
     let sges = |length| [Sge { address: 0, length, key: Lkey(KEY) }];
     (0..RECEIVES).for_each(|id| qp.post_receive(id, &sges(SIZE), host).unwrap());
@@ -161,7 +170,7 @@ pub fn accepts(bytes: &[u8]) -> bool {
         all &= qp.receive(&packet, &mut host).is_ok();
     }
     qp.transmit(&mut host, &mut NullLink).unwrap();
-    qp.stop(&mut host);
+    qp.move_to_error(&mut host);
     assert!(host.sends.iter().copied().eq(0..REQUESTS.len() as u64), "{:?}", host.sends);
     assert!(host.receives.iter().copied().eq(0..RECEIVES), "{:?}", host.receives);
     all
@@ -178,6 +187,6 @@ fn check_grh_and_icrc(bytes: &[u8]) {
         return assert!(flow.verify(0, bytes).is_err());
     }
     let mut sealed = bytes.to_vec();
-    flow.seal(u16::from_le_bytes([bytes[0], bytes[1]]), &mut sealed);
+    flow.set_icrc(u16::from_le_bytes([bytes[0], bytes[1]]), &mut sealed);
     assert_eq!(flow.verify(0, &sealed), Ok(&bytes[..bytes.len() - ICRC_LEN]));
 }

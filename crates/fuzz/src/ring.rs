@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use anyverbs_sys::channel::{self, End};
-use anyverbs_sys::ring::{MAX_PAYLOAD, SLOT_ROOM};
+use anyverbs_sys::ring::{ENTRY_CAPACITY, MAX_PAYLOAD};
 
 const SLOT: usize = 64;
 /// Enough for the longest payloads to wrap around the ring.
@@ -50,7 +50,7 @@ pub fn accepts(bytes: &[u8]) -> bool {
     CHANNEL.file.write_all_at(&slots, CHANNEL.start).unwrap();
     let (_, mut into) = channel::open(CHANNEL.file.as_fd(), End::Second).unwrap();
     let check = |_, head: &[u8], payload: &[u8]| {
-        assert!(head.len() <= SLOT_ROOM && payload.len() <= MAX_PAYLOAD);
+        assert!(head.len() <= ENTRY_CAPACITY && payload.len() <= MAX_PAYLOAD);
         std::hint::black_box(payload.last().copied());
     };
     (0..SLOTS).all(|_| into.ring.pop(check).is_ok())

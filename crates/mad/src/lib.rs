@@ -28,15 +28,17 @@ pub mod subnet;
 #[cfg(test)]
 mod tests;
 
-pub use cm::{Census, Cm, IdInfo, IdOption, PortSpace, QpAttributes, QpState, RemoteAccess};
+pub use cm::{
+    Cm, IdInfo, IdOption, PortSpace, QpAttributes, QpState, RemoteAccess, ResourceCounts,
+};
 pub use event::{Event, EventKind, Failure, Id};
-pub use format::{Belonging, Class, Header, Mad, Malformed, Method, RejectReason, Timeout};
+pub use format::{Class, ConnectionRef, Header, Mad, Malformed, Method, RejectReason, Timeout};
 pub use layer::{
-    Address, AgentEvent, AgentId, LONGEST_MESSAGE, MadLayer, Origin, Outcome, Patience, Received,
-    Registration, Released, Rmpp, SendStatus, Transmit, WrId,
+    Address, AgentEvent, AgentId, MAX_MESSAGE_LEN, MadLayer, Origin, Outcome, Received,
+    Registration, Released, RetryPolicy, Rmpp, SendStatus, Transmit, WrId,
 };
 pub use params::{Ece, Params, Path, QpType};
-pub use performance::{PerformanceAgent, PortCounter, PortCounters, Volume};
+pub use performance::{PerformanceAgent, PortCounter, PortCounters, TrafficCount};
 pub use reason::{Dropped, Refused};
 
 /// The Q_Key of QP1, which every MAD on it carries.

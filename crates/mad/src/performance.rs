@@ -85,7 +85,7 @@ const EXTENDED: &[(PortCounter, BitRange)] = {
 
 /// A number of packets, and the bytes of their payloads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Volume {
+pub struct TrafficCount {
     /// How many packets.
     pub packets: u64,
     /// How many bytes.
@@ -117,20 +117,20 @@ impl PortCounters {
     }
 
     /// Counts transmitted packets.
-    pub fn sent(&mut self, traffic: Volume) {
+    pub fn sent(&mut self, traffic: TrafficCount) {
         use PortCounter::*;
         let kind = if traffic.multicast { MulticastXmitPackets } else { UnicastXmitPackets };
         self.add_traffic([PortXmitData, PortXmitPackets, kind], traffic);
     }
 
     /// Counts received packets.
-    pub fn received(&mut self, traffic: Volume) {
+    pub fn received(&mut self, traffic: TrafficCount) {
         use PortCounter::*;
         let kind = if traffic.multicast { MulticastRcvPackets } else { UnicastRcvPackets };
         self.add_traffic([PortRcvData, PortRcvPackets, kind], traffic);
     }
 
-    fn add_traffic(&mut self, [data, packets, kind]: [PortCounter; 3], traffic: Volume) {
+    fn add_traffic(&mut self, [data, packets, kind]: [PortCounter; 3], traffic: TrafficCount) {
         self.add(
             data,
             traffic.bytes.saturating_add(traffic.packets.saturating_mul(PACKET_OVERHEAD)),

@@ -9,7 +9,7 @@ use anyverbs::{
 };
 
 use crate::Options;
-use crate::protocol::{Fault, Pacer, Share};
+use crate::protocol::{Pacer, ReceiveQuota, StreamError};
 
 /// Each of a device's queue pairs may complete a fin and a beacon at once.
 const EMPTY_SENDS: usize = 2 << 16;
@@ -30,7 +30,7 @@ pub(crate) struct Queues {
 
 impl Queues {
     pub fn new(device: &Device, options: &Options) -> anyverbs::Result<Self> {
-        let srq_depth = Share::queue_depth(options.receive_chunks);
+        let srq_depth = ReceiveQuota::queue_depth(options.receive_chunks);
         let (pd, receives) = (device.create_pd()?, device.create_cq(srq_depth as u32)?);
         Ok(Self {
             sends: device.create_cq((options.send_chunks + EMPTY_SENDS) as u32)?,
@@ -89,10 +89,10 @@ impl Channel {
     }
 
     /// Consumes whatever made the descriptor readable, and says whether the peer has hung up.
-    pub fn has_hung_up(&self) -> Result<bool, Fault> {
+    pub fn has_hung_up(&self) -> Result<bool, StreamError> {
         match self {
             Self::Tcp(_, socket) => match { socket }.read(&mut [0]) {
-                Ok(1..) => Err(Fault::TrailingData),
+                Ok(1..) => Err(StreamError::TrailingData),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
                 _ => Ok(true),
             },

@@ -13,7 +13,7 @@ use crate::Messenger;
 use crate::descriptor::Descriptor;
 use crate::dispatcher::{Dispatcher, Interest, Key, Source};
 use crate::driver::Driver;
-use crate::protocol::Fault;
+use crate::protocol::StreamError;
 
 /// A write of this many chunks that may block is sent from the caller's own bytes.
 const LONG_WRITE: usize = 16;
@@ -96,7 +96,7 @@ impl Stream {
 
     /// Ends the connection at once. What is in flight may be lost, and the peer gets an error.
     pub fn abort(self) {
-        self.driver().lock().fail(self.key, Fault::Stopped);
+        self.driver().lock().fail(self.key, StreamError::Stopped);
     }
 
     #[inline]

@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anyverbs_device::{Error, voice};
-use anyverbs_sys::checkers::Hidden;
+use anyverbs_device::{Error, logging};
+use anyverbs_sys::checkers::RaceSuppression;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -34,7 +34,7 @@ pub fn read_if_set<T: Copy>(is_set: bool, member: &T) -> Option<T> {
 /// Returns an error's errno. The error is also logged under `--explain`, or if only the user can fix it.
 #[cold]
 pub fn report_error(call: impl FnOnce() -> Option<String>, error: Error) -> c_int {
-    voice::refused(call, &error);
+    logging::refused(call, &error);
     error.errno()
 }
 
@@ -63,7 +63,7 @@ fn attempt_as<T>(
 ) -> std::result::Result<T, c_int> {
     // SAFETY: the location is this thread's, and always valid.
     let before = unsafe { *libc::__errno_location() };
-    let _hidden = Hidden::begin_call();
+    let _hidden = RaceSuppression::begin_call();
     // The error becomes a number inside, or every call would copy a large `Result` out.
     let outcome = catch_unwind(AssertUnwindSafe(
         #[inline(always)]

@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 
 use anyverbs_device::Port;
-use anyverbs_sys::interfaces::STAND_IN;
+use anyverbs_sys::interfaces::LOOPBACK_ALIAS;
 use libc::{ifaddrs, sockaddr_in};
 
 use crate::files::{missing, next};
@@ -35,7 +35,7 @@ pub fn add_interface(port: &Port) {
     };
     let entry = ifaddrs {
         ifa_next: ptr::null_mut(),
-        ifa_name: STAND_IN.to_owned().into_raw(),
+        ifa_name: LOOPBACK_ALIAS.to_owned().into_raw(),
         ifa_flags: (libc::IFF_UP | libc::IFF_RUNNING) as _,
         ifa_addr: address(own.octets()),
         ifa_netmask: address([255, 0, 0, 0]),

@@ -5,8 +5,8 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyverbs_device::{Error, voice};
-use anyverbs_sys::checkers::{self, Hidden};
+use anyverbs_device::{Error, logging};
+use anyverbs_sys::checkers::{self, RaceSuppression};
 
 use crate::boundary::Result;
 
@@ -144,7 +144,10 @@ impl<C, T> Handle<Object<C, T>> {
 }
 
 /// A locked mutex. Race detectors do not know Rust's, so its holder is hidden from them.
-pub struct Locked<'a, T>(MutexGuard<'a, T>, #[allow(dead_code, reason = "a guard")] Hidden);
+pub struct Locked<'a, T>(
+    MutexGuard<'a, T>,
+    #[allow(dead_code, reason = "a guard")] RaceSuppression,
+);
 
 impl<T> Deref for Locked<'_, T> {
     type Target = T;
@@ -161,7 +164,7 @@ impl<T> DerefMut for Locked<'_, T> {
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
-    let hidden = Hidden::begin();
+    let hidden = RaceSuppression::begin();
     Locked(mutex.lock().unwrap_or_else(PoisonError::into_inner), hidden)
 }
 
@@ -178,7 +181,7 @@ impl UnackedEvents {
     }
 
     pub fn acknowledge(&self, events: u32) {
-        let _hidden = Hidden::begin_call();
+        let _hidden = RaceSuppression::begin_call();
         let mut count = lock(&self.count);
         *count = count.saturating_sub(events);
         self.all_acked.notify_all();
@@ -194,10 +197,10 @@ impl UnackedEvents {
         if left == 0 {
             return checkers::acquire();
         }
-        voice::hang(format_args!(
+        logging::hang(format_args!(
             "{verb} waits for unacknowledged events, {left} of them; call {ack_verb} for each event taken"
         ));
-        if voice::checks() {
+        if logging::checks() {
             // `--check` must not hang before its report. Leak the object, so that a late acknowledgement
             // finds it.
             std::mem::forget(object.to_arc());

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
 use anyverbs_device::{Config, Device};
-use anyverbs_sys::checkers::Hidden;
+use anyverbs_sys::checkers::RaceSuppression;
 use anyverbs_sys::fork::{Generation, keep_reachable};
-use anyverbs_sys::{checkers, faults, spawn};
+use anyverbs_sys::{checkers, fault_handler, spawn};
 
 use crate::boundary::Result;
 use crate::files::next;
@@ -28,7 +28,7 @@ impl<T: Default> PerProcess<T> {
     }
 
     pub fn lock(&self) -> Locked<'_, T> {
-        let _hidden = Hidden::begin();
+        let _hidden = RaceSuppression::begin();
         loop {
             let known = self.0.load(SeqCst);
             // SAFETY: a stored pointer is from `Box::into_raw`, and is freed only with `self`.
@@ -79,7 +79,7 @@ pub fn device() -> Result<Arc<Device>> {
     }
     let device = Arc::new(Device::open(&Config::from_env()?)?);
     *current = Arc::downgrade(&device);
-    faults::install();
+    fault_handler::install();
     Ok(device)
 }
 
@@ -146,7 +146,7 @@ extern "C" fn on_unload() {
     crate::ucma::keep_devices_reachable();
     // Joining lets the program's other threads run when they would not on Linux, and they may use what it
     // has torn down. So join only under valgrind, the one tool that objects to a thread that still runs.
-    if spawn::has_threads() && checkers::see_all_accesses() {
+    if spawn::has_threads() && checkers::tracks_all_accesses() {
         // SAFETY: a preloaded library is never unmapped.
         unsafe { __cxa_atexit(finish, std::ptr::null_mut(), std::ptr::null_mut()) };
     }

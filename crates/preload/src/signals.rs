@@ -3,7 +3,7 @@
 
 use std::ffi::c_int;
 
-use anyverbs_sys::faults;
+use anyverbs_sys::fault_handler;
 use libc::{sighandler_t, sigset_t};
 
 use crate::loader::{missing, next};
@@ -18,8 +18,8 @@ unsafe extern "C" fn sigaction(
 ) -> c_int {
     // SAFETY: the contract is the same.
     unsafe {
-        if faults::is_guarded(signal) {
-            faults::sigaction(signal, new, old);
+        if fault_handler::is_guarded(signal) {
+            fault_handler::sigaction(signal, new, old);
             return 0;
         }
         next!(sigaction: Sigaction).map_or_else(|| missing(-1), |next| next(signal, new, old))
@@ -33,7 +33,7 @@ unsafe fn replace(signal: c_int, handler: sighandler_t, flags: c_int) -> sighand
     unsafe {
         let mut action =
             libc::sigaction { sa_sigaction: handler, sa_flags: flags, ..std::mem::zeroed() };
-        faults::sigaction(signal, &raw const action, &raw mut action);
+        fault_handler::sigaction(signal, &raw const action, &raw mut action);
         action.sa_sigaction
     }
 }
@@ -45,7 +45,7 @@ macro_rules! signal_hooks {
         unsafe extern "C" fn $name(signal: c_int, handler: sighandler_t) -> sighandler_t {
             // SAFETY: the contract is the same.
             unsafe {
-                if faults::is_guarded(signal) {
+                if fault_handler::is_guarded(signal) {
                     return replace(signal, handler, $flags);
                 }
                 next!($name: unsafe extern "C" fn(c_int, sighandler_t) -> sighandler_t)
@@ -63,7 +63,7 @@ macro_rules! mask_hooks {
     ($($name:ident),*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(how: c_int, new: Option<&sigset_t>, old: *mut sigset_t) -> c_int {
-            let new = new.map(|&set| if how == libc::SIG_UNBLOCK { set } else { faults::blockable(set) });
+            let new = new.map(|&set| if how == libc::SIG_UNBLOCK { set } else { fault_handler::blockable(set) });
             // SAFETY: the contract is the same.
             unsafe {
                 next!($name: unsafe extern "C" fn(c_int, Option<&sigset_t>, *mut sigset_t) -> c_int)

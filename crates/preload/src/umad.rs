@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyverbs_control::management::Arrival;
-use anyverbs_device::{Config, Destination, MadFile, Path, Taken};
+use anyverbs_control::management::MadRecvHeader;
+use anyverbs_device::{Config, Destination, MadFile, MadRead, Path};
 use anyverbs_mad::{Class, Registration, Rmpp};
 use anyverbs_wire::{Gid, LidPath, Qpn};
 
@@ -94,8 +94,9 @@ pub fn write(descriptor: Descriptor, bytes: &[u8]) -> isize {
         let (header, message) =
             bytes.split_at_checked(file.header_length()?).ok_or(os(libc::EINVAL))?;
         let header: ib_user_mad_hdr = read_sized(header);
-        let agent =
-            u8::try_from(header.id).ok().filter(|&id| id < anyverbs_control::management::AGENTS);
+        let agent = u8::try_from(header.id)
+            .ok()
+            .filter(|&id| id < anyverbs_control::management::MAX_AGENTS);
         // The P_Key table has one entry.
         let agent = agent.filter(|_| header.pkey_index == 0).ok_or(os(libc::EINVAL))?;
         let timeout = Duration::from_millis(header.timeout_ms.into());
@@ -118,7 +119,7 @@ fn destination(header: &ib_user_mad_hdr) -> Destination {
     }
 }
 
-fn header_of(file: &File, arrival: &Arrival, length: usize) -> ib_user_mad_hdr {
+fn header_of(file: &File, arrival: &MadRecvHeader, length: usize) -> ib_user_mad_hdr {
     let address = arrival.address;
     let lids = address.lid.unwrap_or(LidPath { global: true, ..LidPath::default() });
     ib_user_mad_hdr {
@@ -143,9 +144,9 @@ pub fn read(descriptor: Descriptor, buffer: &mut [u8]) -> isize {
         let (header, payload) =
             buffer.split_at_mut_checked(file.header_length()?).ok_or(os(libc::EINVAL))?;
         let (arrival, fits) = match file.agents.take(descriptor.as_fd(), payload)? {
-            Taken::Nothing => return Ok(None),
-            Taken::Message(arrival) => (arrival, true),
-            Taken::TooLong(arrival) => (arrival, false),
+            MadRead::Nothing => return Ok(None),
+            MadRead::Message(arrival) => (arrival, true),
+            MadRead::TooLong(arrival) => (arrival, false),
         };
         let length = header.len() + arrival.length as usize;
         // SAFETY: the length is that of the slice.

@@ -61,7 +61,7 @@ impl Error {
     }
 
     #[doc(hidden)]
-    pub fn concerns_the_user(&self) -> bool {
+    pub fn should_report(&self) -> bool {
         self.surprising
     }
 }

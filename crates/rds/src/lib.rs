@@ -52,19 +52,22 @@ pub use socket::{Received, Socket, Stack};
 /// For the `anyverbs` command and its preload library, which are of the same release. No part of the API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::client::{Handle, LABEL, Limit, Line, Manner, Sending, Sink, Switch, blocks};
+    pub use crate::client::{
+        BoolOption, Handle, LABEL, Limit, ReceiveFlags, SendArgs, ServiceConnection, Sink, blocks,
+    };
     pub use crate::error::of_device;
     pub use crate::info::*;
     pub use crate::protocol::MAX_MESSAGE;
     pub use crate::protocol::message::{Action, Operation, Vector};
     pub use crate::service::{RINGS, serve};
     pub use crate::shared::Timestamps;
-    pub use crate::shared::queue::Window;
+    pub use crate::shared::queue::RingSlice;
     pub use crate::shared::records::{Datagram, Notice};
 
     /// The open sockets of a fabric, in order of address. Nothing is started: where RDS is not
     /// running, there are none.
     pub fn sockets(fabric: &anyverbs_control::FabricName) -> crate::Result<Vec<SocketInfo>> {
-        Line::existing(fabric)?.map_or(Ok(Vec::new()), |service| Ok(service.info()?.sockets))
+        ServiceConnection::existing(fabric)?
+            .map_or(Ok(Vec::new()), |service| Ok(service.info()?.sockets))
     }
 }

@@ -12,16 +12,18 @@ use rustix::net::sockopt::{self, Timeout};
 use slab::Slab;
 
 use crate::calls::SERVICE;
-use crate::client::{Handle, Limit, Line, Manner, Sending, Sink, Switch, blocks};
+use crate::client::{
+    BoolOption, Handle, Limit, ReceiveFlags, SendArgs, ServiceConnection, Sink, blocks,
+};
 use crate::error::{of_device, os};
 use crate::memory::{Memory, Registration, Request};
-use crate::shared::queue::Window;
+use crate::shared::queue::RingSlice;
 use crate::shared::records::{Datagram, Notice};
 use crate::{Cookie, Error, Result, Status, Transport};
 
 /// This process's connection to a fabric's RDS. Clones share it, and its sockets keep it open.
 #[derive(Clone)]
-pub struct Stack(Arc<Line>);
+pub struct Stack(Arc<ServiceConnection>);
 
 impl Stack {
     /// Joins the fabric, and uses the network interface, that `anyverbs run` has chosen; without
@@ -47,11 +49,11 @@ impl Stack {
 
     #[doc(hidden)]
     pub fn with(config: &Config) -> Result<Self> {
-        Line::open(config).map(Self)
+        ServiceConnection::open(config).map(Self)
     }
 
     #[doc(hidden)]
-    pub fn line(&self) -> &Line {
+    pub fn service(&self) -> &ServiceConnection {
         &self.0
     }
 
@@ -69,7 +71,7 @@ impl Stack {
     fn bind_over(&self, address: SocketAddr, transport: Option<Transport>) -> Result<Socket> {
         let (handle, fd) = Handle::create(self.0.clone())?;
         transport.map_or(Ok(()), |transport| handle.set_transport(transport))?;
-        handle.set_switch(Switch::MonitorCongestion, true)?;
+        handle.set_option(BoolOption::MonitorCongestion, true)?;
         handle.bind(address)?;
         let address = handle.addresses()?[0].unwrap_or(address);
         Ok(Socket { handle: Arc::new(handle), fd, address, pending: Mutex::default() })
@@ -137,7 +139,7 @@ impl Sink for BufferSink<'_> {
     fn datagram(
         &mut self,
         &Datagram { from, cookie, .. }: &Datagram,
-        payload: &Window<'_>,
+        payload: &RingSlice<'_>,
     ) -> Result<usize> {
         let (length, room) = (payload.length(), self.buffer.len());
         payload.read(0, &mut self.buffer[..length.min(room)]);
@@ -176,8 +178,8 @@ impl Socket {
         self.handle.set_limit(self.fd.as_fd(), Limit::Receive, receive)
     }
 
-    fn send(&self, payload: &[u8], to: SocketAddr, message: Sending<'_>) -> Result<()> {
-        let message = Sending { to: Some(to), length: payload.len(), ..message };
+    fn send(&self, payload: &[u8], to: SocketAddr, message: SendArgs<'_>) -> Result<()> {
+        let message = SendArgs { to: Some(to), length: payload.len(), ..message };
         self.handle.send(self.fd.as_fd(), &message, |body| {
             body.write(0, payload);
             Ok(())
@@ -187,7 +189,7 @@ impl Socket {
     /// Sends a datagram, which arrives once and in order, however long the peer is unreachable.
     /// One for port 0 is a ping.
     pub fn send_to(&self, payload: &[u8], to: SocketAddr) -> Result<()> {
-        self.send(payload, to, Sending::default())
+        self.send(payload, to, SendArgs::default())
     }
 
     /// Sends a datagram with the cookie of a registration.
@@ -200,7 +202,7 @@ impl Socket {
         self.send(
             payload,
             to,
-            Sending { cookie: Some(registration.cookie()), ..Sending::default() },
+            SendArgs { cookie: Some(registration.cookie()), ..SendArgs::default() },
         )
     }
 
@@ -213,7 +215,7 @@ impl Socket {
         let mut operations = [None; 2];
         operations[usize::from(request.is_atomic())] = Some(operation);
         let send = |vectors: &[_]| {
-            let message = Sending { operations, vectors, ..Sending::default() };
+            let message = SendArgs { operations, vectors, ..SendArgs::default() };
             self.send(payload.unwrap_or_default(), to, message)
         };
         let sent = self.handle.with_loans([local], &mut [[0; 2]], send);
@@ -234,7 +236,7 @@ impl Socket {
     pub fn receive(&self, buffer: &mut [u8]) -> Result<Received> {
         let (fd, mut sink) = (self.fd.as_fd(), BufferSink { socket: self, buffer, taken: None });
         loop {
-            let found = self.handle.receive(fd, Manner::default(), &mut sink)?;
+            let found = self.handle.receive(fd, ReceiveFlags::default(), &mut sink)?;
             match sink.taken {
                 Some(received) => return Ok(received),
                 None if found => continue,

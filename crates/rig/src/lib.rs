@@ -47,7 +47,7 @@ pub use process::{Output, Process};
 pub use stage::Stage;
 pub use subnet::{SUBNET_UP, Subnet};
 pub use veth::Family;
-pub use wait::{PATIENCE, wait_until};
+pub use wait::{WAIT_TIMEOUT, wait_until};
 
 /// Fails with advice unless this process is root.
 fn require_root() -> Result<()> {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::cmd::Cmd;
 use crate::process::{Output, Process, any_ends};
-use crate::wait::PATIENCE;
+use crate::wait::WAIT_TIMEOUT;
 
 /// How long one end may keep running after the other has failed. It often waits for ever, but if it
 /// notices the failure, its error message is worth having.
@@ -44,7 +44,7 @@ impl Pair {
 
     /// Waits for both ends, and fails unless both end with status 0.
     pub fn finish(mut self) -> Result<Outputs> {
-        let mut deadline = Instant::now() + PATIENCE;
+        let mut deadline = Instant::now() + WAIT_TIMEOUT;
         let mut problem = "timed out";
         loop {
             let mut running = Vec::new();
@@ -71,7 +71,7 @@ impl Pair {
     /// For a server that never exits: waits for the client, which must end with status 0, and then
     /// stops the server.
     pub fn finish_client(mut self) -> Result<Outputs> {
-        let ended = any_ends(&[&self.client], Instant::now() + PATIENCE)?;
+        let ended = any_ends(&[&self.client], Instant::now() + WAIT_TIMEOUT)?;
         let problem = if ended { "failed" } else { "timed out" };
         let outputs = self.outputs()?;
         ensure!(outputs.client.succeeded(), "a client {problem}\n{outputs}");

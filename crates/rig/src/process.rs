@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use crate::wait::{PATIENCE, wait_until};
+use crate::wait::{WAIT_TIMEOUT, wait_until};
 
 /// The time between SIGTERM and SIGKILL. A command in a guest ends only if the script that
 /// stands for it on the host gets to run its exit trap.
@@ -97,7 +97,7 @@ impl Process {
 
     /// Waits for the process to end, with any status.
     pub fn wait(self) -> Result<Output> {
-        self.wait_within(PATIENCE)
+        self.wait_within(WAIT_TIMEOUT)
     }
 
     /// Like [`wait`](Self::wait), with a time limit of the caller's choice.

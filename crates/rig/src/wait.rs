@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 /// The timeout of any one wait. It is there to end a hang, not to judge speed.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 const INTERVAL: Duration = Duration::from_millis(5);
 
@@ -14,7 +14,7 @@ const INTERVAL: Duration = Duration::from_millis(5);
 ///
 /// `what` completes the sentence "timed out waiting until ...".
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     while !condition()? {
         ensure!(Instant::now() < deadline, "timed out waiting until {what}");
         thread::sleep(INTERVAL);

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyverbs_rig::{
-    Cmd, Dropped, Family, Host, Hosts, Link, Loss, LossUnit, PATIENCE, Pair, Result, wait_until,
+    Cmd, Dropped, Family, Host, Hosts, Link, Loss, LossUnit, Pair, Result, WAIT_TIMEOUT, wait_until,
 };
 
 /// In place of `anyverbs`: it shows the arguments that the product would get.
@@ -17,7 +17,7 @@ fn shell(script: &str) -> Cmd {
 
 fn bind(host: &Host, address: &str) -> Result<UdpSocket> {
     let socket = host.namespace().enter(|| UdpSocket::bind(address))??;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(WAIT_TIMEOUT))?;
     Ok(socket)
 }
 

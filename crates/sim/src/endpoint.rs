@@ -17,7 +17,7 @@ const RECEIVES: u32 = 256;
 /// What the two endpoints of a connection have in common.
 #[derive(Clone, Copy)]
 pub struct PairConfig {
-    pub kind: Kind,
+    pub kind: QpType,
     pub hosts: [usize; 2],
     pub sends: u32,
     /// Receives come from an SRQ.
@@ -29,7 +29,7 @@ pub struct Endpoint {
     /// This endpoint's host, and its peer's.
     pub path: [usize; 2],
     peer: Qpn,
-    carriage: Carriage,
+    limits: PathLimits,
     shared: Option<ReceiveQueue>,
     completions: VecDeque<Completion>,
 }
@@ -41,28 +41,28 @@ struct Device<'a> {
 }
 
 impl Host for Device<'_> {
-    fn check(&self, place: Place) -> Result<(), Denial> {
+    fn check(&self, place: MemoryRange) -> Result<(), Denial> {
         self.memory.range(place).map(drop)
     }
-    fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial> {
+    fn read(&self, place: MemoryRange, into: &mut [u8]) -> Result<(), Denial> {
         self.memory.read(place).map(|bytes| into.copy_from_slice(bytes))
     }
-    fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial> {
+    fn write(&mut self, place: MemoryRange, from: &[u8]) -> Result<(), Denial> {
         self.memory.write(place, from)
     }
-    fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial> {
+    fn update(&mut self, place: MemoryRange, op: AtomicOp) -> Result<u64, Denial> {
         self.memory.update(place, op)
     }
-    fn bind(&mut self, _: Domain, bind: &Bind) -> Result<(), Denial> {
+    fn bind(&mut self, _: PdId, bind: &Bind) -> Result<(), Denial> {
         panic!("nobody asked for {bind:?}")
     }
-    fn invalidate(&mut self, _: Domain, _: Rkey) -> Result<(), Denial> {
+    fn invalidate(&mut self, _: PdId, _: Rkey) -> Result<(), Denial> {
         Ok(())
     }
-    fn shared_domain(&self, _: u32) -> Option<Domain> {
-        self.shared.as_ref().map(ReceiveQueue::domain)
+    fn xrc_srq_pd(&self, _: u32) -> Option<PdId> {
+        self.shared.as_ref().map(ReceiveQueue::pd)
     }
-    fn take_shared(&mut self, _: Option<u32>, into: &mut Receive) -> bool {
+    fn take_from_srq(&mut self, _: Option<u32>, into: &mut Receive) -> bool {
         self.shared.as_mut().is_some_and(|queue| queue.take(into))
     }
     fn complete(&mut self, completion: Completion) {
@@ -74,21 +74,21 @@ impl Host for Device<'_> {
 /// A link with room for a few frames. Without a congestion window it does not segment them, like shared
 /// memory.
 struct SimLink {
-    carriage: Carriage,
+    limits: PathLimits,
     free_frames: usize,
     packets: Vec<(Header, Vec<u8>, u32)>,
 }
 
 impl Link for SimLink {
-    fn carriage(&self, _: &Route) -> Carriage {
-        self.carriage
+    fn path(&self, _: &Route) -> PathLimits {
+        self.limits
     }
 
-    fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
-        self.free_frames = self.free_frames.checked_sub(1).ok_or(Unsent::Blocked)?;
+    fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), SendError> {
+        self.free_frames = self.free_frames.checked_sub(1).ok_or(SendError::Blocked)?;
         let mut payload = vec![0; frame.length];
-        fill(0, &mut payload).map_err(|denial| Unsent::Denied(denial, 0))?;
-        match self.carriage.window {
+        fill(0, &mut payload).map_err(|denial| SendError::Denied(denial, 0))?;
+        match self.limits.window {
             None => self.packets.push((frame.header, payload, frame.mtu.bytes())),
             Some(_) => self.packets.extend(
                 (frame.header.segments(frame.length, frame.mtu))
@@ -108,16 +108,16 @@ impl Endpoint {
         let psns = [(); 2].map(|()| if rng.bool() { !rng.u32(..100) } else { rng.u32(..) });
         let (mtu, reads) = (Mtu::from_code(rng.u8(1..=5)).unwrap(), rng.u8(1..6));
         let window = (rng.u8(..4) > 0).then(|| 1 << rng.u8(12..19));
-        let carriage = Carriage { frame: 1 << rng.u8(12..17), window };
+        let limits = PathLimits { frame: 1 << rng.u8(12..17), window };
         [0, 1].map(|side| {
-            let kind = if (config.kind, side) == (Kind::XrcSend, 1) {
-                Kind::XrcReceive
+            let kind = if (config.kind, side) == (QpType::XrcSend, 1) {
+                QpType::XrcReceive
             } else {
                 config.kind
             };
             let path = [config.hosts[side], config.hosts[1 - side]];
-            let domain = Domain(path[0] as u32);
-            let capacity = Capacity {
+            let domain = PdId(path[0] as u32);
+            let capacity = QpCap {
                 sends: config.sends,
                 receives: RECEIVES,
                 send_sges: MAX_SGES,
@@ -128,7 +128,7 @@ impl Endpoint {
                 qp: Qp::new(numbers[side], kind, domain, &capacity, config.shared, false, mtu),
                 path,
                 peer: numbers[1 - side],
-                carriage,
+                limits,
                 shared: config.shared.then(|| ReceiveQueue::new(domain, RECEIVES, MAX_SGES)),
                 completions: VecDeque::new(),
             };
@@ -138,34 +138,34 @@ impl Endpoint {
     }
 
     fn bring_up(&mut self, world: &mut World, [own, peers]: [Psn; 2], reads: u8) {
-        let (kind, none) = (self.qp.kind(), Changes::default());
-        let (connected, reliable) = (kind != Kind::Ud, kind.is_reliable());
-        let init = Changes {
+        let (kind, none) = (self.qp.qp_type(), QpAttr::default());
+        let (connected, reliable) = (kind != QpType::Ud, kind.is_reliable());
+        let init = QpAttr {
             port: Some(1),
             pkey_index: Some(0),
             access: connected.then_some(Access::REMOTE),
             qkey: (!connected).then_some(1),
             ..none
         };
-        let rtr = Changes {
+        let rtr = QpAttr {
             route: connected.then(Route::default),
             mtu: connected.then_some(self.qp.attributes().mtu),
             dest: connected.then_some(self.peer),
-            receive_psn: connected.then_some(peers),
-            reads_in: reliable.then_some(reads),
-            rnr_timer: reliable.then_some(world.rng.u8(10..20)),
+            rq_psn: connected.then_some(peers),
+            max_dest_rd_atomic: reliable.then_some(reads),
+            min_rnr_timer: reliable.then_some(world.rng.u8(10..20)),
             ..none
         };
-        let rts = Changes {
-            send_psn: Some(own),
+        let rts = QpAttr {
+            sq_psn: Some(own),
             timeout: reliable.then_some(world.rng.u8(12..15)),
-            retries: reliable.then_some(RETRIES),
-            rnr_retries: reliable.then_some(7),
-            reads_out: reliable.then_some(reads),
+            retry_cnt: reliable.then_some(RETRIES),
+            rnr_retry: reliable.then_some(7),
+            max_rd_atomic: reliable.then_some(reads),
             ..none
         };
         for (state, changes) in [(State::Init, init), (State::Rtr, rtr), (State::Rts, rts)] {
-            self.modify(world, Changes { state: Some(state), ..changes });
+            self.modify(world, QpAttr { state: Some(state), ..changes });
         }
     }
 
@@ -176,13 +176,13 @@ impl Endpoint {
         )
     }
 
-    fn modify(&mut self, world: &mut World, changes: Changes) {
+    fn modify(&mut self, world: &mut World, changes: QpAttr) {
         let (qp, mut device) = self.parts(&mut world.memory);
         qp.modify(&changes, &mut device).unwrap();
     }
 
     pub fn move_to(&mut self, world: &mut World, state: State) {
-        self.modify(world, Changes { state: Some(state), ..Changes::default() });
+        self.modify(world, QpAttr { state: Some(state), ..QpAttr::default() });
     }
 
     pub fn has_failed(&self) -> bool {
@@ -199,9 +199,9 @@ impl Endpoint {
     ) {
         world.trace(format_args!("QP {} posts {id}: {operation:?} {flags:?}", self.qp.number()));
         let route = Route::default();
-        let destination = match self.qp.kind() {
-            Kind::Ud => Destination::Datagram { route: &route, qp: self.peer, qkey: 1 },
-            Kind::XrcSend => Destination::Shared(1),
+        let destination = match self.qp.qp_type() {
+            QpType::Ud => Destination::Datagram { route: &route, qp: self.peer, qkey: 1 },
+            QpType::XrcSend => Destination::Shared(1),
             _ => Destination::Peer,
         };
         let (qp, mut device) = self.parts(&mut world.memory);
@@ -218,7 +218,7 @@ impl Endpoint {
 
     /// The receives that are still in the endpoint's SRQ.
     pub fn shared_receives(&self) -> usize {
-        self.shared.as_ref().map_or(0, |queue| queue.held() as usize)
+        self.shared.as_ref().map_or(0, |queue| queue.posted() as usize)
     }
 
     /// Passes a packet to the QP and returns the result, or `None` if the packet is for another QP.
@@ -228,7 +228,8 @@ impl Endpoint {
     }
 
     pub fn poll(&mut self, world: &World) -> Option<Completion> {
-        let completion @ Completion { id, work, failure, .. } = self.completions.pop_front()?;
+        let completion @ Completion { id, opcode: work, failure, .. } =
+            self.completions.pop_front()?;
         world.trace(format_args!("QP {} completes {id}: {work:?} {failure:?}", self.qp.number()));
         self.qp.free_sends(completion.frees);
         Some(completion)
@@ -236,13 +237,12 @@ impl Endpoint {
 
     /// Runs the QP's timer, transmits what it can, and schedules the next wake-up.
     pub fn drive(&mut self, world: &mut World) {
-        let (now, carriage, path) = (world.now, self.carriage, self.path);
-        let mut link =
-            SimLink { carriage, free_frames: world.rng.usize(..20), packets: Vec::new() };
+        let (now, path, limits) = (world.now, self.path, self.limits);
+        let mut link = SimLink { limits, free_frames: world.rng.usize(..20), packets: Vec::new() };
         let (qp, mut device) = self.parts(&mut world.memory);
         qp.tick(now, |_| false, &mut device);
         let blocked = qp.transmit(&mut device, &mut link).is_err();
-        let deadline = qp.deadline(now, carriage.window.is_some());
+        let deadline = qp.deadline(now, limits.window.is_some());
         for (header, payload, unit) in link.packets {
             world.send(path, header, &payload, unit);
         }

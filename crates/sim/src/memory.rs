@@ -6,14 +6,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use anyverbs_transport::{Access, Denial, Domain, Place, Remote, Sge};
+use anyverbs_transport::{Access, Denial, MemoryRange, PdId, Remote, Sge};
 use anyverbs_wire::{AtomicOp, Lkey, Rkey};
 
 /// A key that no region has, and that a request may name on purpose.
 pub const NO_KEY: u32 = 0;
 
 struct Region {
-    domain: Domain,
+    domain: PdId,
     rights: Access,
     bytes: Vec<u8>,
     /// How many bytes have been stored; a byte that is stored twice counts twice.
@@ -42,7 +42,7 @@ pub fn remote(buffer: Sge) -> Remote {
 impl Memory {
     pub fn register(&mut self, host: usize, bytes: &[u8], rights: Access) -> Sge {
         self.last_key += 1;
-        let (key, domain) = (self.last_key, Domain(host as u32));
+        let (key, domain) = (self.last_key, PdId(host as u32));
         let region =
             Region { domain, rights, bytes: bytes.into(), stored: 0, expects_denial: false };
         self.regions.insert(key, region);
@@ -81,11 +81,11 @@ impl Memory {
         self.history.iter().rfind(|(done, _)| *done == op).map(|&(_, old)| old)
     }
 
-    pub fn range(&self, place: Place) -> Result<Range<usize>, Denial> {
+    pub fn range(&self, place: MemoryRange) -> Result<Range<usize>, Denial> {
         if place.key == NO_KEY {
             return Err(Denial::Key);
         }
-        let region = self.regions.get(&place.key).filter(|region| region.domain == place.domain);
+        let region = self.regions.get(&place.key).filter(|region| region.domain == place.pd);
         let region = region.unwrap_or_else(|| panic!("{place:?} is not, or no longer, granted"));
         let start = place.address.wrapping_sub(base(place.key)) as usize;
         let end = start.saturating_add(place.length as usize);
@@ -98,11 +98,11 @@ impl Memory {
         Err(denial)
     }
 
-    pub fn read(&self, place: Place) -> Result<&[u8], Denial> {
+    pub fn read(&self, place: MemoryRange) -> Result<&[u8], Denial> {
         self.range(place).map(|range| &self.regions[&place.key].bytes[range])
     }
 
-    pub fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial> {
+    pub fn write(&mut self, place: MemoryRange, from: &[u8]) -> Result<(), Denial> {
         let writes = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         assert!(place.access.intersects(writes), "a store asks for no right to store");
         let range = self.range(place)?;
@@ -112,7 +112,7 @@ impl Memory {
         Ok(())
     }
 
-    pub fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial> {
+    pub fn update(&mut self, place: MemoryRange, op: AtomicOp) -> Result<u64, Denial> {
         let old = u64::from_ne_bytes(self.read(place)?.try_into().unwrap());
         assert_eq!(self.original_value(op), None, "{op:?} takes effect twice");
         self.history.push((op, old));

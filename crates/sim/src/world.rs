@@ -184,7 +184,7 @@ impl World {
         let (mut head, pad) = ([0; Header::MAX_LEN], padding(payload.len()));
         let length = header.encode(pad, &mut head);
         let mut bytes = [&head[..length], payload, &[0; 8][..pad + ICRC_LEN]].concat();
-        flow(path).seal(0, &mut bytes);
+        flow(path).set_icrc(0, &mut bytes);
         (self.now, path, bytes.last_chunk::<ICRC_LEN>()).hash(&mut self.digest);
 
         let fault = self.fault_model.next_fault(&mut self.rng, self.now, path);

@@ -58,7 +58,7 @@ pub fn detect() {
 
 /// Whether a checker follows every load and store. It cannot follow those of another process.
 #[inline(always)]
-pub fn see_all_accesses() -> bool {
+pub fn tracks_all_accesses() -> bool {
     CHECKER.load(Relaxed) >= MEMCHECK
 }
 
@@ -88,12 +88,12 @@ fn hide_thread(hides: bool) {
 }
 
 /// While this lives, no race is reported for the calling thread. Memory errors still are.
-pub struct Hidden {
+pub struct RaceSuppression {
     is_checked: bool,
     _stays_on_its_thread: PhantomData<*mut ()>,
 }
 
-impl Hidden {
+impl RaceSuppression {
     /// Suppresses race reports for our own bookkeeping, and for our own threads.
     #[inline(always)]
     pub fn begin() -> Self {
@@ -116,7 +116,7 @@ impl Hidden {
     }
 }
 
-impl Drop for Hidden {
+impl Drop for RaceSuppression {
     #[inline(always)]
     fn drop(&mut self) {
         if self.is_checked {

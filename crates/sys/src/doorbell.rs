@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::fork::Private;
+use crate::fork::PrivateFd;
 
 /// An `eventfd` that never blocks.
 #[derive(Debug)]
-pub struct Doorbell(Private);
+pub struct Doorbell(PrivateFd);
 
 impl Doorbell {
     /// A doorbell that has not been rung.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use crate::fork::Private;
+use crate::fork::PrivateFd;
 use crate::label::Label;
 
 /// The kind in the [`Label`] of a queue that is read in its own process.
@@ -21,9 +21,9 @@ pub const LABEL: u8 = b'e';
 #[derive(Debug)]
 pub struct EventQueue<T> {
     state: Mutex<State<T>>,
-    reader: Private,
+    reader: PrivateFd,
     /// `None` if the reader is connected to itself.
-    writer: Option<Private>,
+    writer: Option<PrivateFd>,
 }
 
 #[derive(Debug)]
@@ -52,13 +52,13 @@ impl<T> EventQueue<T> {
         Ok(Self::over(reader.into(), Some(writer.into())))
     }
 
-    fn over(reader: Private, writer: Option<Private>) -> Self {
+    fn over(reader: PrivateFd, writer: Option<PrivateFd>) -> Self {
         let state = State { events: VecDeque::with_capacity(64), readable: false, deferred: false };
         Self { state: Mutex::new(state), reader, writer }
     }
 
     /// Drops the queue, except for the writing end of its socket.
-    pub fn into_writer(self) -> Option<Private> {
+    pub fn into_writer(self) -> Option<PrivateFd> {
         self.writer
     }
 
@@ -91,7 +91,7 @@ impl<T> EventQueue<T> {
 
     /// Runs `work`, and updates the descriptor's readiness only afterwards. An event that comes and is
     /// taken meanwhile costs no system call.
-    pub fn quietly<R>(&self, work: impl FnOnce() -> R) -> R {
+    pub fn with_deferred_readiness<R>(&self, work: impl FnOnce() -> R) -> R {
         self.lock().deferred = true;
         let result = work();
         self.lock().deferred = false;
@@ -143,11 +143,11 @@ impl<T> AsFd for EventQueue<T> {
 /// The far ends of sockets whose files programs have closed. A thread may still be waiting on such
 /// a socket, and a hang-up would wake it, which closing a file of the kernel's does not.
 #[derive(Debug, Default)]
-pub struct Lingering(Vec<Private>);
+pub struct Lingering(Vec<PrivateFd>);
 
 impl Lingering {
     /// Keeps a socket open while its peer is, and closes those whose peers have gone by now.
-    pub fn keep(&mut self, socket: impl Into<Option<Private>>) {
+    pub fn keep(&mut self, socket: impl Into<Option<PrivateFd>>) {
         self.0.extend(socket.into());
         self.0.retain(|socket| {
             let mut hangup = [PollFd::new(socket, PollFlags::RDHUP)];

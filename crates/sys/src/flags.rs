@@ -14,7 +14,7 @@ pub enum Sleep {
     Armed,
     /// Wake-up coalescing: only when the sender has to wait for the receiver, which also wakes soon by
     /// itself.
-    Dozing,
+    Coalescing,
 }
 
 /// The flags of one lane.
@@ -53,7 +53,7 @@ impl Flags {
         match self.sleep.0.load(Relaxed) {
             0 => Sleep::Awake,
             1 => Sleep::Armed,
-            _ => Sleep::Dozing,
+            _ => Sleep::Coalescing,
         }
     }
 
@@ -67,12 +67,12 @@ impl Flags {
     }
 
     /// Records the core from which the sender is about to ring the doorbell during a stream.
-    pub fn set_caller(&self, core: u32) {
+    pub fn set_waker_cpu(&self, core: u32) {
         self.waker_cpu.0.store(core.wrapping_add(1), Relaxed);
     }
 
     /// The core that the sender has recorded since the last call, if any.
-    pub fn take_caller(&self) -> Option<u32> {
+    pub fn take_waker_cpu(&self) -> Option<u32> {
         self.waker_cpu
             .0
             .load(Relaxed)
@@ -82,13 +82,13 @@ impl Flags {
 
     /// Says whether the sender wants to be woken when there is room.
     #[inline]
-    pub fn set_starved(&self, wants_room: bool) {
+    pub fn set_wants_room(&self, wants_room: bool) {
         change(&self.wants_room.0, wants_room.into());
     }
 
     /// Whether the sender waits for room.
     #[inline]
-    pub fn is_starved(&self) -> bool {
+    pub fn wants_room(&self) -> bool {
         self.wants_room.0.load(Relaxed) != 0
     }
 

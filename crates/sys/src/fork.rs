@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::Relaxed};
 
-pub use crate::private::Private;
+pub use crate::private::PrivateFd;
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// The process that [`FORKS`] was last brought up to date in.

@@ -176,7 +176,7 @@ fn may_be_writing(thread: u32) -> bool {
 
 /// Why nothing, or not all, was written.
 #[derive(Debug)]
-pub enum Unwritten {
+pub enum DirectWriteError {
     /// No grant covers the range, or the write failed in a way that the target can explain.
     NotGranted,
     /// The system does not let us write to that process, and will not next time.
@@ -211,14 +211,14 @@ impl Grantee {
         at: u64,
         bytes: *const [u8],
         liveness: impl Fn() -> u32,
-    ) -> Result<(), Unwritten> {
+    ) -> Result<(), DirectWriteError> {
         let mut epoch = self.epoch;
         // Lock the pin table first: the thread that holds it may be waiting for this grant table's
         // writer.
         let written =
             pin::unless_moved(&mut epoch, || self.write_now(pid, name, at, bytes, liveness));
         self.epoch = epoch;
-        written.unwrap_or(Err(Unwritten::NotGranted))
+        written.unwrap_or(Err(DirectWriteError::NotGranted))
     }
 
     fn write_now(
@@ -228,15 +228,16 @@ impl Grantee {
         at: u64,
         bytes: *const [u8],
         liveness: impl Fn() -> u32,
-    ) -> Result<(), Unwritten> {
+    ) -> Result<(), DirectWriteError> {
         let table = &self.lane.grants.0;
         let (version, entry) = (table.version.load(SeqCst), table.entry(name));
         if !self.holds(name) {
-            return Err(Unwritten::NotGranted);
+            return Err(DirectWriteError::NotGranted);
         }
-        let offset = at.checked_sub(entry.start.load(SeqCst)).ok_or(Unwritten::NotGranted)?;
+        let offset =
+            at.checked_sub(entry.start.load(SeqCst)).ok_or(DirectWriteError::NotGranted)?;
         let end = offset.checked_add(bytes.len() as u64);
-        end.filter(|&end| end <= entry.length.load(SeqCst)).ok_or(Unwritten::NotGranted)?;
+        end.filter(|&end| end <= entry.length.load(SeqCst)).ok_or(DirectWriteError::NotGranted)?;
         table.remote_iov[0].store(entry.address.load(SeqCst).wrapping_add(offset), SeqCst);
         table.remote_iov[1].store(bytes.len() as u64, SeqCst);
         table.writer.store(thread_id(), SeqCst);
@@ -265,9 +266,9 @@ impl Grantee {
         match written {
             Some(Ok(count)) if count as usize == bytes.len() => Ok(()),
             Some(Err(error)) if error.raw_os_error() != Some(libc::EFAULT) => {
-                Err(Unwritten::Forbidden)
+                Err(DirectWriteError::Forbidden)
             }
-            _ => Err(Unwritten::NotGranted),
+            _ => Err(DirectWriteError::NotGranted),
         }
     }
 }

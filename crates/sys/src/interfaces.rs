@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use rustix::net::{AddressFamily, SocketType, netdevice};
 
 /// The alias of loopback that the preload library adds to the system's list, and this module omits.
-pub const STAND_IN: &CStr = c"lo:rdma";
+pub const LOOPBACK_ALIAS: &CStr = c"lo:rdma";
 
 /// One address of one interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub fn addresses() -> io::Result<Vec<Address>> {
         index: it.index.unwrap_or(0),
         interface: it.name,
     };
-    let real = |it: &if_addrs::Interface| it.name.as_bytes() != STAND_IN.to_bytes();
+    let real = |it: &if_addrs::Interface| it.name.as_bytes() != LOOPBACK_ALIAS.to_bytes();
     Ok(if_addrs::get_if_addrs()?.into_iter().filter(real).map(address).collect())
 }
 

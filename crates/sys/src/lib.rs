@@ -8,12 +8,11 @@
 pub mod address_space;
 mod arch;
 pub mod area;
-pub mod board;
 pub mod channel;
 pub mod checkers;
 pub mod doorbell;
 pub mod events;
-pub mod faults;
+pub mod fault_handler;
 pub mod fd_set;
 mod flags;
 pub mod fork;
@@ -30,6 +29,7 @@ pub mod private;
 pub mod ring;
 pub mod seqpacket;
 pub mod spawn;
+pub mod stats_page;
 pub mod trace;
 pub mod udp;
 pub mod user_folder;
@@ -43,7 +43,7 @@ fn checked<T: PartialOrd + Default>(result: T) -> io::Result<T> {
 }
 
 /// How much a socket has sent that its peer has not taken: for TCP, the bytes not acknowledged.
-pub fn untaken(socket: std::os::fd::BorrowedFd<'_>) -> io::Result<u64> {
+pub fn output_queue_len(socket: std::os::fd::BorrowedFd<'_>) -> io::Result<u64> {
     const SIOCOUTQ: rustix::ioctl::Opcode = libc::TIOCOUTQ as _;
     // SAFETY: this request stores an `int`.
     Ok(unsafe { rustix::ioctl::ioctl(socket, rustix::ioctl::Getter::<SIOCOUTQ, u32>::new()) }?

@@ -105,7 +105,7 @@ impl Lender {
         if let Ok((at, length)) = region.raw() {
             checkers::make_defined(slice_from_raw_parts(at, length));
         }
-        let region = region.kept()?;
+        let region = region.pinned()?;
         let number = self.free.pop().or(Some(self.loans.len()).filter(|&it| it < MAX_LOANS))?;
         let loan = Loan { words: self.words.clone(), number };
         loan.word().store(region.address() << ADDRESS_SHIFT | LENT, SeqCst);

@@ -1,7 +1,7 @@
 //! Access to a program's registered memory.
 //!
 //! The program may have unmapped the memory without a [pin](crate::pin) being told. With
-//! [`faults::install`](crate::faults) an access then fails; without, the program crashes.
+//! [`fault_handler::install`](crate::fault_handler) an access then fails; without, the program crashes.
 
 use std::sync::{Arc, OnceLock};
 use std::{io, ptr};
@@ -84,7 +84,7 @@ impl Region {
     /// their address later. It is `None` if there is no memory to record the pin, or in a signal handler
     /// that has interrupted a change to the pin table. Accesses through it and its copies must not
     /// overlap in time.
-    pub fn kept(&self) -> Option<Self> {
+    pub fn pinned(&self) -> Option<Self> {
         let backing = match &self.backing {
             Backing::Lent => Backing::Pinned(Pin::new(self.start..self.start + self.length)?),
             other => other.clone(),
@@ -172,7 +172,7 @@ impl Region {
     #[inline(always)]
     pub(crate) fn in_place(&self, access: impl FnOnce() -> bool) -> bool {
         match &self.backing {
-            _ if checkers::see_all_accesses() => false,
+            _ if checkers::tracks_all_accesses() => false,
             Backing::Pinned(pin) => pin.in_place(access),
             Backing::Foreign(_) => false,
             Backing::Lent | Backing::Owned(_) => access(),
@@ -185,7 +185,7 @@ impl Region {
     pub fn locate(&self, offset: u64, length: usize) -> Option<usize> {
         let at = self.at(offset, length).ok()?.expose_provenance();
         match &self.backing {
-            _ if checkers::see_all_accesses() => None,
+            _ if checkers::tracks_all_accesses() => None,
             Backing::Pinned(pin) if pin.is_moved() => None,
             Backing::Foreign(_) => None,
             _ => Some(at),

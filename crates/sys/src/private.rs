@@ -41,14 +41,14 @@ fn move_at(position: u32) -> Option<(RawFd, RawFd)> {
 
 /// A descriptor that neither a forked child keeps nor the program can close.
 #[derive(Debug)]
-pub struct Private {
+pub struct PrivateFd {
     /// How many moves it has taken into account, and its number after those.
     state: AtomicU64,
     /// Its number is within the range of [`NUMBERS`].
     listed: bool,
 }
 
-impl Private {
+impl PrivateFd {
     /// A copy of a descriptor, which keeps its file open whatever the program closes.
     pub fn copy_of(fd: BorrowedFd<'_>) -> io::Result<Self> {
         Ok(Self::list(fcntl_dupfd_cloexec(fd, floor()).or_else(|_| fcntl_dupfd_cloexec(fd, 3))?))
@@ -85,7 +85,7 @@ fn floor() -> RawFd {
     getrlimit(Resource::Nofile).current.map_or(FLOOR, |limit| FLOOR.min(limit / 2)) as RawFd
 }
 
-impl From<OwnedFd> for Private {
+impl From<OwnedFd> for PrivateFd {
     fn from(fd: OwnedFd) -> Self {
         let floor = floor();
         let higher = (fd.as_raw_fd() < floor).then(|| fcntl_dupfd_cloexec(&fd, floor));
@@ -93,7 +93,7 @@ impl From<OwnedFd> for Private {
     }
 }
 
-impl Drop for Private {
+impl Drop for PrivateFd {
     fn drop(&mut self) {
         let fd = self.number();
         INHERITED.remove(fd);
@@ -106,7 +106,7 @@ impl Drop for Private {
     }
 }
 
-impl AsFd for Private {
+impl AsFd for PrivateFd {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: it is open for as long as `self` lives. See `vacate` for a move meanwhile.

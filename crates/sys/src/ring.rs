@@ -22,13 +22,13 @@ const URGENT_RESERVE: u32 = ENTRIES / 8;
 const REWOUND: u32 = 1 << 31;
 
 /// The room in an entry for a head and a short payload.
-pub const SLOT_ROOM: usize = 56;
+pub const ENTRY_CAPACITY: usize = 56;
 /// The frames that the ring holds.
 pub const FRAMES: usize = ENTRIES as usize;
 /// The bytes of long payloads that the ring holds.
 pub const CAPACITY: usize = BYTES as usize;
 /// The chunk in which [`Producer::push`] stages a payload for non-temporal stores.
-pub const PIECE: usize = 8 << 10;
+pub const STAGING_CHUNK: usize = 8 << 10;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = 64 << 10;
 
@@ -36,7 +36,7 @@ pub const MAX_PAYLOAD: usize = 64 << 10;
 pub(crate) struct Entry {
     /// From the top: the lap (16 bits), tag (8), head length (8) and payload length (32).
     pub word: AtomicU64,
-    pub body: Bytes<SLOT_ROOM>,
+    pub body: Bytes<ENTRY_CAPACITY>,
 }
 
 #[repr(C, align(4096))]
@@ -66,7 +66,7 @@ impl Position {
     #[inline(always)]
     fn after(self, head: usize, length: usize, rewound: bool) -> (Option<usize>, Self) {
         let entries = self.entries.wrapping_add(1);
-        if head + length <= SLOT_ROOM {
+        if head + length <= ENTRY_CAPACITY {
             return (None, Self { entries, ..self });
         }
         let (size, to_end) =
@@ -82,10 +82,10 @@ fn fill_non_temporal<E>(
     room: &mut [u8],
     mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
 ) -> Result<(), E> {
-    let mut staging = [0; PIECE];
-    let filled = room.chunks_mut(PIECE).enumerate().try_for_each(|(index, piece)| {
+    let mut staging = [0; STAGING_CHUNK];
+    let filled = room.chunks_mut(STAGING_CHUNK).enumerate().try_for_each(|(index, piece)| {
         let staged = &mut staging[..piece.len()];
-        fill(index * PIECE, staged).map(|()| crate::arch::stream(piece, staged))
+        fill(index * STAGING_CHUNK, staged).map(|()| crate::arch::stream(piece, staged))
     });
     crate::arch::end_stream();
     filled
@@ -138,7 +138,10 @@ impl Producer {
 
     /// Whether a frame with any head and this payload would be taken now.
     pub fn has_room(&mut self, length: usize) -> bool {
-        self.can_advance_to(self.produced.after(SLOT_ROOM, length, self.rewinds(length)).1, false)
+        self.can_advance_to(
+            self.produced.after(ENTRY_CAPACITY, length, self.rewinds(length)).1,
+            false,
+        )
     }
 
     /// Adds a frame, or returns `Ok(false)` if there is no room. `head` writes the head and returns its
@@ -155,9 +158,9 @@ impl Producer {
         length: usize,
         mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
     ) -> Result<bool, E> {
-        const { assert!(HEAD <= SLOT_ROOM) };
+        const { assert!(HEAD <= ENTRY_CAPACITY) };
         assert!(length <= MAX_PAYLOAD);
-        let rewound = HEAD + length > SLOT_ROOM && self.rewinds(length);
+        let rewound = HEAD + length > ENTRY_CAPACITY && self.rewinds(length);
         // The head's length is not known yet, so ask for the room that the longest would need.
         if !self.can_advance_to(self.produced.after(HEAD, length, rewound).1, urgent) {
             return Ok(false);
@@ -165,7 +168,7 @@ impl Producer {
         let ring = &self.lane.ring;
         let entry = &ring.entries[(self.produced.entries % ENTRIES) as usize];
         // SAFETY: the consumer has passed this entry, and does not read it until it is published.
-        let body = unsafe { &mut *entry.body.to_write(0, SLOT_ROOM) };
+        let body = unsafe { &mut *entry.body.to_write(0, ENTRY_CAPACITY) };
         let head = head(body.first_chunk_mut().expect("HEAD fits the entry"));
         let (start, next) = self.produced.after(head, length, rewound);
         let room = match start {
@@ -173,7 +176,7 @@ impl Producer {
             // SAFETY: `after` keeps the range within the ring, and the consumer has passed it.
             Some(start) => unsafe { &mut *ring.bytes.to_write(start, length) },
         };
-        if bypass && length >= PIECE / 4 {
+        if bypass && length >= STAGING_CHUNK / 4 {
             fill_non_temporal(room, fill)?
         } else {
             fill(0, room)?
@@ -244,13 +247,13 @@ impl Consumer {
             usize::from((word >> 32) as u8),
             (word as u32 & !REWOUND) as usize,
         );
-        if head > SLOT_ROOM || length > MAX_PAYLOAD {
+        if head > ENTRY_CAPACITY || length > MAX_PAYLOAD {
             return Err(Corrupt);
         }
         // SAFETY: the entry is published. A volatile copy is read once, whatever the peer does.
         let body = unsafe {
-            std::mem::transmute::<[u64; 7], [u8; SLOT_ROOM]>(
-                entry.body.to_read(0, SLOT_ROOM).cast::<[u64; 7]>().read_volatile(),
+            std::mem::transmute::<[u64; 7], [u8; ENTRY_CAPACITY]>(
+                entry.body.to_read(0, ENTRY_CAPACITY).cast::<[u64; 7]>().read_volatile(),
             )
         };
         let (start, next) = self.consumed.after(head, length, word as u32 & REWOUND != 0);

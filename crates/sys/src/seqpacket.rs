@@ -12,7 +12,7 @@ use rustix::net::{
     sockopt,
 };
 
-use crate::fork::{Private, above_standard_streams};
+use crate::fork::{PrivateFd, above_standard_streams};
 
 /// The most descriptors in one message.
 const MAX_FDS: usize = 80;
@@ -26,14 +26,14 @@ fn socket() -> io::Result<OwnedFd> {
 }
 
 /// Takes a name in this network namespace, for as long as the socket is open.
-pub fn claim(name: &[u8]) -> io::Result<Private> {
+pub fn claim(name: &[u8]) -> io::Result<PrivateFd> {
     let socket = socket()?;
     net::bind(&socket, &SocketAddrUnix::new_abstract_name(name)?)?;
     Ok(socket.into())
 }
 
 /// Takes a name and listens on it. Accepting does not block.
-pub fn listen(name: &[u8]) -> io::Result<Private> {
+pub fn listen(name: &[u8]) -> io::Result<PrivateFd> {
     let socket = claim(name)?;
     net::listen(&socket, 1024)?;
     rustix::io::ioctl_fionbio(&socket, true)?;
@@ -42,7 +42,7 @@ pub fn listen(name: &[u8]) -> io::Result<Private> {
 
 /// One end of a connection.
 #[derive(Debug)]
-pub struct Socket(Private);
+pub struct Socket(PrivateFd);
 
 impl Socket {
     /// Connects to a name.

@@ -8,12 +8,12 @@ const DEPTH: usize = 32;
 
 /// Return addresses, innermost first. `Display` gives a line for each call outside anyverbs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Trace(Box<[usize]>);
+pub struct Backtrace(Box<[usize]>);
 
-impl Trace {
+impl Backtrace {
     /// Captures the calling thread's backtrace.
     #[inline(never)]
-    pub fn here() -> Self {
+    pub fn capture() -> Self {
         let mut frames = [std::ptr::null_mut(); DEPTH];
         // SAFETY: the array has the length that is given.
         let count = unsafe { libc::backtrace(frames.as_mut_ptr(), DEPTH as _) };
@@ -47,11 +47,11 @@ fn calls(address: usize) -> Vec<(String, String)> {
     if calls.is_empty() { vec![("?".into(), binary)] } else { calls }
 }
 
-impl fmt::Display for Trace {
+impl fmt::Display for Backtrace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // The preload library is known by its file, and the crates in a Rust program by name.
         let file = |address| module(address).map(|(file, _)| file);
-        let library = file(Self::here as *const () as usize).filter(|own| {
+        let library = file(Self::capture as *const () as usize).filter(|own| {
             // SAFETY: this only reads what the kernel has told the process.
             Some(own) != file(unsafe { libc::getauxval(libc::AT_ENTRY) } as usize).as_ref()
         });

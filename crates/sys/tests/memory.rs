@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use anyverbs_sys::faults;
+use anyverbs_sys::fault_handler;
 use anyverbs_sys::memory::{Fault, Region};
 use rustix::mm::{MprotectFlags, mprotect};
 
@@ -30,7 +30,7 @@ fn no_offset_reaches_past_the_region() {
 
 #[test]
 fn protected_memory_gives_an_error_and_no_crash() {
-    faults::install();
+    fault_handler::install();
     let region = Region::allocate(8192).unwrap();
     // SAFETY: the pages are the region's own, and nothing refers to them.
     unsafe { mprotect(region.address() as *mut _, 8192, MprotectFlags::READ).unwrap() };

@@ -6,7 +6,7 @@ use crate::Access;
 
 /// The type of a queue pair. The values are those of `ibv_qp_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Kind {
+pub enum QpType {
     /// Reliable connection.
     Rc = 2,
     /// Unreliable connection.
@@ -19,7 +19,7 @@ pub enum Kind {
     XrcReceive = 10,
 }
 
-impl Kind {
+impl QpType {
     /// Whether requests are acknowledged and sent again.
     #[inline]
     pub fn is_reliable(self) -> bool {
@@ -87,7 +87,7 @@ pub struct Route {
     pub lid: Option<anyverbs_wire::LidPath>,
 }
 
-/// Declares each attribute once: its value, its place in [`Changes`] and its bit in [`Field`].
+/// Declares each attribute once: its value, its place in [`QpAttr`] and its bit in [`AttrMask`].
 macro_rules! attributes {
     ($($(#[doc = $doc:literal])* $name:ident: $type:ty = $flag:ident $bit:literal,)*) => {
         /// The values in force on a queue pair.
@@ -98,30 +98,30 @@ macro_rules! attributes {
 
         /// One call of `modify`: the attributes to set, and the state to move to.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-        pub struct Changes {
+        pub struct QpAttr {
             /// The state to move to; without one, the QP stays.
             pub state: Option<State>,
             /// The state that the caller believes the QP to be in.
-            pub assumed_state: Option<State>,
+            pub cur_state: Option<State>,
             $($(#[doc = $doc])* pub $name: Option<$type>,)*
         }
 
         bitflags::bitflags! {
             /// A set of attributes. Names and values are those of `ibv_qp_attr_mask`.
             #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-            pub struct Field: u32 {
+            pub struct AttrMask: u32 {
                 /// The state that the caller believes the QP to be in.
                 const CUR_STATE = 1 << 1;
                 $($(#[doc = $doc])* const $flag = 1 << $bit;)*
             }
         }
 
-        impl Changes {
+        impl QpAttr {
             /// The attributes that are given.
-            pub fn fields(&self) -> Field {
-                let mut fields = Field::empty();
-                fields.set(Field::CUR_STATE, self.assumed_state.is_some());
-                $(fields.set(Field::$flag, self.$name.is_some());)*
+            pub fn fields(&self) -> AttrMask {
+                let mut fields = AttrMask::empty();
+                fields.set(AttrMask::CUR_STATE, self.cur_state.is_some());
+                $(fields.set(AttrMask::$flag, self.$name.is_some());)*
                 fields
             }
 
@@ -134,7 +134,7 @@ macro_rules! attributes {
 
 attributes! {
     /// Whether the end of a drain raises an event.
-    notify_drained: bool = EN_SQD_ASYNC_NOTIFY 2,
+    en_sqd_async_notify: bool = EN_SQD_ASYNC_NOTIFY 2,
     /// What peers may do through this QP.
     access: Access = ACCESS_FLAGS 3,
     /// The position in the partition table, which has one entry.
@@ -150,19 +150,19 @@ attributes! {
     /// The ACK timeout: 4.096 µs times two to this power, or none for 0.
     timeout: u8 = TIMEOUT 9,
     /// How often a request is sent again without progress.
-    retries: u8 = RETRY_CNT 10,
+    retry_cnt: u8 = RETRY_CNT 10,
     /// How often a request is sent again to a peer with no receive; 7 or more is for ever.
-    rnr_retries: u8 = RNR_RETRY 11,
+    rnr_retry: u8 = RNR_RETRY 11,
     /// The first PSN expected from the peer.
-    receive_psn: Psn = RQ_PSN 12,
+    rq_psn: Psn = RQ_PSN 12,
     /// How many READs and atomics of ours may be outstanding.
-    reads_out: u8 = MAX_QP_RD_ATOMIC 13,
+    max_rd_atomic: u8 = MAX_QP_RD_ATOMIC 13,
     /// The code of the time that a peer is told to wait when no receive is posted, in five bits.
-    rnr_timer: u8 = MIN_RNR_TIMER 15,
+    min_rnr_timer: u8 = MIN_RNR_TIMER 15,
     /// The first PSN sent.
-    send_psn: Psn = SQ_PSN 16,
+    sq_psn: Psn = SQ_PSN 16,
     /// How many of the peer's READs and atomics may be outstanding.
-    reads_in: u8 = MAX_DEST_RD_ATOMIC 17,
+    max_dest_rd_atomic: u8 = MAX_DEST_RD_ATOMIC 17,
     /// The peer's QP.
     dest: Qpn = DEST_QPN 20,
 }

@@ -47,7 +47,7 @@ impl Qp {
                 return Err(Discard::OutOfSequence);
             }
             Some(Syndrome::Ack(_)) => {}
-            Some(Syndrome::NotReady(code)) => self.on_rnr_nak(code, host),
+            Some(Syndrome::RnrNak(code)) => self.on_rnr_nak(code, host),
             None => {
                 if let Err(failure) = self.on_data(packet, host) {
                     self.fail_oldest(failure, host);
@@ -158,7 +158,7 @@ impl Qp {
         }
         if self.draining && self.requester.started == 0 {
             self.draining = false;
-            if self.attributes.notify_drained {
+            if self.attributes.en_sqd_async_notify {
                 host.event(Event::Drained);
             }
         }
@@ -182,7 +182,7 @@ impl Qp {
     }
 
     fn retry(&mut self, host: &mut impl Host) {
-        if self.requester.retries >= self.attributes.retries {
+        if self.requester.retries >= self.attributes.retry_cnt {
             return self.fail_oldest(Failure::NoAnswer, host);
         }
         self.requester.retries += 1;
@@ -196,8 +196,8 @@ impl Qp {
         if matches!(requester.timer.wait, Wait::Rnr(_)) {
             return;
         }
-        if self.attributes.rnr_retries < RNR_RETRY_INFINITE {
-            if requester.rnr_retries >= self.attributes.rnr_retries {
+        if self.attributes.rnr_retry < RNR_RETRY_INFINITE {
+            if requester.rnr_retries >= self.attributes.rnr_retry {
                 return self.fail_oldest(Failure::PeerNotReady, host);
             }
             requester.rnr_retries += 1;
@@ -228,8 +228,8 @@ impl Qp {
     #[cold]
     pub(crate) fn fail_oldest(&mut self, failure: Failure, host: &mut impl Host) {
         self.sends.complete(Some(failure), true, host);
-        if self.kind.is_reliable() {
-            self.stop(host);
+        if self.qp_type.is_reliable() {
+            self.move_to_error(host);
         } else {
             self.state = State::Sqe;
             self.flush_sends(host);

@@ -12,7 +12,7 @@ pub struct Completion {
     /// The `wr_id`.
     pub id: u64,
     /// The opcode.
-    pub work: Work,
+    pub opcode: WcOpcode,
     /// The cause of an error completion.
     pub failure: Option<Failure>,
     /// The length of the message; for a datagram, with the routing header.
@@ -30,9 +30,18 @@ pub struct Completion {
 
 impl Completion {
     #[inline]
-    pub(crate) fn new(id: u64, work: Work, failure: Option<Failure>, length: u32) -> Self {
+    pub(crate) fn new(id: u64, work: WcOpcode, failure: Option<Failure>, length: u32) -> Self {
         let trailer = Trailer::None;
-        Self { id, work, failure, length, trailer, sender: None, solicited: false, frees: 0 }
+        Self {
+            id,
+            opcode: work,
+            failure,
+            length,
+            trailer,
+            sender: None,
+            solicited: false,
+            frees: 0,
+        }
     }
 }
 
@@ -50,7 +59,7 @@ pub struct Sender {
 /// The kind of work that completed. The values are those of `ibv_wc_opcode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names are the operations'")]
-pub enum Work {
+pub enum WcOpcode {
     Send = 0,
     Write = 1,
     Read = 2,
@@ -64,7 +73,7 @@ pub enum Work {
     ReceiveWrite = 129,
 }
 
-impl Work {
+impl WcOpcode {
     /// Whether the completion is from a receive queue.
     #[inline]
     pub fn is_receive(self) -> bool {

@@ -16,13 +16,13 @@ pub struct ResponderState {
 impl Qp {
     /// Whether an ACK, a NAK or a response has yet to be sent.
     #[inline]
-    pub fn owes_an_answer(&self) -> bool {
+    pub fn has_pending_response(&self) -> bool {
         !self.responses.is_empty()
     }
 
     /// Whether a request is a SEND or WRITE that is not next in sequence. The expected PSN alone
     /// decides its ACK or NAK, so the process that has its SRQ need not see it, nor be alive.
-    pub fn answers_by_psn(&self, request: &Header) -> bool {
+    pub fn responds_by_psn(&self, request: &Header) -> bool {
         request.psn != self.responder.expected
             && matches!(request.body, Body::Send(..) | Body::Write { .. })
     }
@@ -51,7 +51,7 @@ impl Qp {
             self.state = State::Rtr;
         }
         self.attributes = *attributes;
-        self.responses.set_resources(attributes.reads_in);
+        self.responses.set_resources(attributes.max_dest_rd_atomic);
     }
 
     /// Ends the connection over the request that is next in sequence.

@@ -53,13 +53,13 @@ impl Access {
 
 /// A protection domain: keys work only on queues of their own domain.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Domain(pub u32);
+pub struct PdId(pub u32);
 
 /// A range of memory as a request names it, not yet checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct MemoryRange {
     /// The domain of the queue that asks.
-    pub domain: Domain,
+    pub pd: PdId,
     /// A remote key if `access` is a remote right, and else a local one.
     pub key: u32,
     /// The first byte, as the key addresses it.
@@ -108,31 +108,31 @@ pub enum Event {
     /// The responder refused a request, and no receive completion says so.
     Refused(Failure),
     /// The QP has entered the error state and flushed its queues.
-    Stopped,
+    EnteredError,
 }
 
 /// The device, as one queue pair sees it.
 pub trait Host {
     /// Checks a range without touching it.
-    fn check(&self, place: Place) -> Result<(), Denial>;
+    fn check(&self, place: MemoryRange) -> Result<(), Denial>;
     /// Checks a range and copies it out.
-    fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial>;
+    fn read(&self, place: MemoryRange, into: &mut [u8]) -> Result<(), Denial>;
     /// The address of a range that passes its checks, if a link could read it there.
-    fn locate(&self, _place: Place) -> Option<usize> {
+    fn locate(&self, _place: MemoryRange) -> Option<usize> {
         None
     }
     /// Checks a range and stores into it. The last bytes become visible last.
-    fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial>;
+    fn write(&mut self, place: MemoryRange, from: &[u8]) -> Result<(), Denial>;
     /// Checks a range of eight bytes, updates it in one step and returns its old value.
-    fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial>;
+    fn update(&mut self, place: MemoryRange, op: AtomicOp) -> Result<u64, Denial>;
     /// Binds a memory window.
-    fn bind(&mut self, domain: Domain, bind: &Bind) -> Result<(), Denial>;
+    fn bind(&mut self, domain: PdId, bind: &Bind) -> Result<(), Denial>;
     /// Makes the key of a window invalid, unless another QP has bound it.
-    fn invalidate(&mut self, domain: Domain, key: Rkey) -> Result<(), Denial>;
+    fn invalidate(&mut self, domain: PdId, key: Rkey) -> Result<(), Denial>;
     /// The domain of the XRC shared receive queue with this number, if this QP may use it.
-    fn shared_domain(&self, srq: u32) -> Option<Domain>;
+    fn xrc_srq_pd(&self, srq: u32) -> Option<PdId>;
     /// Takes a receive from the QP's shared queue, or from the XRC one named, if there is one.
-    fn take_shared(&mut self, srq: Option<u32>, into: &mut Receive) -> bool;
+    fn take_from_srq(&mut self, srq: Option<u32>, into: &mut Receive) -> bool;
     /// Delivers a completion.
     fn complete(&mut self, completion: Completion);
     /// Names the request whose error completion is delivered next.

@@ -5,7 +5,7 @@ use std::fmt;
 use anyverbs_wire::{AtomicOp, Psn, Trailer};
 
 use crate::timer::Wait;
-use crate::{Failure, Kind, Operation, Qp, ReceiveQueue, SendFlags, Sge, State, Status};
+use crate::{Failure, Operation, Qp, QpType, ReceiveQueue, SendFlags, Sge, State, Status};
 
 /// A request that has been posted and has not completed.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +26,7 @@ pub struct Waiting {
     /// The oldest unacknowledged PSN.
     pub psn: Psn,
     /// The peer's last response was an RNR NAK.
-    pub for_receive: bool,
+    pub rnr: bool,
 }
 
 impl Qp {
@@ -54,11 +54,11 @@ impl Qp {
     pub fn waiting(&self) -> Option<Waiting> {
         let requester = &self.requester;
         (requester.timer.wait != Wait::Idle)
-            .then_some(Waiting { psn: requester.unacked, for_receive: requester.rnr_nak_last })
+            .then_some(Waiting { psn: requester.unacked, rnr: requester.rnr_nak_last })
     }
 
     /// Whether any request has ever been acknowledged.
-    pub fn has_been_answered(&self) -> bool {
+    pub fn has_been_acked(&self) -> bool {
         self.requester.ever_acked
     }
 
@@ -68,7 +68,7 @@ impl Qp {
     }
 
     /// Makes the request that has just been posted fail, when its turn comes.
-    pub fn doom_newest(&mut self, status: Status) {
+    pub fn inject_error(&mut self, status: Status) {
         if let Some(wqe) = self.sends.entries.back_mut() {
             wqe.failure = Some(Failure::Injected(status));
         }
@@ -101,7 +101,7 @@ impl fmt::Display for State {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for QpType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Rc => "RC",

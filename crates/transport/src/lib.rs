@@ -30,13 +30,15 @@ mod unreliable;
 mod work;
 
 pub use anyverbs_wire::limits;
-pub use attributes::{Attributes, Changes, Field, Kind, Route, State};
-pub use completion::{Completion, Failure, STATUS_NAMES, Sender, Status, Work};
+pub use attributes::{AttrMask, Attributes, QpAttr, QpType, Route, State};
+pub use completion::{Completion, Failure, STATUS_NAMES, Sender, Status, WcOpcode};
 pub use handover::ResponderState;
-pub use host::{Access, Denial, Domain, Event, Host, Place};
+pub use host::{Access, Denial, Event, Host, MemoryRange, PdId};
 pub use inspection::{Outstanding, Waiting};
-pub use link::{Blocked, Carriage, Discard, Fill, Frame, Lag, Link, Packet, Placement, Unsent};
-pub use qp::{Capacity, Qp};
+pub use link::{
+    Blocked, Discard, Fill, Frame, Lag, Link, Packet, PathLimits, Placement, SendError,
+};
+pub use qp::{Qp, QpCap};
 pub use receive_queue::{Receive, ReceiveQueue};
 pub use transitions::ModifyError;
 pub use work::{Bind, Data, Destination, Operation, PostError, Remote, Request, SendFlags, Sge};

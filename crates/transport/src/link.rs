@@ -6,7 +6,7 @@ use crate::{Denial, Route};
 
 /// The properties of the path to one peer.
 #[derive(Clone, Copy, Debug)]
-pub struct Carriage {
+pub struct PathLimits {
     /// The most payload that a frame may have. One packet is always allowed.
     pub frame: u32,
     /// On a path that drops what it cannot hold, the bytes that one QP may have in flight.
@@ -34,7 +34,7 @@ impl<F: FnMut(usize, &mut [u8]) -> Result<(), Denial>> Fill for F {}
 
 /// Why a frame was not sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unsent {
+pub enum SendError {
     /// The link has no room now.
     Blocked,
     /// The payload could not be read, after this many of the frame's packets had left.
@@ -60,10 +60,10 @@ pub enum Lag {
 /// A way out for frames.
 pub trait Link {
     /// The properties of the path along `route`.
-    fn carriage(&self, route: &Route) -> Carriage;
+    fn path(&self, route: &Route) -> PathLimits;
 
     /// Sends one frame.
-    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent>;
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError>;
 
     /// Whether [`place`](Self::place) might take a WRITE for this QP.
     fn may_place(&self, _dest: Qpn) -> bool {

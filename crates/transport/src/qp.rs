@@ -10,15 +10,15 @@ use crate::responses::ResponseQueue;
 use crate::send_queue::{SendQueue, UdDest, Wqe};
 use crate::timer::Wait;
 use crate::{
-    Attributes, Blocked, Changes, Completion, Discard, Domain, Event, Failure, Host, Kind, Lag,
-    Link, ModifyError, Packet, PostError, ReceiveQueue, Request, Sge, State, Work, limits,
+    Attributes, Blocked, Completion, Discard, Event, Failure, Host, Lag, Link, ModifyError, Packet,
+    PdId, PostError, QpAttr, QpType, ReceiveQueue, Request, Sge, State, WcOpcode, limits,
     transitions,
 };
 
 /// The sizes of a queue pair's queues. Its layout is that of `ibv_qp_cap`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Capacity {
+pub struct QpCap {
     /// Requests in the send queue.
     pub sends: u32,
     /// Receives in the receive queue.
@@ -31,7 +31,7 @@ pub struct Capacity {
     pub inline: u32,
 }
 
-impl Capacity {
+impl QpCap {
     /// The most memory that queues of these sizes reserve.
     pub fn bytes(&self) -> usize {
         let data = self.send_sges as usize * size_of::<Sge>() + self.inline as usize;
@@ -44,8 +44,8 @@ impl Capacity {
 #[derive(Debug)]
 pub struct Qp {
     pub(crate) number: Qpn,
-    pub(crate) kind: Kind,
-    pub(crate) domain: Domain,
+    pub(crate) qp_type: QpType,
+    pub(crate) pd: PdId,
     pub(crate) signal_all: bool,
     pub(crate) state: State,
     pub(crate) attributes: Attributes,
@@ -65,18 +65,18 @@ impl Qp {
     /// A queue pair in the reset state. With `shared`, its receives come from an SRQ of the host.
     pub fn new(
         number: Qpn,
-        kind: Kind,
-        domain: Domain,
-        capacity: &Capacity,
+        kind: QpType,
+        domain: PdId,
+        capacity: &QpCap,
         shared: bool,
         signal_all: bool,
         port_mtu: Mtu,
     ) -> Self {
-        let own = !shared && matches!(kind, Kind::Rc | Kind::Uc | Kind::Ud);
+        let own = !shared && matches!(kind, QpType::Rc | QpType::Uc | QpType::Ud);
         Self {
             number,
-            kind,
-            domain,
+            qp_type: kind,
+            pd: domain,
             signal_all,
             state: State::Reset,
             attributes: Attributes { mtu: port_mtu, ..Attributes::default() },
@@ -99,13 +99,13 @@ impl Qp {
 
     /// The QP type.
     #[inline]
-    pub fn kind(&self) -> Kind {
-        self.kind
+    pub fn qp_type(&self) -> QpType {
+        self.qp_type
     }
 
     /// The QP's protection domain.
-    pub fn domain(&self) -> Domain {
-        self.domain
+    pub fn pd(&self) -> PdId {
+        self.pd
     }
 
     /// The QP's state.
@@ -122,8 +122,8 @@ impl Qp {
 
     /// The attributes, with the PSNs that are next.
     pub fn query(&self) -> Attributes {
-        let (send_psn, receive_psn) = (self.requester.limit, self.responder.expected);
-        Attributes { send_psn, receive_psn, ..self.attributes }
+        let (sq_psn, rq_psn) = (self.requester.limit, self.responder.expected);
+        Attributes { sq_psn, rq_psn, ..self.attributes }
     }
 
     /// Whether the QP is in SQD and has not drained yet.
@@ -132,27 +132,27 @@ impl Qp {
     }
 
     /// Sets attributes and changes state, or refuses and changes nothing.
-    pub fn modify(&mut self, changes: &Changes, host: &mut impl Host) -> Result<(), ModifyError> {
-        let (from, to) = (self.state, transitions::check(self.kind, self.state, changes)?);
+    pub fn modify(&mut self, changes: &QpAttr, host: &mut impl Host) -> Result<(), ModifyError> {
+        let (from, to) = (self.state, transitions::check(self.qp_type, self.state, changes)?);
         if to == State::Sqd && self.draining {
             return Err(ModifyError::Draining);
         }
         if to == State::Sqd {
-            self.attributes.notify_drained = false;
+            self.attributes.en_sqd_async_notify = false;
         }
         changes.apply(&mut self.attributes);
-        if let Some(psn) = changes.receive_psn {
+        if let Some(psn) = changes.rq_psn {
             self.responder.expected = psn;
         }
-        if let Some(psn) = changes.send_psn {
+        if let Some(psn) = changes.sq_psn {
             self.requester = Requester::starting_at(psn);
         }
-        if to == State::Rtr || changes.reads_in.is_some() {
-            self.responses.set_resources(self.attributes.reads_in);
+        if to == State::Rtr || changes.max_dest_rd_atomic.is_some() {
+            self.responses.set_resources(self.attributes.max_dest_rd_atomic);
         }
         match to {
             State::Reset => self.reset(),
-            State::Error => self.stop(host),
+            State::Error => self.move_to_error(host),
             _ => {
                 self.state = to;
                 self.draining = (from, to) == (State::Rts, State::Sqd);
@@ -176,7 +176,7 @@ impl Qp {
     }
 
     /// Moves to the error state and flushes all work.
-    pub fn stop(&mut self, host: &mut impl Host) {
+    pub fn move_to_error(&mut self, host: &mut impl Host) {
         self.responses.drop_responses();
         self.enter_error(host);
     }
@@ -188,7 +188,7 @@ impl Qp {
         self.responder.fail_receive(Failure::Flushed, host);
         self.flush_receives(host);
         if is_new {
-            host.event(Event::Stopped);
+            host.event(Event::EnteredError);
         }
     }
 
@@ -202,7 +202,7 @@ impl Qp {
 
     fn flush_receives(&mut self, host: &mut impl Host) {
         for id in self.receives.iter_mut().flat_map(ReceiveQueue::drain) {
-            host.complete(Completion::new(id, Work::Receive, Some(Failure::Flushed), 0));
+            host.complete(Completion::new(id, WcOpcode::Receive, Some(Failure::Flushed), 0));
         }
     }
 
@@ -217,7 +217,7 @@ impl Qp {
     /// Whether `request` would be posted, after `before` others that would.
     pub fn check_send(&self, request: &Request<'_>, before: u32) -> Result<(), PostError> {
         self.takes_sends()?;
-        self.sends.check(self.kind, request)?;
+        self.sends.check(self.qp_type, request)?;
         if self.sends.room() > before { Ok(()) } else { Err(self.sends.why_full(self.signal_all)) }
     }
 
@@ -229,7 +229,7 @@ impl Qp {
         host: &mut impl Host,
     ) -> Result<(), PostError> {
         self.takes_sends()?;
-        self.sends.post(self.kind, self.signal_all, request)?;
+        self.sends.post(self.qp_type, self.signal_all, request)?;
         if matches!(self.state, State::Sqe | State::Error) {
             self.flush_sends(host);
         }
@@ -270,15 +270,15 @@ impl Qp {
         if !packet.header.in_default_partition() {
             return Err(Discard::WrongPkey);
         }
-        match (self.kind, packet.header.service, packet.header.body.is_response()) {
-            (Kind::Rc, Service::Rc, true) | (Kind::XrcSend, Service::Xrc { .. }, true) => {
+        match (self.qp_type, packet.header.service, packet.header.body.is_response()) {
+            (QpType::Rc, Service::Rc, true) | (QpType::XrcSend, Service::Xrc { .. }, true) => {
                 self.on_response(packet, host)
             }
-            (Kind::Rc, Service::Rc, false) | (Kind::XrcReceive, Service::Xrc { .. }, false) => {
+            (QpType::Rc, Service::Rc, false) | (QpType::XrcReceive, Service::Xrc { .. }, false) => {
                 self.on_request(packet, host)
             }
-            (Kind::Uc, Service::Uc, _) => self.on_unreliable(packet, host),
-            (Kind::Ud, Service::Ud { qkey, source }, _) => {
+            (QpType::Uc, Service::Uc, _) => self.on_unreliable(packet, host),
+            (QpType::Ud, Service::Ud { qkey, source }, _) => {
                 self.on_datagram(packet, qkey, source, host)
             }
             _ => Err(Discard::WrongService),
@@ -301,13 +301,13 @@ impl Qp {
 
     /// Whether every request has been acknowledged, and no ACK or response is pending.
     #[inline(always)]
-    pub fn is_at_rest(&self) -> bool {
-        self.sends.entries.is_empty() && self.kind.is_reliable() && self.responses.is_empty()
+    pub fn is_idle(&self) -> bool {
+        self.sends.entries.is_empty() && self.qp_type.is_reliable() && self.responses.is_empty()
     }
 
     /// Whether a plain ACK is all that there is to send.
     #[inline]
-    pub fn owes_only_an_ack(&self) -> bool {
+    pub fn has_only_an_ack(&self) -> bool {
         self.responses.is_plain_ack() && self.requester.cursor == self.sends.entries.len()
     }
 
@@ -349,7 +349,7 @@ impl Qp {
     /// The peer's process has ended, so outstanding requests fail without waiting for their timeout.
     pub fn peer_gone(&mut self, host: &mut impl Host) {
         self.responses.clear();
-        if self.kind.is_reliable() && self.requester.started > 0 {
+        if self.qp_type.is_reliable() && self.requester.started > 0 {
             self.fail_oldest(Failure::PeerGone, host);
         }
     }

@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 
 use crate::scatter::{self, Buffer, WqeStorage};
-use crate::{Domain, PostError, Sge};
+use crate::{PdId, PostError, Sge};
 
 /// A receive that has been taken from its queue to hold a message.
 #[derive(Debug, Default)]
 pub struct Receive {
     pub(crate) id: u64,
     pub(crate) length: u64,
-    domain: Domain,
+    pd: PdId,
     sges: Vec<Sge>,
 }
 
@@ -21,7 +21,7 @@ impl Receive {
 
     #[inline]
     pub(crate) fn buffer(&self) -> Buffer<'_> {
-        Buffer { domain: self.domain, sges: &self.sges }
+        Buffer { pd: self.pd, sges: &self.sges }
     }
 }
 
@@ -37,7 +37,7 @@ struct RecvWqe {
 /// Posted receives, oldest first.
 #[derive(Debug)]
 pub struct ReceiveQueue {
-    domain: Domain,
+    pd: PdId,
     depth: u32,
     entries: VecDeque<RecvWqe>,
     sges: WqeStorage<Sge>,
@@ -46,10 +46,10 @@ pub struct ReceiveQueue {
 
 impl ReceiveQueue {
     /// A queue for `depth` receives of up to `sges` entries each.
-    pub fn new(domain: Domain, depth: u32, sges: u32) -> Self {
+    pub fn new(domain: PdId, depth: u32, sges: u32) -> Self {
         let entries = VecDeque::with_capacity(depth as usize);
         Self {
-            domain,
+            pd: domain,
             depth,
             entries,
             sges: WqeStorage::new(if sges > 1 { depth } else { 0 }, sges),
@@ -63,8 +63,8 @@ impl ReceiveQueue {
     }
 
     /// The protection domain of the posted buffers.
-    pub fn domain(&self) -> Domain {
-        self.domain
+    pub fn pd(&self) -> PdId {
+        self.pd
     }
 
     /// How many receives the queue can hold.
@@ -79,7 +79,7 @@ impl ReceiveQueue {
 
     /// How many receives are posted.
     #[inline]
-    pub fn held(&self) -> u32 {
+    pub fn posted(&self) -> u32 {
         self.entries.len() as u32
     }
 
@@ -89,7 +89,7 @@ impl ReceiveQueue {
         if sges.len() > self.sges() as usize {
             return Err(PostError::TooManySges(self.sges()));
         }
-        if self.held() == self.depth {
+        if self.posted() == self.depth {
             return Err(PostError::Full);
         }
         let index = self.next_index;
@@ -98,7 +98,7 @@ impl ReceiveQueue {
             self.sges.put(index, sges);
         }
         let only = sges.first().copied().unwrap_or_default();
-        self.entries.push_back(RecvWqe { id, index: index, count: sges.len() as u32, only });
+        self.entries.push_back(RecvWqe { id, index, count: sges.len() as u32, only });
         Ok(())
     }
 
@@ -116,7 +116,7 @@ impl ReceiveQueue {
     pub fn take(&mut self, into: &mut Receive) -> bool {
         let Some(entry) = self.entries.pop_front() else { return false };
         let sges = self.list(&entry);
-        (into.id, into.domain, into.length) = (entry.id, self.domain, scatter::total(sges));
+        (into.id, into.pd, into.length) = (entry.id, self.pd, scatter::total(sges));
         into.sges.clear();
         match sges {
             [only] => into.sges.push(*only),
@@ -128,7 +128,7 @@ impl ReceiveQueue {
     /// Changes the depth and keeps every receive in order. Fails, and changes nothing, if they
     /// would not fit.
     pub fn resize(&mut self, depth: u32) -> Result<(), PostError> {
-        let mut resized = Self::new(self.domain, depth, self.sges());
+        let mut resized = Self::new(self.pd, depth, self.sges());
         for entry in &self.entries {
             resized.post(entry.id, self.list(entry))?;
         }

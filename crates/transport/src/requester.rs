@@ -6,8 +6,8 @@ use crate::congestion::CongestionWindow;
 use crate::send_queue::Wqe;
 use crate::timer::{Timer, Wait};
 use crate::{
-    Access, Blocked, Carriage, Failure, Frame, Host, Kind, Link, Operation, Placement, Qp, Remote,
-    Request, SendFlags, State, Unsent,
+    Access, Blocked, Failure, Frame, Host, Link, Operation, PathLimits, Placement, Qp, QpType,
+    Remote, Request, SendError, SendFlags, State,
 };
 
 /// Nothing paces a READ's response, so on a lossy link a long READ is requested in chunks of this
@@ -93,13 +93,13 @@ impl Qp {
     pub fn send_at_once(&mut self, request: &Request<'_>, host: &impl Host, link: &mut impl Link) {
         let Self { requester, attributes, sends, .. } = self;
         let (route, mtu, cursor) = (&attributes.route, attributes.mtu, requester.cursor);
-        let is_free = self.kind == Kind::Rc
+        let is_free = self.qp_type == QpType::Rc
             && self.state == State::Rts
             && cursor + 1 == sends.entries.len()
             && cursor == requester.started
             && !matches!(requester.timer.wait, Wait::Rnr(_))
             && !request.flags.contains(SendFlags::FENCE)
-            && link.carriage(route).window.is_none()
+            && link.path(route).window.is_none()
             && requester.next.since(requester.unacked) < MAX_IN_FLIGHT;
         let Some(length) = request.data.only_length().filter(|&it| is_free && it <= mtu.bytes())
         else {
@@ -117,7 +117,7 @@ impl Qp {
             ack_request: true,
             ..Header::new(Service::Rc, body, attributes.dest, requester.next)
         };
-        let domain = self.domain;
+        let domain = self.pd;
         let sent = link.send(
             Frame { header, route, length: length as usize, mtu },
             #[inline(always)]
@@ -147,8 +147,8 @@ impl Qp {
                 Ok(Some(step)) => Ok(step),
                 Ok(None) => match self.send_frame(host, link) {
                     Ok(step) => Ok(step),
-                    Err(Unsent::Blocked) => return Err(Blocked),
-                    Err(Unsent::Denied(denial, sent)) => {
+                    Err(SendError::Blocked) => return Err(Blocked),
+                    Err(SendError::Denied(denial, sent)) => {
                         // The ACK for earlier requests may name the packets that did leave.
                         self.requester.extend_limit(self.requester.next + sent);
                         Err(Failure::LocalMemory(denial))
@@ -163,8 +163,7 @@ impl Qp {
             if self.requester.unacked == self.requester.next {
                 self.retire(host);
             }
-            let Requester { since_ack_request: since_ack_request, unacked, next, .. } =
-                &mut self.requester;
+            let Requester { since_ack_request, unacked, next, .. } = &mut self.requester;
             match step {
                 Ok(Step::Advanced) => {}
                 // The failed WQE was to request the ACK for earlier ones, so those are resent with the bit set.
@@ -194,7 +193,7 @@ impl Qp {
             return Err(failure);
         }
         let mtu = self.attributes.mtu;
-        if self.kind == Kind::Ud && wqe.length > mtu.bytes() {
+        if self.qp_type == QpType::Ud && wqe.length > mtu.bytes() {
             return Err(Failure::TooLong);
         }
         // A message of one packet is checked as it is copied. A longer one must pass before any packet leaves.
@@ -205,14 +204,14 @@ impl Qp {
             self.sends.buffer(wqe).check(host, bytes, access).map_err(Failure::LocalMemory)?;
         }
         let done = match wqe.operation {
-            Operation::Bind(ref bind) => host.bind(self.domain, bind).map(|()| true),
-            Operation::Invalidate(key) => host.invalidate(self.domain, key).map(|()| true),
+            Operation::Bind(ref bind) => host.bind(self.pd, bind).map(|()| true),
+            Operation::Invalidate(key) => host.invalidate(self.pd, key).map(|()| true),
             Operation::Write(remote, None) if requester.cursor == 0 && requester.ever_acked => {
                 let fill = |offset, into: &mut [u8]| self.sends.gather(wqe, host, offset, into);
                 let (route, dest) = (&self.attributes.route, self.attributes.dest);
                 let (target, source) =
                     (reth(remote, 0, wqe.length), self.sends.buffer(wqe).locate(host));
-                Ok(self.kind == Kind::Rc
+                Ok(self.qp_type == QpType::Rc
                     && link.place(route, Placement { dest, target, source }, fill))
             }
             _ => Ok(false),
@@ -228,9 +227,9 @@ impl Qp {
 
     /// How many PSNs may be unacknowledged.
     #[inline(always)]
-    fn window(&self, carriage: Carriage) -> u32 {
-        match carriage.window.or((self.kind == Kind::XrcSend).then_some(XRC_WINDOW)) {
-            Some(bytes) if self.kind.is_reliable() => {
+    fn window(&self, path: PathLimits) -> u32 {
+        match path.window.or((self.qp_type == QpType::XrcSend).then_some(XRC_WINDOW)) {
+            Some(bytes) if self.qp_type.is_reliable() => {
                 let charge = self.attributes.mtu.bytes().max(MIN_CHARGE);
                 (bytes / charge).clamp(1, self.requester.cwnd.size())
             }
@@ -240,25 +239,25 @@ impl Qp {
 
     /// How many PSNs of `wqe`, from its packet `sent` on, the next frame may take now.
     #[inline(always)]
-    fn allowance(&self, wqe: &Wqe, sent: u32, carriage: Carriage) -> Option<u32> {
+    fn allowance(&self, wqe: &Wqe, sent: u32, path: PathLimits) -> Option<u32> {
         let (requester, mtu) = (&self.requester, self.attributes.mtu);
         let left = wqe.packets - sent;
         let in_flight = requester.next.since(requester.unacked);
-        let window = self.window(carriage);
+        let window = self.window(path);
         let room = window.saturating_sub(in_flight);
         if wqe.operation.awaits_response() {
             let chunk = mtu.packets(READ_CHUNK);
-            let wanted = match (carriage.window, sent % chunk) {
+            let wanted = match (path.window, sent % chunk) {
                 (None, _) => left,
                 (_, 0) => left.min(chunk),
                 // The responder has this chunk's request, and will repeat any part of its response.
                 (_, answered) => left.min(chunk - answered).min(window),
             };
-            let resource = requester.reads < self.attributes.reads_out.max(1);
+            let resource = requester.reads < self.attributes.max_rd_atomic.max(1);
             return (resource && (wanted <= room || in_flight == 0)).then_some(wanted);
         }
         // After loss, several frames are kept in flight, so that a later one makes good a lost ACK.
-        let wanted = left.min(mtu.packets(carriage.frame)).min(requester.cwnd.size().div_ceil(4));
+        let wanted = left.min(mtu.packets(path.frame)).min(requester.cwnd.size().div_ceil(4));
         // A short frame costs as much as a full one, so wait for room if the window can give it.
         (room > 0 && (wanted <= room || window < 2 * wanted)).then_some(wanted.min(room))
     }
@@ -280,7 +279,11 @@ impl Qp {
     }
 
     #[inline(always)]
-    fn send_frame(&mut self, host: &mut impl Host, link: &mut impl Link) -> Result<Step, Unsent> {
+    fn send_frame(
+        &mut self,
+        host: &mut impl Host,
+        link: &mut impl Link,
+    ) -> Result<Step, SendError> {
         let wqe = &self.sends.entries[self.requester.cursor];
         if wqe.failure.is_some() {
             return Ok(Step::Waiting);
@@ -291,10 +294,10 @@ impl Qp {
             return Ok(Step::Advanced);
         }
         let (attributes, mtu) = (&self.attributes, self.attributes.mtu);
-        let (service, route, dest) = match self.kind {
-            Kind::Rc => (Service::Rc, &attributes.route, attributes.dest),
-            Kind::Uc => (Service::Uc, &attributes.route, attributes.dest),
-            Kind::Ud => {
+        let (service, route, dest) = match self.qp_type {
+            QpType::Rc => (Service::Rc, &attributes.route, attributes.dest),
+            QpType::Uc => (Service::Uc, &attributes.route, attributes.dest),
+            QpType::Ud => {
                 let to = self.sends.ud_dest(wqe);
                 let qkey = if to.qkey >> 31 != 0 { attributes.qkey } else { to.qkey };
                 (Service::Ud { qkey, source: self.number }, &to.route, to.qp)
@@ -302,8 +305,8 @@ impl Qp {
             _ => (Service::Xrc { srq: wqe.srq }, &attributes.route, attributes.dest),
         };
         let sent = self.requester.next.since(wqe.first);
-        let carriage = link.carriage(route);
-        let Some(packets) = self.allowance(wqe, sent, carriage) else {
+        let path = link.path(route);
+        let Some(packets) = self.allowance(wqe, sent, path) else {
             return Ok(Step::Waiting);
         };
         let offset = sent * mtu.bytes();
@@ -312,13 +315,13 @@ impl Qp {
         let (body, consumes_receive) = body(&wqe.operation, wqe.length, position, offset, span);
         // Within a message, an ACK is asked for often enough to keep the window open.
         let since_ack_request = self.requester.since_ack_request + packets;
-        let asks = carriage.window.is_none()
+        let asks = path.window.is_none()
             || (position.last && !self.next_wqe_requests_ack(wqe))
-            || since_ack_request >= self.window(carriage) / 4
+            || since_ack_request >= self.window(path) / 4
             || self.requester.recovering;
         let header = Header {
             solicited: consumes_receive && wqe.flags.contains(SendFlags::SOLICITED),
-            ack_request: asks && self.kind.is_reliable(),
+            ack_request: asks && self.qp_type.is_reliable(),
             ..Header::new(service, body, dest, self.requester.next)
         };
         let length = if wqe.operation.fetches() { 0 } else { span as usize };
@@ -332,7 +335,7 @@ impl Qp {
         requester.reads += u8::from(wqe.operation.awaits_response());
         requester.cursor += usize::from(position.last);
         requester.since_ack_request = if asks { 0 } else { since_ack_request };
-        requester.on_sent(packets, self.kind.is_reliable());
+        requester.on_sent(packets, self.qp_type.is_reliable());
         Ok(Step::Advanced)
     }
 }

@@ -5,8 +5,8 @@ use anyverbs_wire::{Body, Nak, Position, Psn, Reth, Service, Syndrome, Trailer};
 
 use crate::responses::Response;
 use crate::{
-    Access, Completion, Denial, Discard, Domain, Event, Failure, Host, Kind, Packet, Place, Qp,
-    Receive, State, Work, limits,
+    Access, Completion, Denial, Discard, Event, Failure, Host, MemoryRange, Packet, PdId, Qp,
+    QpType, Receive, State, WcOpcode, limits,
 };
 
 /// The message that is arriving.
@@ -58,7 +58,7 @@ impl SrqQuota {
     }
 
     /// A limit may stand for hours, and each try resends all that the peer has posted.
-    fn rnr_timer(&self, own: u8) -> u8 {
+    fn min_rnr_timer(&self, own: u8) -> u8 {
         match own {
             1..Self::MAX_RNR_TIMER => own.saturating_add(self.refusals).min(Self::MAX_RNR_TIMER),
             _ => own,
@@ -78,7 +78,7 @@ impl Responder {
     /// Fails the receive that is held, if there is one, and says whether there was.
     pub fn fail_receive(&mut self, failure: Failure, host: &mut impl Host) -> bool {
         if self.holding {
-            host.complete(Completion::new(self.receive.id, Work::Receive, Some(failure), 0));
+            host.complete(Completion::new(self.receive.id, WcOpcode::Receive, Some(failure), 0));
         }
         std::mem::take(&mut self.holding)
     }
@@ -102,8 +102,8 @@ fn require(condition: bool, failure: Failure) -> Result<(), Failure> {
 }
 
 #[inline(always)]
-fn place(domain: Domain, reth: Reth, access: Access) -> Place {
-    Place { domain, key: reth.key.0, address: reth.address, length: reth.length, access }
+fn place(domain: PdId, reth: Reth, access: Access) -> MemoryRange {
+    MemoryRange { pd: domain, key: reth.key.0, address: reth.address, length: reth.length, access }
 }
 
 fn atomic_failure(denial: Denial) -> Failure {
@@ -133,7 +133,8 @@ impl Qp {
     #[inline]
     pub fn receive_directly(&mut self, packet: &Packet<'_>) -> bool {
         let (header, responder, mtu) = (&packet.header, &mut self.responder, self.attributes.mtu);
-        let takes = (self.kind, self.state, header.service) == (Kind::Rc, State::Rts, Service::Rc)
+        let takes = (self.qp_type, self.state, header.service)
+            == (QpType::Rc, State::Rts, Service::Rc)
             && header.body == Body::Send(Position::ONLY, Trailer::None)
             && header.in_default_partition()
             && (header.psn, Incoming::Nothing) == (responder.expected, responder.incoming)
@@ -165,8 +166,9 @@ impl Qp {
             }
             Err(Refusal::NoReceive) => {
                 self.responder.nak_sent = true;
-                let wait = self.responder.srq_quota.rnr_timer(self.attributes.rnr_timer & 31);
-                self.responses.queue_nak(psn, Syndrome::NotReady(wait));
+                let wait =
+                    self.responder.srq_quota.min_rnr_timer(self.attributes.min_rnr_timer & 31);
+                self.responses.queue_nak(psn, Syndrome::RnrNak(wait));
                 Err(Discard::NoReceive)
             }
             Err(Refusal::Fatal(failure)) => {
@@ -220,9 +222,8 @@ impl Qp {
     }
 
     #[inline(always)]
-    fn domain_for(&self, packet: &Packet<'_>, host: &impl Host) -> Result<Domain, Failure> {
-        srq(packet)
-            .map_or(Ok(self.domain), |srq| host.shared_domain(srq).ok_or(Failure::RequestQueue))
+    fn domain_for(&self, packet: &Packet<'_>, host: &impl Host) -> Result<PdId, Failure> {
+        srq(packet).map_or(Ok(self.pd), |srq| host.xrc_srq_pd(srq).ok_or(Failure::RequestQueue))
     }
 
     /// Executes the packet that is next in sequence, and returns how many PSNs it took.
@@ -251,7 +252,7 @@ impl Qp {
             _ => return Ok(self.execute_rd_atomic(packet, domain, host)?),
         }
         let packets = mtu.packets(packet.payload.len() as u32);
-        if self.kind.is_reliable() {
+        if self.qp_type.is_reliable() {
             self.responses.on_executed(
                 header.psn + (packets - 1),
                 position.last,
@@ -274,7 +275,7 @@ impl Qp {
                 Some(receives) => receives.take(&mut responder.receive),
                 None => responder
                     .srq_quota
-                    .take(|| host.take_shared(srq(packet), &mut responder.receive)),
+                    .take(|| host.take_from_srq(srq(packet), &mut responder.receive)),
             };
         if responder.holding { Ok(()) } else { Err(Refusal::NoReceive) }
     }
@@ -284,7 +285,7 @@ impl Qp {
     pub(crate) fn received(
         &mut self,
         packet: &Packet<'_>,
-        work: Work,
+        work: WcOpcode,
         length: u32,
         trailer: Trailer,
     ) -> Completion {
@@ -299,7 +300,7 @@ impl Qp {
         packet: &Packet<'_>,
         position: Position,
         trailer: Trailer,
-        domain: Domain,
+        domain: PdId,
         host: &mut impl Host,
     ) -> Result<(), Refusal> {
         let offset = match self.responder.incoming {
@@ -330,7 +331,7 @@ impl Qp {
             self.enter_error(host);
             return Ok(());
         }
-        host.complete(self.received(packet, Work::Receive, end, trailer));
+        host.complete(self.received(packet, WcOpcode::Receive, end, trailer));
         Ok(())
     }
 
@@ -341,7 +342,7 @@ impl Qp {
         target: Option<Reth>,
         last: bool,
         immediate: Option<u32>,
-        domain: Domain,
+        domain: PdId,
         host: &mut impl Host,
     ) -> Result<(), Refusal> {
         let (reth, offset) = match (target, self.responder.incoming) {
@@ -364,7 +365,8 @@ impl Qp {
             host.check(whole).map_err(Failure::RequestAccess)?;
         }
         if length > 0 {
-            let part = Place { address: reth.address.wrapping_add(offset.into()), length, ..whole };
+            let part =
+                MemoryRange { address: reth.address.wrapping_add(offset.into()), length, ..whole };
             host.write(part, packet.payload).map_err(Failure::RequestAccess)?;
         }
         self.responder.incoming =
@@ -372,7 +374,7 @@ impl Qp {
         if let Some(data) = immediate {
             host.complete(self.received(
                 packet,
-                Work::ReceiveWrite,
+                WcOpcode::ReceiveWrite,
                 reth.length,
                 Trailer::Immediate(data),
             ));
@@ -380,7 +382,12 @@ impl Qp {
         Ok(())
     }
 
-    fn check_read(&self, domain: Domain, reth: Reth, host: &impl Host) -> Result<Place, Failure> {
+    fn check_read(
+        &self,
+        domain: PdId,
+        reth: Reth,
+        host: &impl Host,
+    ) -> Result<MemoryRange, Failure> {
         require(self.attributes.access.contains(Access::REMOTE_READ), Failure::RequestNotEnabled)?;
         require(reth.length <= limits::MESSAGE, Failure::RequestLength)?;
         let place = place(domain, reth, Access::REMOTE_READ);
@@ -394,7 +401,7 @@ impl Qp {
     fn execute_rd_atomic(
         &mut self,
         packet: &Packet<'_>,
-        domain: Domain,
+        domain: PdId,
         host: &mut impl Host,
     ) -> Result<u32, Failure> {
         require(self.responses.make_room(), Failure::RequestOverflow)?;

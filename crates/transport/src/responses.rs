@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 
 use anyverbs_wire::{Aeth, Body, Header, Position, Psn, Service, Syndrome};
 
-use crate::{Blocked, Failure, Frame, Host, Kind, Link, Place, Qp, Unsent};
+use crate::{Blocked, Failure, Frame, Host, Link, MemoryRange, Qp, QpType, SendError};
 
 /// The content of a response.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Response {
     /// The bytes of a memory range, read as they are sent.
-    Read(Place),
+    Read(MemoryRange),
     /// The value that an atomic found.
     Atomic(u64),
     /// An empty READ response.
@@ -154,7 +154,8 @@ impl Qp {
 
     #[inline(always)]
     fn response(&self, body: Body, psn: Psn, length: u32) -> Frame<'_> {
-        let service = if self.kind == Kind::Rc { Service::Rc } else { Service::Xrc { srq: 0 } };
+        let service =
+            if self.qp_type == QpType::Rc { Service::Rc } else { Service::Xrc { srq: 0 } };
         let header = Header::new(service, body, self.attributes.dest, psn);
         Frame {
             header,
@@ -195,10 +196,10 @@ impl Qp {
                 nothing,
             ),
             Response::Read(place) => {
-                let packets = mtu.packets(link.carriage(&self.attributes.route).frame);
+                let packets = mtu.packets(link.path(&self.attributes.route).frame);
                 let length = place.length.min(packets * mtu.bytes());
                 let position = Position { first: !pending.begun, last: length == place.length };
-                let part = |offset: usize, length| Place {
+                let part = |offset: usize, length| MemoryRange {
                     address: place.address.wrapping_add(offset as u64),
                     length,
                     ..place
@@ -220,8 +221,8 @@ impl Qp {
             }
         };
         match (sent, rest) {
-            (Err(Unsent::Blocked), _) => return Err(Blocked),
-            (Err(Unsent::Denied(denial, sent)), _) => {
+            (Err(SendError::Blocked), _) => return Err(Blocked),
+            (Err(SendError::Denied(denial, sent)), _) => {
                 self.responses.clear();
                 self.refuse(pending.psn + sent, Failure::RequestAccess(denial), host);
             }

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use crate::{Access, Data, Denial, Domain, Host, Place, Sge};
+use crate::{Access, Data, Denial, Host, MemoryRange, PdId, Sge};
 
 /// The local memory of one request or receive.
 #[derive(Clone, Copy)]
 pub(crate) struct Buffer<'a> {
-    pub domain: Domain,
+    pub pd: PdId,
     pub sges: &'a [Sge],
 }
 
@@ -25,15 +25,15 @@ impl Buffer<'_> {
         mut offset: usize,
         length: usize,
         access: Access,
-        mut visit: impl FnMut(Place, Range<usize>) -> Result<(), Denial>,
+        mut visit: impl FnMut(MemoryRange, Range<usize>) -> Result<(), Denial>,
     ) -> Result<(), Denial> {
         let mut done = 0;
         for sge in self.sges {
             let share = (sge.length as usize).saturating_sub(offset).min(length - done);
             if share > 0 {
                 let address = sge.address.checked_add(offset as u64).ok_or(Denial::Range)?;
-                let (domain, key) = (self.domain, sge.key.0);
-                let place = Place { domain, key, address, length: share as u32, access };
+                let (domain, key) = (self.pd, sge.key.0);
+                let place = MemoryRange { pd: domain, key, address, length: share as u32, access };
                 visit(place, done..done + share)?;
                 done += share;
             }
@@ -56,8 +56,8 @@ impl Buffer<'_> {
     #[inline(always)]
     pub fn locate(self, host: &impl Host) -> Option<usize> {
         let &[Sge { address, length, key }] = self.sges else { return None };
-        let (domain, access) = (self.domain, Access::empty());
-        host.locate(Place { domain, key: key.0, address, length, access })
+        let (domain, access) = (self.pd, Access::empty());
+        host.locate(MemoryRange { pd: domain, key: key.0, address, length, access })
     }
 
     #[inline(always)]
@@ -103,13 +103,13 @@ impl Data<'_> {
     #[inline(always)]
     pub(crate) fn gather(
         &self,
-        domain: Domain,
+        domain: PdId,
         host: &impl Host,
         offset: usize,
         into: &mut [u8],
     ) -> Result<(), Denial> {
         match *self {
-            Self::Registered(sges) => Buffer { domain, sges }.gather(host, offset, into),
+            Self::Registered(sges) => Buffer { pd: domain, sges }.gather(host, offset, into),
             Self::Inline(bytes) => {
                 into.copy_from_slice(&bytes[offset..][..into.len()]);
                 Ok(())

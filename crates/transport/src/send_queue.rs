@@ -6,8 +6,8 @@ use anyverbs_wire::{Psn, Qpn};
 
 use crate::scatter::{self, Buffer, WqeStorage};
 use crate::{
-    Capacity, Completion, Data, Denial, Destination, Domain, Failure, Host, Kind, Operation,
-    PostError, Request, Route, SendFlags, Sge, Work, limits,
+    Completion, Data, Denial, Destination, Failure, Host, Operation, PdId, PostError, QpCap,
+    QpType, Request, Route, SendFlags, Sge, WcOpcode, limits,
 };
 
 /// A work queue entry: a request that has passed its checks.
@@ -41,7 +41,7 @@ pub(crate) struct UdDest {
 pub(crate) struct SendQueue {
     /// The requests that have not completed, oldest first.
     pub entries: VecDeque<Wqe>,
-    domain: Domain,
+    pd: PdId,
     depth: u32,
     sges: WqeStorage<Sge>,
     inline: WqeStorage<u8>,
@@ -54,15 +54,15 @@ pub(crate) struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn new(kind: Kind, domain: Domain, capacity: &Capacity) -> Self {
+    pub fn new(kind: QpType, domain: PdId, capacity: &QpCap) -> Self {
         let depth = capacity.sends;
         Self {
             entries: VecDeque::with_capacity(depth as usize),
-            domain,
+            pd: domain,
             depth,
             sges: WqeStorage::new(depth, capacity.send_sges),
             inline: WqeStorage::new(depth, capacity.inline),
-            ud_dests: WqeStorage::new(depth, (kind == Kind::Ud).into()),
+            ud_dests: WqeStorage::new(depth, (kind == QpType::Ud).into()),
             next_index: 0,
             taken: 0,
             unsignaled: 0,
@@ -81,18 +81,18 @@ impl SendQueue {
             self.depth > 0 && self.unsignaled + self.entries.len() as u32 == self.depth;
         let signalled = |wqe: &Wqe| wqe.flags.contains(SendFlags::SIGNALED);
         match all_unreported && !signal_all && !self.entries.iter().any(signalled) {
-            true => PostError::Clogged(self.depth),
+            true => PostError::FullOfUnsignaled(self.depth),
             false => PostError::Full,
         }
     }
 
     /// Checks all but the room for a request, and returns its length.
     #[inline(always)]
-    pub fn check(&self, kind: Kind, request: &Request<'_>) -> Result<u64, PostError> {
+    pub fn check(&self, kind: QpType, request: &Request<'_>) -> Result<u64, PostError> {
         let addressed = match request.destination {
-            Destination::Datagram { .. } => kind == Kind::Ud,
-            Destination::Shared(_) => kind == Kind::XrcSend,
-            Destination::Peer => kind != Kind::Ud,
+            Destination::Datagram { .. } => kind == QpType::Ud,
+            Destination::Shared(_) => kind == QpType::XrcSend,
+            Destination::Peer => kind != QpType::Ud,
         };
         if !addressed || !request.operation.runs_on(kind) {
             return Err(PostError::Operation(kind));
@@ -122,7 +122,7 @@ impl SendQueue {
     #[inline(always)]
     pub fn post(
         &mut self,
-        kind: Kind,
+        kind: QpType,
         signal_all: bool,
         request: &Request<'_>,
     ) -> Result<(), PostError> {
@@ -160,7 +160,7 @@ impl SendQueue {
             first: Psn::default(),
             packets: 0,
             failure: (length > limits::MESSAGE.into()).then_some(Failure::TooLong),
-            index: index,
+            index,
             sges,
         });
         Ok(())
@@ -170,7 +170,7 @@ impl SendQueue {
     #[inline(always)]
     pub fn buffer(&self, wqe: &Wqe) -> Buffer<'_> {
         let sges = wqe.sges.map_or(&[][..], |count| self.sges.get(wqe.index, count.into()));
-        Buffer { domain: self.domain, sges }
+        Buffer { pd: self.pd, sges }
     }
 
     #[inline]
@@ -191,7 +191,7 @@ impl SendQueue {
             Some(_) => Data::Registered(self.buffer(wqe).sges),
             None => Data::Inline(self.inline.get(wqe.index, wqe.length as usize)),
         };
-        data.gather(self.domain, host, offset, into)
+        data.gather(self.pd, host, offset, into)
     }
 
     /// Ends the oldest request. A failed one gives a completion, signalled or not.
@@ -203,7 +203,8 @@ impl SendQueue {
             if failure.is_some() {
                 host.failing(&wqe.operation);
             }
-            let completion = Completion::new(wqe.id, Work::of(&wqe.operation), failure, wqe.length);
+            let completion =
+                Completion::new(wqe.id, WcOpcode::of(&wqe.operation), failure, wqe.length);
             host.complete(Completion { frees: std::mem::take(&mut self.unsignaled), ..completion });
         }
         self.entries.pop_front();

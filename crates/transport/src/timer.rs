@@ -77,7 +77,7 @@ impl Timer {
             Wait::Ack => {
                 let period =
                     Duration::from_nanos(4096 << attributes.timeout.max(limits::MIN_TIMEOUT));
-                let early = if lossy { u32::from(attributes.retries.min(7)) / 2 } else { 0 };
+                let early = if lossy { u32::from(attributes.retry_cnt.min(7)) / 2 } else { 0 };
                 let due = |nth: u32| match nth {
                     1.. if nth <= early => {
                         (period * nth).min(MIN_RTO * (1 << (self.backoff + 2 * (nth - 1))))

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Changes, Field, Kind, State, limits};
+use crate::{AttrMask, QpAttr, QpType, State, limits};
 
 /// Why `modify` was refused. Nothing has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -11,18 +11,18 @@ pub enum ModifyError {
     #[error("a QP cannot go from {0} to {1}; the order is RESET, INIT, RTR, RTS")]
     Transition(State, State),
     #[error("{2} is missing from the mask")]
-    Missing(State, State, Field),
+    Missing(State, State, AttrMask),
     #[error("{2} does not belong in the mask from {0} to {1}, for this type of QP")]
-    Unexpected(State, State, Field),
+    Unexpected(State, State, AttrMask),
     #[error("the value of {0} is out of range")]
-    Value(Field),
+    Value(AttrMask),
     #[error("the QP is in state {0}, not in the one given as current")]
     Assumed(State),
     #[error("the send queue has not drained yet")]
     Draining,
 }
 
-impl fmt::Display for Field {
+impl fmt::Display for AttrMask {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, (name, _)) in self.iter_names().enumerate() {
             write!(f, "{}IBV_QP_{name}", if index == 0 { "" } else { " | " })?;
@@ -32,22 +32,24 @@ impl fmt::Display for Field {
 }
 
 /// The attributes that a transition needs, and those that it also takes.
-fn fields(kind: Kind, from: State, to: State) -> Option<(Field, Field)> {
+fn fields(kind: QpType, from: State, to: State) -> Option<(AttrMask, AttrMask)> {
     use State::*;
 
-    let none = Field::empty();
-    let when = |condition: bool, fields: Field| if condition { fields } else { none };
-    let connected = kind != Kind::Ud;
-    let requests = matches!(kind, Kind::Rc | Kind::XrcSend);
-    let responds = matches!(kind, Kind::Rc | Kind::XrcReceive);
+    let none = AttrMask::empty();
+    let when = |condition: bool, fields: AttrMask| if condition { fields } else { none };
+    let connected = kind != QpType::Ud;
+    let requests = matches!(kind, QpType::Rc | QpType::XrcSend);
+    let responds = matches!(kind, QpType::Rc | QpType::XrcReceive);
 
-    let entry = if connected { Field::ACCESS_FLAGS } else { Field::QKEY };
-    let identity = Field::PKEY_INDEX | Field::PORT | entry;
-    let path = when(connected, Field::AV | Field::PATH_MTU | Field::DEST_QPN | Field::RQ_PSN);
-    let responder = when(responds, Field::MAX_DEST_RD_ATOMIC | Field::MIN_RNR_TIMER);
-    let requester = when(requests, Field::RETRY_CNT | Field::RNR_RETRY | Field::MAX_QP_RD_ATOMIC)
-        | when(kind.is_reliable(), Field::TIMEOUT);
-    let running = Field::CUR_STATE | entry | when(responds, Field::MIN_RNR_TIMER);
+    let entry = if connected { AttrMask::ACCESS_FLAGS } else { AttrMask::QKEY };
+    let identity = AttrMask::PKEY_INDEX | AttrMask::PORT | entry;
+    let path =
+        when(connected, AttrMask::AV | AttrMask::PATH_MTU | AttrMask::DEST_QPN | AttrMask::RQ_PSN);
+    let responder = when(responds, AttrMask::MAX_DEST_RD_ATOMIC | AttrMask::MIN_RNR_TIMER);
+    let requester =
+        when(requests, AttrMask::RETRY_CNT | AttrMask::RNR_RETRY | AttrMask::MAX_QP_RD_ATOMIC)
+            | when(kind.is_reliable(), AttrMask::TIMEOUT);
+    let running = AttrMask::CUR_STATE | entry | when(responds, AttrMask::MIN_RNR_TIMER);
 
     Some(match (from, to) {
         // As in Linux's `qp_state_table`.
@@ -55,26 +57,26 @@ fn fields(kind: Kind, from: State, to: State) -> Option<(Field, Field)> {
         (_, Reset | Error) => (none, none),
         (Reset, Init) => (identity, none),
         (Init, Init) => (none, identity),
-        (Init, Rtr) => (path | responder, entry | Field::PKEY_INDEX),
-        (Rtr, Rts) => (requester | Field::SQ_PSN, running),
+        (Init, Rtr) => (path | responder, entry | AttrMask::PKEY_INDEX),
+        (Rtr, Rts) => (requester | AttrMask::SQ_PSN, running),
         (Rts | Sqd | Sqe, Rts) => (none, running),
-        (Rts, Sqd) => (none, Field::EN_SQD_ASYNC_NOTIFY),
-        (Sqd, Sqd) => (none, identity | requester | responder | when(connected, Field::AV)),
+        (Rts, Sqd) => (none, AttrMask::EN_SQD_ASYNC_NOTIFY),
+        (Sqd, Sqd) => (none, identity | requester | responder | when(connected, AttrMask::AV)),
         _ => return None,
     })
 }
 
-impl Changes {
+impl QpAttr {
     /// Whether a QP of this kind would take them in the state `from`.
-    pub fn check(&self, kind: Kind, from: State) -> Result<(), ModifyError> {
+    pub fn check(&self, kind: QpType, from: State) -> Result<(), ModifyError> {
         check(kind, from, self).map(drop)
     }
 }
 
 /// Checks the whole of `changes`, and returns the state that they lead to.
-pub(crate) fn check(kind: Kind, from: State, changes: &Changes) -> Result<State, ModifyError> {
+pub(crate) fn check(kind: QpType, from: State, changes: &QpAttr) -> Result<State, ModifyError> {
     let to = changes.state.unwrap_or(from);
-    if changes.assumed_state.is_some_and(|assumed| assumed != from) {
+    if changes.cur_state.is_some_and(|assumed| assumed != from) {
         return Err(ModifyError::Assumed(from));
     }
     let (needed, optional) = fields(kind, from, to).ok_or(ModifyError::Transition(from, to))?;
@@ -83,9 +85,9 @@ pub(crate) fn check(kind: Kind, from: State, changes: &Changes) -> Result<State,
         return Err(ModifyError::Missing(from, to, needed - given));
     }
     // Programs set up both ends of an XRC connection with RC's attributes, and adapters let them.
-    let tolerated = match (kind, fields(Kind::Rc, from, to)) {
-        (Kind::XrcSend | Kind::XrcReceive, Some((needed, optional))) => needed | optional,
-        _ => Field::empty(),
+    let tolerated = match (kind, fields(QpType::Rc, from, to)) {
+        (QpType::XrcSend | QpType::XrcReceive, Some((needed, optional))) => needed | optional,
+        _ => AttrMask::empty(),
     };
     let unexpected = given - needed - optional - tolerated;
     if !unexpected.is_empty() {
@@ -94,11 +96,11 @@ pub(crate) fn check(kind: Kind, from: State, changes: &Changes) -> Result<State,
     let above = |value: Option<u8>, limit: u8| value.is_some_and(|value| value > limit);
     // Linux checks neither the retry counts nor the RNR timer, and programs pass larger values.
     let out_of_range = [
-        (Field::PORT, changes.port.is_some_and(|port| port != 1)),
-        (Field::PKEY_INDEX, changes.pkey_index.is_some_and(|index| index != 0)),
-        (Field::TIMEOUT, above(changes.timeout, 31)),
-        (Field::MAX_QP_RD_ATOMIC, above(changes.reads_out, limits::READS)),
-        (Field::MAX_DEST_RD_ATOMIC, above(changes.reads_in, limits::READS)),
+        (AttrMask::PORT, changes.port.is_some_and(|port| port != 1)),
+        (AttrMask::PKEY_INDEX, changes.pkey_index.is_some_and(|index| index != 0)),
+        (AttrMask::TIMEOUT, above(changes.timeout, 31)),
+        (AttrMask::MAX_QP_RD_ATOMIC, above(changes.max_rd_atomic, limits::READS)),
+        (AttrMask::MAX_DEST_RD_ATOMIC, above(changes.max_dest_rd_atomic, limits::READS)),
     ];
     match out_of_range.into_iter().find(|&(_, wrong)| wrong) {
         Some((field, _)) => Err(ModifyError::Value(field)),

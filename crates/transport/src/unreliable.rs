@@ -3,7 +3,7 @@
 use anyverbs_wire::{Body, Grh, Qpn};
 
 use crate::responder::{Incoming, Refusal};
-use crate::{Access, Completion, Discard, Failure, Host, Packet, Qp, Sender, Work};
+use crate::{Access, Completion, Discard, Failure, Host, Packet, Qp, Sender, WcOpcode};
 
 impl Qp {
     pub(crate) fn on_unreliable(
@@ -70,7 +70,7 @@ impl Qp {
             return Err(Discard::Refused);
         }
         let sender = Some(Sender { qp: source, ipv4: grh.source.ip().is_ipv4(), lid: grh.lid });
-        let completion = self.received(packet, Work::Receive, length as u32, trailer);
+        let completion = self.received(packet, WcOpcode::Receive, length as u32, trailer);
         host.complete(Completion { sender, ..completion });
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
 
-use crate::{Access, Kind, Route, State};
+use crate::{Access, QpType, Route, State};
 
 /// A scatter-gather entry. Its layout is that of `ibv_sge`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -82,15 +82,15 @@ impl Operation {
     }
 
     #[inline]
-    pub(crate) fn runs_on(&self, kind: Kind) -> bool {
+    pub(crate) fn runs_on(&self, kind: QpType) -> bool {
         let plain_send = matches!(self, Self::Send(Trailer::None | Trailer::Immediate(_)));
         match kind {
-            Kind::Rc | Kind::XrcSend => true,
-            Kind::Uc => {
+            QpType::Rc | QpType::XrcSend => true,
+            QpType::Uc => {
                 plain_send || matches!(self, Self::Write(..) | Self::Bind(_) | Self::Invalidate(_))
             }
-            Kind::Ud => plain_send,
-            Kind::XrcReceive => false,
+            QpType::Ud => plain_send,
+            QpType::XrcReceive => false,
         }
     }
 }
@@ -160,7 +160,7 @@ pub enum PostError {
     #[error(
         "the send queue is full of unsignalled requests, and only a polled completion frees them; set IBV_SEND_SIGNALED on at least one in every {0}"
     )]
-    Clogged(u32),
+    FullOfUnsignaled(u32),
     /// The QP's state does not take this kind of work.
     #[error("a QP in state {0} does not take this request")]
     State(State),
@@ -172,7 +172,7 @@ pub enum PostError {
     InlineTooLong(u32),
     /// The operation, or the form of its data or destination, is not one of this kind of QP.
     #[error("a QP of type {0} cannot do this operation")]
-    Operation(Kind),
+    Operation(QpType),
     /// An atomic has too little room for its result, or an atomic write is not eight bytes.
     #[error("an atomic operation takes 8 bytes")]
     AtomicLength,

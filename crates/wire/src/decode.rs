@@ -58,7 +58,7 @@ impl Reader<'_> {
         let word = self.u32()?;
         let syndrome = match (word >> 24) as u8 {
             code @ 0x00..=0x1F => Syndrome::Ack(code),
-            code @ 0x20..=0x3F => Syndrome::NotReady(code & 31),
+            code @ 0x20..=0x3F => Syndrome::RnrNak(code & 31),
             0x60 => Syndrome::Nak(Nak::Sequence),
             0x61 => Syndrome::Nak(Nak::InvalidRequest),
             0x62 => Syndrome::Nak(Nak::RemoteAccess),

@@ -32,7 +32,7 @@ impl Writer<'_> {
     fn aeth(&mut self, aeth: Aeth) {
         let syndrome = match aeth.syndrome {
             Syndrome::Ack(credits) => credits & 31,
-            Syndrome::NotReady(timer) => 0x20 | timer & 31,
+            Syndrome::RnrNak(timer) => 0x20 | timer & 31,
             Syndrome::Nak(nak) => 0x60 | nak as u8,
         };
         self.u32(u32::from(syndrome) << 24 | aeth.msn & 0xFF_FFFF);

@@ -190,7 +190,7 @@ pub enum Syndrome {
     /// ACK: the request was executed. The five bits are a credit code.
     Ack(u8),
     /// RNR NAK: no receive was posted. The five bits are the RNR timer code.
-    NotReady(u8),
+    RnrNak(u8),
     /// NAK: the request was refused.
     Nak(Nak),
 }

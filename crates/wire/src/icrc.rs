@@ -30,7 +30,7 @@ impl Flow {
     ///
     /// # Panics
     /// If `packet` has no room for a base transport header and the CRC.
-    pub fn seal(&self, id: u16, packet: &mut [u8]) {
+    pub fn set_icrc(&self, id: u16, packet: &mut [u8]) {
         let (covered, crc) = packet.split_at_mut(packet.len() - ICRC_LEN);
         crc.copy_from_slice(&self.icrc(id, covered).to_le_bytes());
     }
@@ -100,7 +100,7 @@ impl Flow {
 }
 
 /// Corrupts the invariant CRC at the end of a packet.
-pub fn spoil(packet: &mut [u8]) {
+pub fn corrupt_icrc(packet: &mut [u8]) {
     if let Some(byte) = packet.last_mut() {
         *byte ^= 1;
     }

@@ -19,7 +19,7 @@ mod segment;
 pub use decode::Malformed;
 pub use grh::{Grh, checksum};
 pub use header::{Aeth, AtomicOp, Body, Header, Nak, Position, Reth, Service, Syndrome, Trailer};
-pub use icrc::{Flow, spoil};
+pub use icrc::{Flow, corrupt_icrc};
 pub use lid::LidPath;
 pub use numbers::{Gid, Lkey, Mtu, Psn, Qpn, Rkey};
 pub use segment::Segment;

@@ -43,7 +43,7 @@ pub const CM_IDS: usize = 1 << 16;
 /// The largest backlog of a listener, which is also the default.
 pub const BACKLOG: usize = 1024;
 /// Connections in timewait. Beyond this, those nearest to expiry are forgotten early.
-pub const LINGERING: usize = 1 << 14;
+pub const TIMEWAIT_CONNECTIONS: usize = 1 << 14;
 /// The longest that a connection waits for an answer, or stays in timewait. A peer can announce times
 /// that add up to days.
 pub const CM_WAIT: std::time::Duration = std::time::Duration::from_secs(600);

@@ -64,7 +64,7 @@ fn every_packet_verifies_parses_and_encodes_to_the_same_bytes() {
         let pad = padding(payload.len());
         let length = header.encode(pad, &mut headers);
         let mut again = [&headers[..length], payload, &[0; 8][..pad + ICRC_LEN]].concat();
-        flow.seal(id, &mut again);
+        flow.set_icrc(id, &mut again);
         assert_eq!(again, packet, "{file}: {header:?}");
     }
 }

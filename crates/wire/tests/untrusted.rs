@@ -47,7 +47,7 @@ proptest! {
             source: "10.0.0.1:50000".parse().unwrap(),
             dest: "10.0.0.2:4791".parse().unwrap(),
         };
-        flow.seal(id, &mut bytes);
+        flow.set_icrc(id, &mut bytes);
         prop_assert!(flow.verify(guess, &bytes).is_ok());
     }
 }

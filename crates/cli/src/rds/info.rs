@@ -1,7 +1,7 @@
 //! `anyverbs rds info`.
 
 use anyhow::Context;
-use anyverbs_rds::internal::{Line, SocketInfo};
+use anyverbs_rds::internal::{ServiceConnection, SocketInfo};
 
 use crate::Fabric;
 use crate::table::{or_dash, table};
@@ -25,7 +25,7 @@ fn socket(it: &SocketInfo) -> String {
 impl Info {
     pub fn print(self) -> anyhow::Result<()> {
         let name = &self.fabric.name;
-        let line = Line::existing(name)?.with_context(|| {
+        let line = ServiceConnection::existing(name)?.with_context(|| {
             format!("RDS is not running in fabric \"{name}\"; it starts when a program there opens an RDS socket")
         })?;
         let info = line.info()?;

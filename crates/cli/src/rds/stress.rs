@@ -86,7 +86,7 @@ impl Stress {
             self.local.open(self.host, if self.host.is_some() { 0 } else { self.port })?;
         socket.set_limits(self.size.max(128 << 10), 4 * MAX_MESSAGE as u32)?;
         let Some(host) = self.host else {
-            stack.line().wake_always(self.wake_always)?;
+            stack.service().wake_always(self.wake_always)?;
             return self.serve(&socket);
         };
         ensure!(self.resets <= self.count, "--resets cannot be more than --count");
@@ -163,7 +163,7 @@ impl Stress {
             }
             if resets < self.resets && number == resets * (self.count / self.resets) {
                 let since = Instant::now();
-                while stack.line().reset()? == 0 {
+                while stack.service().reset()? == 0 {
                     ensure!(
                         since.elapsed() < STALL_TIMEOUT,
                         "no connection is up that could be broken"

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use anyverbs_control::inquiry::{Description, Order, QpDescription, RegionDescription, Reply};
+use anyverbs_control::admin::{AdminCommand, Description, QpDescription, RegionDescription, Reply};
 use anyverbs_control::{Counter, FabricName, Identity, Slot, Traffic, printable};
-use anyverbs_sys::board::Board;
+use anyverbs_sys::stats_page::StatsPage;
 use anyverbs_transport::Access;
 use serde::Serialize;
 
@@ -80,7 +80,7 @@ pub struct RdsSocket {
 }
 
 /// The payload bytes that the process in `slot` has sent and received.
-fn bytes(stats_page: &Board, slot: Slot) -> [u64; 2] {
+fn bytes(stats_page: &StatsPage, slot: Slot) -> [u64; 2] {
     use Traffic::*;
     let sum = |kinds: &[_]| {
         kinds
@@ -115,12 +115,12 @@ impl Sample {
             }
             connected => connected?,
         };
-        let ((members, partitions), viewer) = (daemon.roll()?, Identity::current());
+        let ((members, partitions), viewer) = (daemon.list_members()?, Identity::current());
         let slots: Vec<_> = members.iter().map(|(slot, _)| *slot).collect();
         let traffic =
             || (Instant::now(), Vec::from_iter(slots.iter().map(|&it| bytes(&stats_page, it))));
         let (start, before) = traffic();
-        let replies = daemon.order(&slots, Order::Describe, REPLY_TIMEOUT)?;
+        let replies = daemon.send_admin_command(&slots, AdminCommand::Describe, REPLY_TIMEOUT)?;
         std::thread::sleep(period.saturating_sub(start.elapsed()));
         let (end, after) = traffic();
         let process = |(at, reply): (usize, _)| {

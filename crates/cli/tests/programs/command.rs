@@ -167,7 +167,7 @@ fn malformed_packets_are_dropped_and_counted() -> Result<()> {
     let packet = |opcode: u8, qp: u32, rest: usize| {
         let mut bytes =
             [&[opcode, 0, 0xFF, 0xFF], &qp.to_be_bytes()[..], &vec![0; 8 + rest]].concat();
-        flow.seal(0, &mut bytes);
+        flow.set_icrc(0, &mut bytes);
         bytes
     };
     let mut corrupt = packet(0x64, qp, 8);

@@ -140,7 +140,7 @@ fn malformed_mads_are_dropped_and_counted_and_the_listener_serves_on() -> Result
     // One MAD is truncated, and the other has no base version.
     for mad in [&[1, 7, 2, 3][..], &[0; 256]] {
         let mut packet = [&headers[..length], mad, &[0; 4]].concat();
-        flow.seal(0, &mut packet);
+        flow.set_icrc(0, &mut packet);
         socket.send_to(&packet, dest)?;
     }
     wait_until("both are counted", || Ok(counter(&hosts.server, "dropped_malformed")? == 2))?;

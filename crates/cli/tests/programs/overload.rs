@@ -42,7 +42,7 @@ fn flood(socket: &UdpSocket, server: IpAddr, over: &AtomicBool) -> Result<()> {
         rng.fill(&mut request[24..28]);
         rng.fill(&mut request[56..59]);
         let mut packet = [&head[..length], &request, &[0; ICRC_LEN]].concat();
-        flow.seal(0, &mut packet);
+        flow.set_icrc(0, &mut packet);
         socket.send_to(&packet, flow.dest)?;
         rng.fill(&mut packet);
         packet[5] = rng.u8(..3);

@@ -16,7 +16,7 @@ fn rdma_cores_suite_has_no_failure_and_few_skips() -> Result<()> {
 
     let run = r#"cd "$0/tests" && PYTHONPATH="$0" exec /usr/bin/python3 run_tests.py -v"#;
     let suite = hosts.server.on_device(Cmd::line("sh -c").arg(run).arg(&folder));
-    let output = suite.spawn()?.wait_within(4 * anyverbs_rig::PATIENCE)?;
+    let output = suite.spawn()?.wait_within(4 * anyverbs_rig::WAIT_TIMEOUT)?;
     let after = |prefix: &str| -> Option<u32> {
         let rest = output.stderr.lines().rev().find_map(|line| line.strip_prefix(prefix))?;
         rest.split([' ', ')']).next()?.parse().ok()

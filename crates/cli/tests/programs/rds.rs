@@ -1,7 +1,7 @@
 //! `AF_RDS` programs and `anyverbs rds`: against themselves, a peer that misbehaves, and Linux.
 
 use anyverbs_rig::{
-    Cmd, Host, Hosts, Lab, Link, Output, PATIENCE, Pair, Process, Result, perftest, qperf,
+    Cmd, Host, Hosts, Lab, Link, Output, Pair, Process, Result, WAIT_TIMEOUT, perftest, qperf,
 };
 
 use crate::support::*;
@@ -174,7 +174,7 @@ fn stress(server_options: &str, options: &str, texts: &[&str]) -> Result<()> {
     let _server = stress_server(&hosts.server, server_options)?;
     // In an unoptimised build, a million datagrams take minutes. The client times out by itself on a stall.
     let client = rds(&hosts.client, &format!("stress {options}")).spawn()?;
-    assert_says(&client.wait_within(8 * PATIENCE)?, 0, texts);
+    assert_says(&client.wait_within(8 * WAIT_TIMEOUT)?, 0, texts);
     Ok(())
 }
 

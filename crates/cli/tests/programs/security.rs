@@ -168,7 +168,7 @@ fn a_connected_qp_ignores_other_addresses() -> Result<()> {
             (Body::Send(Position::ONLY, Trailer::Immediate(immediate)), [0; Header::MAX_LEN]);
         let length = Header::new(Service::Rc, body, qp, Psn::new(0xFF_FFF0)).encode(0, &mut head);
         let packet = &mut head[..length + ICRC_LEN];
-        Flow { source: socket.local_addr()?, dest }.seal(0, packet);
+        Flow { source: socket.local_addr()?, dest }.set_icrc(0, packet);
         Ok(socket.send_to(packet, dest).map(drop)?)
     };
     send(stranger, 1)?;
@@ -233,7 +233,7 @@ fn any_request(rng: &mut fastrand::Rng) -> ToDaemon {
             _ => postcard::from_bytes(&bytes).map(ToDaemon::Manage),
         };
         // An admin command may legitimately tell another process to fail.
-        if let Some(request) = request.ok().filter(|it| !matches!(it, ToDaemon::Order(..))) {
+        if let Some(request) = request.ok().filter(|it| !matches!(it, ToDaemon::Admin(..))) {
             return request;
         }
     }

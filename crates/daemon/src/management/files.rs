@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use anyverbs_control::management::{self, AGENTS, Arrival, LONGEST, Letter, Place};
+use anyverbs_control::management::{
+    self, MAX_AGENTS, MAX_PAYLOAD_LEN, MadPort, MadRecvHeader, MadSend,
+};
 use anyverbs_mad::{
     Address, AgentEvent, AgentId, Class, Header, MadLayer, Method, Origin, Outcome as End,
-    Patience, Received, Refused, Registration,
+    Received, Refused, Registration, RetryPolicy,
 };
-use anyverbs_sys::fork::Private;
+use anyverbs_sys::fork::PrivateFd;
 use anyverbs_transport::{Discard, limits};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -26,7 +28,7 @@ pub(super) struct File {
     /// The file sets IsSM on its port.
     manager: bool,
     agents: BTreeMap<u8, AgentId>,
-    stream: Private,
+    stream: PrivateFd,
     /// What the stream has had no room for.
     outbox: VecDeque<u8>,
 }
@@ -41,7 +43,7 @@ impl Management {
     }
 
     /// Returns the program's end of the file's stream.
-    pub(super) fn open(&mut self, client: usize, place: Place) -> Outcome<OwnedFd> {
+    pub(super) fn open(&mut self, client: usize, place: MadPort) -> Outcome<OwnedFd> {
         if self.files.contains_key(&client) {
             return Err(refusal(Errno::INVAL, "the connection is a file already"));
         }
@@ -49,15 +51,15 @@ impl Management {
             net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
                 .map_err(std::io::Error::from)?;
         let location = match &place {
-            Place::Roce(_) => None,
-            Place::Port(node, port) | Place::Manager(node, port) => {
+            MadPort::Roce(_) => None,
+            MadPort::Port(node, port) | MadPort::Manager(node, port) => {
                 Some(self.locate(node, Some(*port))?)
             }
         };
         let (on_network, manager) =
-            (place == Place::Roce(true), matches!(place, Place::Manager(..)));
+            (place == MadPort::Roce(true), matches!(place, MadPort::Manager(..)));
         if let Some(at) = location.filter(|_| manager)
-            && !self.subnets[at.subnet_key].subnet.set_manager(at.port, true)
+            && !self.subnets[at.subnet_key].subnet.set_sm_running(at.port, true)
         {
             return Err(refusal(Errno::AGAIN, "the port has a subnet manager already"));
         }
@@ -74,7 +76,7 @@ impl Management {
         }
         if let Some(at) = file.location.filter(|_| file.manager) {
             self.update_port_counters();
-            self.subnets[at.subnet_key].subnet.set_manager(at.port, false);
+            self.subnets[at.subnet_key].subnet.set_sm_running(at.port, false);
         }
     }
 
@@ -86,7 +88,7 @@ impl Management {
         roce: &mut MadLayer,
     ) -> Outcome<()> {
         let file = self.file(client)?;
-        if number >= AGENTS || file.agents.contains_key(&number) {
+        if number >= MAX_AGENTS || file.agents.contains_key(&number) {
             return Err(refused(Refused::TooMany("agents")));
         }
         let location = file.location;
@@ -123,11 +125,11 @@ impl Management {
         &mut self,
         now: Duration,
         client: usize,
-        request: Letter,
+        request: MadSend,
         fds: Vec<OwnedFd>,
         roce: &mut MadLayer,
     ) -> Option<Outcome<()>> {
-        let Letter { agent, address, patience: retry, message, confirm } = request;
+        let MadSend { agent, address, retry, message, confirm } = request;
         let header = message.as_deref().and_then(|message| Header::decode(message).ok());
         if header
             .as_ref()
@@ -136,10 +138,11 @@ impl Management {
             self.update_port_counters();
         }
         let send = || {
-            let message = message.map_or_else(|| management::unwrap_parcel(fds, LONGEST), Ok)?;
+            let message =
+                message.map_or_else(|| management::read_payload_file(fds, MAX_PAYLOAD_LEN), Ok)?;
             let file = self.file(client)?;
             let id = *file.agents.get(&agent).ok_or_else(|| refused(Refused::UnknownAgent))?;
-            let retry = retry.map(|(timeout, retries)| Patience::fixed(timeout, retries));
+            let retry = retry.map(|(timeout, retries)| RetryPolicy::fixed(timeout, retries));
             let location = file.location;
             let layer = self.layer(location, roce);
             layer.send_message(now, id, address, message, retry).map(drop).map_err(refused)
@@ -156,7 +159,7 @@ impl Management {
         let Some(&to) = self.agents.get(&(location, id)) else { return };
         match event {
             AgentEvent::Received(received) => {
-                let (Received { address, origin, mad, whole }, file) =
+                let (Received { address, origin, mad, reassembled: whole }, file) =
                     (*received, &self.files[&to.0]);
                 let backlogged =
                     file.outbox.len() > limits::UNREAD_REQUESTS && !mad.header.method.is_response();
@@ -186,7 +189,7 @@ impl Management {
         if file.outbox.is_empty() {
             self.with_output.push(client);
         }
-        Arrival { agent, status, length: message.len() as u32, address }
+        MadRecvHeader { agent, status, length: message.len() as u32, address }
             .write(message, &mut file.outbox);
         if file.outbox.len() > limits::UNREAD_FILE {
             let _ = net::shutdown(&file.stream, Shutdown::Both);

@@ -69,7 +69,7 @@ impl Management {
     pub fn new(watcher: Watcher, counters: Counters, roce: &mut MadLayer) -> Self {
         let (subnets, current, files, agents, with_output, members, traffic, lingering) =
             Default::default();
-        let roce = Roce::new(roce, counters.board.clone());
+        let roce = Roce::new(roce, counters.stats_page.clone());
         Self {
             watcher,
             counters,
@@ -107,9 +107,9 @@ impl Management {
             Request::Send(request) => self.send(now, client, request, fds, roce)?.map(done),
             Request::Load => self.load(fds).map(done),
             Request::Unload => self.unload().map(done),
-            Request::Show { drawing } => {
-                self.show(drawing).and_then(|text| Ok(carry(management::parcel(text.as_bytes())?)))
-            }
+            Request::Show { drawing } => self
+                .show(drawing)
+                .and_then(|text| Ok(carry(management::create_payload_file(text.as_bytes())?))),
             Request::Cable(node, port, plugged) => self.set_cable(&node, port, plugged).map(done),
             Request::Hold(node) => self.hold(&node, fds).map(Answer::Settling),
             Request::Describe(node) => self

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyverbs_control::{Counter, Traffic};
-use anyverbs_mad::{MadLayer, PerformanceAgent, PortCounter, PortCounters, Volume};
-use anyverbs_sys::board::Board;
+use anyverbs_mad::{MadLayer, PerformanceAgent, PortCounter, PortCounters, TrafficCount};
+use anyverbs_sys::stats_page::StatsPage;
 use anyverbs_transport::Discard;
 
 /// Packets and bytes sent, the same received, and the drops of three kinds.
@@ -30,7 +30,7 @@ fn totals(total: impl Fn(Counter) -> u64) -> Totals {
 /// Accumulates differences from the statistics page, so that the port's counters can be reset although
 /// the page's cannot.
 struct CounterSampler {
-    stats_page: Arc<Board>,
+    stats_page: Arc<StatsPage>,
     /// For each row, its totals when they were last taken, and whether it is on an adapter.
     rows: Vec<(Totals, bool)>,
 }
@@ -42,8 +42,12 @@ impl CounterSampler {
             let new: Totals = std::array::from_fn(|at| now[at].wrapping_sub(seen[at]));
             *seen = now;
             if !*on_adapter {
-                counters.sent(Volume { packets: new[0], bytes: new[1], multicast: false });
-                counters.received(Volume { packets: new[2], bytes: new[3], multicast: false });
+                counters.sent(TrafficCount { packets: new[0], bytes: new[1], multicast: false });
+                counters.received(TrafficCount {
+                    packets: new[2],
+                    bytes: new[3],
+                    multicast: false,
+                });
                 counters.add(PortCounter::PortRcvErrors, new[4]);
                 counters.add(PortCounter::PortXmitDiscards, new[5]);
                 counters.add(PortCounter::PortRcvConstraintErrors, new[6]);
@@ -59,7 +63,7 @@ pub(super) struct Roce {
 }
 
 impl Roce {
-    pub fn new(layer: &mut MadLayer, stats_page: Arc<Board>) -> Self {
+    pub fn new(layer: &mut MadLayer, stats_page: Arc<StatsPage>) -> Self {
         Self {
             agent: PerformanceAgent::new(layer).expect("a new layer has room for an agent"),
             counters: PortCounters::default(),

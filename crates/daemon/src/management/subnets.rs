@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use anyverbs_control::management::{self, LONGEST, Refusal};
+use anyverbs_control::management::{self, MAX_PAYLOAD_LEN, Refusal};
 use anyverbs_mad::subnet::{NameError, Subnet};
 use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -62,7 +62,7 @@ impl Management {
             self.watcher.watch(&process, EventFlags::IN)?;
             self.subnets[subnet_key].holders.push(process);
         }
-        Ok(self.subnets[subnet_key].subnet.is_settling(port))
+        Ok(self.subnets[subnet_key].subnet.is_awaiting_sm(port))
     }
 
     pub(super) fn release_holds(&mut self) {
@@ -77,7 +77,7 @@ impl Management {
     }
 
     pub(super) fn load(&mut self, fds: Vec<OwnedFd>) -> Outcome<()> {
-        let text = management::unwrap_parcel(fds, LONGEST)?;
+        let text = management::read_payload_file(fds, MAX_PAYLOAD_LEN)?;
         let subnet = Subnet::load(&String::from_utf8_lossy(&text))
             .map_err(|error| refusal(Errno::INVAL, &error.to_string()))?;
         self.release_holds();
@@ -116,11 +116,8 @@ impl Management {
     pub(super) fn show(&self, drawing: bool) -> Outcome<String> {
         let (subnet, mut text) = (&self.subnets[self.running()?].subnet, String::new());
         // Writing to a `String` cannot fail.
-        let _ = if drawing {
-            subnet.write_drawing(&mut text)
-        } else {
-            subnet.write_topology(&mut text)
-        };
+        let _ =
+            if drawing { subnet.write_dot(&mut text) } else { subnet.write_topology(&mut text) };
         Ok(text)
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyverbs_control::Slot;
-use anyverbs_control::chart::{Chart, Sent, Way};
+use anyverbs_control::reachability::{DestIndex, ReachabilityTable, SentCounts};
 use anyverbs_mad::subnet::{PortId, PortView};
 use anyverbs_wire::LidPath;
 use rustix::io::Errno;
@@ -28,9 +28,9 @@ impl Member {
 #[derive(Default)]
 pub(super) struct TrafficAccounting {
     /// The reachability table and its file, which are created for the first member.
-    reachability: Option<(Chart, OwnedFd)>,
+    reachability: Option<(ReachabilityTable, OwnedFd)>,
     /// How much of the table's counts has been added to the ports' counters.
-    counted: HashMap<(Slot, Way), Sent>,
+    counted: HashMap<(Slot, DestIndex), SentCounts>,
 }
 
 impl Management {
@@ -40,8 +40,8 @@ impl Management {
         let (_, file) = match &mut self.traffic.reachability {
             Some(reachability) => reachability,
             none => {
-                let file = Chart::create()?;
-                none.insert((Chart::open(file.as_fd())?, file))
+                let file = ReachabilityTable::create()?;
+                none.insert((ReachabilityTable::open(file.as_fd())?, file))
             }
         };
         let file = file.try_clone()?;
@@ -71,13 +71,15 @@ impl Management {
         };
         // Clear the slot's reachability: its next process may be in another subnet, or in none.
         for other in self.members.values().filter_map(|member| member.slot) {
-            reachability.row(other).set_open(Way::to(slot), []);
-            reachability.row(slot).set_open(Way::to(other), []);
+            reachability.row(other).set_reachable(DestIndex::to(slot), []);
+            reachability.row(slot).set_reachable(DestIndex::to(other), []);
         }
-        for dest in
-            self.subnets[location.subnet_key].groups.iter().filter_map(|&lid| Way::to_group(lid))
+        for dest in self.subnets[location.subnet_key]
+            .groups
+            .iter()
+            .filter_map(|&lid| DestIndex::to_group(lid))
         {
-            reachability.row(slot).set_open(dest, []);
+            reachability.row(slot).set_reachable(dest, []);
         }
         self.roce.set_on_adapter(slot.index(), false);
         self.publish(location.subnet_key);
@@ -140,22 +142,26 @@ impl Management {
 
         for (from, view, senders) in &ports {
             let rows = || senders.iter().map(|&slot| reachability.row(slot));
-            rows().for_each(|row| row.describe(view.lid, view.prefix, floods));
+            rows().for_each(|row| row.set_port(view.lid, view.prefix, floods));
             for (to, view, receivers) in &ports {
                 let leads_there =
-                    |&bits: &u8| subnet.reach(*from, view.lid + u16::from(bits)) == [*to];
+                    |&bits: &u8| subnet.destinations(*from, view.lid + u16::from(bits)) == [*to];
                 let open: Vec<_> = (0..1 << view.lmc).filter(leads_there).collect();
                 for &receiver in *receivers {
-                    rows().for_each(|row| row.set_open(Way::to(receiver), open.iter().copied()));
+                    rows().for_each(|row| {
+                        row.set_reachable(DestIndex::to(receiver), open.iter().copied())
+                    });
                 }
             }
             // The old groups are included, so that those which no longer exist become unreachable.
-            for (lid, dest) in
-                groups.union(&state.groups).filter_map(|&lid| Some((lid, Way::to_group(lid)?)))
+            for (lid, dest) in groups
+                .union(&state.groups)
+                .filter_map(|&lid| Some((lid, DestIndex::to_group(lid)?)))
             {
-                let reached = subnet.reach(*from, lid);
+                let reached = subnet.destinations(*from, lid);
                 let receivers = reached.iter().filter_map(|port| slots.get(port)).flatten();
-                rows().for_each(|row| row.set_open(dest, receivers.clone().map(|slot| slot.0)));
+                rows()
+                    .for_each(|row| row.set_reachable(dest, receivers.clone().map(|slot| slot.0)));
             }
         }
         state.groups = groups;

@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use anyverbs_control::{Identity, NetAddress, Refusal, Slot, ToClient};
-use anyverbs_sys::board::Mark;
 use anyverbs_sys::channel;
+use anyverbs_sys::stats_page::ProcessFlag;
 use rustix::event::epoll::EventFlags;
 
 use super::{Daemon, LINGER, Source};
@@ -26,7 +26,7 @@ impl Daemon {
             .iter()
             .map(|&address| self.port(address)?.assign(slot))
             .collect::<Result<_, _>>()?;
-        self.counters.board.set(Mark::OnNetwork, slot.0, !addresses.is_empty());
+        self.counters.stats_page.set_flag(ProcessFlag::OnNetwork, slot.0, !addresses.is_empty());
         let member = Member {
             client,
             identity,
@@ -59,7 +59,7 @@ impl Daemon {
 
     pub(super) fn close_unused_ports(&mut self) {
         let now = self.epoch.elapsed();
-        self.grace.take_if(|until| now >= *until || self.service.cm.census().sends == 0);
+        self.grace.take_if(|until| now >= *until || self.service.cm.resource_counts().sends == 0);
         if self.grace.is_none() {
             self.ports.retain(|_, group| {
                 self.members.listen_on(group.address) || self.service.uses(group.address)
@@ -102,7 +102,7 @@ impl Daemon {
         // Send the pending ACKs first: a DREQ that overtook them would flush sends that were delivered. A
         // process's connection for the connection manager may close before the one that has its slot.
         for &slot in self.members.by_slot.keys() {
-            if client.slot == Some(slot) || self.counters.board.has_died(slot.0) {
+            if client.slot == Some(slot) || self.counters.stats_page.has_died(slot.0) {
                 pending_acks::send(slot, &self.ports, &self.counters);
             }
         }
@@ -122,10 +122,15 @@ impl Daemon {
     }
 
     fn release_slot(&mut self, slot: Slot, member: Member) {
-        for flag in [Mark::OnNetwork, Mark::Multicast, Mark::Lossy, Mark::AcksWatched] {
-            self.counters.board.set(flag, slot.0, false);
+        for flag in [
+            ProcessFlag::OnNetwork,
+            ProcessFlag::Multicast,
+            ProcessFlag::Lossy,
+            ProcessFlag::AcksWatched,
+        ] {
+            self.counters.stats_page.set_flag(flag, slot.0, false);
         }
-        self.counters.board.capture(slot.0).store(0, std::sync::atomic::Ordering::Relaxed);
+        self.counters.stats_page.capture_id(slot.0).store(0, std::sync::atomic::Ordering::Relaxed);
         self.xrcds.release_slot(slot);
         self.ack_watcher.forget(slot);
         member.linked.into_iter().for_each(|peer| self.unlink(peer, slot));

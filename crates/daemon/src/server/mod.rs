@@ -8,13 +8,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyverbs_control::admin::{MAX_PARTITIONS, PartitionChange};
 use anyverbs_control::cm::{self, Action};
-use anyverbs_control::inquiry::{MOST_CUTS, Surgery};
 use anyverbs_control::{
     Announcer, Connection, Counters, FabricName, Slot, ToClient, ToDaemon, VERSION, management,
 };
-use anyverbs_sys::board::Board;
 use anyverbs_sys::seqpacket::Socket;
+use anyverbs_sys::stats_page::StatsPage;
 use anyverbs_transport::limits;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
@@ -113,9 +113,11 @@ pub struct Daemon {
 impl Daemon {
     /// Serves the clients that connect to `listener`.
     pub fn run(listener: BorrowedFd<'_>, until: Until<'_>) -> io::Result<()> {
-        let stats_file = Board::create()?;
-        let counters =
-            Counters { board: Arc::new(Board::open(stats_file.as_fd())?), slot: Slot::DAEMON };
+        let stats_file = StatsPage::create()?;
+        let counters = Counters {
+            stats_page: Arc::new(StatsPage::open(stats_file.as_fd())?),
+            slot: Slot::DAEMON,
+        };
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let fabric = FabricName::of_listener(listener)?;
         let mut service = Service::new(Announcer::new(fabric.clone()));
@@ -287,7 +289,7 @@ impl Daemon {
                     Ok((slot, sockets)) => {
                         let client = &mut self.clients[key];
                         let is_visible = client.connection.peer_pid().is_some();
-                        client.send(ToClient::Cuts(self.qp1.partitions.clone()), Vec::new());
+                        client.send(ToClient::Partitions(self.qp1.partitions.clone()), Vec::new());
                         client.send(ToClient::Joined { slot, is_visible }, sockets);
                     }
                     Err(refusal) => {
@@ -319,18 +321,18 @@ impl Daemon {
                     self.qp1.captures.add(key, file.into());
                 }
             }
-            (ToDaemon::Roll, true, None) => {
+            (ToDaemon::ListMembers, true, None) => {
                 let members = self.members.by_slot.iter().map(|(&slot, it)| (slot, it.identity));
-                client.send(ToClient::Roll(members.collect()), Vec::new());
-                client.send(ToClient::Cuts(self.qp1.partitions.clone()), Vec::new());
+                client.send(ToClient::Members(members.collect()), Vec::new());
+                client.send(ToClient::Partitions(self.qp1.partitions.clone()), Vec::new());
             }
-            (ToDaemon::Order(slot, command), true, None) => {
+            (ToDaemon::Admin(slot, command), true, None) => {
                 let member = self.members.by_slot.get(&slot).map(|it| &mut self.clients[it.client]);
                 if let Some(member) = member.filter(|member| member.is_responsive()) {
-                    member.send(ToClient::Order(command), fds.into_iter().map(Rc::new).collect());
+                    member.send(ToClient::Admin(command), fds.into_iter().map(Rc::new).collect());
                 }
             }
-            (ToDaemon::Operate(change), true, None) => self.change_partitions(change),
+            (ToDaemon::ChangePartitions(change), true, None) => self.change_partitions(change),
             _ => return false,
         }
         true
@@ -355,21 +357,21 @@ impl Daemon {
         self.clients[key].send(ToClient::Cm(reply.into()), fd.into_iter().map(Rc::new).collect());
     }
 
-    fn change_partitions(&mut self, change: Surgery) {
+    fn change_partitions(&mut self, change: PartitionChange) {
         let partitions = &mut self.qp1.partitions;
         match change {
-            Surgery::Cut(partition)
-                if partitions.len() < MOST_CUTS && !partitions.contains(&partition) =>
+            PartitionChange::Add(partition)
+                if partitions.len() < MAX_PARTITIONS && !partitions.contains(&partition) =>
             {
                 partitions.push(partition)
             }
-            Surgery::Cut(_) => return,
-            Surgery::Heal(which) => {
+            PartitionChange::Add(_) => return,
+            PartitionChange::Remove(which) => {
                 partitions.retain(|&partition| which.is_some_and(|which| which != partition))
             }
         }
         for member in self.members.by_slot.values() {
-            self.clients[member.client].send(ToClient::Cuts(partitions.clone()), Vec::new());
+            self.clients[member.client].send(ToClient::Partitions(partitions.clone()), Vec::new());
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyverbs_control::{Counters, Slot, Traffic};
 use anyverbs_sys::channel::Outbound;
-use anyverbs_sys::grant::{Grantor, Unwritten};
+use anyverbs_sys::grant::{DirectWriteError, Grantor};
 use anyverbs_sys::memory::Region;
 use anyverbs_transport::{Fill, Placement};
 use anyverbs_wire::{Body, Header, Qpn, Rkey};
@@ -36,7 +36,7 @@ pub(super) fn grant(
             name(header.dest, target.key),
             start,
             &region,
-            counters.board.life(counters.slot.0),
+            counters.stats_page.liveness(counters.slot.0),
         );
     }
 }
@@ -103,8 +103,8 @@ impl Direct {
         }
         // A program that comes back much faster than we can write is streaming.
         // The last write may have been preempted, so its time counts only as far as it is plausible.
-        let (start, most) = (Instant::now(), Duration::from_nanos(500 + bytes.len() as u64 / 16));
-        let streams = self.last.is_some_and(|(ended, took)| start - ended < (took / 4).min(most));
+        let (start, max) = (Instant::now(), Duration::from_nanos(500 + bytes.len() as u64 / 16));
+        let streams = self.last.is_some_and(|(ended, took)| start - ended < (took / 4).min(max));
         let stays = bytes.len() >= LONG && self.long_writes_left > 0;
         self.long_writes_left -= u32::from(stays);
         if (streams && !stays) || (source.is_none() && fill(0, bytes).is_err()) {
@@ -112,10 +112,9 @@ impl Direct {
         }
         let first = source.map_or(bytes.as_ptr(), std::ptr::with_exposed_provenance);
         let bytes = std::ptr::slice_from_raw_parts(first, bytes.len());
-        match out
-            .grants
-            .write(pid, name, target.address, bytes, || counters.board.life(Slot::of(dest).0))
-        {
+        match out.grants.write(pid, name, target.address, bytes, || {
+            counters.stats_page.liveness(Slot::of(dest).0)
+        }) {
             Ok(()) => {
                 let end = Instant::now();
                 self.last = Some((end, end - start));
@@ -123,8 +122,8 @@ impl Direct {
                 counters.add(Traffic::DirectBytes, target.length.into());
                 return true;
             }
-            Err(Unwritten::Forbidden) => *self = Self::new(None),
-            Err(Unwritten::NotGranted) => self.wants_grant = true,
+            Err(DirectWriteError::Forbidden) => *self = Self::new(None),
+            Err(DirectWriteError::NotGranted) => self.wants_grant = true,
         }
         false
     }

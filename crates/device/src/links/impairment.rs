@@ -50,12 +50,12 @@ pub(super) struct FaultQueue {
 }
 
 impl FaultQueue {
-    pub fn new(terms: Impairment, seed: u64) -> Self {
-        let mut dice = fastrand::Rng::with_seed(seed);
+    pub fn new(impairment: Impairment, seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
         let (queue, overtaken, idle_at, lost_acks) = Default::default();
         Self {
-            impairment: terms,
-            random: [dice.fork(), dice.fork()],
+            impairment,
+            random: [random.fork(), random.fork()],
             queue,
             overtaken,
             idle_at,
@@ -68,33 +68,33 @@ impl FaultQueue {
     }
 
     /// Takes a packet, and says whether it is dropped.
-    pub fn add(&mut self, now: Duration, mut parcel: QueuedPacket) -> bool {
+    pub fn add(&mut self, now: Duration, mut packet: QueuedPacket) -> bool {
         let Impairment { drop, corrupt, duplicate, reorder, delay, rate } = self.impairment;
-        let dice = &mut self.random[usize::from(parcel.header.body.is_response())];
+        let random = &mut self.random[usize::from(packet.header.body.is_response())];
         let [drop, corrupt, duplicate, reorder] =
-            [drop, corrupt, duplicate, reorder].map(|share| dice.f64() < share);
-        if parcel.header.body.is_response() {
-            let peer = (parcel.route.dest, parcel.header.dest);
+            [drop, corrupt, duplicate, reorder].map(|share| random.f64() < share);
+        if packet.header.body.is_response() {
+            let peer = (packet.route.dest, packet.header.dest);
             self.lost_acks.remove(&peer);
             let hopeless = self.impairment.drop >= 1.0 || self.impairment.corrupt >= 1.0;
-            if (drop || corrupt) && !hopeless && matches!(parcel.header.body, Body::Ack(_)) {
-                self.lost_acks.insert(peer, parcel.clone());
+            if (drop || corrupt) && !hopeless && matches!(packet.header.body, Body::Ack(_)) {
+                self.lost_acks.insert(peer, packet.clone());
             }
         }
-        let bytes = (OVERHEAD + parcel.payload.len()) as f64;
+        let bytes = (OVERHEAD + packet.payload.len()) as f64;
         self.idle_at = self.idle_at.max(now)
             + rate.map_or(Duration::ZERO, |rate| Duration::from_secs_f64(bytes / rate as f64));
         let due = self.idle_at + delay;
         if drop {
             return true;
         }
-        parcel.corrupted = corrupt;
-        self.queue.extend(duplicate.then(|| (due, parcel.clone())));
+        packet.corrupted = corrupt;
+        self.queue.extend(duplicate.then(|| (due, packet.clone())));
         if reorder && self.overtaken.is_none() {
-            self.overtaken = Some((due + REORDER_TIMEOUT, parcel));
+            self.overtaken = Some((due + REORDER_TIMEOUT, packet));
         } else {
-            self.queue.push_back((due, parcel));
-            self.queue.extend(self.overtaken.take().map(|(_, parcel)| (due, parcel)));
+            self.queue.push_back((due, packet));
+            self.queue.extend(self.overtaken.take().map(|(_, packet)| (due, packet)));
         }
         false
     }
@@ -106,7 +106,7 @@ impl FaultQueue {
             Some(_) => None,
             None => self.overtaken.take_if(|(due, _)| *due <= now),
         }
-        .map(|(_, parcel)| parcel)
+        .map(|(_, packet)| packet)
     }
 
     /// When there is next something to take, or room again.
@@ -123,23 +123,23 @@ impl FaultQueue {
 
     /// Takes packets before their time. A lost last ACK comes after all, since nobody would be
     /// there to repeat it, and a correct peer would fail by chance.
-    pub fn drain(&mut self, haste: DrainScope) -> Vec<QueuedPacket> {
-        let hurried = |QueuedPacket { header, .. }: &QueuedPacket| match haste {
+    pub fn drain(&mut self, scope: DrainScope) -> Vec<QueuedPacket> {
+        let hurried = |QueuedPacket { header, .. }: &QueuedPacket| match scope {
             DrainScope::None => false,
             DrainScope::ResponsesTo(peer) => header.dest == peer && header.body.is_response(),
             DrainScope::All => true,
         };
-        if haste == DrainScope::None {
+        if scope == DrainScope::None {
             return Vec::new();
         }
         let (mut taken, kept) =
             self.queue.drain(..).partition::<VecDeque<_>, _>(|it| hurried(&it.1));
         self.queue = kept;
-        taken.extend(self.overtaken.take_if(|(_, parcel)| hurried(parcel)));
+        taken.extend(self.overtaken.take_if(|(_, packet)| hurried(packet)));
         let (lost, kept): (BTreeMap<_, _>, _) =
             std::mem::take(&mut self.lost_acks).into_iter().partition(|it| hurried(&it.1));
         self.lost_acks = kept;
-        taken.into_iter().map(|(_, parcel)| parcel).chain(lost.into_values()).collect()
+        taken.into_iter().map(|(_, packet)| packet).chain(lost.into_values()).collect()
     }
 }
 
@@ -150,22 +150,22 @@ mod tests {
     use super::*;
 
     /// When each of `count` packets of 942 bytes, all sent at time 0, arrives unspoilt.
-    fn arrivals(terms: Impairment, seed: u64, count: u32) -> Vec<(Duration, u32)> {
-        let mut line = FaultQueue::new(terms, seed);
+    fn arrivals(impairment: Impairment, seed: u64, count: u32) -> Vec<(Duration, u32)> {
+        let mut faults = FaultQueue::new(impairment, seed);
         for psn in 0..count {
             let body = Body::Send(Position::ONLY, Trailer::None);
             let header = Header::new(Service::Rc, body, Qpn::new(2), Psn::new(psn));
             let (route, mtu, payload) = (Route::default(), Mtu::B1024, vec![0; 942]);
-            line.add(
+            faults.add(
                 Duration::ZERO,
                 QueuedPacket { header, route, mtu, payload, corrupted: false },
             );
         }
         let (mut now, mut arrived) = (Duration::ZERO, Vec::new());
-        while let Some(deadline) = line.deadline(now) {
+        while let Some(deadline) = faults.deadline(now) {
             now = deadline;
-            let whole = std::iter::from_fn(|| line.take(now)).filter(|parcel| !parcel.corrupted);
-            arrived.extend(whole.map(|parcel| (now, parcel.header.psn.get())));
+            let whole = std::iter::from_fn(|| faults.take(now)).filter(|packet| !packet.corrupted);
+            arrived.extend(whole.map(|packet| (now, packet.header.psn.get())));
         }
         arrived
     }
@@ -173,7 +173,7 @@ mod tests {
     #[test]
     fn each_fault_strikes_its_share_and_the_seed_chooses_where() {
         let none = Impairment::default();
-        let count = |terms| arrivals(terms, 7, 10_000).len();
+        let count = |impairment| arrivals(impairment, 7, 10_000).len();
         assert!((8850..9150).contains(&count(Impairment { drop: 0.1, ..none })));
         assert!((8850..9150).contains(&count(Impairment { corrupt: 0.1, ..none })));
         assert!((10_850..11_150).contains(&count(Impairment { duplicate: 0.1, ..none })));
@@ -186,8 +186,8 @@ mod tests {
     #[test]
     fn packets_leave_at_the_rate_and_arrive_after_the_delay() {
         let millis = Duration::from_millis;
-        let terms =
+        let impairment =
             Impairment { delay: millis(10), rate: Some(1_000_000), ..Impairment::default() };
-        assert_eq!(arrivals(terms, 0, 3), [(millis(11), 0), (millis(12), 1), (millis(13), 2)]);
+        assert_eq!(arrivals(impairment, 0, 3), [(millis(11), 0), (millis(12), 1), (millis(13), 2)]);
     }
 }

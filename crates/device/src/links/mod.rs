@@ -1,22 +1,22 @@
 //! The two links, and the choice between them.
 
+mod coalescing;
+mod copy_strategy;
 mod direct;
-mod doze;
-mod gate;
+mod forwarding;
+mod history;
 mod impairment;
-mod pace;
 mod peer;
 mod shm;
 mod tag;
 mod tap;
-mod trail;
 mod udp;
 
 use anyverbs_control::Slot;
-use anyverbs_transport::{Carriage, Fill, Frame, Link, Placement, Route, Unsent, limits};
+use anyverbs_transport::{Fill, Frame, Link, PathLimits, Placement, Route, SendError, limits};
 use anyverbs_wire::Qpn;
 
-pub(crate) use gate::Forwarding;
+pub(crate) use forwarding::Forwarding;
 pub(crate) use impairment::DrainScope;
 pub(crate) use peer::{Delivery, PASS_BYTES, RING_PASSES};
 pub(crate) use shm::Shm;
@@ -74,8 +74,8 @@ impl std::ops::DerefMut for Links {
 }
 
 impl Links {
-    pub fn new(wires: RawLinks, tap: Option<Box<Tap>>) -> Self {
-        Self { raw: wires, tap, turn: QUANTUM, frames: 0 }
+    pub fn new(raw: RawLinks, tap: Option<Box<Tap>>) -> Self {
+        Self { raw, tap, turn: QUANTUM, frames: 0 }
     }
 
     #[inline(always)]
@@ -83,10 +83,10 @@ impl Links {
         self.turn = QUANTUM;
     }
 
-    /// Sends what the tap has held back until now, or is in `haste`, and says whether there was any.
+    /// Sends what the tap has held back until now, or is in `scope`, and says whether there was any.
     #[inline(always)]
-    pub fn release(&mut self, haste: DrainScope) -> bool {
-        self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.raw, haste))
+    pub fn release(&mut self, scope: DrainScope) -> bool {
+        self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.raw, scope))
     }
 
     /// The shared-memory link, if frames along `route` go straight to it.
@@ -96,16 +96,16 @@ impl Links {
             .then_some(&mut self.raw.shm)
     }
 
-    pub fn trail(&self) -> Option<&trail::PacketHistory> {
-        self.tap.as_ref()?.trail.as_ref()
+    pub fn history(&self) -> Option<&history::PacketHistory> {
+        self.tap.as_ref()?.history.as_ref()
     }
 }
 
 impl RawLinks {
     #[inline(always)]
-    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
         match (frame.route.lid, &self.forwarding) {
-            (Some(path), Some(gate)) => gate.send(&mut self.shm, path, frame, fill),
+            (Some(path), Some(forwarding)) => forwarding.send(&mut self.shm, path, frame, fill),
             _ if frame.header.dest == Qpn::MULTICAST => self.send_to_group(frame, fill),
             _ if frame.route.local => self.shm.send(Slot::of(frame.header.dest), frame, fill),
             _ => self.udp.send(frame, fill),
@@ -114,7 +114,7 @@ impl RawLinks {
 
     /// Sends a datagram to this fabric's members of a group, and to the network's.
     #[cold]
-    fn send_to_group(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
+    fn send_to_group(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), SendError> {
         self.shm.send_to_group(frame, &mut fill, |_| true)?;
         if frame.route.local { Ok(()) } else { self.udp.send(frame, fill) }
     }
@@ -122,17 +122,19 @@ impl RawLinks {
 
 impl Link for Links {
     #[inline(always)]
-    fn carriage(&self, route: &Route) -> Carriage {
+    fn path(&self, route: &Route) -> PathLimits {
         match &self.tap {
-            _ if !route.local => self.udp.carriage(),
-            Some(tap) if tap.is_lossy() => Carriage { window: Some(LOSSY_WINDOW), ..shm::CARRIAGE },
+            _ if !route.local => self.udp.path(),
+            Some(tap) if tap.is_lossy() => {
+                PathLimits { window: Some(LOSSY_WINDOW), ..shm::CARRIAGE }
+            }
             _ => shm::CARRIAGE,
         }
     }
 
     #[inline(always)]
-    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
-        self.turn = self.turn.checked_sub(frame.length).ok_or(Unsent::Blocked)?;
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
+        self.turn = self.turn.checked_sub(frame.length).ok_or(SendError::Blocked)?;
         match &mut self.tap {
             None => self.raw.send(frame, fill)?,
             Some(tap) => tap.send(&mut self.raw, frame, fill)?,
@@ -143,10 +145,10 @@ impl Link for Links {
 
     #[inline(always)]
     fn place(&mut self, route: &Route, write: Placement, fill: impl Fill) -> bool {
-        let RawLinks { shm, forwarding: gate, .. } = &mut self.raw;
-        match (route.lid, gate) {
+        let RawLinks { shm, forwarding, .. } = &mut self.raw;
+        match (route.lid, forwarding) {
             _ if self.tap.is_some() => false,
-            (Some(path), Some(gate)) => gate.place(shm, path, write, fill),
+            (Some(path), Some(forwarding)) => forwarding.place(shm, path, write, fill),
             _ => route.local && shm.place(write, fill),
         }
     }

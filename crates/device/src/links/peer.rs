@@ -7,13 +7,13 @@ use anyverbs_sys::channel::{Inbound, Outbound, Sleep};
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::memory::Region;
 use anyverbs_sys::ring;
-use anyverbs_transport::{Discard, Fill, Frame, Lag, Packet, Unsent};
+use anyverbs_transport::{Discard, Fill, Frame, Lag, Packet, SendError};
 use anyverbs_wire::{Body, Header};
 
 use super::Origin;
+use super::coalescing::{Wakeup, WakeupCoalescing};
+use super::copy_strategy::{CopyStrategy, CopyTuner};
 use super::direct::{self, Direct};
-use super::doze::{Wakeup, WakeupCoalescing};
-use super::pace::{CopyStrategy, CopyTuner};
 use super::tag::{WANTS_GRANT, address_length, unpack};
 
 /// What one pass takes from one peer, before it answers.
@@ -92,20 +92,20 @@ impl Peer {
         }
     }
 
-    /// Adds a frame. If that sets `calling`, [`end_stream`](Self::end_stream) is due before we wait.
+    /// Adds a frame. If that sets `wakeup_deferred`, [`end_stream`](Self::end_stream) is due before we wait.
     #[inline(always)]
     pub fn push(
         &mut self,
         frame: Frame<'_>,
         flags: u8,
         fill: impl Fill,
-        calling: &mut bool,
-    ) -> Result<(), Unsent> {
-        let wish = if self.direct.take_grant_request() { WANTS_GRANT } else { 0 };
+        wakeup_deferred: &mut bool,
+    ) -> Result<(), SendError> {
+        let grant_flag = if self.direct.take_grant_request() { WANTS_GRANT } else { 0 };
         let length = frame.length + address_length(flags);
         let urgent = matches!(frame.header.body, Body::Ack(_));
         let pushed = self.out.ring.push(
-            frame.mtu.code() | flags | wish,
+            frame.mtu.code() | flags | grant_flag,
             urgent,
             self.copy_tuner.strategy == CopyStrategy::NonTemporal,
             #[inline(always)]
@@ -113,27 +113,27 @@ impl Peer {
             length,
             fill,
         );
-        if !pushed.map_err(|denial| Unsent::Denied(denial, 0))? {
+        if !pushed.map_err(|denial| SendError::Denied(denial, 0))? {
             self.full = true;
-            self.out.flags().set_starved(true);
-            return Err(Unsent::Blocked);
+            self.out.flags().set_wants_room(true);
+            return Err(SendError::Blocked);
         }
         if self.copy_tuner.on_payload(length) {
             self.out.ring.set_depth(self.copy_tuner.strategy.depth());
         }
-        let asks = !frame.header.body.is_response();
-        self.has_request |= asks;
+        let is_request = !frame.header.body.is_response();
+        self.has_request |= is_request;
         if self.out.flags().sleep() != Sleep::Awake {
-            *calling |= asks;
-            self.on_found_asleep(asks);
+            *wakeup_deferred |= is_request;
+            self.on_found_asleep(is_request);
         }
         Ok(())
     }
 
     #[cold]
-    fn on_found_asleep(&mut self, asks: bool) {
-        self.requests_while_asleep = self.requests_while_asleep.saturating_add(asks.into());
-        if !asks || self.out.flags().sleep() == Sleep::Armed {
+    fn on_found_asleep(&mut self, is_request: bool) {
+        self.requests_while_asleep = self.requests_while_asleep.saturating_add(is_request.into());
+        if !is_request || self.out.flags().sleep() == Sleep::Armed {
             self.wake();
         }
     }
@@ -150,7 +150,7 @@ impl Peer {
     fn wake(&mut self) {
         if self.out.flags().take_armed() {
             if self.requests_while_asleep > 1 {
-                self.out.flags().set_caller(current_core());
+                self.out.flags().set_waker_cpu(current_core());
             }
             self.doorbell.ring();
             self.direct.on_peer_woken();
@@ -183,16 +183,17 @@ impl Peer {
     }
 
     /// See [`Shm::arm`](super::Shm::arm).
-    pub fn arm(&self, may_doze: bool) -> bool {
-        let dozes = may_doze && self.coalescing.is_due();
-        self.into.flags().set_sleep(if dozes { Sleep::Dozing } else { Sleep::Armed }) || dozes
+    pub fn arm(&self, may_coalesce: bool) -> bool {
+        let coalesces = may_coalesce && self.coalescing.is_due();
+        self.into.flags().set_sleep(if coalesces { Sleep::Coalescing } else { Sleep::Armed })
+            || coalesces
     }
 
     pub fn on_own_wakeup(&mut self) {
         let flags = self.into.flags();
-        self.coalescing.on_wakeup(match flags.take_caller() {
+        self.coalescing.on_wakeup(match flags.take_waker_cpu() {
             Some(core) if core == current_core() => Wakeup::SameCore,
-            _ if flags.sleep() == Sleep::Dozing && self.has_unread() => Wakeup::TimedOut,
+            _ if flags.sleep() == Sleep::Coalescing && self.has_unread() => Wakeup::TimedOut,
             _ => Wakeup::Other,
         });
     }
@@ -274,7 +275,7 @@ impl Peer {
             }
         }
         self.into.ring.release();
-        if self.into.flags().is_starved() && self.out.flags().take_armed() {
+        if self.into.flags().wants_room() && self.out.flags().take_armed() {
             self.doorbell.ring();
         }
         counters.add(Traffic::ShmPacketsReceived, packets);

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyverbs_control::{Connection, Counters, Slot, ToDaemon, Traffic};
-use anyverbs_sys::board::Mark;
 use anyverbs_sys::channel::{self, End, Sleep};
 use anyverbs_sys::doorbell::Doorbell;
+use anyverbs_sys::stats_page::ProcessFlag;
 use anyverbs_transport::{
-    Carriage, Discard, Fill, Frame, Lag, Link, Packet, Placement, Route, Unsent,
+    Discard, Fill, Frame, Lag, Link, Packet, PathLimits, Placement, Route, SendError,
 };
 use anyverbs_wire::{Grh, Qpn, Service};
 
@@ -19,7 +19,7 @@ use super::tag::{address_length, addressed, grh};
 use super::{Origin, direct};
 
 /// Small enough that the two copies of a message overlap, and large enough to hide a frame's cost.
-pub(super) const CARRIAGE: Carriage = Carriage { frame: 32 << 10, window: None };
+pub(super) const CARRIAGE: PathLimits = PathLimits { frame: 32 << 10, window: None };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ChannelState {
@@ -129,7 +129,7 @@ impl Shm {
     }
 
     #[inline(always)]
-    pub fn send(&mut self, slot: Slot, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
+    pub fn send(&mut self, slot: Slot, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
         match frame.header.service {
             Service::Ud { .. } => self.send_addressed(slot, frame, grh(&frame), fill),
             _ => self.push(slot, frame, 0, fill),
@@ -143,11 +143,11 @@ impl Shm {
         frame: Frame<'_>,
         mut fill: impl Fill,
         reached: impl Fn(Slot) -> bool,
-    ) -> Result<(), Unsent> {
+    ) -> Result<(), SendError> {
         let (mut members, mut ready) = ([false; 256], true);
         let length = address_length(addressed(frame.route.lid)) + frame.length;
         for slot in (0..=u8::MAX).map(Slot) {
-            if !self.counters.board.has(Mark::Multicast, slot.0)
+            if !self.counters.stats_page.has_flag(ProcessFlag::Multicast, slot.0)
                 || !reached(slot)
                 || self.states[slot.index()] == ChannelState::Gone
             {
@@ -158,7 +158,7 @@ impl Shm {
                 Some(peer) if !peer.stalled => {
                     let room = peer.out.ring.has_room(length);
                     if !room {
-                        peer.out.flags().set_starved(true);
+                        peer.out.flags().set_wants_room(true);
                     }
                     ready &= room;
                 }
@@ -170,7 +170,7 @@ impl Shm {
             }
         }
         if !ready {
-            return Err(Unsent::Blocked);
+            return Err(SendError::Blocked);
         }
         let mut members = (0..=u8::MAX).map(Slot).filter(|slot| members[slot.index()]);
         members.try_for_each(|slot| self.send_addressed(slot, frame, grh(&frame), &mut fill))
@@ -183,7 +183,7 @@ impl Shm {
         frame: Frame<'_>,
         grh: Grh,
         mut fill: impl Fill,
-    ) -> Result<(), Unsent> {
+    ) -> Result<(), SendError> {
         let flags = addressed(grh.lid);
         if self.position(slot).is_some_and(|at| {
             self.peers[at].stalled
@@ -209,12 +209,12 @@ impl Shm {
         frame: Frame<'_>,
         flags: u8,
         fill: impl Fill,
-    ) -> Result<(), Unsent> {
+    ) -> Result<(), SendError> {
         let Some(position) = self.position(slot) else { return self.send_unlinked(slot) };
         let peer = &mut self.peers[position];
         match peer.push(frame, flags, fill, &mut self.wakeup_deferred) {
             // Nothing holds an unreliable sender up on a network, so a stopped receiver must not.
-            Err(Unsent::Blocked) if peer.stalled && frame.header.service == Service::Uc => {
+            Err(SendError::Blocked) if peer.stalled && frame.header.service == Service::Uc => {
                 peer.full = false;
                 self.counters.dropped(Discard::Undeliverable);
                 return Ok(());
@@ -227,13 +227,13 @@ impl Shm {
     }
 
     #[cold]
-    fn send_unlinked(&mut self, slot: Slot) -> Result<(), Unsent> {
+    fn send_unlinked(&mut self, slot: Slot) -> Result<(), SendError> {
         if self.states[slot.index()] == ChannelState::Gone {
             self.counters.dropped(Discard::Undeliverable);
             return Ok(());
         }
         self.request_channel(slot);
-        Err(Unsent::Blocked)
+        Err(SendError::Blocked)
     }
 
     /// Whether a frame for this slot has been refused since the last [`retry_all`](Self::retry_all).
@@ -247,7 +247,7 @@ impl Shm {
         for peer in &mut self.peers {
             peer.full = false;
             if !any_blocked {
-                peer.out.flags().set_starved(false);
+                peer.out.flags().set_wants_room(false);
             }
         }
     }
@@ -325,8 +325,8 @@ impl Shm {
 
     /// Tells all peers when to ring our doorbell, and says whether the sleep must be a short one:
     /// if that is news to any, or if we doze.
-    pub fn arm(&self, may_doze: bool) -> bool {
-        self.peers.iter().fold(false, |brief, peer| peer.arm(may_doze) | brief)
+    pub fn arm(&self, may_coalesce: bool) -> bool {
+        self.peers.iter().fold(false, |brief, peer| peer.arm(may_coalesce) | brief)
     }
 
     #[inline(always)]
@@ -344,12 +344,12 @@ impl Shm {
 /// The way of a QP whose peer is local, where there is neither a tap nor a subnet.
 impl Link for Shm {
     #[inline(always)]
-    fn carriage(&self, _: &Route) -> Carriage {
+    fn path(&self, _: &Route) -> PathLimits {
         CARRIAGE
     }
 
     #[inline(always)]
-    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
         self.send(Slot::of(frame.header.dest), frame, fill)
     }
 

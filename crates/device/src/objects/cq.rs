@@ -11,11 +11,11 @@ use super::{CqId, EventKind, Owner, QpId, Resources, Users};
 use crate::Error;
 
 /// A completion channel: the tokens of the queues that have fired.
-pub type Notifier = EventQueue<u64>;
+pub type CompChannel = EventQueue<u64>;
 
 /// A completion in its queue.
 #[derive(Clone, Copy, Debug)]
-pub struct Entry {
+pub struct Cqe {
     /// The completion.
     pub completion: Completion,
     /// The number of its QP.
@@ -33,10 +33,10 @@ pub(crate) enum Arming {
 }
 
 pub(crate) struct Cq {
-    pub entries: VecDeque<Entry>,
+    pub entries: VecDeque<Cqe>,
     pub capacity: u32,
     pub owner: Owner,
-    pub channel: Option<Arc<Notifier>>,
+    pub channel: Option<Arc<CompChannel>>,
     pub arming: Arming,
     pub timestamps: bool,
     /// Whether a completion too many replaces the oldest, rather than ending the queue.
@@ -48,12 +48,12 @@ pub(crate) struct Cq {
 impl Cq {
     /// Makes room for at least `wanted` entries. Like an adapter's, the ring has a power of two of
     /// them, one of which stays empty. Its memory is touched only as it fills.
-    pub fn resize(&mut self, wanted: u32, most: u32) -> Result<u32, Error> {
-        Error::check_size("a completion queue's size", wanted, 1, most)?;
+    pub fn resize(&mut self, wanted: u32, max: u32) -> Result<u32, Error> {
+        Error::check_size("a completion queue's size", wanted, 1, max)?;
         if (wanted as usize) < self.entries.len() {
             return Err(Error::Shrink(self.entries.len() as u32));
         }
-        let capacity = ((wanted + 1).next_power_of_two() - 1).min(most);
+        let capacity = ((wanted + 1).next_power_of_two() - 1).min(max);
         let mut entries = VecDeque::new();
         entries
             .try_reserve_exact(capacity as usize)
@@ -76,7 +76,7 @@ impl Resources {
             (self.overrun, self.has_deferred_work) = (true, true);
         }
         let timestamp = if cq.timestamps { crate::Device::clock() } else { 0 };
-        cq.entries.push_back(Entry { completion, number, timestamp, qp });
+        cq.entries.push_back(Cqe { completion, number, timestamp, qp });
         let fires = match cq.arming {
             Arming::Off => false,
             Arming::Solicited => completion.solicited || completion.failure.is_some(),
@@ -86,7 +86,7 @@ impl Resources {
             cq.arming = Arming::Off;
             self.armed -= 1;
             self.notifications = self.notifications.wrapping_add(1);
-            cq.channel.iter().for_each(|notifier| notifier.push(cq.owner.token));
+            cq.channel.iter().for_each(|channel| channel.push(cq.owner.token));
         }
     }
 

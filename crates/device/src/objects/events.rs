@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyverbs_sys::events::EventQueue;
 
-use super::{SessionId, Table};
+use super::{ContextId, Table};
 
 /// What happened. The values are those of `ibv_event_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +57,7 @@ pub struct AsyncEvent {
 #[derive(Clone, Copy, Debug)]
 pub struct Owner {
     /// The context that it was made in.
-    pub session: SessionId,
+    pub context: ContextId,
     /// What its events carry. No other live object of the session may have the same.
     pub token: u64,
 }
@@ -69,18 +69,18 @@ pub(crate) struct Context {
     pub events: Arc<EventQueue<AsyncEvent>>,
 }
 
-pub(crate) type Contexts = Table<SessionId, Context>;
+pub(crate) type Contexts = Table<ContextId, Context>;
 
 impl Owner {
-    pub(crate) fn raise(self, sessions: &Contexts, kind: EventKind) {
-        if let Some(Context { events, .. }) = sessions.find(self.session) {
+    pub(crate) fn raise(self, contexts: &Contexts, kind: EventKind) {
+        if let Some(Context { events, .. }) = contexts.find(self.context) {
             events.push(AsyncEvent { kind, token: self.token });
         }
     }
 
     /// Withdraws the events that the program has not taken, before the object goes.
-    pub(crate) fn withdraw(self, sessions: &Contexts) {
-        if let Some(Context { events, .. }) = sessions.find(self.session) {
+    pub(crate) fn withdraw(self, contexts: &Contexts) {
+        if let Some(Context { events, .. }) = contexts.find(self.context) {
             events.remove(|event| event.token == self.token);
         }
     }

@@ -4,7 +4,7 @@ use anyverbs_control::Slot;
 use anyverbs_control::xrcd::XrcdId;
 use anyverbs_sys::memory::{Fault, Region};
 use anyverbs_transport::{
-    Bind, Completion, Denial, Domain, Event, Failure, Host, Operation, Place, Receive,
+    Bind, Completion, Denial, Event, Failure, Host, MemoryRange, Operation, PdId, Receive,
 };
 use anyverbs_wire::{AtomicOp, Qpn, Rkey};
 
@@ -18,7 +18,7 @@ pub(crate) struct Bindings {
     pub id: QpId,
     pub number: Qpn,
     pub owner: Owner,
-    pub pd: Domain,
+    pub pd: PdId,
     pub send_cq: Option<CqId>,
     pub receive_cq: Option<CqId>,
     pub srq: Option<SrqId>,
@@ -45,80 +45,80 @@ impl QpHost<'_> {
     #[inline(always)]
     fn access<T>(
         &self,
-        place: Place,
+        range: MemoryRange,
         touch: impl FnOnce(&Region, u64) -> Result<T, Fault>,
     ) -> Result<T, Denial> {
         let (resources, qp) = (&*self.resources, self.bindings.number);
-        match resources.keys.resolve(place, qp) {
+        match resources.keys.resolve(range, qp) {
             Ok((memory, offset)) => touch(memory, offset).map_err(denial),
             Err(denial) => Err(denial),
         }
-        .map_err(|denial| resources.witness.on_denial(qp, place, denial))
+        .map_err(|denial| resources.witness.on_denial(qp, range, denial))
     }
 }
 
 impl Host for QpHost<'_> {
     #[inline(always)]
-    fn check(&self, place: Place) -> Result<(), Denial> {
-        self.access(place, |_, _| Ok(()))
+    fn check(&self, range: MemoryRange) -> Result<(), Denial> {
+        self.access(range, |_, _| Ok(()))
     }
 
     #[inline(always)]
-    fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial> {
+    fn read(&self, range: MemoryRange, into: &mut [u8]) -> Result<(), Denial> {
         self.access(
-            place,
+            range,
             #[inline(always)]
             |memory, offset| memory.read(offset, into),
         )
     }
 
     #[inline(always)]
-    fn locate(&self, place: Place) -> Option<usize> {
-        let (memory, offset) = self.resources.keys.resolve(place, self.bindings.number).ok()?;
-        memory.locate(offset, place.length as usize)
+    fn locate(&self, range: MemoryRange) -> Option<usize> {
+        let (memory, offset) = self.resources.keys.resolve(range, self.bindings.number).ok()?;
+        memory.locate(offset, range.length as usize)
     }
 
     #[inline(always)]
-    fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial> {
+    fn write(&mut self, range: MemoryRange, from: &[u8]) -> Result<(), Denial> {
         self.access(
-            place,
+            range,
             #[inline(always)]
             |memory, offset| memory.write(offset, from),
         )
     }
 
-    fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial> {
-        self.access(place, |memory, offset| match op {
+    fn update(&mut self, range: MemoryRange, op: AtomicOp) -> Result<u64, Denial> {
+        self.access(range, |memory, offset| match op {
             AtomicOp::FetchAdd(add) => memory.fetch_add(offset, add),
             AtomicOp::CompareSwap { compare, swap } => memory.compare_swap(offset, compare, swap),
         })
     }
 
-    fn bind(&mut self, domain: Domain, bind: &Bind) -> Result<(), Denial> {
+    fn bind(&mut self, pd: PdId, bind: &Bind) -> Result<(), Denial> {
         self.resources.grants_stale = true;
-        self.resources.keys.bind(domain, self.bindings.number, bind)
+        self.resources.keys.bind(pd, self.bindings.number, bind)
     }
 
-    fn invalidate(&mut self, domain: Domain, key: Rkey) -> Result<(), Denial> {
+    fn invalidate(&mut self, pd: PdId, key: Rkey) -> Result<(), Denial> {
         self.resources.grants_stale = true;
-        self.resources.keys.invalidate(domain, self.bindings.number, key)
+        self.resources.keys.invalidate(pd, self.bindings.number, key)
     }
 
-    fn shared_domain(&self, srq: u32) -> Option<Domain> {
+    fn xrc_srq_pd(&self, srq: u32) -> Option<PdId> {
         let is_ours = slot_of_srq(srq) == self.resources.witness.counters.slot;
         let srq = self.resources.srqs.find(SrqId::from_number(srq)).filter(|_| is_ours)?;
         let xrcd = self.resources.xrc.id_of(srq.xrc?.0)?;
-        (self.bindings.xrcd == Some(xrcd)).then(|| srq.queue.domain())
+        (self.bindings.xrcd == Some(xrcd)).then(|| srq.queue.pd())
     }
 
-    fn take_shared(&mut self, srq: Option<u32>, into: &mut Receive) -> bool {
+    fn take_from_srq(&mut self, srq: Option<u32>, into: &mut Receive) -> bool {
         let id = srq.map(SrqId::from_number).or(self.bindings.srq);
         let Some(srq) = id.and_then(|id| self.resources.srqs.find_mut(id)) else { return false };
         if !srq.queue.take(into) {
             return false;
         }
         self.bindings.xrc = id.zip(srq.xrc.map(|(_, cq)| cq));
-        if srq.queue.held() < srq.limit {
+        if srq.queue.posted() < srq.limit {
             srq.limit = 0;
             srq.owner.raise(&self.resources.contexts, EventKind::SrqLimit);
         }
@@ -127,14 +127,17 @@ impl Host for QpHost<'_> {
 
     #[inline(always)]
     fn complete(&mut self, completion: Completion) {
-        let ties = &self.bindings;
+        let bindings = &self.bindings;
         if let Some(failure) = completion.failure {
-            self.resources.on_failure(ties, failure, Some(completion));
+            self.resources.on_failure(bindings, failure, Some(completion));
         }
-        let cq =
-            if completion.work.is_receive() { ties.receives_complete_to() } else { ties.send_cq };
+        let cq = if completion.opcode.is_receive() {
+            bindings.receives_complete_to()
+        } else {
+            bindings.send_cq
+        };
         if let Some(cq) = cq {
-            self.resources.complete(cq, ties.id, ties.number, completion);
+            self.resources.complete(cq, bindings.id, bindings.number, completion);
         }
     }
 
@@ -146,27 +149,27 @@ impl Host for QpHost<'_> {
         if let Event::Refused(failure) = event {
             self.resources.on_failure(self.bindings, failure, None);
         }
-        self.resources.grants_stale |= event == Event::Stopped;
+        self.resources.grants_stale |= event == Event::EnteredError;
         let kind = match event {
             Event::Established => EventKind::Established,
             Event::Drained => EventKind::SendQueueDrained,
             Event::Refused(Failure::RequestAccess(_)) => EventKind::QpAccess,
             Event::Refused(_) => EventKind::QpInvalidRequest,
-            Event::Stopped if self.bindings.srq.is_some() => EventKind::LastReceive,
-            Event::Stopped if self.bindings.xrcd.is_some() => {
+            Event::EnteredError if self.bindings.srq.is_some() => EventKind::LastReceive,
+            Event::EnteredError if self.bindings.xrcd.is_some() => {
                 return self.resources.on_xrc_event(self.bindings.number, None);
             }
-            Event::Stopped => return,
+            Event::EnteredError => return,
         };
         self.resources.raise_on_qp(self.bindings, kind);
     }
 }
 
 impl Resources {
-    pub fn raise_on_qp(&mut self, ties: &Bindings, kind: EventKind) {
-        match ties.xrcd {
-            Some(_) => self.on_xrc_event(ties.number, Some(kind)),
-            None => ties.owner.raise(&self.contexts, kind),
+    pub fn raise_on_qp(&mut self, bindings: &Bindings, kind: EventKind) {
+        match bindings.xrcd {
+            Some(_) => self.on_xrc_event(bindings.number, Some(kind)),
+            None => bindings.owner.raise(&self.contexts, kind),
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use anyverbs_control::inquiry::RegionDescription;
+use anyverbs_control::admin::RegionDescription;
 use anyverbs_sys::memory::{Fault, Region};
-use anyverbs_transport::{Access, Bind, Denial, Domain, Place, limits};
+use anyverbs_transport::{Access, Bind, Denial, MemoryRange, PdId, limits};
 use anyverbs_wire::{Qpn, Rkey};
 
 use crate::{Error, Limits};
@@ -18,22 +18,22 @@ const FLUSH_KEY: u32 = 0xFF;
 
 /// How a window is bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WindowKind {
+pub enum MwType {
     /// Type 1: for any QP of its domain, and bound anew at will.
-    Domain,
+    Type1,
     /// Type 2: for the QP that bound it, until it is invalidated.
-    Qp,
+    Type2,
 }
 
 #[derive(Clone, Copy)]
 enum Role {
     Region { windows: u32 },
-    Window { kind: WindowKind, region: Option<u32>, qp: Option<Qpn> },
+    Window { kind: MwType, region: Option<u32>, qp: Option<Qpn> },
 }
 
 struct Entry {
     key: u32,
-    domain: Domain,
+    pd: PdId,
     access: Access,
     /// The address by which requests name the first byte.
     start: u64,
@@ -108,33 +108,33 @@ impl Keys {
 
     /// The memory under a place's key, and the offset of the place in it. `qp` is the QP that asks.
     #[inline(always)]
-    pub fn resolve(&self, place: Place, qp: Qpn) -> Result<(&Region, u64), Denial> {
-        let entry = self.entries.get(self.position(place.key)).and_then(Option::as_ref);
-        let Some(entry) = entry.filter(|entry| entry.key == place.key) else {
-            return self.resolve_flush_key(place.key, place.address, place.length, place.access);
+    pub fn resolve(&self, range: MemoryRange, qp: Qpn) -> Result<(&Region, u64), Denial> {
+        let entry = self.entries.get(self.position(range.key)).and_then(Option::as_ref);
+        let Some(entry) = entry.filter(|entry| entry.key == range.key) else {
+            return self.resolve_flush_key(range.key, range.address, range.length, range.access);
         };
         if let Role::Window { region, qp: bound_to, .. } = entry.role {
-            if region.is_none() || !place.access.intersects(Access::REMOTE) {
+            if region.is_none() || !range.access.intersects(Access::REMOTE) {
                 return Err(Denial::Key);
             }
             if bound_to.is_some_and(|bound_to| bound_to != qp) {
                 return Err(Denial::Domain);
             }
         }
-        if entry.domain != place.domain {
+        if entry.pd != range.pd {
             return Err(Denial::Domain);
         }
-        if !entry.access.contains(place.access) {
+        if !entry.access.contains(range.access) {
             return Err(Denial::Rights);
         }
         // An address below the start wraps to an offset beyond any length.
-        let offset = place.address.wrapping_sub(entry.start);
+        let offset = range.address.wrapping_sub(entry.start);
         let inside = entry
             .memory
             .length()
             .checked_sub(offset)
-            .is_some_and(|left| u64::from(place.length) <= left);
-        if inside || place.length == 0 { Ok((&entry.memory, offset)) } else { Err(Denial::Range) }
+            .is_some_and(|left| u64::from(range.length) <= left);
+        if inside || range.length == 0 { Ok((&entry.memory, offset)) } else { Err(Denial::Range) }
     }
 
     #[cold]
@@ -176,10 +176,10 @@ impl Keys {
     }
 
     /// Each region's position in the table, its domain and its length.
-    pub fn positions(&self) -> impl Iterator<Item = (u32, Domain, u64)> {
+    pub fn positions(&self) -> impl Iterator<Item = (u32, PdId, u64)> {
         let entries = (0..).zip(&self.entries).filter_map(|(at, it)| Some((at, it.as_ref()?)));
         let regions = entries.filter(|(_, it)| matches!(it.role, Role::Region { .. }));
-        regions.map(|(at, it)| (at, it.domain, it.memory.length()))
+        regions.map(|(at, it)| (at, it.pd, it.memory.length()))
     }
 
     /// Refuses a region that is past `limits`, if it is new or in the place of the one at `old`.
@@ -190,8 +190,8 @@ impl Keys {
         access: Access,
         old: Option<u32>,
     ) -> Result<(), Error> {
-        let held = (self.entries.len() - self.freed.len()).saturating_sub(old.is_some().into());
-        Error::check_room("memory region or window", held, limits.max_mr)?;
+        let guard = (self.entries.len() - self.freed.len()).saturating_sub(old.is_some().into());
+        Error::check_room("memory region or window", guard, limits.max_mr)?;
         Error::check_size("a memory region's length", memory.length(), 0, limits.max_mr_size)?;
         let freed = old.and_then(|key| self.entry_mut(key)).map_or(0, |entry| entry.pinned());
         let locked = self.locked.saturating_sub(freed).saturating_add(pinned(memory, access));
@@ -200,7 +200,7 @@ impl Keys {
 
     fn insert(
         &mut self,
-        domain: Domain,
+        pd: PdId,
         access: Access,
         start: u64,
         memory: Region,
@@ -225,8 +225,7 @@ impl Keys {
         let masked = (position as u32 ^ self.mask) % limits::KEYS;
         // Programs use 0 and all ones for "no key". This leaves out `FLUSH_KEY` too.
         let key = self.random.u32(1..15) << 28 | masked << 8 | self.random.u32(..256);
-        let entry =
-            self.entries[position].insert(Entry { key, domain, access, start, memory, role });
+        let entry = self.entries[position].insert(Entry { key, pd, access, start, memory, role });
         self.locked = self.locked.saturating_add(entry.pinned());
         Ok(key)
     }
@@ -248,34 +247,34 @@ impl Keys {
 
     pub fn register(
         &mut self,
-        domain: Domain,
+        pd: PdId,
         memory: Region,
         start: u64,
         access: Access,
     ) -> Result<u32, Error> {
-        self.insert(domain, access, start, memory, Role::Region { windows: 0 })
+        self.insert(pd, access, start, memory, Role::Region { windows: 0 })
     }
 
     /// Changes a region under the same key, and returns its old domain.
     pub fn reregister(
         &mut self,
         key: u32,
-        domain: Domain,
+        pd: PdId,
         memory: Region,
         start: u64,
         access: Access,
-    ) -> Result<Domain, Error> {
+    ) -> Result<PdId, Error> {
         let entry = self.unshared(key)?;
-        let (freed, old) = (entry.pinned(), entry.domain);
-        *entry = Entry { domain, memory, start, access, ..*entry };
+        let (freed, old) = (entry.pinned(), entry.pd);
+        *entry = Entry { pd, memory, start, access, ..*entry };
         let pinned = entry.pinned();
         self.locked = self.locked.saturating_sub(freed).saturating_add(pinned);
         Ok(old)
     }
 
-    pub fn create_window(&mut self, domain: Domain, kind: WindowKind) -> Result<u32, Error> {
+    pub fn create_window(&mut self, pd: PdId, kind: MwType) -> Result<u32, Error> {
         self.insert(
-            domain,
+            pd,
             Access::empty(),
             0,
             Region::default(),
@@ -291,20 +290,20 @@ impl Keys {
     }
 
     /// Removes a region or window, and returns its domain.
-    pub fn remove(&mut self, key: u32) -> Result<Domain, Error> {
-        let domain = self.unshared(key)?.domain;
+    pub fn remove(&mut self, key: u32) -> Result<PdId, Error> {
+        let pd = self.unshared(key)?.pd;
         self.unbind(key);
         let position = self.position(key);
         let freed = self.entries[position].take().map_or(0, |entry| entry.pinned());
         self.locked = self.locked.saturating_sub(freed);
         self.freed.push_back(position);
-        Ok(domain)
+        Ok(pd)
     }
 
     /// The keys of some domains, windows before the regions that they may hold.
-    pub fn of_domains(&self, domains: &[Domain]) -> Vec<u32> {
+    pub fn of_domains(&self, pds: &[PdId]) -> Vec<u32> {
         let mut found: Vec<_> =
-            self.entries.iter().flatten().filter(|entry| domains.contains(&entry.domain)).collect();
+            self.entries.iter().flatten().filter(|entry| pds.contains(&entry.pd)).collect();
         found.sort_by_key(|entry| matches!(entry.role, Role::Region { .. }));
         found.into_iter().map(|entry| entry.key).collect()
     }
@@ -326,16 +325,16 @@ impl Keys {
         }
     }
 
-    pub fn bind(&mut self, domain: Domain, qp: Qpn, bind: &Bind) -> Result<(), Denial> {
+    pub fn bind(&mut self, pd: PdId, qp: Qpn, bind: &Bind) -> Result<(), Denial> {
         let window = self.entry_mut(bind.key.0).ok_or(Denial::Key)?;
         let Role::Window { kind, region: bound, .. } = window.role else { return Err(Denial::Key) };
-        if window.domain != domain {
+        if window.pd != pd {
             return Err(Denial::Domain);
         }
         let zero_based = bind.access.contains(Access::ZERO_BASED);
         let allowed = match kind {
-            WindowKind::Domain => !zero_based,
-            WindowKind::Qp => bound.is_none() && bind.length > 0,
+            MwType::Type1 => !zero_based,
+            MwType::Type2 => bound.is_none() && bind.length > 0,
         };
         if !allowed {
             return Err(Denial::Window);
@@ -346,14 +345,14 @@ impl Keys {
         } else {
             let write =
                 if needs_local_write(bind.access) { Access::LOCAL_WRITE } else { Access::empty() };
-            let place = Place {
-                domain,
+            let range = MemoryRange {
+                pd,
                 key: bind.region.0,
                 address: bind.address,
                 length: 0,
                 access: Access::BIND | write,
             };
-            let (memory, offset) = self.resolve(place, qp)?;
+            let (memory, offset) = self.resolve(range, qp)?;
             Some(memory.part(offset, bind.length).map_err(denial)?)
         };
         self.unbind(bind.key.0);
@@ -361,23 +360,23 @@ impl Keys {
         region.into_iter().for_each(|region| self.count_window(region, true));
         *self.entry_mut(bind.key.0).ok_or(Denial::Key)? = Entry {
             key: bind.key.0,
-            domain,
+            pd,
             access: bind.access & Access::REMOTE,
             start: if zero_based { 0 } else { bind.address },
             memory: memory.unwrap_or_default(),
-            role: Role::Window { kind, region, qp: (kind == WindowKind::Qp).then_some(qp) },
+            role: Role::Window { kind, region, qp: (kind == MwType::Type2).then_some(qp) },
         };
         Ok(())
     }
 
-    pub fn invalidate(&mut self, domain: Domain, qp: Qpn, key: Rkey) -> Result<(), Denial> {
+    pub fn invalidate(&mut self, pd: PdId, qp: Qpn, key: Rkey) -> Result<(), Denial> {
         let entry = self.entry_mut(key.0).filter(|entry| entry.key == key.0).ok_or(Denial::Key)?;
         match entry.role {
-            _ if entry.domain != domain => return Err(Denial::Domain),
+            _ if entry.pd != pd => return Err(Denial::Domain),
             Role::Window { qp: Some(bound_by), .. } if bound_by != qp => {
                 return Err(Denial::Domain);
             }
-            Role::Window { kind: WindowKind::Qp, .. } => self.unbind(key.0),
+            Role::Window { kind: MwType::Type2, .. } => self.unbind(key.0),
             _ => return Err(Denial::Window),
         }
         Ok(())

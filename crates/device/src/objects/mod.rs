@@ -9,26 +9,26 @@ mod qps;
 mod table;
 
 use anyverbs_control::Counters;
-use anyverbs_transport::{Domain, ReceiveQueue};
+use anyverbs_transport::{PdId, ReceiveQueue};
 
-use crate::Probes;
-use crate::owed_acks::PendingAcks;
+use crate::DebugOptions;
+use crate::pending_acks::PendingAcks;
 use crate::probe::{Probe, Witness};
 use crate::xrc::Xrc;
 pub(crate) use cq::{Arming, Cq};
-pub use cq::{Entry, Notifier};
+pub use cq::{CompChannel, Cqe};
 pub use events::{AsyncEvent, EventKind, Owner};
 pub(crate) use events::{Context, Contexts};
 pub(crate) use host::{Bindings, QpHost};
 pub(crate) use keys::Keys;
-pub use keys::WindowKind;
+pub use keys::MwType;
 pub(crate) use qps::{QpContext, QpNumbers, Qps};
-pub use table::{CqId, QpId, SessionId, SrqId};
+pub use table::{ContextId, CqId, QpId, SrqId};
 pub(crate) use table::{Table, Users};
 
 /// A protection domain, or one opening of an XRC domain.
 pub(crate) struct Pd {
-    pub context: SessionId,
+    pub context: ContextId,
     pub users: Users,
     /// Its share of [`Resources::kept_by_callers`].
     pub handles: usize,
@@ -41,7 +41,7 @@ pub(crate) struct Srq {
     /// An event is due when fewer receives than this are left; 0 when disarmed.
     pub limit: u32,
     /// For XRC, the domain whose QPs may use it, and where its completions go.
-    pub xrc: Option<(Domain, CqId)>,
+    pub xrc: Option<(PdId, CqId)>,
     pub users: Users,
 }
 
@@ -52,7 +52,7 @@ pub(crate) struct Resources {
     /// There is an overflow to act on, a mishap to explain or work for XRC, before the lock is released.
     pub has_deferred_work: bool,
     pub contexts: Contexts,
-    pub pds: Table<Domain, Pd>,
+    pub pds: Table<PdId, Pd>,
     pub keys: Keys,
     pub cqs: Table<CqId, Cq>,
     pub srqs: Table<SrqId, Srq>,
@@ -66,7 +66,7 @@ pub(crate) struct Resources {
     /// A completion queue has overflowed, and its QPs are yet to be stopped or told what is `lost`.
     pub overrun: bool,
     /// Completions that queues which forgive an overflow have dropped.
-    pub lost: Vec<Entry>,
+    pub lost: Vec<Cqe>,
     /// Counts completion events, each of which wakes a thread of the program.
     pub notifications: u32,
     /// Completion queues that are armed.
@@ -74,21 +74,21 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    pub fn new(counters: Counters, owed_acks: PendingAcks, probes: &Probes) -> Self {
-        let (sessions, domains, keys, cqs, srqs, lost) = Default::default();
+    pub fn new(counters: Counters, pending_acks: PendingAcks, debug: &DebugOptions) -> Self {
+        let (contexts, pds, keys, cqs, srqs, lost) = Default::default();
         let (troubled, grants_stale, overrun, notifications, armed) = Default::default();
-        let (witness, probe) = (Witness::new(counters, probes.explain), Probe::new(probes));
+        let (witness, probe) = (Witness::new(counters, debug.explain), Probe::new(debug));
         Self {
             witness,
             probe,
             has_deferred_work: troubled,
-            contexts: sessions,
-            pds: domains,
+            contexts,
+            pds,
             keys,
             cqs,
             srqs,
             xrc: Xrc::default(),
-            pending_acks: owed_acks,
+            pending_acks,
             handles: 0,
             grants_stale,
             overrun,
@@ -101,7 +101,7 @@ impl Resources {
     /// Counts one more, or one fewer, user of each of these; or of none, if any does not exist.
     pub fn count_users(
         &mut self,
-        domains: [Option<Domain>; 2],
+        pds: [Option<PdId>; 2],
         cqs: [Option<CqId>; 2],
         srq: Option<SrqId>,
         more: bool,
@@ -112,7 +112,7 @@ impl Resources {
                     users.count(more);
                 }
             };
-            for id in domains.into_iter().flatten() {
+            for id in pds.into_iter().flatten() {
                 count(&mut self.pds.get(id)?.users);
             }
             for id in cqs.into_iter().flatten() {

@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyverbs_control::{Counters, Slot};
-use anyverbs_sys::board::Board;
+use anyverbs_sys::stats_page::StatsPage;
 use anyverbs_transport::Qp;
 use anyverbs_wire::Qpn;
 
 use super::groups::Groups;
-use super::{Bindings, Entry, QpHost, QpId, Resources, Table};
+use super::{Bindings, Cqe, QpHost, QpId, Resources, Table};
 use crate::Error;
 use crate::probe::Stall;
 use crate::schedule::Lists;
@@ -25,14 +25,8 @@ pub(crate) struct QpContext {
 }
 
 impl QpContext {
-    pub fn new(qp: Qp, ties: Bindings) -> Self {
-        Self {
-            qp,
-            bindings: ties,
-            lists: Lists::default(),
-            stall: Stall::default(),
-            ack_record: None,
-        }
+    pub fn new(qp: Qp, bindings: Bindings) -> Self {
+        Self { qp, bindings, lists: Lists::default(), stall: Stall::default(), ack_record: None }
     }
 
     #[inline(always)]
@@ -51,14 +45,14 @@ pub(crate) struct QpNumbers {
 
 impl QpNumbers {
     #[inline]
-    pub fn of(board: &Board, slot: Slot) -> Self {
-        let word = board.qp_numbers(slot.0).load(Relaxed);
+    pub fn of(stats_page: &StatsPage, slot: Slot) -> Self {
+        let word = stats_page.qp_numbers(slot.0).load(Relaxed);
         Self { first: word as u16, count: (word >> 16) as u32 }
     }
 
-    fn publish(self, Counters { board, slot }: &Counters) {
+    fn publish(self, Counters { stats_page, slot }: &Counters) {
         let word = u64::from(self.count) << 16 | u64::from(self.first);
-        board.qp_numbers(slot.0).store(word, Relaxed);
+        stats_page.qp_numbers(slot.0).store(word, Relaxed);
     }
 
     #[inline]
@@ -103,16 +97,16 @@ impl Qps {
         self.table
             .find_mut(QpId(id.into()))
             .map(Box::as_mut)
-            .filter(|queued| queued.bindings.number == number)
+            .filter(|qpc| qpc.bindings.number == number)
     }
 
     /// Frees the send queue entries that a completion covers, as it leaves its queue.
     #[inline(always)]
-    pub fn free_sends(&mut self, entry: &Entry) {
+    pub fn free_sends(&mut self, entry: &Cqe) {
         if entry.completion.frees > 0
-            && let Some(queued) = self.table.find_mut(entry.qp)
+            && let Some(qpc) = self.table.find_mut(entry.qp)
         {
-            queued.qp.free_sends(entry.completion.frees);
+            qpc.qp.free_sends(entry.completion.frees);
         }
     }
 
@@ -134,8 +128,8 @@ impl Qps {
     }
 
     pub fn remove(&mut self, id: QpId) -> Result<Box<QpContext>, Error> {
-        let queued = self.table.remove(id)?;
-        self.by_number[usize::from(queued.bindings.number.get() as u16)] = 0;
-        Ok(queued)
+        let qpc = self.table.remove(id)?;
+        self.by_number[usize::from(qpc.bindings.number.get() as u16)] = 0;
+        Ok(qpc)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use anyverbs_transport::{Domain, limits};
+use anyverbs_transport::{PdId, limits};
 use slab::Slab;
 
 use crate::Error;
@@ -39,8 +39,8 @@ macro_rules! id {
     };
 }
 
-id!(Domain, "protection domain", limits::OBJECTS);
-id!(pub SessionId, "device context", limits::OBJECTS);
+id!(PdId, "protection domain", limits::OBJECTS);
+id!(pub ContextId, "device context", limits::OBJECTS);
 id!(pub CqId, "completion queue", limits::OBJECTS);
 id!(pub SrqId, "shared receive queue", limits::OBJECTS);
 id!(pub QpId, "queue pair", limits::QPS);
@@ -103,10 +103,10 @@ impl<I: Id, T> Table<I, T> {
         self.0.iter_mut().map(|(key, object)| (I::new(key), object))
     }
 
-    /// Refuses one more object past the limit, which may have been lowered to `most`, or if there is
+    /// Refuses one more object past the limit, which may have been lowered to `max`, or if there is
     /// no memory for it and the `bytes` that it owns.
-    pub fn check_room(&self, most: u32, bytes: usize) -> Result<(), Error> {
-        Error::check_room(I::NOUN, self.len(), most.min(I::LIMIT))?;
+    pub fn check_room(&self, max: u32, bytes: usize) -> Result<(), Error> {
+        Error::check_room(I::NOUN, self.len(), max.min(I::LIMIT))?;
         Error::check_growth::<(usize, T)>(self.len(), self.0.capacity(), bytes)
     }
 

@@ -1,24 +1,24 @@
 //! A line for each connection that the connection manager could not make or keep.
 
-use anyverbs_control::cm::{Event, News, View};
+use anyverbs_control::cm::{Event, EventBody, View};
 use anyverbs_mad::{EventKind, Failure, RejectReason};
 use rustix::io::Errno;
 
-use crate::{Device, voice};
+use crate::{Device, logging};
 
 pub(crate) fn explain_event(device: &Device, event: &Event, view: &View) {
     const NOBODY: &str =
         "nothing listens on that port; start the server first (`anyverbs wait PORT` waits for it)";
-    if let (News::Cm(EventKind::Unreachable(Failure::PortClosed)), Some(peer)) =
-        (&event.news, view.info.dest)
+    if let (EventBody::Cm(EventKind::Unreachable(Failure::PortClosed)), Some(peer)) =
+        (&event.body, view.info.dest)
     {
-        return voice::say(format_args!(
+        return logging::warn(format_args!(
             "the connection with {peer} failed: no program on that host takes RoCE packets; start the server there first, with `anyverbs run --net IFACE`"
         ));
     }
     let has_no_listener = matches!(
-        event.news,
-        News::Cm(
+        event.body,
+        EventBody::Cm(
             EventKind::Rejected { reason: RejectReason::NO_LISTENER, .. }
                 | EventKind::DatagramRefused { status: 1, .. }
         )
@@ -26,12 +26,14 @@ pub(crate) fn explain_event(device: &Device, event: &Event, view: &View) {
     if has_no_listener && view.info.dest.is_some_and(|peer| device.report_foreign_listener(peer)) {
         return;
     }
-    if event.news == News::AddressError(Errno::TIMEDOUT.raw_os_error()) && voice::explains() {
-        return voice::say(
+    if event.body == EventBody::AddressError(Errno::TIMEDOUT.raw_os_error()) && logging::explains()
+    {
+        return logging::warn(
             "rdma_resolve_addr failed: the peer, or the router to it, does not answer ARP or neighbour discovery",
         );
     }
-    let (News::Cm(kind), Some(peer), true) = (&event.news, view.info.dest, voice::explains())
+    let (EventBody::Cm(kind), Some(peer), true) =
+        (&event.body, view.info.dest, logging::explains())
     else {
         return;
     };
@@ -56,5 +58,5 @@ pub(crate) fn explain_event(device: &Device, event: &Event, view: &View) {
         }
         _ => return,
     };
-    voice::say(format_args!("the connection with {peer} failed: {cause}"));
+    logging::warn(format_args!("the connection with {peer} failed: {cause}"));
 }

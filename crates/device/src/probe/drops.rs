@@ -1,11 +1,11 @@
 //! Packets that a queue pair has turned away: noting why, and saying so where nothing else will.
 
-use anyverbs_transport::{Access, Discard, Failure, Kind, Packet, Qp, State};
+use anyverbs_transport::{Access, Discard, Failure, Packet, Qp, QpType, State};
 use anyverbs_wire::{Body, Psn, Service};
 
-use super::sighting::{DropReason, DropRecord};
+use super::drop_record::{DropReason, DropRecord};
+use crate::logging;
 use crate::objects::{Qps, Resources};
-use crate::voice;
 
 /// A packet that is ahead by less than this may just follow a lost one.
 const FLIGHT: u32 = 4096;
@@ -18,7 +18,7 @@ pub(crate) fn on_drop(
     reason: Discard,
 ) {
     let number = packet.header.dest;
-    let qp = qps.by_qpn(number).map(|queued| &queued.qp);
+    let qp = qps.by_qpn(number).map(|qpc| &qpc.qp);
     if packet.header.body.is_response()
         || (qp.is_none() && anyverbs_control::Slot::of(number) != resources.witness.counters.slot)
     {
@@ -39,7 +39,7 @@ pub(crate) fn on_drop(
     }
     witness.note(number, sighting);
 
-    let reliable = qp.is_some_and(|qp| qp.kind().is_reliable());
+    let reliable = qp.is_some_and(|qp| qp.qp_type().is_reliable());
     // A completion or an event tells of these, or the sender just tries again.
     let told = refusal.is_some() || (reliable && sighting == DropReason::NoReceive);
     let unnoticed = matches!(sighting, DropReason::Qkey { .. }) || sighting.is_refusal();
@@ -50,7 +50,7 @@ pub(crate) fn on_drop(
             (_, Some(grh)) => format!(" from {}", grh.source),
             _ => String::new(),
         };
-        voice::say(format_args!(
+        logging::warn(format_args!(
             "a packet{sender} is dropped: QP {number} {}",
             sighting.predicate()
         ));
@@ -73,20 +73,20 @@ fn sighting(
         _ => Access::empty(),
     };
     // UC refuses without a word to anyone.
-    let unsaid = reason == Discard::Refused && refusal.is_none() && qp.kind() == Kind::Uc;
+    let unsaid = reason == Discard::Refused && refusal.is_none() && qp.qp_type() == QpType::Uc;
     let last = header.body.position().last && packet.payload.len() as u32 == got;
     Some(match (reason, refusal, header.service) {
         (Discard::WrongState, ..) => DropReason::State(qp.state()),
-        (Discard::WrongService, ..) => DropReason::OtherType(qp.kind()),
+        (Discard::WrongService, ..) => DropReason::OtherType(qp.qp_type()),
         (Discard::WrongSource, ..) => DropReason::OtherPeer(attributes.dest, attributes.route.dest),
         (Discard::WrongQkey, _, Service::Ud { qkey, .. }) => {
             DropReason::Qkey { own: attributes.qkey, got: qkey }
         }
         (Discard::NoReceive, ..) => DropReason::NoReceive,
         (Discard::OutOfSequence | Discard::Duplicate, _, Service::Rc | Service::Xrc { .. })
-            if qp.query().receive_psn == attributes.receive_psn && header.body.position().first =>
+            if qp.query().rq_psn == attributes.rq_psn && header.body.position().first =>
         {
-            DropReason::Psn { expected: attributes.receive_psn.get(), got: header.psn.get() }
+            DropReason::Psn { expected: attributes.rq_psn.get(), got: header.psn.get() }
         }
         (_, Some(Failure::ReceiveTooShort), _) => DropReason::ShortReceive(qp.last_receive_room()),
         _ if (unsaid || refusal == Some(Failure::RequestLength))
@@ -105,7 +105,7 @@ fn sighting(
         _ if unsaid && matches!(header.body, Body::Send(..)) => {
             DropReason::ShortReceive(qp.last_receive_room())
         }
-        _ if unsaid => DropReason::Memory(resources.trespass(header.dest)?),
+        _ if unsaid => DropReason::Memory(resources.violation(header.dest)?),
         _ => return None,
     })
 }

@@ -1,29 +1,29 @@
 //! A line for each error completion.
 
-use anyverbs_transport::{Failure, Kind, Operation, Qp, Remote, STATUS_NAMES};
+use anyverbs_transport::{Failure, Operation, Qp, QpType, Remote, STATUS_NAMES};
 
-use super::sighting::{DropReason, DropRecord, ErrorRecord, Witness};
+use super::drop_record::{DropReason, DropRecord, ErrorRecord, Witness};
 use crate::engine::Engine;
 use crate::links::Links;
-use crate::voice;
+use crate::logging;
 
 impl Engine {
     pub fn explain_mishaps(&mut self) {
-        for mishap in std::mem::take(&mut self.resources.witness.mishaps) {
-            let Some(qp) = self.qps.table.find(mishap.qp).map(|queued| &queued.qp) else {
+        for record in std::mem::take(&mut self.resources.witness.records) {
+            let Some(qp) = self.qps.table.find(record.qp).map(|qpc| &qpc.qp) else {
                 continue;
             };
             let (number, cause) =
-                (qp.number(), self.resources.witness.cause(qp, &mishap, &self.links));
-            let Some(completion) = mishap.completion else {
-                voice::say(format_args!(
+                (qp.number(), self.resources.witness.cause(qp, &record, &self.links));
+            let Some(completion) = record.completion else {
+                logging::warn(format_args!(
                     "QP {number} has stopped over its peer's request: {cause}"
                 ));
                 continue;
             };
-            let work = mishap.operation.map_or("RECV", |operation| operation.name());
-            let status = STATUS_NAMES.iter().find(|(status, _)| *status == mishap.failure.status());
-            voice::say(format_args!(
+            let work = record.operation.map_or("RECV", |operation| operation.name());
+            let status = STATUS_NAMES.iter().find(|(status, _)| *status == record.failure.status());
+            logging::warn(format_args!(
                 "{work} wr_id {} failed: {cause} (QP {number}, IBV_WC_{})",
                 completion.id,
                 status.map_or("", |(_, name)| name)
@@ -64,8 +64,8 @@ impl Witness {
         let (number, peer, attributes) = (qp.number(), its_peer(qp), qp.attributes());
         let seen = self.peers_note(qp).and_then(|note| match note.reason {
             DropReason::Psn { expected, .. } => {
-                let got = attributes.send_psn.get();
-                (got != expected && !qp.has_been_answered())
+                let got = attributes.sq_psn.get();
+                (got != expected && !qp.has_been_acked())
                     .then_some(DropReason::Psn { expected, got })
             }
             DropReason::NoReceive => None,
@@ -74,7 +74,7 @@ impl Witness {
         match (seen, links.tap.as_ref().and_then(|tap| tap.injected_fault(&attributes.route))) {
             (Some(seen), _) => format!("QP {number} gets no answer: {peer} {}", seen.predicate()),
             (_, Some(handicap)) => format!("QP {number} gets no answer from {peer}: {handicap}"),
-            _ if qp.has_been_answered() => format!(
+            _ if qp.has_been_acked() => format!(
                 "QP {number} gets no answer any more: {peer} is stopped or cut off, or every packet is lost"
             ),
             _ if attributes.route.local => format!(
@@ -87,13 +87,13 @@ impl Witness {
         }
     }
 
-    fn cause(&self, qp: &Qp, mishap: &ErrorRecord, links: &Links) -> String {
-        let &ErrorRecord { failure, operation, violation: trespass, completion, .. } = mishap;
+    fn cause(&self, qp: &Qp, record: &ErrorRecord, links: &Links) -> String {
+        let &ErrorRecord { failure, operation, violation, completion, .. } = record;
         let (peer, length) = (its_peer(qp), completion.map_or(0, |it| it.length));
         let refusal = |note: &DropRecord| note.reason.is_refusal();
-        match (failure, trespass) {
+        match (failure, violation) {
             (Failure::Flushed, _) => "it was flushed, since the QP is in the error state".into(),
-            (_, Some(trespass)) => trespass.in_process(None).to_string(),
+            (_, Some(violation)) => violation.in_process(None).to_string(),
             _ if operation.is_none() => {
                 match self.read(qp.number()).filter(refusal).map(|it| it.reason) {
                     Some(DropReason::ShortReceive(room)) => {
@@ -103,7 +103,7 @@ impl Witness {
                     Some(sighting) => format!("this QP {}", sighting.predicate()),
                 }
             }
-            (Failure::TooLong, _) if qp.kind() == Kind::Ud => format!(
+            (Failure::TooLong, _) if qp.qp_type() == QpType::Ud => format!(
                 "a datagram of {length} bytes is longer than the MTU, {}",
                 qp.attributes().mtu.bytes()
             ),
@@ -117,12 +117,12 @@ impl Witness {
             }
             (Failure::PeerNotReady, _) => format!(
                 "{peer} has no receive posted, and rnr_retry is {}; post receives first, or raise it",
-                qp.attributes().rnr_retries
+                qp.attributes().rnr_retry
             ),
             (Failure::RefusedAccess | Failure::RefusedAsInvalid | Failure::PeerFailed, _) => {
                 match (self.peers_note(qp).filter(refusal), operation.and_then(remote)) {
-                    (Some(DropRecord { reason: DropReason::Memory(trespass), pid, .. }), _) => {
-                        trespass.in_process(Some(pid)).to_string()
+                    (Some(DropRecord { reason: DropReason::Memory(violation), pid, .. }), _) => {
+                        violation.in_process(Some(pid)).to_string()
                     }
                     (Some(DropRecord { reason: sighting, pid, .. }), _) => {
                         format!("{peer} of pid {pid} {}", sighting.predicate())

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use anyverbs_control::tally::{self, Deed};
-use anyverbs_sys::trace::Trace;
+use anyverbs_control::run_stats::{self, RunCounter};
+use anyverbs_sys::trace::Backtrace;
 
 use crate::objects::Resources;
 
@@ -23,13 +23,13 @@ pub(crate) enum Object {
 
 /// The calls that made each live object.
 #[derive(Default)]
-pub(super) struct Origins(BTreeMap<Object, Trace>);
+pub(super) struct Origins(BTreeMap<Object, Backtrace>);
 
 impl Resources {
     pub fn on_made(&mut self, object: Object) {
-        tally::add(Deed::QpsMade, matches!(object, Object::Qp(_)).into());
-        tally::add(Deed::RegionsRegistered, matches!(object, Object::Mr(_)).into());
-        self.sanitize(|sanitizer, _| _ = sanitizer.origins.0.insert(object, Trace::here()));
+        run_stats::add(RunCounter::QpsCreated, matches!(object, Object::Qp(_)).into());
+        run_stats::add(RunCounter::RegionsRegistered, matches!(object, Object::Mr(_)).into());
+        self.sanitize(|sanitizer, _| _ = sanitizer.origins.0.insert(object, Backtrace::capture()));
     }
 
     pub fn on_destroyed(&mut self, object: Object) {
@@ -47,12 +47,12 @@ impl Resources {
             let (lost, kept) = all.partition(|(object, _)| leaked(object));
             sanitizer.origins.0 = kept;
             for (object, trace) in lost {
-                let place: (&str, _) = (object.into(), trace);
-                *counts.entry(place.clone()).or_insert_with(|| (places.push(place), 0).1) += 1;
+                let range: (&str, _) = (object.into(), trace);
+                *counts.entry(range.clone()).or_insert_with(|| (places.push(range), 0).1) += 1;
             }
-            tally::add(Deed::Leaks, counts.values().sum());
-            for place @ (noun, trace) in places.iter().take(MAX_ORIGINS) {
-                let count = counts[place];
+            run_stats::add(RunCounter::Leaks, counts.values().sum());
+            for range @ (noun, trace) in places.iter().take(MAX_ORIGINS) {
+                let count = counts[range];
                 let are = if count == 1 { " is" } else { "s are" };
                 crate::report(format_args!(
                     "warning: leak: {count} {noun}{are} left {when}\n  made by:{trace}"

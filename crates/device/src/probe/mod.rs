@@ -4,26 +4,26 @@
 //! there when asked for, and costs the data path one untaken branch otherwise.
 
 mod connections;
+mod drop_record;
 mod drops;
 mod failures;
 mod leaks;
 mod sanitizer;
-mod sighting;
 mod stalls;
-mod trespass;
 mod unreachable;
+mod violation;
 
-use anyverbs_control::tally;
+use anyverbs_control::run_stats;
 use anyverbs_transport::{Qp, Request, Status};
 use strum::VariantArray;
 
 use crate::objects::{Bindings, Resources};
-use crate::{Error, Probes, Verb};
+use crate::{DebugOptions, Error, Verb};
 pub(crate) use connections::explain_event;
+pub(crate) use drop_record::Witness;
 pub(crate) use drops::on_drop;
 pub(crate) use leaks::Object;
 pub(crate) use sanitizer::Sanitizer;
-pub(crate) use sighting::Witness;
 pub(crate) use stalls::{Stall, Watchdog};
 
 pub(crate) struct Probe {
@@ -38,9 +38,11 @@ pub(crate) struct Probe {
 }
 
 impl Probe {
-    pub fn new(Probes { check, faults, .. }: &Probes) -> Option<Box<Self>> {
-        let wanted =
-            *check || !faults.calls.is_empty() || !faults.requests.is_empty() || tally::is_kept();
+    pub fn new(DebugOptions { check, faults, .. }: &DebugOptions) -> Option<Box<Self>> {
+        let wanted = *check
+            || !faults.calls.is_empty()
+            || !faults.requests.is_empty()
+            || run_stats::is_enabled();
         wanted.then(|| {
             Box::new(Self {
                 calls: [0; _],
@@ -69,14 +71,14 @@ impl Probe {
 impl Resources {
     /// A request has been posted, and has not left yet.
     #[cold]
-    pub fn on_posted(&mut self, qp: &mut Qp, ties: &Bindings, request: &Request<'_>) {
+    pub fn on_posted(&mut self, qp: &mut Qp, bindings: &Bindings, request: &Request<'_>) {
         let Some(probe) = &mut self.probe else { return };
         probe.requests += 1;
         if let Some(&(_, status)) = probe.failing_requests.iter().find(|it| it.0 == probe.requests)
         {
-            qp.doom_newest(status);
+            qp.inject_error(status);
         }
-        self.sanitize(|sanitizer, resources| sanitizer.on_send(resources, qp, ties, request));
+        self.sanitize(|sanitizer, resources| sanitizer.on_send(resources, qp, bindings, request));
     }
 
     /// Lets the sanitizer, if there is one, look at all else.

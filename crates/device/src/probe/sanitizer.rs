@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use anyverbs_sys::trace::Trace;
+use anyverbs_sys::trace::Backtrace;
 use anyverbs_transport::{
-    Access, Capacity, Data, Denial, Domain, Failure, Place, Qp, ReceiveQueue, Request, SendFlags,
+    Access, Data, Denial, Failure, MemoryRange, PdId, Qp, QpCap, ReceiveQueue, Request, SendFlags,
     Sge,
 };
 use anyverbs_wire::Qpn;
@@ -12,7 +12,7 @@ use anyverbs_wire::Qpn;
 use super::Object;
 use super::leaks::Origins;
 use crate::objects::{Bindings, Qps, Resources};
-use crate::{CqId, Entry, SrqId, voice};
+use crate::{CqId, Cqe, SrqId, logging};
 
 /// A request or a receive whose completion has not been polled.
 struct Posted {
@@ -23,18 +23,22 @@ struct Posted {
     checksum: Option<u32>,
     /// The queue that is sure to get a completion for it.
     cq: Option<CqId>,
-    trace: Trace,
+    trace: Backtrace,
 }
 
 impl Posted {
     fn report(&self, queue: impl std::fmt::Display, misuse: impl std::fmt::Display) {
         let Self { name, id, trace, .. } = self;
-        voice::finding(format_args!("{name} wr_id {id} on {queue}: {misuse}"), "posted by", trace);
+        logging::finding(
+            format_args!("{name} wr_id {id} on {queue}: {misuse}"),
+            "posted by",
+            trace,
+        );
     }
 
-    fn verify(&mut self, resources: &Resources, (number, domain): (Qpn, Domain)) {
+    fn verify(&mut self, resources: &Resources, (number, pd): (Qpn, PdId)) {
         let Some(sum) = self.checksum.take() else { return };
-        match checksum(resources, domain, &self.sges) {
+        match checksum(resources, pd, &self.sges) {
             Ok(now) if now != sum => {
                 self.report(
                     format_args!("QP {number}"),
@@ -52,7 +56,7 @@ const UNMAPPED: &str = "its memory was unmapped or protected before its completi
 /// What has been posted to one QP, oldest first.
 #[derive(Default)]
 struct ShadowQueues {
-    owner: (Qpn, Domain),
+    owner: (Qpn, PdId),
     sends: VecDeque<Posted>,
     receives: VecDeque<Posted>,
 }
@@ -68,11 +72,11 @@ pub(crate) struct Sanitizer {
     pub(super) origins: Origins,
 }
 
-fn checksum(resources: &Resources, domain: Domain, sges: &[Sge]) -> Result<u32, Denial> {
+fn checksum(resources: &Resources, pd: PdId, sges: &[Sge]) -> Result<u32, Denial> {
     let (mut hasher, mut piece) = (crc32fast::Hasher::new(), [0; 4096]);
     for &Sge { address, length, key } in sges {
-        let place = Place { domain, key: key.0, address, length, access: Access::empty() };
-        let (memory, offset) = resources.keys.resolve(place, Qpn::default())?;
+        let range = MemoryRange { pd, key: key.0, address, length, access: Access::empty() };
+        let (memory, offset) = resources.keys.resolve(range, Qpn::default())?;
         for at in (0..length as usize).step_by(piece.len()) {
             let piece = &mut piece[..(length as usize - at).min(4096)];
             memory.read_as_program(offset + at as u64, piece).map_err(|_| Denial::Unmapped)?;
@@ -83,14 +87,14 @@ fn checksum(resources: &Resources, domain: Domain, sges: &[Sge]) -> Result<u32, 
 }
 
 impl Sanitizer {
-    fn shadow_queues(&mut self, ties: &Bindings) -> &mut ShadowQueues {
-        let owner = (ties.number, ties.pd);
+    fn shadow_queues(&mut self, bindings: &Bindings) -> &mut ShadowQueues {
+        let owner = (bindings.number, bindings.pd);
         self.qps
-            .entry(ties.id.0)
+            .entry(bindings.id.0)
             .or_insert_with(|| ShadowQueues { owner, ..ShadowQueues::default() })
     }
 
-    fn reserve_cqe(&mut self, resources: &Resources, ties: &Bindings, posted: &Posted) {
+    fn reserve_cqe(&mut self, resources: &Resources, bindings: &Bindings, posted: &Posted) {
         let Some((id, cq)) = posted.cq.and_then(|id| Some((id, resources.cqs.find(id)?))) else {
             return;
         };
@@ -101,7 +105,7 @@ impl Sanitizer {
                 "its CQ is too small: it holds {} completions, and {pledged} are now due",
                 cq.capacity
             );
-            posted.report(format_args!("QP {}", ties.number), misuse);
+            posted.report(format_args!("QP {}", bindings.number), misuse);
         }
     }
 
@@ -112,12 +116,13 @@ impl Sanitizer {
     }
 
     /// Looks at the queues of which every entry gives a completion.
-    pub fn on_new_qp(&self, resources: &Resources, qp: &Qp, ties: &Bindings, capacity: &Capacity) {
-        let send_cq = ties.send_cq.filter(|_| qp.signals(SendFlags::empty()));
-        let shared = ties.srq.and_then(|id| resources.srqs.find(id)).map(|srq| srq.queue.depth());
+    pub fn on_new_qp(&self, resources: &Resources, qp: &Qp, bindings: &Bindings, capacity: &QpCap) {
+        let send_cq = bindings.send_cq.filter(|_| qp.signals(SendFlags::empty()));
+        let shared =
+            bindings.srq.and_then(|id| resources.srqs.find(id)).map(|srq| srq.queue.depth());
         let queues = [
             ("send", capacity.sends, send_cq),
-            ("receive", shared.unwrap_or(capacity.receives), ties.receive_cq),
+            ("receive", shared.unwrap_or(capacity.receives), bindings.receive_cq),
         ];
         for (name, depth, cq) in queues {
             if let Some(cq) = cq
@@ -126,9 +131,9 @@ impl Sanitizer {
             {
                 let misuse = format_args!(
                     "the CQ of QP {} is too small: it holds {} completions, and the {name} queue can give {depth}",
-                    ties.number, cq.capacity
+                    bindings.number, cq.capacity
                 );
-                voice::finding(misuse, "made by", &Trace::here());
+                logging::finding(misuse, "made by", &Backtrace::capture());
             }
         }
     }
@@ -137,7 +142,7 @@ impl Sanitizer {
         &mut self,
         resources: &Resources,
         qp: &Qp,
-        ties: &Bindings,
+        bindings: &Bindings,
         request: &Request<'_>,
     ) {
         let sges = match request.data {
@@ -145,15 +150,16 @@ impl Sanitizer {
             Data::Inline(_) => Vec::new(),
         };
         let sends = !request.operation.fetches() && !sges.is_empty();
-        let sum = sends.then(|| checksum(resources, ties.pd, &sges).ok()).flatten();
-        let pledge = ties.send_cq.filter(|_| qp.signals(request.flags));
+        let sum = sends.then(|| checksum(resources, bindings.pd, &sges).ok()).flatten();
+        let pledge = bindings.send_cq.filter(|_| qp.signals(request.flags));
         let (name, id) = (request.operation.name(), request.id);
-        let posted = Posted { name, id, sges, checksum: sum, cq: pledge, trace: Trace::here() };
-        self.reserve_cqe(resources, ties, &posted);
-        if sum.is_some() && !self.with_checksums.contains(&ties.id.0) {
-            self.with_checksums.push(ties.id.0);
+        let posted =
+            Posted { name, id, sges, checksum: sum, cq: pledge, trace: Backtrace::capture() };
+        self.reserve_cqe(resources, bindings, &posted);
+        if sum.is_some() && !self.with_checksums.contains(&bindings.id.0) {
+            self.with_checksums.push(bindings.id.0);
         }
-        self.shadow_queues(ties).sends.push_back(posted);
+        self.shadow_queues(bindings).sends.push_back(posted);
     }
 
     fn receive(id: u64, sges: &[Sge], pledge: Option<CqId>) -> Posted {
@@ -163,14 +169,20 @@ impl Sanitizer {
             sges: sges.into(),
             checksum: None,
             cq: pledge,
-            trace: Trace::here(),
+            trace: Backtrace::capture(),
         }
     }
 
-    pub fn on_receive(&mut self, resources: &Resources, ties: &Bindings, id: u64, sges: &[Sge]) {
-        let posted = Self::receive(id, sges, ties.receive_cq);
-        self.reserve_cqe(resources, ties, &posted);
-        self.shadow_queues(ties).receives.push_back(posted);
+    pub fn on_receive(
+        &mut self,
+        resources: &Resources,
+        bindings: &Bindings,
+        id: u64,
+        sges: &[Sge],
+    ) {
+        let posted = Self::receive(id, sges, bindings.receive_cq);
+        self.reserve_cqe(resources, bindings, &posted);
+        self.shadow_queues(bindings).receives.push_back(posted);
     }
 
     pub fn on_shared_receive(&mut self, srq: SrqId, id: u64, sges: &[Sge]) {
@@ -187,31 +199,31 @@ impl Sanitizer {
     }
 
     /// A completion leaves its queue.
-    pub fn on_polled(&mut self, resources: &Resources, qps: &Qps, entry: &Entry) {
-        let Some(queued) = qps.table.find(entry.qp) else { return };
-        let (ties, completion) = (&queued.bindings, &entry.completion);
-        let ended: Vec<_> = if completion.work.is_receive() {
+    pub fn on_polled(&mut self, resources: &Resources, qps: &Qps, entry: &Cqe) {
+        let Some(qpc) = qps.table.find(entry.qp) else { return };
+        let (bindings, completion) = (&qpc.bindings, &entry.completion);
+        let ended: Vec<_> = if completion.opcode.is_receive() {
             self.verify_send_buffers(resources);
-            let queue = match ties.srq.or(ties.xrc.map(|(srq, _)| srq)) {
+            let queue = match bindings.srq.or(bindings.xrc.map(|(srq, _)| srq)) {
                 Some(srq) => self.srqs.entry(srq.0).or_default(),
-                None => &mut self.shadow_queues(ties).receives,
+                None => &mut self.shadow_queues(bindings).receives,
             };
             let position = queue.iter().position(|posted| posted.id == completion.id);
             position.and_then(|at| queue.remove(at)).into_iter().collect()
         } else {
-            let sends = &mut self.shadow_queues(ties).sends;
+            let sends = &mut self.shadow_queues(bindings).sends;
             sends.drain(..sends.len().min(completion.frees as usize)).collect()
         };
         if let Some(posted) = ended
             .last()
             .filter(|_| completion.failure == Some(Failure::LocalMemory(Denial::Unmapped)))
         {
-            posted.report(format_args!("QP {}", ties.number), UNMAPPED);
+            posted.report(format_args!("QP {}", bindings.number), UNMAPPED);
         }
         for mut posted in ended {
             Self::release_cqe(&mut self.reserved_cqes, &posted);
             if completion.failure.is_none() {
-                posted.verify(resources, (ties.number, ties.pd));
+                posted.verify(resources, (bindings.number, bindings.pd));
             }
         }
     }
@@ -221,11 +233,11 @@ impl Sanitizer {
         let uses =
             |posted: &&Posted| posted.sges.iter().any(|sge| sge.key.0 == key && sge.length > 0);
         let misuse = format!("its MR {key:#x} was deregistered while it was posted");
-        for (id, queued) in qps.table.iter() {
-            let (Some(book), qp) = (self.qps.get(&id.0), &queued.qp) else { continue };
-            let (completed, held) = (
+        for (id, qpc) in qps.table.iter() {
+            let (Some(book), qp) = (self.qps.get(&id.0), &qpc.qp) else { continue };
+            let (completed, guard) = (
                 book.sends.len().saturating_sub(qp.outstanding().len()),
-                qp.receive_queue().map_or(0, ReceiveQueue::held),
+                qp.receive_queue().map_or(0, ReceiveQueue::posted),
             );
             // One that has completed still counts if the program cannot know that it has.
             let unknown = |posted: &&Posted| {
@@ -234,7 +246,7 @@ impl Sanitizer {
             let sends =
                 book.sends.range(..completed).filter(unknown).chain(book.sends.range(completed..));
             if let Some(posted) =
-                sends.chain(book.receives.iter().rev().take(held as usize)).find(uses)
+                sends.chain(book.receives.iter().rev().take(guard as usize)).find(uses)
             {
                 posted.report(format_args!("QP {}", qp.number()), &misuse);
             }
@@ -245,15 +257,15 @@ impl Sanitizer {
                 .iter()
                 .any(|(_, it)| it.bindings.srq == Some(id) && it.qp.state().receives());
             let receives = self.srqs.get(&id.0).filter(|_| in_use).into_iter().flatten();
-            if let Some(posted) = receives.rev().take(srq.queue.held() as usize).find(uses) {
+            if let Some(posted) = receives.rev().take(srq.queue.posted() as usize).find(uses) {
                 posted.report("an SRQ", &misuse);
             }
         }
     }
 
     /// A QP is destroyed. Requests that it has not finished were still the device's.
-    pub fn on_abandoned(&mut self, resources: &Resources, qp: &Qp, ties: &Bindings) {
-        let ShadowQueues { owner, sends, .. } = self.shadow_queues(ties);
+    pub fn on_abandoned(&mut self, resources: &Resources, qp: &Qp, bindings: &Bindings) {
+        let ShadowQueues { owner, sends, .. } = self.shadow_queues(bindings);
         let unfinished = sends.iter_mut().rev().take(qp.outstanding().len());
         unfinished.for_each(|posted| posted.verify(resources, *owner));
     }

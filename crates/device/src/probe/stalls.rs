@@ -8,9 +8,9 @@ use anyverbs_wire::Psn;
 
 use super::failures::its_peer;
 use crate::engine::Engine;
+use crate::logging;
 use crate::objects::QpContext;
 use crate::schedule::List;
-use crate::voice;
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// The looks, a period apart, that must find no progress.
@@ -44,32 +44,32 @@ impl Engine {
         if self.schedule.len(List::Timed) == 0 && !self.resources.witness.explains {
             return None;
         }
-        if now >= self.lookout.next {
-            self.lookout.next = now + PERIOD;
+        if now >= self.watchdog.next {
+            self.watchdog.next = now + PERIOD;
             self.look();
         }
-        Some(self.lookout.next)
+        Some(self.watchdog.next)
     }
 
     #[cold]
     fn look(&mut self) {
         let mut stalled = Vec::new();
-        for (id, queued) in self.qps.table.iter_mut() {
-            if queued.stall.begins(queued.qp.waiting().map(|waiting| waiting.psn)) {
+        for (id, qpc) in self.qps.table.iter_mut() {
+            if qpc.stall.begins(qpc.qp.waiting().map(|waiting| waiting.psn)) {
                 stalled.push(id);
             }
         }
-        let Some(trail) = self.links.trail() else {
-            for queued in stalled.into_iter().filter_map(|id| self.qps.table.find(id)) {
+        let Some(history) = self.links.history() else {
+            for qpc in stalled.into_iter().filter_map(|id| self.qps.table.find(id)) {
                 // A receiver that has taken messages before is just holding its sender back.
-                let held_back = queued.qp.waiting().is_some_and(|waiting| waiting.for_receive);
-                if !(held_back && queued.qp.has_been_answered()) {
-                    voice::say(self.awaited(queued));
+                let held_back = qpc.qp.waiting().is_some_and(|waiting| waiting.rnr);
+                if !(held_back && qpc.qp.has_been_acked()) {
+                    logging::warn(self.awaited(qpc));
                 }
             }
             return;
         };
-        if self.lookout.device.begins(Some(trail.messages)) && !self.any_stalled_before() {
+        if self.watchdog.device.begins(Some(history.messages)) && !self.any_stalled_before() {
             let idle = self
                 .qps
                 .table
@@ -83,10 +83,10 @@ impl Engine {
             "stall: pid {} has waiting QPs, and no progress for {STALLED} s",
             std::process::id()
         );
-        for queued in stalled.iter().take(MAX_QPS).filter_map(|&id| self.qps.table.find(id)) {
-            let (qp, receives) = (&queued.qp, self.receives_of(queued));
-            let (kind, state, requests) = (qp.kind(), qp.state(), qp.outstanding().len());
-            let _ = write!(report, "\n  {}", self.awaited(queued));
+        for qpc in stalled.iter().take(MAX_QPS).filter_map(|&id| self.qps.table.find(id)) {
+            let (qp, receives) = (&qpc.qp, self.receives_of(qpc));
+            let (kind, state, requests) = (qp.qp_type(), qp.state(), qp.outstanding().len());
+            let _ = write!(report, "\n  {}", self.awaited(qpc));
             let _ = write!(
                 report,
                 "\n    {kind} in {state}; requests outstanding: {requests}; receives posted: {receives}"
@@ -100,7 +100,7 @@ impl Engine {
                     it.length
                 );
             }
-            trail.of(qp).for_each(|packet| _ = write!(report, "\n    {packet}"));
+            history.of(qp).for_each(|packet| _ = write!(report, "\n    {packet}"));
         }
         if stalled.len() > MAX_QPS {
             let _ = write!(report, "\n  and {} more QPs", stalled.len() - MAX_QPS);
@@ -110,18 +110,18 @@ impl Engine {
 
     /// Whether a requester's own report has covered the silence already.
     fn any_stalled_before(&self) -> bool {
-        self.qps.table.iter().any(|(_, queued)| queued.stall.1 > STALLED)
+        self.qps.table.iter().any(|(_, qpc)| qpc.stall.1 > STALLED)
     }
 
-    fn receives_of(&self, queued: &QpContext) -> u32 {
+    fn receives_of(&self, qpc: &QpContext) -> u32 {
         let shared =
-            queued.bindings.srq.and_then(|id| self.resources.srqs.find(id)).map(|it| &it.queue);
-        queued.qp.receive_queue().or(shared).map_or(0, ReceiveQueue::held)
+            qpc.bindings.srq.and_then(|id| self.resources.srqs.find(id)).map(|it| &it.queue);
+        qpc.qp.receive_queue().or(shared).map_or(0, ReceiveQueue::posted)
     }
 
     fn awaited(&self, QpContext { qp, .. }: &QpContext) -> String {
         match qp.waiting() {
-            Some(Waiting { for_receive: true, .. }) => {
+            Some(Waiting { rnr: true, .. }) => {
                 format!("QP {} waits: {} has no receive posted", qp.number(), its_peer(qp))
             }
             Some(_) if qp.attributes().timeout == 0 => {

@@ -5,11 +5,11 @@ use std::fmt::Write;
 use std::net::SocketAddr;
 
 use anyverbs_control::{FabricPort, Slot};
-use anyverbs_transport::{Changes, Route};
+use anyverbs_transport::{QpAttr, Route};
 use anyverbs_wire::Qpn;
 
 use crate::objects::QpNumbers;
-use crate::{Device, voice};
+use crate::{Device, logging};
 
 /// A message names no more fabrics than this.
 const MAX_FABRICS: usize = 3;
@@ -23,12 +23,12 @@ impl Device {
         (route.local || route.dest == route.source)
             && slot != Slot::DAEMON
             && qp != Qpn::MULTICAST
-            && !QpNumbers::of(&self.board, slot).contains(qp)
+            && !QpNumbers::of(&self.stats_page, slot).contains(qp)
     }
 
     /// Reports the peer that a QP has been given, if that is not in this fabric.
-    pub(crate) fn check_peer(&self, changes: &Changes) {
-        if let (Some(route), Some(qp)) = (&changes.route, changes.dest)
+    pub(crate) fn check_peer(&self, attr: &QpAttr) {
+        if let (Some(route), Some(qp)) = (&attr.route, attr.dest)
             && self.is_foreign_qp(route, qp)
         {
             self.report_foreign_qp(qp);
@@ -43,7 +43,7 @@ impl Device {
             self.fabric
         );
         for other in others.iter().take(MAX_FABRICS) {
-            let _ = write!(message, "\n  if it is in {other}, {}", other.cure());
+            let _ = write!(message, "\n  if it is in {other}, {}", other.remedy());
         }
         if others.len() > MAX_FABRICS {
             let _ = write!(message, "\n  {} more fabrics are running", others.len() - MAX_FABRICS);
@@ -51,7 +51,7 @@ impl Device {
         if !self.port().is_infiniband() {
             message += "\n  if it is on another host or in another network namespace, run both with `anyverbs run --net IFACE`, and use a GID of that interface";
         }
-        voice::say(message);
+        logging::warn(message);
     }
 
     /// Nothing in this fabric listens at `peer`. Says so if something in another does, and returns
@@ -60,9 +60,9 @@ impl Device {
         let is_local = peer.ip().is_unspecified() || self.port().is_local(peer.ip().into());
         let found = is_local.then(|| self.fabric.other_with(FabricPort::Cm(peer.port())));
         let Some(other) = found.flatten() else { return false };
-        voice::say(format_args!(
+        logging::warn(format_args!(
             "the connection with {peer} failed: the listener on that port is in {other}; {}",
-            other.cure()
+            other.remedy()
         ));
         true
     }

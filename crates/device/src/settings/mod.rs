@@ -20,7 +20,7 @@ pub use spec::SpecError;
 
 /// The choices that are for finding faults, and not about where the device is.
 #[derive(Clone, Debug, Default)]
-pub struct Probes {
+pub struct DebugOptions {
     /// Whether refusals, error completions and stalls are explained.
     pub explain: bool,
     /// Whether misuse is looked for.
@@ -35,9 +35,9 @@ pub struct Probes {
     pub limits: Limits,
 }
 
-impl Probes {
+impl DebugOptions {
     /// The seed, which is chosen now unless it has been, and told if it matters.
-    pub fn tell_seed(&mut self) -> u64 {
+    pub fn report_seed(&mut self) -> u64 {
         let seed = *self.seed.get_or_insert_with(|| anyverbs_sys::random() % 1_000_000);
         if self.faults != Faults::default() {
             crate::report(format_args!("faults are chosen with --seed {seed}"));
@@ -68,7 +68,7 @@ pub struct Config {
     /// The one address of a host of its own, on loopback.
     pub address: Option<Ipv4Addr>,
     /// The means of finding faults.
-    pub probes: Probes,
+    pub debug: DebugOptions,
 }
 
 impl Default for Config {
@@ -83,7 +83,7 @@ impl Default for Config {
             gid_index: 0,
             wire: false,
             address: None,
-            probes: Probes::default(),
+            debug: DebugOptions::default(),
         }
     }
 }
@@ -109,21 +109,21 @@ impl Config {
     pub const WIRE: &str = "ANYVERBS_WIRE";
     /// The variable that holds [`Self::address`].
     pub const ADDRESS: &str = "ANYVERBS_ADDRESS";
-    /// The variable that holds [`Probes::explain`].
+    /// The variable that holds [`DebugOptions::explain`].
     pub const EXPLAIN: &str = "ANYVERBS_EXPLAIN";
-    /// The variable that holds [`Probes::check`].
+    /// The variable that holds [`DebugOptions::check`].
     pub const CHECK: &str = "ANYVERBS_CHECK";
-    /// The variable that holds [`Probes::pcap`].
+    /// The variable that holds [`DebugOptions::pcap`].
     pub const PCAP: &str = "ANYVERBS_PCAP";
-    /// The variable that holds [`Probes::faults`].
+    /// The variable that holds [`DebugOptions::faults`].
     pub const FAULT: &str = "ANYVERBS_FAULT";
-    /// The variable that holds [`Probes::seed`].
+    /// The variable that holds [`DebugOptions::seed`].
     pub const SEED: &str = "ANYVERBS_SEED";
-    /// The variable that holds [`Probes::limits`].
+    /// The variable that holds [`DebugOptions::limits`].
     pub const LIMIT: &str = "ANYVERBS_LIMIT";
 
     /// The limit on [`devices`](Self::devices).
-    pub const MOST_DEVICES: u8 = 16;
+    pub const MAX_DEVICES: u8 = 16;
 
     /// Reads the process's variables.
     pub fn from_env() -> Result<Self, Error> {
@@ -146,14 +146,14 @@ impl Config {
                 .parse(Self::DEVICE_NAME, "up to 48 letters, digits, `_` and `-`", device_name)?
                 .unwrap_or(usual.device_name),
             devices: given
-                .parse(Self::DEVICES, "a number from 1 to 16", number(1, Self::MOST_DEVICES))?
+                .parse(Self::DEVICES, "a number from 1 to 16", number(1, Self::MAX_DEVICES))?
                 .unwrap_or(usual.devices),
             gid_index: given
                 .parse(Self::GID_INDEX, "a number from 0 to 31", number(0, 31))?
                 .unwrap_or(usual.gid_index),
             wire: given.switch(Self::WIRE)?,
             address: given.parse(Self::ADDRESS, Self::ADDRESSES, |text| text.parse().ok())?,
-            probes: Probes {
+            debug: DebugOptions {
                 explain: given.switch(Self::EXPLAIN)?,
                 check: given.switch(Self::CHECK)?,
                 pcap: given.get(Self::PCAP).map(PathBuf::from),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::objects::{Arming, Cq, Users};
 use crate::probe::Object;
-use crate::{CqId, Device, Entry, Error, Notifier, Owner, Verb};
+use crate::{CompChannel, CqId, Cqe, Device, Error, Owner, Verb};
 
 /// What a completion queue is to be.
 #[derive(Clone, Debug)]
@@ -15,7 +15,7 @@ pub struct CqSpec {
     /// The least number of completions that it must hold.
     pub entries: u32,
     /// Its completion channel.
-    pub notifier: Option<Arc<Notifier>>,
+    pub channel: Option<Arc<CompChannel>>,
     /// Whether completions record their time.
     pub timestamps: bool,
     /// Whether an overflow only loses the oldest completion.
@@ -29,7 +29,7 @@ impl Device {
             entries: VecDeque::new(),
             capacity: 0,
             owner: spec.owner,
-            channel: spec.notifier,
+            channel: spec.channel,
             arming: Arming::Off,
             timestamps: spec.timestamps,
             ignore_overrun: spec.ignore_overrun,
@@ -63,7 +63,7 @@ impl Device {
         cq.owner.withdraw(&resources.contexts);
         cq.channel
             .iter()
-            .for_each(|notifier| drop(notifier.remove(|&token| token == cq.owner.token)));
+            .for_each(|channel| drop(channel.remove(|&token| token == cq.owner.token)));
         Ok(())
     }
 
@@ -80,16 +80,16 @@ impl Device {
         Ok(())
     }
 
-    /// Makes progress, and passes up to `most` completions to `take`, each with its position.
+    /// Makes progress, and passes up to `max` completions to `take`, each with its position.
     #[inline(always)]
     pub fn poll_cq(
         &self,
         id: CqId,
-        most: usize,
-        mut take: impl FnMut(usize, &Entry),
+        max: usize,
+        mut take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
-        let mut held = self.enter_verb(Verb::PollCq)?;
-        let engine = &mut *held;
+        let mut guard = self.enter_verb(Verb::PollCq)?;
+        let engine = &mut *guard;
         if engine.resources.cqs.get(id)?.entries.is_empty() {
             engine.program_pass();
         } else {
@@ -98,10 +98,10 @@ impl Device {
         let qps = &engine.qps;
         engine.resources.sanitize(move |sanitizer, resources| {
             let entries = resources.cqs.find(id).into_iter().flat_map(|cq| &cq.entries);
-            entries.take(most).for_each(|entry| sanitizer.on_polled(resources, qps, entry));
+            entries.take(max).for_each(|entry| sanitizer.on_polled(resources, qps, entry));
         });
         let cq = engine.resources.cqs.get(id)?;
-        let count = most.min(cq.entries.len());
+        let count = max.min(cq.entries.len());
         if cq.overrun && cq.entries.is_empty() {
             return Err(Error::Overrun);
         }
@@ -123,7 +123,7 @@ impl Device {
             engine.update_run_stats();
         }
         if engine.after_poll(count > 0) {
-            drop(held);
+            drop(guard);
             self.give_way()?;
         }
         Ok(count)

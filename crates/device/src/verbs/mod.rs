@@ -2,15 +2,15 @@
 
 mod completions;
 mod connect;
-mod driving;
+mod contexts;
+mod external_progress;
 mod memory;
 mod multicast;
 mod qps;
-mod sessions;
-mod shared_queues;
-mod sharers;
+mod srq_quota;
+mod srqs;
 mod streaming;
 
 pub use completions::CqSpec;
 pub use qps::{Poster, QpReport, QpSpec};
-pub use shared_queues::{SrqReport, SrqSpec};
+pub use srqs::{SrqReport, SrqSpec};

@@ -1,7 +1,7 @@
 //! Joining and leaving multicast groups.
 
-use anyverbs_sys::board::Mark;
-use anyverbs_transport::Kind;
+use anyverbs_sys::stats_page::ProcessFlag;
+use anyverbs_transport::QpType;
 use anyverbs_wire::Gid;
 
 use crate::engine::Engine;
@@ -11,7 +11,7 @@ impl Device {
     /// Lets a UD queue pair receive what is sent to a group. Joining again changes nothing.
     pub fn attach(&self, id: QpId, group: Gid) -> Result<(), Error> {
         let mut engine = self.enter_verb_unfailed(Verb::AttachMcast)?;
-        if engine.qps.table.get(id)?.qp.kind() != Kind::Ud || !group.ip().is_multicast() {
+        if engine.qps.table.get(id)?.qp.qp_type() != QpType::Ud || !group.ip().is_multicast() {
             return Err(Error::Invalid(
                 "only a UD QP can be attached, and only to a multicast GID",
             ));
@@ -27,7 +27,7 @@ impl Device {
             engine.policy.on_new_socket();
         }
         engine.qps.groups.add(group, id);
-        engine.counters.board.set(Mark::Multicast, engine.counters.slot.0, true);
+        engine.counters.stats_page.set_flag(ProcessFlag::Multicast, engine.counters.slot.0, true);
         Ok(())
     }
 
@@ -49,6 +49,10 @@ impl Engine {
             self.links.udp.leave(group);
             self.policy.on_new_socket();
         }
-        self.counters.board.set(Mark::Multicast, self.counters.slot.0, !self.qps.groups.is_empty());
+        self.counters.stats_page.set_flag(
+            ProcessFlag::Multicast,
+            self.counters.slot.0,
+            !self.qps.groups.is_empty(),
+        );
     }
 }

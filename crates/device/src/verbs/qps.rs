@@ -2,7 +2,7 @@
 
 use anyverbs_control::Slot;
 use anyverbs_transport::{
-    Attributes, Capacity, Changes, Destination, Domain, Kind, PostError, Qp, Request, Sge, State,
+    Attributes, Destination, PdId, PostError, Qp, QpAttr, QpCap, QpType, Request, Sge, State,
 };
 use anyverbs_wire::{Mtu, Qpn};
 
@@ -20,9 +20,9 @@ pub struct QpSpec {
     /// Where its events go.
     pub owner: Owner,
     /// Its type. The responding end of XRC is made by [`Device::create_xrc_qp`].
-    pub kind: Kind,
+    pub qp_type: QpType,
     /// Its protection domain.
-    pub domain: Domain,
+    pub pd: PdId,
     /// Where its requests complete.
     pub send_cq: Option<CqId>,
     /// Where its receives complete.
@@ -30,7 +30,7 @@ pub struct QpSpec {
     /// The shared queue that it takes its receives from.
     pub srq: Option<SrqId>,
     /// The least sizes of its queues.
-    pub capacity: Capacity,
+    pub capacity: QpCap,
     /// Whether every request gives a completion.
     pub signal_all: bool,
 }
@@ -94,16 +94,16 @@ impl Poster<'_> {
 
 impl QpSpec {
     /// Checks the sizes, and returns those that the queues will have.
-    fn true_capacity(&self, limits: &Limits) -> Result<Capacity, Error> {
-        if self.kind == Kind::XrcReceive {
+    fn true_capacity(&self, limits: &Limits) -> Result<QpCap, Error> {
+        if self.qp_type == QpType::XrcReceive {
             return Err(Error::Invalid("the responding end of XRC needs an XRC domain"));
         }
-        let receives = self.kind != Kind::XrcSend;
+        let receives = self.qp_type != QpType::XrcSend;
         if self.send_cq.is_none() || (receives && self.receive_cq.is_none()) {
             return Err(Error::Invalid("a QP needs completion queues"));
         }
-        let (wanted, mut capacity) = (self.capacity, Capacity::default());
-        let size = |what, size, most| Error::check_size(what, size, 0, most).map(|()| size);
+        let (wanted, mut capacity) = (self.capacity, QpCap::default());
+        let size = |what, size, max| Error::check_size(what, size, 0, max).map(|()| size);
         capacity.sends = size("max_send_wr", wanted.sends, limits.max_qp_wr)?;
         capacity.send_sges = size("max_send_sge", wanted.send_sges, limits.max_sge)?.max(1);
         // An atomic write is inline data.
@@ -119,10 +119,10 @@ impl QpSpec {
 }
 
 /// Takes a QP's completions out of its queues, as adapters do when it is reset or destroyed.
-fn purge(resources: &mut Resources, ties: &Bindings) {
-    for cq in [ties.send_cq, ties.receive_cq].into_iter().flatten() {
+fn purge(resources: &mut Resources, bindings: &Bindings) {
+    for cq in [bindings.send_cq, bindings.receive_cq].into_iter().flatten() {
         if let Some(cq) = resources.cqs.find_mut(cq) {
-            cq.entries.retain(|entry| entry.qp != ties.id);
+            cq.entries.retain(|entry| entry.qp != bindings.id);
         }
     }
 }
@@ -141,120 +141,102 @@ fn post_probed<'a>(
     Ok(())
 }
 
-fn stops(changes: &Changes) -> bool {
-    matches!(changes.state, Some(State::Reset | State::Error))
+fn stops(attr: &QpAttr) -> bool {
+    matches!(attr.state, Some(State::Reset | State::Error))
 }
 
 impl Engine {
     /// The part of `modify_qp` that is left when the device's limits have been checked.
-    pub(crate) fn apply_changes(&mut self, id: QpId, changes: &Changes) -> Result<State, Error> {
-        let Self { qps, resources, links, schedule, policy: attention, .. } = self;
-        let queued = qps.table.get(id)?;
-        let (qp, mut host) = queued.split(resources);
-        qp.modify(changes, &mut host)?;
+    pub(crate) fn apply_changes(&mut self, id: QpId, attr: &QpAttr) -> Result<State, Error> {
+        let Self { qps, resources, links, schedule, policy, .. } = self;
+        let qpc = qps.table.get(id)?;
+        let (qp, mut host) = qpc.split(resources);
+        qp.modify(attr, &mut host)?;
         resources.grants_stale = true;
-        if changes.route.is_some_and(|route| route.local) {
-            links.shm.request_channel(Slot::of(queued.qp.attributes().dest));
+        if attr.route.is_some_and(|route| route.local) {
+            links.shm.request_channel(Slot::of(qpc.qp.attributes().dest));
         }
-        if changes.state == Some(State::Reset) {
-            purge(resources, &queued.bindings);
+        if attr.state == Some(State::Reset) {
+            purge(resources, &qpc.bindings);
             resources.sanitize(|sanitizer, _| sanitizer.forget(Object::Qp(id.0)));
         }
-        if changes.state == Some(State::Rtr) {
-            resources.witness.withdraw(queued.bindings.number);
-            queued.stall = Default::default();
+        if attr.state == Some(State::Rtr) {
+            resources.witness.withdraw(qpc.bindings.number);
+            qpc.stall = Default::default();
         }
-        transmit(queued, resources, links, schedule);
-        if queued.qp.is_timed() || changes.state == Some(State::Rts) {
-            attention.on_post();
+        transmit(qpc, resources, links, schedule);
+        if qpc.qp.is_timed() || attr.state == Some(State::Rts) {
+            policy.on_post();
         }
-        Ok(queued.qp.state())
+        Ok(qpc.qp.state())
     }
 }
 
 impl Device {
     /// Makes a queue pair, and returns it with its number and the true sizes of its queues.
-    pub fn create_qp(&self, spec: &QpSpec) -> Result<(QpId, Qpn, Capacity), Error> {
+    pub fn create_qp(&self, spec: &QpSpec) -> Result<(QpId, Qpn, QpCap), Error> {
         let capacity = spec.true_capacity(self.port().limits())?;
-        let &QpSpec { owner, kind, domain, send_cq, receive_cq, srq, signal_all, .. } = spec;
-        let mut held = self.enter_verb_unfailed(Verb::CreateQp)?;
-        let Engine { qps, resources, schedule, .. } = &mut *held;
+        let &QpSpec { owner, qp_type: kind, pd, send_cq, receive_cq, srq, signal_all, .. } = spec;
+        let mut guard = self.enter_verb_unfailed(Verb::CreateQp)?;
+        let Engine { qps, resources, schedule, .. } = &mut *guard;
         if srq.and_then(|id| resources.srqs.find(id)).is_some_and(|srq| srq.xrc.is_some()) {
             return Err(Error::Invalid("an XRC shared receive queue is not attached to QPs"));
         }
         qps.table.check_room(self.port().limits().max_qp, capacity.bytes())?;
-        resources.count_users([Some(domain), None], [send_cq, receive_cq], srq, true)?;
+        resources.count_users([Some(pd), None], [send_cq, receive_cq], srq, true)?;
         schedule.reserve(qps.table.len() + 1);
-        let queued = qps.insert(|id, number| {
-            let qp = Qp::new(
-                number,
-                kind,
-                domain,
-                &capacity,
-                srq.is_some(),
-                signal_all,
-                self.port().mtu(),
-            );
+        let qpc = qps.insert(|id, number| {
+            let qp =
+                Qp::new(number, kind, pd, &capacity, srq.is_some(), signal_all, self.port().mtu());
             QpContext::new(
                 qp,
-                Bindings {
-                    id,
-                    number,
-                    owner,
-                    pd: domain,
-                    send_cq,
-                    receive_cq,
-                    srq,
-                    xrc: None,
-                    xrcd: None,
-                },
+                Bindings { id, number, owner, pd, send_cq, receive_cq, srq, xrc: None, xrcd: None },
             )
         })?;
-        resources.on_made(Object::Qp(queued.bindings.id.0));
-        resources.sanitize(|it, resources| {
-            it.on_new_qp(resources, &queued.qp, &queued.bindings, &capacity)
-        });
-        Ok((queued.bindings.id, queued.bindings.number, capacity))
+        resources.on_made(Object::Qp(qpc.bindings.id.0));
+        resources
+            .sanitize(|it, resources| it.on_new_qp(resources, &qpc.qp, &qpc.bindings, &capacity));
+        Ok((qpc.bindings.id, qpc.bindings.number, capacity))
     }
 
     /// The engine for a `modify_qp` whose values are within the device's limits.
-    pub(crate) fn enter_to_modify(&self, changes: &Changes) -> Result<EngineGuard<'_>, Error> {
-        let held = if stops(changes) {
+    pub(crate) fn enter_to_modify(&self, attr: &QpAttr) -> Result<EngineGuard<'_>, Error> {
+        let guard = if stops(attr) {
             self.enter_verb(Verb::ModifyQp)?
         } else {
             self.enter_verb_unfailed(Verb::ModifyQp)?
         };
-        let most = self.port().limits().max_qp_rd_atom;
-        Error::check_size("max_rd_atomic", changes.reads_out.unwrap_or(0), 0, most)?;
-        Error::check_size("max_dest_rd_atomic", changes.reads_in.unwrap_or(0), 0, most)?;
-        Ok(held)
+        let max = self.port().limits().max_qp_rd_atom;
+        Error::check_size("max_rd_atomic", attr.max_rd_atomic.unwrap_or(0), 0, max)?;
+        Error::check_size("max_dest_rd_atomic", attr.max_dest_rd_atomic.unwrap_or(0), 0, max)?;
+        Ok(guard)
     }
 
     /// Checks a new route, for a QP whose path MTU has been `old_mtu`.
-    pub(crate) fn check_route(&self, changes: &Changes, old_mtu: Mtu) -> Result<(), Error> {
-        let Some(route) = changes.route else { return Ok(()) };
-        let (mtu, most) = (changes.mtu.unwrap_or(old_mtu), self.port().mtu());
+    pub(crate) fn check_route(&self, attr: &QpAttr, old_mtu: Mtu) -> Result<(), Error> {
+        let Some(route) = attr.route else { return Ok(()) };
+        let (mtu, max) = (attr.mtu.unwrap_or(old_mtu), self.port().mtu());
         if route.dest.ip().is_multicast() {
             return Err(Error::Invalid("a connection cannot lead to a multicast group"));
         }
-        if !route.local && mtu > most {
-            return Err(Error::PathMtu(mtu.bytes(), most.bytes()));
+        if !route.local && mtu > max {
+            return Err(Error::PathMtu(mtu.bytes(), max.bytes()));
         }
         Ok(())
     }
 
     /// Sets attributes and changes state, or refuses and changes nothing.
-    pub fn modify_qp(&self, id: QpId, changes: &Changes) -> Result<State, Error> {
-        let mut held = self.enter_to_modify(changes)?;
-        if stops(changes) {
-            held.quiesce_qp(id)
+    pub fn modify_qp(&self, id: QpId, attr: &QpAttr) -> Result<State, Error> {
+        let mut guard = self.enter_to_modify(attr)?;
+        if stops(attr) {
+            guard.quiesce_qp(id)
         } else {
-            held.send_delayed_acks()
+            guard.send_delayed_acks()
         }
-        self.check_route(changes, held.qps.table.get(id)?.qp.attributes().mtu)?;
-        let state = held.apply_changes(id, changes)?;
-        drop(held);
-        self.check_peer(changes);
+        self.check_route(attr, guard.qps.table.get(id)?.qp.attributes().mtu)?;
+        let state = guard.apply_changes(id, attr)?;
+        drop(guard);
+        self.check_peer(attr);
         Ok(state)
     }
 
@@ -279,18 +261,18 @@ impl Device {
             return Err(Error::Busy("QP, which is attached to a multicast group,"));
         }
         engine.quiesce_qp(id);
-        let queued = engine.qps.remove(id)?;
-        engine.schedule.forget(&queued);
-        let (resources, ties) = (&mut engine.resources, &queued.bindings);
+        let qpc = engine.qps.remove(id)?;
+        engine.schedule.forget(&qpc);
+        let (resources, bindings) = (&mut engine.resources, &qpc.bindings);
         resources.grants_stale = true;
-        purge(resources, ties);
-        resources.sanitize(|it, resources| it.on_abandoned(resources, &queued.qp, ties));
+        purge(resources, bindings);
+        resources.sanitize(|it, resources| it.on_abandoned(resources, &qpc.qp, bindings));
         resources.on_destroyed(Object::Qp(id.0));
-        ties.owner.withdraw(&resources.contexts);
+        bindings.owner.withdraw(&resources.contexts);
         resources.count_users(
-            [Some(ties.pd), None],
-            [ties.send_cq, ties.receive_cq],
-            ties.srq,
+            [Some(bindings.pd), None],
+            [bindings.send_cq, bindings.receive_cq],
+            bindings.srq,
             false,
         )
     }
@@ -302,26 +284,26 @@ impl Device {
         id: QpId,
         post: impl FnOnce(&mut Poster<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut held = self.enter_verb(Verb::PostSend)?;
-        let Engine { qps, resources, links, schedule, policy: attention, .. } = &mut *held;
-        let queued = qps.table.get(id)?;
-        let (qp, host) = queued.split(resources);
+        let mut guard = self.enter_verb(Verb::PostSend)?;
+        let Engine { qps, resources, links, schedule, policy, .. } = &mut *guard;
+        let qpc = qps.table.get(id)?;
+        let (qp, host) = qpc.split(resources);
         let mut poster =
             Poster { qp, host, links, expects_more: false, device: self, foreign_qp: None };
         let posted = post(&mut poster);
         let foreign_qp = poster.foreign_qp;
         if poster.expects_more {
-            schedule.add(List::Blocked, queued);
+            schedule.add(List::Blocked, qpc);
         } else {
-            transmit(queued, resources, links, schedule);
+            transmit(qpc, resources, links, schedule);
         }
         // A WRITE that was stored directly leaves the thread nothing to do, but for a probe's tally.
-        if !queued.qp.is_at_rest() || resources.probe.is_some() {
-            attention.on_post();
+        if !qpc.qp.is_idle() || resources.probe.is_some() {
+            policy.on_post();
         }
         // A program that posts much and polls little need not leave its ACKs to the thread.
-        held.coast();
-        drop(held);
+        guard.coast();
+        drop(guard);
         if let Some(qp) = foreign_qp {
             self.report_foreign_qp(qp);
         }
@@ -335,8 +317,8 @@ impl Device {
         id: QpId,
         receives: impl Iterator<Item = (u64, &'a [Sge])>,
     ) -> Result<(), Error> {
-        let mut held = self.enter_verb(Verb::PostRecv)?;
-        let Engine { qps, resources, .. } = &mut *held;
+        let mut guard = self.enter_verb(Verb::PostRecv)?;
+        let Engine { qps, resources, .. } = &mut *guard;
         let (qp, mut host) = qps.table.get(id)?.split(resources);
         if host.resources.probe.is_some() {
             return post_probed(qp, host, receives);

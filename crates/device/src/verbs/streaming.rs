@@ -17,12 +17,12 @@ impl Device {
         into: &mut [u8],
         longest: usize,
     ) -> Result<(usize, usize), Error> {
-        let mut held = self.lock()?;
-        let Engine { qps, resources, schedule, links, .. } = &mut *held;
-        let queued = qps.table.get(id)?;
-        let (number, attributes) = (queued.bindings.number, queued.qp.attributes());
+        let mut guard = self.lock()?;
+        let Engine { qps, resources, schedule, links, .. } = &mut *guard;
+        let qpc = qps.table.get(id)?;
+        let (number, attributes) = (qpc.bindings.number, qpc.qp.attributes());
         let peer = Origin::Local(Slot::of(attributes.dest));
-        let cq = queued.bindings.receive_cq.and_then(|cq| resources.cqs.find(cq));
+        let cq = qpc.bindings.receive_cq.and_then(|cq| resources.cqs.find(cq));
         let is_first_in_line = cq.is_some_and(|cq| cq.entries.is_empty() && !cq.overrun);
         let is_watched = resources.probe.is_some() || links.tap.is_some();
         if !is_first_in_line || is_watched || !attributes.route.local {
@@ -35,20 +35,20 @@ impl Device {
             if open && packet.header.dest == number && !packet.header.body.is_response() {
                 let room = into[filled..].get_mut(..packet.payload.len());
                 if let Some(room) = room.filter(|room| (1..=longest).contains(&room.len()))
-                    && let Some(queued) = qps.table.find_mut(id).filter(|_| origin == peer)
-                    && queued.qp.receive_directly(packet)
+                    && let Some(qpc) = qps.table.find_mut(id).filter(|_| origin == peer)
+                    && qpc.qp.receive_directly(packet)
                 {
                     anyverbs_sys::memory::copy(room, packet.payload);
                     (messages, filled) = (messages + 1, filled + room.len());
-                    schedule.add(List::Ready, queued);
+                    schedule.add(List::Ready, qpc);
                     return Ok(None);
                 }
                 open = false;
             }
             deliver_by_call((qps, resources, schedule), &mut links.tap, packet, origin, wants_grant)
         });
-        let moved = held.finish_progress(ProgressMode::Program, moved);
-        held.count_program_pass(moved);
+        let moved = guard.finish_progress(ProgressMode::Program, moved);
+        guard.count_program_pass(moved);
         Ok((messages, filled))
     }
 }

@@ -2,7 +2,7 @@
 
 use anyverbs_control::Slot;
 use anyverbs_control::xrcd::{Refusal, XrcdId};
-use anyverbs_transport::{Domain, State};
+use anyverbs_transport::{PdId, State};
 use anyverbs_wire::Qpn;
 use rustix::io::Errno;
 
@@ -17,7 +17,7 @@ pub(super) const NO_SUCH_QP: Error = Error::Unknown("QP in this XRC domain");
 pub(super) struct Handle {
     pub qp: Qpn,
     pub owner: Owner,
-    pub domain: Domain,
+    pub domain: PdId,
     /// Whether the QP's owner has counted it.
     pub open: bool,
     /// The QP has ended with its process, and its number may come to name another.
@@ -71,9 +71,9 @@ impl Engine {
                 self.remove_holders(qp, |holder| holder == (from, token));
                 return Ok(Reply::Closed);
             }
-            Call::Modify(changes) => {
+            Call::Modify(attr) => {
                 self.send_delayed_acks();
-                if self.apply_changes(id, &changes)? == State::Reset {
+                if self.apply_changes(id, &attr)? == State::Reset {
                     self.resources.xrc.end_connection(qp);
                 }
             }
@@ -95,8 +95,8 @@ impl Engine {
             self.send_delayed_acks();
             self.resources.xrc.end_connection(qp);
             self.resources.xrc.targets.remove(&qp);
-            if let Ok(queued) = self.qps.remove(id) {
-                self.schedule.forget(&queued);
+            if let Ok(qpc) = self.qps.remove(id) {
+                self.schedule.forget(&qpc);
             }
         }
     }

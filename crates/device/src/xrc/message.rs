@@ -1,7 +1,7 @@
 //! What the processes of an XRC domain say to each other. All of it is untrusted.
 
 use anyverbs_control::xrcd::XrcdId;
-use anyverbs_transport::{Attributes, Changes, ResponderState};
+use anyverbs_transport::{Attributes, QpAttr, ResponderState};
 use anyverbs_wire::{Header, Qpn};
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +33,7 @@ pub(super) enum Message {
 pub(super) enum Call {
     Open(u64, XrcdId),
     Close(u64),
-    Modify(Box<Changes>),
+    Modify(Box<QpAttr>),
     Query,
 }
 

@@ -21,12 +21,12 @@ use std::time::Duration;
 
 use anyverbs_control::Slot;
 use anyverbs_control::xrcd::XrcdId;
-use anyverbs_transport::{Capacity, Discard, Domain, Frame, Kind, Packet, Qp, Route};
+use anyverbs_transport::{Discard, Frame, Packet, PdId, Qp, QpCap, QpType, Route};
 use anyverbs_wire::{Body, Header, Mtu, Position, Psn, Qpn, Service, Trailer};
 
 use crate::engine::Engine;
 use crate::objects::{Bindings, QpContext, Resources};
-use crate::{EventKind, Owner, QpId, SessionId};
+use crate::{ContextId, EventKind, Owner, QpId};
 use handles::{Handle, Pending};
 use message::Message;
 use proxy::Proxy;
@@ -62,7 +62,7 @@ pub(crate) struct Xrc {
 }
 
 impl Xrc {
-    pub fn id_of(&self, domain: Domain) -> Option<XrcdId> {
+    pub fn id_of(&self, domain: PdId) -> Option<XrcdId> {
         self.domains.get(&domain.0).copied()
     }
 
@@ -97,9 +97,8 @@ pub(crate) fn slot_of_srq(number: u32) -> Slot {
 
 /// A target's or a proxy's QP. It belongs to no context or protection domain.
 fn responder(id: QpId, number: Qpn, xrcd: XrcdId, port_mtu: Mtu) -> QpContext {
-    let (domain, owner) = (Domain(u32::MAX), Owner { session: SessionId(u32::MAX), token: 0 });
-    let qp =
-        Qp::new(number, Kind::XrcReceive, domain, &Capacity::default(), false, false, port_mtu);
+    let (domain, owner) = (PdId(u32::MAX), Owner { context: ContextId(u32::MAX), token: 0 });
+    let qp = Qp::new(number, QpType::XrcReceive, domain, &QpCap::default(), false, false, port_mtu);
     let (send_cq, receive_cq, srq, xrc) = Default::default();
     QpContext::new(
         qp,

@@ -2,7 +2,7 @@
 
 use anyverbs_control::Slot;
 use anyverbs_transport::{
-    Carriage, Discard, Fill, Frame, Link, Packet, Route, State, Unsent, limits,
+    Discard, Fill, Frame, Link, Packet, PathLimits, Route, SendError, State, limits,
 };
 use anyverbs_wire::Qpn;
 
@@ -31,17 +31,18 @@ struct Responses {
 }
 
 impl Link for Responses {
-    fn carriage(&self, _: &Route) -> Carriage {
-        Carriage { frame: MAX_PAYLOAD as u32, window: None }
+    fn path(&self, _: &Route) -> PathLimits {
+        PathLimits { frame: MAX_PAYLOAD as u32, window: None }
     }
 
-    fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
-        let credit = self.credit.checked_sub((frame.length > 0).into()).ok_or(Unsent::Blocked)?;
+    fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), SendError> {
+        let credit =
+            self.credit.checked_sub((frame.length > 0).into()).ok_or(SendError::Blocked)?;
         let response = ToOwner::Response(WireHeader::new(&frame.header));
         let mut bytes = Message::ToOwner(self.lease, response).encode(&[]);
         let start = bytes.len();
         bytes.resize(start + frame.length, 0);
-        fill(0, &mut bytes[start..]).map_err(|denial| Unsent::Denied(denial, 0))?;
+        fill(0, &mut bytes[start..]).map_err(|denial| SendError::Denied(denial, 0))?;
         self.messages.push(bytes);
         self.credit = credit;
         Ok(())
@@ -81,19 +82,18 @@ impl Engine {
         self.remove_proxy(lease.qp);
         let table = &mut self.qps.table;
         table.check_room(limits::QPS, 0)?;
-        let queued =
-            super::responder(table.next_id(), lease.qp, request.xrcd, request.attributes.mtu);
+        let qpc = super::responder(table.next_id(), lease.qp, request.xrcd, request.attributes.mtu);
         let proxy =
-            Proxy { id: table.insert(queued.into()), epoch: lease.epoch, taken: 0, credit: CREDIT };
+            Proxy { id: table.insert(qpc.into()), epoch: lease.epoch, taken: 0, credit: CREDIT };
         self.resources.xrc.proxies.insert(lease.qp, proxy);
         Ok(())
     }
 
     fn execute(&mut self, qp: Qpn, request: &Request, payload: &[u8]) {
         let Some(proxy) = self.resources.xrc.proxies.get_mut(&qp) else { return };
-        let Some(queued) = self.qps.table.find_mut(proxy.id) else { return };
+        let Some(qpc) = self.qps.table.find_mut(proxy.id) else { return };
         proxy.taken = proxy.taken.saturating_add(1);
-        let (responder, mut host) = queued.split(&mut self.resources);
+        let (responder, mut host) = qpc.split(&mut self.resources);
         responder.mirror(&request.attributes);
         if let Some(state) = request.state {
             responder.resume(state);
@@ -111,9 +111,8 @@ impl Engine {
         let Some(&Proxy { id, epoch, taken, credit }) = self.resources.xrc.proxies.get(&qp) else {
             return;
         };
-        let Some(queued) = self.qps.table.find_mut(id) else { return };
-        let (lease, (responder, mut host)) =
-            (Lease { qp, epoch }, queued.split(&mut self.resources));
+        let Some(qpc) = self.qps.table.find_mut(id) else { return };
+        let (lease, (responder, mut host)) = (Lease { qp, epoch }, qpc.split(&mut self.resources));
         let mut link = Responses { lease, credit, messages: Vec::new() };
         let is_done = responder.transmit(&mut host, &mut link).is_ok();
         let last = match responder.state() {
@@ -132,9 +131,9 @@ impl Engine {
 
     fn remove_proxy(&mut self, qp: Qpn) {
         let Some(Proxy { id, .. }) = self.resources.xrc.proxies.remove(&qp) else { return };
-        if let Ok(mut queued) = self.qps.table.remove(id) {
-            let (responder, mut host) = queued.split(&mut self.resources);
-            responder.stop(&mut host);
+        if let Ok(mut qpc) = self.qps.table.remove(id) {
+            let (responder, mut host) = qpc.split(&mut self.resources);
+            responder.move_to_error(&mut host);
             self.resources.on_destroyed(Object::Qp(id.0));
         }
     }

@@ -132,7 +132,7 @@ impl Engine {
         if !self.forward_responses(qp) {
             self.resources.xrc.activate(qp);
         }
-        if self.qps.by_qpn(qp).is_some_and(|queued| queued.qp.state().receives()) {
+        if self.qps.by_qpn(qp).is_some_and(|qpc| qpc.qp.state().receives()) {
             while self.dispatch_oldest(qp).is_some() {}
         } else {
             self.resources.xrc.release_proxies(qp);
@@ -142,11 +142,11 @@ impl Engine {
     /// Sends the proxies' responses to the requester. Returns false if its link has no room for all.
     fn forward_responses(&mut self, qp: Qpn) -> bool {
         let xrc = &mut self.resources.xrc;
-        while let Some((Target { relay, .. }, queued)) =
+        while let Some((Target { relay, .. }, qpc)) =
             xrc.targets.get_mut(&qp).zip(self.qps.by_qpn(qp))
             && let Some(&(from, header, ref payload)) = relay.responses.front()
         {
-            let attributes = queued.qp.attributes();
+            let attributes = qpc.qp.attributes();
             let header = Header { dest: attributes.dest, ..header };
             let frame = Frame {
                 header,
@@ -173,25 +173,25 @@ impl Engine {
     /// Executes or relays the oldest request that waits, if its turn has come.
     fn dispatch_oldest(&mut self, qp: Qpn) -> Option<()> {
         let Self { qps, resources, links, schedule, counters, .. } = self;
-        let (queued, xrc) = (qps.by_qpn(qp)?, &mut resources.xrc);
+        let (qpc, xrc) = (qps.by_qpn(qp)?, &mut resources.xrc);
         let relay = &mut xrc.targets.get_mut(&qp)?.relay;
         let &(to, StoredPacket { ref header, .. }) = relay.waiting.front()?;
-        if to == counters.slot || (relay.executor.is_none() && queued.qp.answers_by_psn(header)) {
+        if to == counters.slot || (relay.executor.is_none() && qpc.qp.responds_by_psn(header)) {
             if relay.executor.is_some() || !relay.responses.is_empty() {
                 return None;
             }
             let StoredPacket { header, unit, payload } = relay.pop_waiting()?;
             let packet = Packet { header, unit, payload: &payload, grh: None };
-            let (responder, mut host) = queued.split(resources);
+            let (responder, mut host) = qpc.split(resources);
             let outcome = responder.receive(&packet, &mut host);
-            transmit(queued, resources, links, schedule);
+            transmit(qpc, resources, links, schedule);
             if let Err(reason) = outcome {
                 counters.dropped(reason);
                 probe::on_drop(qps, resources, &packet, reason);
             }
             return Some(());
         }
-        if queued.qp.has_output() || !queued.qp.state().receives() {
+        if qpc.qp.has_output() || !qpc.qp.state().receives() {
             // A proxy's answers must not overtake the QP's own.
             xrc.activate(qp);
             return None;
@@ -213,9 +213,9 @@ impl Engine {
         let request = Request {
             header: WireHeader::new(&packet.header),
             unit: packet.unit,
-            xrcd: queued.bindings.xrcd?,
-            attributes: *queued.qp.attributes(),
-            state: (relayed == 0).then(|| queued.qp.responder_state()),
+            xrcd: qpc.bindings.xrcd?,
+            attributes: *qpc.qp.attributes(),
+            state: (relayed == 0).then(|| qpc.qp.responder_state()),
         };
         let message =
             Message::ToProxy(Lease { qp, epoch: relay.epoch }, ToProxy::Request(request.into()));
@@ -236,7 +236,7 @@ impl Engine {
             .targets
             .get_mut(&lease.qp)
             .filter(|it| it.relay.epoch == lease.epoch);
-        let Some((Target { relay, .. }, queued)) = target.zip(self.qps.by_qpn(lease.qp)) else {
+        let Some((Target { relay, .. }, qpc)) = target.zip(self.qps.by_qpn(lease.qp)) else {
             return;
         };
         match body {
@@ -257,12 +257,12 @@ impl Engine {
             ToOwner::Done(count, state) => {
                 if let Some((slot, relayed)) = relay.executor.filter(|&(slot, _)| slot == from) {
                     relay.executor = (relayed > count).then(|| (slot, relayed - count));
-                    queued.qp.resume(state);
+                    qpc.qp.resume(state);
                 }
             }
             ToOwner::Stopped => {
-                let (qp, mut host) = queued.split(&mut self.resources);
-                qp.stop(&mut host);
+                let (qp, mut host) = qpc.split(&mut self.resources);
+                qp.move_to_error(&mut host);
             }
         }
         self.resources.xrc.activate(lease.qp);
@@ -272,14 +272,14 @@ impl Engine {
     pub(super) fn detach_targets(&mut self, slot: Slot) {
         for qp in self.resources.xrc.targets.keys().copied().collect::<Vec<_>>() {
             let target = self.resources.xrc.targets.get_mut(&qp);
-            let Some((Target { relay, .. }, queued)) = target.zip(self.qps.by_qpn(qp)) else {
+            let Some((Target { relay, .. }, qpc)) = target.zip(self.qps.by_qpn(qp)) else {
                 continue;
             };
             relay.proxies.retain(|&proxy| proxy != slot);
             if relay.executor.take_if(|(executor, _)| *executor == slot).is_some() {
-                let (responder, mut host) = queued.split(&mut self.resources);
+                let (responder, mut host) = qpc.split(&mut self.resources);
                 responder.refuse_next(Failure::RequestQueue, &mut host);
-                transmit(queued, &mut self.resources, &mut self.links, &mut self.schedule);
+                transmit(qpc, &mut self.resources, &mut self.links, &mut self.schedule);
             }
             self.remove_holders(qp, |(holder, _)| holder == slot);
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyverbs_control::xrcd::{Name, Request};
 use anyverbs_control::{Slot, ToDaemon};
-use anyverbs_transport::{Changes, Domain, State};
+use anyverbs_transport::{PdId, QpAttr, State};
 use anyverbs_wire::Qpn;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -16,7 +16,7 @@ use super::{Target, Xrc};
 use crate::device::EngineGuard;
 use crate::engine::ProgressMode;
 use crate::probe::Object;
-use crate::{Device, Error, Owner, QpId, QpReport, SessionId, Verb};
+use crate::{ContextId, Device, Error, Owner, QpId, QpReport, Verb};
 
 /// A process answers at once, unless it has been stopped.
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -54,15 +54,15 @@ impl Xrc {
     }
 
     /// A context that has a handle to a QP of this process's own.
-    pub fn session_with_handle(&self, qp: Qpn, id: QpId) -> Option<SessionId> {
+    pub fn session_with_handle(&self, qp: Qpn, id: QpId) -> Option<ContextId> {
         let mut holders = self.targets.get(&qp).filter(|it| it.id == id)?.holders.iter();
         let (_, token) = holders.find(|(slot, _)| *slot == Slot::of(qp))?;
-        Some(self.handles.get(token)?.owner.session)
+        Some(self.handles.get(token)?.owner.context)
     }
 
     /// A context's handles, each with its QP's id if the QP is this process's.
-    pub fn handles_of(&self, session: SessionId) -> Vec<(XrcQp, Option<QpId>)> {
-        let handles = self.handles.iter().filter(|(_, it)| it.owner.session == session);
+    pub fn handles_of(&self, context: ContextId) -> Vec<(XrcQp, Option<QpId>)> {
+        let handles = self.handles.iter().filter(|(_, it)| it.owner.context == context);
         let entry = |(&token, it): (_, &Handle)| {
             (XrcQp { number: it.qp, token }, self.targets.get(&it.qp).map(|it| it.id))
         };
@@ -109,7 +109,7 @@ impl Device {
     /// If this process is the owner, the call is served as the lock is released.
     fn call_owner(&self, mut engine: EngineGuard<'_>, qp: Qpn, call: Call) -> Result<Reply, Error> {
         let stops = match &call {
-            Call::Modify(changes) => matches!(changes.state, Some(State::Reset | State::Error)),
+            Call::Modify(attr) => matches!(attr.state, Some(State::Reset | State::Error)),
             call => matches!(call, Call::Close(_)),
         };
         if let Some(id) = engine.resources.xrc.targets.get(&qp).map(|it| it.id).filter(|_| stops) {
@@ -136,12 +136,8 @@ impl Device {
     }
 
     /// Opens the XRC domain of a file, or with no file makes one for this opening alone.
-    pub fn open_xrcd(
-        &self,
-        session: SessionId,
-        file: Option<XrcdFile<'_>>,
-    ) -> Result<Domain, Error> {
-        let domain = self.create_domain(session)?;
+    pub fn open_xrcd(&self, context: ContextId, file: Option<XrcdFile<'_>>) -> Result<PdId, Error> {
+        let domain = self.alloc_pd(context)?;
         let reply = match file {
             Some(file) => self.open_named(file),
             None => {
@@ -154,7 +150,7 @@ impl Device {
                 Ok(domain)
             }
             other => {
-                self.destroy_domain(domain)?;
+                self.dealloc_pd(domain)?;
                 other.and(Err(Error::Fatal))
             }
         }
@@ -176,10 +172,10 @@ impl Device {
     }
 
     /// Closes one opening of an XRC domain, if nothing uses that. Any other domain is just destroyed.
-    pub fn close_xrcd(&self, domain: Domain) -> Result<(), Error> {
+    pub fn close_xrcd(&self, domain: PdId) -> Result<(), Error> {
         // Once the domain is destroyed, another thread may open one under the same local number.
         let id = self.lock()?.resources.xrc.domains.remove(&domain.0);
-        let destroyed = self.destroy_domain(domain);
+        let destroyed = self.dealloc_pd(domain);
         match id {
             // A daemon that has ended holds no reference.
             Some(id) if destroyed.is_ok() => drop(self.call_daemon(Request::Close(id), &[])),
@@ -190,19 +186,19 @@ impl Device {
     }
 
     /// Makes an XRC receive QP, and returns the first handle to it.
-    pub fn create_xrc_qp(&self, owner: Owner, domain: Domain) -> Result<XrcQp, Error> {
+    pub fn create_xrc_qp(&self, owner: Owner, domain: PdId) -> Result<XrcQp, Error> {
         let engine = &mut *self.enter_verb_unfailed(Verb::CreateQp)?;
         let (qps, resources) = (&mut engine.qps, &mut engine.resources);
         let xrcd = resources.xrc.id_of(domain).ok_or(NOT_AN_XRCD)?;
         qps.table.check_room(self.port().limits().max_qp, 0)?;
         resources.pds.get(domain)?.users.count(true);
         engine.schedule.reserve(qps.table.len() + 1);
-        let ties = qps
+        let bindings = qps
             .insert(|id, number| super::responder(id, number, xrcd, self.port().mtu()))?
             .bindings;
-        resources.on_made(Object::Qp(ties.id.0));
-        let (qp, token) = (ties.number, owner.token);
-        resources.xrc.targets.insert(qp, Target::new(ties.id, (Slot::of(qp), token)));
+        resources.on_made(Object::Qp(bindings.id.0));
+        let (qp, token) = (bindings.number, owner.token);
+        resources.xrc.targets.insert(qp, Target::new(bindings.id, (Slot::of(qp), token)));
         resources.xrc.handles.insert(token, Handle { qp, owner, domain, open: true, lost: false });
         Ok(XrcQp { number: qp, token })
     }
@@ -211,7 +207,7 @@ impl Device {
     pub fn open_xrc_qp(
         &self,
         owner: Owner,
-        domain: Domain,
+        domain: PdId,
         qp: Qpn,
     ) -> Result<(XrcQp, State), Error> {
         let mut engine = self.lock_unfailed()?;
@@ -254,13 +250,13 @@ impl Device {
     }
 
     /// [`modify_qp`](Self::modify_qp), through a handle.
-    pub fn modify_xrc_qp(&self, qp: XrcQp, changes: &Changes) -> Result<State, Error> {
-        let engine = self.enter_to_modify(changes)?;
+    pub fn modify_xrc_qp(&self, qp: XrcQp, attr: &QpAttr) -> Result<State, Error> {
+        let engine = self.enter_to_modify(attr)?;
         if engine.resources.xrc.handles.get(&qp.token).ok_or(NO_SUCH_QP)?.lost {
             return Err(Error::XrcOwnerGone(qp.number));
         }
-        self.check_route(changes, self.port().mtu())?;
-        Ok(self.call_for_report(engine, qp.number, Call::Modify((*changes).into()))?.state)
+        self.check_route(attr, self.port().mtu())?;
+        Ok(self.call_for_report(engine, qp.number, Call::Modify((*attr).into()))?.state)
     }
 
     /// [`query_qp`](Self::query_qp), through a handle.

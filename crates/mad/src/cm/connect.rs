@@ -38,7 +38,7 @@ impl Cm {
     ) -> Result<(), Refused> {
         self.manager.accept(now, self.connection_of(id)?, params)?;
         self.endpoint_mut(id)?.awaiting_accept = false;
-        self.hand_out(id)
+        self.dequeue_request(id)
     }
 
     /// Rejects a connect request or response, with at most 148 bytes of private data (UD: 136). The
@@ -54,7 +54,7 @@ impl Cm {
             return Err(Refused::Reason(reason));
         };
         self.manager.reject(now, self.connection_of(id)?, reason, private_data)?;
-        self.hand_out(id)
+        self.dequeue_request(id)
     }
 
     /// Reports that data has arrived on an accepted QP (COMM_EST), which substitutes for a lost RTU.

@@ -48,7 +48,7 @@ impl Cm {
     /// Dequeues a request when the program is given its [`EventKind::ConnectRequest`]. That frees
     /// its place in the backlog and lets the id outlive its listener. Accepting or rejecting
     /// dequeues too. An unknown id was destroyed with its listener: skip the event.
-    pub fn hand_out(&mut self, request: Id) -> Result<(), Refused> {
+    pub fn dequeue_request(&mut self, request: Id) -> Result<(), Refused> {
         let listener = self.endpoint_mut(request)?.backlog_of.take();
         self.leave_backlog(request, listener);
         Ok(())

@@ -73,7 +73,7 @@ const ID_REUSE_DELAY: usize = 1000;
 
 /// The resources that a [`Cm`] holds. Once no id is left, the other counts fall to zero as timers expire.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Census {
+pub struct ResourceCounts {
     /// Ids that have not been destroyed.
     pub ids: usize,
     /// Ports that are bound.
@@ -218,8 +218,8 @@ impl Cm {
     }
 
     /// Counts the resources that are held.
-    pub fn census(&self) -> Census {
-        Census {
+    pub fn resource_counts(&self) -> ResourceCounts {
+        ResourceCounts {
             ids: self.endpoints.len(),
             ports: self.ports.len(),
             connections: self.manager.connections(),

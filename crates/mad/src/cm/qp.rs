@@ -44,13 +44,13 @@ pub struct QpAttributes {
     /// The peer's QP.
     pub dest_qpn: Option<Qpn>,
     /// The first PSN to expect.
-    pub receive_psn: Option<Psn>,
+    pub rq_psn: Option<Psn>,
     /// `max_dest_rd_atomic`.
     pub responder_resources: Option<u8>,
     /// The code of the delay that an RNR NAK asks for.
     pub min_rnr_timer: Option<u8>,
     /// The first PSN to send.
-    pub send_psn: Option<Psn>,
+    pub sq_psn: Option<Psn>,
     /// `max_rd_atomic`.
     pub initiator_depth: Option<u8>,
     /// Retries after an ACK timeout.
@@ -106,7 +106,7 @@ fn ready_to_receive(attrs: &ConnectionAttrs) -> QpAttributes {
     QpAttributes {
         path: Some(attrs.path),
         dest_qpn: Some(attrs.remote_qpn),
-        receive_psn: Some(attrs.receive_psn),
+        rq_psn: Some(attrs.rq_psn),
         responder_resources: responder.then_some(attrs.responder_resources),
         min_rnr_timer: responder.then_some(0),
         ..QpAttributes::default()
@@ -117,7 +117,7 @@ fn ready_to_send(attrs: &ConnectionAttrs, ack_timeout: Option<Timeout>) -> QpAtt
     let requester = attrs.qp_type.is_requester();
     let reliable = requester || attrs.qp_type.is_responder();
     QpAttributes {
-        send_psn: Some(attrs.send_psn),
+        sq_psn: Some(attrs.sq_psn),
         initiator_depth: requester.then_some(attrs.initiator_depth),
         retry_count: requester.then_some(attrs.retry_count),
         rnr_retry_count: requester.then_some(attrs.rnr_retry_count),

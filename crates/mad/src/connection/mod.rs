@@ -17,7 +17,7 @@ use crate::format::{CommId, Message, Rej, Req, SidrRep, SidrReq, Subject};
 use crate::random::Random;
 use crate::{
     Address, AgentEvent, AgentId, Class, Dropped, EventKind, Failure, Id, MadLayer, Method, Origin,
-    Outcome, Patience, Received, Refused, Registration, RejectReason, WrId,
+    Outcome, Received, Refused, Registration, RejectReason, RetryPolicy, WrId,
 };
 use state::{CloseReason, PeerKey};
 pub(crate) use state::{Connection, ConnectionAttrs, State};
@@ -193,7 +193,7 @@ impl Manager {
         &mut self,
         id: CommId,
         message: &Message,
-        retry_policy: Patience,
+        retry_policy: RetryPolicy,
         state: State,
     ) -> Result<(), Refused> {
         let Connection { address, transaction, attrs, .. } = self.table[id];

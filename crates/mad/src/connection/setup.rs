@@ -30,7 +30,7 @@ impl Manager {
             Req::transport_of(attrs.qp_type).ok_or(Refused::QpType)?;
         let attrs = ConnectionAttrs {
             local_qpn: params.qpn,
-            receive_psn: Psn::new(self.random.u32()),
+            rq_psn: Psn::new(self.random.u32()),
             responder_resources: params.responder_resources,
             initiator_depth: params.initiator_depth,
             retry_count: params.retry_count.min(MAX_RETRIES),
@@ -48,7 +48,7 @@ impl Manager {
             remote_cm_response_timeout: timing::CM_RESPONSE_TIMEOUT,
             transport,
             flow_control: params.flow_control,
-            psn: attrs.receive_psn,
+            psn: attrs.rq_psn,
             local_cm_response_timeout: timing::CM_RESPONSE_TIMEOUT,
             retry_count: attrs.retry_count,
             pkey: DEFAULT_PKEY,
@@ -131,7 +131,7 @@ impl Manager {
         attrs: ConnectionAttrs,
     ) -> CommId {
         // The user moves its QP to RTR before it accepts, so the PSN is needed now.
-        let attrs = ConnectionAttrs { receive_psn: Psn::new(self.random.u32()), ..attrs };
+        let attrs = ConnectionAttrs { rq_psn: Psn::new(self.random.u32()), ..attrs };
         let id = self.open_passive(recv, PeerKey::Request(req.sender), user, attrs);
         self.table.add_peer_key(id, recv, PeerKey::Qp { guid: req.guid, qpn: req.qpn });
         self.table[id].remote = req.sender;
@@ -183,7 +183,7 @@ impl Manager {
             receiver: connection.remote,
             qpn,
             xrc_qpn,
-            psn: connection.attrs.receive_psn,
+            psn: connection.attrs.rq_psn,
             vendor_high,
             vendor_middle,
             vendor_low,
@@ -243,7 +243,7 @@ impl Manager {
         let attrs = &mut connection.attrs;
         let qpn = if attrs.qp_type == QpType::XrcSend { rep.xrc_qpn } else { rep.qpn };
         attrs.remote_qpn = qpn;
-        attrs.send_psn = rep.psn;
+        attrs.sq_psn = rep.psn;
         attrs.responder_resources = rep.initiator_depth;
         attrs.initiator_depth = rep.responder_resources;
         attrs.rnr_retry_count = rep.rnr_retry_count;

@@ -58,8 +58,8 @@ pub(crate) struct ConnectionAttrs {
     pub local_qpn: Qpn,
     pub remote_qpn: Qpn,
     /// The starting PSN that this end announces. As in Linux, it is the first PSN to receive.
-    pub receive_psn: Psn,
-    pub send_psn: Psn,
+    pub rq_psn: Psn,
+    pub sq_psn: Psn,
     pub responder_resources: u8,
     pub initiator_depth: u8,
     pub retry_count: u8,
@@ -77,8 +77,8 @@ impl ConnectionAttrs {
             path,
             local_qpn: Qpn::default(),
             remote_qpn: Qpn::default(),
-            receive_psn: Psn::default(),
-            send_psn: Psn::default(),
+            rq_psn: Psn::default(),
+            sq_psn: Psn::default(),
             responder_resources: 0,
             initiator_depth: 0,
             retry_count: 0,
@@ -101,7 +101,7 @@ impl ConnectionAttrs {
         };
         Self {
             remote_qpn: req.qpn,
-            send_psn: req.psn,
+            sq_psn: req.psn,
             responder_resources: req.initiator_depth,
             initiator_depth: req.responder_resources,
             retry_count: req.retry_count,

@@ -229,7 +229,7 @@ impl Manager {
     }
 
     pub(super) fn linger(&mut self, id: CommId, until: Duration, reason: CloseReason) {
-        if self.lingering.len() >= limits::LINGERING {
+        if self.lingering.len() >= limits::TIMEWAIT_CONNECTIONS {
             self.expire_next_lingering();
         }
         // The peer may reconnect with the same QP at once. Duplicates are detected by communication ID.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyverbs_wire::limits;
 
-use crate::{Path, Patience, Timeout};
+use crate::{Path, RetryPolicy, Timeout};
 
 /// How long either end may take to answer. This and the next three values are those that Linux announces.
 pub(super) const CM_RESPONSE_TIMEOUT: Timeout = Timeout::saturating(20);
@@ -31,11 +31,11 @@ pub(super) fn total_timeout(response: Timeout, max_cm_retries: u8, path: &Path) 
     limits::CM_WAIT.min(each * (u32::from(max_cm_retries) + 1))
 }
 
-pub(super) fn retry_policy(now: Duration, total_timeout: Duration) -> Patience {
-    Patience::backing_off(MIN_RESEND_INTERVAL, MAX_RESEND_INTERVAL, now + total_timeout)
+pub(super) fn retry_policy(now: Duration, total_timeout: Duration) -> RetryPolicy {
+    RetryPolicy::backing_off(MIN_RESEND_INTERVAL, MAX_RESEND_INTERVAL, now + total_timeout)
 }
 
-pub(super) fn request_retry_policy(now: Duration, path: &Path) -> Patience {
+pub(super) fn request_retry_policy(now: Duration, path: &Path) -> RetryPolicy {
     retry_policy(now, total_timeout(CM_RESPONSE_TIMEOUT, MAX_CM_RETRIES, path))
 }
 

@@ -237,7 +237,7 @@ pub(crate) fn padded<const N: usize>(offset: usize, data: &[u8]) -> Result<[u8; 
 
 /// Which connection a message of the connection manager belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Belonging {
+pub enum ConnectionRef {
     /// A REQ or SIDR_REQ, which starts a new connection.
     Request {
         /// The sender's communication ID.
@@ -248,10 +248,10 @@ pub enum Belonging {
         to: u16,
     },
     /// The sender's and the receiver's communication ID in any other message; an absent one is 0.
-    Named([u32; 2]),
+    CommIds([u32; 2]),
 }
 
-impl Belonging {
+impl ConnectionRef {
     /// Returns `None` for a MAD that is not a message of the connection manager.
     pub fn of(payload: &[u8]) -> Option<Self> {
         let mad = Mad::decode(payload).ok().filter(|mad| mad.header.class == Class::CONNECTION)?;
@@ -266,7 +266,7 @@ impl Belonging {
             Message::SidrReq(it) => {
                 return request(it.sender, it.service, IpHeader::split(&it.private_data));
             }
-            Message::SidrRep(it) => return Some(Self::Named([0, it.receiver.0])),
+            Message::SidrRep(it) => return Some(Self::CommIds([0, it.receiver.0])),
             Message::Mra(Mra { sender, receiver, .. })
             | Message::Rej(Rej { sender, receiver, .. })
             | Message::Rep(Rep { sender, receiver, .. })
@@ -274,6 +274,6 @@ impl Belonging {
             | Message::Dreq(Dreq { sender, receiver, .. })
             | Message::Drep(Drep { sender, receiver }) => (sender, receiver),
         };
-        Some(Self::Named([sender.0, receiver.0]))
+        Some(Self::CommIds([sender.0, receiver.0]))
     }
 }

@@ -10,7 +10,7 @@ pub(crate) mod smp;
 pub(crate) use field::{BitRange, bits, bytes};
 use field::{Field, layout};
 pub(crate) use ip::IpHeader;
-pub use message::Belonging;
+pub use message::ConnectionRef;
 pub(crate) use message::{Drep, Dreq, Message, Mra, Rej, Rep, Req, Rtu, SidrRep, SidrReq, padded};
 pub use numbers::{Class, Method, RejectReason, Timeout};
 pub(crate) use numbers::{CommId, Status, Subject};

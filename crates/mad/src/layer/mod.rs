@@ -19,8 +19,8 @@ use crate::format::rmpp::Segment;
 use crate::{Class, Dropped, Mad, Method, Refused};
 use agents::Agents;
 pub use agents::{AgentEvent, AgentId, Registration, Rmpp};
-pub use retry::Patience;
-pub use rmpp::LONGEST_MESSAGE;
+pub use retry::RetryPolicy;
+pub use rmpp::MAX_MESSAGE_LEN;
 use rmpp::{Outgoing, Transfers};
 use sends::{MadSend, Sends, Transaction};
 pub use sends::{Outcome, SendStatus, Transmit, WrId};
@@ -83,7 +83,7 @@ pub struct Received {
     /// The MAD, or the first segment.
     pub mad: Mad,
     /// The reassembled RMPP message: the headers of the first segment, and the data of all segments.
-    pub whole: Option<Vec<u8>>,
+    pub reassembled: Option<Vec<u8>>,
 }
 
 /// What a send owned until it was released.
@@ -150,7 +150,7 @@ impl MadLayer {
         agent: AgentId,
         address: Address,
         mad: Mad,
-        retry_policy: Option<Patience>,
+        retry_policy: Option<RetryPolicy>,
     ) -> Result<WrId, Refused> {
         let send = self.prepare(agent, address, mad, retry_policy)?;
         Ok(self.sends.add(send))
@@ -164,7 +164,7 @@ impl MadLayer {
         agent: AgentId,
         address: Address,
         message: Vec<u8>,
-        retry_policy: Option<Patience>,
+        retry_policy: Option<RetryPolicy>,
     ) -> Result<WrId, Refused> {
         let segmented = self.agents.rmpp(agent).segments(&message)?;
         let mad = Mad::starting(&message).map_err(|_| Refused::Length(message.len()))?;
@@ -189,7 +189,7 @@ impl MadLayer {
         agent: AgentId,
         address: Address,
         mad: Mad,
-        retry_policy: Option<Patience>,
+        retry_policy: Option<RetryPolicy>,
     ) -> Result<MadSend, Refused> {
         self.check_send(agent, &mad)?;
         let agent_segment = self.agents.rmpp(agent) == Rmpp::Agent && Segment::of(&mad).is_some();
@@ -219,7 +219,7 @@ impl MadLayer {
         agent: AgentId,
         address: Address,
         mad: Mad,
-        retry_policy: Option<Patience>,
+        retry_policy: Option<RetryPolicy>,
     ) -> Result<WrId, Refused> {
         self.check_send(agent, &mad)?;
         let mut send = MadSend::new(Some(agent), address, mad);
@@ -270,7 +270,7 @@ impl MadLayer {
         if mad.header.class.belongs_on_qp0() && !self.has_qp0 {
             return Err(Dropped::WrongQp);
         }
-        let received = Received { address, origin, mad, whole: None };
+        let received = Received { address, origin, mad, reassembled: None };
         match Segment::of(&received.mad) {
             Some(segment) => self.on_segment(now, segment, received),
             None => self.route(received),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// How long a request waits for its response, and how often it is resent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Patience {
+pub struct RetryPolicy {
     /// The timeout of the next transmission.
     timeout: Duration,
     /// The limit of the exponential backoff of `timeout`.
@@ -15,7 +15,7 @@ pub struct Patience {
     until: Duration,
 }
 
-impl Patience {
+impl RetryPolicy {
     /// Waits `timeout` after each transmission, and resends `retries` times.
     pub fn fixed(timeout: Duration, retries: u32) -> Self {
         Self { timeout, max_timeout: timeout, retries, until: Duration::ZERO }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Address, AgentId, Patience};
+use super::{Address, AgentId, RetryPolicy};
 use crate::format::BASE_VERSION;
 use crate::{Class, Header, Mad, Refused};
 
@@ -84,7 +84,7 @@ pub(super) struct MadSend {
     pub mad: Mad,
     /// A program may send any base version, to see its MAD dropped.
     pub base_version: u8,
-    pub retry_policy: Option<Patience>,
+    pub retry_policy: Option<RetryPolicy>,
     pub awaits: Option<Transaction>,
     state: SendState,
 }
@@ -99,7 +99,7 @@ impl MadSend {
     pub fn segmented(self) -> Self {
         Self {
             state: SendState::Segmented,
-            retry_policy: self.retry_policy.map(Patience::once),
+            retry_policy: self.retry_policy.map(RetryPolicy::once),
             ..self
         }
     }

@@ -74,7 +74,8 @@ fn a_request_goes_by_class_version_oui_and_method() {
         let mut mad = Mad::new(Class(0x32), version, method, 0);
         mad.data[39 - 24] = oui;
         receive(&mut layer, peer(2), &mad).unwrap();
-        let received = Received { address: peer(2), origin: Origin::Network, mad, whole: None };
+        let received =
+            Received { address: peer(2), origin: Origin::Network, mad, reassembled: None };
         assert_eq!(layer.poll_event(), Some((agent, AgentEvent::Received(Box::new(received)))));
     }
 }
@@ -98,7 +99,7 @@ fn of_the_unclaimed_only_get_and_set_are_answered_and_at_their_source_qp() {
 #[test]
 fn a_response_must_match_a_waiting_request_by_transaction_class_and_peer() {
     let (mut layer, agent) = with_agent(&[]);
-    let retry_policy = Some(Patience::fixed(SECOND, 0));
+    let retry_policy = Some(RetryPolicy::fixed(SECOND, 0));
     let wr_id = layer.send(agent, peer(2), mad(Method::GET, u64::MAX), retry_policy).unwrap();
     let again = layer.send(agent, peer(3), mad(Method::GET, u64::MAX), retry_policy);
     assert_eq!(again, Err(Refused::TransactionInUse));
@@ -124,7 +125,7 @@ fn a_response_must_match_a_waiting_request_by_transaction_class_and_peer() {
 #[test]
 fn a_request_nobody_answers_is_resent_unchanged_and_comes_back_timed_out() {
     let (mut layer, agent) = with_agent(&[]);
-    let retry_policy = Some(Patience::fixed(SECOND, 2));
+    let retry_policy = Some(RetryPolicy::fixed(SECOND, 2));
     let wr_id = layer.send(agent, peer(2), mad(Method::GET, 1), retry_policy).unwrap();
     let request = mad(Method::GET, agent.transaction(1));
     for round in 0..3 {
@@ -143,7 +144,7 @@ fn in_any_order_of_completions_each_send_is_released_once_and_by_its_own() {
     let mut expected = HashMap::new();
     for number in 0..4000 {
         let outcome = outcomes[number as usize % 4];
-        let retry_policy = (outcome != Outcome::Sent).then(|| Patience::fixed(SECOND, 1));
+        let retry_policy = (outcome != Outcome::Sent).then(|| RetryPolicy::fixed(SECOND, 1));
         let wr_id =
             layer.send(agent, peer(2), mad(Method::GET, number.into()), retry_policy).unwrap();
         assert_eq!(layer.poll_transmit().unwrap().wr_id, wr_id);
@@ -175,7 +176,7 @@ fn in_any_order_of_completions_each_send_is_released_once_and_by_its_own() {
 #[test]
 fn a_posted_send_outlives_its_agent_until_its_completion() {
     let (mut layer, agent) = with_agent(&[]);
-    let retry_policy = Some(Patience::fixed(SECOND, 1));
+    let retry_policy = Some(RetryPolicy::fixed(SECOND, 1));
     let names: HashSet<_> = (0..3)
         .map(|n| layer.send(agent, peer(2), mad(Method::GET, n), retry_policy).unwrap())
         .collect();

@@ -9,8 +9,8 @@ use super::node::{self, PortId, state};
 use super::{Subnet, sma};
 use crate::format::smp::{self, Notice};
 use crate::{
-    Address, AgentId, Class, Dropped, Mad, MadLayer, Method, Origin, Patience, Registration,
-    SendStatus, Transmit, Volume, WrId, performance,
+    Address, AgentId, Class, Dropped, Mad, MadLayer, Method, Origin, Registration, RetryPolicy,
+    SendStatus, TrafficCount, Transmit, WrId, performance,
 };
 
 /// A trap is resent at this interval and this many times, unless the subnet manager represses it.
@@ -18,7 +18,8 @@ const TRAP_PERIOD: Duration = Duration::from_millis(250);
 const TRAP_REPEATS: u32 = 20;
 
 /// One packet with a MAD and its DETH.
-const ONE_MAD: Volume = Volume { packets: 1, bytes: Mad::LEN as u64 + 8, multicast: false };
+const ONE_MAD: TrafficCount =
+    TrafficCount { packets: 1, bytes: Mad::LEN as u64 + 8, multicast: false };
 
 /// The MAD layer and trap state of an end port, that is, a port that has a LID.
 pub(super) struct MadPort {
@@ -136,7 +137,7 @@ impl Subnet {
         let MadPort { layer, trap_agent, traps } = self.mad_ports.entry(port).or_default();
         let earlier = traps.extract_if(.., |(number, _)| *number == notice.number());
         earlier.for_each(|(_, wr_id)| layer.cancel(wr_id));
-        let retry_policy = Some(Patience::fixed(TRAP_PERIOD, TRAP_REPEATS));
+        let retry_policy = Some(RetryPolicy::fixed(TRAP_PERIOD, TRAP_REPEATS));
         let sent = trap_agent.and_then(|agent| layer.send(agent, address, trap, retry_policy).ok());
         traps.extend(sent.map(|wr_id| (notice.number(), wr_id)));
     }

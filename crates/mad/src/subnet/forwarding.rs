@@ -6,7 +6,7 @@ use anyverbs_wire::LidPath;
 
 use super::network::Network;
 use super::node::{NO_PORT, PortId, Tables, state};
-use crate::{PortCounter, Volume};
+use crate::{PortCounter, TrafficCount};
 
 /// No valid route is longer, so a packet that gets this far is in a forwarding loop.
 const MAX_HOPS: usize = 64;
@@ -145,7 +145,7 @@ impl Network {
     }
 
     /// Counts packets at each port of their trace.
-    pub fn count(&mut self, trace: &PacketTrace, traffic: Volume) {
+    pub fn count(&mut self, trace: &PacketTrace, traffic: TrafficCount) {
         for &out_port in &trace.out_ports {
             self.counters(out_port).sent(traffic);
             if let Some(peer) = self[out_port].peer {

@@ -24,14 +24,14 @@ use anyverbs_wire::LidPath;
 use foldhash::HashMap;
 
 use crate::format::smp::Notice;
-use crate::{AgentEvent, AgentId, MadLayer, Volume};
+use crate::{AgentEvent, AgentId, MadLayer, TrafficCount};
 use delivery::MadPort;
 pub use directed::check_directed_route;
 pub use names::NameError;
 use network::Network;
 pub use network::PortEvent;
 use node::IS_SM;
-pub use node::{GROUPS, NodeView, PortId, PortView, physical, state};
+pub use node::{MAX_MULTICAST_GROUPS, NodeView, PortId, PortView, physical, state};
 pub use rate::Rate;
 pub use topology::TopologyError;
 
@@ -121,7 +121,7 @@ impl Subnet {
     }
 
     /// Sets a port's IsSM capability bit. Returns false if the bit already had that value.
-    pub fn set_manager(&mut self, port: PortId, running: bool) -> bool {
+    pub fn set_sm_running(&mut self, port: PortId, running: bool) -> bool {
         let capabilities = &mut self.network[port].info.capabilities;
         if (*capabilities & IS_SM != 0) == running {
             return false;
@@ -165,13 +165,13 @@ impl Subnet {
     }
 
     /// The ports that data for a LID reaches.
-    pub fn reach(&self, from: PortId, lid: u16) -> Vec<PortId> {
+    pub fn destinations(&self, from: PortId, lid: u16) -> Vec<PortId> {
         self.trace(from, lid).destinations
     }
 
     /// Counts data that has been sent to a LID, at each port that passes or drops it.
     pub fn count(&mut self, from: PortId, lid: u16, packets: u64, bytes: u64) {
-        let traffic = Volume { packets, bytes, multicast: lid >= LidPath::FIRST_MULTICAST };
+        let traffic = TrafficCount { packets, bytes, multicast: lid >= LidPath::FIRST_MULTICAST };
         self.network.count(&self.trace(from, lid), traffic);
     }
 }

@@ -10,7 +10,7 @@ use crate::PortCounters;
 use crate::format::smp::{Attribute, PortInfo, SwitchInfo};
 
 /// How many multicast groups a switch forwards.
-pub const GROUPS: u16 = 1024;
+pub const MAX_MULTICAST_GROUPS: u16 = 1024;
 /// In a forwarding table: the LID is not forwarded.
 pub(super) const NO_PORT: u8 = 0xFF;
 
@@ -190,7 +190,7 @@ impl Node {
             let (own, switch) = (&mut node.ports[0].info, &mut node.tables.info);
             (own.state, own.physical) = (state::ACTIVE, physical::LINK_UP);
             (switch.linear_capacity, switch.multicast_capacity) =
-                (LidPath::FIRST_MULTICAST, GROUPS);
+                (LidPath::FIRST_MULTICAST, MAX_MULTICAST_GROUPS);
         }
         node
     }

@@ -51,7 +51,7 @@ impl Subnet {
     }
 
     /// Whether a port has just been connected, and a running subnet manager has yet to activate it.
-    pub fn is_settling(&self, port: PortId) -> bool {
+    pub fn is_awaiting_sm(&self, port: PortId) -> bool {
         !self.loaded && !self.is_self_managed() && self.network[port].needs_configuration()
     }
 

@@ -102,7 +102,7 @@ impl Rate {
     }
 
     /// As sysfs has it: `100 Gb/sec (4X EDR)`.
-    pub fn in_words(self) -> String {
+    pub fn to_sysfs_string(self) -> String {
         format!("{} Gb/sec ({}X {})", self.gigabits(), self.lanes, self.speed)
     }
 }

@@ -3,7 +3,7 @@
 use anyverbs_wire::{LidPath, Mtu};
 
 use super::network::{Network, PortEvent};
-use super::node::{GROUPS, NO_PORT, Port, PortId, physical, state};
+use super::node::{MAX_MULTICAST_GROUPS, NO_PORT, Port, PortId, physical, state};
 use crate::format::Status;
 use crate::format::smp::{self, Attribute, NodeInfo, PortInfo, SwitchInfo, attribute};
 use crate::{Dropped, Mad, Method};
@@ -210,7 +210,7 @@ impl Network {
         let node = &mut self.nodes[request.in_port.node];
         let (position, first) =
             (request.modifier as usize >> 28, (request.modifier as u16 & 0x1FF) * 32);
-        if first >= GROUPS || position * 16 > node.port_count().into() {
+        if first >= MAX_MULTICAST_GROUPS || position * 16 > node.port_count().into() {
             return Err(Status::Value);
         }
         let table = &mut node.tables.multicast;

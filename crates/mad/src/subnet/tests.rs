@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::{Address, Class, Dropped, Mad, Method, Outcome, Patience, Refused, Registration};
+use crate::{Address, Class, Dropped, Mad, Method, Outcome, Refused, Registration, RetryPolicy};
 
 const SECOND: Duration = Duration::from_secs(1);
 const NODE_INFO: u16 = 0x11;
@@ -45,7 +45,7 @@ impl Fixture {
 
     /// The response; or why there is none, and then the request has timed out.
     fn ask_at(&mut self, to: Address, message: Vec<u8>) -> Result<Mad, Dropped> {
-        let (subnet, retry_policy) = (&mut self.subnet, Some(Patience::fixed(SECOND / 10, 0)));
+        let (subnet, retry_policy) = (&mut self.subnet, Some(RetryPolicy::fixed(SECOND / 10, 0)));
         subnet
             .layer(A)
             .send_message(Duration::ZERO, self.agent, to, message, retry_policy)
@@ -194,7 +194,7 @@ fn a_port_steps_through_its_states_and_carries_data_only_at_the_last() {
     let mut fixture = Fixture::new();
     let mut step = |lid, port, state| {
         let status = fixture.set(lid, PORT_INFO, port, |data| data[32] |= state);
-        (status, fixture.subnet.port(B).state, fixture.subnet.reach(A, 3).len())
+        (status, fixture.subnet.port(B).state, fixture.subnet.destinations(A, 3).len())
     };
     assert_eq!(step(3, 0, state::DOWN), (0, state::INIT, 0));
     assert_eq!(step(3, 0, state::ACTIVE), (0x1C, state::INIT, 0));
@@ -210,7 +210,7 @@ fn a_port_steps_through_its_states_and_carries_data_only_at_the_last() {
         (state::DOWN, 3)
     );
     assert_eq!(fixture.set(1, PORT_INFO, 2, |data| data[33] = 0x20), 0);
-    assert_eq!(fixture.subnet.reach(A, 3), [B]);
+    assert_eq!(fixture.subnet.destinations(A, 3), [B]);
 }
 
 #[test]
@@ -236,7 +236,7 @@ fn data_follows_the_table_its_top_and_the_partition() {
             fixture.subnet.take_rerouted();
             assert_eq!(fixture.set(lid, attribute, 0, |data| data[at] = value), 0);
             assert_eq!(
-                (fixture.subnet.take_rerouted(), fixture.subnet.reach(A, 3)),
+                (fixture.subnet.take_rerouted(), fixture.subnet.destinations(A, 3)),
                 (true, reached)
             );
         }
@@ -246,12 +246,12 @@ fn data_follows_the_table_its_top_and_the_partition() {
 #[test]
 fn a_group_is_every_port_until_a_manager_runs_and_then_what_the_table_says() {
     let mut fixture = Fixture::new();
-    assert_eq!(fixture.subnet.reach(A, 0xC021), [A, B]);
-    assert!(fixture.subnet.set_manager(B, true) && !fixture.subnet.set_manager(B, true));
-    assert_eq!(fixture.subnet.reach(A, 0xC021), [A]);
+    assert_eq!(fixture.subnet.destinations(A, 0xC021), [A, B]);
+    assert!(fixture.subnet.set_sm_running(B, true) && !fixture.subnet.set_sm_running(B, true));
+    assert_eq!(fixture.subnet.destinations(A, 0xC021), [A]);
     assert_eq!(fixture.set(1, 0x1B, 1, |data| data[3] = 0b110), 0);
     assert_eq!(
-        (fixture.subnet.groups(), fixture.subnet.reach(A, 0xC021)),
+        (fixture.subnet.groups(), fixture.subnet.destinations(A, 0xC021)),
         ([0xC021].into(), vec![A, B])
     );
 }
@@ -341,7 +341,7 @@ fn the_default_switch_takes_as_many_adapters_as_it_has_ports() {
         (0..254).map(|it| subnet.adapter_port(&format!("n{it}"), None).unwrap()).collect();
     let guids: BTreeSet<_> = ports.iter().map(|&port| subnet.port(port).guid).collect();
     assert_eq!(guids.len(), 254);
-    assert!(ports.iter().all(|&to| subnet.reach(ports[0], subnet.port(to).lid) == [to]));
+    assert!(ports.iter().all(|&to| subnet.destinations(ports[0], subnet.port(to).lid) == [to]));
     assert_eq!(
         [subnet.adapter("one more"), subnet.adapter("a\nb")],
         [Err(NameError::Full), Err(NameError::Invalid)]
@@ -374,6 +374,6 @@ proptest! {
             subnet.count(A, subnet.port(B).lid, 1, 1);
             subnet.configure();
         }
-        prop_assert!(subnet.reach(A, 0xC000).len() <= 2);
+        prop_assert!(subnet.destinations(A, 0xC000).len() <= 2);
     }
 }

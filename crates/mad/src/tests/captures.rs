@@ -82,14 +82,14 @@ fn as_a_server_we_answer_a_linux_client_as_linux_did() {
     let rtr = cm.qp_attributes(id, QpState::Rtr).unwrap();
     let rts = cm.qp_attributes(id, QpState::Rts).unwrap();
     assert_eq!((rtr.dest_qpn, rtr.path.unwrap().mtu), (Some(Qpn::new(0x1E)), Mtu::B1024));
-    assert_eq!((rts.send_psn, rts.ack_timeout.unwrap().code()), (Some(Psn::new(0xB37A35)), 19));
+    assert_eq!((rts.sq_psn, rts.ack_timeout.unwrap().code()), (Some(Psn::new(0xB37A35)), 19));
 
     cm.accept(NOW, id, Some(&rping(0x1E))).unwrap();
     let ours = cm.poll_transmit().unwrap().payload;
     let (Message::Rep(rep), Message::Rep(linux)) = (message(&ours), message(&mads[1])) else {
         panic!("not a REP");
     };
-    assert_eq!(rep, Rep { sender: rep.sender, psn: rtr.receive_psn.unwrap(), ..linux });
+    assert_eq!(rep, Rep { sender: rep.sender, psn: rtr.rq_psn.unwrap(), ..linux });
     assert_eq!(ours[..24], mads[1][..24]);
 
     // The rest of the capture, with our ID in the place of the Linux server's.
@@ -128,8 +128,8 @@ fn as_a_client_we_speak_to_a_linux_server_as_linux_did() {
     let params = Params { private_data: vec![0; 196], ..rping(0x1E) };
     let last = std::iter::from_fn(|| cm.poll_event()).last().unwrap();
     assert_eq!(last.kind, EventKind::ConnectResponse(params));
-    assert_eq!(cm.qp_attributes(id, QpState::Rtr).unwrap().receive_psn, Some(psn));
-    assert_eq!(cm.qp_attributes(id, QpState::Rts).unwrap().send_psn, Some(Psn::new(0x63DD30)));
+    assert_eq!(cm.qp_attributes(id, QpState::Rtr).unwrap().rq_psn, Some(psn));
+    assert_eq!(cm.qp_attributes(id, QpState::Rts).unwrap().sq_psn, Some(Psn::new(0x63DD30)));
 
     cm.accept(NOW, id, None).unwrap();
     cm.disconnect(NOW, id).unwrap();

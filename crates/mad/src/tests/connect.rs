@@ -40,7 +40,7 @@ fn each_end_sees_the_others_offer_and_gets_matching_qp_attributes() {
     let (init, rtr, rts) = (ask(QpState::Init), ask(QpState::Rtr), ask(QpState::Rts));
     assert_eq!(init.map(|a| a.access.unwrap()), [RemoteAccess::Write, RemoteAccess::All]);
     assert_eq!(rtr.map(|a| a.dest_qpn.unwrap().get()), [200, 100]);
-    assert_eq!(rtr.map(|a| a.receive_psn), [rts[SERVER].send_psn, rts[CLIENT].send_psn]);
+    assert_eq!(rtr.map(|a| a.rq_psn), [rts[SERVER].sq_psn, rts[CLIENT].sq_psn]);
     assert_eq!(rtr.map(|a| a.responder_resources.unwrap()), [0, 1]);
     assert_eq!(rts.map(|a| a.initiator_depth.unwrap()), [1, 0]);
     assert_eq!(rts.map(|a| (a.retry_count.unwrap(), a.rnr_retry_count.unwrap())), [(7, 5), (7, 4)]);
@@ -188,7 +188,7 @@ fn many_connections_cost_no_more_each_than_a_few() {
         world.listen();
         let start = std::time::Instant::now();
         let all: Vec<_> = (0..count).map(|qpn| world.establish(qpn, qpn)).collect();
-        assert_eq!(world.hosts[CLIENT].census().connections, all.len());
+        assert_eq!(world.hosts[CLIENT].resource_counts().connections, all.len());
         world.finish();
         start.elapsed() / count
     };

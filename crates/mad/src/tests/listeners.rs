@@ -77,7 +77,7 @@ fn a_destroyed_listener_rejects_only_the_requests_not_yet_dequeued() {
     let waiting = world.event(SERVER).id;
     world.destroy(SERVER, listener);
     world.expect(CLIENT, clients[1], rejected(RejectReason::APPLICATION));
-    assert_eq!(world.hosts[SERVER].hand_out(waiting), Err(Refused::UnknownId));
+    assert_eq!(world.hosts[SERVER].dequeue_request(waiting), Err(Refused::UnknownId));
     world.accept(dequeued, 3);
     world.response(CLIENT, clients[0]);
     world.finish();

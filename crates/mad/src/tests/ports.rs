@@ -90,7 +90,7 @@ fn every_ephemeral_port_is_given_out_once() {
     };
     assert_eq!((ports, refused), ((32768..=60999).collect(), Refused::NoFreePort));
     cm.destroy_owner(ms(0), 0);
-    assert_eq!(cm.census(), Census::default());
+    assert_eq!(cm.resource_counts(), ResourceCounts::default());
 }
 
 #[test]

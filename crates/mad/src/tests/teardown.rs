@@ -50,7 +50,7 @@ fn a_dreq_is_answered_even_when_the_connection_is_forgotten() {
     world.expect(SERVER, server, DISCONNECTED);
     world.destroy(SERVER, server);
     world.wait(ms(5000));
-    assert_eq!(world.hosts[SERVER].census().connections, 0);
+    assert_eq!(world.hosts[SERVER].resource_counts().connections, 0);
     world.lose = |_| false;
     world.expect(CLIENT, client, DISCONNECTED);
 }

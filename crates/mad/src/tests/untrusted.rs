@@ -39,7 +39,7 @@ fn a_damaged_req_is_dropped_with_its_reason_and_leaves_nothing() {
     let server = &mut world.hosts[SERVER];
     let short = server.handle_datagram(ms(0), req.address, Origin::Network, &req.payload[..255]);
     assert_eq!(short, Err(Malformed::Length(255).into()));
-    assert_eq!((server.census().ids, server.census().connections), (1, 0));
+    assert_eq!((server.resource_counts().ids, server.resource_counts().connections), (1, 0));
 }
 
 #[test]

@@ -189,7 +189,7 @@ impl World {
             host.destroy_owner(self.now, SERVER_OWNER);
         }
         while self.step() {}
-        assert_eq!(self.hosts.map(|host| host.census()), [Census::default(); 2]);
+        assert_eq!(self.hosts.map(|host| host.resource_counts()), [ResourceCounts::default(); 2]);
     }
 
     /// The sent messages that `wanted` selects.
@@ -237,7 +237,7 @@ impl World {
         let Event { id, owner, kind } = self.event(SERVER);
         let EventKind::ConnectRequest { params, .. } = kind else { panic!("{kind:?}") };
         assert_eq!(owner, SERVER_OWNER);
-        self.hosts[SERVER].hand_out(id).unwrap();
+        self.hosts[SERVER].dequeue_request(id).unwrap();
         (id, params)
     }
 

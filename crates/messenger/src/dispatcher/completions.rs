@@ -6,7 +6,7 @@ use anyverbs::{Completion, EventKind, Failure, Status};
 
 use super::{Dispatcher, Key, SendKind};
 use crate::counters::Counter;
-use crate::protocol::Fault;
+use crate::protocol::StreamError;
 
 impl Dispatcher {
     /// Polls the send CQ and then the receive CQ until empty, and handles the completions.
@@ -119,7 +119,7 @@ impl Dispatcher {
     #[cold]
     fn on_failure(&mut self, key: Key, failure: Failure) {
         if let Some(link) = &self.connections[key].link {
-            self.fail(key, Fault::of(failure, link.peer_gid, self.send_pool.chunk_size));
+            self.fail(key, StreamError::of(failure, link.peer_gid, self.send_pool.chunk_size));
         }
     }
 
@@ -140,10 +140,10 @@ impl Dispatcher {
         while let Some(event) = self.queues.pd.device().next_event(Duration::ZERO) {
             self.counters.add(Counter::TotalAsyncEvents, 1);
             match (event.kind, event.qp.and_then(|number| self.keys.get(&number))) {
-                (EventKind::DeviceFatal, _) => self.fail_all(Fault::DeviceFailed),
+                (EventKind::DeviceFatal, _) => self.fail_all(StreamError::DeviceFailed),
                 (EventKind::LastReceive, Some(&key)) => {
                     self.counters.add(Counter::AsyncLastWqeEvents, 1);
-                    self.fail(key, Fault::Stopped);
+                    self.fail(key, StreamError::Stopped);
                 }
                 _ => {}
             }

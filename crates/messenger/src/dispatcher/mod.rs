@@ -28,7 +28,7 @@ use crate::Options;
 use crate::counters::{Counter, Counters};
 use crate::descriptor::{Descriptor, Readiness};
 use crate::link::{Link, Queues};
-use crate::protocol::Share;
+use crate::protocol::ReceiveQuota;
 use crate::wait::add_waker;
 
 /// A connection's position in the dispatcher.
@@ -68,7 +68,7 @@ pub(crate) struct Dispatcher {
     receive_pool: Pool,
     /// The chunks in the shared receive queue.
     posted: usize,
-    quota: Share,
+    quota: ReceiveQuota,
     /// Numbers the sends of lent bytes.
     lent_pieces: u64,
     /// The connections that wait for a chunk of the send pool.
@@ -89,7 +89,7 @@ impl Dispatcher {
         let mut dispatcher = Self {
             send_pool: Pool::new(&queues.pd, options.chunk_size, options.send_chunks),
             receive_pool: Pool::new(&queues.pd, options.chunk_size, options.receive_chunks),
-            quota: Share::of_pool(options.receive_chunks),
+            quota: ReceiveQuota::of_pool(options.receive_chunks),
             queues,
             epoll,
             connections: Slab::new(),

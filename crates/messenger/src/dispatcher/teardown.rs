@@ -9,7 +9,7 @@ use rustix::event::epoll;
 
 use super::{Dispatcher, Key, SendKind};
 use crate::counters::Counter;
-use crate::protocol::{Fault, Step};
+use crate::protocol::{Step, StreamError};
 
 impl Dispatcher {
     pub fn shut_down(&mut self, key: Key) {
@@ -45,8 +45,8 @@ impl Dispatcher {
         self.advance(key);
     }
 
-    pub fn fail(&mut self, key: Key, error: Fault) {
-        self.connections[key].lifecycle.on_fault(error);
+    pub fn fail(&mut self, key: Key, error: StreamError) {
+        self.connections[key].lifecycle.on_error(error);
         self.advance(key);
     }
 
@@ -54,13 +54,13 @@ impl Dispatcher {
         self.keys.values().copied().collect()
     }
 
-    pub(super) fn fail_all(&mut self, error: Fault) {
+    pub(super) fn fail_all(&mut self, error: StreamError) {
         self.with_queue_pairs().into_iter().for_each(|key| self.fail(key, error.clone()));
     }
 
     /// Fails every connection and marks it dead at once: the CQs have failed, so no beacon will complete.
     #[cold]
-    pub(super) fn abandon_all(&mut self, error: Fault) {
+    pub(super) fn abandon_all(&mut self, error: StreamError) {
         self.fail_all(error);
         self.dead = self.with_queue_pairs();
     }
@@ -73,7 +73,7 @@ impl Dispatcher {
         match link.channel.has_hung_up() {
             Ok(false) => return,
             Ok(true) => connection.lifecycle.on_peer_hung_up(Instant::now()),
-            Err(error) => connection.lifecycle.on_fault(error),
+            Err(error) => connection.lifecycle.on_error(error),
         }
         let _ = epoll::delete(&self.epoll, &link.channel);
         self.advance(key);
@@ -110,7 +110,7 @@ impl Dispatcher {
             };
             if let Err(error) = done {
                 self.counters.add(Counter::TxFailedPost, 1);
-                connection.lifecycle.on_fault(error.into());
+                connection.lifecycle.on_error(error.into());
                 self.dead.extend((step == Step::PostBeacon).then_some(key));
             }
         }

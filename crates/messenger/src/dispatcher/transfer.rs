@@ -166,7 +166,7 @@ impl Dispatcher {
     pub(super) fn replenish_receives(&mut self) {
         // Shrink the quota before the SRQ is refilled, so that no connection takes a new receive on its
         // old quota.
-        if self.quota.follow(self.receive_pool.in_use() - self.posted) {
+        if self.quota.update(self.receive_pool.in_use() - self.posted) {
             let quota = self.quota.chunks();
             self.connections
                 .iter_mut()

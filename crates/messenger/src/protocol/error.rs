@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyverbs::{Failure, Status};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum StreamError {
     #[error("the stream has been shut down for writing")]
     ShutDown,
     #[error("the peer has closed the stream")]
@@ -35,7 +35,7 @@ pub enum Fault {
     Refused(String),
 }
 
-impl Fault {
+impl StreamError {
     /// The error for a failed completion. A flushed completion is only the effect of another error.
     pub fn of(failure: Failure, peer: IpAddr, chunk_size: usize) -> Self {
         match failure.status() {
@@ -48,20 +48,20 @@ impl Fault {
     }
 }
 
-impl From<anyverbs::Error> for Fault {
+impl From<anyverbs::Error> for StreamError {
     fn from(error: anyverbs::Error) -> Self {
         Self::Refused(error.to_string())
     }
 }
 
-impl From<Fault> for io::Error {
-    fn from(error: Fault) -> Self {
+impl From<StreamError> for io::Error {
+    fn from(error: StreamError) -> Self {
         let kind = match error {
-            Fault::ShutDown | Fault::Closed => ErrorKind::BrokenPipe,
-            Fault::Gone | Fault::Unreachable(..) => ErrorKind::ConnectionReset,
-            Fault::LargerChunks(_) | Fault::SmallerChunks(_) | Fault::TrailingData => {
-                ErrorKind::InvalidData
-            }
+            StreamError::ShutDown | StreamError::Closed => ErrorKind::BrokenPipe,
+            StreamError::Gone | StreamError::Unreachable(..) => ErrorKind::ConnectionReset,
+            StreamError::LargerChunks(_)
+            | StreamError::SmallerChunks(_)
+            | StreamError::TrailingData => ErrorKind::InvalidData,
             _ => ErrorKind::ConnectionAborted,
         };
         Self::new(kind, error)

@@ -41,12 +41,12 @@ impl Pacer {
 /// The receive quota: the chunks of unread data that each connection may hold. It halves as the surplus
 /// runs out.
 #[derive(Debug)]
-pub struct Share {
+pub struct ReceiveQuota {
     surplus: usize,
     chunks: usize,
 }
 
-impl Share {
+impl ReceiveQuota {
     const MAX_CHUNKS: usize = 64;
     /// Hysteresis: shrinking the quota visits every connection, so it does not grow at the point where
     /// it shrinks.
@@ -77,7 +77,7 @@ impl Share {
 
     /// Adapts the quota to the unread chunks of all connections, and says whether it has shrunk.
     #[inline]
-    pub fn follow(&mut self, unread: usize) -> bool {
+    pub fn update(&mut self, unread: usize) -> bool {
         let (before, margin) = (self.chunks, Self::MARGIN.min(unread));
         self.chunks = before.clamp(self.at(unread + margin), self.at(unread));
         self.chunks < before
@@ -107,10 +107,10 @@ mod tests {
 
     #[test]
     fn the_quota_shrinks_to_one_chunk_and_grows_again() {
-        let mut quota = Share::of_pool(1536);
-        let shrinks = (0..=1536).filter(|&unread| quota.follow(unread)).count();
+        let mut quota = ReceiveQuota::of_pool(1536);
+        let shrinks = (0..=1536).filter(|&unread| quota.update(unread)).count();
         assert_eq!((shrinks, quota.chunks()), (6, 1));
-        assert!(!(0..1536).rev().any(|unread| quota.follow(unread)));
+        assert!(!(0..1536).rev().any(|unread| quota.update(unread)));
         assert_eq!(quota.chunks(), 64);
     }
 
@@ -118,12 +118,12 @@ mod tests {
     fn bursts_that_empty_the_queue_get_no_more_than_a_quarter_of_the_pool() {
         for size in 1..3000 {
             for mut unread in 0..size / 4 {
-                let mut quota = Share::of_pool(size);
-                quota.follow(unread);
+                let mut quota = ReceiveQuota::of_pool(size);
+                quota.update(unread);
                 while quota.chunks() > 1 {
-                    unread += Share::queue_depth(size);
+                    unread += ReceiveQuota::queue_depth(size);
                     assert!(unread <= size / 4, "{unread} of {size}");
-                    quota.follow(unread);
+                    quota.update(unread);
                 }
             }
         }

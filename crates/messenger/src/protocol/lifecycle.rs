@@ -7,7 +7,7 @@
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::Fault;
+use super::StreamError;
 
 /// How long an end that has finished keeps its queue pair, to acknowledge the peer's retransmissions.
 const TIME_WAIT: Duration = Duration::from_millis(250);
@@ -56,7 +56,7 @@ pub struct Lifecycle {
     peer_hung_up: bool,
     /// A send with data has failed.
     lost: bool,
-    error: Option<Fault>,
+    error: Option<StreamError>,
     /// When the beacon is posted at the latest, even if the close has not finished.
     deadline: Option<Instant>,
 }
@@ -96,8 +96,8 @@ impl Lifecycle {
     }
 
     /// Keeps the first error that names a cause.
-    pub fn on_fault(&mut self, error: Fault) {
-        if matches!(self.error, None | Some(Fault::Stopped)) {
+    pub fn on_error(&mut self, error: StreamError) {
+        if matches!(self.error, None | Some(StreamError::Stopped)) {
             self.error = Some(error);
         }
     }
@@ -144,33 +144,33 @@ impl Lifecycle {
     }
 
     /// The error, once the queue pair is gone. Until then, data or a more specific cause may still come.
-    fn failure(&self) -> Poll<Result<(), Fault>> {
+    fn failure(&self) -> Poll<Result<(), StreamError>> {
         if !self.is_dead() {
             return Poll::Pending;
         }
         Poll::Ready(Err(match &self.error {
-            None | Some(Fault::Stopped | Fault::Unreachable(..))
+            None | Some(StreamError::Stopped | StreamError::Unreachable(..))
                 if self.peer_fin && self.peer_hung_up =>
             {
-                Fault::Closed
+                StreamError::Closed
             }
-            Some(Fault::Stopped) if self.peer_hung_up => Fault::Gone,
+            Some(StreamError::Stopped) if self.peer_hung_up => StreamError::Gone,
             Some(error) => error.clone(),
-            None => Fault::Gone,
+            None => StreamError::Gone,
         }))
     }
 
     /// What a reader that has read everything gets: the end of the stream, or an error.
     #[inline]
-    pub fn reading(&self) -> Poll<Result<(), Fault>> {
+    pub fn reading(&self) -> Poll<Result<(), StreamError>> {
         if self.peer_fin { Poll::Ready(Ok(())) } else { self.failure() }
     }
 
     /// Whether data may be posted.
     #[inline]
-    pub fn writing(&self) -> Poll<Result<(), Fault>> {
+    pub fn writing(&self) -> Poll<Result<(), StreamError>> {
         if self.fin != Fin::Unwanted {
-            Poll::Ready(Err(Fault::ShutDown))
+            Poll::Ready(Err(StreamError::ShutDown))
         } else if self.phase == Phase::Open && !self.peer_hung_up {
             Poll::Ready(Ok(()))
         } else {
@@ -179,7 +179,7 @@ impl Lifecycle {
     }
 
     /// Whether the peer has all that was written. A peer that has closed first needs no fin.
-    pub fn closing(&self) -> Poll<Result<(), Fault>> {
+    pub fn closing(&self) -> Poll<Result<(), StreamError>> {
         if self.fin == Fin::Delivered || (self.is_dead() && self.peer_fin && !self.lost) {
             Poll::Ready(Ok(()))
         } else {
@@ -216,7 +216,7 @@ mod tests {
         lifecycle.on_fin_delivered();
         assert_eq!(steps(&mut lifecycle, now + 1000 * TIME_WAIT), []);
         assert!(lifecycle.keeps_data());
-        assert_eq!(lifecycle.writing(), Poll::Ready(Err(Fault::ShutDown)));
+        assert_eq!(lifecycle.writing(), Poll::Ready(Err(StreamError::ShutDown)));
     }
 
     #[test]
@@ -231,11 +231,14 @@ mod tests {
         };
         let mut lifecycles = [hung_up(), hung_up(), hung_up()];
         lifecycles[1].on_peer_fin();
-        lifecycles[2].on_fault(Fault::Stopped);
-        lifecycles[2].on_fault(Fault::LargerChunks(1));
+        lifecycles[2].on_error(StreamError::Stopped);
+        lifecycles[2].on_error(StreamError::LargerChunks(1));
         lifecycles.iter_mut().for_each(Lifecycle::on_destroyed);
         let seen = lifecycles.map(|lifecycle| lifecycle.reading());
-        assert_eq!(seen, [Err(Fault::Gone), Ok(()), Err(Fault::LargerChunks(1))].map(Poll::Ready));
+        assert_eq!(
+            seen,
+            [Err(StreamError::Gone), Ok(()), Err(StreamError::LargerChunks(1))].map(Poll::Ready)
+        );
     }
 
     #[test]
@@ -247,6 +250,6 @@ mod tests {
         lifecycle.release();
         assert_eq!(lifecycle.closing(), Poll::Ready(Ok(())));
         lifecycle.on_data_lost();
-        assert_eq!(lifecycle.closing(), Poll::Ready(Err(Fault::Closed)));
+        assert_eq!(lifecycle.closing(), Poll::Ready(Err(StreamError::Closed)));
     }
 }

@@ -5,7 +5,7 @@ mod fairness;
 mod lifecycle;
 mod record;
 
-pub use error::Fault;
-pub use fairness::{Pacer, Share};
+pub use error::StreamError;
+pub use fairness::{Pacer, ReceiveQuota};
 pub use lifecycle::{Lifecycle, Step};
 pub use record::Record;

@@ -117,7 +117,7 @@ fn be_the_victim(peer: &str) -> Result<()> {
         (0..4 * BATCH).map(|_| messenger.connect(address)).collect::<Result<Vec<_>, _>>()?;
     load(&mut streams)?;
     println!("loaded");
-    std::thread::sleep(PATIENCE);
+    std::thread::sleep(WAIT_TIMEOUT);
     anyhow::bail!("nobody has killed this process")
 }
 
@@ -128,7 +128,7 @@ fn without_waiting_for_the_beacon_the_same_check_finds_chunks_lost() -> Result<(
     for client in clients {
         let mut dispatcher = fixture.client.0.driver.lock();
         // What an abort does, and then at once what the beacon's completion should lead to.
-        dispatcher.fail(client.key, crate::protocol::Fault::Stopped);
+        dispatcher.fail(client.key, crate::protocol::StreamError::Stopped);
         dispatcher.destroy(client.key);
     }
     drop(servers);

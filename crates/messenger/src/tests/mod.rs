@@ -9,7 +9,7 @@ use std::io::{ErrorKind, Read, Write};
 
 use anyhow::Result;
 use anyverbs::Fabric;
-use anyverbs_rig::{PATIENCE, wait_until};
+use anyverbs_rig::{WAIT_TIMEOUT, wait_until};
 
 use crate::{Listener, Messenger, Options, Setup, Stream};
 
@@ -25,7 +25,7 @@ struct Fixture {
 
 /// A busy machine must not fail a handshake.
 fn options(setup: Setup) -> Options {
-    Options { setup, timeout: PATIENCE, ..Options::default() }
+    Options { setup, timeout: WAIT_TIMEOUT, ..Options::default() }
 }
 
 impl Fixture {
@@ -43,8 +43,8 @@ impl Fixture {
 
     fn pair_with(&self, client: &Messenger) -> Result<(Stream, Stream)> {
         let mut pair = (client.connect(self.listener.local_addr())?, self.listener.accept()?);
-        pair.0.set_timeout(Some(PATIENCE));
-        pair.1.set_timeout(Some(PATIENCE));
+        pair.0.set_timeout(Some(WAIT_TIMEOUT));
+        pair.1.set_timeout(Some(WAIT_TIMEOUT));
         Ok(pair)
     }
 

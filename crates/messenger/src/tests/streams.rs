@@ -170,7 +170,7 @@ fn the_descriptors_say_when_a_call_would_not_wait() -> Result<()> {
     fixture.listener.set_nonblocking(true);
     assert_fails(fixture.listener.accept(), ErrorKind::WouldBlock, "");
     let mut client = fixture.client.connect(fixture.listener.local_addr())?;
-    assert_eq!(polled(&fixture.listener, PollFlags::IN, PATIENCE)?, PollFlags::IN);
+    assert_eq!(polled(&fixture.listener, PollFlags::IN, WAIT_TIMEOUT)?, PollFlags::IN);
     let mut server = fixture.listener.accept()?;
     assert!(polled(&fixture.listener, PollFlags::IN, now)?.is_empty());
 
@@ -184,11 +184,11 @@ fn the_descriptors_say_when_a_call_would_not_wait() -> Result<()> {
     let mut left = write_until_rnr(&fixture, &mut client, &random_bytes(8 << 20))?;
     assert!(polled(client.descriptor()?, both, now)?.is_empty());
     while left > 0 {
-        assert_eq!(polled(server.descriptor()?, PollFlags::IN, PATIENCE)?, PollFlags::IN);
+        assert_eq!(polled(server.descriptor()?, PollFlags::IN, WAIT_TIMEOUT)?, PollFlags::IN);
         left -= (&server).read(&mut [0; 10_000])?;
     }
     assert_eq!(polled(server.descriptor()?, both, now)?, PollFlags::OUT);
-    assert_eq!(polled(client.descriptor()?, both, PATIENCE)?, PollFlags::OUT);
+    assert_eq!(polled(client.descriptor()?, both, WAIT_TIMEOUT)?, PollFlags::OUT);
 
     client.abort();
     wait_until("it hangs up", || {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use anyverbs_transport::Capacity;
+use anyverbs_transport::QpCap;
 
 c_structs! {
     struct ibv_device_attr {
@@ -42,7 +42,7 @@ c_structs! {
     }
     struct ibv_qp_attr {
         qp_state: u32, cur_qp_state: u32, path_mtu: u32, path_mig_state: u32, qkey: u32,
-        rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32, cap: Capacity,
+        rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32, cap: QpCap,
         ah_attr: ibv_ah_attr, alt_ah_attr: ibv_ah_attr, pkey_index: u16, alt_pkey_index: u16,
         en_sqd_async_notify: u8, sq_draining: u8, max_rd_atomic: u8, max_dest_rd_atomic: u8,
         min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8,

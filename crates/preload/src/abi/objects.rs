@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use anyverbs_device::SrqReport;
-use anyverbs_transport::Capacity;
+use anyverbs_transport::QpCap;
 use libc::{pthread_cond_t, pthread_mutex_t};
 
 use super::Op;
@@ -68,11 +68,11 @@ c_structs! {
     }
     struct ibv_qp_init_attr {
         qp_context: *mut c_void, send_cq: Handle<Cq>, recv_cq: Handle<Cq>, srq: Handle<Srq>,
-        cap: Capacity, qp_type: u32, sq_sig_all: c_int,
+        cap: QpCap, qp_type: u32, sq_sig_all: c_int,
     }
     struct ibv_qp_init_attr_ex {
         qp_context: *mut c_void, send_cq: Handle<Cq>, recv_cq: Handle<Cq>, srq: Handle<Srq>,
-        cap: Capacity, qp_type: u32, sq_sig_all: c_int, comp_mask: u32,
+        cap: QpCap, qp_type: u32, sq_sig_all: c_int, comp_mask: u32,
         pd: Handle<Pd>, xrcd: Handle<Xrcd>, create_flags: u32, max_tso_header: u16,
         rwq_ind_tbl: *mut c_void, rx_hash_conf: [u64; 3], source_qpn: u32, send_ops_flags: u64,
     }

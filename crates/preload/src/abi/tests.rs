@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
 use anyverbs_device::SrqReport;
-use anyverbs_transport::{Capacity, Sge};
+use anyverbs_transport::{QpCap, Sge};
 
 use super::{attributes, context, objects, ucma, umad, work};
 
@@ -27,12 +27,12 @@ const EXTERNAL_LAYOUTS: &[Layout] = &[
     ),
     (
         "ibv_qp_cap",
-        size_of::<Capacity>(),
+        size_of::<QpCap>(),
         &[
-            ("max_recv_wr", offset_of!(Capacity, receives)),
-            ("max_send_sge", offset_of!(Capacity, send_sges)),
-            ("max_recv_sge", offset_of!(Capacity, receive_sges)),
-            ("max_inline_data", offset_of!(Capacity, inline)),
+            ("max_recv_wr", offset_of!(QpCap, receives)),
+            ("max_send_sge", offset_of!(QpCap, send_sges)),
+            ("max_recv_sge", offset_of!(QpCap, receive_sges)),
+            ("max_inline_data", offset_of!(QpCap, inline)),
         ],
     ),
 ];

@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyverbs_device::voice;
+use anyverbs_device::logging;
 use anyverbs_sys::fd_set::FdSet;
 use anyverbs_sys::fork::{Generation, is_vfork_child};
 use anyverbs_sys::label::Label;
@@ -257,7 +257,7 @@ impl Descriptor {
             Some(Some(file)) => file.downcast().map_err(|_| os(libc::EINVAL)),
             None if self.is_open() => {
                 let (what, errno) = self.kind.foreign_use_error();
-                voice::say(format_args!(
+                logging::warn(format_args!(
                     "this {what} came by fork, exec or SCM_RIGHTS, and works only in the process that opened it; open a new one"
                 ));
                 Err(os(errno))

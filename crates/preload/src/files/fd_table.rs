@@ -5,7 +5,7 @@
 use std::ffi::{c_int, c_uint};
 use std::os::fd::IntoRawFd;
 
-use anyverbs_device::voice;
+use anyverbs_device::logging;
 use anyverbs_sys::fork::is_vfork_child;
 use anyverbs_sys::private;
 
@@ -48,13 +48,13 @@ fn replacing(fd: c_int, target: c_int, replace: impl FnOnce() -> c_int) -> c_int
     let old = match unsafe { private::vacate(target) } {
         Ok(old) => old.into_raw_fd(),
         Err(error) => {
-            voice::say(format_args!(
+            logging::warn(format_args!(
                 "descriptor {target} is in use by anyverbs, and cannot make way for dup2: {error}"
             ));
             return fail(error.raw_os_error().unwrap_or(libc::EBUSY));
         }
     };
-    preserve_errno(|| process::current_device().map(|device| device.quiesce()));
+    preserve_errno(|| process::current_device().map(|device| device.synchronize()));
     let copy = duplicating(fd, replace);
     if copy < 0 {
         // SAFETY: nothing owns it any more.

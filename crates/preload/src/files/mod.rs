@@ -25,7 +25,7 @@ pub(crate) fn fail<T: From<i8>>(errno: std::ffi::c_int) -> T {
 /// Runs the library's bookkeeping inside a hook, without changing the program's errno.
 pub(crate) fn preserve_errno<T>(work: impl FnOnce() -> T) -> T {
     let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
-    let _hidden = anyverbs_sys::checkers::Hidden::begin();
+    let _hidden = anyverbs_sys::checkers::RaceSuppression::begin();
     let result = work();
     crate::boundary::set_errno(errno);
     result

@@ -51,7 +51,7 @@ pub fn watch(memory: &Region) {
     ONCE.call_once(|| {
         if is_defined_by_glibc(c"free")
             && is_defined_by_glibc(c"realloc")
-            && !checkers::see_all_accesses()
+            && !checkers::tracks_all_accesses()
         {
             find_free();
             WATCHING.store(true, Relaxed);

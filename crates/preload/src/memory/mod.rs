@@ -9,7 +9,7 @@ mod mappings;
 
 use std::ops::Range;
 
-use anyverbs_sys::checkers::Hidden;
+use anyverbs_sys::checkers::RaceSuppression;
 use anyverbs_sys::pin;
 
 pub use self::heap::watch;
@@ -22,7 +22,7 @@ fn errno() -> i32 {
 
 /// [`pin::remap`], with the `errno` of the call alone.
 fn remap(bytes: Range<usize>, call: impl FnOnce() -> (usize, Option<Range<usize>>)) -> usize {
-    let (mut kept, _hidden) = (errno(), Hidden::begin());
+    let (mut kept, _hidden) = (errno(), RaceSuppression::begin());
     let result = pin::remap(bytes, || {
         set_errno(kept);
         let outcome = call();

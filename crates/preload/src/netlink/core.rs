@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyverbs_control::inquiry::{Order, Reply};
+use anyverbs_control::admin::{AdminCommand, Reply};
 use anyverbs_control::{ConnectError, Identity};
-use anyverbs_device::{Config, Error, voice};
+use anyverbs_device::{Config, Error, logging};
 use anyverbs_mad::subnet::{PortView, physical, state};
 use anyverbs_netlink::{CharDevice, Context, Core, Device, Interface, Port, Refusal, SubnetPort};
 
@@ -63,11 +63,12 @@ impl Core for Fabric {
             Err(ConnectError::NotRunning(_)) => return Ok(Vec::new()),
             connected => connected.map_err(failed)?.0,
         };
-        let (members, _) = daemon.roll().map_err(failed)?;
+        let (members, _) = daemon.list_members().map_err(failed)?;
         let slots: Vec<_> = members.iter().map(|(slot, _)| *slot).collect();
-        let replies = daemon.order(&slots, Order::Inventory, TIMEOUT).map_err(failed)?;
+        let replies =
+            daemon.send_admin_command(&slots, AdminCommand::Inventory, TIMEOUT).map_err(failed)?;
         let (mut all, viewer) = (Vec::new(), Identity::current());
-        let (remaining, _) = daemon.roll().map_err(failed)?;
+        let (remaining, _) = daemon.list_members().map_err(failed)?;
         for ((slot, identity), reply) in members.iter().zip(replies) {
             let pid = identity.pid_for(&viewer);
             if let Some(Reply::Inventory(contexts)) = reply {
@@ -76,7 +77,7 @@ impl Core for Fabric {
                 );
             } else if remaining.iter().any(|(other, _)| other == slot) {
                 let process = pid.map_or("in another pid namespace".into(), |pid| pid.to_string());
-                voice::say(format_args!(
+                logging::warn(format_args!(
                     "process {process} does not answer, so its objects are not listed; it may be stopped"
                 ));
             }

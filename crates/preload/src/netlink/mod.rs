@@ -85,7 +85,7 @@ pub fn open(kind: c_int) -> c_int {
         net::getsockname(&fd).and_then(|own| net::connect(&fd, &own)).or_else(refuse)?;
         // Discard what arrived before the `connect`, when anyone could send to the socket.
         while net::recv(&fd, &mut [0; 0], net::RecvFlags::DONTWAIT).is_ok() {}
-        anyverbs_sys::faults::install();
+        anyverbs_sys::fault_handler::install();
         let fd = fd.into_raw_fd();
         Descriptor::track(fd);
         Ok(fd)

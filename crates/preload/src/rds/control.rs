@@ -1,6 +1,8 @@
 //! The control messages of `sendmsg`, as `<linux/rds.h>` has them.
 
-use anyverbs_rds::internal::{Action, Handle, MAX_MESSAGE, Operation, Sending, Switch, Vector};
+use anyverbs_rds::internal::{
+    Action, BoolOption, Handle, MAX_MESSAGE, Operation, SendArgs, Vector,
+};
 use anyverbs_rds::{Atomic, Cookie, Error, Result};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -196,8 +198,8 @@ pub fn send_with(
     handle: &Handle,
     (control, length): (Pointer, usize),
     flags: i32,
-    message: Sending<'_>,
-    send: impl FnOnce(&Sending<'_>) -> Result<()>,
+    message: SendArgs<'_>,
+    send: impl FnOnce(&SendArgs<'_>) -> Result<()>,
 ) -> Result<()> {
     handle.check_send(message.to, message.length)?;
     if length > i32::MAX as usize {
@@ -205,8 +207,9 @@ pub fn send_with(
     }
     let ControlMessages { rdma, atomic, cookie, zerocopy } =
         ControlMessages::read(control, length)?;
-    let is_zerocopy =
-        flags & libc::MSG_ZEROCOPY != 0 && handle.switch(Switch::Zerocopy)? && message.length > 0;
+    let is_zerocopy = flags & libc::MSG_ZEROCOPY != 0
+        && handle.option(BoolOption::Zerocopy)?
+        && message.length > 0;
     if is_zerocopy && handle.check_rdma().is_ok() {
         return refuse(Errno::OPNOTSUPP);
     }
@@ -220,15 +223,15 @@ pub fn send_with(
     vectors[count] = [atomic.as_ref().map_or(0, |(_, args)| args.local), 8];
     let atomic = atomic.map(|(kind, args)| args.check(kind)).transpose()?;
     let vectors = &mut vectors[..count + usize::from(atomic.is_some())];
-    let message = Sending { operations: [rdma, atomic], zerocopy, ..message };
+    let message = SendArgs { operations: [rdma, atomic], zerocopy, ..message };
     if !vectors.is_empty() {
         let region = |&[address, length]: &Vector| Pointer(address).region(length as usize);
         let regions = vectors.iter().map(region).collect::<Result<Vec<_>>>()?;
         regions.iter().for_each(crate::memory::watch);
         return handle
-            .with_loans(regions, vectors, |vectors| send(&Sending { vectors, ..message }));
+            .with_loans(regions, vectors, |vectors| send(&SendArgs { vectors, ..message }));
     }
-    let with = |cookie| send(&Sending { cookie, ..message });
+    let with = |cookie| send(&SendArgs { cookie, ..message });
     match cookie {
         None => with(None),
         Some(Ok(given)) => {

@@ -4,7 +4,9 @@ use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 
 use anyverbs_rds::Result;
-use anyverbs_rds::internal::{Awaits, Info, Line, MAX_MESSAGE, RINGS, State, Transport};
+use anyverbs_rds::internal::{
+    Awaits, Info, MAX_MESSAGE, RINGS, ServiceConnection, State, Transport,
+};
 use anyverbs_wire::Gid;
 use anyverbs_wire::limits;
 use rustix::io::Errno;
@@ -113,7 +115,7 @@ impl Table {
 }
 
 /// Returns the size of one record of this option, and the bytes of all records.
-pub fn records(connection: &Line, option: c_int) -> Result<(c_int, Vec<u8>)> {
+pub fn records(connection: &ServiceConnection, option: c_int) -> Result<(c_int, Vec<u8>)> {
     let (sizes, write): ([c_int; 2], fn(&mut Table, &Info)) = match option {
         10000 => ([40; 2], Table::counters),
         10001 | 10011 => ([42, 65], Table::connections),

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use anyverbs_device::Device;
 use anyverbs_rds::Result;
 use anyverbs_rds::internal::{
-    Datagram, Handle, Manner, Notice, Sending, Sink, Timestamps, Window, blocks,
+    Datagram, Handle, Notice, ReceiveFlags, RingSlice, SendArgs, Sink, Timestamps, blocks,
 };
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
@@ -80,7 +80,7 @@ impl Sink for Receiver<'_> {
         self.add(CONG_UPDATE, &[groups], 8)
     }
 
-    fn datagram(&mut self, datagram: &Datagram, payload: &Window<'_>) -> Result<usize> {
+    fn datagram(&mut self, datagram: &Datagram, payload: &RingSlice<'_>) -> Result<usize> {
         let copied = self.given.copy(payload.length(), |at, into| payload.read_region(at, into))?;
         self.length = copied;
         if self.length < payload.length() {
@@ -137,16 +137,16 @@ impl Socket {
             let to = named
                 .then(|| message.name.read_address(message.name_length, Errno::INVAL))
                 .transpose()?;
-            let plain = Sending {
+            let plain = SendArgs {
                 to,
                 length,
-                hurried: flags & libc::MSG_DONTWAIT != 0,
-                ..Sending::default()
+                dont_wait: flags & libc::MSG_DONTWAIT != 0,
+                ..SendArgs::default()
             };
-            let fill = |body: &Window<'_>| {
+            let fill = |body: &RingSlice<'_>| {
                 message.copy(length, |at, from| body.write_region(at, from)).map(drop)
             };
-            let send = |sending: &Sending<'_>| handle.send(self.fd(), sending, fill);
+            let send = |sending: &SendArgs<'_>| handle.send(self.fd(), sending, fill);
             match message.control_length {
                 0 if flags & libc::MSG_ZEROCOPY == 0 => send(&plain),
                 size => control::send_with(handle, (message.control, size), flags, plain, send),
@@ -158,9 +158,9 @@ impl Socket {
 
     /// Receives into a message's buffers, and updates its lengths and flags.
     pub fn receive(self, message: &mut Message, flags: c_int) -> isize {
-        let manner = Manner {
+        let manner = ReceiveFlags {
             peek: flags & libc::MSG_PEEK != 0,
-            hurried: flags & (libc::MSG_DONTWAIT | libc::MSG_ERRQUEUE) != 0,
+            dont_wait: flags & (libc::MSG_DONTWAIT | libc::MSG_ERRQUEUE) != 0,
         };
         loop {
             let received = self.call(|handle| {
@@ -169,7 +169,7 @@ impl Socket {
                 let found = flags & libc::MSG_ERRQUEUE == 0
                     && handle.receive(self.fd(), manner, &mut receiver)?;
                 match found {
-                    false if manner.hurried => refuse(Errno::AGAIN),
+                    false if manner.dont_wait => refuse(Errno::AGAIN),
                     found => Ok(found.then_some((receiver.filled, receiver.length))),
                 }
             });

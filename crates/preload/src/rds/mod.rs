@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use anyverbs_device::Config;
 use anyverbs_rds::Result;
-use anyverbs_rds::internal::{Handle, Line, Switch};
+use anyverbs_rds::internal::{BoolOption, Handle, ServiceConnection};
 use rustix::io::{Errno, FdFlags};
 
 use crate::files::{self, Descriptor};
@@ -28,22 +28,23 @@ static SOCKETS: PerProcess<Sockets> = PerProcess::new();
 
 #[derive(Default)]
 struct Sockets {
-    connection: Option<Arc<Line>>,
+    connection: Option<Arc<ServiceConnection>>,
     /// By socket id. A missing handle, as after a `fork` or once a duplicate has been closed, is attached
     /// again.
     handles: BTreeMap<u64, Arc<Handle>>,
 }
 
 impl Sockets {
-    fn connection(&mut self) -> Result<Arc<Line>> {
+    fn connection(&mut self) -> Result<Arc<ServiceConnection>> {
         if let Some(connection) =
             self.connection.as_ref().filter(|connection| !connection.has_ended())
         {
             return Ok(connection.clone());
         }
-        let connection =
-            Line::open(&Config::from_env().map_err(anyverbs_rds::internal::of_device)?)?;
-        anyverbs_sys::faults::install();
+        let connection = ServiceConnection::open(
+            &Config::from_env().map_err(anyverbs_rds::internal::of_device)?,
+        )?;
+        anyverbs_sys::fault_handler::install();
         Ok(self.connection.insert(connection).clone())
     }
 
@@ -56,7 +57,7 @@ impl Sockets {
 
     fn keep(&mut self, handle: Handle) -> Arc<Handle> {
         // There are ways to close a descriptor that we do not see.
-        self.handles.retain(|_, it| !it.is_closed() || it.line().has_ended());
+        self.handles.retain(|_, it| !it.is_closed() || it.service().has_ended());
         self.handles.entry(handle.id()).or_insert(Arc::new(handle)).clone()
     }
 }
@@ -93,12 +94,12 @@ pub fn on_closed(id: u64) {
 /// The program has closed descriptors, which may have been of any socket.
 pub fn on_range_closed() {
     SOCKETS.lock().handles.retain(|&id, handle| {
-        handle.line().on_closed(id);
-        !handle.is_closed() || handle.line().has_ended()
+        handle.service().on_closed(id);
+        !handle.is_closed() || handle.service().has_ended()
     });
 }
 
-/// A descriptor of the kind [`FdKind::Rds`](files::Kind::Rds).
+/// A descriptor of the kind [`FdKind::Rds`](files::QpType::Rds).
 #[derive(Clone, Copy)]
 pub struct Socket(pub Descriptor);
 
@@ -151,7 +152,7 @@ impl Socket {
         files::preserve_errno(|| {
             self.call(|handle| match event.read::<c_int>()? & libc::EPOLLET {
                 0 => Ok(()),
-                _ => handle.set_switch(Switch::EdgeTriggered, true),
+                _ => handle.set_option(BoolOption::EdgeTriggered, true),
             })
         });
     }

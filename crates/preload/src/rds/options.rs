@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_ulong};
 
-use anyverbs_rds::internal::{Handle, Limit, Switch, Timestamps, Transport};
+use anyverbs_rds::internal::{BoolOption, Handle, Limit, Timestamps, Transport};
 use anyverbs_rds::{Cookie, Error, Result};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
@@ -67,7 +67,7 @@ fn set_socket(
     match (name, value.read_sized::<c_int>(length)?, timestamps(name)) {
         (_, 0, Some(_)) => handle.set_timestamps(handle.timestamps()? & Timestamps::NEW),
         (.., Some(wanted)) => handle.set_timestamps(wanted),
-        (libc::SO_ZEROCOPY, on @ (0 | 1), _) => handle.set_switch(Switch::Zerocopy, on == 1),
+        (libc::SO_ZEROCOPY, on @ (0 | 1), _) => handle.set_option(BoolOption::Zerocopy, on == 1),
         (libc::SO_ZEROCOPY, ..) => refuse(Errno::INVAL),
         (libc::SO_PEEK_OFF, ..) => refuse(Errno::OPNOTSUPP),
         _ if FILTERS.contains(&name) => Err(Error::advice(
@@ -86,7 +86,7 @@ fn get_socket(handle: &Handle, name: c_int) -> Result<c_int> {
         (TIMESTAMP_NEW, Some(asked)) => handle.timestamps()?.contains(asked).into(),
         (_, Some(asked)) => (handle.timestamps()? == asked).into(),
         (libc::SO_DOMAIN, _) => libc::AF_RDS,
-        (libc::SO_ZEROCOPY, _) => handle.switch(Switch::Zerocopy)?.into(),
+        (libc::SO_ZEROCOPY, _) => handle.option(BoolOption::Zerocopy)?.into(),
         (libc::SO_PEEK_OFF, _) => return refuse(Errno::OPNOTSUPP),
         _ => return refuse(Errno::NOPROTOOPT),
     })
@@ -105,7 +105,7 @@ fn exactly<T: FromBytes + IntoBytes>(value: Pointer, length: usize) -> Result<T>
 }
 
 fn set_rds(handle: &Handle, name: c_int, value: Pointer, length: usize) -> Result<()> {
-    let switch = |switch| handle.set_switch(switch, value.read_sized::<c_int>(length)? != 0);
+    let switch = |switch| handle.set_option(switch, value.read_sized::<c_int>(length)? != 0);
     match name {
         CANCEL_SENT_TO if handle.addresses()?[0].is_none() => refuse(Errno::NOTCONN),
         CANCEL_SENT_TO => handle.cancel(value.read_address(length as u32, Errno::INVAL)?),
@@ -121,8 +121,8 @@ fn set_rds(handle: &Handle, name: c_int, value: Pointer, length: usize) -> Resul
             [0, _] if handle.transport()? == Some(Transport::Ib) => Ok(()),
             [cookie, _] => handle.free(Cookie(cookie)),
         },
-        RECVERR => switch(Switch::ReportErrors),
-        CONG_MONITOR => switch(Switch::MonitorCongestion),
+        RECVERR => switch(BoolOption::ReportErrors),
+        CONG_MONITOR => switch(BoolOption::MonitorCongestion),
         TRANSPORT if handle.transport()?.is_some() => refuse(Errno::OPNOTSUPP),
         TRANSPORT => match exactly::<c_int>(value, length)? {
             0 => handle.set_transport(Transport::Ib),
@@ -203,10 +203,10 @@ impl Socket {
                 (SOL_RDS, RECVERR | TRANSPORT) if capacity < size_of::<c_int>() => {
                     return refuse(Errno::INVAL);
                 }
-                (SOL_RDS, RECVERR) => handle.switch(Switch::ReportErrors)?.into(),
+                (SOL_RDS, RECVERR) => handle.option(BoolOption::ReportErrors)?.into(),
                 (SOL_RDS, TRANSPORT) => handle.transport()?.map_or(-1, |it| it as c_int),
                 (SOL_RDS, _) => {
-                    let (size, records) = info::records(handle.line(), name)?;
+                    let (size, records) = info::records(handle.service(), name)?;
                     length.write(&(records.len() as u32))?;
                     return if records.len() > capacity {
                         refuse(Errno::NOSPC)

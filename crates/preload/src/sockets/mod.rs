@@ -21,8 +21,8 @@ pub const MAX_IOVECS: usize = libc::UIO_MAXIOV as usize;
 /// Runs a call. A failure's errno is set.
 pub fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Option<T> {
     let errno = |error: Error| {
-        if error.concerns_the_user() {
-            anyverbs_device::voice::say(&error);
+        if error.should_report() {
+            anyverbs_device::logging::warn(&error);
         }
         os(error.errno())
     };

@@ -1,6 +1,6 @@
 //! Events as librdmacm reads them.
 
-use anyverbs_control::cm::{Event, News, UserEvent};
+use anyverbs_control::cm::{Event, EventBody, UserEvent};
 use anyverbs_device::{Path, Port};
 use anyverbs_mad::{DATAGRAM_QKEY, EventKind, IdInfo, Params, QpType};
 use anyverbs_wire::Qpn;
@@ -47,20 +47,20 @@ fn datagram(data: &[u8], to: Option<(Qpn, u32, Path)>) -> rdma_ucm_ud_param {
 
 pub fn response(
     port: &Port,
-    Event { id, token, news }: Event,
+    Event { id, token, body: news }: Event,
     info: &IdInfo,
 ) -> rdma_ucm_event_resp {
     let mut out = rdma_ucm_event_resp { uid: token, id: id.0, ..Default::default() };
     let kind = match news {
-        News::Cm(kind) => kind,
-        News::AddressError(errno) => {
+        EventBody::Cm(kind) => kind,
+        EventBody::AddressError(errno) => {
             return rdma_ucm_event_resp { event: ADDR_ERROR, status: -errno, ..out };
         }
-        News::User(UserEvent { code, status, argument }) => {
+        EventBody::User(UserEvent { code, status, argument }) => {
             out.param.arg32 = [argument as u32, (argument >> 32) as u32];
             return rdma_ucm_event_resp { event: code, status, ..out };
         }
-        News::Joined(group, membership) => {
+        EventBody::Joined(group, membership) => {
             let source_index = info.source.map_or(0, |source| port.index_of(source.ip().into()));
             let path = Path { dest: group.into(), source_index, hop_limit: 64, ..Path::default() };
             out.param.ud = datagram(&[], Some((Qpn::MULTICAST, DATAGRAM_QKEY, path)));

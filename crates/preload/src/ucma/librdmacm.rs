@@ -55,7 +55,7 @@ const WORD: usize = size_of::<usize>();
 /// Keeps the records on the list that starts at `head`, if that is the list of devices.
 fn follow_list(head: usize) {
     let next = |link: &usize| checkers::read_if_defined(*link);
-    for link in std::iter::successors(next(&head), next).take(Config::MOST_DEVICES.into()) {
+    for link in std::iter::successors(next(&head), next).take(Config::MAX_DEVICES.into()) {
         let record = link.wrapping_sub(WORD);
         if !checkers::read_if_defined(record).is_some_and(crate::verbs::is_listed_device) {
             break;

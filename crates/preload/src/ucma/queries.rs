@@ -154,25 +154,25 @@ pub fn address_vector(
 
 pub fn qp_attributes(channel: &CmChannel, id: Id, qp_state: u32) -> Result<ib_uverbs_qp_attr> {
     const STATE: u32 = 1;
-    let attr = channel.qp_changes(id, State::from_repr(qp_state).ok_or(os(libc::EINVAL))?)?;
+    let attr = channel.init_qp_attr(id, State::from_repr(qp_state).ok_or(os(libc::EINVAL))?)?;
     Ok(ib_uverbs_qp_attr {
         qp_attr_mask: attr.fields().bits() | STATE,
         qp_state,
         path_mtu: attr.mtu.map_or(0, |mtu| mtu.code().into()),
         qkey: attr.qkey.unwrap_or_default(),
-        rq_psn: attr.receive_psn.unwrap_or_default().get(),
-        sq_psn: attr.send_psn.unwrap_or_default().get(),
+        rq_psn: attr.rq_psn.unwrap_or_default().get(),
+        sq_psn: attr.sq_psn.unwrap_or_default().get(),
         dest_qp_num: attr.dest.unwrap_or_default().get(),
         qp_access_flags: attr.access.unwrap_or_default().bits(),
         ah_attr: attr.route.map(|route| address_vector(&route.into())).unwrap_or_default(),
         pkey_index: attr.pkey_index.unwrap_or_default(),
-        max_rd_atomic: attr.reads_out.unwrap_or_default(),
-        max_dest_rd_atomic: attr.reads_in.unwrap_or_default(),
-        min_rnr_timer: attr.rnr_timer.unwrap_or_default(),
+        max_rd_atomic: attr.max_rd_atomic.unwrap_or_default(),
+        max_dest_rd_atomic: attr.max_dest_rd_atomic.unwrap_or_default(),
+        min_rnr_timer: attr.min_rnr_timer.unwrap_or_default(),
         port_num: attr.port.unwrap_or_default(),
         timeout: attr.timeout.unwrap_or_default(),
-        retry_cnt: attr.retries.unwrap_or_default(),
-        rnr_retry: attr.rnr_retries.unwrap_or_default(),
+        retry_cnt: attr.retry_cnt.unwrap_or_default(),
+        rnr_retry: attr.rnr_retry.unwrap_or_default(),
         ..Default::default()
     })
 }

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use anyverbs_device::{Device, Error, Path, Port};
-use anyverbs_transport::{Domain, Route};
+use anyverbs_transport::{PdId, Route};
 use anyverbs_wire::{Gid, Grh, LidPath};
 
 use super::cq::WITH_GRH;
@@ -16,7 +16,7 @@ use crate::object::{Handle, Object};
 
 pub struct AhPrivate {
     device: Arc<Device>,
-    domain: Domain,
+    domain: PdId,
     pub route: Route,
 }
 
@@ -53,7 +53,7 @@ extern "C" fn ibv_create_ah(pd: Handle<Pd>, attributes: &ibv_ah_attr) -> Handle<
             return Err(Error::Fatal);
         }
         owner.device.admit(anyverbs_device::Verb::CreateAh)?;
-        owner.device.count_in_domain(owner.domain, true)?;
+        owner.device.count_pd_handle(owner.domain, true)?;
         let private = AhPrivate { device: owner.device.clone(), domain: owner.domain, route };
         Ah::create(|_| Ok((ibv_ah { context: owner.context(), pd, handle: 0 }, private)))
     })
@@ -61,7 +61,7 @@ extern "C" fn ibv_create_ah(pd: Handle<Pd>, attributes: &ibv_ah_attr) -> Handle<
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_destroy_ah(ah: Handle<Ah>) -> c_int {
-    status(|| ah.destroy(|ah| ah.device.count_in_domain(ah.domain, false)))
+    status(|| ah.destroy(|ah| ah.device.count_pd_handle(ah.domain, false)))
 }
 
 /// The address vector for a reply to a datagram's sender.

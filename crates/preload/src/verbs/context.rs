@@ -8,7 +8,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use anyverbs_device::{Config, Device, Error, Owner, Port, SessionId};
+use anyverbs_device::{Config, ContextId, Device, Error, Owner, Port};
 use anyverbs_sys::events::EventQueue;
 use anyverbs_sys::fork::above_standard_streams;
 
@@ -29,7 +29,7 @@ pub const VECTORS: u32 = 64;
 struct Padded(ibv_device, [u64; 128]);
 
 /// Pointers to devices, and then nulls.
-type DeviceList = [*mut Padded; Config::MOST_DEVICES as usize + 1];
+type DeviceList = [*mut Padded; Config::MAX_DEVICES as usize + 1];
 
 /// The listed devices. They are never freed, since programs keep them, so a leak checker must find
 /// these pointers.
@@ -73,13 +73,13 @@ fn guid(device: *const ibv_device, port: &Port) -> Result<u64> {
 #[derive(Clone)]
 pub struct LocalContext {
     pub device: Arc<Device>,
-    pub id: SessionId,
+    pub id: ContextId,
     pub async_fd: Arc<AsyncFd>,
 }
 
 impl LocalContext {
     pub fn owner(&self, token: u64) -> Owner {
-        Owner { session: self.id, token }
+        Owner { context: self.id, token }
     }
 }
 
@@ -127,7 +127,7 @@ impl MaybeContext {
         }
         let (device, events) = (process::device()?, Arc::new(EventQueue::new()?));
         let async_fd = Arc::new(AsyncFd::open(&events, context.public(|c| c.context.async_fd))?);
-        let id = device.open_session(index(context.public(|c| c.context.device))?, events)?;
+        let id = device.open_context(index(context.public(|c| c.context.device))?, events)?;
         context.update_public(|c| c.context.async_fd = async_fd.number());
         Ok(known.insert(LocalContext { device, id, async_fd }).clone())
     }
@@ -305,7 +305,7 @@ extern "C" fn ibv_close_device(context: MaybeContext) -> c_int {
         if let Ok(mut contexts) = LIBRDMACM_CONTEXTS.try_lock() {
             contexts.retain(|it| !ptr::eq(&**it, context));
         }
-        context.local.lock().take().map_or(Ok(()), |local| local.device.close_session(local.id))
+        context.local.lock().take().map_or(Ok(()), |local| local.device.close_context(local.id))
     };
     or_minus_one(|| context.handle().destroy(close))
 }

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use anyverbs_device::{CqId, CqSpec, Device, Entry, Error};
+use anyverbs_device::{CqId, CqSpec, Cqe, Device, Error};
 use anyverbs_sys::checkers;
 use anyverbs_transport::Sender;
 use anyverbs_wire::Trailer;
@@ -48,7 +48,7 @@ pub fn create(
         let spec = CqSpec {
             owner: local.owner(token),
             entries: public.cqe,
-            notifier,
+            channel: notifier,
             timestamps,
             ignore_overrun,
         };
@@ -99,7 +99,7 @@ pub extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int {
 }
 
 #[inline(always)]
-pub fn to_wc(entry: &Entry) -> ibv_wc {
+pub fn to_wc(entry: &Cqe) -> ibv_wc {
     let completion = &entry.completion;
     let (flags, imm_data) = match completion.trailer {
         Trailer::None => (0, 0),
@@ -109,7 +109,7 @@ pub fn to_wc(entry: &Entry) -> ibv_wc {
     let wc = ibv_wc {
         wr_id: completion.id,
         status: completion.failure.map_or(0, |failure| failure.status() as u32),
-        opcode: completion.work as u32,
+        opcode: completion.opcode as u32,
         byte_len: completion.length,
         imm_data,
         qp_num: entry.number.get(),
@@ -138,7 +138,7 @@ pub fn to_wc(entry: &Entry) -> ibv_wc {
 
 pub unsafe extern "C" fn poll_cq(cq: &Cq, max_entries: c_int, out: *mut ibv_wc) -> c_int {
     // SAFETY: the caller passes room for `max_entries` completions.
-    let store = |position, entry: &Entry| unsafe { out.add(position).write(to_wc(entry)) };
+    let store = |position, entry: &Cqe| unsafe { out.add(position).write(to_wc(entry)) };
     match attempt(|| cq.device.poll_cq(cq.id, max_entries.max(0) as usize, store)) {
         Ok(0) => 0,
         Ok(count) => {

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use anyverbs_device::{Device, Error};
-use anyverbs_transport::Domain;
+use anyverbs_transport::PdId;
 
 use super::MaybeContext;
 use crate::abi::*;
@@ -14,7 +14,7 @@ use crate::process::PerProcess;
 
 pub struct PdPrivate {
     pub device: Arc<Device>,
-    pub domain: Domain,
+    pub domain: PdId,
     /// For a parent domain, the PD that it is an alias of.
     protection_domain: Option<Arc<Pd>>,
     /// The PD that replaces this one in a forked child, created on its first use there.
@@ -48,9 +48,9 @@ impl Pd {
 
     fn deallocate(&self) -> Result<()> {
         if self.protection_domain.is_some() {
-            return self.device.count_in_domain(self.domain, false);
+            return self.device.count_pd_handle(self.domain, false);
         }
-        match self.device.destroy_domain(self.domain) {
+        match self.device.dealloc_pd(self.domain) {
             Err(Error::Inherited) => {
                 self.replacement.lock().as_ref().map_or(Ok(()), |it| it.deallocate())
             }
@@ -67,7 +67,7 @@ fn into_private(pd: Handle<Pd>) -> Result<Arc<Pd>> {
 
 fn allocate(context: MaybeContext) -> Result<Handle<Pd>> {
     let local = context.local()?;
-    let domain = local.device.create_domain(local.id)?;
+    let domain = local.device.alloc_pd(local.id)?;
     let private = PdPrivate {
         device: local.device,
         domain,
@@ -95,7 +95,7 @@ pub extern "C" fn alloc_parent_domain(
     or_null(|| {
         check_mask(attributes.comp_mask, 3, "this attribute of a parent domain")?;
         let pd = attributes.pd.get()?.current()?;
-        pd.device.count_in_domain(pd.domain, true)?;
+        pd.device.count_pd_handle(pd.domain, true)?;
         let private = PdPrivate {
             device: pd.device.clone(),
             domain: pd.domain,

@@ -8,7 +8,7 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
-use anyverbs_device::{AsyncEvent, Error, EventKind, Notifier};
+use anyverbs_device::{AsyncEvent, CompChannel, Error, EventKind};
 use anyverbs_sys::events::EventQueue;
 use anyverbs_sys::fork::Generation;
 use zerocopy::IntoBytes;
@@ -22,7 +22,7 @@ use crate::object::{Handle, Object, UnackedEvents};
 
 /// The file behind a descriptor of the kind [`FdKind::Events`].
 enum EventFile {
-    Completions(Arc<Notifier>),
+    Completions(Arc<CompChannel>),
     Async(Arc<EventQueue<AsyncEvent>>),
 }
 
@@ -79,7 +79,7 @@ pub fn read_event(descriptor: Descriptor, buffer: &mut [u8]) -> isize {
 }
 
 pub struct ChannelPrivate {
-    notifier: Arc<Notifier>,
+    notifier: Arc<CompChannel>,
     descriptor: Descriptor,
     /// Keeps the file's reference to the notifier when the program closes the descriptor.
     _file: Arc<EventFile>,
@@ -87,9 +87,9 @@ pub struct ChannelPrivate {
 }
 
 impl Deref for ChannelPrivate {
-    type Target = Arc<Notifier>;
+    type Target = Arc<CompChannel>;
 
-    fn deref(&self) -> &Arc<Notifier> {
+    fn deref(&self) -> &Arc<CompChannel> {
         &self.notifier
     }
 }
@@ -106,7 +106,7 @@ impl Channel {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_comp_channel(context: MaybeContext) -> Handle<Channel> {
     or_null(|| {
-        let notifier = Arc::new(Notifier::new()?);
+        let notifier = Arc::new(CompChannel::new()?);
         let file = Arc::new(EventFile::Completions(notifier.clone()));
         let descriptor = file.open()?;
         let public = ibv_comp_channel { context, fd: descriptor.fd, refcnt: 0 };

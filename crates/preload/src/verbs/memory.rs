@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
-use anyverbs_device::{Device, Error, WindowKind};
+use anyverbs_device::{Device, Error, MwType};
 use anyverbs_sys::memory::Region;
 use anyverbs_transport::{Access, Sge};
 
@@ -49,7 +49,7 @@ fn user_region(address: *mut u8, length: usize, access: Access) -> Result<Region
         return Ok(memory);
     }
     crate::memory::watch(&memory);
-    memory.kept().ok_or(os(libc::ENOMEM))
+    memory.pinned().ok_or(os(libc::ENOMEM))
 }
 
 /// An adapter translates whole pages, so `ib_uverbs_reg_mr` demands this of every driver.
@@ -212,8 +212,8 @@ pub const TYPE_2: u32 = 2;
 pub extern "C" fn alloc_mw(pd: Handle<Pd>, kind: u32) -> Handle<Mw> {
     or_null(|| {
         let binding = match kind {
-            TYPE_1 => WindowKind::Domain,
-            TYPE_2 => WindowKind::Qp,
+            TYPE_1 => MwType::Type1,
+            TYPE_2 => MwType::Type2,
             _ => return Err(Error::Invalid("a memory window is of type 1 or 2")),
         };
         let domain = pd.get()?.current()?;

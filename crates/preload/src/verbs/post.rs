@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use anyverbs_device::{Error, Poster};
 use anyverbs_sys::checkers;
 use anyverbs_transport::{
-    Bind, Data, Destination, Kind, Operation, PostError, Remote, Request, SendFlags, Sge, limits,
+    Bind, Data, Destination, Operation, PostError, QpType, Remote, Request, SendFlags, Sge, limits,
 };
 use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
 
@@ -121,8 +121,8 @@ unsafe fn post_one(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> 
     // SAFETY: the caller's promise.
     unsafe {
         match ((*wr).opcode, (*wr).num_sge, qp.qp_type) {
-            (WRITE, 1, Kind::Rc) => post_as(qp, poster, wr, (WRITE, 1, Kind::Rc)),
-            (SEND, 1, Kind::Rc) => post_as(qp, poster, wr, (SEND, 1, Kind::Rc)),
+            (WRITE, 1, QpType::Rc) => post_as(qp, poster, wr, (WRITE, 1, QpType::Rc)),
+            (SEND, 1, QpType::Rc) => post_as(qp, poster, wr, (SEND, 1, QpType::Rc)),
             shape => post_as(qp, poster, wr, shape),
         }
     }
@@ -135,7 +135,7 @@ unsafe fn post_as(
     qp: &Qp,
     poster: &mut Poster<'_>,
     wr: *const ibv_send_wr,
-    (opcode, count, qp_type): (u32, u32, Kind),
+    (opcode, count, qp_type): (u32, u32, QpType),
 ) -> Result<()> {
     // SAFETY: the caller's promise. The count is bounded before the list is touched.
     unsafe {
@@ -147,7 +147,7 @@ unsafe fn post_as(
         }
         let sges = array((*wr).sg_list, count as usize);
         let destination = match qp_type {
-            Kind::Ud if matches!(operation, Operation::Send(_)) => {
+            QpType::Ud if matches!(operation, Operation::Send(_)) => {
                 let Fields(ah, number, qkey) = &(*wr).wr.ud;
                 Destination::Datagram {
                     route: &ah.get()?.route,
@@ -155,7 +155,7 @@ unsafe fn post_as(
                     qkey: *qkey,
                 }
             }
-            Kind::XrcSend => Destination::Shared((*wr).remote_srqn),
+            QpType::XrcSend => Destination::Shared((*wr).remote_srqn),
             _ => Destination::Peer,
         };
         let mut request = Request {
@@ -170,7 +170,7 @@ unsafe fn post_as(
             && !matches!(operation, Operation::Read(_) | Operation::Atomic(..))
         {
             match sges {
-                [only] if !checkers::see_all_accesses() => {
+                [only] if !checkers::tracks_all_accesses() => {
                     request.data = Data::Inline(inline_bytes(only))
                 }
                 _ => return post_gathered(qp, poster, request, sges),
@@ -267,7 +267,7 @@ pub unsafe extern "C" fn post_srq_recv(
     let call = |request: &str| format!("post_srq_recv{request}");
     with_bad_wr(list, bad, call, |current| {
         // SAFETY: the caller passes a valid list.
-        srq.device.post_shared(srq.id, unsafe { receives(current) })
+        srq.device.post_srq_receives(srq.id, unsafe { receives(current) })
     })
 }
 

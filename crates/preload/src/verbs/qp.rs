@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
 use anyverbs_device::{Device, Error, QpId, QpSpec, XrcQp};
-use anyverbs_transport::{Capacity, Kind};
+use anyverbs_transport::{QpCap, QpType};
 use anyverbs_wire::{Gid, Qpn};
 
 use super::qp_ex::{self, Batch};
@@ -21,8 +21,8 @@ const HAS_OPERATIONS: u32 = 1 << 6;
 pub struct QpPrivate {
     pub device: Arc<Device>,
     pub id: QpId,
-    pub qp_type: Kind,
-    pub capacity: Capacity,
+    pub qp_type: QpType,
+    pub capacity: QpCap,
     pub signal_all: bool,
     /// The address vector as the program gave it, including the fields that the device ignores.
     pub address: Mutex<ibv_ah_attr>,
@@ -51,7 +51,7 @@ impl QpPublic {
 }
 
 impl QpPrivate {
-    pub fn new(device: Arc<Device>, id: QpId, qp_type: Kind, capacity: Capacity) -> Self {
+    pub fn new(device: Arc<Device>, id: QpId, qp_type: QpType, capacity: QpCap) -> Self {
         Self {
             device,
             id,
@@ -73,8 +73,8 @@ pub fn describe_call(qp: &Qp, call: impl std::fmt::Display) -> String {
     format!("{call} on QP {}", Qpn::new(qp.public(|c| c.ex.qp_base.qp_num)))
 }
 
-fn decode_qp_type(code: u32) -> Result<Kind> {
-    let kinds = [Kind::Rc, Kind::Uc, Kind::Ud, Kind::XrcSend, Kind::XrcReceive];
+fn decode_qp_type(code: u32) -> Result<QpType> {
+    let kinds = [QpType::Rc, QpType::Uc, QpType::Ud, QpType::XrcSend, QpType::XrcReceive];
     kinds
         .into_iter()
         .find(|&qp_type| qp_type as u32 == code)
@@ -96,18 +96,18 @@ fn create(context: MaybeContext, init_attr: &mut ibv_qp_init_attr_ex) -> Result<
         qp_type: qp_type as u32,
         ..Default::default()
     };
-    if mask & if qp_type == Kind::XrcReceive { HAS_XRCD } else { HAS_PD } == 0 {
+    if mask & if qp_type == QpType::XrcReceive { HAS_XRCD } else { HAS_PD } == 0 {
         return Err(Error::Invalid("a QP needs a domain"));
     }
-    if qp_type == Kind::XrcReceive {
+    if qp_type == QpType::XrcReceive {
         let created = xrc::create_qp(context, init_attr.xrcd.get()?, init_attr.qp_context);
-        return created.inspect(|_| init_attr.cap = Capacity::default());
+        return created.inspect(|_| init_attr.cap = QpCap::default());
     }
     (base.pd, base.send_cq) = (init_attr.pd, init_attr.send_cq);
-    base.recv_cq = read_if_set(qp_type != Kind::XrcSend, &init_attr.recv_cq).unwrap_or_default();
-    base.srq = read_if_set(qp_type != Kind::XrcSend, &init_attr.srq).unwrap_or_default();
-    let has_receive_queue = qp_type != Kind::XrcSend && base.srq.find().is_none();
-    let capacity = Capacity {
+    base.recv_cq = read_if_set(qp_type != QpType::XrcSend, &init_attr.recv_cq).unwrap_or_default();
+    base.srq = read_if_set(qp_type != QpType::XrcSend, &init_attr.srq).unwrap_or_default();
+    let has_receive_queue = qp_type != QpType::XrcSend && base.srq.find().is_none();
+    let capacity = QpCap {
         receives: read_if_set(has_receive_queue, &init_attr.cap.receives).unwrap_or(0),
         receive_sges: read_if_set(has_receive_queue, &init_attr.cap.receive_sges).unwrap_or(0),
         ..init_attr.cap
@@ -122,8 +122,8 @@ fn create(context: MaybeContext, init_attr: &mut ibv_qp_init_attr_ex) -> Result<
     Qp::create(|token| {
         let spec = QpSpec {
             owner: local.owner(token),
-            kind: qp_type,
-            domain,
+            qp_type,
+            pd: domain,
             send_cq: base.send_cq.find().map(|cq| cq.id),
             receive_cq: base.recv_cq.find().map(|cq| cq.id),
             srq: base.srq.find().map(|srq| srq.id),

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use anyverbs_device::{Error, QpReport};
-use anyverbs_transport::{Access, Attributes, Changes, Field, ModifyError, State};
+use anyverbs_transport::{Access, AttrMask, Attributes, ModifyError, QpAttr, State};
 use anyverbs_wire::{Mtu, Psn, Qpn};
 
 use super::address;
@@ -17,10 +17,10 @@ const STATE: u32 = 1;
 /// With no alternate path there is one migration state, and setting it changes nothing.
 const PATH_MIG_STATE: u32 = 1 << 18;
 
-fn decode_qp_attr(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<Changes> {
+fn decode_qp_attr(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<QpAttr> {
     check_mask(
         mask,
-        Field::all().bits() | STATE | PATH_MIG_STATE,
+        AttrMask::all().bits() | STATE | PATH_MIG_STATE,
         "an alternate path, a rate limit or resizing a QP",
     )?;
     if read_if_set(mask & PATH_MIG_STATE != 0, &given.path_mig_state)
@@ -28,36 +28,45 @@ fn decode_qp_attr(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<Changes> {
     {
         return Err(Error::Unsupported("path migration"));
     }
-    let has = |field: Field| mask & field.bits() != 0;
+    let has = |field: AttrMask| mask & field.bits() != 0;
     let state = |code| State::from_repr(code).ok_or(Error::Unknown("QP state"));
     let mtu = |code: u32| {
-        u8::try_from(code).ok().and_then(Mtu::from_code).ok_or(ModifyError::Value(Field::PATH_MTU))
+        u8::try_from(code)
+            .ok()
+            .and_then(Mtu::from_code)
+            .ok_or(ModifyError::Value(AttrMask::PATH_MTU))
     };
     let route = |address| address::route(qp.device.port(), &address);
-    Ok(Changes {
+    Ok(QpAttr {
         state: read_if_set(mask & STATE != 0, &given.qp_state).map(state).transpose()?,
-        assumed_state: read_if_set(has(Field::CUR_STATE), &given.cur_qp_state)
+        cur_state: read_if_set(has(AttrMask::CUR_STATE), &given.cur_qp_state)
             .map(state)
             .transpose()?,
-        notify_drained: read_if_set(has(Field::EN_SQD_ASYNC_NOTIFY), &given.en_sqd_async_notify)
-            .map(|notify| notify != 0),
-        access: read_if_set(has(Field::ACCESS_FLAGS), &given.qp_access_flags)
+        en_sqd_async_notify: read_if_set(
+            has(AttrMask::EN_SQD_ASYNC_NOTIFY),
+            &given.en_sqd_async_notify,
+        )
+        .map(|notify| notify != 0),
+        access: read_if_set(has(AttrMask::ACCESS_FLAGS), &given.qp_access_flags)
             .map(Access::from_bits_retain),
-        pkey_index: read_if_set(has(Field::PKEY_INDEX), &given.pkey_index),
-        port: read_if_set(has(Field::PORT), &given.port_num),
-        qkey: read_if_set(has(Field::QKEY), &given.qkey),
-        route: read_if_set(has(Field::AV), &given.ah_attr).map(route).transpose()?,
-        mtu: read_if_set(has(Field::PATH_MTU), &given.path_mtu).map(mtu).transpose()?,
-        timeout: read_if_set(has(Field::TIMEOUT), &given.timeout),
-        retries: read_if_set(has(Field::RETRY_CNT), &given.retry_cnt),
-        rnr_retries: read_if_set(has(Field::RNR_RETRY), &given.rnr_retry),
-        receive_psn: read_if_set(has(Field::RQ_PSN), &given.rq_psn).map(Psn::new),
-        reads_out: read_if_set(has(Field::MAX_QP_RD_ATOMIC), &given.max_rd_atomic),
-        rnr_timer: read_if_set(has(Field::MIN_RNR_TIMER), &given.min_rnr_timer),
-        send_psn: read_if_set(has(Field::SQ_PSN), &given.sq_psn).map(Psn::new),
-        reads_in: read_if_set(has(Field::MAX_DEST_RD_ATOMIC), &given.max_dest_rd_atomic),
+        pkey_index: read_if_set(has(AttrMask::PKEY_INDEX), &given.pkey_index),
+        port: read_if_set(has(AttrMask::PORT), &given.port_num),
+        qkey: read_if_set(has(AttrMask::QKEY), &given.qkey),
+        route: read_if_set(has(AttrMask::AV), &given.ah_attr).map(route).transpose()?,
+        mtu: read_if_set(has(AttrMask::PATH_MTU), &given.path_mtu).map(mtu).transpose()?,
+        timeout: read_if_set(has(AttrMask::TIMEOUT), &given.timeout),
+        retry_cnt: read_if_set(has(AttrMask::RETRY_CNT), &given.retry_cnt),
+        rnr_retry: read_if_set(has(AttrMask::RNR_RETRY), &given.rnr_retry),
+        rq_psn: read_if_set(has(AttrMask::RQ_PSN), &given.rq_psn).map(Psn::new),
+        max_rd_atomic: read_if_set(has(AttrMask::MAX_QP_RD_ATOMIC), &given.max_rd_atomic),
+        min_rnr_timer: read_if_set(has(AttrMask::MIN_RNR_TIMER), &given.min_rnr_timer),
+        sq_psn: read_if_set(has(AttrMask::SQ_PSN), &given.sq_psn).map(Psn::new),
+        max_dest_rd_atomic: read_if_set(
+            has(AttrMask::MAX_DEST_RD_ATOMIC),
+            &given.max_dest_rd_atomic,
+        ),
         // Like a PSN, a QP number is cut to its 24 bits.
-        dest: read_if_set(has(Field::DEST_QPN), &given.dest_qp_num).map(Qpn::new),
+        dest: read_if_set(has(AttrMask::DEST_QPN), &given.dest_qp_num).map(Qpn::new),
     })
 }
 
@@ -131,22 +140,22 @@ extern "C" fn ibv_query_qp(
             cur_qp_state: state as u32,
             path_mtu: attributes.mtu.code().into(),
             qkey: attributes.qkey,
-            rq_psn: attributes.receive_psn.get(),
-            sq_psn: attributes.send_psn.get(),
+            rq_psn: attributes.rq_psn.get(),
+            sq_psn: attributes.sq_psn.get(),
             dest_qp_num: attributes.dest.get(),
             qp_access_flags: attributes.access.bits(),
             cap: qp.capacity,
             ah_attr,
             pkey_index: attributes.pkey_index,
-            en_sqd_async_notify: attributes.notify_drained.into(),
+            en_sqd_async_notify: attributes.en_sqd_async_notify.into(),
             sq_draining: draining.into(),
-            max_rd_atomic: attributes.reads_out,
-            max_dest_rd_atomic: attributes.reads_in,
-            min_rnr_timer: attributes.rnr_timer,
+            max_rd_atomic: attributes.max_rd_atomic,
+            max_dest_rd_atomic: attributes.max_dest_rd_atomic,
+            min_rnr_timer: attributes.min_rnr_timer,
             port_num: attributes.port,
             timeout: attributes.timeout,
-            retry_cnt: attributes.retries,
-            rnr_retry: attributes.rnr_retries,
+            retry_cnt: attributes.retry_cnt,
+            rnr_retry: attributes.rnr_retry,
             ..Default::default()
         });
         qp.update_public(|c| c.ex.qp_base.state = state as u32);

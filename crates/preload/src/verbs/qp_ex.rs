@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use anyverbs_device::Error;
 use anyverbs_transport::{
-    Capacity, Data, Destination, Kind, Operation, PostError, Remote, Request, Route, SendFlags, Sge,
+    Data, Destination, Operation, PostError, QpCap, QpType, Remote, Request, Route, SendFlags, Sge,
 };
 use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
 
@@ -20,11 +20,11 @@ use crate::boundary::{Result, array, status_of};
 pub type Flush = extern "C" fn(&Qp, u32, u64, usize, u8, u8);
 
 /// The `IBV_QP_EX_WITH_*` bits of what a type of QP can do.
-pub fn supported_send_ops(kind: Kind) -> u64 {
+pub fn supported_send_ops(kind: QpType) -> u64 {
     let (writes, sends, read_and_atomics, windows) = (0x3, 0xC, 0x70, 0x180);
     let (send_with_invalidate, flush, atomic_write) = (1 << 9, 1 << 11, 1 << 12);
     match kind {
-        Kind::Rc | Kind::XrcSend => {
+        QpType::Rc | QpType::XrcSend => {
             writes
                 | sends
                 | read_and_atomics
@@ -33,9 +33,9 @@ pub fn supported_send_ops(kind: Kind) -> u64 {
                 | flush
                 | atomic_write
         }
-        Kind::Uc => writes | sends | windows,
-        Kind::Ud => sends,
-        Kind::XrcReceive => 0,
+        QpType::Uc => writes | sends | windows,
+        QpType::Ud => sends,
+        QpType::XrcReceive => 0,
     }
 }
 
@@ -64,7 +64,7 @@ pub struct Batch {
 
 impl Batch {
     /// Reserves memory for a full send queue. Its pages are touched only as they are used.
-    pub fn with_capacity(capacity: &Capacity) -> Self {
+    pub fn with_capacity(capacity: &QpCap) -> Self {
         let depth = capacity.sends as usize;
         Self {
             requests: Vec::with_capacity(depth),

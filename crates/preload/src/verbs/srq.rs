@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use anyverbs_device::{CqId, Device, Error, SrqId, SrqReport, SrqSpec};
-use anyverbs_transport::Domain;
+use anyverbs_transport::PdId;
 
 use super::{MaybeContext, Pd};
 use crate::abi::*;
@@ -24,14 +24,14 @@ fn create(
     pd: Handle<Pd>,
     srq_context: *mut c_void,
     sizes: &mut SrqReport,
-    xrc: Option<(Domain, CqId)>,
+    xrc: Option<(PdId, CqId)>,
 ) -> Result<Handle<Srq>> {
     let (domain, context) = (pd.get()?.current()?, pd.get()?.context());
     let (device, local) = (domain.device.clone(), context.local()?);
     Srq::create(|token| {
         let spec = SrqSpec {
             owner: local.owner(token),
-            domain: domain.domain,
+            pd: domain.domain,
             depth: sizes.depth,
             sges: sizes.sges,
             xrc,

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use anyverbs_device::{Device, Error, Owner, QpId, XrcQp, XrcdFile};
-use anyverbs_transport::{Capacity, Domain, Kind, State};
+use anyverbs_transport::{PdId, QpCap, QpType, State};
 use anyverbs_wire::Qpn;
 
 use super::MaybeContext;
@@ -16,7 +16,7 @@ use crate::object::{Handle, Object};
 
 pub struct XrcdPrivate {
     pub device: Arc<Device>,
-    pub domain: Domain,
+    pub domain: PdId,
 }
 
 pub type Xrcd = Object<ibv_xrcd, XrcdPrivate>;
@@ -58,7 +58,7 @@ fn wrap(
     qp_context: *mut c_void,
     get: impl FnOnce(Owner) -> Result<(XrcQp, State)>,
 ) -> Result<Handle<Qp>> {
-    let (local, kind) = (context.local()?, Kind::XrcReceive);
+    let (local, kind) = (context.local()?, QpType::XrcReceive);
     Qp::create(|token| {
         let (handle, state) = get(local.owner(token))?;
         let (qp_num, qp_type, state) = (handle.number.get(), kind as u32, state as u32);
@@ -73,7 +73,7 @@ fn wrap(
         };
         // No verb that uses the `QpId` applies to an XRC receive QP.
         let mut private =
-            QpPrivate::new(xrcd.device.clone(), QpId(u32::MAX), kind, Capacity::default());
+            QpPrivate::new(xrcd.device.clone(), QpId(u32::MAX), kind, QpCap::default());
         private.xrc = Some(handle);
         Ok((QpPublic::new(qp_base), private))
     })
@@ -94,7 +94,7 @@ pub extern "C" fn open_qp(context: MaybeContext, attributes: &ibv_qp_open_attr) 
     const HAS_ALL: u32 = 15;
     or_null(|| {
         let mask = attributes.comp_mask;
-        if mask | HAS_CONTEXT != HAS_ALL || attributes.qp_type != Kind::XrcReceive as u32 {
+        if mask | HAS_CONTEXT != HAS_ALL || attributes.qp_type != QpType::XrcReceive as u32 {
             return Err(Error::Invalid(
                 "only the responding end of XRC can be opened, by number and domain",
             ));

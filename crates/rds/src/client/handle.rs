@@ -12,7 +12,7 @@ use anyverbs_wire::limits;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::Line;
+use super::ServiceConnection;
 use crate::calls::{Answer, Call, SocketCall};
 use crate::error::os;
 use crate::protocol::header::PROBE_PORT;
@@ -36,7 +36,7 @@ pub(super) const NO_RDMA: Error = Error::new(Errno::OPNOTSUPP, "TCP has no RDMA 
     missing_docs,
     reason = "they are `RDS_RECVERR`, `RDS_CONG_MONITOR`, `SO_ZEROCOPY` and `EPOLLET`"
 )]
-pub enum Switch {
+pub enum BoolOption {
     ReportErrors,
     MonitorCongestion,
     Zerocopy,
@@ -53,7 +53,7 @@ pub enum Limit {
 
 /// One process's view of a socket. Only descriptors keep a socket open, and a handle does not.
 pub struct Handle {
-    pub(super) service: Arc<Line>,
+    pub(super) service: Arc<ServiceConnection>,
     block: Arc<ControlBlock>,
     /// The last datagram went directly to or from a local socket, so a reply may come soon enough to
     /// spin for.
@@ -78,7 +78,7 @@ impl Limit {
     }
 }
 
-impl Switch {
+impl BoolOption {
     fn word(self) -> Word {
         match self {
             Self::ReportErrors => Word::ReportErrors,
@@ -91,7 +91,7 @@ impl Switch {
 
 impl Handle {
     /// Makes a socket, and returns it with its descriptor, which is closed on `exec`.
-    pub fn create(service: Arc<Line>) -> Result<(Self, OwnedFd)> {
+    pub fn create(service: Arc<ServiceConnection>) -> Result<(Self, OwnedFd)> {
         let (near, far) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
                 .map_err(os)?;
@@ -108,7 +108,7 @@ impl Handle {
     }
 
     /// Attaches to an existing socket of which this process has a descriptor.
-    pub fn attach(service: Arc<Line>, id: u64) -> Result<Self> {
+    pub fn attach(service: Arc<ServiceConnection>, id: u64) -> Result<Self> {
         let block =
             service.map_own_socket(service.call(&Call::On(id, SocketCall::Attach), &[])?)?;
         Ok(Self { service, block, should_spin: false.into() })
@@ -125,7 +125,7 @@ impl Handle {
     }
 
     /// The service connection through which the socket was created or attached.
-    pub fn line(&self) -> &Line {
+    pub fn service(&self) -> &ServiceConnection {
         &self.service
     }
 
@@ -180,12 +180,12 @@ impl Handle {
     }
 
     /// Reads a boolean option.
-    pub fn switch(&self, switch: Switch) -> Result<bool> {
+    pub fn option(&self, switch: BoolOption) -> Result<bool> {
         self.block().map(|block| block.is(switch.word()))
     }
 
     /// Sets a boolean option.
-    pub fn set_switch(&self, switch: Switch, on: bool) -> Result<()> {
+    pub fn set_option(&self, switch: BoolOption, on: bool) -> Result<()> {
         self.block().map(|block| block.set(switch.word(), on))
     }
 

@@ -9,12 +9,12 @@ mod service_connection;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use anyverbs_control::tally::{self, Deed};
-pub use handle::{Handle, LABEL, Limit, Switch};
-pub use receive::{Manner, Sink};
+use anyverbs_control::run_stats::{self, RunCounter};
+pub use handle::{BoolOption, Handle, LABEL, Limit};
+pub use receive::{ReceiveFlags, Sink};
 use rustix::fs::{OFlags, fcntl_getfl};
-pub use send::Sending;
-pub use service_connection::Line;
+pub use send::SendArgs;
+pub use service_connection::ServiceConnection;
 
 /// Longer than a sleeping process takes to wake, so that two processes in a ping-pong stop sleeping.
 const MAX_SPIN: Duration = Duration::from_micros(60);
@@ -36,8 +36,8 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
 
 /// Counts a message that was sent or received, for `--summary` and `--require-traffic`.
 fn count_message(bytes: usize) {
-    tally::add(Deed::RdsMessages, 1);
-    tally::add(Deed::RdsBytes, bytes as u64);
+    run_stats::add(RunCounter::RdsMessages, 1);
+    run_stats::add(RunCounter::RdsBytes, bytes as u64);
 }
 
 /// Whether a descriptor is in blocking mode.

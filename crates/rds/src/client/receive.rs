@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::{Handle, blocks, count_message, spin_until};
-use crate::shared::queue::{INBOX, NOTICES, Window};
+use crate::shared::queue::{INBOX, NOTICES, RingSlice};
 use crate::shared::records::{Datagram, Notice};
 use crate::shared::{ControlBlock, Word};
 use crate::{Error, Result};
@@ -16,26 +16,31 @@ pub trait Sink {
     /// Takes the groups of ports whose congestion has ended.
     fn cleared(&mut self, groups: u64) -> Result<()>;
     /// Takes a datagram, and returns how many of its bytes it has copied.
-    fn datagram(&mut self, datagram: &Datagram, payload: &Window<'_>) -> Result<usize>;
+    fn datagram(&mut self, datagram: &Datagram, payload: &RingSlice<'_>) -> Result<usize>;
 }
 
 /// The flags of a receive.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Manner {
+pub struct ReceiveFlags {
     /// `MSG_PEEK`.
     pub peek: bool,
     /// `MSG_DONTWAIT`.
-    pub hurried: bool,
+    pub dont_wait: bool,
 }
 
 impl Handle {
     /// Gives `sink` the next item, and says whether there was one. This never sleeps: a blocking caller
     /// waits until the descriptor is readable, and calls again.
-    pub fn receive(&self, fd: BorrowedFd<'_>, flags: Manner, sink: &mut impl Sink) -> Result<bool> {
+    pub fn receive(
+        &self,
+        fd: BorrowedFd<'_>,
+        flags: ReceiveFlags,
+        sink: &mut impl Sink,
+    ) -> Result<bool> {
         let block = self.block()?;
         let mut found = self.try_receive(block, flags, sink);
         if matches!(found, Ok(false))
-            && !flags.hurried
+            && !flags.dont_wait
             && self.should_spin.load(Relaxed)
             && blocks(fd)
         {
@@ -54,7 +59,7 @@ impl Handle {
     fn try_receive(
         &self,
         block: &ControlBlock,
-        flags: Manner,
+        flags: ReceiveFlags,
         sink: &mut impl Sink,
     ) -> Result<bool> {
         let locker = self.service.locker;

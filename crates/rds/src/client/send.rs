@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyverbs_device::Device;
-use anyverbs_sys::fork::Private;
+use anyverbs_sys::fork::PrivateFd;
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 use zerocopy::IntoBytes;
@@ -16,14 +16,14 @@ use super::service_connection::Route;
 use super::{Handle, blocks, count_message, spin_until};
 use crate::protocol::MAX_MESSAGE;
 use crate::protocol::message::{Cookie, Operation, Vector};
-use crate::shared::queue::{OUTBOX, Window};
+use crate::shared::queue::{OUTBOX, RingSlice};
 use crate::shared::records::{Datagram, Outgoing};
 use crate::shared::{ControlBlock, Word};
 use crate::{Error, Result};
 
 /// The arguments of a send, except the payload's bytes.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Sending<'a> {
+pub struct SendArgs<'a> {
     /// The destination, or `None` for the default destination.
     pub to: Option<SocketAddr>,
     /// The payload's length.
@@ -37,7 +37,7 @@ pub struct Sending<'a> {
     /// The `MSG_ZEROCOPY` cookie to report when the message has ended.
     pub zerocopy: Option<u32>,
     /// `MSG_DONTWAIT`.
-    pub hurried: bool,
+    pub dont_wait: bool,
 }
 
 /// Why a message cannot be queued now.
@@ -91,8 +91,8 @@ impl Handle {
     pub fn send(
         &self,
         fd: BorrowedFd<'_>,
-        message: &Sending<'_>,
-        mut fill: impl FnMut(&Window<'_>) -> Result<()>,
+        message: &SendArgs<'_>,
+        mut fill: impl FnMut(&RingSlice<'_>) -> Result<()>,
     ) -> Result<()> {
         let ([from, to], block) = (self.check_send(message.to, message.length)?, self.block()?);
         if message.operations.iter().any(Option::is_some) {
@@ -107,11 +107,11 @@ impl Handle {
             block.update_readiness(self.service.locker, Some(fd));
         }
         let (mut prepared, mut deadline) = (None, None);
-        let mut kept: Option<Private> = None;
+        let mut kept: Option<PrivateFd> = None;
         loop {
             // As in Linux, a send that waits goes on when another thread closes the descriptor.
             if prepared.is_some() && kept.is_none() {
-                kept = Private::copy_of(fd).ok();
+                kept = PrivateFd::copy_of(fd).ok();
             }
             let fd = kept.as_ref().map_or(fd, AsFd::as_fd);
             if block.is(Word::Closed) {
@@ -123,7 +123,7 @@ impl Handle {
                 count_message(message.length + moved.sum::<usize>());
                 return Ok(());
             };
-            let waits = !message.hurried && blocks(fd);
+            let waits = !message.dont_wait && blocks(fd);
             let congested = || route.is_congested(to.port());
             if stall == Stall::Congested {
                 if waits && matches!(route, Route::Socket(_)) && spin_until(|| !congested()) {
@@ -186,11 +186,11 @@ impl Handle {
         fd: BorrowedFd<'_>,
         [from, to]: [SocketAddr; 2],
         route: &Route,
-        message: &Sending<'_>,
-        fill: &mut impl FnMut(&Window<'_>) -> Result<()>,
+        message: &SendArgs<'_>,
+        fill: &mut impl FnMut(&RingSlice<'_>) -> Result<()>,
     ) -> Result<Option<Stall>> {
         let (block, locker) = (self.block()?, self.service.locker);
-        let &Sending { length, cookie, operations, vectors, zerocopy, .. } = message;
+        let &SendArgs { length, cookie, operations, vectors, zerocopy, .. } = message;
         if matches!(route, Route::Peer(_)) && !block.is(Word::OnNetwork) {
             return Err(Error::off_network(from.ip(), to.ip()));
         }

@@ -11,11 +11,11 @@ use std::time::Duration;
 use anyverbs_control::{
     ConnectError, Connection, Credential, FabricName, FabricPort, NamespaceEnded,
 };
-use anyverbs_device::{Config, voice};
+use anyverbs_device::{Config, logging};
 use anyverbs_sys::address_space::AddressSpace;
 use anyverbs_sys::area::Area;
 use anyverbs_sys::doorbell::Doorbell;
-use anyverbs_sys::fork::{Generation, Private};
+use anyverbs_sys::fork::{Generation, PrivateFd};
 use anyverbs_sys::loan::Lender;
 use anyverbs_sys::spawn::Background;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -57,7 +57,7 @@ struct Watcher {
 }
 
 /// One process's connection to the service of a fabric.
-pub struct Line {
+pub struct ServiceConnection {
     watcher: Arc<Watcher>,
     fabric: FabricName,
     /// Serializes calls, so that each answer reaches its caller.
@@ -68,7 +68,7 @@ pub struct Line {
     /// Whether the fabric's other users may have access to this process's memory.
     may_lend: bool,
     /// Opened early by a process that could not open it after its `setuid` or `chroot`.
-    address_space: Option<Private>,
+    address_space: Option<PrivateFd>,
     _credential: Option<Arc<Credential>>,
     routes: Mutex<BTreeMap<SocketAddr, Route>>,
     pub(super) locker: Locker,
@@ -88,11 +88,11 @@ fn send_hello(connection: Connection) -> std::io::Result<Option<(Connection, u32
 }
 
 /// Prints the service's warning about a host, if there is one.
-fn relay_warning(warnings: &Private) {
+fn relay_warning(warnings: &PrivateFd) {
     let mut text = [0; 64];
     let Ok((length, _)) = net::recv(warnings, &mut text[..], RecvFlags::DONTWAIT) else { return };
     if let Ok(host) = String::from_utf8_lossy(&text[..length]).parse::<IpAddr>() {
-        voice::say(format_args!(
+        logging::warn(format_args!(
             "RDS peer {host} takes no connection, so datagrams for it wait; unless that host has the kernel's RDS, run its program with `anyverbs run --net IFACE` and bind to that address (`anyverbs ping {host}` tests the path)"
         ));
     }
@@ -106,7 +106,7 @@ impl Watcher {
     /// Relays warnings until the service exits, and then wakes the blocked calls, as nothing else
     /// would. `events` is an epoll instance because the connection can move to another descriptor
     /// number, and `poll` would keep watching the old one.
-    fn run(&self, events: &Private, warnings: &Private) {
+    fn run(&self, events: &PrivateFd, warnings: &PrivateFd) {
         let mut room = [std::mem::MaybeUninit::uninit()];
         loop {
             match epoll::wait(events, &mut room, None) {
@@ -128,7 +128,7 @@ impl Watcher {
     }
 }
 
-impl Line {
+impl ServiceConnection {
     /// Connects to the service, which is started if the configuration names a program for that.
     pub fn open(config: &Config) -> Result<Arc<Self>> {
         let reached = config.fabric.reach(SERVICE, config.program.as_deref(), send_hello);
@@ -150,10 +150,10 @@ impl Line {
         (connection, process): (Connection, u32),
         config: &Config,
     ) -> Result<Arc<Self>> {
-        let events = Private::from(epoll::create(CreateFlags::CLOEXEC).map_err(os)?);
+        let events = PrivateFd::from(epoll::create(CreateFlags::CLOEXEC).map_err(os)?);
         let pair =
             net::socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
-        let [warnings, far_end] = <[OwnedFd; 2]>::from(pair.map_err(os)?).map(Private::from);
+        let [warnings, far_end] = <[OwnedFd; 2]>::from(pair.map_err(os)?).map(PrivateFd::from);
         let stop = Doorbell::new()?;
         let add = |fd, kind, flags| epoll::add(&events, fd, EventData::new_u64(kind), flags);
         add(connection.as_fd(), Watcher::HANGUP, EventFlags::RDHUP).map_err(os)?;
@@ -177,7 +177,7 @@ impl Line {
             address_space: credential
                 .as_ref()
                 .and_then(|_| AddressSpace::own().ok())
-                .map(Private::from),
+                .map(PrivateFd::from),
             _credential: credential,
             routes: Mutex::default(),
             locker: Locker { process, timeout: LOCK_TIMEOUT },
@@ -284,9 +284,9 @@ impl Line {
             && to.port() != PING_PORT
             && let Some(other) = self.fabric.other_with(FabricPort::Rds(to.port()))
         {
-            voice::say(format_args!(
+            logging::warn(format_args!(
                 "RDS datagrams for {to} are dropped: the socket on that port is in {other}; {}",
-                other.cure()
+                other.remedy()
             ));
         }
         let mut routes = lock(&self.routes);
@@ -345,7 +345,7 @@ fn map((answer, mut fds): (Answer, Vec<OwnedFd>)) -> Result<Route> {
     })
 }
 
-impl Drop for Line {
+impl Drop for ServiceConnection {
     fn drop(&mut self) {
         if self.made_in.is_current() {
             self.thread.stop();

@@ -25,7 +25,7 @@ pub trait Transport {
 
 /// The class of a complete message from the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arrival {
+pub enum MadRecvHeader {
     CongestionMap,
     /// A retransmission of a message that arrived before the connection last broke.
     Duplicate,
@@ -261,19 +261,19 @@ impl Connection {
     }
 
     /// Classifies a message. Only [`on_message`](Self::on_message) makes it count as received.
-    pub fn classify(&self, header: &Header) -> Arrival {
+    pub fn classify(&self, header: &Header) -> MadRecvHeader {
         if header.flags == Flags::CONGESTION_MAP {
-            Arrival::CongestionMap
+            MadRecvHeader::CongestionMap
         } else if header.flags.contains(Flags::RETRANSMITTED)
             && self.received.is_some_and(|received| header.sequence <= received)
             && !self.shows_restart(header)
         {
-            Arrival::Duplicate
+            MadRecvHeader::Duplicate
         } else {
             match (header.source, header.dest) {
-                (PING_PORT, PING_PORT | PROBE_PORT) => Arrival::Nothing,
-                (_, PING_PORT) => Arrival::Ping,
-                _ => Arrival::Datagram,
+                (PING_PORT, PING_PORT | PROBE_PORT) => MadRecvHeader::Nothing,
+                (_, PING_PORT) => MadRecvHeader::Ping,
+                _ => MadRecvHeader::Datagram,
             }
         }
     }
@@ -290,7 +290,7 @@ impl Connection {
     /// Records a complete message as received, once it has been delivered or dropped.
     pub fn on_message(&mut self, header: &Header) {
         let arrival = self.classify(header);
-        if matches!(arrival, Arrival::CongestionMap | Arrival::Duplicate) {
+        if matches!(arrival, MadRecvHeader::CongestionMap | MadRecvHeader::Duplicate) {
             return;
         }
         if self.shows_restart(header) {
@@ -298,7 +298,7 @@ impl Connection {
         }
         self.peer_generation = Self::generation_in(header).or(self.peer_generation);
         self.received = Some(header.sequence);
-        if arrival == Arrival::Ping && self.queue.len() < MAX_QUEUE_FOR_PONG {
+        if arrival == MadRecvHeader::Ping && self.queue.len() < MAX_QUEUE_FOR_PONG {
             self.send_internal(PING_PORT, header.source);
         }
     }

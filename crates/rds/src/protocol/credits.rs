@@ -43,7 +43,7 @@ impl Credits {
         }
     }
 
-    pub fn are_owed(&self) -> bool {
+    pub fn needs_update(&self) -> bool {
         self.ungranted >= GRANT_THRESHOLD
     }
 }

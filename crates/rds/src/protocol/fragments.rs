@@ -7,7 +7,7 @@ use super::header::Header;
 pub const FRAGMENT: usize = 4096;
 
 #[derive(Debug, Default)]
-pub struct Assembly {
+pub struct Reassembly {
     /// The header of the message that is arriving, or that is complete and has not been cleared.
     header: Option<Header>,
     /// The buffer never shrinks, so that it is zeroed only once.
@@ -15,7 +15,7 @@ pub struct Assembly {
     filled: usize,
 }
 
-impl Assembly {
+impl Reassembly {
     /// Whether no message is in progress.
     pub fn is_empty(&self) -> bool {
         self.header.is_none()

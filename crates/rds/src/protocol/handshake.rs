@@ -21,7 +21,7 @@ pub fn port(ip: IpAddr) -> u16 {
 
 /// The private data of a connect request or reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Greeting {
+pub struct PrivateData {
     pub version: [u8; 2],
     pub tos: u8,
     /// The last sequence number received, so that the peer does not retransmit up to there.
@@ -43,7 +43,7 @@ struct Tail {
     padding: [u8; 4],
 }
 
-impl Greeting {
+impl PrivateData {
     pub fn encode(&self, own: IpAddr, peer: IpAddr) -> Vec<u8> {
         let octets = |ip| match ip {
             IpAddr::V4(ip) => ip.octets().to_vec(),

@@ -107,7 +107,7 @@ impl Header {
     }
 
     /// Whether the header only acknowledges and grants credits, and carries no message.
-    pub fn is_bare(&self) -> bool {
+    pub fn is_ack_only(&self) -> bool {
         (self.source, self.dest, self.length) == (0, 0, 0)
     }
 }

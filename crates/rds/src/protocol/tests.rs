@@ -4,10 +4,10 @@ use std::net::{IpAddr, Ipv4Addr};
 use pcap_file::pcap::PcapReader;
 
 use super::congestion::{self, CLEAR};
-use super::connection::{Arrival, Connection, Transport};
+use super::connection::{Connection, MadRecvHeader, Transport};
 use super::credits::Credits;
-use super::fragments::{Assembly, FRAGMENT};
-use super::handshake::Greeting;
+use super::fragments::{FRAGMENT, Reassembly};
+use super::handshake::PrivateData;
 use super::header::{Extensions, Flags, Header};
 use super::message::{Action, Atomic, Cookie, Message, Operation, Origin, Stage, Status};
 use super::{MAX_MESSAGE, Violation};
@@ -173,8 +173,8 @@ fn linuxs_headers_and_private_data_decode_and_encode_to_the_same_bytes() {
     // After the BTH, the DETH, the MAD's header, the request's fields and those for IP.
     let request = packets.iter().find(|it| it[0] == 0x64 && it[36..38] == [0, 0x10]).unwrap();
     let private = &request[12 + 8 + 24 + 140 + 36..][..32];
-    let greeting = Greeting::decode(private, IP).unwrap();
-    assert_eq!(greeting, Greeting { version: [3, 1], tos: 0, ack: 0, credits: 0 });
+    let greeting = PrivateData::decode(private, IP).unwrap();
+    assert_eq!(greeting, PrivateData { version: [3, 1], tos: 0, ack: 0, credits: 0 });
     assert_eq!(greeting.encode(IP, [10, 77, 0, 3].into()), private);
 }
 
@@ -189,10 +189,10 @@ fn the_version_is_the_highest_that_both_have() {
         ([4, 2], 4, None),
         ([5, 0], 3, None),
     ] {
-        let mut bytes = Greeting { version: offered, tos: 0, ack: 0, credits: 0 }.encode(IP, IP);
+        let mut bytes = PrivateData { version: offered, tos: 0, ack: 0, credits: 0 }.encode(IP, IP);
         bytes[11] = minors;
-        assert_eq!(Greeting::decode(&bytes, IP).map(|it| it.version), agreed, "{offered:?}");
-        assert_eq!(Greeting::decode(&bytes[..31], IP), None);
+        assert_eq!(PrivateData::decode(&bytes, IP).map(|it| it.version), agreed, "{offered:?}");
+        assert_eq!(PrivateData::decode(&bytes[..31], IP), None);
     }
 }
 
@@ -226,7 +226,7 @@ fn a_port_is_one_bit_of_the_map() {
 
 #[test]
 fn all_but_the_last_fragment_are_full_and_of_one_message() {
-    let (mut assembly, first) = (Assembly::default(), header(1, FRAGMENT + 2));
+    let (mut assembly, first) = (Reassembly::default(), header(1, FRAGMENT + 2));
     assembly.fragment(first, FRAGMENT).unwrap().fill(1);
     assert_eq!(assembly.fragment(header(2, FRAGMENT + 2), 2), Err(Violation::Interleaved));
     assert_eq!(assembly.fragment(first, 1), Err(Violation::Truncated));
@@ -240,14 +240,14 @@ fn the_last_credit_is_kept_for_a_send_that_grants_some() {
     let mut credits = Credits::new(2);
     assert_eq!([credits.spend(), credits.spend()], [Some(0), None]);
     (0..300).for_each(|_| credits.on_received(0));
-    assert!(credits.are_owed() && credits.are_low());
+    assert!(credits.needs_update() && credits.are_low());
     assert_eq!([credits.spend(), credits.spend()], [Some(255), None]);
     credits.on_received(1);
     assert_eq!(credits.spend(), Some(46));
 
     let mut unused = Credits::new(0);
     (0..300).for_each(|_| unused.on_received(0));
-    assert_eq!((unused.spend(), unused.are_owed()), (Some(0), false));
+    assert_eq!((unused.spend(), unused.needs_update()), (Some(0), false));
 }
 
 #[test]
@@ -319,8 +319,8 @@ fn only_a_resent_message_can_be_a_duplicate_and_a_ping_is_answered_once() {
     let ping = Header { dest: 0, ..header(7, 0) };
     let again = Header { flags: Flags::RETRANSMITTED, ..ping };
     [ping, again].iter().for_each(|header| connection.on_message(header));
-    assert_eq!(connection.classify(&again), Arrival::Duplicate);
-    assert_eq!(connection.classify(&header(1, 0)), Arrival::Datagram);
+    assert_eq!(connection.classify(&again), MadRecvHeader::Duplicate);
+    assert_eq!(connection.classify(&header(1, 0)), MadRecvHeader::Datagram);
     let pongs: Vec<_> = connection.messages().map(|(it, _)| it.header).collect();
     assert_eq!(pongs, [Header { sequence: 1, dest: 4000, ..Header::default() }]);
 }
@@ -356,7 +356,8 @@ fn resets_at_any_moment_lose_repeat_and_reorder_nothing() {
             })
             .collect();
         let (mut sender, mut receiver) = (queueing(messages.clone()), Connection::new(2));
-        let (mut pipe, mut assembly, mut completions) = <(Pipe, Assembly, VecDeque<_>)>::default();
+        let (mut pipe, mut assembly, mut completions) =
+            <(Pipe, Reassembly, VecDeque<_>)>::default();
         let (mut delivered, mut executed, mut ended) = (Vec::new(), Vec::new(), Vec::new());
         while sender.messages().len() > 0 {
             match random.u8(..100) {
@@ -384,7 +385,7 @@ fn resets_at_any_moment_lose_repeat_and_reorder_nothing() {
                     Some(Sent::Fragment(header, length)) => {
                         assembly.fragment(header, length).unwrap();
                         if assembly.whole().is_some() {
-                            let new = receiver.classify(&header) == Arrival::Datagram;
+                            let new = receiver.classify(&header) == MadRecvHeader::Datagram;
                             delivered.extend(new.then_some(header.sequence));
                             receiver.on_message(&header);
                             assembly.clear();

@@ -15,8 +15,8 @@ use super::network::Network;
 use super::{ib, tcp};
 use crate::Transport;
 use crate::info::{ConnectionInfo, State};
-use crate::protocol::connection::{Arrival, Connection};
-use crate::protocol::fragments::Assembly;
+use crate::protocol::connection::{Connection, MadRecvHeader};
+use crate::protocol::fragments::Reassembly;
 use crate::protocol::{Violation, congestion};
 
 /// How soon a socket that could not take a datagram is offered it again.
@@ -82,7 +82,7 @@ pub struct LinkContext<'a> {
 /// The message that is arriving on a transport.
 #[derive(Default)]
 pub struct Incoming {
-    pub assembly: Assembly,
+    pub assembly: Reassembly,
     began: u64,
 }
 
@@ -99,19 +99,19 @@ impl Incoming {
     pub fn deliver(&mut self, LinkContext { key, connection, host }: &mut LinkContext<'_>) -> bool {
         let Some((header, payload)) = self.assembly.whole() else { return true };
         match connection.classify(header) {
-            Arrival::CongestionMap => {
+            MadRecvHeader::CongestionMap => {
                 if let Ok(map) = payload.try_into() {
                     host.on_map(key.peer, map);
                 }
             }
-            Arrival::Duplicate => host.counters.count(Counter::RecvDropOldSeq),
-            Arrival::Ping => host.counters.count(Counter::RecvPing),
-            Arrival::Datagram
+            MadRecvHeader::Duplicate => host.counters.count(Counter::RecvDropOldSeq),
+            MadRecvHeader::Ping => host.counters.count(Counter::RecvPing),
+            MadRecvHeader::Datagram
                 if !host.deliver([key.peer, key.local], header, payload, Some(self.began)) =>
             {
                 return false;
             }
-            Arrival::Datagram | Arrival::Nothing => {}
+            MadRecvHeader::Datagram | MadRecvHeader::Nothing => {}
         }
         let [before, _] = connection.sequences();
         connection.on_message(header);

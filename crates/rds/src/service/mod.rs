@@ -132,7 +132,7 @@ impl Service {
         let mut devices = None;
         for network in &self.networks {
             let device = &network.adapter.device;
-            let timeout = device.patience().map_err(of_device)?;
+            let timeout = device.poll_timeout().map_err(of_device)?;
             if timeout == Some(Duration::ZERO) {
                 device.drive(None).map_err(of_device)?;
             }

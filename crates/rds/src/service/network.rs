@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyverbs_control::cm::{Event, News, View};
+use anyverbs_control::cm::{Event, EventBody, View};
 use anyverbs_device::Config;
 use anyverbs_mad::{EventKind, Id, Params};
 use anyverbs_wire::limits;
@@ -18,7 +18,7 @@ use super::link::{Endpoint, Key, LinkContext, LinkError};
 use super::{Service, Source, tcp};
 use crate::error::of_device;
 use crate::info::State;
-use crate::protocol::handshake::{Greeting, INCOMPATIBLE};
+use crate::protocol::handshake::{INCOMPATIBLE, PrivateData};
 use crate::{Result, Transport};
 
 /// An older connect request of ours counts as lost, and no longer wins a race against the peer's.
@@ -91,7 +91,7 @@ impl Service {
         socket: usize,
         now: Instant,
     ) -> Result<()> {
-        network.adapter.comp_channel.quietly(|| {
+        network.adapter.comp_channel.with_deferred_readiness(|| {
             network.adapter.device.drive(Some(socket)).map_err(of_device)?;
             self.on_completions(network, now);
             Ok(())
@@ -115,7 +115,9 @@ impl Service {
     /// Handles one event of the connection manager. Fails if the daemon has ended.
     pub(super) fn on_cm_event(&mut self, network: &Rc<Network>, now: Instant) -> Result<()> {
         let next = network.adapter.channel.next_event().map_err(of_device)?;
-        let Some((Event { id, token, news: News::Cm(kind) }, view)) = next else { return Ok(()) };
+        let Some((Event { id, token, body: EventBody::Cm(kind) }, view)) = next else {
+            return Ok(());
+        };
         if let EventKind::ConnectRequest { params, .. } = kind {
             if let Err(private_data) = self.on_request(network, id, &params, &view, now) {
                 network.adapter.reject(id, private_data);
@@ -149,7 +151,7 @@ impl Service {
         const NO: &[u8] = &[];
         let (local, peer) = view.info.source.zip(view.info.dest).ok_or(NO)?;
         let private_data =
-            Greeting::decode(&params.private_data, local.ip()).ok_or(&INCOMPATIBLE[..])?;
+            PrivateData::decode(&params.private_data, local.ip()).ok_or(&INCOMPATIBLE[..])?;
         let key = Key {
             local: local.ip(),
             peer: peer.ip(),

@@ -123,8 +123,9 @@ impl Endpoint {
             let mut writer = Writer { endpoint: self, counters: &cx.host.counters };
             cx.connection.transmit(cx.host.map(cx.key.local), &mut writer);
         }
-        self.acknowledged =
-            self.written.saturating_sub(anyverbs_sys::untaken(self.stream.get_ref().as_fd())?);
+        self.acknowledged = self
+            .written
+            .saturating_sub(anyverbs_sys::output_queue_len(self.stream.get_ref().as_fd())?);
         while let Some(&(_, sequence)) =
             self.message_ends.front().filter(|(end, _)| *end <= self.acknowledged)
         {

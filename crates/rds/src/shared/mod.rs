@@ -16,14 +16,14 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyverbs_sys::area::Area;
-use anyverbs_sys::fork::Private;
+use anyverbs_sys::fork::PrivateFd;
 use anyverbs_wire::{Gid, limits};
 
 use crate::Transport;
 use crate::protocol::MAX_MESSAGE;
 use crate::protocol::congestion;
 pub use lock::Locker;
-use queue::{Full, INBOX, NOTICES, OUTBOX, Window};
+use queue::{Full, INBOX, NOTICES, OUTBOX, RingSlice};
 use records::Datagram;
 
 /// The 64-bit words of a control block. Those that are written often have a pair of cache lines to
@@ -112,7 +112,7 @@ pub struct ControlBlock {
     area: Area<{ queue::BYTES }>,
     pub id: u64,
     /// The other end of the descriptor that the program holds.
-    far: Private,
+    far: PrivateFd,
 }
 
 impl ControlBlock {
@@ -124,7 +124,7 @@ impl ControlBlock {
         Ok(Self { area: Area::open(memory)?, id, far: far.into() })
     }
 
-    pub fn far(&self) -> &Private {
+    pub fn far(&self) -> &PrivateFd {
         &self.far
     }
 
@@ -220,7 +220,7 @@ impl ControlBlock {
         locker: Locker,
         datagram: &Datagram,
         length: usize,
-        fill: impl FnOnce(&Window<'_>) -> Result<(), E>,
+        fill: impl FnOnce(&RingSlice<'_>) -> Result<(), E>,
     ) -> Result<Result<(), Full>, E> {
         let pushed = INBOX.push(self, locker, datagram, length, length, fill)?;
         Ok(pushed.inspect(|()| {

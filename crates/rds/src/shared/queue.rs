@@ -60,7 +60,7 @@ impl Level {
 }
 
 /// The body of an entry, which may wrap around the end of its ring.
-pub struct Window<'a> {
+pub struct RingSlice<'a> {
     block: &'a ControlBlock,
     base: usize,
     size: usize,
@@ -68,7 +68,7 @@ pub struct Window<'a> {
     length: usize,
 }
 
-impl Window<'_> {
+impl RingSlice<'_> {
     /// The number of bytes.
     pub fn length(&self) -> usize {
         self.length
@@ -116,7 +116,7 @@ impl Window<'_> {
 
 pub struct Entry<'a, H> {
     pub head: H,
-    pub body: Window<'a>,
+    pub body: RingSlice<'a>,
     /// How much of the body is payload.
     pub payload: usize,
     size: usize,
@@ -165,8 +165,8 @@ impl<H: Serialize + DeserializeOwned> Queue<H> {
         self.size - self.level(block).used
     }
 
-    fn slice<'a>(&self, block: &'a ControlBlock, start: usize, length: usize) -> Window<'a> {
-        Window { block, base: self.base, size: self.size, start, length }
+    fn slice<'a>(&self, block: &'a ControlBlock, start: usize, length: usize) -> RingSlice<'a> {
+        RingSlice { block, base: self.base, size: self.size, start, length }
     }
 
     /// Adds an entry with a body of `length` bytes, which `fill` writes. If that fails, nothing is added.
@@ -177,7 +177,7 @@ impl<H: Serialize + DeserializeOwned> Queue<H> {
         head: &H,
         length: usize,
         payload: usize,
-        fill: impl FnOnce(&Window<'_>) -> Result<(), E>,
+        fill: impl FnOnce(&RingSlice<'_>) -> Result<(), E>,
     ) -> Result<Result<(), Full>, E> {
         let mut buffer = [0; MAX_HEAD];
         let head = postcard::to_slice(head, &mut buffer).expect("every head fits");

@@ -94,7 +94,8 @@ impl ControlBlock {
 
     /// Reads the readiness back from the descriptor, after a process has died while changing it.
     pub(super) fn resync_readiness(&self) {
-        let readable = anyverbs_sys::untaken(self.far.as_fd()).is_ok_and(|bytes| bytes > 0);
+        let readable =
+            anyverbs_sys::output_queue_len(self.far.as_fd()).is_ok_and(|bytes| bytes > 0);
         let unwritable = rustix::io::ioctl_fionread(&self.far).is_ok_and(|bytes| bytes > 0);
         self.set(Word::Readiness, readiness_bits(readable, unwritable));
     }

@@ -139,7 +139,7 @@ impl Host {
     ) -> Result<(), Refused> {
         let [rtr, rts] = [QpState::Rtr, QpState::Rts].map(|state| self.cm.qp_attributes(id, state));
         assert_eq!(rtr?.dest_qpn, Some(attempt.qps[1 - role]), "the QP is aimed at another");
-        let mut psns = [rts?.send_psn.unwrap(), rtr?.receive_psn.unwrap()];
+        let mut psns = [rts?.sq_psn.unwrap(), rtr?.rq_psn.unwrap()];
         psns.rotate_left(role);
         attempt.psns[role] = Some(psns);
         self.cm.accept(
@@ -265,7 +265,7 @@ impl Scenario for Connections {
         for Host { mut cm, listener, ids, .. } in self.hosts {
             assert_eq!(ids, BTreeMap::new(), "ids wait for an event that never comes");
             cm.destroy(world.now, listener).unwrap();
-            assert_eq!(cm.census(), Census::default(), "a leak");
+            assert_eq!(cm.resource_counts(), ResourceCounts::default(), "a leak");
         }
         for (number, attempt) in self.attempts.iter().enumerate() {
             if attempt.interrupted {

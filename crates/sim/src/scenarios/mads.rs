@@ -95,14 +95,14 @@ impl Port {
         };
         let Header { transaction, method, .. } = received.mad.header;
         let (query, response) = (&mut queries[transaction as u32 as usize], method == TABLE);
-        let whole = received.whole.expect("a segment comes alone");
+        let whole = received.reassembled.expect("a segment comes alone");
         assert!(whole[HEADERS..] == query.data(transaction, response), "a message is damaged");
         world.count("messages received");
         if response {
             return assert!(!std::mem::replace(&mut query.answered, true), "a second answer");
         }
         let (reply, timeout) =
-            (query.message(transaction, true), Patience::fixed(Mads::SPAN / 40, 8));
+            (query.message(transaction, true), RetryPolicy::fixed(Mads::SPAN / 40, 8));
         match self.layer.send_message(world.now, self.agent, received.address, reply, Some(timeout))
         {
             Ok(wr_id) => assert_eq!(self.unfinished.insert(wr_id, None), None),
@@ -141,7 +141,7 @@ impl Scenario for Mads {
         let (port, now) = (&mut self.ports[host], world.now);
         while let Some(&(_, number)) = port.schedule.first().filter(|(at, _)| *at <= now) {
             port.schedule.pop_first();
-            let (query, timeout) = (&self.queries[number], Patience::fixed(Self::SPAN / 4, 3));
+            let (query, timeout) = (&self.queries[number], RetryPolicy::fixed(Self::SPAN / 4, 3));
             let (path, message) =
                 (qp1_address([host, query.peer]), query.message(number as u64, false));
             let wr_id = port.layer.send_message(now, port.agent, path, message, Some(timeout));

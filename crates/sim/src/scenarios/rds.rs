@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyverbs_rds::protocol::congestion::{self, Map};
-use anyverbs_rds::protocol::connection::{Arrival, Connection, Transport};
+use anyverbs_rds::protocol::connection::{Connection, MadRecvHeader, Transport};
 use anyverbs_rds::protocol::credits::Credits;
-use anyverbs_rds::protocol::fragments::{Assembly, FRAGMENT};
+use anyverbs_rds::protocol::fragments::{FRAGMENT, Reassembly};
 use anyverbs_rds::protocol::header::{Flags, Header};
 use anyverbs_rds::protocol::message::*;
 use anyverbs_transport::{
-    self as verbs, Access, Data, Discard, Kind, Packet, SendFlags, Sge, State,
+    self as verbs, Access, Data, Discard, Packet, QpType, SendFlags, Sge, State,
 };
 use anyverbs_wire::{AtomicOp, Trailer};
 
@@ -56,7 +56,7 @@ struct RcLink {
     end: Endpoint,
     credits: Credits,
     has_credits: bool,
-    assembly: Assembly,
+    assembly: Reassembly,
     receives: Vec<Sge>,
     /// By `wr_id`: the buffer, and the sequence number and step of the operation.
     sends: BTreeMap<u64, (Sge, Option<(u64, usize)>)>,
@@ -153,7 +153,8 @@ impl MessageModel {
 impl Rds {
     /// Does what the connection manager would, once both ends have dropped the previous link.
     fn connect(&mut self, world: &mut World) {
-        let config = PairConfig { kind: Kind::Rc, hosts: [0, 1], sends: RING_SIZE, shared: false };
+        let config =
+            PairConfig { kind: QpType::Rc, hosts: [0, 1], sends: RING_SIZE, shared: false };
         // A handshake that acknowledges nothing, as on TCP, causes duplicates.
         let handshake_acks = u64::from(world.rng.bool());
         let acks = self.stacks.each_ref().map(|stack| handshake_acks * stack.connection.ack());
@@ -258,7 +259,7 @@ impl Rds {
         };
         while let Some(completion) = link.end.poll(world) {
             let succeeded = completion.failure.is_none();
-            if !completion.work.is_receive() {
+            if !completion.opcode.is_receive() {
                 let (buffer, operation_step) = link.sends.remove(&completion.id).unwrap();
                 world.memory.release(&[buffer]);
                 let status = if succeeded { Status::Success } else { Status::Dropped };
@@ -274,13 +275,13 @@ impl Rds {
             let header = Header::decode(*head, true).unwrap();
             connection.on_ack(header.ack);
             link.credits.on_received(header.credits);
-            if !header.is_bare() {
+            if !header.is_ack_only() {
                 link.assembly.fragment(header, fragment.len()).unwrap().copy_from_slice(fragment);
             }
             if let Some((header, payload)) = link.assembly.whole() {
                 match connection.classify(header) {
-                    Arrival::CongestionMap => *peers_map = payload.into(),
-                    Arrival::Duplicate => world.count("duplicates dropped"),
+                    MadRecvHeader::CongestionMap => *peers_map = payload.into(),
+                    MadRecvHeader::Duplicate => world.count("duplicates dropped"),
                     _ => deliver(world, &mut self.models[1 - host], header.sequence, payload),
                 }
                 connection.on_message(header);
@@ -323,7 +324,7 @@ impl Rds {
         connection.transmit(map, &mut transmitter);
         let ack_is_due = transmitter.link.last_ack_sent != ack
             && transmitter.link.ack_due.is_some_and(|due| due <= now);
-        if ack_is_due || transmitter.link.credits.are_owed() {
+        if ack_is_due || transmitter.link.credits.needs_update() {
             transmitter.send(&Header::default(), &[]);
         }
         link.end.drive(world);

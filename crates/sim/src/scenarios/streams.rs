@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use anyverbs_messenger::protocol::{Fault, Lifecycle, Pacer, Share, Step};
+use anyverbs_messenger::protocol::{Lifecycle, Pacer, ReceiveQuota, Step, StreamError};
 use anyverbs_transport::{
-    Access, Completion, Data, Kind, Operation, Packet, SendFlags, Sge, State,
+    Access, Completion, Data, Operation, Packet, QpType, SendFlags, Sge, State,
 };
 use anyverbs_wire::Trailer;
 
@@ -34,7 +34,7 @@ struct Side {
     end: Endpoint,
     lifecycle: Lifecycle,
     pacer: Pacer,
-    share: Share,
+    share: ReceiveQuota,
     pool: usize,
     sends: VecDeque<(Sent, Sge)>,
     receives: VecDeque<Sge>,
@@ -63,7 +63,7 @@ impl Side {
             end,
             lifecycle: Lifecycle::default(),
             pacer: Pacer::default(),
-            share: Share::of_pool(pool),
+            share: ReceiveQuota::of_pool(pool),
             pool,
             sends: VecDeque::new(),
             receives: VecDeque::new(),
@@ -100,9 +100,9 @@ impl Side {
     fn on_completion(&mut self, world: &mut World, completion: Completion) {
         let succeeded = completion.failure.is_none();
         if !succeeded {
-            self.lifecycle.on_fault(Fault::Stopped);
+            self.lifecycle.on_error(StreamError::Stopped);
         }
-        if completion.work.is_receive() {
+        if completion.opcode.is_receive() {
             let bytes = world.memory.release(&[self.receives.pop_front().unwrap()]);
             self.chunks += 1;
             match &bytes[..completion.length as usize] {
@@ -134,7 +134,7 @@ impl Side {
             self.next_read = if world.one_in(20) { world.random_time(10) } else { world.now };
         }
         world.wake(host, (self.unread > 0).then_some(self.next_read));
-        self.share.follow(self.unread);
+        self.share.update(self.unread);
         let room = self.share.chunks().saturating_sub(self.unread);
         self.end.qp.limit_shared_receives(self.chunks + room as u64);
         while self.receives.len() < RECEIVES {
@@ -193,7 +193,7 @@ impl Scenario for Streams {
 
     fn new(world: &mut World) -> Self {
         let config =
-            PairConfig { kind: Kind::Rc, hosts: [0, 1], sends: Pacer::QUEUE_DEPTH, shared: true };
+            PairConfig { kind: QpType::Rc, hosts: [0, 1], sends: Pacer::QUEUE_DEPTH, shared: true };
         Self {
             sides: Endpoint::pair(world, config).map(|end| Side::new(world, end)),
             epoch: Instant::now(),

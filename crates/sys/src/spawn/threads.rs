@@ -6,7 +6,7 @@ use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::last_thread::{self, Counted};
-use crate::checkers::Hidden;
+use crate::checkers::RaceSuppression;
 use crate::fork::Generation;
 
 /// The stack of a background thread. All of it counts against the limit of `mlockall`.
@@ -62,7 +62,7 @@ impl Background {
     ) -> io::Result<Self> {
         let builder = Builder::new().name(name.into()).stack_size(STACK + stack_overhead());
         let hidden = move || {
-            let _hidden = Hidden::begin();
+            let _hidden = RaceSuppression::begin();
             body();
         };
         let handle = Mutex::new(Some(start(builder, hidden)?));
@@ -115,7 +115,7 @@ fn with_running<T>(change: impl FnOnce(&mut Vec<Background>) -> T) -> Option<T> 
 /// Ends and joins every [`Background`] thread, as the last step of `exit`. Memory checkers report a
 /// thread that is still running then.
 pub fn stop_background_threads() {
-    let _hidden = Hidden::begin();
+    let _hidden = RaceSuppression::begin();
     for thread in with_running(|running| running.clone()).unwrap_or_default() {
         thread.stop_within(EXIT_TIMEOUT);
     }

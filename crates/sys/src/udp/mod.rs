@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-pub use recv::{Batch, Inbox};
+pub use recv::{Batch, RecvBuffer};
 pub use route::{IpRoute, Neighbour, default_hop_limits};
 pub use rtnetlink::Rtnetlink;
 pub use sender::{MAX_BATCH, MAX_SEGMENTS, Run, Sender};
@@ -22,7 +22,7 @@ const BUFFER: usize = 4 << 20;
 
 /// The fields of the IP header that RDMA programs choose and see.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Marks {
+pub struct IpFields {
     /// The traffic class or type of service.
     pub traffic_class: u8,
     /// The hop limit or time to live. When sending, 0 means the system's default.
@@ -182,7 +182,7 @@ pub fn receive_buffer(socket: BorrowedFd<'_>) -> io::Result<usize> {
 
 /// The UDP offloads and buffer size that this kernel supports.
 #[derive(Clone, Copy, Debug)]
-pub struct Abilities {
+pub struct Capabilities {
     /// `UDP_SEGMENT` (GSO): the kernel can split a run into packets.
     pub segmentation: bool,
     /// `UDP_GRO`: one call can receive many packets.
@@ -192,10 +192,10 @@ pub struct Abilities {
 }
 
 /// Tries the options on a socket that is never bound.
-pub fn abilities() -> io::Result<Abilities> {
+pub fn capabilities() -> io::Result<Capabilities> {
     let socket = socket((Ipv4Addr::UNSPECIFIED, 0).into())?;
     sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
-    Ok(Abilities {
+    Ok(Capabilities {
         segmentation: set(&socket, libc::IPPROTO_UDP, libc::UDP_SEGMENT, 1024).is_ok(),
         coalescing: set(&socket, libc::IPPROTO_UDP, libc::UDP_GRO, 1).is_ok(),
         // The kernel reports twice what it has granted.

@@ -4,7 +4,7 @@ use std::mem;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use super::Marks;
+use super::IpFields;
 
 /// Packets of one flow that arrived together.
 #[derive(Clone, Copy, Debug)]
@@ -12,7 +12,7 @@ pub struct Batch<'a> {
     /// The packets' sender.
     pub source: SocketAddr,
     /// The packets' traffic class and hop limit.
-    pub marks: Marks,
+    pub ip_fields: IpFields,
     bytes: &'a [u8],
     segment: usize,
 }
@@ -26,15 +26,15 @@ impl<'a> Batch<'a> {
 
 /// A buffer for one batch.
 #[derive(Debug)]
-pub struct Inbox(Box<[u8]>);
+pub struct RecvBuffer(Box<[u8]>);
 
-impl Default for Inbox {
+impl Default for RecvBuffer {
     fn default() -> Self {
         Self(vec![0; 1 << 16].into())
     }
 }
 
-impl Inbox {
+impl RecvBuffer {
     /// Takes the next batch from a socket, if one is waiting.
     pub fn receive(&mut self, socket: BorrowedFd<'_>) -> Option<Batch<'_>> {
         let mut vector =
@@ -65,7 +65,8 @@ impl Inbox {
             _ => Ipv6Addr::from(name.sin6_addr.s6_addr).into(),
         };
         let source = SocketAddr::new(ip, u16::from_be(name.sin6_port));
-        let mut batch = Batch { source, marks: Marks::default(), bytes, segment: bytes.len() };
+        let mut batch =
+            Batch { source, ip_fields: IpFields::default(), bytes, segment: bytes.len() };
         // SAFETY: the kernel wrote well-formed control messages, each with at least a byte of data,
         // and with an `int` where one is read.
         unsafe {
@@ -75,13 +76,13 @@ impl Inbox {
                 let number = || data.cast::<i32>().read_unaligned();
                 match (header.cmsg_level, header.cmsg_type) {
                     (libc::IPPROTO_UDP, libc::UDP_GRO) => batch.segment = number() as usize,
-                    (libc::IPPROTO_IP, libc::IP_TOS) => batch.marks.traffic_class = *data,
+                    (libc::IPPROTO_IP, libc::IP_TOS) => batch.ip_fields.traffic_class = *data,
                     (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
-                        batch.marks.traffic_class = number() as u8
+                        batch.ip_fields.traffic_class = number() as u8
                     }
                     (libc::IPPROTO_IP, libc::IP_TTL)
                     | (libc::IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
-                        batch.marks.hop_limit = number() as u8;
+                        batch.ip_fields.hop_limit = number() as u8;
                     }
                     _ => {}
                 }

@@ -9,8 +9,8 @@ use std::{io, mem, ptr};
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags, SocketAddrAny, sockopt};
 
-use super::{Marks, endpoint, set, socket};
-use crate::fork::Private;
+use super::{IpFields, endpoint, set, socket};
+use crate::fork::PrivateFd;
 
 /// The most bytes in a batch: what one IPv4 packet could hold.
 pub const MAX_BATCH: usize = 65_507;
@@ -43,14 +43,14 @@ struct GsoCmsg {
 /// A socket on a random port. Its multicast does not loop back.
 #[derive(Debug)]
 pub struct Sender {
-    socket: Private,
+    socket: PrivateFd,
     /// Its address.
     pub address: SocketAddr,
     /// The index of its interface.
     pub interface: u32,
     /// The values in the socket's options. They seldom change, and passing them with each call costs
     /// more.
-    ip_fields: Cell<Marks>,
+    ip_fields: Cell<IpFields>,
 }
 
 impl Sender {
@@ -86,7 +86,7 @@ impl Sender {
     }
 
     /// Sends one packet.
-    pub fn send(&self, dest: SocketAddr, ip_fields: Marks, packet: &[u8]) -> io::Result<()> {
+    pub fn send(&self, dest: SocketAddr, ip_fields: IpFields, packet: &[u8]) -> io::Result<()> {
         self.set_ip_fields(ip_fields)?;
         net::sendto(self, packet, SendFlags::DONTWAIT, &dest)?;
         Ok(())
@@ -97,7 +97,7 @@ impl Sender {
     pub fn send_runs(
         &self,
         dest: SocketAddr,
-        ip_fields: Marks,
+        ip_fields: IpFields,
         mut bytes: &[u8],
         runs: &[Run],
     ) -> io::Result<usize> {
@@ -138,7 +138,7 @@ impl Sender {
         crate::checked(sent).map(|sent| sent as usize)
     }
 
-    fn set_ip_fields(&self, ip_fields: Marks) -> io::Result<()> {
+    fn set_ip_fields(&self, ip_fields: IpFields) -> io::Result<()> {
         if ip_fields == self.ip_fields.get() {
             return Ok(());
         }

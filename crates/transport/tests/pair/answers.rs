@@ -40,8 +40,8 @@ fn numbers(end: &mut End) -> Vec<u32> {
     end.sends(WIRE).iter().map(|header| header.psn.since(psn(0))).collect()
 }
 
-fn responder(reads_in: u8) -> End {
-    Pair::with(Kind::Rc, attributes(), Attributes { reads_in, ..attributes() }).b
+fn responder(max_dest_rd_atomic: u8) -> End {
+    Pair::with(QpType::Rc, attributes(), Attributes { max_dest_rd_atomic, ..attributes() }).b
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn a_response_of_the_wrong_kind_or_length_fails_its_request_and_stores_nothing()
         (flush, 0, data(Position::ONLY), 4),
         (SEND, 8, data(Position::ONLY), 0),
     ] {
-        let mut end = Pair::new(Kind::Rc).a;
+        let mut end = Pair::new(QpType::Rc).a;
         let before = end.host.memory.clone();
         end.post(1, operation, &[sge(0, asked)]);
         end.sends(WIRE);
@@ -70,7 +70,7 @@ fn a_response_of_the_wrong_kind_or_length_fails_its_request_and_stores_nothing()
 
 #[test]
 fn a_nak_behind_an_unanswered_read_flushes_that_and_fails_its_own_request() {
-    let mut end = Pair::new(Kind::Rc).a;
+    let mut end = Pair::new(QpType::Rc).a;
     end.post(1, Operation::Read(remote(0)), &[sge(0, 2048)]);
     end.post(2, SEND, &[]);
     end.sends(WIRE);
@@ -80,8 +80,8 @@ fn a_nak_behind_an_unanswered_read_flushes_that_and_fails_its_own_request() {
 
 #[test]
 fn a_repeated_nak_causes_one_resend_and_an_answer_past_the_last_packet_none() {
-    for (syndrome, rnr_naks) in [(Syndrome::Nak(Nak::Sequence), 0), (Syndrome::NotReady(1), 1)] {
-        let mut end = Pair::new(Kind::Rc).a;
+    for (syndrome, rnr_naks) in [(Syndrome::Nak(Nak::Sequence), 0), (Syndrome::RnrNak(1), 1)] {
+        let mut end = Pair::new(QpType::Rc).a;
         (0..2).for_each(|id| end.post(id, SEND, &[]));
         end.sends(WIRE);
         assert_eq!(end.take(verdict(2, Syndrome::ACK), &[]), Err(Discard::StaleResponse));
@@ -139,7 +139,7 @@ fn a_gap_gets_one_nak_which_the_missing_packet_replaces() {
     let mut end = responder(1);
     let first = Body::Write { target: Some(reth(0, 3000)), last: false, immediate: None };
     assert_eq!(end.take(write(1), &[]), Err(Discard::OutOfSequence));
-    assert!(end.qp.has_output() && !end.qp.owes_only_an_ack());
+    assert!(end.qp.has_output() && !end.qp.has_only_an_ack());
     end.take(packet(0, first), &[0; 1024]).unwrap();
     assert_eq!(end.sends(WIRE), [Header { dest: Qpn::new(1), ..verdict(0, Syndrome::ACK) }]);
     end.take(packet(1, Body::Write { target: None, last: false, immediate: None }), &[0; 1024])
@@ -157,9 +157,9 @@ fn a_stopped_qp_still_acknowledges_and_sends_no_data_and_a_dead_peer_gets_nothin
         let mut end = responder(1);
         end.take(read(0, 8), &[]).unwrap();
         end.take(Header { ack_request: true, ..write(1) }, &[]).unwrap();
-        assert!(!end.qp.owes_only_an_ack());
+        assert!(!end.qp.has_only_an_ack());
         if stops {
-            end.qp.stop(&mut end.host)
+            end.qp.move_to_error(&mut end.host)
         } else {
             end.qp.peer_gone(&mut end.host)
         }
@@ -192,7 +192,7 @@ fn a_flush_needs_its_rights_and_its_range_unless_it_is_of_the_whole_region() {
         (1 | WHOLE, too_long, Access::all(), None),
         (1 | 3 << 4, too_long, Access::all(), Some(Status::RemoteAccess)),
     ] {
-        let mut pair = Pair::new(Kind::Rc);
+        let mut pair = Pair::new(QpType::Rc);
         pair.b.host.rights = rights;
         pair.a.post(1, Operation::Flush { remote: remote(0), length, kind }, &[]);
         pair.run();
@@ -216,7 +216,7 @@ fn an_atomic_write_is_of_eight_aligned_bytes() {
 #[test]
 fn a_long_read_is_answered_as_one_message_and_holds_its_resource_to_the_end() {
     let Pair { mut a, mut b, .. } =
-        Pair::with(Kind::Rc, Attributes { reads_out: 1, ..attributes() }, attributes());
+        Pair::with(QpType::Rc, Attributes { max_rd_atomic: 1, ..attributes() }, attributes());
     (0..2).for_each(|id| a.post(id, Operation::Read(remote(0)), &[sge(0, 20 * 1024)]));
     let [request] = a.sends(WIRE)[..] else { panic!("one READ at a time") };
     b.take(request, &[]).unwrap();
@@ -231,6 +231,6 @@ fn a_long_read_is_answered_as_one_message_and_holds_its_resource_to_the_end() {
 fn a_drained_qp_can_be_given_more_resources() {
     let mut end = responder(1);
     end.move_to(State::Sqd).unwrap();
-    end.modify(Changes { reads_in: Some(2), ..Changes::default() }).unwrap();
+    end.modify(QpAttr { max_dest_rd_atomic: Some(2), ..QpAttr::default() }).unwrap();
     assert_eq!([0, 1].map(|nth| end.take(read(nth, 8), &[])), [Ok(()); 2]);
 }

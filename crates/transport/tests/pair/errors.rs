@@ -26,11 +26,11 @@ fn a_bad_remote_key_or_range_is_an_access_error() {
     let top = Remote { address: u64::MAX - 7, ..remote(0) };
     for at in [Remote { key: Rkey(1), ..remote(0) }, remote(SIZE), top] {
         for operation in remote_operations(at) {
-            let mut pair = Pair::new(Kind::Rc);
+            let mut pair = Pair::new(QpType::Rc);
             fails(&mut pair, operation, &[sge(0, 8)], Status::RemoteAccess);
             assert!(matches!(
                 pair.b.host.events[..],
-                [Event::Refused(Failure::RequestAccess(_)), Event::Stopped]
+                [Event::Refused(Failure::RequestAccess(_)), Event::EnteredError]
             ));
         }
     }
@@ -39,18 +39,18 @@ fn a_bad_remote_key_or_range_is_an_access_error() {
 #[test]
 fn a_write_that_ends_past_its_region_stores_none_of_its_packets() {
     let write = Operation::Write(remote(SIZE - 4999), None);
-    fails(&mut Pair::new(Kind::Rc), write, &[sge(0, 5000)], Status::RemoteAccess);
+    fails(&mut Pair::new(QpType::Rc), write, &[sge(0, 5000)], Status::RemoteAccess);
 }
 
 #[test]
 fn a_missing_right_is_an_access_error_on_the_region_and_invalid_on_the_qp() {
     for operation in remote_operations(remote(0)) {
-        let mut pair = Pair::new(Kind::Rc);
+        let mut pair = Pair::new(QpType::Rc);
         pair.b.host.rights = Access::LOCAL_WRITE;
         fails(&mut pair, operation, &[sge(0, 8)], Status::RemoteAccess);
 
         let closed = Attributes { access: Access::empty(), ..attributes() };
-        let mut pair = Pair::with(Kind::Rc, attributes(), closed);
+        let mut pair = Pair::with(QpType::Rc, attributes(), closed);
         fails(&mut pair, operation, &[sge(0, 8)], Status::RemoteInvalidRequest);
     }
 }
@@ -63,7 +63,7 @@ fn a_bad_local_entry_fails_before_anything_is_sent() {
             if first > 4 && matches!(operation, Operation::Atomic(..)) {
                 continue;
             }
-            let mut pair = Pair::new(Kind::Rc);
+            let mut pair = Pair::new(QpType::Rc);
             fails(&mut pair, operation, &[sge(0, first), bad], Status::LocalProtection);
             assert!(pair.log.is_empty());
         }
@@ -77,7 +77,7 @@ fn a_bad_receive_fails_at_both_ends() {
         ([sge(0, 4), sge(8, 4)], Status::LocalLength, Status::RemoteInvalidRequest),
         ([sge(0, 4), bad], Status::LocalProtection, Status::RemoteOperation),
     ] {
-        let mut pair = Pair::new(Kind::Rc);
+        let mut pair = Pair::new(QpType::Rc);
         pair.b.post_receive(5, &buffer);
         pair.b.post_receive(6, &[]);
         fails(&mut pair, SEND, &[sge(0, 9)], there);
@@ -88,16 +88,16 @@ fn a_bad_receive_fails_at_both_ends() {
 #[test]
 fn a_misaligned_atomic_and_an_oversize_message_are_refused() {
     let atomic = Operation::Atomic(remote(4), AtomicOp::FetchAdd(1));
-    fails(&mut Pair::new(Kind::Rc), atomic, &[sge(0, 8)], Status::RemoteInvalidRequest);
+    fails(&mut Pair::new(QpType::Rc), atomic, &[sge(0, 8)], Status::RemoteInvalidRequest);
     let huge = Sge { length: u32::MAX, ..sge(0, 0) };
-    fails(&mut Pair::new(Kind::Rc), SEND, &[huge, sge(0, 9)], Status::LocalLength);
+    fails(&mut Pair::new(QpType::Rc), SEND, &[huge, sge(0, 9)], Status::LocalLength);
 }
 
 #[test]
 fn ends_that_disagree_on_the_mtu_fail_with_packets_and_with_frames() {
     for whole_frames in [false, true] {
         for mtu in [Mtu::B512, Mtu::B4096] {
-            let mut pair = Pair::with(Kind::Rc, attributes(), Attributes { mtu, ..attributes() });
+            let mut pair = Pair::with(QpType::Rc, attributes(), Attributes { mtu, ..attributes() });
             pair.whole_frames = whole_frames;
             let write = Operation::Write(remote(0), None);
             fails(&mut pair, write, &[sge(0, 4096)], Status::RemoteInvalidRequest);
@@ -107,7 +107,7 @@ fn ends_that_disagree_on_the_mtu_fail_with_packets_and_with_frames() {
 
 #[test]
 fn requests_behind_a_failed_one_are_flushed_in_order_signalled_or_not() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.a.post(1, Operation::Read(remote(0)), &[sge(0, 30_000)]);
     for (id, offset) in [(2, SIZE), (3, 0), (4, 0)] {
         let write = Operation::Write(remote(offset), None);
@@ -142,20 +142,20 @@ fn packets_that_no_requester_would_send_end_the_connection_and_store_nothing() {
         (Body::AtomicWrite(reth(16)), 16, Failure::RequestLength),
         (Body::Read(reth(u32::MAX)), 0, Failure::RequestLength),
     ] {
-        let mut pair = Pair::new(Kind::Rc);
+        let mut pair = Pair::new(QpType::Rc);
         let before = pair.b.host.memory.clone();
-        let header = Header::new(Service::Rc, body, Qpn::new(2), attributes().receive_psn);
+        let header = Header::new(Service::Rc, body, Qpn::new(2), attributes().rq_psn);
         assert_eq!(pair.b.take(header, &vec![1; length]), Err(Discard::Refused));
-        assert_eq!(pair.b.host.events, [Event::Refused(failure), Event::Stopped]);
+        assert_eq!(pair.b.host.events, [Event::Refused(failure), Event::EnteredError]);
         assert!(pair.b.host.memory == before);
     }
 }
 
 #[test]
 fn packets_of_another_service_or_partition_and_unasked_answers_change_nothing() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     let send = Body::Send(Position::ONLY, Trailer::None);
-    let header = Header::new(Service::Rc, send, Qpn::new(2), attributes().receive_psn);
+    let header = Header::new(Service::Rc, send, Qpn::new(2), attributes().rq_psn);
     for (header, reason) in [
         (Header { service: Service::Uc, ..header }, Discard::WrongService),
         (Header { pkey: 0x8001, ..header }, Discard::WrongPkey),
@@ -169,7 +169,7 @@ fn packets_of_another_service_or_partition_and_unasked_answers_change_nothing() 
 
 #[test]
 fn an_atomic_on_memory_that_is_not_aligned_is_invalid_whatever_its_address() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.b.host.askew = true;
     let atomic = Operation::Atomic(remote(0), AtomicOp::FetchAdd(1));
     fails(&mut pair, atomic, &[sge(0, 8)], Status::RemoteInvalidRequest);
@@ -177,7 +177,7 @@ fn an_atomic_on_memory_that_is_not_aligned_is_invalid_whatever_its_address() {
 
 #[test]
 fn a_write_behind_a_forbidden_read_is_not_executed() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     let before = pair.b.host.word(0);
     pair.a.post(1, Operation::Read(remote(SIZE)), &[sge(8, 8)]);
     pair.a.post(2, Operation::Write(remote(0), None), &[sge(0, 8)]);
@@ -192,5 +192,5 @@ fn a_write_behind_a_forbidden_read_is_not_executed() {
 #[test]
 fn a_message_of_the_longest_length_is_not_too_long() {
     let longest = sge(0, limits::MESSAGE as usize);
-    fails(&mut Pair::new(Kind::Rc), SEND, &[longest], Status::LocalProtection);
+    fails(&mut Pair::new(QpType::Rc), SEND, &[longest], Status::LocalProtection);
 }

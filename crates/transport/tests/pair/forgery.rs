@@ -35,8 +35,8 @@ fn forge(rng: &mut Rng, pair: &mut Pair) -> Option<Result<(), Discard>> {
 fn whatever_arrives_each_request_completes_once_and_in_order() {
     let mut taken = 0;
     for seed in 0..40 {
-        let (mut rng, both) = (Rng::with_seed(seed), Attributes { rnr_retries: 2, ..attributes() });
-        let mut pair = Pair::with(Kind::Rc, both, both);
+        let (mut rng, both) = (Rng::with_seed(seed), Attributes { rnr_retry: 2, ..attributes() });
+        let mut pair = Pair::with(QpType::Rc, both, both);
         for id in 0..REQUESTS {
             let add = Operation::Atomic(remote(0), AtomicOp::FetchAdd(1));
             let (write, read) = (Operation::Write(remote(8), Some(1)), Operation::Read(remote(8)));

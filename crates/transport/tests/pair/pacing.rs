@@ -10,7 +10,7 @@ fn answer(end: &mut End, nth: u32, syndrome: Syndrome) {
     end.take(Header::new(Service::Rc, body, Qpn::new(1), psn(nth)), &[]).unwrap();
 }
 
-fn writing(kind: Kind, mtu: Mtu) -> End {
+fn writing(kind: QpType, mtu: Mtu) -> End {
     let mut end = Pair::with(kind, Attributes { mtu, ..attributes() }, attributes()).a;
     end.post(1, Operation::Write(remote(0), None), &[sge(0, SIZE)]);
     end
@@ -23,15 +23,18 @@ fn asking(packets: &[Header]) -> Vec<u32> {
 #[test]
 fn a_links_window_bounds_reliable_packets_and_small_ones_count_as_larger() {
     for (kind, mtu, packets) in [
-        (Kind::Rc, Mtu::B4096, 32),
-        (Kind::Rc, Mtu::B1024, 128),
-        (Kind::Rc, Mtu::B256, 128),
-        (Kind::Uc, Mtu::B1024, 1024),
+        (QpType::Rc, Mtu::B4096, 32),
+        (QpType::Rc, Mtu::B1024, 128),
+        (QpType::Rc, Mtu::B256, 128),
+        (QpType::Uc, Mtu::B1024, 1024),
     ] {
         let sent = writing(kind, mtu).sends(WIRE);
-        assert_eq!((sent.len(), asking(&sent).len()), (packets, 4 * usize::from(kind == Kind::Rc)));
+        assert_eq!(
+            (sent.len(), asking(&sent).len()),
+            (packets, 4 * usize::from(kind == QpType::Rc))
+        );
     }
-    let frames = writing(Kind::Rc, Mtu::B1024).sends(RING);
+    let frames = writing(QpType::Rc, Mtu::B1024).sends(RING);
     assert_eq!((frames.len(), asking(&frames).len()), (128, 128));
 }
 
@@ -47,7 +50,7 @@ const SILENT: SendFlags = SendFlags::empty();
 
 #[test]
 fn of_a_batch_only_the_signalled_and_the_last_ask_for_an_ack_and_only_those_get_one() {
-    let Pair { mut a, mut b, .. } = Pair::new(Kind::Rc);
+    let Pair { mut a, mut b, .. } = Pair::new(QpType::Rc);
     post_writes(&mut a, &[SILENT, SendFlags::SIGNALED, SILENT, SILENT, SILENT]);
     let sent = a.sends(WIRE);
     assert_eq!(asking(&sent), [1, 4]);
@@ -59,14 +62,14 @@ fn of_a_batch_only_the_signalled_and_the_last_ask_for_an_ack_and_only_those_get_
 
 #[test]
 fn a_request_that_fails_or_is_held_leaves_none_before_it_unanswerable() {
-    let mut end = Pair::new(Kind::Rc).a;
+    let mut end = Pair::new(QpType::Rc).a;
     post_writes(&mut end, &[SILENT]);
     end.post(1, Operation::Write(remote(0), None), &[sge(SIZE, 8)]);
     assert_eq!(asking(&end.sends(WIRE)), [0]);
     assert_eq!(end.sends(WIRE), []);
 
     // The link is full when the second has started, so that one still leaves during the drain.
-    let mut end = Pair::new(Kind::Rc).a;
+    let mut end = Pair::new(QpType::Rc).a;
     post_writes(&mut end, &[SILENT; 3]);
     assert_eq!(asking(&end.sends(Outbox { room: 1, ..WIRE })), []);
     end.move_to(State::Sqd).unwrap();
@@ -75,7 +78,7 @@ fn a_request_that_fails_or_is_held_leaves_none_before_it_unanswerable() {
 
 #[test]
 fn acks_are_asked_for_at_each_quarter_and_room_is_used_by_whole_frames() {
-    let mut end = writing(Kind::Rc, Mtu::B1024);
+    let mut end = writing(QpType::Rc, Mtu::B1024);
     assert_eq!(asking(&end.sends(WIRE)), [31, 63, 95, 127]);
     answer(&mut end, 6, Syndrome::ACK);
     assert_eq!(end.sends(WIRE), []);
@@ -85,7 +88,7 @@ fn acks_are_asked_for_at_each_quarter_and_room_is_used_by_whole_frames() {
 
 #[test]
 fn after_a_loss_two_thirds_are_sent_again_and_every_frame_asks_for_an_ack() {
-    let mut end = writing(Kind::Rc, Mtu::B1024);
+    let mut end = writing(QpType::Rc, Mtu::B1024);
     end.sends(WIRE);
     answer(&mut end, 0, Syndrome::Nak(Nak::Sequence));
     let again = end.sends(WIRE);
@@ -95,7 +98,7 @@ fn after_a_loss_two_thirds_are_sent_again_and_every_frame_asks_for_an_ack() {
 #[test]
 fn after_a_timeout_one_packet_asks_and_the_window_is_back_if_nothing_was_lost() {
     for (answered, then) in [(127, 128), (50, 48), (0, 2)] {
-        let mut end = writing(Kind::Rc, Mtu::B1024);
+        let mut end = writing(QpType::Rc, Mtu::B1024);
         end.sends(WIRE);
         let due = end.qp.deadline(Default::default(), true).unwrap();
         assert!(!end.qp.tick(due / 2, |_| false, &mut end.host));
@@ -110,7 +113,7 @@ fn after_a_timeout_one_packet_asks_and_the_window_is_back_if_nothing_was_lost() 
 fn the_next_resend_comes_sooner_after_a_loss_and_later_for_a_slow_peer() {
     // Of three packets, the first was sent again, and these are the answers.
     for (answers, micros) in [(&[0][..], 500), (&[2], 500), (&[1], 2000), (&[0, 0], 4000)] {
-        let mut end = Pair::new(Kind::Rc).a;
+        let mut end = Pair::new(QpType::Rc).a;
         (0..3).for_each(|id| end.post(id, SEND, &[]));
         end.sends(WIRE);
         let due = end.qp.deadline(Default::default(), true).unwrap();
@@ -130,7 +133,7 @@ fn the_next_resend_comes_sooner_after_a_loss_and_later_for_a_slow_peer() {
 
 #[test]
 fn the_first_half_of_the_resends_come_early_and_the_rest_on_time() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.lose(|_, _| true);
     pair.a.post(1, SEND, &[]);
     pair.run();
@@ -141,7 +144,7 @@ fn the_first_half_of_the_resends_come_early_and_the_rest_on_time() {
 #[test]
 fn a_long_read_is_asked_for_in_pieces_only_where_the_link_drops() {
     for (link, lengths) in [(WIRE, &[1 << 16; 2][..]), (RING, &[300_000])] {
-        let mut end = Pair::new(Kind::Rc).a;
+        let mut end = Pair::new(QpType::Rc).a;
         end.post(1, Operation::Read(remote(0)), &[sge(0, 300_000)]);
         let asked = end.sends(link).into_iter().map(|header| match header.body {
             Body::Read(reth) => reth.length,
@@ -154,7 +157,7 @@ fn a_long_read_is_asked_for_in_pieces_only_where_the_link_drops() {
 #[test]
 fn a_window_of_under_two_frames_is_filled_by_shorter_ones() {
     for (window, refill) in [(5, 3), (12, 3), (15, 3), (16, 0)] {
-        let mut end = writing(Kind::Rc, Mtu::B1024);
+        let mut end = writing(QpType::Rc, Mtu::B1024);
         assert_eq!(end.sends(narrow(window << 10)).len(), window as usize);
         answer(&mut end, 2, Syndrome::ACK);
         assert_eq!(end.sends(narrow(window << 10)).len(), refill);
@@ -163,7 +166,7 @@ fn a_window_of_under_two_frames_is_filled_by_shorter_ones() {
 
 #[test]
 fn a_read_is_asked_for_again_only_to_the_end_of_its_piece() {
-    let mut end = Pair::new(Kind::Rc).a;
+    let mut end = Pair::new(QpType::Rc).a;
     end.post(1, Operation::Read(remote(0)), &[sge(0, 300_000)]);
     end.sends(WIRE);
     for nth in (0..10).chain([11]) {

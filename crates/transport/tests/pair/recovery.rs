@@ -11,7 +11,7 @@ const TIMEOUT_14: Duration = Duration::from_nanos(4096 << 14);
 
 #[test]
 fn a_gap_gets_one_nak_and_is_mended_without_a_timeout() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.lose(|sent, nth| sent.from_a && nth == 3);
     pair.a.post(1, Operation::Write(remote(0), None), &[sge(0, 20_000)]);
     pair.run();
@@ -23,7 +23,7 @@ fn a_gap_gets_one_nak_and_is_mended_without_a_timeout() {
 
 #[test]
 fn a_send_whose_ack_is_lost_is_received_once() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.lose(|sent, nth| !sent.from_a && nth == 0);
     (0..2).for_each(|id| pair.b.post_receive(id, &[sge(0, 64)]));
     pair.a.post(1, SEND, &[sge(0, 64)]);
@@ -37,7 +37,7 @@ fn a_send_whose_ack_is_lost_is_received_once() {
 
 #[test]
 fn an_atomic_whose_answer_is_lost_runs_once_and_repeats_its_result() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.lose(|sent, nth| !sent.from_a && nth < 2);
     let old = pair.b.host.word(0);
     pair.a.post(1, Operation::Atomic(remote(0), AtomicOp::FetchAdd(3)), &[sge(8, 8)]);
@@ -47,17 +47,17 @@ fn an_atomic_whose_answer_is_lost_runs_once_and_repeats_its_result() {
 
 #[test]
 fn an_empty_read_takes_one_psn_and_its_retry_is_answered() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.lose(|sent, nth| !sent.from_a && nth == 0);
     pair.a.post(1, Operation::Read(Remote { address: 0, key: Rkey(0) }), &[]);
     pair.run();
     assert_eq!(pair.a.host.outcomes(), [(1, None)]);
-    assert_eq!(pair.b.qp.query().receive_psn, attributes().send_psn + 1);
+    assert_eq!(pair.b.qp.query().rq_psn, attributes().sq_psn + 1);
 }
 
 #[test]
 fn a_long_read_across_the_psn_wrap_survives_lost_responses() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.lose(|sent, nth| !sent.from_a && nth % 37 == 1);
     pair.a.post(1, Operation::Read(remote(0)), &[sge(0, 300_001)]);
     pair.run();
@@ -67,7 +67,7 @@ fn a_long_read_across_the_psn_wrap_survives_lost_responses() {
 
 #[test]
 fn an_ack_that_passes_an_unanswered_read_asks_for_it_again() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.lose(|sent, nth| !sent.from_a && nth == 0);
     pair.a.post(1, Operation::Read(remote(0)), &[sge(0, 100)]);
     pair.a.post(2, Operation::Write(remote(4096), None), &[sge(4096, 100)]);
@@ -79,21 +79,22 @@ fn an_ack_that_passes_an_unanswered_read_asks_for_it_again() {
 
 #[test]
 fn silence_fails_after_the_prescribed_retries_and_time() {
-    for (retries, whole_frames) in [(0, false), (3, false), (7, false), (7, true)] {
-        let mut pair = Pair::with(Kind::Rc, Attributes { retries, ..attributes() }, attributes());
+    for (retry_cnt, whole_frames) in [(0, false), (3, false), (7, false), (7, true)] {
+        let mut pair =
+            Pair::with(QpType::Rc, Attributes { retry_cnt, ..attributes() }, attributes());
         pair.whole_frames = whole_frames;
         pair.lose(|_, _| true);
         pair.a.post(1, SEND, &[sge(0, 8)]);
         pair.run();
         assert_eq!(pair.a.host.outcomes(), [(1, Some(Status::RetryExceeded))]);
-        assert_eq!(pair.log.len(), usize::from(retries) + 1);
-        assert_eq!(pair.now, TIMEOUT_14 * (u32::from(retries) + 1));
+        assert_eq!(pair.log.len(), usize::from(retry_cnt) + 1);
+        assert_eq!(pair.now, TIMEOUT_14 * (u32::from(retry_cnt) + 1));
     }
 }
 
 #[test]
 fn timeout_zero_never_sends_again_and_a_dead_peer_still_ends_it() {
-    let mut pair = Pair::with(Kind::Rc, Attributes { timeout: 0, ..attributes() }, attributes());
+    let mut pair = Pair::with(QpType::Rc, Attributes { timeout: 0, ..attributes() }, attributes());
     pair.lose(|_, _| true);
     pair.a.post(1, SEND, &[sge(0, 8)]);
     pair.run();
@@ -104,7 +105,8 @@ fn timeout_zero_never_sends_again_and_a_dead_peer_still_ends_it() {
 
 #[test]
 fn a_peer_known_to_be_behind_uses_up_no_retry() {
-    let mut pair = Pair::with(Kind::Rc, Attributes { retries: 0, ..attributes() }, attributes());
+    let mut pair =
+        Pair::with(QpType::Rc, Attributes { retry_cnt: 0, ..attributes() }, attributes());
     pair.lose(|_, _| true);
     pair.a.post(1, SEND, &[sge(0, 8)]);
     pair.run_for(Duration::from_millis(1));
@@ -117,8 +119,8 @@ fn a_peer_known_to_be_behind_uses_up_no_retry() {
 
 #[test]
 fn rnr_retry_seven_waits_for_ever_and_keeps_to_the_peers_delay() {
-    let slow = Attributes { rnr_timer: 31, ..attributes() };
-    let mut pair = Pair::with(Kind::Rc, attributes(), slow);
+    let slow = Attributes { min_rnr_timer: 31, ..attributes() };
+    let mut pair = Pair::with(QpType::Rc, attributes(), slow);
     pair.a.post(1, SEND, &[sge(0, 8)]);
     pair.run_for(Duration::from_secs(10));
     pair.b.post_receive(1, &[sge(0, 8)]);
@@ -133,19 +135,19 @@ fn rnr_retry_seven_waits_for_ever_and_keeps_to_the_peers_delay() {
 
 #[test]
 fn fewer_rnr_retries_run_out() {
-    for rnr_retries in [0, 3, 6] {
+    for rnr_retry in [0, 3, 6] {
         let mut pair =
-            Pair::with(Kind::Rc, Attributes { rnr_retries, ..attributes() }, attributes());
+            Pair::with(QpType::Rc, Attributes { rnr_retry, ..attributes() }, attributes());
         pair.a.post(1, SEND, &[sge(0, 8)]);
         pair.run();
         assert_eq!(pair.a.host.outcomes(), [(1, Some(Status::RnrRetryExceeded))]);
-        assert_eq!(pair.sent_by(true).len(), usize::from(rnr_retries) + 1);
+        assert_eq!(pair.sent_by(true).len(), usize::from(rnr_retry) + 1);
     }
 }
 
 #[test]
 fn a_retry_does_not_repeat_a_local_operation() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.lose(|sent, nth| sent.from_a && nth == 0);
     pair.a.post(1, Operation::Write(remote(0), None), &[sge(0, 8)]);
     pair.a.post(2, Operation::Invalidate(Rkey(5)), &[]);
@@ -157,7 +159,7 @@ fn a_retry_does_not_repeat_a_local_operation() {
 
 /// The packets that A sends for a mebibyte of WRITEs, and the time until they are complete.
 fn stream(weather: Weather) -> (usize, Duration) {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.weather = weather;
     (0..16).for_each(|id| pair.a.post(id, Operation::Write(remote(0), None), &[sge(0, 1 << 16)]));
     pair.run();

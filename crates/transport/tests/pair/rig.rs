@@ -12,9 +12,9 @@ pub const SIZE: usize = 1 << 20;
 pub const QKEY: u32 = 0x1111;
 /// The number of the one shared receive queue.
 pub const SRQ: u32 = 7;
-pub const CAPACITY: Capacity =
-    Capacity { sends: 256, receives: 256, send_sges: 4, receive_sges: 4, inline: 64 };
-pub const DOMAIN: Domain = Domain(3);
+pub const CAPACITY: QpCap =
+    QpCap { sends: 256, receives: 256, send_sges: 4, receive_sges: 4, inline: 64 };
+pub const DOMAIN: PdId = PdId(3);
 pub const LATENCY: Duration = Duration::from_micros(5);
 
 pub fn sge(offset: usize, length: usize) -> Sge {
@@ -40,11 +40,11 @@ pub struct Model {
 }
 
 impl Model {
-    fn range(&self, place: Place) -> Result<std::ops::Range<usize>, Denial> {
+    fn range(&self, place: MemoryRange) -> Result<std::ops::Range<usize>, Denial> {
         if place.key != KEY {
             return Err(Denial::Key);
         }
-        if place.domain != DOMAIN {
+        if place.pd != DOMAIN {
             return Err(Denial::Domain);
         }
         if !self.rights.contains(place.access) {
@@ -65,22 +65,22 @@ impl Model {
 }
 
 impl Host for Model {
-    fn check(&self, place: Place) -> Result<(), Denial> {
+    fn check(&self, place: MemoryRange) -> Result<(), Denial> {
         self.range(place).map(drop)
     }
 
-    fn read(&self, place: Place, into: &mut [u8]) -> Result<(), Denial> {
+    fn read(&self, place: MemoryRange, into: &mut [u8]) -> Result<(), Denial> {
         into.copy_from_slice(&self.memory[self.range(place)?]);
         Ok(())
     }
 
-    fn write(&mut self, place: Place, from: &[u8]) -> Result<(), Denial> {
+    fn write(&mut self, place: MemoryRange, from: &[u8]) -> Result<(), Denial> {
         let range = self.range(place)?;
         self.memory[range].copy_from_slice(from);
         Ok(())
     }
 
-    fn update(&mut self, place: Place, op: AtomicOp) -> Result<u64, Denial> {
+    fn update(&mut self, place: MemoryRange, op: AtomicOp) -> Result<u64, Denial> {
         if self.askew {
             return Err(Denial::Alignment);
         }
@@ -93,20 +93,20 @@ impl Host for Model {
         self.write(place, &new.to_ne_bytes()).map(|()| old)
     }
 
-    fn bind(&mut self, _: Domain, bind: &Bind) -> Result<(), Denial> {
+    fn bind(&mut self, _: PdId, bind: &Bind) -> Result<(), Denial> {
         (bind.region == Lkey(KEY)).then_some(()).ok_or(Denial::Key)
     }
 
-    fn invalidate(&mut self, _: Domain, key: Rkey) -> Result<(), Denial> {
+    fn invalidate(&mut self, _: PdId, key: Rkey) -> Result<(), Denial> {
         self.invalidated.push(key);
         Ok(())
     }
 
-    fn shared_domain(&self, srq: u32) -> Option<Domain> {
-        (srq == SRQ).then_some(self.shared.domain())
+    fn xrc_srq_pd(&self, srq: u32) -> Option<PdId> {
+        (srq == SRQ).then_some(self.shared.pd())
     }
 
-    fn take_shared(&mut self, _: Option<u32>, into: &mut Receive) -> bool {
+    fn take_from_srq(&mut self, _: Option<u32>, into: &mut Receive) -> bool {
         self.shared.take(into)
     }
 
@@ -126,7 +126,7 @@ pub struct End {
 }
 
 impl End {
-    pub fn new(kind: Kind, number: u32) -> Self {
+    pub fn new(kind: QpType, number: u32) -> Self {
         Self::of(Qp::new(Qpn::new(number), kind, DOMAIN, &CAPACITY, false, false, Mtu::B1024))
     }
 
@@ -144,7 +144,7 @@ impl End {
     }
 
     pub fn connect(&mut self, dest: u32, with: &Attributes) {
-        let steps = Self::steps(self.qp.kind(), dest, with);
+        let steps = Self::steps(self.qp.qp_type(), dest, with);
         steps.into_iter().for_each(|step| self.modify(step).unwrap());
     }
 
@@ -161,20 +161,20 @@ impl End {
         outbox.frames.into_iter().map(|(header, ..)| header).collect()
     }
 
-    pub fn modify(&mut self, changes: Changes) -> Result<(), ModifyError> {
+    pub fn modify(&mut self, changes: QpAttr) -> Result<(), ModifyError> {
         self.qp.modify(&changes, &mut self.host)
     }
 
     pub fn move_to(&mut self, state: State) -> Result<(), ModifyError> {
-        self.modify(Changes { state: Some(state), ..Changes::default() })
+        self.modify(QpAttr { state: Some(state), ..QpAttr::default() })
     }
 
     /// The three steps from reset to RTS, each with just the attributes that it needs.
-    pub fn steps(kind: Kind, dest: u32, with: &Attributes) -> [Changes; 3] {
-        let (connected, reliable) = (kind != Kind::Ud, kind.is_reliable());
-        let none = Changes::default();
+    pub fn steps(kind: QpType, dest: u32, with: &Attributes) -> [QpAttr; 3] {
+        let (connected, reliable) = (kind != QpType::Ud, kind.is_reliable());
+        let none = QpAttr::default();
         [
-            Changes {
+            QpAttr {
                 state: Some(State::Init),
                 port: Some(1),
                 pkey_index: Some(0),
@@ -182,23 +182,23 @@ impl End {
                 qkey: (!connected).then_some(QKEY),
                 ..none
             },
-            Changes {
+            QpAttr {
                 state: Some(State::Rtr),
                 route: connected.then_some(with.route),
                 mtu: connected.then_some(with.mtu),
                 dest: connected.then_some(Qpn::new(dest)),
-                receive_psn: connected.then_some(with.receive_psn),
-                reads_in: reliable.then_some(with.reads_in),
-                rnr_timer: reliable.then_some(with.rnr_timer),
+                rq_psn: connected.then_some(with.rq_psn),
+                max_dest_rd_atomic: reliable.then_some(with.max_dest_rd_atomic),
+                min_rnr_timer: reliable.then_some(with.min_rnr_timer),
                 ..none
             },
-            Changes {
+            QpAttr {
                 state: Some(State::Rts),
-                send_psn: Some(with.send_psn),
+                sq_psn: Some(with.sq_psn),
                 timeout: reliable.then_some(with.timeout),
-                retries: reliable.then_some(with.retries),
-                rnr_retries: reliable.then_some(with.rnr_retries),
-                reads_out: reliable.then_some(with.reads_out),
+                retry_cnt: reliable.then_some(with.retry_cnt),
+                rnr_retry: reliable.then_some(with.rnr_retry),
+                max_rd_atomic: reliable.then_some(with.max_rd_atomic),
                 ..none
             },
         ]
@@ -212,9 +212,9 @@ impl End {
         flags: SendFlags,
     ) -> Result<(), PostError> {
         let route = Route::default();
-        let destination = match self.qp.kind() {
-            Kind::Ud => Destination::Datagram { route: &route, qp: Qpn::new(2), qkey: 1 << 31 },
-            Kind::XrcSend => Destination::Shared(SRQ),
+        let destination = match self.qp.qp_type() {
+            QpType::Ud => Destination::Datagram { route: &route, qp: Qpn::new(2), qkey: 1 << 31 },
+            QpType::XrcSend => Destination::Shared(SRQ),
             _ => Destination::Peer,
         };
         self.qp.post_send(&Request { id, operation, data, destination, flags }, &mut self.host)
@@ -257,16 +257,16 @@ pub const fn narrow(window: u32) -> Outbox {
 }
 
 impl Link for Outbox {
-    fn carriage(&self, _: &Route) -> Carriage {
-        Carriage { frame: 8192, window: self.window }
+    fn path(&self, _: &Route) -> PathLimits {
+        PathLimits { frame: 8192, window: self.window }
     }
 
-    fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), Unsent> {
-        self.room = self.room.checked_sub(1).ok_or(Unsent::Blocked)?;
+    fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), SendError> {
+        self.room = self.room.checked_sub(1).ok_or(SendError::Blocked)?;
         let mut payload = vec![0; frame.length];
         let (front, back) = payload.split_at_mut(frame.length.min(1024));
         let filled = fill(0, front).and_then(|()| fill(front.len(), back));
-        filled.map_err(|denial| Unsent::Denied(denial, 0))?;
+        filled.map_err(|denial| SendError::Denied(denial, 0))?;
         if self.window.is_none() {
             self.frames.push((frame.header, payload, frame.mtu.bytes()));
         } else {
@@ -304,7 +304,7 @@ pub struct Pair {
 
 /// The PSN of a connection's packet with this number.
 pub fn psn(nth: u32) -> Psn {
-    attributes().send_psn + nth
+    attributes().sq_psn + nth
 }
 
 pub fn attributes() -> Attributes {
@@ -313,23 +313,23 @@ pub fn attributes() -> Attributes {
     Attributes {
         access: Access::REMOTE,
         timeout: 14,
-        retries: 7,
-        rnr_retries: 7,
-        rnr_timer: 12,
-        reads_in: 4,
-        reads_out: 4,
-        send_psn: psn,
-        receive_psn: psn,
+        retry_cnt: 7,
+        rnr_retry: 7,
+        min_rnr_timer: 12,
+        max_dest_rd_atomic: 4,
+        max_rd_atomic: 4,
+        sq_psn: psn,
+        rq_psn: psn,
         ..Attributes::default()
     }
 }
 
 impl Pair {
-    pub fn new(kind: Kind) -> Self {
+    pub fn new(kind: QpType) -> Self {
         Self::with(kind, attributes(), attributes())
     }
 
-    pub fn with(kind: Kind, for_a: Attributes, for_b: Attributes) -> Self {
+    pub fn with(kind: QpType, for_a: Attributes, for_b: Attributes) -> Self {
         Self::of(End::new(kind, 1), for_a, End::new(kind, 2), for_b)
     }
 

@@ -5,13 +5,18 @@ use anyverbs_wire::{Body, Header, Mtu, Qpn, Service, Syndrome};
 
 use crate::rig::*;
 
-fn sharing(rnr_timer: u8) -> Pair {
-    let b = End::of(Qp::new(Qpn::new(2), Kind::Rc, DOMAIN, &CAPACITY, true, false, Mtu::B1024));
-    Pair::of(End::new(Kind::Rc, 1), attributes(), b, Attributes { rnr_timer, ..attributes() })
+fn sharing(min_rnr_timer: u8) -> Pair {
+    let b = End::of(Qp::new(Qpn::new(2), QpType::Rc, DOMAIN, &CAPACITY, true, false, Mtu::B1024));
+    Pair::of(End::new(QpType::Rc, 1), attributes(), b, Attributes { min_rnr_timer, ..attributes() })
 }
 
 fn xrc() -> Pair {
-    Pair::of(End::new(Kind::XrcSend, 1), attributes(), End::new(Kind::XrcReceive, 2), attributes())
+    Pair::of(
+        End::new(QpType::XrcSend, 1),
+        attributes(),
+        End::new(QpType::XrcReceive, 2),
+        attributes(),
+    )
 }
 
 #[test]
@@ -27,11 +32,11 @@ fn a_qp_past_its_ration_has_its_peer_wait_longer_each_time_up_to_a_limit() {
         pair.b.qp.limit_shared_receives(2);
         pair.run_for(std::time::Duration::from_secs(3));
         let waits = pair.log.iter().filter_map(|sent| match sent.header.body {
-            Body::Ack(anyverbs_wire::Aeth { syndrome: Syndrome::NotReady(code), .. }) => Some(code),
+            Body::Ack(anyverbs_wire::Aeth { syndrome: Syndrome::RnrNak(code), .. }) => Some(code),
             _ => None,
         });
         assert_eq!(waits.take(4).collect::<Vec<_>>(), first_waits);
-        assert_eq!((pair.b.host.completions.len(), pair.b.host.shared.held()), (2, 2));
+        assert_eq!((pair.b.host.completions.len(), pair.b.host.shared.posted()), (2, 2));
         pair.b.qp.limit_shared_receives(4);
         pair.run();
         assert_eq!(pair.b.host.outcomes(), [0, 1, 2, 3].map(|id| (id, None)));
@@ -50,7 +55,7 @@ fn xrc_carries_every_operation_to_the_queue_that_it_names() {
     assert_eq!(pair.a.host.memory[..3000], pair.a.host.memory[4000..7000]);
     assert!(pair.sent_by(true).iter().all(|it| it.header.service == Service::Xrc { srq: SRQ }));
     let refused = pair.b.try_post(1, SEND, Data::Inline(&[]), SendFlags::empty());
-    assert_eq!(refused, Err(PostError::Operation(Kind::XrcReceive)));
+    assert_eq!(refused, Err(PostError::Operation(QpType::XrcReceive)));
 }
 
 #[test]
@@ -71,7 +76,7 @@ fn receives_keep_their_own_lists_as_the_ring_wraps() {
         let at = 100 * id as usize;
         pair.b.host.shared.post(id, &[sge(at, 3), sge(at + 50, 5)]).unwrap();
         pair.a.post(id, SEND, &[sge(at, 8)]);
-        if pair.b.host.shared.held() == 16 || id == 39 {
+        if pair.b.host.shared.posted() == 16 || id == 39 {
             pair.run();
         }
     }

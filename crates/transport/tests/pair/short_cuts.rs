@@ -24,7 +24,7 @@ fn what_is_sent_at_once_is_what_would_be_sent_and_completes_alike() {
     let (full, word) = ([sge(0, 1024)], [sge(8, 8)]);
     let operations = [SEND, Operation::Send(Trailer::Immediate(5)), WRITE];
     for operation in operations.into_iter().chain([Operation::Write(remote(0), Some(5))]) {
-        let (mut quick, mut usual) = (Pair::new(Kind::Rc), Pair::new(Kind::Rc));
+        let (mut quick, mut usual) = (Pair::new(QpType::Rc), Pair::new(QpType::Rc));
         let (mut sent, mut wanted) = (RING, RING);
         for (data, flags) in [
             (Data::Registered(&full), SendFlags::SIGNALED),
@@ -52,7 +52,7 @@ fn what_is_sent_at_once_is_what_would_be_sent_and_completes_alike() {
 #[test]
 fn nothing_is_sent_at_once_that_has_to_wait_or_needs_more() {
     let plain = request(SEND, Data::Inline(b"x"), SendFlags::empty());
-    let fresh = || Pair::new(Kind::Rc).a;
+    let fresh = || Pair::new(QpType::Rc).a;
     let (long, two, bad) = ([sge(0, 1025)], [sge(0, 1); 2], [Sge { key: Lkey(1), ..sge(0, 1) }]);
     for request in [
         Request { flags: SendFlags::FENCE, ..plain },
@@ -66,7 +66,7 @@ fn nothing_is_sent_at_once_that_has_to_wait_or_needs_more() {
         assert!(!leaves_at_once(&mut end, &plain, &mut ring), "it overtakes {request:?}");
     }
     assert!(!leaves_at_once(&mut fresh(), &plain, &mut { WIRE }));
-    assert!(!leaves_at_once(&mut Pair::new(Kind::Uc).a, &plain, &mut { RING }));
+    assert!(!leaves_at_once(&mut Pair::new(QpType::Uc).a, &plain, &mut { RING }));
     let mut drained = fresh();
     drained.move_to(State::Sqd).unwrap();
     assert!(!leaves_at_once(&mut drained, &plain, &mut { RING }));
@@ -76,7 +76,7 @@ fn placing() -> Outbox {
     Outbox { placed: Some(Vec::new()), ..RING }
 }
 
-fn proven(kind: Kind) -> End {
+fn proven(kind: QpType) -> End {
     let mut pair = Pair::new(kind);
     pair.a.post(0, WRITE, &[]);
     pair.run();
@@ -85,27 +85,24 @@ fn proven(kind: Kind) -> End {
 
 #[test]
 fn a_link_may_store_a_write_itself_which_then_takes_no_psn() {
-    let (mut end, mut link) = (proven(Kind::Rc), placing());
+    let (mut end, mut link) = (proven(QpType::Rc), placing());
     let write = request(WRITE, Data::Inline(b"bytes"), SendFlags::SIGNALED);
     assert!(!leaves_at_once(&mut end, &write, &mut link));
     end.qp.transmit(&mut end.host, &mut link).unwrap();
     let target = Reth { address: BASE, key: Rkey(KEY), length: 5 };
     assert_eq!((link.placed, link.frames), (Some(vec![(target, b"bytes".into())]), vec![]));
-    assert_eq!(
-        (end.host.outcomes(), end.qp.query().send_psn),
-        (vec![(0, None), (1, None)], psn(1))
-    );
+    assert_eq!((end.host.outcomes(), end.qp.query().sq_psn), (vec![(0, None), (1, None)], psn(1)));
 }
 
 #[test]
 fn it_is_not_offered_one_that_is_unproven_unreliable_behind_another_or_with_immediate_data() {
-    let mut behind = proven(Kind::Rc);
+    let mut behind = proven(QpType::Rc);
     behind.post(1, SEND, &[]);
     for (mut end, write) in [
-        (Pair::new(Kind::Rc).a, WRITE),
-        (proven(Kind::Uc), WRITE),
+        (Pair::new(QpType::Rc).a, WRITE),
+        (proven(QpType::Uc), WRITE),
         (behind, WRITE),
-        (proven(Kind::Rc), Operation::Write(remote(0), Some(1))),
+        (proven(QpType::Rc), Operation::Write(remote(0), Some(1))),
     ] {
         end.post(2, write, &[sge(0, 8)]);
         assert!(matches!(end.sends(placing()).last().unwrap().body, Body::Write { .. }));
@@ -119,7 +116,7 @@ fn only_the_next_plain_send_is_received_directly_and_is_acknowledged() {
     let directly = |end: &mut End, header, unit| {
         end.qp.receive_directly(&Packet { header, payload: &[0; 3000], unit, grh: None })
     };
-    let mut end = Pair::new(Kind::Rc).b;
+    let mut end = Pair::new(QpType::Rc).b;
     for other in [
         Header { psn: psn(1), ..next },
         Header { pkey: 1, ..next },
@@ -130,7 +127,7 @@ fn only_the_next_plain_send_is_received_directly_and_is_acknowledged() {
         assert!(!directly(&mut end, other, 1024), "{other:?}");
     }
     assert!(!directly(&mut end, next, 512) && !end.qp.has_output());
-    assert!(directly(&mut end, next, 1024) && end.qp.owes_only_an_ack());
-    assert_eq!((end.sends(RING)[0].psn, end.qp.query().receive_psn), (psn(2), psn(3)));
+    assert!(directly(&mut end, next, 1024) && end.qp.has_only_an_ack());
+    assert_eq!((end.sends(RING)[0].psn, end.qp.query().rq_psn), (psn(2), psn(3)));
     assert_eq!(end.host.completions, []);
 }

@@ -65,13 +65,13 @@ fn storm(seed: u64) {
     let mtu = Mtu::from_code(rng.u8(1..=5)).unwrap();
     let both = Attributes {
         mtu,
-        send_psn: psn,
-        receive_psn: psn,
-        reads_in: reads,
-        reads_out: reads,
+        sq_psn: psn,
+        rq_psn: psn,
+        max_dest_rd_atomic: reads,
+        max_rd_atomic: reads,
         ..attributes()
     };
-    let mut pair = Pair::with(Kind::Rc, both, both);
+    let mut pair = Pair::with(QpType::Rc, both, both);
     pair.whole_frames = rng.u8(..4) == 0;
 
     let (mut for_a, mut for_b) = (pair.a.host.memory.clone(), pair.b.host.memory.clone());

@@ -7,7 +7,7 @@ use crate::rig::*;
 
 #[test]
 fn a_send_is_gathered_cut_at_the_mtu_and_scattered() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.b.post_receive(7, &[sge(0, 100), sge(500, 0), sge(1000, 5000)]);
     pair.a.post(1, Operation::Send(Trailer::Immediate(42)), &[sge(0, 1500), sge(9000, 1001)]);
     pair.run();
@@ -27,7 +27,7 @@ fn a_send_is_gathered_cut_at_the_mtu_and_scattered() {
 
 #[test]
 fn only_a_write_with_immediate_data_consumes_a_receive() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.b.post_receive(7, &[]);
     pair.a.post(1, Operation::Write(remote(0), None), &[sge(0, 3000)]);
     pair.a.post(2, Operation::Write(remote(3000), Some(9)), &[sge(3000, 3000)]);
@@ -36,14 +36,14 @@ fn only_a_write_with_immediate_data_consumes_a_receive() {
     assert_eq!(pair.a.host.memory[..6000], pair.b.host.memory[..6000]);
     let [received] = pair.b.host.completions[..] else { panic!("one receive completes") };
     assert_eq!(
-        (received.work, received.length, received.trailer),
-        (Work::ReceiveWrite, 3000, Trailer::Immediate(9))
+        (received.opcode, received.length, received.trailer),
+        (WcOpcode::ReceiveWrite, 3000, Trailer::Immediate(9))
     );
 }
 
 #[test]
 fn atomics_return_the_old_value_and_swap_only_on_a_match() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     let old = pair.b.host.word(64);
     let ops = [
         AtomicOp::FetchAdd(5),
@@ -60,7 +60,7 @@ fn atomics_return_the_old_value_and_swap_only_on_a_match() {
 
 #[test]
 fn zero_bytes_need_no_valid_key_or_address() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     let junk = Remote { address: u64::MAX, key: Rkey(0xBAD) };
     pair.a.post(1, Operation::Write(junk, None), &[]);
     pair.a.post(2, Operation::Read(junk), &[]);
@@ -71,7 +71,7 @@ fn zero_bytes_need_no_valid_key_or_address() {
 
 #[test]
 fn packets_that_arrive_together_share_one_ack() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     (0..4).for_each(|id| pair.a.post(id, Operation::Write(remote(0), None), &[sge(0, 8)]));
     pair.run();
     assert_eq!((pair.sent_by(false).len(), pair.a.host.completions.len()), (1, 4));
@@ -79,7 +79,7 @@ fn packets_that_arrive_together_share_one_ack() {
 
 #[test]
 fn the_msn_rises_once_at_the_last_packet() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.a.post(1, Operation::Write(remote(0), None), &[sge(0, 200_000)]);
     pair.run();
     let msn = |sent: &&Sent| match sent.header.body {
@@ -93,7 +93,7 @@ fn the_msn_rises_once_at_the_last_packet() {
 
 #[test]
 fn a_fenced_request_sends_what_the_read_before_it_fetched() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.a.post(1, Operation::Read(remote(0)), &[sge(0, 5000)]);
     let copy = Operation::Write(remote(8192), None);
     pair.a.try_post(2, copy, Data::Registered(&[sge(0, 5000)]), SendFlags::FENCE).unwrap();
@@ -103,7 +103,8 @@ fn a_fenced_request_sends_what_the_read_before_it_fetched() {
 
 #[test]
 fn no_more_reads_are_outstanding_than_the_attribute_allows() {
-    let mut pair = Pair::with(Kind::Rc, Attributes { reads_out: 2, ..attributes() }, attributes());
+    let mut pair =
+        Pair::with(QpType::Rc, Attributes { max_rd_atomic: 2, ..attributes() }, attributes());
     (0..6).for_each(|id| pair.a.post(id, Operation::Read(remote(0)), &[sge(0, 8)]));
     pair.run();
     let mut outstanding = 0;
@@ -116,7 +117,7 @@ fn no_more_reads_are_outstanding_than_the_attribute_allows() {
 
 #[test]
 fn inline_data_is_sent_as_it_was_when_posted() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     pair.b.post_receive(1, &[sge(0, 64)]);
     pair.a.try_post(1, SEND, Data::Inline(b"as posted"), SendFlags::SOLICITED).unwrap();
     pair.run();
@@ -127,7 +128,7 @@ fn inline_data_is_sent_as_it_was_when_posted() {
 
 #[test]
 fn an_atomic_write_and_a_flush_complete_by_their_own_responses() {
-    let mut pair = Pair::new(Kind::Rc);
+    let mut pair = Pair::new(QpType::Rc);
     let write = Operation::AtomicWrite(remote(8));
     pair.a.try_post(1, write, Data::Inline(&7u64.to_ne_bytes()), SendFlags::SIGNALED).unwrap();
     pair.a.post(2, Operation::Flush { remote: remote(0), length: 64, kind: 1 }, &[]);

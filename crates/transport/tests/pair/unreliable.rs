@@ -7,7 +7,7 @@ use crate::rig::*;
 
 #[test]
 fn uc_loses_the_message_with_the_gap_and_gives_its_receive_to_the_next() {
-    let mut pair = Pair::new(Kind::Uc);
+    let mut pair = Pair::new(QpType::Uc);
     pair.lose(|_, nth| nth == 1);
     pair.b.post_receive(7, &[sge(0, 4000)]);
     pair.a.post(1, SEND, &[sge(0, 4000)]);
@@ -24,7 +24,7 @@ fn uc_loses_the_message_with_the_gap_and_gives_its_receive_to_the_next() {
 
 #[test]
 fn uc_drops_a_forbidden_write_and_carries_on() {
-    let mut pair = Pair::new(Kind::Uc);
+    let mut pair = Pair::new(QpType::Uc);
     let before = pair.b.host.memory.clone();
     pair.a.post(1, Operation::Write(remote(SIZE - 2000), None), &[sge(0, 3000)]);
     pair.a.post(2, Operation::Write(remote(0), None), &[sge(0, 3000)]);
@@ -35,7 +35,7 @@ fn uc_drops_a_forbidden_write_and_carries_on() {
 
 #[test]
 fn a_datagram_arrives_behind_its_routing_header_with_its_sender() {
-    let mut pair = Pair::new(Kind::Ud);
+    let mut pair = Pair::new(QpType::Ud);
     pair.b.post_receive(7, &[sge(0, 40), sge(100, 1024)]);
     pair.a.post(1, SEND, &[sge(0, 1024)]);
     pair.run();
@@ -46,7 +46,7 @@ fn a_datagram_arrives_behind_its_routing_header_with_its_sender() {
 
 #[test]
 fn a_datagram_needs_the_qkey_and_a_receive_with_room() {
-    let mut pair = Pair::new(Kind::Ud);
+    let mut pair = Pair::new(QpType::Ud);
     let header = |qkey| {
         let send = Body::Send(Position::ONLY, Trailer::None);
         Header::new(Service::Ud { qkey, source: Qpn::new(1) }, send, Qpn::new(2), Psn::new(0))
@@ -62,7 +62,7 @@ fn a_datagram_needs_the_qkey_and_a_receive_with_room() {
 
 #[test]
 fn uc_drops_a_message_that_is_too_long_and_gives_its_receive_to_the_next() {
-    let mut pair = Pair::new(Kind::Uc);
+    let mut pair = Pair::new(QpType::Uc);
     pair.b.post_receive(7, &[sge(0, 3000)]);
     pair.a.post(1, SEND, &[sge(0, 5000)]);
     pair.a.post(2, SEND, &[sge(8000, 3000)]);
@@ -73,7 +73,7 @@ fn uc_drops_a_message_that_is_too_long_and_gives_its_receive_to_the_next() {
 
 #[test]
 fn a_failed_datagram_stops_only_the_send_queue_until_it_is_restarted() {
-    let mut pair = Pair::new(Kind::Ud);
+    let mut pair = Pair::new(QpType::Ud);
     pair.a.post(1, SEND, &[sge(0, 1025)]);
     pair.a.post(2, SEND, &[sge(0, 8)]);
     pair.run();
@@ -90,7 +90,7 @@ fn a_failed_datagram_stops_only_the_send_queue_until_it_is_restarted() {
 #[test]
 fn a_bad_receive_stops_an_unreliable_qp() {
     let bad = Sge { key: anyverbs_wire::Lkey(1), ..sge(0, 100) };
-    for kind in [Kind::Uc, Kind::Ud] {
+    for kind in [QpType::Uc, QpType::Ud] {
         let mut pair = Pair::new(kind);
         pair.b.post_receive(7, &[bad]);
         pair.a.post(1, SEND, &[sge(0, 8)]);
@@ -104,7 +104,7 @@ fn a_bad_receive_stops_an_unreliable_qp() {
 
 #[test]
 fn a_datagram_carries_the_qkey_that_it_is_given_unless_that_has_its_top_bit_set() {
-    let (mut end, route) = (Pair::new(Kind::Ud).a, Route::default());
+    let (mut end, route) = (Pair::new(QpType::Ud).a, Route::default());
     for (qkey, sent) in [(5, 5), (1 << 31 | 5, QKEY)] {
         let destination = Destination::Datagram { route: &route, qp: Qpn::new(9), qkey };
         let (data, flags) = (Data::Inline(&[]), SendFlags::empty());

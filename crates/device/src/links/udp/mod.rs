@@ -8,9 +8,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use anyverbs_control::{Counters, NetAddress, Traffic};
-use anyverbs_sys::fork::Private;
-use anyverbs_sys::udp::{self, Inbox};
-use anyverbs_transport::{Carriage, Discard, Fill, Frame, Packet, Unsent};
+use anyverbs_sys::fork::PrivateFd;
+use anyverbs_sys::udp::{self, RecvBuffer};
+use anyverbs_transport::{Discard, Fill, Frame, Packet, PathLimits, SendError};
 use anyverbs_wire::{Flow, Gid, Grh, Header, UDP_PORT};
 
 use crate::Port;
@@ -30,7 +30,7 @@ const POLLS_SKIPPED: u32 = 128;
 
 /// Port 4791 on one of our addresses, or on a group's.
 struct Listener {
-    socket: Arc<Private>,
+    socket: Arc<PrivateFd>,
     address: SocketAddr,
     active_polls: u32,
     /// Passes for which it is left alone.
@@ -44,7 +44,7 @@ pub(crate) struct Udp {
     /// Those addresses in the order of the GID table, and then multicast groups.
     listeners: Vec<Listener>,
     outbox: Outbox,
-    inbox: Inbox,
+    inbox: RecvBuffer,
     counters: Counters,
     /// The bytes that we may have in flight, on the guess that a peer's buffer is like ours.
     window: u32,
@@ -72,7 +72,7 @@ impl Udp {
             repeats: port.repeats(),
             listeners: listeners.collect(),
             outbox: Outbox::new(addresses, counters.clone())?,
-            inbox: Inbox::default(),
+            inbox: RecvBuffer::default(),
             counters,
             window: (buffer * 2 / 5).min(MAX_WINDOW) as u32,
             senders: 0,
@@ -81,7 +81,7 @@ impl Udp {
     }
 
     /// The sockets that packets arrive on.
-    pub fn sockets(&self) -> impl Iterator<Item = Arc<Private>> {
+    pub fn sockets(&self) -> impl Iterator<Item = Arc<PrivateFd>> {
         self.listeners.iter().map(|listener| listener.socket.clone())
     }
 
@@ -129,11 +129,11 @@ impl Udp {
         self.listeners.clear();
     }
 
-    pub fn carriage(&self) -> Carriage {
-        Carriage { frame: FRAME, window: Some(self.window / self.senders.max(1)) }
+    pub fn path(&self) -> PathLimits {
+        PathLimits { frame: FRAME, window: Some(self.window / self.senders.max(1)) }
     }
 
-    pub fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), Unsent> {
+    pub fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
         let source = frame.route.source_index.saturating_sub(self.repeats);
         let Some(listener) = self.listeners.get_mut(usize::from(source)) else {
             self.counters.dropped(Discard::Undeliverable);
@@ -189,8 +189,8 @@ impl Udp {
                     lid: None,
                     source: flow.source.ip().into(),
                     dest: flow.dest.ip().into(),
-                    traffic_class: batch.marks.traffic_class,
-                    hop_limit: batch.marks.hop_limit,
+                    traffic_class: batch.ip_fields.traffic_class,
+                    hop_limit: batch.ip_fields.hop_limit,
                     ..Grh::default()
                 };
                 for (index, packet) in batch.packets().enumerate() {

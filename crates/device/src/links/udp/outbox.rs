@@ -3,8 +3,8 @@
 use std::io;
 
 use anyverbs_control::{Counters, NetAddress, Slot, Traffic};
-use anyverbs_sys::udp::{self, MAX_BATCH, MAX_SEGMENTS, Marks, Run, Sender};
-use anyverbs_transport::{Discard, Fill, Frame, Route, Unsent};
+use anyverbs_sys::udp::{self, IpFields, MAX_BATCH, MAX_SEGMENTS, Run, Sender};
+use anyverbs_transport::{Discard, Fill, Frame, Route, SendError};
 use anyverbs_wire::{Flow, Gid, Header, ICRC_LEN, UDP_PORT, padding};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -22,7 +22,7 @@ struct Stream {
     source_index: u8,
     dest: Gid,
     slot: Slot,
-    marks: Marks,
+    marks: IpFields,
 }
 
 impl Stream {
@@ -83,13 +83,13 @@ impl Outbox {
         source_index: u8,
         frame: Frame<'_>,
         mut fill: impl Fill,
-    ) -> Result<(), Unsent> {
+    ) -> Result<(), SendError> {
         let &Route { dest, traffic_class, hop_limit, .. } = frame.route;
         let stream = Stream {
             source_index,
             dest,
             slot: Slot::of(frame.header.dest),
-            marks: Marks { traffic_class, hop_limit },
+            marks: IpFields { traffic_class, hop_limit },
         };
         for (sent, segment) in frame.header.segments(frame.length, frame.mtu).enumerate() {
             let (mut headers, pad) = ([0; Header::MAX_LEN], padding(segment.payload.len()));
@@ -110,7 +110,7 @@ impl Outbox {
             let packet = &mut self.buffer[batch.length..][..size];
             packet[..start].copy_from_slice(&headers[..start]);
             fill(segment.payload.start, &mut packet[start..end])
-                .map_err(|denial| Unsent::Denied(denial, sent as u32))?;
+                .map_err(|denial| SendError::Denied(denial, sent as u32))?;
             packet[end..end + pad].fill(0);
             let (id, is_full) = match batch.open.zip(self.runs.last_mut()) {
                 Some((id, run)) if size <= run.segment => {
@@ -122,7 +122,7 @@ impl Outbox {
                     (0, !self.unsegmented)
                 }
             };
-            batch.flow.seal(id, packet);
+            batch.flow.set_icrc(id, packet);
             batch.open = is_full.then_some(id + 1);
             batch.length += size;
             batch.packets += 1;
@@ -132,7 +132,9 @@ impl Outbox {
     }
 
     pub fn corrupt_last(&mut self) {
-        anyverbs_wire::spoil(&mut self.buffer[..self.batch.as_ref().map_or(0, |it| it.length)]);
+        anyverbs_wire::corrupt_icrc(
+            &mut self.buffer[..self.batch.as_ref().map_or(0, |it| it.length)],
+        );
     }
 
     #[inline(always)]
@@ -185,7 +187,7 @@ impl Outbox {
     fn split_runs(&mut self, flow: &Flow, position: usize, mut offset: usize) {
         for run in self.runs.split_off(position) {
             for packet in self.buffer[offset..][..run.length].chunks_mut(run.segment) {
-                flow.seal(0, packet);
+                flow.set_icrc(0, packet);
                 self.runs.push(Run { length: packet.len(), segment: packet.len() });
             }
             offset += run.length;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyverbs_wire::limits;
 
-use super::{Key, LONGEST_MESSAGE, error_segment};
+use super::{Key, MAX_MESSAGE_LEN, error_segment};
 use crate::format::rmpp::{ACK, HEADER_END, RmppStatus, Segment};
 use crate::{Dropped, Mad, MadLayer, Received};
 
@@ -64,7 +64,7 @@ impl MadLayer {
         let stated =
             (segment.length as usize).checked_sub(headers - HEADER_END).filter(|_| segment.last);
         let data = stated.and_then(|length| data.get(..length)).unwrap_or(data);
-        if message.len() + data.len() > LONGEST_MESSAGE
+        if message.len() + data.len() > MAX_MESSAGE_LEN
             || self.transfers.incoming_bytes + data.len() > limits::RMPP_BYTES
         {
             self.abort_incoming(key, RmppStatus::NoResources);
@@ -86,7 +86,7 @@ impl MadLayer {
             self.transfers.incoming_bytes -= whole.len();
         }
         self.reply_to_sender(address, &received.mad, &ack);
-        if whole.is_some() { self.route(Received { whole, ..first }) } else { Ok(()) }
+        if whole.is_some() { self.route(Received { reassembled: whole, ..first }) } else { Ok(()) }
     }
 
     fn begin_incoming(

@@ -17,7 +17,7 @@ use incoming::Incoming;
 pub(super) use outgoing::Outgoing;
 
 /// The maximum length of a message, in bytes.
-pub const LONGEST_MESSAGE: usize = limits::RMPP_MESSAGE;
+pub const MAX_MESSAGE_LEN: usize = limits::RMPP_MESSAGE;
 
 /// Identifies a transfer, by the headers of its data segments.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,7 +79,7 @@ impl Rmpp {
         let mad =
             Mad::starting(message).ok().filter(|_| message.len() >= HEADER_END).ok_or(wrong)?;
         let segmented = self == Self::Layer && Segment::of(&mad).is_some();
-        let max_len = if segmented { LONGEST_MESSAGE } else { Mad::LEN };
+        let max_len = if segmented { MAX_MESSAGE_LEN } else { Mad::LEN };
         if message.len() <= max_len { Ok(segmented) } else { Err(wrong) }
     }
 }

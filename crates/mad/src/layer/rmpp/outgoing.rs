@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Key;
 use crate::format::rmpp::{ABORT, ACK, DATA, HEADER_END, RmppStatus, STOP, Segment};
-use crate::{Address, Dropped, Mad, MadLayer, Outcome, Patience, WrId};
+use crate::{Address, Dropped, Mad, MadLayer, Outcome, RetryPolicy, WrId};
 
 /// The longest wait for an ACK.
 const MAX_ACK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -20,9 +20,9 @@ pub(in crate::layer) struct Outgoing {
     pub(super) deadline: Duration,
     message: Vec<u8>,
     headers: usize,
-    retry_policy: Patience,
+    retry_policy: RetryPolicy,
     /// What is left of `retry_policy` since the last ACK that made progress.
-    remaining: Patience,
+    remaining: RetryPolicy,
     acknowledged: u32,
     sent: u32,
     /// The last segment that the peer allows.
@@ -34,11 +34,11 @@ impl Outgoing {
         address: Address,
         template: Mad,
         mut message: Vec<u8>,
-        given: Option<Patience>,
+        given: Option<RetryPolicy>,
     ) -> Self {
         let headers = template.header.class.segment_headers().unwrap_or(HEADER_END);
         message.resize(message.len().max(headers), 0);
-        let retry_policy = given.unwrap_or(Patience::fixed(MAX_ACK_TIMEOUT, DEFAULT_RETRIES));
+        let retry_policy = given.unwrap_or(RetryPolicy::fixed(MAX_ACK_TIMEOUT, DEFAULT_RETRIES));
         Self {
             address,
             template,

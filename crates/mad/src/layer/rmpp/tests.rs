@@ -1,5 +1,5 @@
 use super::*;
-use crate::{AgentEvent, AgentId, Class, Origin, Patience, Registration, SendStatus};
+use crate::{AgentEvent, AgentId, Class, Origin, Registration, RetryPolicy, SendStatus};
 
 const GET_TABLE: Method = Method(0x12);
 const TABLE: Method = Method(0x92);
@@ -66,7 +66,7 @@ impl Pair {
     /// The client asks, and the administrator starts to answer with this much data.
     fn ask(&mut self, data: usize) -> Vec<u8> {
         let request = Mad::new(Class::ADMINISTRATION, 2, GET_TABLE, 0x11);
-        let retry_policy = Some(Patience::fixed(60 * SECOND, 0));
+        let retry_policy = Some(RetryPolicy::fixed(60 * SECOND, 0));
         self.layers[0].send(self.agents[0], peer_of(0), request, retry_policy).unwrap();
         self.carry(|| true);
         assert_eq!(self.events(1).0.len(), 1);
@@ -75,7 +75,7 @@ impl Pair {
 
     fn answer(&mut self, data: usize) -> Vec<u8> {
         let table = message(TABLE, self.agents[0].transaction(0), data);
-        let retry_policy = Some(Patience::fixed(SECOND / 10, 10));
+        let retry_policy = Some(RetryPolicy::fixed(SECOND / 10, 10));
         self.layers[1]
             .send_message(self.now, self.agents[1], peer_of(1), table.clone(), retry_policy)
             .unwrap();
@@ -97,7 +97,7 @@ impl Pair {
     fn assert_delivered(&mut self, table: &[u8]) {
         let (received, outcomes) = self.events(0);
         let whole: Vec<_> =
-            received.iter().map(|it| &it.whole.as_ref().unwrap()[HEADER_END..]).collect();
+            received.iter().map(|it| &it.reassembled.as_ref().unwrap()[HEADER_END..]).collect();
         assert_eq!((whole, outcomes), (vec![&table[HEADER_END..]], vec![Outcome::Answered]));
         assert_eq!(self.events(1), (vec![], vec![Outcome::Sent]));
     }
@@ -146,12 +146,15 @@ fn lost_segments_and_acks_are_resent() {
 #[test]
 fn a_long_request_is_reassembled_for_its_server_and_then_waits_for_its_response() {
     let mut pair = Pair::new(Rmpp::Layer);
-    let (request, retry_policy) = (message(GET_TABLE, 0, 700), Some(Patience::fixed(SECOND, 3)));
+    let (request, retry_policy) = (message(GET_TABLE, 0, 700), Some(RetryPolicy::fixed(SECOND, 3)));
     pair.layers[0]
         .send_message(pair.now, pair.agents[0], peer_of(0), request.clone(), retry_policy)
         .unwrap();
     pair.carry(|| true);
-    assert_eq!(pair.events(1).0[0].whole.as_ref().unwrap()[HEADER_END..], request[HEADER_END..]);
+    assert_eq!(
+        pair.events(1).0[0].reassembled.as_ref().unwrap()[HEADER_END..],
+        request[HEADER_END..]
+    );
     assert_eq!(pair.events(0), (vec![], vec![]));
     let table = pair.answer(300);
     pair.settle(|| true);
@@ -183,7 +186,7 @@ fn an_agent_that_runs_rmpp_itself_sees_each_segment() {
         .send_message(pair.now, pair.agents[0], peer_of(0), ack.encode().into(), None)
         .unwrap();
     pair.carry(|| true);
-    let number = |it: &Received| (Segment::of(&it.mad).unwrap().number, it.whole.is_some());
+    let number = |it: &Received| (Segment::of(&it.mad).unwrap().number, it.reassembled.is_some());
     assert_eq!(pair.events(0).0.iter().map(number).collect::<Vec<_>>(), [(2, false), (3, false)]);
 }
 
@@ -199,9 +202,9 @@ fn a_transfer_whose_sender_falls_silent_is_aborted_and_freed() {
 
 #[test]
 fn lengths_outside_the_limits_are_refused() {
-    let long = message(TABLE, 0, LONGEST_MESSAGE);
-    assert_eq!(Rmpp::Layer.segments(&long), Err(Refused::Length(LONGEST_MESSAGE + 56)));
-    assert_eq!(Rmpp::Layer.segments(&long[..LONGEST_MESSAGE]), Ok(true));
+    let long = message(TABLE, 0, MAX_MESSAGE_LEN);
+    assert_eq!(Rmpp::Layer.segments(&long), Err(Refused::Length(MAX_MESSAGE_LEN + 56)));
+    assert_eq!(Rmpp::Layer.segments(&long[..MAX_MESSAGE_LEN]), Ok(true));
     assert_eq!(Rmpp::Layer.segments(&long[..35]), Err(Refused::Length(35)));
     assert_eq!(Rmpp::None.segments(&long[..257]), Err(Refused::Length(257)));
     assert_eq!(Rmpp::None.segments(&long[..36]), Ok(false));
@@ -210,7 +213,7 @@ fn lengths_outside_the_limits_are_refused() {
 #[test]
 fn a_flood_of_first_segments_takes_bounded_memory_and_other_peers_are_served() {
     let mut pair = Pair::new(Rmpp::Layer);
-    let retry_policy = Some(Patience::fixed(SECOND, 0));
+    let retry_policy = Some(RetryPolicy::fixed(SECOND, 0));
     let request = message(GET_TABLE, 0, 20_000);
     pair.layers[0]
         .send_message(pair.now, pair.agents[0], peer_of(0), request, retry_policy)

@@ -55,7 +55,7 @@ impl Subnet {
     }
 
     /// A graph in the DOT language. Links that are not Active are dashed, and red if they are down.
-    pub fn write_drawing(&self, out: &mut impl Write) -> fmt::Result {
+    pub fn write_dot(&self, out: &mut impl Write) -> fmt::Result {
         let network = &self.network;
         writeln!(out, "graph fabric {{\n  rankdir=LR;\n  ranksep=2;\n  edge [fontsize=8];")?;
         for (at, node) in network.nodes.iter().enumerate() {

@@ -162,7 +162,7 @@ fn a_node_is_found_by_description_or_by_a_guid_in_any_spelling() {
 fn a_drawing_has_each_link_once_and_descriptions_as_text() {
     let mut drawing = String::new();
     let subnet = Subnet::load(&CLUSTER.replace("head HCA", "a\\N&lt;")).unwrap();
-    subnet.write_drawing(&mut drawing).unwrap();
+    subnet.write_dot(&mut drawing).unwrap();
     assert_eq!(drawing.matches(" -- ").count(), 7);
     assert!(drawing.contains(r#"label="gpu \"a\" #1 mlx5_0\nlid 0""#), "{drawing}");
     assert!(drawing.contains(r#"label="a\\N&amp;lt;-1\nlid 0""#), "{drawing}");

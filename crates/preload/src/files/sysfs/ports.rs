@@ -74,7 +74,7 @@ fn settings(port: &PortView, last_gid: u8) -> impl Iterator<Item = (String, Stri
     let fixed = [
         ("state", format!("{}: {logical}", port.state)),
         ("phys_state", format!("{}: {physical}", port.physical)),
-        ("rate", port.rate.in_words()),
+        ("rate", port.rate.to_sysfs_string()),
         ("link_layer", "InfiniBand".into()),
         ("lid", format!("{:#x}", port.lid)),
         ("lid_mask_count", port.lmc.to_string()),

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use anyverbs_control::cm::Action;
 use anyverbs_device::Error;
 use anyverbs_mad::{EventKind, Id, Params, PortSpace, QpType};
-use anyverbs_transport::{Changes, State};
+use anyverbs_transport::{QpAttr, State};
 
 use super::queues::{FlowControl, Queues};
 use super::receive::{self, Receiver};
 use super::send::Sender;
 use crate::protocol::credits::Credits;
-use crate::protocol::handshake::{self, Greeting};
+use crate::protocol::handshake::{self, PrivateData};
 use crate::service::link::{Key, LinkContext, LinkError, Progress, sooner};
 use crate::service::network::Network;
 
@@ -56,8 +56,12 @@ impl Endpoint {
         let resolved = channel.resolve(id, Some(from), to).and_then(|route| route);
         resolved.inspect_err(|_| drop(channel.act(id, Action::Destroy)))?;
         let endpoint = Self::open(network, id, index)?;
-        let private_data =
-            Greeting { version: handshake::VERSION, tos: key.tos, ack, credits: receive::ENTRIES };
+        let private_data = PrivateData {
+            version: handshake::VERSION,
+            tos: key.tos,
+            ack,
+            credits: receive::ENTRIES,
+        };
         endpoint.queues.act(Action::ResolveRoute)?;
         endpoint.queues.act(Action::Connect(endpoint.queues.conn_params(private_data, key)))?;
         Ok(endpoint)
@@ -68,7 +72,7 @@ impl Endpoint {
         network: &Rc<Network>,
         cx: &mut LinkContext<'_>,
         index: usize,
-        (id, params, private_data): (Id, &Params, Greeting),
+        (id, params, private_data): (Id, &Params, PrivateData),
     ) -> Result<Self, Error> {
         let mut endpoint = Self::open(network, id, index)?;
         endpoint.apply_private_data(cx, private_data)?;
@@ -76,9 +80,10 @@ impl Endpoint {
         let reply = Params {
             responder_resources: params.responder_resources,
             initiator_depth: params.initiator_depth,
-            ..endpoint
-                .queues
-                .conn_params(Greeting { ack: cx.connection.ack(), credits, ..private_data }, cx.key)
+            ..endpoint.queues.conn_params(
+                PrivateData { ack: cx.connection.ack(), credits, ..private_data },
+                cx.key,
+            )
         };
         endpoint.queues.act(Action::Accept(Some((index as u64, reply))))?;
         Ok(endpoint)
@@ -87,7 +92,7 @@ impl Endpoint {
     fn apply_private_data(
         &mut self,
         cx: &mut LinkContext<'_>,
-        peer: Greeting,
+        peer: PrivateData,
     ) -> Result<(), Error> {
         cx.connection.on_ack(peer.ack);
         self.flow.credits = Credits::new(peer.credits);
@@ -113,7 +118,8 @@ impl Endpoint {
             EventKind::ConnectResponse(params) => {
                 self.apply_private_data(
                     cx,
-                    Greeting::decode(&params.private_data, cx.key.local).ok_or(LinkError(None))?,
+                    PrivateData::decode(&params.private_data, cx.key.local)
+                        .ok_or(LinkError(None))?,
                 )?;
                 self.queues.act(Action::Accept(None))?;
                 self.up = true;
@@ -172,7 +178,7 @@ impl Endpoint {
     /// is no error.
     pub fn drain(&mut self, cx: &mut LinkContext<'_>, trusted: bool) {
         let Self { queues, sender, receiver, flow, .. } = self;
-        let stop = Changes { state: Some(State::Error), ..Changes::default() };
+        let stop = QpAttr { state: Some(State::Error), ..QpAttr::default() };
         let _ = queues.qp().and_then(|qp| queues.device().modify_qp(qp, &stop));
         let _ = sender.complete(queues, cx);
         if trusted {

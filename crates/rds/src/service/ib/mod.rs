@@ -10,11 +10,11 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyverbs_control::cm::Action;
-use anyverbs_device::{CmChannel, Config, Device, Error, Notifier, SessionId};
+use anyverbs_device::{CmChannel, CompChannel, Config, ContextId, Device, Error};
 use anyverbs_mad::{Id, PortSpace, QpType, RejectReason};
 use anyverbs_sys::events::EventQueue;
 use anyverbs_sys::memory::Region;
-use anyverbs_transport::{Access, Domain};
+use anyverbs_transport::{Access, PdId};
 pub use endpoint::Endpoint;
 
 use crate::protocol::fragments::FRAGMENT;
@@ -38,19 +38,19 @@ pub struct Adapter {
     /// Readable while the channel has events.
     pub ready: OwnedFd,
     /// The completion channel. An event's token is twice the link's index, plus 1 for the receive CQ.
-    pub comp_channel: Arc<Notifier>,
+    pub comp_channel: Arc<CompChannel>,
     pub device: Arc<Device>,
-    context: SessionId,
-    pd: Domain,
+    context: ContextId,
+    pd: PdId,
 }
 
 impl Adapter {
     pub fn open(config: &Config) -> Result<Self, Error> {
         let device = Arc::new(Device::open(config)?);
         // Asynchronous events are ignored: failed completions report the same errors.
-        let context = device.open_session(0, Arc::new(EventQueue::new()?))?;
+        let context = device.open_context(0, Arc::new(EventQueue::new()?))?;
         let (channel, ready) = CmChannel::open(device.clone())?;
-        let (pd, comp_channel) = (device.create_domain(context)?, Arc::new(Notifier::new()?));
+        let (pd, comp_channel) = (device.alloc_pd(context)?, Arc::new(CompChannel::new()?));
         Ok(Self { channel, ready, comp_channel, device, context, pd })
     }
 

@@ -6,12 +6,12 @@ use anyverbs_control::cm::Action;
 use anyverbs_device::{CqId, CqSpec, Device, Error, Owner, QpId, QpSpec};
 use anyverbs_mad::{Id, IdOption, Params, Timeout};
 use anyverbs_sys::memory::Region;
-use anyverbs_transport::{Access, Capacity, Completion, Kind, Sge, State};
+use anyverbs_transport::{Access, Completion, QpCap, QpType, Sge, State};
 use anyverbs_wire::{Lkey, Qpn};
 
 use super::{receive, send};
 use crate::protocol::credits::Credits;
-use crate::protocol::handshake::Greeting;
+use crate::protocol::handshake::PrivateData;
 use crate::service::link::Key;
 use crate::service::network::Network;
 
@@ -51,24 +51,29 @@ impl Queues {
         queues.key = Some(device.register(adapter.pd, queues.memory.clone(), 0, access)?);
         for (at, entries) in super::RINGS.into_iter().enumerate() {
             let (owner, notifier) = (
-                Owner { session: context, token: (2 * index + at) as u64 },
+                Owner { context, token: (2 * index + at) as u64 },
                 Some(adapter.comp_channel.clone()),
             );
-            let spec =
-                CqSpec { owner, entries, notifier, timestamps: false, ignore_overrun: false };
+            let spec = CqSpec {
+                owner,
+                entries,
+                channel: notifier,
+                timestamps: false,
+                ignore_overrun: false,
+            };
             queues.cqs[at] = Some(device.create_cq(spec)?.0);
         }
         let (qp, number, _) = device.create_qp(&QpSpec {
-            owner: Owner { session: context, token: !(index as u64) },
-            kind: Kind::Rc,
-            domain: adapter.pd,
+            owner: Owner { context, token: !(index as u64) },
+            qp_type: QpType::Rc,
+            pd: adapter.pd,
             send_cq: queues.cqs[0],
             receive_cq: queues.cqs[1],
             srq: None,
-            capacity: Capacity {
+            capacity: QpCap {
                 sends: send::ENTRIES,
                 receives: receive::ENTRIES,
-                ..Capacity::default()
+                ..QpCap::default()
             },
             signal_all: false,
         })?;
@@ -95,7 +100,7 @@ impl Queues {
 
     /// Moves completions to `into`, and says whether there were any.
     pub fn poll(&self, receives: bool, into: &mut impl Extend<Completion>) -> Result<bool, Error> {
-        let take = |_, entry: &anyverbs_device::Entry| into.extend([entry.completion]);
+        let take = |_, entry: &anyverbs_device::Cqe| into.extend([entry.completion]);
         Ok(self.device().poll_cq(self.cq(receives)?, usize::MAX, take)? > 0)
     }
 
@@ -109,15 +114,15 @@ impl Queues {
 
     /// Moves the QP to `state`, with the attributes that the connection manager has negotiated.
     pub fn transition(&self, state: State) -> Result<(), Error> {
-        let mut changes = self.network.adapter.channel.qp_changes(self.id, state)?;
-        changes.rnr_timer = changes.rnr_timer.and(Some(RNR_TIMER));
+        let mut changes = self.network.adapter.channel.init_qp_attr(self.id, state)?;
+        changes.min_rnr_timer = changes.min_rnr_timer.and(Some(RNR_TIMER));
         changes.access = changes
             .access
             .and(Some(Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC));
         self.device().modify_qp(self.qp()?, &changes).map(drop)
     }
 
-    pub fn conn_params(&self, private_data: Greeting, key: Key) -> Params {
+    pub fn conn_params(&self, private_data: PrivateData, key: Key) -> Params {
         Params {
             qpn: self.qp.map(|(_, number)| number).unwrap_or_default(),
             private_data: private_data.encode(key.local, key.peer),
@@ -154,6 +159,6 @@ pub(super) struct FlowControl {
 
 impl FlowControl {
     pub fn is_ack_pending(&self) -> bool {
-        self.ack_requested || self.credits.are_owed()
+        self.ack_requested || self.credits.needs_update()
     }
 }

@@ -99,7 +99,7 @@ impl Receiver {
         cx.connection.on_ack(header.ack);
         flow.credits.on_received(header.credits);
         counters.add(Counter::IbRxCreditUpdates, (header.credits > 0).into());
-        if header.is_bare() {
+        if header.is_ack_only() {
             counters.count(Counter::IbAckReceived);
             return Ok(());
         }

@@ -212,7 +212,8 @@ impl Transmitter<'_> {
         };
         counters.add(Counter::IbTxCreditUpdates, (credits > 0).into());
         let ack_requested = std::mem::take(&mut self.flow.ack_requested);
-        counters.add(Counter::IbAckSendPiggybacked, (ack_requested && !header.is_bare()).into());
+        counters
+            .add(Counter::IbAckSendPiggybacked, (ack_requested && !header.is_ack_only()).into());
         self.flow.last_ack_sent = self.ack;
         let at = receive::BYTES + header_offset(self.sender.next % u64::from(ENTRIES));
         let head = Header { ack: self.ack, credits, ..*header }.encode(true);

@@ -1,6 +1,6 @@
 //! One work request: what is posted, and the effect that it must have.
 
-use anyverbs_transport::{Access, Data, Kind, Operation, SendFlags, Sge, Status};
+use anyverbs_transport::{Access, Data, Operation, QpType, SendFlags, Sge, Status};
 use anyverbs_wire::{AtomicOp, Rkey, Trailer};
 
 use crate::endpoint::{Endpoint, MAX_INLINE, MAX_SGES};
@@ -42,9 +42,9 @@ fn length(world: &mut World, end: &Endpoint) -> usize {
         12..24 => (mtu * world.rng.usize(..4) + world.rng.usize(..3)).saturating_sub(1),
         _ => world.rng.usize(..10_000),
     };
-    match end.qp.kind() {
-        Kind::Ud => length.min(mtu),
-        Kind::Uc => length.min(MAX_UC_MESSAGE),
+    match end.qp.qp_type() {
+        QpType::Ud => length.min(mtu),
+        QpType::Uc => length.min(MAX_UC_MESSAGE),
         _ => length,
     }
 }
@@ -54,9 +54,9 @@ impl Job {
     /// that the atomics of all connections share.
     pub fn choose(world: &mut World, end: &Endpoint, earlier: &[Self], counter: Sge) -> Self {
         let (number, peer) = (earlier.len() as u32, end.path[1]);
-        let choice = match end.qp.kind() {
-            Kind::Ud => 0,
-            Kind::Uc => world.rng.u8(..2),
+        let choice = match end.qp.qp_type() {
+            QpType::Ud => 0,
+            QpType::Uc => world.rng.u8(..2),
             _ => world.rng.u8(..14),
         };
         let length = match choice {

@@ -5,7 +5,7 @@ mod model;
 
 use std::time::Duration;
 
-use anyverbs_transport::{Access, Kind, Operation, Packet, SendFlags, Sge, State};
+use anyverbs_transport::{Access, Operation, Packet, QpType, SendFlags, Sge, State};
 use anyverbs_wire::Grh;
 
 use crate::endpoint::{Endpoint, PairConfig};
@@ -41,14 +41,14 @@ struct Program {
 
 impl Connection {
     fn new(world: &mut World) -> Self {
-        let kind = [Kind::Rc, Kind::Rc, Kind::Rc, Kind::XrcSend, Kind::Uc, Kind::Ud];
+        let kind = [QpType::Rc, QpType::Rc, QpType::Rc, QpType::XrcSend, QpType::Uc, QpType::Ud];
         let kind = kind[world.rng.usize(..kind.len())];
-        let shared = kind == Kind::XrcSend || world.one_in(4);
+        let shared = kind == QpType::XrcSend || world.one_in(4);
         let config =
             PairConfig { kind, hosts: world.two_hosts(), sends: world.rng.u32(1..40), shared };
         let programs = [0, 1].map(|side| Program {
             alive: true,
-            left: if (kind, side) == (Kind::XrcSend, 1) { 0 } else { world.rng.usize(..40) },
+            left: if (kind, side) == (QpType::XrcSend, 1) { 0 } else { world.rng.usize(..40) },
             next_send: world.random_time(4),
             next_receive: Duration::ZERO,
             posts_invalid_request: side == 0 && kind.is_reliable() && world.one_in(5),

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use anyverbs_transport::{Completion, Kind, Operation, SendFlags, Sge, Status};
+use anyverbs_transport::{Completion, Operation, QpType, SendFlags, Sge, Status};
 use anyverbs_wire::{Grh, Trailer};
 
 use super::Connection;
@@ -31,7 +31,7 @@ impl Connection {
     /// Polls an endpoint's completions, and checks each against the model.
     pub fn check_completions(&mut self, world: &mut World, side: usize) {
         while let Some(completion) = self.ends[side].poll(world) {
-            if completion.work.is_receive() {
+            if completion.opcode.is_receive() {
                 self.on_receive(world, side, completion);
             } else {
                 self.on_request(world, side, completion);
@@ -123,7 +123,7 @@ impl Connection {
             Trailer::Immediate(id) if !kind.is_reliable() => id as usize,
             _ => posted_for,
         };
-        let (job, skip) = (&direction.jobs[id], if kind == Kind::Ud { Grh::LEN } else { 0 });
+        let (job, skip) = (&direction.jobs[id], if kind == QpType::Ud { Grh::LEN } else { 0 });
         let reported = (Some(completion.trailer), completion.length as usize, None);
         assert_eq!(
             reported,
@@ -136,7 +136,7 @@ impl Connection {
         };
         assert!(arrived == job.payload, "message {id} arrives with the wrong bytes");
         // On UC, a message that was lost may have left its start in the buffer.
-        assert!(kind == Kind::Uc || rest.iter().all(|&byte| byte == 0), "{id} stores too much");
+        assert!(kind == QpType::Uc || rest.iter().all(|&byte| byte == 0), "{id} stores too much");
         if kind.is_reliable() {
             let mut before = direction.jobs[direction.delivered..=id].iter();
             assert!(before.all(|it| it.has_full_effect(&world.memory)), "{id} overtakes a request");

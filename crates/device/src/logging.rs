@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyverbs_control::tally::{self, Deed};
+use anyverbs_control::run_stats::{self, RunCounter};
 use anyverbs_sys::lock::Lock;
-use anyverbs_sys::trace::Trace;
+use anyverbs_sys::trace::Backtrace;
 
-use crate::{Error, Probes, report};
+use crate::{DebugOptions, Error, report};
 
 /// Messages that differ only in their numbers are of one kind. This many of a kind are printed.
 const SHOWN: usize = 3;
@@ -38,9 +38,9 @@ impl Kind {
     }
 }
 
-pub(crate) fn tune(probes: &Probes) {
-    EXPLAINS.fetch_or(probes.explain, Relaxed);
-    CHECKS.fetch_or(probes.check, Relaxed);
+pub(crate) fn init(debug: &DebugOptions) {
+    EXPLAINS.fetch_or(debug.explain, Relaxed);
+    CHECKS.fetch_or(debug.check, Relaxed);
 }
 
 /// Whether a device has been opened with `--explain`.
@@ -55,7 +55,7 @@ pub fn checks() -> bool {
 }
 
 /// Whether a line is to be printed. One that is not is counted.
-fn is_news(line: &str) -> bool {
+fn passes_rate_limit(line: &str) -> bool {
     // Another thread is speaking, or was when this process was forked.
     let Some(mut kinds) = crate::exit::try_lock_for_a_while(&KINDS) else { return true };
     let words = line.split(' ').filter(|word| !word.contains(|it: char| it.is_ascii_digit()));
@@ -79,9 +79,9 @@ fn is_news(line: &str) -> bool {
 }
 
 /// Prints a message, unless its first line repeats earlier ones.
-pub fn say(message: impl Display) {
+pub fn warn(message: impl Display) {
     let message = message.to_string();
-    if is_news(message.lines().next().unwrap_or_default()) {
+    if passes_rate_limit(message.lines().next().unwrap_or_default()) {
         report(message);
     }
 }
@@ -92,24 +92,24 @@ pub fn refused(call: impl FnOnce() -> Option<String>, error: &Error) {
     // A descriptor that does not block has no event yet. That is an answer, and no refusal.
     let empty = matches!(error, Error::Io(error) if error.kind() == std::io::ErrorKind::WouldBlock);
     match (explains() && !empty).then(call).flatten() {
-        Some(call) => say(format_args!("{call} refused: {error}")),
-        None if error.concerns_the_user() => say(error),
+        Some(call) => warn(format_args!("{call} refused: {error}")),
+        None if error.should_report() => warn(error),
         None => {}
     }
 }
 
 /// Reports a misuse that `--check` has found, with the calls that are its `origin`.
-pub(crate) fn finding(misuse: impl Display, origin: &str, trace: &Trace) {
-    tally::add(Deed::Findings, 1);
+pub(crate) fn finding(misuse: impl Display, origin: &str, trace: &Backtrace) {
+    run_stats::add(RunCounter::Findings, 1);
     let line = format!("check: {misuse}");
-    if is_news(&line) {
+    if passes_rate_limit(&line) {
         report(format_args!("{line}\n  {origin}:{trace}"));
     }
 }
 
 /// Reports that this thread's call waits for something that the program has forgotten.
 pub fn hang(cause: impl Display) {
-    if checks() { finding(cause, "called by", &Trace::here()) } else { say(cause) }
+    if checks() { finding(cause, "called by", &Backtrace::capture()) } else { warn(cause) }
 }
 
 /// Tells how many repeats have been left out since that was last told.

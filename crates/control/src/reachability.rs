@@ -8,14 +8,14 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use anyverbs_mad::subnet::GROUPS;
+use anyverbs_mad::subnet::MAX_MULTICAST_GROUPS;
 use anyverbs_sys::area::Area;
 use anyverbs_wire::LidPath;
 
 use crate::Slot;
 
 const SLOTS: usize = 256;
-const DESTINATIONS: usize = SLOTS + GROUPS as usize;
+const DESTINATIONS: usize = SLOTS + MAX_MULTICAST_GROUPS as usize;
 
 // A process's row: its port's attributes, a bit for each destination that it has sent to, and an entry
 // for each destination.
@@ -36,9 +36,9 @@ const ENTRY: usize = 8;
 
 /// Where a process sends: to another process, or to a multicast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Way(usize);
+pub struct DestIndex(usize);
 
-impl Way {
+impl DestIndex {
     /// A process as a destination. Its entry has a reachability bit for each LID of that process's port.
     #[inline]
     pub fn to(slot: Slot) -> Self {
@@ -48,14 +48,16 @@ impl Way {
     /// A multicast group as a destination, if its LID fits the switches' tables. Its entry has a
     /// reachability bit for each slot.
     pub fn to_group(lid: u16) -> Option<Self> {
-        let group = lid.checked_sub(LidPath::FIRST_MULTICAST).filter(|&group| group < GROUPS)?;
+        let group = lid
+            .checked_sub(LidPath::FIRST_MULTICAST)
+            .filter(|&group| group < MAX_MULTICAST_GROUPS)?;
         Some(Self(SLOTS + usize::from(group)))
     }
 }
 
 /// What has been sent to one destination.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Sent {
+pub struct SentCounts {
     /// The number of packets, whether the destination was reachable or not.
     pub packets: u64,
     /// The bytes of their payloads.
@@ -67,9 +69,9 @@ pub struct Sent {
 type Words = Area<0, { SLOTS * ROW }>;
 
 /// A process's mapping of the reachability table.
-pub struct Chart(Words);
+pub struct ReachabilityTable(Words);
 
-impl Chart {
+impl ReachabilityTable {
     /// Creates the file of a table in which no destination is reachable.
     pub fn create() -> io::Result<OwnedFd> {
         Words::create("anyverbs-chart")
@@ -93,7 +95,7 @@ pub struct Row<'a>(&'a [AtomicU64; ROW]);
 
 impl<'a> Row<'a> {
     #[inline]
-    fn entry(self, dest: Way) -> &'a [AtomicU64] {
+    fn entry(self, dest: DestIndex) -> &'a [AtomicU64] {
         &self.0[FIRST_ENTRY + dest.0 * ENTRY..][..ENTRY]
     }
 
@@ -114,7 +116,7 @@ impl<'a> Row<'a> {
     }
 
     /// Sets the port's base LID and subnet prefix, and whether multicast is flooded.
-    pub fn describe(self, first_lid: u16, prefix: u64, floods: bool) {
+    pub fn set_port(self, first_lid: u16, prefix: u64, floods: bool) {
         self.0[FIRST_LID].store(first_lid.into(), Relaxed);
         self.0[PREFIX].store(prefix, Relaxed);
         self.0[FLOODS].store(floods.into(), Relaxed);
@@ -122,12 +124,12 @@ impl<'a> Row<'a> {
 
     /// Reads one reachability bit of a destination.
     #[inline]
-    pub fn is_open(self, dest: Way, bit: u8) -> bool {
+    pub fn is_reachable(self, dest: DestIndex, bit: u8) -> bool {
         self.entry(dest)[usize::from(bit / 64)].load(Relaxed) >> (bit % 64) & 1 != 0
     }
 
     /// Sets these reachability bits of a destination, and clears the others.
-    pub fn set_open(self, dest: Way, bits: impl IntoIterator<Item = u8>) {
+    pub fn set_reachable(self, dest: DestIndex, bits: impl IntoIterator<Item = u8>) {
         let mut words = [0; 4];
         bits.into_iter().for_each(|bit| words[usize::from(bit / 64)] |= 1 << (bit % 64));
         self.entry(dest).iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
@@ -135,7 +137,7 @@ impl<'a> Row<'a> {
 
     /// Counts what the row's own process sends.
     #[inline]
-    pub fn count(self, dest: Way, lid: u16, packets: u64, bytes: u64) {
+    pub fn count(self, dest: DestIndex, lid: u16, packets: u64, bytes: u64) {
         let (used, words) = (&self.0[USED + dest.0 / 64], self.entry(dest));
         used.store(used.load(Relaxed) | 1 << (dest.0 % 64), Relaxed);
         words[LAST_LID].store(lid.into(), Relaxed);
@@ -144,16 +146,18 @@ impl<'a> Row<'a> {
     }
 
     /// The row's counts by destination, including those of earlier processes that had the slot.
-    pub fn sent(self) -> impl Iterator<Item = (Way, Sent)> + 'a {
+    pub fn sent(self) -> impl Iterator<Item = (DestIndex, SentCounts)> + 'a {
         let used =
             self.0[USED..][..DESTINATIONS / 64].iter().map(|word| word.load(Relaxed)).enumerate();
         let destinations = used.filter(|&(_, bits)| bits != 0).flat_map(|(word, bits)| {
-            (0..64).filter(move |bit| bits >> bit & 1 != 0).map(move |bit| Way(word * 64 + bit))
+            (0..64)
+                .filter(move |bit| bits >> bit & 1 != 0)
+                .map(move |bit| DestIndex(word * 64 + bit))
         });
         destinations.map(move |dest| {
             let [packets, bytes, lid] =
                 [PACKETS, BYTES, LAST_LID].map(|at| self.entry(dest)[at].load(Relaxed));
-            (dest, Sent { packets, bytes, lid: lid as u16 })
+            (dest, SentCounts { packets, bytes, lid: lid as u16 })
         })
     }
 }

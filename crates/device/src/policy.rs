@@ -170,16 +170,15 @@ impl Engine {
     #[inline(always)]
     pub fn count_program_pass(&mut self, moved: bool) {
         let weight = if self.links.udp.is_active() { SYSTEM_CALL } else { 1 };
-        let attention = &mut self.policy;
-        attention.passes = attention.passes.wrapping_add(1);
-        attention.since_arming = attention.since_arming.saturating_add(1);
-        attention.idle_passes =
-            if moved { 0 } else { attention.idle_passes.saturating_add(weight) };
-        attention.coasted = 0;
+        let policy = &mut self.policy;
+        policy.passes = policy.passes.wrapping_add(1);
+        policy.since_arming = policy.since_arming.saturating_add(1);
+        policy.idle_passes = if moved { 0 } else { policy.idle_passes.saturating_add(weight) };
+        policy.coasted = 0;
         if moved {
-            attention.on_post();
+            policy.on_post();
         }
-        if attention.passes.is_multiple_of(CLOCK_PERIOD) {
+        if policy.passes.is_multiple_of(CLOCK_PERIOD) {
             self.run_timers(self.now(), false);
         }
     }
@@ -187,11 +186,11 @@ impl Engine {
     /// Notes how a poll ended, and says whether its thread should yield.
     #[inline(always)]
     pub fn after_poll(&mut self, fruitful: bool) -> bool {
-        let attention = &mut self.policy;
-        attention.empty_polls = if fruitful { 0 } else { attention.empty_polls.saturating_add(1) };
-        self.links.shm.set_polling(attention.empty_polls >= WAITING);
-        let patience = if attention.shares_core { 1 } else { YIELDING };
-        !fruitful && attention.idle_passes >= patience
+        let policy = &mut self.policy;
+        policy.empty_polls = if fruitful { 0 } else { policy.empty_polls.saturating_add(1) };
+        self.links.shm.set_polling(policy.empty_polls >= WAITING);
+        let timeout = if policy.shares_core { 1 } else { YIELDING };
+        !fruitful && policy.idle_passes >= timeout
     }
 
     /// Learns from a yield. If others have run and soon given way again, so should we.
@@ -201,74 +200,74 @@ impl Engine {
     }
 
     /// One turn of the thread. `rung` says that its doorbell woke it.
-    pub fn thread_turn(&mut self, vigil: &mut ThreadState, rung: bool) -> Plan {
-        let attention = &mut self.policy;
-        let woke = std::mem::take(&mut attention.posture) != WaitMode::Awake || rung;
-        let sleepy = self.resources.armed > 0 && attention.since_arming < UNSLEEPING;
-        let passes = attention.passes_unseen();
-        (attention.passes_seen, attention.leisurely) = (attention.passes, passes < LEISURELY);
+    pub fn thread_turn(&mut self, thread: &mut ThreadState, rung: bool) -> Plan {
+        let policy = &mut self.policy;
+        let woke = std::mem::take(&mut policy.posture) != WaitMode::Awake || rung;
+        let sleepy = self.resources.armed > 0 && policy.since_arming < UNSLEEPING;
+        let passes = policy.passes_unseen();
+        (policy.passes_seen, policy.leisurely) = (policy.passes, passes < LEISURELY);
         if woke {
-            vigil.notifications = self.resources.notifications;
+            thread.notifications = self.resources.notifications;
             self.links.shm.on_wakeup();
         }
         let now = self.now();
         if passes > 0 {
-            vigil.program_until = now + TICK / 2;
+            thread.program_until = now + TICK / 2;
         }
         let grows = passes >= LEISURELY && !rung && !self.links.udp.is_open();
-        vigil.tick = if grows { (vigil.tick * 9 / 8).clamp(TICK, LONGEST_TICK) } else { TICK };
+        thread.tick = if grows { (thread.tick * 9 / 8).clamp(TICK, LONGEST_TICK) } else { TICK };
 
         // It may be what keeps the program off their core, and it would use up receives faster than
         // the program can post them. So it stands back for a while after each poll that it sees.
-        if now < vigil.program_until && !sleepy && !self.policy.driven {
+        if now < thread.program_until && !sleepy && !self.policy.driven {
             self.links.shm.disarm();
             if rung {
                 self.progress(ProgressMode::Thorough);
             }
             self.send_delayed_acks();
             self.run_timers(now, false);
-            vigil.rest();
+            thread.rest();
             self.policy.posture = WaitMode::Deferring;
-            return Plan::Sleep { timeout: Some(vigil.tick), network: false };
+            return Plan::Sleep { timeout: Some(thread.tick), network: false };
         }
 
         let moved = self.progress(if woke { ProgressMode::Thorough } else { ProgressMode::Thread });
-        if now >= vigil.last_clock + SPIN / 4 {
-            vigil.last_clock = now;
+        if now >= thread.last_clock + SPIN / 4 {
+            thread.last_clock = now;
             self.run_timers(now, false);
         }
         if moved {
             self.policy.overtaken = true;
-            if !vigil.worked {
+            if !thread.worked {
                 self.links.shm.disarm();
             }
-            (vigil.last_work, vigil.worked, vigil.rewarded) = (now, true, vigil.waited);
+            (thread.last_work, thread.worked, thread.rewarded) = (now, true, thread.waited);
             return Plan::Again;
         }
         // A thread that an event has woken needs the core more than a spin does.
-        let spins = vigil.worked
-            && vigil.abstain == 0
-            && vigil.notifications == self.resources.notifications;
-        if spins && now < vigil.last_work + SPIN {
-            vigil.waited = true;
+        let spins = thread.worked
+            && thread.abstain == 0
+            && thread.notifications == self.resources.notifications;
+        if spins && now < thread.last_work + SPIN {
+            thread.waited = true;
             self.links.shm.set_polling(true);
             return Plan::Again;
         }
-        self.prepare_to_sleep(vigil, now)
+        self.prepare_to_sleep(thread, now)
     }
 
-    fn prepare_to_sleep(&mut self, vigil: &mut ThreadState, now: Duration) -> Plan {
+    fn prepare_to_sleep(&mut self, thread: &mut ThreadState, now: Duration) -> Plan {
         self.policy.empty_polls = 0;
         self.links.shm.set_polling(false);
         // A program that waits for an event is to have it at once.
         let must_look_again = self.links.shm.arm(self.resources.armed == 0);
         if self.progress(ProgressMode::Thorough) {
             self.links.shm.disarm();
-            (vigil.last_work, vigil.worked) = (now, true);
+            (thread.last_work, thread.worked) = (now, true);
             return Plan::Again;
         }
         self.run_timers(now, true);
-        vigil.rest();
+        thread.rest();
         // A sender may have missed the arming by an instant, so the first sleep is a short one.
         let brief = std::mem::take(&mut self.policy.posted) || must_look_again;
         let blocked = self.schedule.len(List::Blocked) > 0;

@@ -49,7 +49,7 @@ impl PacketHistory {
 
     /// A line for each of a QP's last packets, oldest first.
     pub fn of(&self, qp: &Qp) -> impl Iterator<Item = String> {
-        let peer = if qp.kind() == anyverbs_transport::Kind::Ud {
+        let peer = if qp.qp_type() == anyverbs_transport::QpType::Ud {
             qp.number()
         } else {
             qp.attributes().dest
@@ -72,7 +72,7 @@ fn name(body: &Body) -> String {
     match body {
         Body::Ack(aeth) => match aeth.syndrome {
             Syndrome::Ack(_) => "ACK",
-            Syndrome::NotReady(_) => "RNR NAK",
+            Syndrome::RnrNak(_) => "RNR NAK",
             Syndrome::Nak(nak) => return format!("NAK ({nak:?})"),
         },
         Body::Send(..) => "SEND",

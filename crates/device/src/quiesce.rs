@@ -12,7 +12,7 @@ use crate::schedule::List;
 
 impl Engine {
     /// Sends all that can go and that peers are owed.
-    pub fn quiesce(&mut self, haste: DrainScope) {
+    pub fn quiesce(&mut self, scope: DrainScope) {
         // What other processes have executed for our XRC receive QPs is acknowledged through us.
         for executor in self.resources.xrc.executors() {
             self.drain(Some(executor));
@@ -21,15 +21,15 @@ impl Engine {
             self.retry_blocked(true);
         }
         self.send_delayed_acks();
-        self.links.release(haste);
+        self.links.release(scope);
         self.send_batch();
     }
 
     /// Takes in what has arrived for a QP, and then [`part`](Self::part)s.
     pub fn quiesce_qp(&mut self, id: QpId) {
-        let Some(queued) = self.qps.table.find(id) else { return };
-        let (peer, route) = (queued.qp.attributes().dest, queued.qp.attributes().route);
-        if queued.qp.state().receives() {
+        let Some(qpc) = self.qps.table.find(id) else { return };
+        let (peer, route) = (qpc.qp.attributes().dest, qpc.qp.attributes().route);
+        if qpc.qp.state().receives() {
             self.drain(route.local.then(|| Slot::of(peer)));
         }
         self.quiesce(DrainScope::ResponsesTo(peer));

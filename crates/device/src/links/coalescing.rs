@@ -51,10 +51,10 @@ mod tests {
     use super::*;
 
     /// How many of 100,000 sleeps are dozes, if a doze and any other sleep end in these ways.
-    fn dozes(doze: &mut WakeupCoalescing, dozing: Wakeup, armed: Wakeup) -> usize {
+    fn coalesces(coalescing: &mut WakeupCoalescing, dozing: Wakeup, armed: Wakeup) -> usize {
         let sleep = |_: &u32| {
-            let due = doze.is_due();
-            doze.on_wakeup(if due { dozing } else { armed });
+            let due = coalescing.is_due();
+            coalescing.on_wakeup(if due { dozing } else { armed });
             due
         };
         (0..100_000).filter(sleep).count()
@@ -62,10 +62,10 @@ mod tests {
 
     #[test]
     fn only_a_sender_that_streams_and_polls_is_left_to_ring_late() {
-        let mut doze = WakeupCoalescing::default();
-        assert_eq!(dozes(&mut doze, Wakeup::Other, Wakeup::Other), 0);
-        assert_eq!(dozes(&mut doze, Wakeup::SameCore, Wakeup::SameCore), 99_997);
-        assert!(dozes(&mut doze, Wakeup::TimedOut, Wakeup::SameCore) < 40);
-        assert!(dozes(&mut doze, Wakeup::SameCore, Wakeup::SameCore) > 95_000);
+        let mut coalescing = WakeupCoalescing::default();
+        assert_eq!(coalesces(&mut coalescing, Wakeup::Other, Wakeup::Other), 0);
+        assert_eq!(coalesces(&mut coalescing, Wakeup::SameCore, Wakeup::SameCore), 99_997);
+        assert!(coalesces(&mut coalescing, Wakeup::TimedOut, Wakeup::SameCore) < 40);
+        assert!(coalesces(&mut coalescing, Wakeup::SameCore, Wakeup::SameCore) > 95_000);
     }
 }

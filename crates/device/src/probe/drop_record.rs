@@ -6,11 +6,13 @@
 use std::cell::Cell;
 
 use anyverbs_control::{Counters, Slot};
-use anyverbs_transport::{Access, Completion, Denial, Failure, Kind, Operation, Place, State};
+use anyverbs_transport::{
+    Access, Completion, Denial, Failure, MemoryRange, Operation, QpType, State,
+};
 use anyverbs_wire::{Gid, Qpn};
 use serde::{Deserialize, Serialize};
 
-use super::trespass::{self, AccessViolation};
+use super::violation::{self, AccessViolation};
 use crate::QpId;
 use crate::objects::{Bindings, Resources};
 
@@ -18,7 +20,7 @@ use crate::objects::{Bindings, Resources};
 pub(crate) enum DropReason {
     NoQp,
     State(State),
-    OtherType(Kind),
+    OtherType(QpType),
     OtherPeer(Qpn, Gid),
     Psn {
         expected: u32,
@@ -84,12 +86,12 @@ impl DropReason {
             Self::NotEnabled(right) => {
                 format!(
                     "lacks {} in its qp_access_flags",
-                    trespass::flags(Access::from_bits_truncate(right))
+                    violation::flags(Access::from_bits_truncate(right))
                 )
             }
-            Self::Memory(trespass) => format!("denies the access: {}", trespass.in_process(None)),
-            Self::Buffer(trespass) => {
-                format!("has posted a bad receive: {}", trespass.in_process(None))
+            Self::Memory(violation) => format!("denies the access: {}", violation.in_process(None)),
+            Self::Buffer(violation) => {
+                format!("has posted a bad receive: {}", violation.in_process(None))
             }
             Self::Refused(failure) => format!("refuses the request: {failure}"),
         }
@@ -125,23 +127,23 @@ pub(crate) struct Witness {
     pub counters: Counters,
     pub explains: bool,
     /// The last access that was denied, and to which QP.
-    denied: Cell<Option<(Qpn, Place, Denial)>>,
+    denied: Cell<Option<(Qpn, MemoryRange, Denial)>>,
     /// The request whose error completion comes next.
     pub failing: Option<Operation>,
-    pub mishaps: Vec<ErrorRecord>,
+    pub records: Vec<ErrorRecord>,
     /// Why the packet that is being delivered was refused.
     pub refusal: Option<Failure>,
 }
 
 impl Witness {
     pub fn new(counters: Counters, explains: bool) -> Self {
-        let (denied, failing, mishaps, refusal) = Default::default();
-        Self { counters, explains, denied, failing, mishaps, refusal }
+        let (denied, failing, records, refusal) = Default::default();
+        Self { counters, explains, denied, failing, records, refusal }
     }
 
     #[cold]
-    pub fn on_denial(&self, qp: Qpn, place: Place, denial: Denial) -> Denial {
-        self.denied.set(Some((qp, place, denial)));
+    pub fn on_denial(&self, qp: Qpn, range: MemoryRange, denial: Denial) -> Denial {
+        self.denied.set(Some((qp, range, denial)));
         denial
     }
 
@@ -149,75 +151,83 @@ impl Witness {
         let (note, mut bytes) =
             (DropRecord { qp, pid: std::process::id(), reason: sighting }, [0; _]);
         if postcard::to_slice(&note, &mut bytes).is_ok() {
-            self.counters.board.put_up(self.counters.slot.0, qp.get() as usize, &bytes);
+            self.counters.stats_page.publish_drop_record(
+                self.counters.slot.0,
+                qp.get() as usize,
+                &bytes,
+            );
         }
     }
 
     /// What a QP of this host has last seen.
     pub fn read(&self, qp: Qpn) -> Option<DropRecord> {
-        let bytes = self.counters.board.read(Slot::of(qp).0, qp.get() as usize);
+        let bytes = self.counters.stats_page.drop_record(Slot::of(qp).0, qp.get() as usize);
         postcard::from_bytes(&bytes).ok().filter(|note: &DropRecord| note.qp == qp && qp.get() != 0)
     }
 
     /// One of our QPs starts afresh.
     pub fn withdraw(&self, qp: Qpn) {
         if self.read(qp).is_some() {
-            self.counters.board.put_up(self.counters.slot.0, qp.get() as usize, &[0; _]);
+            self.counters.stats_page.publish_drop_record(
+                self.counters.slot.0,
+                qp.get() as usize,
+                &[0; _],
+            );
         }
     }
 }
 
 impl Resources {
     /// The access that has just been denied to a QP.
-    pub fn trespass(&self, qp: Qpn) -> Option<AccessViolation> {
-        let (_, place, denial) = self.witness.denied.get().filter(|denied| denied.0 == qp)?;
-        Some(AccessViolation::new(place, denial, &self.keys))
+    pub fn violation(&self, qp: Qpn) -> Option<AccessViolation> {
+        let (_, range, denial) = self.witness.denied.get().filter(|denied| denied.0 == qp)?;
+        Some(AccessViolation::new(range, denial, &self.keys))
     }
 
     /// A QP has failed some work, or with no `completion` has refused a request.
     #[cold]
     pub fn on_failure(
         &mut self,
-        ties: &Bindings,
+        bindings: &Bindings,
         failure: Failure,
         completion: Option<Completion>,
     ) {
         let about_memory = matches!(failure, Failure::LocalMemory(_) | Failure::RequestAccess(_));
-        let trespass = self.trespass(ties.number).filter(|_| about_memory);
+        let violation = self.violation(bindings.number).filter(|_| about_memory);
         if matches!(
             failure,
             Failure::LocalMemory(Denial::Key) | Failure::RequestAccess(Denial::Key)
         ) && crate::exit::has_inherited_device()
         {
-            crate::voice::say(format_args!(
+            crate::logging::warn(format_args!(
                 "QP {} was given a key that this process does not have; memory that was registered before this process was forked must be registered again",
-                ties.number
+                bindings.number
             ));
         }
         let witness = &mut self.witness;
         let operation = witness.failing.take();
         if failure != Failure::Flushed {
-            anyverbs_control::tally::add(
-                anyverbs_control::tally::Deed::ErrorCompletions,
+            anyverbs_control::run_stats::add(
+                anyverbs_control::run_stats::RunCounter::ErrorCompletions,
                 completion.is_some().into(),
             );
             if operation.is_none() {
                 witness.refusal = Some(failure);
-                let sighting = match (failure, trespass) {
-                    (Failure::LocalMemory(_), Some(trespass)) => DropReason::Buffer(trespass),
-                    (_, Some(trespass)) => DropReason::Memory(trespass),
+                let sighting = match (failure, violation) {
+                    (Failure::LocalMemory(_), Some(violation)) => DropReason::Buffer(violation),
+                    (_, Some(violation)) => DropReason::Memory(violation),
                     (_, None) => DropReason::Refused(failure),
                 };
-                witness.note(ties.number, sighting);
+                witness.note(bindings.number, sighting);
             }
         }
         if witness.explains {
-            witness.mishaps.push(ErrorRecord {
-                qp: ties.id,
+            witness.records.push(ErrorRecord {
+                qp: bindings.id,
                 failure,
                 completion,
                 operation,
-                violation: trespass,
+                violation,
             });
             self.has_deferred_work = true;
         }

@@ -13,23 +13,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Once, OnceLock};
 
 use anyverbs_sys::area::Area;
-use anyverbs_sys::board;
 use anyverbs_sys::fork::Generation;
+use anyverbs_sys::stats_page;
 use strum::VariantArray;
 
 use crate::Counter;
 
 /// The environment variable that holds the page's path.
-pub const VARIABLE: &str = "ANYVERBS_TALLY";
+pub const ENV_VAR: &str = "ANYVERBS_TALLY";
 
-const WORDS: usize = board::COUNTERS + Deed::VARIANTS.len();
+const WORDS: usize = stats_page::COUNTERS + RunCounter::VARIANTS.len();
 
 /// What the run statistics count besides the fabric's counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
 #[allow(missing_docs, reason = "the names say it")]
-pub enum Deed {
+pub enum RunCounter {
     DevicesOpened,
-    QpsMade,
+    QpsCreated,
     RegionsRegistered,
     ErrorCompletions,
     /// Sent or received by a program itself, through libibumad.
@@ -51,16 +51,16 @@ impl From<Counter> for Item {
     }
 }
 
-impl From<Deed> for Item {
-    fn from(counter: Deed) -> Self {
-        Self(board::COUNTERS + counter as usize)
+impl From<RunCounter> for Item {
+    fn from(counter: RunCounter) -> Self {
+        Self(stats_page::COUNTERS + counter as usize)
     }
 }
 
 /// One process's mapping of the run statistics.
-pub struct Tally(Area<0, WORDS>);
+pub struct RunStats(Area<0, WORDS>);
 
-impl Tally {
+impl RunStats {
     /// Creates empty run statistics, with the path by which children find them for as long as the file is
     /// open.
     pub fn create() -> io::Result<(Self, OwnedFd, PathBuf)> {
@@ -79,20 +79,20 @@ impl Tally {
     }
 
     /// Adds every counter to the statistics of the enclosing run, if there is one.
-    pub fn pass_on(&self) {
+    pub fn add_to_enclosing_run(&self) {
         (0..WORDS).map(Item).for_each(|item| add(item, self.get(item)));
     }
 }
 
 fn path() -> Option<&'static Path> {
     static PATH: OnceLock<Option<PathBuf>> = OnceLock::new();
-    let given = || std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+    let given = || std::env::var_os(ENV_VAR).filter(|path| !path.is_empty()).map(PathBuf::from);
     PATH.get_or_init(given).as_deref()
 }
 
 /// Whether this process belongs to a run that keeps statistics.
 #[inline]
-pub fn is_kept() -> bool {
+pub fn is_enabled() -> bool {
     path().is_some()
 }
 
@@ -108,7 +108,7 @@ pub fn add(item: impl Into<Item>, amount: u64) {
 fn add_at(path: &Path, item: Item, amount: u64) {
     thread_local! {
         /// A mapping for each thread needs no lock, which might be held at a `fork`.
-        static VIEW: RefCell<Option<(Generation, Option<Tally>)>> = const { RefCell::new(None) };
+        static VIEW: RefCell<Option<(Generation, Option<RunStats>)>> = const { RefCell::new(None) };
     }
     let open = || {
         static WARNED: Once = Once::new();
@@ -118,9 +118,9 @@ fn add_at(path: &Path, item: Item, amount: u64) {
                 std::process::id()
             )));
         };
-        Tally::open(path).inspect_err(warn).ok()
+        RunStats::open(path).inspect_err(warn).ok()
     };
-    let add = |stats: &Option<Tally>| {
+    let add = |stats: &Option<RunStats>| {
         if let Some(stats) = stats {
             stats.0.words()[item.0].fetch_add(amount, Relaxed);
         }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyverbs_transport::{Access, Denial, Place};
+use anyverbs_transport::{Access, Denial, MemoryRange};
 use serde::{Deserialize, Serialize};
 
 use crate::objects::Keys;
@@ -19,8 +19,8 @@ pub(crate) struct AccessViolation {
 }
 
 impl AccessViolation {
-    pub fn new(place: Place, denial: Denial, keys: &Keys) -> Self {
-        let Place { key, address, length, access, .. } = place;
+    pub fn new(range: MemoryRange, denial: Denial, keys: &Keys) -> Self {
+        let MemoryRange { key, address, length, access, .. } = range;
         let extent = keys.extent(key).unwrap_or_default();
         Self { denial, key, address, length, needed: access.bits(), extent }
     }

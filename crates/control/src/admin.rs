@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyverbs_sys::doorbell::Doorbell;
-use anyverbs_transport::{Kind, State};
+use anyverbs_transport::{QpType, State};
 use anyverbs_wire::Qpn;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};
@@ -18,17 +18,17 @@ use serde::{Deserialize, Serialize};
 use crate::{Connection, Identity, Slot, ToClient, ToDaemon, management};
 
 /// The most network partitions at one time.
-pub const MOST_CUTS: usize = 100;
+pub const MAX_PARTITIONS: usize = 100;
 /// The most memory regions that one description lists. Its totals include the rest.
-pub const MOST_REGIONS: usize = 1000;
+pub const MAX_LISTED_REGIONS: usize = 1000;
 /// Room for a description with the most QPs.
 const MAX_REPLY_LEN: u64 = 32 << 20;
 
 /// A network partition: all traffic between two addresses is dropped, in both directions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cut([IpAddr; 2]);
+pub struct NetworkPartition([IpAddr; 2]);
 
-impl Cut {
+impl NetworkPartition {
     /// The partition between `a` and `b`.
     pub fn between(a: IpAddr, b: IpAddr) -> Self {
         let (a, b) = (a.to_canonical(), b.to_canonical());
@@ -43,18 +43,18 @@ impl Cut {
 
 /// A change to the set of network partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Surgery {
+pub enum PartitionChange {
     /// Adds a partition.
-    Cut(Cut),
+    Add(NetworkPartition),
     /// Removes one partition, or all.
-    Heal(Option<Cut>),
+    Remove(Option<NetworkPartition>),
 }
 
 /// An admin command to a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Order {
+pub enum AdminCommand {
     /// Do nothing. The reply shows that the process has handled all earlier messages from the daemon.
-    Listen,
+    Barrier,
     /// Reply with a [`Description`].
     Describe,
     /// Reply with its contexts and their objects.
@@ -93,7 +93,7 @@ pub struct Description {
     pub counters: Vec<u64>,
     /// Its queue pairs.
     pub qps: Vec<QpDescription>,
-    /// The first [`MOST_REGIONS`] of its memory regions.
+    /// The first [`MAX_LISTED_REGIONS`] of its memory regions.
     pub regions: Vec<RegionDescription>,
     /// The number of all its memory regions, and their total bytes.
     pub registered: (u64, u64),
@@ -105,7 +105,7 @@ pub struct QpDescription {
     /// Its number.
     pub number: Qpn,
     /// Its type.
-    pub kind: Kind,
+    pub kind: QpType,
     /// Its state.
     pub state: State,
     /// The QP that it is connected to.
@@ -141,7 +141,7 @@ pub struct RegionDescription {
 }
 
 /// The processes of a fabric, and its network partitions.
-pub type Roll = (Vec<(Slot, Identity)>, Vec<Cut>);
+pub type Membership = (Vec<(Slot, Identity)>, Vec<NetworkPartition>);
 
 /// Replies to an admin command, through the file and the doorbell that came with the command.
 pub fn reply(reply: &Reply, fds: Vec<OwnedFd>) -> Option<()> {
@@ -153,24 +153,26 @@ pub fn reply(reply: &Reply, fds: Vec<OwnedFd>) -> Option<()> {
 
 impl Connection {
     /// Asks the daemon for the fabric's processes and network partitions.
-    pub fn roll(&self) -> io::Result<Roll> {
-        self.send(&ToDaemon::Roll, &[])?;
+    pub fn list_members(&self) -> io::Result<Membership> {
+        self.send(&ToDaemon::ListMembers, &[])?;
         match (self.receive()?.0, self.receive()?.0) {
-            (ToClient::Roll(members), ToClient::Cuts(partitions)) => Ok((members, partitions)),
+            (ToClient::Members(members), ToClient::Partitions(partitions)) => {
+                Ok((members, partitions))
+            }
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }
 
     /// Sends an admin command to each of `slots`, and returns the replies that come within `timeout`.
-    pub fn order(
+    pub fn send_admin_command(
         &self,
         slots: &[Slot],
-        command: Order,
+        command: AdminCommand,
         timeout: Duration,
     ) -> io::Result<Vec<Option<Reply>>> {
         let send = |&slot: &Slot| {
-            let (file, doorbell) = (management::parcel(&[])?, Doorbell::new()?);
-            self.send(&ToDaemon::Order(slot, command), &[file.as_fd(), doorbell.as_fd()])?;
+            let (file, doorbell) = (management::create_payload_file(&[])?, Doorbell::new()?);
+            self.send(&ToDaemon::Admin(slot, command), &[file.as_fd(), doorbell.as_fd()])?;
             Ok((File::from(file), doorbell))
         };
         let sent = slots.iter().map(send).collect::<io::Result<Vec<_>>>()?;

@@ -7,8 +7,8 @@
 
 use std::sync::Arc;
 
-use anyverbs_control::{Connection, Counters, OwedAck, Slot, ToDaemon};
-use anyverbs_sys::board::{ACK_RECORDS, Mark};
+use anyverbs_control::{Connection, Counters, PendingAck, Slot, ToDaemon};
+use anyverbs_sys::stats_page::{ACK_RECORDS, ProcessFlag};
 use anyverbs_transport::Packet;
 
 use crate::QpId;
@@ -31,22 +31,24 @@ const _: () = assert!(ACK_RECORDS == u32::BITS as usize);
 impl PendingAcks {
     pub fn new(counters: Counters, daemon: Arc<Connection>) -> Self {
         // This also maps the records' pages, whose first fault would delay a record.
-        counters.board.ack_records(counters.slot.0).iter().for_each(OwedAck::erase);
+        counters.stats_page.ack_records(counters.slot.0).iter().for_each(PendingAck::erase);
         Self { counters, daemon, used: 0, qps: [QpId(0); _] }
     }
 
     /// Records the ACK for what a QP has executed, in place of its last. Returns false if no record
     /// is free.
     #[inline(always)]
-    pub fn record(&mut self, queued: &mut QpContext) -> bool {
-        let index = queued.ack_record.unwrap_or(self.used.trailing_ones() as u8);
-        let records = self.counters.board.ack_records(self.counters.slot.0);
+    pub fn record(&mut self, qpc: &mut QpContext) -> bool {
+        let index = qpc.ack_record.unwrap_or(self.used.trailing_ones() as u8);
+        let records = self.counters.stats_page.ack_records(self.counters.slot.0);
         let Some(record) = records.get(usize::from(index)) else { return false };
-        OwedAck::write(record, &queued.qp);
-        (self.qps[usize::from(index)], queued.ack_record) = (queued.bindings.id, Some(index));
+        PendingAck::write(record, &qpc.qp);
+        (self.qps[usize::from(index)], qpc.ack_record) = (qpc.bindings.id, Some(index));
         self.used |= 1 << index;
-        let Counters { board, slot } = &self.counters;
-        if !queued.qp.attributes().route.local && !board.has(Mark::AcksWatched, slot.0) {
+        let Counters { stats_page, slot } = &self.counters;
+        if !qpc.qp.attributes().route.local
+            && !stats_page.has_flag(ProcessFlag::AcksWatched, slot.0)
+        {
             self.ask_for_watch();
         }
         true
@@ -54,19 +56,19 @@ impl PendingAcks {
 
     #[cold]
     fn ask_for_watch(&self) {
-        let Counters { board, slot } = &self.counters;
+        let Counters { stats_page, slot } = &self.counters;
         // The mark is set first, since the daemon clears it when the watch ends.
-        board.set(Mark::AcksWatched, slot.0, true);
+        stats_page.set_flag(ProcessFlag::AcksWatched, slot.0, true);
         if self.daemon.try_send(&ToDaemon::WatchAcks, &[]).is_err() {
             // The daemon has no room for the request, so the next ACK asks again.
-            board.set(Mark::AcksWatched, slot.0, false);
+            stats_page.set_flag(ProcessFlag::AcksWatched, slot.0, false);
         }
     }
 
     /// Records the ACK of a QP that is not to send yet, if it owes one. Returns whether it has.
     #[inline(never)]
-    pub fn record_if_pending(&mut self, queued: &mut QpContext) -> bool {
-        queued.qp.owes_an_answer() && self.record(queued)
+    pub fn record_if_pending(&mut self, qpc: &mut QpContext) -> bool {
+        qpc.qp.has_pending_response() && self.record(qpc)
     }
 }
 
@@ -89,13 +91,13 @@ impl Engine {
             left &= left - 1;
             // The QP may have been destroyed, and its id given to another.
             let holder = self.qps.table.find_mut(qps[index]);
-            if let Some(queued) = holder.filter(|it| it.ack_record == Some(index as u8)) {
-                if queued.qp.owes_an_answer() {
+            if let Some(qpc) = holder.filter(|it| it.ack_record == Some(index as u8)) {
+                if qpc.qp.has_pending_response() {
                     continue;
                 }
-                queued.ack_record = None;
+                qpc.ack_record = None;
             }
-            OwedAck::erase(&counters.board.ack_records(counters.slot.0)[index]);
+            PendingAck::erase(&counters.stats_page.ack_records(counters.slot.0)[index]);
             *used &= !(1 << index);
         }
     }
@@ -103,12 +105,13 @@ impl Engine {
     /// Takes the ACKs that a local process still owed us when it died.
     pub fn take_owed_acks(&mut self, from: Slot) {
         let Self { qps, resources, schedule, links, counters, .. } = self;
-        if !counters.board.has_died(from.0) {
+        if !counters.stats_page.has_died(from.0) {
             return;
         }
-        let is_ours = |it: &OwedAck| it.grh.is_none() && Slot::of(it.header.dest) == counters.slot;
+        let is_ours =
+            |it: &PendingAck| it.grh.is_none() && Slot::of(it.header.dest) == counters.slot;
         let mut moved = false;
-        for OwedAck { header, .. } in OwedAck::take(&counters.board, from, is_ours) {
+        for PendingAck { header, .. } in PendingAck::take(&counters.stats_page, from, is_ours) {
             let packet = Packet { header, payload: &[], unit: u32::MAX, grh: None };
             let objects = (&mut *qps, &mut *resources, &mut *schedule);
             // It is dropped if the process had sent it after all.

@@ -1,15 +1,15 @@
 //! The gate of a process on an InfiniBand adapter. Frames for a LID pass it only where the subnet
 //! would carry them, and are counted there. Behind it they go by shared memory like any other.
 
-use anyverbs_control::chart::{Chart, Row, Way};
+use anyverbs_control::reachability::{DestIndex, ReachabilityTable, Row};
 use anyverbs_control::{Counters, Slot};
-use anyverbs_transport::{Discard, Fill, Frame, Placement, Route, Unsent};
+use anyverbs_transport::{Discard, Fill, Frame, Placement, Route, SendError};
 use anyverbs_wire::{LidPath, Mtu, Qpn, Service};
 
 use super::Shm;
 
 pub(crate) struct Forwarding {
-    pub table: Chart,
+    pub table: ReachabilityTable,
     pub counters: Counters,
 }
 
@@ -23,7 +23,7 @@ impl Forwarding {
     #[inline]
     fn admit(&self, to: Slot, lid: u16) -> Option<u8> {
         let path_bits = u8::try_from(lid.wrapping_sub(self.table.row(to).first_lid())).ok()?;
-        self.row().is_open(Way::to(to), path_bits).then_some(path_bits)
+        self.row().is_reachable(DestIndex::to(to), path_bits).then_some(path_bits)
     }
 
     /// A datagram's route as its receiver is to see it.
@@ -42,7 +42,7 @@ impl Forwarding {
         path: LidPath,
         frame: Frame<'_>,
         fill: impl Fill,
-    ) -> Result<(), Unsent> {
+    ) -> Result<(), SendError> {
         if frame.header.dest == Qpn::MULTICAST {
             return self.send_to_group(shm, path, frame, fill);
         }
@@ -55,7 +55,7 @@ impl Forwarding {
             (Some(_), _) => shm.send(to, frame, fill)?,
             (None, _) => self.counters.dropped(Discard::NoRoute),
         }
-        self.count(Way::to(to), path, frame.mtu, frame.length);
+        self.count(DestIndex::to(to), path, frame.mtu, frame.length);
         Ok(())
     }
 
@@ -66,15 +66,15 @@ impl Forwarding {
         path: LidPath,
         frame: Frame<'_>,
         fill: impl Fill,
-    ) -> Result<(), Unsent> {
+    ) -> Result<(), SendError> {
         let row = self.row();
         let lid = if row.floods() { path.lid.min(LidPath::FIRST_MULTICAST) } else { path.lid };
-        let Some(way) = Way::to_group(lid).filter(|_| path.global) else {
+        let Some(way) = DestIndex::to_group(lid).filter(|_| path.global) else {
             self.counters.dropped(Discard::NoRoute);
             return Ok(());
         };
         let route = &self.as_received(frame.route, path, 0);
-        shm.send_to_group(Frame { route, ..frame }, fill, |slot| row.is_open(way, slot.0))?;
+        shm.send_to_group(Frame { route, ..frame }, fill, |slot| row.is_reachable(way, slot.0))?;
         self.count(way, path, frame.mtu, frame.length);
         Ok(())
     }
@@ -85,16 +85,16 @@ impl Forwarding {
     pub fn place(&self, shm: &mut Shm, path: LidPath, write: Placement, fill: impl Fill) -> bool {
         let to = Slot::of(write.dest);
         let placed = self.admit(to, path.lid).is_some()
-            && self.table.row(to).is_open(Way::to(self.counters.slot), path.path_bits)
+            && self.table.row(to).is_reachable(DestIndex::to(self.counters.slot), path.path_bits)
             && shm.place(write, fill);
         if placed {
-            self.count(Way::to(to), path, Mtu::B4096, write.target.length as usize);
+            self.count(DestIndex::to(to), path, Mtu::B4096, write.target.length as usize);
         }
         placed
     }
 
     #[inline]
-    fn count(&self, way: Way, path: LidPath, mtu: Mtu, length: usize) {
+    fn count(&self, way: DestIndex, path: LidPath, mtu: Mtu, length: usize) {
         let (packets, padded) = (mtu.packets(length as u32), length.next_multiple_of(4));
         self.row().count(way, path.lid, packets.into(), padded as u64);
     }

@@ -20,7 +20,7 @@ pub const ACK_RECORDS: usize = 32;
 pub type AckRecord = [AtomicU64; 7];
 
 /// Why a packet was dropped, as bytes that one process publishes for any other to read.
-pub type Note = [u8; 8 * DROP_RECORD_WORDS];
+pub type DropRecordBytes = [u8; 8 * DROP_RECORD_WORDS];
 
 #[derive(Debug)]
 #[repr(C, align(128))]
@@ -50,7 +50,7 @@ unsafe impl Shareable for Layout {}
 
 /// A fact about a row's process that other processes look up.
 #[derive(Clone, Copy, Debug)]
-pub enum Mark {
+pub enum ProcessFlag {
     /// The process receives packets from other hosts.
     OnNetwork,
     /// The process has joined a multicast group.
@@ -63,9 +63,9 @@ pub enum Mark {
 
 /// A process's mapping of the statistics page.
 #[derive(Debug)]
-pub struct Board(Mapping<Layout>);
+pub struct StatsPage(Mapping<Layout>);
 
-impl Board {
+impl StatsPage {
     /// Creates the file of an empty statistics page.
     pub fn create() -> io::Result<OwnedFd> {
         Mapping::<Layout>::create("anyverbs-board")
@@ -98,7 +98,7 @@ impl Board {
     }
 
     /// Sets or clears a flag of a row.
-    pub fn set(&self, flag: Mark, row: u8, value: bool) {
+    pub fn set_flag(&self, flag: ProcessFlag, row: u8, value: bool) {
         let (word, bit) = (&self.0.flags[flag as usize][usize::from(row / 64)], 1 << (row % 64));
         if value {
             word.fetch_or(bit, SeqCst)
@@ -108,7 +108,7 @@ impl Board {
     }
 
     /// Whether a flag of a row is set.
-    pub fn has(&self, flag: Mark, row: u8) -> bool {
+    pub fn has_flag(&self, flag: ProcessFlag, row: u8) -> bool {
         self.0.flags[flag as usize][usize::from(row / 64)].load(SeqCst) >> (row % 64) & 1 != 0
     }
 
@@ -119,7 +119,7 @@ impl Board {
     }
 
     /// The id of a row's capture file, or 0.
-    pub fn capture(&self, row: u8) -> &AtomicU64 {
+    pub fn capture_id(&self, row: u8) -> &AtomicU64 {
         &self.0.captures[usize::from(row)]
     }
 
@@ -129,11 +129,11 @@ impl Board {
         &self.0.ack_records[usize::from(row)].0
     }
 
-    /// Whether the row's process was killed, called `exec` or exited while its [`Board::live`] ran.
+    /// Whether the row's process was killed, called `exec` or exited while its [`StatsPage::live`] ran.
     /// The kernel notes that before it closes the process's descriptors.
     pub fn has_died(&self, row: u8) -> bool {
         const FUTEX_OWNER_DIED: u32 = 1 << 30;
-        self.life(row) & FUTEX_OWNER_DIED != 0
+        self.liveness(row) & FUTEX_OWNER_DIED != 0
     }
 
     fn drop_record_words(&self, row: u8, key: usize) -> &[AtomicU64; DROP_RECORD_WORDS] {
@@ -141,14 +141,14 @@ impl Board {
     }
 
     /// Publishes a drop record. It replaces the last one with its key, and maybe one with another key.
-    pub fn put_up(&self, row: u8, key: usize, record: &Note) {
+    pub fn publish_drop_record(&self, row: u8, key: usize, record: &DropRecordBytes) {
         for (word, bytes) in self.drop_record_words(row, key).iter().zip(record.as_chunks().0) {
             word.store(u64::from_ne_bytes(*bytes), Release);
         }
     }
 
     /// The drop record that a key maps to. One that is being replaced may be a mix of old and new.
-    pub fn read(&self, row: u8, key: usize) -> Note {
+    pub fn drop_record(&self, row: u8, key: usize) -> DropRecordBytes {
         let words = self
             .drop_record_words(row, key)
             .each_ref()
@@ -156,17 +156,17 @@ impl Board {
         std::array::from_fn(|at| words[at / 8][at % 8])
     }
 
-    /// The row's liveness word. It stays the same, and not 0, for as long as the row's [`Board::live`]
+    /// The row's liveness word. It stays the same, and not 0, for as long as the row's [`StatsPage::live`]
     /// call runs.
     #[inline]
-    pub fn life(&self, row: u8) -> u32 {
+    pub fn liveness(&self, row: u8) -> u32 {
         self.row(row).liveness.load(SeqCst)
     }
 
     /// Runs `body` with the row's liveness word set. If the process is killed or calls `exec`, the kernel
     /// changes the word before anyone can reach another address space under the same pid. The calling
     /// thread must use no robust mutex, because this takes over its robust futex list.
-    pub fn live(&self, row: u8, body: impl FnOnce()) {
+    pub fn run_with_liveness(&self, row: u8, body: impl FnOnce()) {
         #[repr(C)]
         struct Head {
             first: *const usize,

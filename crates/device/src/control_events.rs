@@ -43,9 +43,9 @@ impl Engine {
         let tied = |it: &QpContext| {
             it.qp.attributes().route.local && Slot::of(it.qp.attributes().dest) == slot
         };
-        for id in self.qps.table.ids_where(|queued| tied(queued)) {
-            let Some(queued) = self.qps.table.find_mut(id) else { continue };
-            let (qp, mut host) = queued.split(&mut self.resources);
+        for id in self.qps.table.ids_where(|qpc| tied(qpc)) {
+            let Some(qpc) = self.qps.table.find_mut(id) else { continue };
+            let (qp, mut host) = qpc.split(&mut self.resources);
             qp.peer_gone(&mut host);
         }
         self.run_deferred();
@@ -78,8 +78,8 @@ impl Engine {
     }
 
     fn raise_all(&self, kind: EventKind) {
-        for (_, session) in self.resources.contexts.iter() {
-            session.events.push(AsyncEvent { kind, token: 0 });
+        for (_, context) in self.resources.contexts.iter() {
+            context.events.push(AsyncEvent { kind, token: 0 });
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Shared receive queues.
 
-use anyverbs_transport::{Domain, ReceiveQueue, Sge, limits};
+use anyverbs_transport::{PdId, ReceiveQueue, Sge, limits};
 
 use crate::engine::Engine;
 use crate::objects::{Resources, Srq, Users};
@@ -13,13 +13,13 @@ pub struct SrqSpec {
     /// Where its events go.
     pub owner: Owner,
     /// The domain of its buffers.
-    pub domain: Domain,
+    pub pd: PdId,
     /// How many receives it holds.
     pub depth: u32,
     /// How many scatter-gather entries each may have.
     pub sges: u32,
     /// For XRC, the domain whose QPs may use it, and where its completions go.
-    pub xrc: Option<(Domain, CqId)>,
+    pub xrc: Option<(PdId, CqId)>,
 }
 
 /// A shared receive queue's attributes. The layout is that of `ibv_srq_attr`.
@@ -51,8 +51,8 @@ impl Device {
             let position = resources.srqs.next_id().0 as usize;
             Error::check_room("XRC shared receive queue", position, limits::XRC_SRQS)?;
         }
-        let queue = ReceiveQueue::new(spec.domain, depth, sges);
-        count_users(resources, spec.domain, spec.xrc, true)?;
+        let queue = ReceiveQueue::new(spec.pd, depth, sges);
+        count_users(resources, spec.pd, spec.xrc, true)?;
         let id = resources.srqs.insert(Srq {
             queue,
             owner: spec.owner,
@@ -79,7 +79,7 @@ impl Device {
         Error::check_size("a shared receive queue's limit", new_limit, 0, new_depth)?;
         if depth.is_some() {
             Error::check_memory(ReceiveQueue::bytes(new_depth, srq.queue.sges()))?;
-            srq.queue.resize(new_depth).map_err(|_| Error::Shrink(srq.queue.held()))?;
+            srq.queue.resize(new_depth).map_err(|_| Error::Shrink(srq.queue.posted()))?;
         }
         srq.limit = new_limit;
         Ok(())
@@ -114,12 +114,12 @@ impl Device {
         }
         resources.on_destroyed(Object::Srq(id.0));
         srq.owner.withdraw(&resources.contexts);
-        count_users(resources, srq.queue.domain(), srq.xrc, false)
+        count_users(resources, srq.queue.pd(), srq.xrc, false)
     }
 
     /// Posts receives until one is refused.
     #[inline(always)]
-    pub fn post_shared<'a>(
+    pub fn post_srq_receives<'a>(
         &self,
         id: SrqId,
         receives: impl Iterator<Item = (u64, &'a [Sge])>,
@@ -135,10 +135,10 @@ impl Device {
 
 fn count_users(
     resources: &mut Resources,
-    domain: Domain,
-    xrc: Option<(Domain, CqId)>,
+    pd: PdId,
+    xrc: Option<(PdId, CqId)>,
     more: bool,
 ) -> Result<(), Error> {
-    let domains = [Some(domain), xrc.map(|(domain, _)| domain)];
-    resources.count_users(domains, [xrc.map(|(_, cq)| cq), None], None, more)
+    let pds = [Some(pd), xrc.map(|(pd, _)| pd)];
+    resources.count_users(pds, [xrc.map(|(_, cq)| cq), None], None, more)
 }

@@ -78,15 +78,15 @@ impl CopyTuner {
         if self.laps < 3 {
             return;
         }
-        if let Some((rival, its_time)) = self.incumbent.take() {
+        if let Some((incumbent, its_time)) = self.incumbent.take() {
             // The dearer way has to win clearly.
-            let won = if self.strategy > rival {
+            let won = if self.strategy > incumbent {
                 time < its_time * 4 / 5
             } else {
                 time * 4 / 5 <= its_time
             };
             self.pause = if won { 0 } else { (self.pause * 2).clamp(MIN_PAUSE, MAX_PAUSE) };
-            (self.strategy, self.laps) = (if won { self.strategy } else { rival }, 0);
+            (self.strategy, self.laps) = (if won { self.strategy } else { incumbent }, 0);
         } else if self.laps > self.pause
             && (self.strategy != CopyStrategy::PrivateCache || SLOW.contains(&time))
         {
@@ -102,22 +102,22 @@ mod tests {
     use super::*;
 
     /// How many of 5,000 laps go each way, given each way's lap time in µs.
-    fn shares(pace: &mut CopyTuner, times: [u64; 3]) -> [u32; 3] {
+    fn shares(copy_strategy: &mut CopyTuner, times: [u64; 3]) -> [u32; 3] {
         let mut shares = [0; 3];
         for _ in 0..5000 {
-            shares[pace.strategy as usize] += 1;
-            pace.on_lap(Duration::from_micros(times[pace.strategy as usize]));
+            shares[copy_strategy.strategy as usize] += 1;
+            copy_strategy.on_lap(Duration::from_micros(times[copy_strategy.strategy as usize]));
         }
         shares
     }
 
     #[test]
     fn the_fastest_way_is_used_and_followed_when_it_changes() {
-        let mut pace = CopyTuner::default();
-        assert_eq!(shares(&mut pace, [100, 150, 380]), [5000, 0, 0]);
-        assert!(shares(&mut pace, [1200, 1200, 380])[2] > 4800);
-        assert!(shares(&mut pace, [600, 150, 380])[1] > 4400);
-        assert!(shares(&mut pace, [3000, 3000, 3000])[0] > 4400);
+        let mut copy_strategy = CopyTuner::default();
+        assert_eq!(shares(&mut copy_strategy, [100, 150, 380]), [5000, 0, 0]);
+        assert!(shares(&mut copy_strategy, [1200, 1200, 380])[2] > 4800);
+        assert!(shares(&mut copy_strategy, [600, 150, 380])[1] > 4400);
+        assert!(shares(&mut copy_strategy, [3000, 3000, 3000])[0] > 4400);
     }
 
     #[test]

@@ -13,7 +13,7 @@ use crate::{Device, Error};
 
 impl Device {
     /// Returns the sockets, which the thread stops watching. From now on the caller must
-    /// [`drive`](Self::drive) when one is readable, and ask for [`patience`](Self::patience) before
+    /// [`drive`](Self::drive) when one is readable, and ask for [`timeout`](Self::timeout) before
     /// it sleeps. It must join no multicast group.
     pub fn take_over(&self) -> Result<Vec<impl AsFd + use<>>, Error> {
         let mut engine = self.lock()?;
@@ -36,7 +36,7 @@ impl Device {
     }
 
     /// Acts on the timers that have expired, and says how soon to [`drive`](Self::drive) in any case.
-    pub fn patience(&self) -> Result<Option<Duration>, Error> {
+    pub fn poll_timeout(&self) -> Result<Option<Duration>, Error> {
         let mut engine = self.lock()?;
         let now = engine.now();
         engine.send_delayed_acks();
@@ -48,7 +48,7 @@ impl Device {
 
     /// Waits until the device's thread has begun a new turn and the verb under way has ended. Neither
     /// then goes by the number that a descriptor had before this call.
-    pub fn quiesce(&self) {
+    pub fn synchronize(&self) {
         /// The thread may have ended with the daemon.
         const TIMEOUT: Duration = Duration::from_secs(1);
         let (doorbell, start) = (&self.shared.doorbell, Instant::now());
