@@ -90,6 +90,11 @@ pub struct Counters {
 }
 
 impl Counters {
+    /// The row's values, in the order of [`Counter::all`].
+    pub fn values(&self) -> Vec<u64> {
+        Counter::all().map(|counter| counter.of(&self.stats_page, self.slot.0)).collect()
+    }
+
     /// Counts traffic.
     #[inline(always)]
     pub fn add(&self, traffic: Traffic, amount: u64) {

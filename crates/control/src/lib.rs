@@ -38,9 +38,13 @@ pub fn printable(text: &str) -> String {
     text.chars().map(shown).collect()
 }
 
-/// Tells the user something on standard error.
+/// Tells the user something: as a warning of the `log` crate with the target `anyverbs`, if a logger takes
+/// those, and else on standard error.
 pub fn report(message: impl std::fmt::Display) {
     let lines: Vec<_> = message.to_string().split('\n').map(printable).collect();
+    if log::log_enabled!(target: "anyverbs", log::Level::Warn) {
+        return log::warn!(target: "anyverbs", "{}", lines.join("\n"));
+    }
     // One `write`, bypassing the standard library's lock, which may have been held at a `fork`.
     let _ = rustix::io::write(
         std::io::stderr(),

@@ -13,7 +13,7 @@ use crate::{cm, management, xrcd};
 
 /// Changes with any message or shared layout. [`ToDaemon::Hello`] and [`ToClient::Hello`] keep
 /// their form for ever, so that two versions can tell each other apart.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// A process's number in its fabric, and the top byte of its QP numbers. The daemon's is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

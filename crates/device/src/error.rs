@@ -9,6 +9,14 @@ use anyverbs_transport::{Denial, ModifyError, PostError};
 use anyverbs_wire::{Gid, Qpn};
 use rustix::io::Errno;
 
+use crate::settings::faults::Verb;
+use crate::settings::spec::SpecError;
+
+/// The option of `anyverbs run` that sets a variable.
+fn option_of(variable: &str) -> String {
+    variable.replacen("ANYVERBS_", "--", 1).replace('_', "-").to_lowercase()
+}
+
 /// A refusal. Nothing has changed.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
@@ -17,12 +25,12 @@ pub enum Error {
     Name(#[from] NameError),
     #[error(transparent)]
     Share(#[from] ShareError),
-    #[error("{} (or {name}) takes {takes}, not {value:?}", crate::settings::option_of(name))]
+    #[error("{} (or {name}) takes {takes}, not {value:?}", option_of(name))]
     Setting { name: &'static str, takes: &'static str, value: OsString },
     #[error(transparent)]
-    Spec(#[from] crate::SpecError),
+    Spec(#[from] SpecError),
     #[error(
-        "{} (or {name}) does not go with --address, which makes a host within this one", crate::settings::option_of(.0), name = .0
+        "{} (or {name}) does not go with --address, which makes a host within this one", option_of(.0), name = .0
     )]
     NotWithAddress(&'static str),
     #[error(transparent)]
@@ -51,7 +59,7 @@ pub enum Error {
     #[error("`anyverbs fault` has taken the port down")]
     PortDown,
     #[error("--fault has chosen call {1} of {verb} to fail", verb = <&str>::from(.0))]
-    Injected(crate::Verb, u64, i32),
+    Injected(Verb, u64, i32),
     #[error("it would lock {0} bytes of memory in all, and --limit memlock allows {1}")]
     Memlock(u64, u64),
     #[error(
@@ -98,7 +106,7 @@ pub enum Error {
     #[error(transparent)]
     Management(cm::Refusal),
     #[error(
-        "{} (or {name}) does not go with --node: an InfiniBand node is one adapter, within this host", crate::settings::option_of(.0), name = .0
+        "{} (or {name}) does not go with --node: an InfiniBand node is one adapter, within this host", option_of(.0), name = .0
     )]
     NotOnNode(&'static str),
     #[error(

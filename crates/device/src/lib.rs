@@ -1,48 +1,44 @@
-//! The device of one process: its verbs objects, its links, and the engine that moves between them.
+//! The RDMA device of one process.
 //!
-//! Objects are named by small ids, as a kernel's are; the C ABI and the Rust API wrap those. One
-//! lock guards all of it. Progress is made inside `post` and `poll` calls, and otherwise by one
-//! thread that sleeps. The operating system is reached through `anyverbs-sys`.
+//! | Module | Its job | May use |
+//! |---|---|---|
+//! | `engine` | Verbs objects, links, progress and its policies. No I/O, clock, lock or thread | `settings`, `error` |
+//! | `diag` | Explanations, stall reports and `--check`, from the engine's events | Those above |
+//! | `shell` | [`Device`]: the lock, the progress thread, sockets, the clock and the daemon | Those above |
+//!
+//! Objects are named by small ids, as a kernel's are; the C ABI and the Rust API wrap those. Progress
+//! is made inside `post` and `poll` calls, and otherwise by one thread that sleeps.
 
 #![forbid(unsafe_code)]
 
-mod admin_commands;
-mod cm;
-mod control_events;
-mod delivery;
-mod device;
-mod engine;
+mod diag;
+/// For the simulator. No part of the API.
+#[doc(hidden)]
+pub mod engine;
 mod error;
-mod exit;
-mod inventory;
-mod links;
 pub mod logging;
-mod mad_file;
-mod node;
-mod objects;
-mod panics;
-mod pending_acks;
-mod policy;
-mod port;
-mod probe;
-mod progress;
-mod quiesce;
-mod resolution;
-mod schedule;
 mod settings;
-mod verbs;
-mod xrc;
+mod shell;
 
 pub use anyverbs_control::report;
-pub use cm::CmChannel;
-pub use device::Device;
+pub use engine::endpoint::verbs::post::Poster;
+pub use engine::endpoint::verbs::qps::QpSpec;
+pub use engine::endpoint::verbs::srqs::{SrqReport, SrqSpec};
+pub use engine::objects::async_events::{AsyncEvent, EventKind, Owner};
+pub use engine::objects::cq::{CqSpec, Cqe};
+pub use engine::objects::keys::MwType;
+pub use engine::objects::qps::QpReport;
+pub use engine::objects::table::{ContextId, CqId, QpId, SrqId};
+pub use engine::xrc::handles::XrcQp;
 pub use error::Error;
-pub use exit::before_exit;
-pub use mad_file::{Destination, MadFile, MadRead};
-pub use objects::{
-    AsyncEvent, CompChannel, ContextId, CqId, Cqe, EventKind, MwType, Owner, QpId, SrqId,
-};
-pub use port::{GidEntry, Path, Port};
-pub use settings::{Config, DebugOptions, Faults, Limits, SpecError, Verb};
-pub use verbs::{CqSpec, Poster, QpReport, QpSpec, SrqReport, SrqSpec};
-pub use xrc::{XrcQp, XrcdFile};
+pub use settings::config::{Config, DebugOptions};
+pub use settings::faults::{Faults, Impairment, Verb};
+pub use settings::limits::Limits;
+pub use settings::spec::SpecError;
+pub use shell::cm::CmChannel;
+pub use shell::device::Device;
+pub use shell::exit::before_exit;
+pub use shell::mad_file::{Destination, MadFile, MadRead};
+pub use shell::platform::CompChannel;
+pub use shell::port::{GidEntry, Path, Port};
+pub use shell::xrc::XrcdFile;

@@ -1,20 +1,24 @@
-//! What the device says on standard error, with repeats folded.
-//!
-//! It is one voice for the whole process, since the stream is.
+//! The device's messages for the user, with repeats folded. The rate limit is one for the whole process,
+//! since standard error is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
 
-use anyverbs_control::run_stats::{self, RunCounter};
-use anyverbs_sys::lock::Lock;
+use anyverbs_control::run_stats::RunCounter;
+use anyverbs_control::{report, run_stats};
+use anyverbs_sys::lock::{Guard, Lock};
 use anyverbs_sys::trace::Backtrace;
+use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::{DebugOptions, Error, report};
+use crate::error::Error;
+use crate::settings::config::DebugOptions;
 
 /// Messages that differ only in their numbers are of one kind. This many of a kind are printed.
 const SHOWN: usize = 3;
-const MOST_KINDS: usize = 1000;
+const MAX_KINDS: usize = 1000;
 
 static EXPLAINS: AtomicBool = AtomicBool::new(false);
 static CHECKS: AtomicBool = AtomicBool::new(false);
@@ -24,15 +28,15 @@ static KINDS: Lock<BTreeMap<String, Kind>> = Lock::new(BTreeMap::new());
 struct Kind {
     shown: Vec<String>,
     folded: u64,
-    /// The count of those that was last told, and the process that counts.
-    told: u64,
+    /// The count of those that was last reported, and the process that counts.
+    reported: u64,
     pid: u32,
 }
 
 impl Kind {
-    fn tell_folded(&mut self) {
-        if self.told < self.folded && self.pid == std::process::id() {
-            self.told = self.folded;
+    fn report_folded(&mut self) {
+        if self.reported < self.folded && self.pid == std::process::id() {
+            self.reported = self.folded;
             report(format_args!("({} more like this) {}", self.folded, self.shown[0]));
         }
     }
@@ -56,26 +60,26 @@ pub fn checks() -> bool {
 
 /// Whether a line is to be printed. One that is not is counted.
 fn passes_rate_limit(line: &str) -> bool {
-    // Another thread is speaking, or was when this process was forked.
-    let Some(mut kinds) = crate::exit::try_lock_for_a_while(&KINDS) else { return true };
+    // Another thread is writing, or was when this process was forked.
+    let Some(mut kinds) = try_lock_for_a_while(&KINDS) else { return true };
     let words = line.split(' ').filter(|word| !word.contains(|it: char| it.is_ascii_digit()));
-    if kinds.len() >= MOST_KINDS {
+    if kinds.len() >= MAX_KINDS {
         kinds.clear();
     }
     let kind = kinds.entry(words.collect()).or_default();
     if kind.pid != std::process::id() {
         *kind = Kind { pid: std::process::id(), ..Kind::default() };
     }
-    let news = kind.shown.len() < SHOWN && !kind.shown.iter().any(|shown| shown == line);
-    if news {
+    let is_new = kind.shown.len() < SHOWN && !kind.shown.iter().any(|shown| shown == line);
+    if is_new {
         kind.shown.push(line.into());
     } else {
         kind.folded += 1;
-        if explains() && kind.folded >= (kind.told * 100).max(100) {
-            kind.tell_folded();
+        if explains() && kind.folded >= (kind.reported * 100).max(100) {
+            kind.report_folded();
         }
     }
-    news
+    is_new
 }
 
 /// Prints a message, unless its first line repeats earlier ones.
@@ -99,8 +103,7 @@ pub fn refused(call: impl FnOnce() -> Option<String>, error: &Error) {
 }
 
 /// Reports a misuse that `--check` has found, with the calls that are its `origin`.
-pub(crate) fn finding(misuse: impl Display, origin: &str, trace: &Backtrace) {
-    run_stats::add(RunCounter::Findings, 1);
+fn report_finding(misuse: impl Display, origin: &str, trace: &Backtrace) {
     let line = format!("check: {misuse}");
     if passes_rate_limit(&line) {
         report(format_args!("{line}\n  {origin}:{trace}"));
@@ -109,12 +112,133 @@ pub(crate) fn finding(misuse: impl Display, origin: &str, trace: &Backtrace) {
 
 /// Reports that this thread's call waits for something that the program has forgotten.
 pub fn hang(cause: impl Display) {
-    if checks() { finding(cause, "called by", &Backtrace::capture()) } else { warn(cause) }
+    if checks() {
+        run_stats::add(RunCounter::Findings, 1);
+        report_finding(cause, "called by", &Backtrace::capture())
+    } else {
+        warn(cause)
+    }
 }
 
-/// Tells how many repeats have been left out since that was last told.
+/// Reports how many repeats have been left out since that was last reported.
 pub(crate) fn conclude() {
     if let Some(mut kinds) = (explains() || checks()).then(|| KINDS.try_lock()).flatten() {
-        kinds.values_mut().for_each(Kind::tell_folded);
+        kinds.values_mut().for_each(Kind::report_folded);
+    }
+}
+
+/// A lock's holder may have been stopped by a signal handler, or have been left behind by a `fork`. So this
+/// gives up after a while.
+pub(crate) fn try_lock_for_a_while<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
+    const TIMEOUT: Duration = Duration::from_millis(100);
+    let start = Instant::now();
+    loop {
+        match lock.try_lock() {
+            None if !lock.is_held_here() && start.elapsed() < TIMEOUT => std::thread::yield_now(),
+            guard => return guard,
+        }
+    }
+}
+
+enum Message {
+    Report(String),
+    Warning(String),
+    Finding(String, &'static str, Backtrace),
+    Leak(String, Backtrace),
+}
+
+/// Messages that arise under the endpoint's lock, until they can be written outside it. Standard error may
+/// be a full pipe, a logger may take its time, and so does finding the names for a backtrace.
+#[derive(Default)]
+pub(crate) struct MessageQueue {
+    /// Set until the last message has been written.
+    is_pending: AtomicBool,
+    /// The messages, and the count of those that have found no room here.
+    queue: Lock<(VecDeque<Message>, u64)>,
+    writer: Lock<()>,
+}
+
+impl MessageQueue {
+    const CAPACITY: usize = 4096;
+
+    fn push(&self, message: Message) {
+        // This fails only in a signal handler that has interrupted the same thread here.
+        if let Ok(mut queue) = self.queue.lock() {
+            if queue.0.len() < Self::CAPACITY {
+                queue.0.push_back(message);
+            } else {
+                queue.1 += 1;
+            }
+            self.is_pending.store(true, SeqCst);
+        }
+    }
+
+    /// A message that is never folded.
+    pub fn report(&self, message: impl Display) {
+        self.push(Message::Report(message.to_string()));
+    }
+
+    /// See [`warn`].
+    pub fn warn(&self, message: impl Display) {
+        self.push(Message::Warning(message.to_string()));
+    }
+
+    /// A misuse that `--check` has found, with the calls that are its `origin`.
+    pub fn finding(&self, misuse: impl Display, origin: &'static str, trace: &Backtrace) {
+        run_stats::add(RunCounter::Findings, 1);
+        self.push(Message::Finding(misuse.to_string(), origin, trace.clone()));
+    }
+
+    pub fn leak(&self, objects: impl Display, trace: &Backtrace) {
+        self.push(Message::Leak(objects.to_string(), trace.clone()));
+    }
+
+    #[inline(always)]
+    pub fn is_pending(&self) -> bool {
+        self.is_pending.load(Relaxed)
+    }
+
+    /// Writes messages while standard error has room, unless another thread is at it. Returns whether any
+    /// are left.
+    pub fn write_what_fits(&self) -> bool {
+        let has_room = || {
+            let stderr = std::io::stderr();
+            let mut polled = [PollFd::new(&stderr, PollFlags::OUT)];
+            rustix::event::poll(&mut polled, Some(&Timespec::default())) != Ok(0)
+        };
+        if let Some(_writer) = self.is_pending().then(|| self.writer.try_lock()).flatten() {
+            while has_room() && self.write_next() {}
+        }
+        self.is_pending()
+    }
+
+    /// Writes all messages, however long that takes.
+    #[cold]
+    pub fn write_all(&self) {
+        if let Some(Ok(_writer)) = self.is_pending().then(|| self.writer.lock()) {
+            while self.write_next() {}
+        }
+    }
+
+    fn write_next(&self) -> bool {
+        let Ok(mut queue) = self.queue.lock() else { return false };
+        let message = queue.0.pop_front().or_else(|| match std::mem::take(&mut queue.1) {
+            0 => None,
+            lost => {
+                Some(Message::Report(format!("{lost} more messages came too fast to be written")))
+            }
+        });
+        self.is_pending.store(message.is_some(), SeqCst);
+        drop(queue);
+        match message {
+            None => return false,
+            Some(Message::Report(text)) => report(text),
+            Some(Message::Warning(text)) => warn(text),
+            Some(Message::Finding(misuse, origin, trace)) => report_finding(misuse, origin, &trace),
+            Some(Message::Leak(objects, trace)) => {
+                report(format_args!("warning: leak: {objects}\n  made by:{trace}"))
+            }
+        }
+        true
     }
 }

@@ -75,7 +75,7 @@ struct NullLink;
 
 impl Link for NullLink {
     fn path(&self, _: &Route) -> PathLimits {
-        PathLimits { frame: 512, window: Some(1 << 16) }
+        PathLimits { window: Some(1 << 16), ..PathLimits::lossless(512) }
     }
 
     fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), SendError> {

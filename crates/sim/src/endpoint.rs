@@ -108,7 +108,7 @@ impl Endpoint {
         let psns = [(); 2].map(|()| if rng.bool() { !rng.u32(..100) } else { rng.u32(..) });
         let (mtu, reads) = (Mtu::from_code(rng.u8(1..=5)).unwrap(), rng.u8(1..6));
         let window = (rng.u8(..4) > 0).then(|| 1 << rng.u8(12..19));
-        let limits = PathLimits { frame: 1 << rng.u8(12..17), window };
+        let limits = PathLimits { window, ..PathLimits::lossless(1 << rng.u8(12..17)) };
         [0, 1].map(|side| {
             let kind = if (config.kind, side) == (QpType::XrcSend, 1) {
                 QpType::XrcReceive

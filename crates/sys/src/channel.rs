@@ -3,11 +3,12 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use crate::flags::{Flags, Sleep};
 use crate::grant::{Grantee, Grantor, Table};
 use crate::mapping::{CachePadded, Mapping, Shareable};
-use crate::ring::{Consumer, Producer, Ring};
+use crate::ring::{CAPACITY, Consumer, Producer, Ring};
 
 /// What a channel is called among a process's mappings.
 pub(crate) const NAME: &str = "anyverbs-channel";
@@ -16,6 +17,9 @@ pub(crate) const NAME: &str = "anyverbs-channel";
 pub(crate) struct Lane {
     flags: Flags,
     pub grants: CachePadded<Table>,
+    /// A bit for each of the receiver's QP indexes, set while an ACK or a response for that QP waits for
+    /// room in the ring.
+    blocked_responses: [AtomicU64; 1024],
     pub ring: Ring,
 }
 
@@ -100,6 +104,25 @@ pub fn open(file: BorrowedFd<'_>, end: End) -> io::Result<(Outbound, Inbound)> {
 }
 
 impl Outbound {
+    /// Says whether a response for one of the peer's QPs waits for room.
+    pub fn set_response_blocked(&self, qp_index: u16, blocked: bool) {
+        let (word, bit) = (&self.lane.blocked_responses[usize::from(qp_index / 64)], qp_index % 64);
+        word.store(word.load(Relaxed) & !(1 << bit) | u64::from(blocked) << bit, Relaxed);
+    }
+
+    /// Gives the pages of the ring's long payloads back to the system, if the peer has taken every frame.
+    /// Returns whether it has.
+    pub fn release_pages(&mut self) -> bool {
+        let is_empty = self.ring.backlog().is_none();
+        if is_empty {
+            let start = self.lane.ring.bytes.to_write(0, CAPACITY).cast();
+            // SAFETY: neither end uses these bytes before our next push. They read as zeros afterwards.
+            let _ =
+                unsafe { rustix::mm::madvise(start, CAPACITY, rustix::mm::Advice::LinuxRemove) };
+        }
+        is_empty
+    }
+
     /// The flags of the lane to the peer.
     #[inline(always)]
     pub fn flags(&self) -> &Flags {
@@ -108,6 +131,12 @@ impl Outbound {
 }
 
 impl Inbound {
+    /// Whether the peer has a response for one of our QPs, and no room for it yet.
+    pub fn is_response_blocked(&self, qp_index: u16) -> bool {
+        self.lane.blocked_responses[usize::from(qp_index / 64)].load(Relaxed) >> (qp_index % 64) & 1
+            != 0
+    }
+
     /// The flags of the lane from the peer.
     #[inline(always)]
     pub fn flags(&self) -> &Flags {

@@ -28,6 +28,8 @@ pub struct Flags {
     pub(crate) wants_room: CachePadded<AtomicU32>,
     /// The receiver is in a loop that polls the ring.
     pub(crate) polling: CachePadded<AtomicU32>,
+    /// The receiver has left this ring out of its polls.
+    pub(crate) unwatched: CachePadded<AtomicU32>,
 }
 
 /// Sets a flag, and returns true if that is a change. An unchanged flag is not written, so its cache line
@@ -102,5 +104,17 @@ impl Flags {
     #[inline]
     pub fn is_polling(&self) -> bool {
         self.polling.0.load(Relaxed) != 0
+    }
+
+    /// Says whether the receiver leaves this ring out of its polls. As with arming, a sender may miss
+    /// that by an instant, so the receiver must go on looking for a moment.
+    pub fn set_unwatched(&self, unwatched: bool) {
+        change(&self.unwatched.0, unwatched.into());
+    }
+
+    /// Whether the sender must announce a frame in the receiver's ready set.
+    #[inline(always)]
+    pub fn is_unwatched(&self) -> bool {
+        self.unwatched.0.load(Relaxed) != 0
     }
 }

@@ -196,6 +196,11 @@ impl Producer {
         self.produced.entries
     }
 
+    /// The bytes of long payloads added so far, which wraps.
+    pub fn added_bytes(&self) -> u32 {
+        self.produced.bytes
+    }
+
     /// If frames are waiting for the consumer, the number of frames that it has consumed so far.
     pub fn backlog(&mut self) -> Option<u32> {
         if self.consumed != self.produced {

@@ -42,6 +42,8 @@ struct Layout {
     /// For each row, the range of QP numbers that its process has given out.
     qp_numbers: [AtomicU64; 256],
     drop_records: [[[AtomicU64; DROP_RECORD_WORDS]; DROP_RECORDS]; 256],
+    /// For each row, a bit for each sender that has written to a ring which is not polled: its row modulo 64.
+    ready_sets: [CachePadded<AtomicU64>; 256],
     ack_records: [CachePadded<[AckRecord; ACK_RECORDS]>; 256],
 }
 
@@ -110,6 +112,12 @@ impl StatsPage {
     /// Whether a flag of a row is set.
     pub fn has_flag(&self, flag: ProcessFlag, row: u8) -> bool {
         self.0.flags[flag as usize][usize::from(row / 64)].load(SeqCst) >> (row % 64) & 1 != 0
+    }
+
+    /// A row's ready set.
+    #[inline(always)]
+    pub fn ready_set(&self, row: u8) -> &AtomicU64 {
+        &self.0.ready_sets[usize::from(row)].0
     }
 
     /// The range of QP numbers that a row's process has given out.

@@ -118,9 +118,9 @@ mod channel {
 fn lane() -> (Producer, Consumer, LaneRef) {
     let entries =
         std::array::from_fn(|_| Entry { word: Default::default(), body: Default::default() });
-    let (sleep, waker_cpu, wants_room, polling) = Default::default();
+    let (sleep, waker_cpu, wants_room, polling, unwatched) = Default::default();
     let lane = Arc::new(Lane {
-        flags: flags::Flags { sleep, waker_cpu, wants_room, polling },
+        flags: flags::Flags { sleep, waker_cpu, wants_room, polling, unwatched },
         ring: Ring { bytes: Default::default(), entries, consumed: CachePadded::default() },
     });
     (Producer::new(lane.clone()), Consumer::new(lane.clone()), lane)

@@ -1,7 +1,10 @@
 //! The completer: turns the peer's responses, or a timeout, into completions and retries.
 
+use std::time::Duration;
+
 use anyverbs_wire::{Aeth, Body, Nak, Psn, Syndrome};
 
+use crate::requester::Requester;
 use crate::timer::Wait;
 use crate::{Discard, Event, Failure, Host, Operation, Packet, Qp, State};
 
@@ -174,18 +177,24 @@ impl Qp {
         }
     }
 
-    pub(crate) fn on_timeout(&mut self, host: &mut impl Host) {
+    pub(crate) fn on_timeout(&mut self, now: Duration, host: &mut impl Host) {
         let requester = &mut self.requester;
         requester.cwnd.on_timeout(requester.limit.since(requester.unacked));
-        requester.timer.timeouts += 1;
+        requester.timer.on_timeout(now);
         self.retry(host);
     }
 
     fn retry(&mut self, host: &mut impl Host) {
-        if self.requester.retries >= self.attributes.retry_cnt {
+        let Requester { timer, retries, .. } = &mut self.requester;
+        let is_exhausted = if timer.fails_by_time {
+            timer.has_run_out(&self.attributes)
+        } else {
+            *retries >= self.attributes.retry_cnt
+        };
+        if is_exhausted {
             return self.fail_oldest(Failure::NoAnswer, host);
         }
-        self.requester.retries += 1;
+        *retries = retries.saturating_add(1);
         self.rewind(Wait::Ack);
     }
 

@@ -36,7 +36,8 @@ pub use handover::ResponderState;
 pub use host::{Access, Denial, Event, Host, MemoryRange, PdId};
 pub use inspection::{Outstanding, Waiting};
 pub use link::{
-    Blocked, Discard, Fill, Frame, Lag, Link, Packet, PathLimits, Placement, SendError,
+    Blocked, Discard, Fill, Flight, Frame, Lag, Link, Packet, PathLimits, Placement, SendError,
+    fill_from,
 };
 pub use qp::{Qp, QpCap};
 pub use receive_queue::{Receive, ReceiveQueue};

@@ -1,6 +1,6 @@
 //! What a queue pair needs from the wire, and what it gets from it.
 
-use anyverbs_wire::{Grh, Header, Malformed, Mtu, Qpn, Reth};
+use anyverbs_wire::{Grh, Header, Malformed, Mtu, Psn, Qpn, Reth};
 
 use crate::{Denial, Route};
 
@@ -12,6 +12,18 @@ pub struct PathLimits {
     /// On a path that drops what it cannot hold, the bytes that one QP may have in flight.
     /// `None` on a path with back-pressure.
     pub window: Option<u32>,
+    /// While other QPs share the window: the QP starts a frame only with fewer bytes in flight than this.
+    pub credit: Option<u32>,
+    /// Whether load alone makes the path lose packets. A NIC on a lossless fabric would never see that
+    /// loss, so it costs no retry: a request fails only when its timeout and retry count have run out in time.
+    pub drops_under_load: bool,
+}
+
+impl PathLimits {
+    /// A path with back-pressure.
+    pub const fn lossless(frame: u32) -> Self {
+        Self { frame, window: None, credit: None, drops_under_load: false }
+    }
 }
 
 /// Consecutive packets of one message, under one header. Each takes a PSN.
@@ -32,6 +44,14 @@ pub trait Fill: FnMut(usize, &mut [u8]) -> Result<(), Denial> {}
 
 impl<F: FnMut(usize, &mut [u8]) -> Result<(), Denial>> Fill for F {}
 
+/// The [`Fill`] of a payload that is at hand.
+pub fn fill_from(payload: &[u8]) -> impl Fill {
+    |at: usize, into: &mut [u8]| {
+        into.copy_from_slice(&payload[at..][..into.len()]);
+        Ok(())
+    }
+}
+
 /// Why a frame was not sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SendError {
@@ -41,9 +61,27 @@ pub enum SendError {
     Denied(Denial, u32),
 }
 
-/// The queue pair has more to send when the link has room.
+/// What a queue pair that has more to send waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Blocked;
+pub enum Blocked {
+    /// Room in the link.
+    Room,
+    /// More [`credit`](PathLimits::credit).
+    Credit,
+}
+
+/// A requester's share of the packets on a path that drops what it cannot hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flight {
+    /// The bytes that count against the QP's [`credit`](PathLimits::credit).
+    pub bytes: u32,
+    /// Whether those are READ responses, and so arrive at the requester's own socket.
+    pub is_read: bool,
+    /// The oldest unacknowledged PSN. A change shows that the peer is alive.
+    pub unacked: Psn,
+    /// Whether the requester is resending after a loss or a timeout.
+    pub has_lost: bool,
+}
 
 /// What a link has found out, during one wait for an ACK, about a peer that is merely behind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -331,7 +331,7 @@ impl Qp {
         match timer.wait {
             _ if !expired => {}
             Wait::Ack if behind(&mut timer.lag) => timer.deadline = None,
-            Wait::Ack => self.on_timeout(host),
+            Wait::Ack => self.on_timeout(now, host),
             _ => timer.start(Wait::Idle),
         }
         expired
@@ -339,11 +339,7 @@ impl Qp {
 
     /// When the timer expires. One that has started since the last call counts from `now`.
     pub fn deadline(&mut self, now: Duration, lossy: bool) -> Option<Duration> {
-        let timer = &mut self.requester.timer;
-        if timer.deadline.is_none() {
-            timer.deadline = timer.length(&self.attributes, lossy).map(|length| now + length);
-        }
-        timer.deadline
+        self.requester.timer.arm(now, &self.attributes, lossy)
     }
 
     /// The peer's process has ended, so outstanding requests fail without waiting for their timeout.

@@ -6,8 +6,8 @@ use crate::congestion::CongestionWindow;
 use crate::send_queue::Wqe;
 use crate::timer::{Timer, Wait};
 use crate::{
-    Access, Blocked, Failure, Frame, Host, Link, Operation, PathLimits, Placement, Qp, QpType,
-    Remote, Request, SendError, SendFlags, State,
+    Access, Blocked, Failure, Flight, Frame, Host, Link, Operation, PathLimits, Placement, Qp,
+    QpType, Remote, Request, SendError, SendFlags, State,
 };
 
 /// Nothing paces a READ's response, so on a lossy link a long READ is requested in chunks of this
@@ -83,6 +83,7 @@ impl Requester {
 enum Step {
     Advanced,
     Waiting,
+    OutOfCredit,
 }
 
 impl Qp {
@@ -147,7 +148,7 @@ impl Qp {
                 Ok(Some(step)) => Ok(step),
                 Ok(None) => match self.send_frame(host, link) {
                     Ok(step) => Ok(step),
-                    Err(SendError::Blocked) => return Err(Blocked),
+                    Err(SendError::Blocked) => return Err(Blocked::Room),
                     Err(SendError::Denied(denial, sent)) => {
                         // The ACK for earlier requests may name the packets that did leave.
                         self.requester.extend_limit(self.requester.next + sent);
@@ -166,6 +167,13 @@ impl Qp {
             let Requester { since_ack_request, unacked, next, .. } = &mut self.requester;
             match step {
                 Ok(Step::Advanced) => {}
+                Ok(Step::OutOfCredit) => {
+                    // With nothing in flight the wait is for our own turn, and says nothing of the peer.
+                    if unacked == next {
+                        self.requester.timer.start(Wait::Idle);
+                    }
+                    return Err(Blocked::Credit);
+                }
                 // The failed WQE was to request the ACK for earlier ones, so those are resent with the bit set.
                 Err(_) if std::mem::take(since_ack_request) > 0 && unacked != next => {
                     self.rewind(Wait::Ack)
@@ -225,13 +233,36 @@ impl Qp {
         Ok(done.then_some(Step::Advanced))
     }
 
+    #[inline(always)]
+    fn packet_charge(&self) -> u32 {
+        self.attributes.mtu.bytes().max(MIN_CHARGE)
+    }
+
+    /// Whether the requester is exempt from credit. After a timeout it only probes, and its timer must
+    /// go on. Without a timeout it would never give its credit back after a loss.
+    fn needs_no_credit(&self) -> bool {
+        self.requester.timer.timeouts > 0 || self.attributes.timeout == 0
+    }
+
+    /// What the requester has in flight.
+    pub fn flight(&self) -> Flight {
+        let Requester { next, unacked, recovering, rnr_nak_last, .. } = self.requester;
+        let packets = if self.needs_no_credit() { 0 } else { next.since(unacked) };
+        let oldest = self.sends.entries.front();
+        Flight {
+            bytes: packets.saturating_mul(self.packet_charge()),
+            is_read: oldest.is_some_and(|wqe| matches!(wqe.operation, Operation::Read(_))),
+            unacked,
+            has_lost: recovering && !rnr_nak_last,
+        }
+    }
+
     /// How many PSNs may be unacknowledged.
     #[inline(always)]
     fn window(&self, path: PathLimits) -> u32 {
         match path.window.or((self.qp_type == QpType::XrcSend).then_some(XRC_WINDOW)) {
             Some(bytes) if self.qp_type.is_reliable() => {
-                let charge = self.attributes.mtu.bytes().max(MIN_CHARGE);
-                (bytes / charge).clamp(1, self.requester.cwnd.size())
+                (bytes / self.packet_charge()).clamp(1, self.requester.cwnd.size())
             }
             _ => MAX_IN_FLIGHT,
         }
@@ -309,13 +340,18 @@ impl Qp {
         let Some(packets) = self.allowance(wqe, sent, path) else {
             return Ok(Step::Waiting);
         };
+        if path.credit.is_some_and(|it| !self.needs_no_credit() && self.flight().bytes >= it) {
+            return Ok(Step::OutOfCredit);
+        }
         let offset = sent * mtu.bytes();
         let span = (wqe.length - offset).min(packets * mtu.bytes());
         let position = Position { first: sent == 0, last: sent + packets == wqe.packets };
         let (body, consumes_receive) = body(&wqe.operation, wqe.length, position, offset, span);
-        // Within a message, an ACK is asked for often enough to keep the window open.
+        // Within a message, an ACK is asked for often enough to keep the window open. With credit,
+        // any frame may be the last of the QP's turn.
         let since_ack_request = self.requester.since_ack_request + packets;
         let asks = path.window.is_none()
+            || path.credit.is_some()
             || (position.last && !self.next_wqe_requests_ack(wqe))
             || since_ack_request >= self.window(path) / 4
             || self.requester.recovering;
@@ -334,6 +370,7 @@ impl Qp {
         let requester = &mut self.requester;
         requester.reads += u8::from(wqe.operation.awaits_response());
         requester.cursor += usize::from(position.last);
+        requester.timer.fails_by_time = path.drops_under_load;
         requester.since_ack_request = if asks { 0 } else { since_ack_request };
         requester.on_sent(packets, self.qp_type.is_reliable());
         Ok(Step::Advanced)

@@ -221,7 +221,7 @@ impl Qp {
             }
         };
         match (sent, rest) {
-            (Err(SendError::Blocked), _) => return Err(Blocked),
+            (Err(SendError::Blocked), _) => return Err(Blocked::Room),
             (Err(SendError::Denied(denial, sent)), _) => {
                 self.responses.clear();
                 self.refuse(pending.psn + sent, Failure::RequestAccess(denial), host);
@@ -237,7 +237,8 @@ impl Qp {
     pub(crate) fn send_ack(&mut self, link: &mut impl Link) -> Result<(), Blocked> {
         let Some((psn, syndrome)) = self.responses.ack else { return Ok(()) };
         let body = Body::Ack(Aeth { syndrome, msn: self.responses.msn });
-        link.send(self.response(body, psn, 0), |_, _: &mut [u8]| Ok(())).map_err(|_| Blocked)?;
+        link.send(self.response(body, psn, 0), |_, _: &mut [u8]| Ok(()))
+            .map_err(|_| Blocked::Room)?;
         self.responses.ack = None;
         Ok(())
     }

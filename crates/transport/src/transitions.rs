@@ -67,6 +67,11 @@ fn fields(kind: QpType, from: State, to: State) -> Option<(AttrMask, AttrMask)> 
 }
 
 impl QpAttr {
+    /// Whether these lead to RESET or ERR.
+    pub fn stops(&self) -> bool {
+        matches!(self.state, Some(State::Reset | State::Error))
+    }
+
     /// Whether a QP of this kind would take them in the state `from`.
     pub fn check(&self, kind: QpType, from: State) -> Result<(), ModifyError> {
         check(kind, from, self).map(drop)

@@ -7,7 +7,8 @@ use anyverbs_transport::{STATUS_NAMES, Status};
 use rustix::io::Errno;
 use strum::VariantArray;
 
-use super::spec::{self, Bad, SpecError, must_be, one_of};
+use crate::settings::spec;
+use crate::settings::spec::{Bad, SpecError, must_be, one_of};
 
 const MAX_DELAY: Duration = Duration::from_secs(60);
 
@@ -70,7 +71,8 @@ const ERRNOS: [(&str, Errno); 16] = [
 
 /// What happens to the packets that a process sends. The first four are probabilities.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Impairment {
+#[allow(missing_docs, reason = "the names are those of `--fault`")]
+pub struct Impairment {
     pub drop: f64,
     pub corrupt: f64,
     pub duplicate: f64,

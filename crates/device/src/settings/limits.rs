@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use anyverbs_transport::limits;
 
-use super::spec::{self, SpecError, must_be};
+use crate::settings::spec;
+use crate::settings::spec::{SpecError, must_be};
 
 macro_rules! limits {
     ($($(#[doc = $doc:literal])* $name:ident: $type:ty = $least:literal..=$most:expr,)*) => {

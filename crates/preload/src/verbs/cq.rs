@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use anyverbs_device::{CqId, CqSpec, Cqe, Device, Error};
+use anyverbs_device::{CompChannel, CqId, CqSpec, Cqe, Device, Error};
 use anyverbs_sys::checkers;
 use anyverbs_transport::Sender;
 use anyverbs_wire::Trailer;
@@ -43,7 +43,7 @@ pub fn create(
         return Err(Error::Inherited);
     }
     let local = public.context.local()?;
-    let notifier = public.channel.find().map(|channel| Arc::clone(channel));
+    let notifier = public.channel.find().map(|channel| Arc::<CompChannel>::clone(channel) as _);
     Cq::create(|token| {
         let spec = CqSpec {
             owner: local.owner(token),

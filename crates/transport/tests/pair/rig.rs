@@ -258,7 +258,7 @@ pub const fn narrow(window: u32) -> Outbox {
 
 impl Link for Outbox {
     fn path(&self, _: &Route) -> PathLimits {
-        PathLimits { frame: 8192, window: self.window }
+        PathLimits { window: self.window, ..PathLimits::lossless(8192) }
     }
 
     fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), SendError> {

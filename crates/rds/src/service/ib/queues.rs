@@ -52,7 +52,7 @@ impl Queues {
         for (at, entries) in super::RINGS.into_iter().enumerate() {
             let (owner, notifier) = (
                 Owner { context, token: (2 * index + at) as u64 },
-                Some(adapter.comp_channel.clone()),
+                Some(adapter.comp_channel.clone() as _),
             );
             let spec = CqSpec {
                 owner,

@@ -1,0 +1,50 @@
+//! `--check`: objects that the program never destroys.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyverbs_control::run_stats;
+use anyverbs_control::run_stats::RunCounter;
+use anyverbs_sys::trace::Backtrace;
+
+use crate::engine::event::{Event, Object};
+use crate::logging::MessageQueue;
+
+/// A report names this many places.
+const MAX_ORIGINS: usize = 8;
+
+/// The calls that made each live object.
+#[derive(Default)]
+pub(super) struct Origins(BTreeMap<Object, Backtrace>);
+
+impl Origins {
+    pub fn on_event(&mut self, log: &MessageQueue, event: &Event<'_>) {
+        match *event {
+            Event::Created(object) => drop(self.0.insert(object, Backtrace::capture())),
+            Event::Destroyed(object) => drop(self.0.remove(&object)),
+            Event::ContextClosed(objects) => {
+                let leaked = objects.iter().filter_map(|object| self.0.remove_entry(object));
+                warn(log, "when the device is closed", leaked.collect());
+            }
+            Event::Exiting => warn(log, "at exit", std::mem::take(&mut self.0)),
+            _ => {}
+        }
+    }
+}
+
+fn warn(log: &MessageQueue, when: &str, leaked: BTreeMap<Object, Backtrace>) {
+    run_stats::add(RunCounter::Leaks, leaked.len() as u64);
+    let (mut origins, mut counts) = (Vec::new(), HashMap::<_, u64>::new());
+    for (object, trace) in leaked {
+        let origin: (&str, _) = (object.into(), trace);
+        *counts.entry(origin.clone()).or_insert_with(|| (origins.push(origin), 0).1) += 1;
+    }
+    for origin @ (noun, trace) in origins.iter().take(MAX_ORIGINS) {
+        let count = counts[origin];
+        let are = if count == 1 { " is" } else { "s are" };
+        log.leak(format_args!("{count} {noun}{are} left {when}"), trace);
+    }
+    if origins.len() > MAX_ORIGINS {
+        let more = origins.len() - MAX_ORIGINS;
+        log.report(format_args!("warning: leak: so are objects from {more} more places"));
+    }
+}

@@ -1,0 +1,133 @@
+//! Giving each of the engine's events to the diagnostics that have been asked for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyverbs_control::run_stats;
+use anyverbs_control::run_stats::RunCounter;
+use anyverbs_transport::{Denial, Failure, Qp};
+use rustix::io::Errno;
+
+use crate::diag::history::{Direction, PacketHistory};
+use crate::diag::leaks::Origins;
+use crate::diag::sanitizer::Sanitizer;
+use crate::diag::stalls::Watchdog;
+use crate::diag::{drops, failures};
+use crate::engine::event::{Event, Object, Observer, Snapshot, Tracing};
+use crate::engine::links::raw::LinkError;
+use crate::engine::links::tap::Tap;
+use crate::engine::objects::errors::ErrorRecord;
+use crate::engine::objects::resources::Resources;
+use crate::error::Error;
+use crate::logging::MessageQueue;
+use crate::settings::config::DebugOptions;
+
+pub(crate) struct Diagnostics {
+    log: Arc<MessageQueue>,
+    /// With `--explain`.
+    history: Option<PacketHistory>,
+    /// With `--check`.
+    checks: Option<(Sanitizer, Origins)>,
+    watchdog: Watchdog,
+    /// This process was forked from one that had a device open.
+    is_forked: bool,
+}
+
+impl Diagnostics {
+    pub fn new(options: &DebugOptions, log: Arc<MessageQueue>, is_forked: bool) -> Self {
+        Self {
+            history: options.explain.then(PacketHistory::default),
+            checks: options.check.then(|| (Sanitizer::new(log.clone()), Origins::default())),
+            watchdog: Watchdog::default(),
+            log,
+            is_forked,
+        }
+    }
+
+    fn on_failed(
+        &self,
+        resources: &Resources,
+        qp: Option<&Qp>,
+        record: &ErrorRecord,
+        tap: Option<&Tap>,
+    ) {
+        let is_error = record.failure != Failure::Flushed && record.completion.is_some();
+        run_stats::add(RunCounter::ErrorCompletions, is_error.into());
+        if let Failure::LocalMemory(Denial::Key) | Failure::RequestAccess(Denial::Key) =
+            record.failure
+            && self.is_forked
+        {
+            self.log.warn(format_args!(
+                "QP {} was given a key that this process does not have; memory that was registered before this process was forked must be registered again",
+                record.number
+            ));
+        }
+        if let Some(qp) = qp.filter(|_| self.history.is_some()) {
+            self.log.warn(failures::explain(resources.errors.drop_records(), qp, record, tap));
+        }
+    }
+
+    fn on_link_error(&self, error: &LinkError) {
+        match error {
+            LinkError::Channel(error) => self.log.report(format_args!(
+                "cannot open the shared memory to another process, so its QPs cannot be reached: {error}"
+            )),
+            LinkError::Send(dest, error) => {
+                let cure = match Errno::from_io_error(error) {
+                    Some(Errno::MSGSIZE) => "use a smaller path MTU",
+                    _ => "check that the --net interface is up and has a route there",
+                };
+                self.log.report(format_args!("cannot send to {dest}: {error}; {cure}"));
+            }
+            LinkError::Capture(error) => self.log.warn(error),
+        }
+    }
+}
+
+impl Observer for Diagnostics {
+    fn tracing(&self) -> Tracing {
+        let checks = self.checks.is_some();
+        Tracing { work: checks, packets: checks || self.history.is_some(), all_writes: checks }
+    }
+
+    fn on_event(&mut self, resources: &Resources, event: Event<'_>) {
+        if let Some((sanitizer, origins)) = &mut self.checks {
+            sanitizer.on_event(resources, &event);
+            origins.on_event(&self.log, &event);
+        }
+        match (event, &mut self.history) {
+            (Event::Created(Object::Qp(_)), _) => run_stats::add(RunCounter::QpsCreated, 1),
+            (Event::Created(Object::Mr(_)), _) => run_stats::add(RunCounter::RegionsRegistered, 1),
+            (Event::QpReset(id), _) => self.watchdog.forget(id),
+            (Event::QpAbandoned(qpc), _) => self.watchdog.forget(qpc.bindings.id),
+            (Event::Sent(header, length), Some(history)) => history.add(Direction::Sent, header, length),
+            (Event::Arrived(packet, _), Some(history)) => {
+                history.add(Direction::Received, &packet.header, packet.payload.len())
+            }
+            (Event::Dropped(qp, packet, discard, refusal), history) => {
+                let message = drops::record(resources, qp, packet, (discard, refusal), history.is_some());
+                message.inspect(|message| self.log.warn(message));
+            }
+            (Event::Failed(qp, record, tap), _) => self.on_failed(resources, qp, record, tap),
+            (Event::CqOverrun(capacity), _) => self.log.report(format_args!(
+                "a completion queue of {capacity} entries has overflowed, and its QPs have stopped; make it larger, or poll it sooner"
+            )),
+            (Event::LinkFailed(error), _) => self.on_link_error(error),
+            (Event::XrcProxyFailed(qp, error), _) => self.log.report(format_args!(
+                "XRC receive QP {qp} stops, since it cannot deliver to this process: {error}"
+            )),
+            (Event::XrcOwnerGone(qp), _) => self.log.report(Error::XrcOwnerGone(qp)),
+            _ => {}
+        }
+    }
+
+    fn on_timer(
+        &mut self,
+        now: Duration,
+        snapshot: Snapshot<'_>,
+        has_timers: bool,
+    ) -> Option<Duration> {
+        (has_timers || self.history.is_some())
+            .then(|| self.watchdog.on_timer(now, snapshot, self.history.as_ref(), &self.log))
+    }
+}

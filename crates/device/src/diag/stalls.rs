@@ -1,0 +1,145 @@
+//! The watchdog notices queue pairs that get nowhere, and reports what they wait for.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::time::Duration;
+
+use anyverbs_control::{Counter, Traffic};
+use anyverbs_transport::{Outstanding, Qp, ReceiveQueue, Waiting};
+use anyverbs_wire::Psn;
+
+use crate::diag::failures;
+use crate::diag::failures::its_peer;
+use crate::diag::history::PacketHistory;
+use crate::engine::event::Snapshot;
+use crate::engine::objects::qps::QpContext;
+use crate::engine::objects::table::QpId;
+use crate::logging::MessageQueue;
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// The looks, a period apart, that must find no progress.
+const STALLED: u8 = 3;
+/// A report names no more QPs than this, and no more requests of each.
+const MAX_QPS: usize = 8;
+const MAX_REQUESTS: usize = 4;
+
+/// A count of progress, and for how many looks it has stood still.
+#[derive(Clone, Copy, Debug)]
+struct Stall<T>(T, u8);
+
+impl<T: PartialEq> Stall<T> {
+    fn after(last: Option<Self>, progress: T) -> Self {
+        let looks =
+            last.filter(|last| last.0 == progress).map_or(0, |last| last.1.saturating_add(1));
+        Self(progress, looks)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Watchdog {
+    next: Duration,
+    /// The QPs that waited for a response at the last look, by id.
+    qps: BTreeMap<u32, Stall<Psn>>,
+    device: Option<Stall<u64>>,
+}
+
+impl Watchdog {
+    /// A QP has been reset or destroyed.
+    pub fn forget(&mut self, id: QpId) {
+        self.qps.remove(&id.0);
+    }
+
+    /// Looks for stalls if it is time to, and returns when it next will be. `history` is there with
+    /// `--explain`.
+    pub fn on_timer(
+        &mut self,
+        now: Duration,
+        snapshot: Snapshot<'_>,
+        history: Option<&PacketHistory>,
+        log: &MessageQueue,
+    ) -> Duration {
+        if now >= self.next {
+            self.next = now + PERIOD;
+            self.look(snapshot, history, log);
+        }
+        self.next
+    }
+
+    fn look(
+        &mut self,
+        snapshot: Snapshot<'_>,
+        history: Option<&PacketHistory>,
+        log: &MessageQueue,
+    ) {
+        let waiting =
+            snapshot.qps.iter().filter_map(|(id, qpc)| Some((id.0, qpc.qp.waiting()?.psn)));
+        self.qps =
+            waiting.map(|(id, psn)| (id, Stall::after(self.qps.get(&id).copied(), psn))).collect();
+        let stalled = self.qps.iter().filter(|(_, stall)| stall.1 == STALLED);
+        let mut stalled: Vec<_> =
+            stalled.filter_map(|(&id, _)| snapshot.qps.find(QpId(id))).collect();
+        let Some(history) = history else {
+            // A receiver that has taken messages before is just holding its sender back.
+            let is_held_back =
+                |qp: &Qp| qp.waiting().is_some_and(|it| it.rnr) && qp.has_been_acked();
+            for qpc in stalled.into_iter().filter(|qpc| !is_held_back(&qpc.qp)) {
+                log.warn(awaited(snapshot, &qpc.qp));
+            }
+            return;
+        };
+        // A WRITE that its sender stores directly is no packet, and only the sender counts it.
+        let direct =
+            Counter::Traffic(Traffic::DirectWrites).total(&snapshot.resources.counters.stats_page);
+        let device = Stall::after(self.device, history.messages().wrapping_add(direct));
+        self.device = Some(device);
+        // A requester's own report may have covered the silence already.
+        if device.1 == STALLED && self.qps.values().all(|stall| stall.1 <= STALLED) {
+            let qps = snapshot.qps.iter().map(|(_, qpc)| qpc);
+            stalled
+                .extend(qps.filter(|it| it.qp.waiting().is_none() && receives(snapshot, it) > 0));
+        }
+        if stalled.is_empty() {
+            return;
+        }
+        let pid = std::process::id();
+        let mut report =
+            format!("stall: pid {pid} has waiting QPs, and no progress for {STALLED} s");
+        for qpc in stalled.iter().take(MAX_QPS) {
+            let (qp, receives) = (&qpc.qp, receives(snapshot, qpc));
+            let (qp_type, state, requests) = (qp.qp_type(), qp.state(), qp.outstanding().len());
+            let _ = write!(report, "\n  {}", awaited(snapshot, qp));
+            let _ = write!(
+                report,
+                "\n    {qp_type} in {state}; requests outstanding: {requests}; receives posted: {receives}"
+            );
+            for Outstanding { operation, id, length, .. } in qp.outstanding().take(MAX_REQUESTS) {
+                let _ = write!(report, "\n    {} wr_id {id} of {length} bytes", operation.name());
+            }
+            history.of(qp).for_each(|packet| _ = write!(report, "\n    {packet}"));
+        }
+        if stalled.len() > MAX_QPS {
+            let _ = write!(report, "\n  and {} more QPs", stalled.len() - MAX_QPS);
+        }
+        log.report(report);
+    }
+}
+
+fn receives(snapshot: Snapshot<'_>, qpc: &QpContext) -> u32 {
+    let shared =
+        qpc.bindings.srq.and_then(|id| snapshot.resources.srqs.find(id)).map(|it| &it.queue);
+    qpc.qp.receive_queue().or(shared).map_or(0, ReceiveQueue::posted)
+}
+
+fn awaited(snapshot: Snapshot<'_>, qp: &Qp) -> String {
+    let silence = || failures::silence(snapshot.resources.errors.drop_records(), qp, snapshot.tap);
+    match qp.waiting() {
+        Some(Waiting { rnr: true, .. }) => {
+            format!("QP {} waits: {} has no receive posted", qp.number(), its_peer(qp))
+        }
+        Some(_) if qp.attributes().timeout == 0 => {
+            format!("{}. With timeout 0 it waits for ever", silence())
+        }
+        Some(_) => silence(),
+        None => format!("QP {} waits for a message", qp.number()),
+    }
+}

@@ -1,0 +1,142 @@
+//! What the daemon and `anyverbs fault` tell an endpoint: of channels, of peers that end, of the port, and
+//! of the daemon's own end.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyverbs_control::Slot;
+use anyverbs_control::admin::NetworkPartition;
+use anyverbs_control::xrcd::{Refusal, XrcdId};
+use anyverbs_mad::subnet::PortEvent;
+use anyverbs_wire::Qpn;
+
+use crate::engine::endpoint::Endpoint;
+use crate::engine::endpoint::progress::Pass;
+use crate::engine::event::Event;
+use crate::engine::links::fault_queue::DrainScope;
+use crate::engine::links::peer::ChannelEnd;
+use crate::engine::links::raw::LinkError;
+use crate::engine::links::tap::{Tap, TapOptions};
+use crate::engine::objects::async_events::EventKind;
+use crate::engine::objects::host::with_host;
+
+impl Endpoint {
+    /// The daemon has made a channel to a process, which we may have failed to map.
+    pub fn on_linked(&mut self, slot: Slot, end: io::Result<ChannelEnd>) {
+        match end {
+            Ok(end) => self.path.output.links.shm.link(slot, end),
+            Err(error) => {
+                self.path.emit(Event::LinkFailed(&LinkError::Channel(error)));
+                self.abandon(slot);
+                self.path.output.links.shm.report_broken(slot);
+            }
+        }
+        // The program may be waiting to leave until its output has gone.
+        self.progress(Pass::Thorough);
+    }
+
+    /// A process has ended, or never was, or its channel to us is lost.
+    pub fn on_gone(&mut self, slot: Slot) {
+        // The process's last frames may complete our requests.
+        self.drain(Some(slot));
+        self.abandon(slot);
+        self.path.output.links.shm.forget(slot);
+    }
+
+    fn abandon(&mut self, slot: Slot) {
+        let path = &mut self.path;
+        path.output.links.shm.unlink(slot);
+        self.xrc.on_peer_gone(path, slot);
+        path.retry_blocked(true);
+        for id in path.qps.ids_where(|qpc| qpc.local_peer() == Some(slot)) {
+            let Some(qpc) = path.qps.find_mut(id) else { continue };
+            let (qp, mut host) = with_host(qpc, &mut path.resources);
+            qp.peer_gone(&mut host);
+        }
+        self.run_deferred();
+    }
+
+    /// The daemon has answered a call about an XRC domain.
+    pub fn on_xrcd_reply(&mut self, call: u32, outcome: Result<XrcdId, Refusal>) {
+        self.xrc.handles().on_daemons_reply(call, outcome);
+    }
+
+    /// Stops for good, as when the daemon has ended and with it any certainty about QP numbers.
+    pub fn fail(&mut self) {
+        if std::mem::replace(&mut self.failed, true) {
+            return;
+        }
+        self.quiesce(DrainScope::All);
+        self.path.output.links.udp.close();
+        for id in self.path.qps.ids_where(|_| true) {
+            self.path.move_to_error(id, None);
+        }
+        self.path.resources.contexts.raise_everywhere(EventKind::DeviceFatal);
+    }
+
+    /// [`fail`](Self::fail), after a panic. The endpoint may be in any state, so nothing more is sent or
+    /// received, and no step relies on the last.
+    #[cold]
+    pub fn fail_after_panic(&mut self) {
+        let succeeds = |step: &mut dyn FnMut()| catch_unwind(AssertUnwindSafe(step)).is_ok();
+        let had_failed = std::mem::replace(&mut self.failed, true);
+        succeeds(&mut || self.path.output.links.udp.close());
+        for slot in (0..=u8::MAX).map(Slot) {
+            succeeds(&mut || self.path.output.links.shm.unlink(slot));
+        }
+        let mut flushed = true;
+        for id in self.path.qps.ids_where(|_| true) {
+            flushed &= succeeds(&mut || self.path.move_to_error(id, None));
+        }
+        if !(succeeds(&mut || self.run_deferred()) && flushed) {
+            self.path.resources.cqs.fail_all();
+        }
+        if !had_failed {
+            self.path.resources.contexts.raise_everywhere(EventKind::DeviceFatal);
+        }
+    }
+
+    /// The port has changed.
+    pub fn on_port_event(&mut self, event: PortEvent) {
+        self.path.resources.contexts.raise_everywhere(match event {
+            PortEvent::Active => EventKind::PortActive,
+            PortEvent::Down => EventKind::PortDown,
+            PortEvent::Lid => EventKind::LidChanged,
+            PortEvent::Pkey => EventKind::PkeyChanged,
+            PortEvent::Manager => EventKind::ManagerChanged,
+            PortEvent::Reregister => EventKind::Reregister,
+            PortEvent::Gid => EventKind::GidChanged,
+        });
+    }
+
+    pub fn is_port_down(&self) -> bool {
+        self.path.output.links.tap().is_some_and(Tap::is_port_down)
+    }
+
+    pub fn set_port_down(&mut self, is_down: bool) {
+        if is_down != self.is_port_down() {
+            self.tap().set_port_down(is_down);
+            self.on_port_event(if is_down { PortEvent::Down } else { PortEvent::Active });
+        }
+    }
+
+    pub fn set_partitions(&mut self, partitions: Vec<NetworkPartition>) {
+        if !partitions.is_empty() || self.path.output.links.tap().is_some() {
+            self.tap().set_partitions(partitions);
+        }
+    }
+
+    fn tap(&mut self) -> &mut Tap {
+        let (platform, counters) = (&self.platform, &self.path.resources.counters);
+        self.path
+            .output
+            .links
+            .tap_or_insert(|| Tap::new(TapOptions::default(), platform.clone(), counters.clone()))
+    }
+
+    /// Moves a QP to the error state with `QP_FATAL`. Returns false if there is no such QP.
+    pub fn fail_qp(&mut self, number: Qpn) -> bool {
+        let id = self.path.qps.by_qpn(number).map(|qpc| qpc.bindings.id);
+        id.inspect(|&id| self.path.move_to_error(id, Some(EventKind::QpFatal))).is_some()
+    }
+}

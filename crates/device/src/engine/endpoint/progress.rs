@@ -1,0 +1,164 @@
+//! A progress pass takes in what has arrived and sends what can go. A sweep runs the timers.
+
+use std::time::Duration;
+
+use anyverbs_control::Slot;
+use anyverbs_sys::stats_page::ProcessFlag;
+use anyverbs_transport::{Discard, Frame, Route};
+use anyverbs_wire::{Mtu, Qpn};
+
+use crate::engine::delivery::Receivers;
+use crate::engine::endpoint::Endpoint;
+use crate::engine::event::Snapshot;
+use crate::engine::links::fault_queue::DrainScope;
+use crate::engine::links::peer::{Origin, PASS_BYTES};
+use crate::engine::links::raw::RawLinks;
+use crate::engine::schedule::List;
+
+/// The least time between two sweeps of the timers, and what each running timer adds to it.
+const SWEEP: Duration = Duration::from_micros(10);
+const SWEEP_PER_TIMER: Duration = Duration::from_nanos(500);
+
+/// Who runs a pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pass {
+    /// The program, which may be about to post a reply that an ACK can travel with.
+    Program,
+    /// The progress thread, in a loop.
+    Thread,
+    /// Anyone who may not run another soon. This pass must overlook nothing.
+    Thorough,
+}
+
+impl Endpoint {
+    /// Runs a pass, and says whether anything moved.
+    #[inline(never)]
+    pub(super) fn progress(&mut self, pass: Pass) -> bool {
+        let (mut receivers, raw) = Receivers::of(&mut self.path, &mut self.xrc);
+        if receivers.is_observed() {
+            return self.progress_observed(pass);
+        }
+        let moved = raw.shm.receive(
+            pass == Pass::Thorough,
+            PASS_BYTES,
+            #[inline(always)]
+            |packet, origin, wants_grant| receivers.deliver_unobserved(packet, origin, wants_grant),
+        );
+        self.finish_pass(pass, moved)
+    }
+
+    #[cold]
+    fn progress_observed(&mut self, pass: Pass) -> bool {
+        let released = self.path.output.links.release(DrainScope::None);
+        let (mut receivers, raw) = Receivers::of(&mut self.path, &mut self.xrc);
+        let moved =
+            raw.shm.receive(pass == Pass::Thorough, PASS_BYTES, |packet, origin, wants_grant| {
+                receivers.deliver(packet, origin, wants_grant)
+            });
+        self.finish_pass(pass, moved || released)
+    }
+
+    /// What is left of a pass after the rings have been read.
+    #[inline(always)]
+    pub(super) fn finish_pass(&mut self, pass: Pass, mut moved: bool) -> bool {
+        if self.path.output.links.udp.is_open() {
+            moved |= self.receive_udp(pass);
+        }
+        if self.path.output.schedule.len(List::Blocked) > 0 {
+            moved |= self.path.retry_blocked(pass == Pass::Thorough);
+        }
+        if moved {
+            self.path.transmit_ready(pass == Pass::Program);
+            self.run_deferred();
+        } else {
+            self.path.output.links.shm.on_idle();
+        }
+        moved
+    }
+
+    #[inline(never)]
+    fn receive_udp(&mut self, pass: Pass) -> bool {
+        self.path.send_delayed_acks();
+        let thorough = pass == Pass::Thorough || self.program.polls_seldom();
+        let (mut receivers, RawLinks { shm, udp, .. }) =
+            Receivers::of(&mut self.path, &mut self.xrc);
+        udp.receive(thorough, |packet| {
+            let (slot, counters) = (Slot::of(packet.header.dest), &receivers.resources.counters);
+            let is_stray = slot != counters.slot && packet.header.dest != Qpn::MULTICAST;
+            let Some(&grh) = packet.grh.filter(|_| is_stray) else {
+                return receivers.deliver(packet, Origin::Addressed, false).map(drop);
+            };
+            // The packet was coalesced behind one for us, or its own process has no socket.
+            let (route, length, mtu) = (&Route::default(), packet.payload.len(), Mtu::B4096);
+            if length > mtu.bytes() as usize
+                || !counters.stats_page.has_flag(ProcessFlag::OnNetwork, slot.0)
+            {
+                return Err(Discard::UnknownQp);
+            }
+            let frame = Frame { header: packet.header, route, length, mtu };
+            let fill = anyverbs_transport::fill_from(packet.payload);
+            shm.send_addressed(slot, frame, grh, fill).map_err(|_| Discard::Undeliverable)
+        })
+    }
+
+    /// A pass on behalf of the program.
+    #[inline(always)]
+    pub(super) fn program_pass(&mut self) {
+        let moved = self.progress(Pass::Program);
+        self.count_program_pass(moved);
+    }
+
+    /// For a call that needs no pass: runs one now and then all the same, so that a program which posts
+    /// much and polls little need not leave its ACKs to the thread.
+    #[inline(always)]
+    pub(super) fn pass_now_and_then(&mut self) {
+        if self.program.on_call_without_pass() {
+            self.incidental_pass();
+        }
+    }
+
+    #[cold]
+    fn incidental_pass(&mut self) {
+        let moved = self.progress(Pass::Program);
+        if self.program.on_incidental_pass(moved) {
+            self.count_program_pass(moved);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn count_program_pass(&mut self, moved: bool) {
+        if self.program.on_pass(moved, || self.path.output.links.udp.is_active()) {
+            self.sweep_if_due(self.platform.now());
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn sweep_if_due(&mut self, now: Duration) {
+        if now >= self.next_sweep {
+            self.sweep(now);
+        } else {
+            self.path.output.links.shm.check_backlogs(now);
+        }
+    }
+
+    /// Acts on the timers that have expired, and finds the next deadline.
+    pub(super) fn sweep(&mut self, now: Duration) {
+        let path = &mut self.path;
+        path.output.links.shm.check_backlogs(now);
+        let (silent, budgets) = path.output.budgets.on_timer(now);
+        silent.into_iter().for_each(|id| path.take_turn(id));
+        let running = path.output.schedule.len(List::Timed);
+        self.next_sweep = now + SWEEP + SWEEP_PER_TIMER * running as u32;
+        let timers = path.run_timers(now);
+        let links = &mut path.output.links;
+        let (rings, pacers) = (links.shm.on_timer(now), links.udp.on_timer(now));
+        let snapshot = Snapshot { qps: &path.qps, resources: &path.resources, tap: links.tap() };
+        let observer = path.tracer.on_timer(now, snapshot, running > 0);
+        if self.xrc.timeout().is_some() {
+            path.resources.deferred.request();
+        }
+        self.run_deferred();
+        let xrc = self.xrc.timeout().map(|timeout| now + timeout);
+        self.deadline = [budgets, timers, rings, pacers, observer, xrc].into_iter().flatten().min();
+    }
+}

@@ -1,0 +1,130 @@
+//! The turns of the progress thread, and of a program's own event loop in its place.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyverbs_sys::fork::PrivateFd;
+
+use crate::engine::datapath::Output;
+use crate::engine::endpoint::Endpoint;
+use crate::engine::endpoint::progress::Pass;
+use crate::engine::policy::wait::TICK;
+use crate::engine::schedule::List;
+
+/// How often blocked queue pairs are looked at when nothing else happens.
+const BLOCKED_TICK: Duration = Duration::from_millis(50);
+
+/// What the progress thread is to do after a turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NextStep {
+    Again,
+    Sleep {
+        timeout: Option<Duration>,
+        /// Whether a readable socket is to end the sleep. The doorbell always does.
+        network: bool,
+    },
+}
+
+impl Endpoint {
+    /// One turn of the progress thread. `rung` says that its doorbell or the daemon woke it.
+    pub fn thread_turn(&mut self, rung: bool) -> NextStep {
+        let (was_asleep, passes) = self.program.on_thread_turn();
+        let woke = was_asleep || rung;
+        let (cqs, links) = (&self.path.resources.cqs, &mut self.path.output.links);
+        if woke {
+            self.thread.on_wakeup(cqs.notifications());
+            links.shm.on_wakeup();
+        }
+        let now = self.platform.now();
+        let standby = self.thread.standby(now, passes, !rung && !links.udp.is_open());
+        let will_sleep = cqs.any_armed() && self.program.has_just_armed();
+        if let Some(tick) = standby.filter(|_| !will_sleep && !self.program.is_external()) {
+            links.shm.disarm();
+            if rung {
+                self.progress(Pass::Thorough);
+            }
+            self.path.send_delayed_acks();
+            self.sweep_if_due(now);
+            self.thread.on_sleep();
+            self.program.on_standby();
+            return self.sleep(Some(tick), false);
+        }
+
+        let moved = self.progress(if woke { Pass::Thorough } else { Pass::Thread });
+        if self.thread.is_sweep_due(now) {
+            self.sweep_if_due(now);
+        }
+        let shm = &mut self.path.output.links.shm;
+        if moved {
+            self.program.on_thread_work();
+            if self.thread.on_work(now) {
+                shm.disarm();
+            }
+            NextStep::Again
+        } else if self.thread.spins(now, self.path.resources.cqs.notifications()) {
+            shm.set_polling(true);
+            NextStep::Again
+        } else {
+            self.prepare_to_sleep(now)
+        }
+    }
+
+    fn prepare_to_sleep(&mut self, now: Duration) -> NextStep {
+        let shm = &mut self.path.output.links.shm;
+        shm.set_polling(false);
+        // A program that waits for an event is to have it at once.
+        let fresh_arming = shm.arm(!self.path.resources.cqs.any_armed());
+        if self.progress(Pass::Thorough) {
+            self.path.output.links.shm.disarm();
+            self.thread.on_work(now);
+            return NextStep::Again;
+        }
+        self.sweep(now);
+        self.thread.on_sleep();
+        let is_short = self.program.on_sleep(fresh_arming);
+        let limits = [
+            self.deadline.map(|deadline| deadline.saturating_sub(now)),
+            is_short.then_some(TICK),
+            (self.path.output.schedule.len(List::Blocked) > 0).then_some(BLOCKED_TICK),
+        ];
+        self.sleep(limits.into_iter().flatten().min(), !self.program.is_external())
+    }
+
+    fn sleep(&self, timeout: Option<Duration>, network: bool) -> NextStep {
+        let timeout = timeout.into_iter().chain(self.path.output.links.timeout()).min();
+        NextStep::Sleep { timeout, network }
+    }
+
+    /// The sockets that packets arrive on.
+    pub fn descriptors(&self) -> &[Arc<PrivateFd>] {
+        self.path.output.links.udp.descriptors()
+    }
+
+    /// From now on the program watches the sockets and runs the timers, and the thread does not.
+    pub fn take_over(&mut self) {
+        self.program.set_external();
+    }
+
+    /// Takes in what has arrived on the socket at position `readable`, or on all, and sends what can go.
+    pub fn drive(&mut self, readable: Option<usize>) {
+        if let Some(position) = readable {
+            self.path.output.links.udp.on_readable(position);
+        }
+        self.progress(if readable.is_some() { Pass::Program } else { Pass::Thorough });
+    }
+
+    /// Acts on the timers that have expired, and says how soon to [`drive`](Self::drive) in any case.
+    pub fn poll_timeout(&mut self) -> Option<Duration> {
+        let now = self.platform.now();
+        self.path.send_delayed_acks();
+        self.sweep(now);
+        let Output { links, schedule, .. } = &self.path.output;
+        let is_blocked = schedule.len(List::Blocked) > 0 && !links.udp.is_congested();
+        let deadline = if is_blocked { Some(now) } else { self.deadline };
+        deadline
+            .map(|deadline| deadline.saturating_sub(now))
+            .into_iter()
+            .chain(links.timeout())
+            .min()
+    }
+}

@@ -1,0 +1,91 @@
+//! Completion queues.
+
+use std::time::Duration;
+
+use crate::engine::datapath::Datapath;
+use crate::engine::endpoint::Endpoint;
+use crate::engine::event::{Event, Object};
+use crate::engine::objects::cq::{Cq, CqSpec, Cqe};
+use crate::engine::objects::table::CqId;
+use crate::error::Error;
+
+impl Endpoint {
+    pub fn create_cq(&mut self, spec: CqSpec) -> Result<(CqId, u32), Error> {
+        let cq = Cq::new(spec, self.limits.max_cqe)?;
+        self.check_working()?;
+        let capacity = cq.capacity();
+        let id = self.path.resources.cqs.insert(cq, self.limits.max_cq)?;
+        self.path.emit(Event::Created(Object::Cq(id.0)));
+        Ok((id, capacity))
+    }
+
+    pub fn resize_cq(&mut self, id: CqId, entries: u32) -> Result<u32, Error> {
+        self.check_working()?;
+        self.path.resources.cqs.get(id)?.resize(entries, self.limits.max_cqe)
+    }
+
+    pub fn destroy_cq(&mut self, id: CqId) -> Result<(), Error> {
+        let owner = self.path.resources.cqs.remove(id)?;
+        self.path.resources.contexts.withdraw(owner);
+        self.path.emit(Event::Destroyed(Object::Cq(id.0)));
+        Ok(())
+    }
+
+    pub fn arm_cq(&mut self, id: CqId, solicited_only: bool) -> Result<(), Error> {
+        if self.path.resources.cqs.arm(id, solicited_only)? {
+            self.program.on_arming();
+        }
+        Ok(())
+    }
+
+    /// After a poll that returns 0, the caller is to ask [`should_yield`](Self::should_yield).
+    #[inline(always)]
+    pub fn poll_cq(
+        &mut self,
+        id: CqId,
+        max: usize,
+        mut take: impl FnMut(usize, &Cqe),
+    ) -> Result<usize, Error> {
+        if self.path.resources.cqs.get(id)?.entries().is_empty() {
+            self.program_pass();
+        } else {
+            self.pass_now_and_then();
+        }
+        if self.path.tracer.wants().work {
+            self.trace_poll(id, max);
+        }
+        let Datapath { qps, resources, output, .. } = &mut self.path;
+        let cq = resources.cqs.get(id)?;
+        if cq.entries().is_empty() && cq.has_overrun() {
+            return Err(Error::Overrun);
+        }
+        let count = cq.poll(
+            max,
+            #[inline(always)]
+            |position, entry| {
+                take(position, entry);
+                qps.free_sends(entry);
+            },
+        );
+        output.links.shm.set_polling(self.program.on_poll(count == 0));
+        Ok(count)
+    }
+
+    #[cold]
+    fn trace_poll(&mut self, id: CqId, max: usize) {
+        let cq = self.path.resources.cqs.table().find(id);
+        for entry in cq.map_or(Vec::new(), |cq| cq.entries().iter().take(max).copied().collect()) {
+            self.path.trace_polled(&entry);
+        }
+    }
+
+    /// Whether the caller is to offer its core to others, and then to call [`on_yield`](Self::on_yield).
+    #[inline(always)]
+    pub fn should_yield(&self) -> bool {
+        self.program.should_yield()
+    }
+
+    pub fn on_yield(&mut self, took: Duration) {
+        self.program.on_yield(took);
+    }
+}

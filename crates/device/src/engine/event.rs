@@ -1,0 +1,132 @@
+//! What the engine tells its observer. An observer reads, and cannot change what the engine does.
+
+use std::time::Duration;
+
+use anyverbs_control::Slot;
+use anyverbs_transport::{Discard, Failure, Packet, Qp, QpCap, Request, Sge};
+use anyverbs_wire::{Header, Qpn};
+
+use crate::engine::links::raw::LinkError;
+use crate::engine::links::tap::Tap;
+use crate::engine::objects::cq::Cqe;
+use crate::engine::objects::errors::ErrorRecord;
+use crate::engine::objects::qps::{QpContext, Qps};
+use crate::engine::objects::resources::Resources;
+use crate::engine::objects::table::{QpId, SrqId};
+use crate::error::Error;
+
+/// An object, by its id or key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum Object {
+    Qp(u32),
+    Srq(u32),
+    Cq(u32),
+    Mr(u32),
+    Pd(u32),
+}
+
+/// Something that has just happened, in the thread whose call made it happen.
+pub enum Event<'a> {
+    Created(Object),
+    Destroyed(Object),
+    /// Follows `Created`, with the true sizes of the queues.
+    QpCreated(&'a QpContext, &'a QpCap),
+    QpReset(QpId),
+    /// Precedes `Destroyed`. The QP's outstanding requests get no completions.
+    QpAbandoned(&'a QpContext),
+    /// A region's or a window's key has been removed.
+    Deregistered(u32, &'a Qps),
+    /// A context is closed, and these objects are still in it.
+    ContextClosed(&'a [Object]),
+    /// The process is ending, or closing the device.
+    Exiting,
+
+    /// With [`Tracing::work`]: a request has been queued, and has not left yet.
+    SendPosted(&'a QpContext, &'a Request<'a>),
+    /// With [`Tracing::work`]: a receive, by its `wr_id` and list.
+    ReceivePosted(&'a QpContext, u64, &'a [Sge]),
+    /// With [`Tracing::work`].
+    SrqReceivePosted(SrqId, u64, &'a [Sge]),
+    /// With [`Tracing::work`]: a completion leaves its CQ.
+    Polled(&'a QpContext, &'a Cqe),
+
+    /// With [`Tracing::packets`]: the headers of a frame, and the length of its payload.
+    Sent(&'a Header, usize),
+    /// With [`Tracing::packets`]: a packet is about to be processed. Its sender is known if local.
+    Arrived(&'a Packet<'a>, Option<Slot>),
+    /// A packet has been dropped. If its QP has refused it, the failure says why.
+    Dropped(Option<&'a Qp>, &'a Packet<'a>, Discard, Option<Failure>),
+
+    /// Work has failed, on a QP that may be gone by now.
+    Failed(Option<&'a Qp>, &'a ErrorRecord, Option<&'a Tap>),
+    /// A CQ of this size has overflowed.
+    CqOverrun(u32),
+    LinkFailed(&'a LinkError),
+    /// An XRC receive QP stops, since this process cannot execute its requests.
+    XrcProxyFailed(Qpn, &'a Error),
+    /// An XRC receive QP to which this process has a handle has ended with its owner.
+    XrcOwnerGone(Qpn),
+}
+
+/// The events of the data path that an observer wants. Each costs an untaken branch while it is not wanted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tracing {
+    pub work: bool,
+    pub packets: bool,
+    /// The observer must see every WRITE before it lands, so peers get no grant to store one themselves.
+    pub all_writes: bool,
+}
+
+pub trait Observer: Send {
+    fn tracing(&self) -> Tracing;
+    fn on_event(&mut self, resources: &Resources, event: Event<'_>);
+    /// The timers are being swept, and with `has_timers` some QP waits for a response. Returns when the
+    /// observer wants the next sweep at the latest.
+    fn on_timer(
+        &mut self,
+        now: Duration,
+        snapshot: Snapshot<'_>,
+        has_timers: bool,
+    ) -> Option<Duration>;
+}
+
+/// An endpoint's state, for reading.
+#[derive(Clone, Copy)]
+pub struct Snapshot<'a> {
+    pub qps: &'a Qps,
+    pub resources: &'a Resources,
+    pub tap: Option<&'a Tap>,
+}
+
+/// An observer, with its wishes where the data path can test them without a call.
+pub(crate) struct Tracer {
+    observer: Box<dyn Observer>,
+    tracing: Tracing,
+}
+
+impl Tracer {
+    pub fn new(observer: Box<dyn Observer>) -> Self {
+        Self { tracing: observer.tracing(), observer }
+    }
+
+    #[inline(always)]
+    pub fn wants(&self) -> &Tracing {
+        &self.tracing
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn emit(&mut self, resources: &Resources, event: Event<'_>) {
+        self.observer.on_event(resources, event);
+    }
+
+    pub fn on_timer(
+        &mut self,
+        now: Duration,
+        snapshot: Snapshot<'_>,
+        has_timers: bool,
+    ) -> Option<Duration> {
+        self.observer.on_timer(now, snapshot, has_timers)
+    }
+}

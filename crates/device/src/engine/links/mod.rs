@@ -1,0 +1,12 @@
+//! The two links, the choice between them, and the tap that wraps both.
+
+mod direct;
+pub mod fault_queue;
+pub mod forwarding;
+pub mod peer;
+pub mod raw;
+pub mod shm;
+mod tag;
+pub mod tap;
+pub mod transmit;
+pub mod udp;

@@ -1,0 +1,478 @@
+//! The channel to one process: frames each way, and when to wake that process.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use anyverbs_control::{Counters, Slot, Traffic};
+use anyverbs_sys::channel::{Inbound, Outbound, Sleep};
+use anyverbs_sys::memory::Region;
+use anyverbs_sys::ring;
+use anyverbs_transport::{Discard, Fill, Frame, Lag, Packet, Placement, SendError};
+use anyverbs_wire::{Body, Header, Qpn, Service};
+
+use crate::engine::links::direct;
+use crate::engine::links::direct::Direct;
+use crate::engine::links::tag::{WANTS_GRANT, address_length, unpack};
+use crate::engine::platform::{Platform, Waker};
+use crate::engine::policy::coalescing::{Wakeup, WakeupCoalescing};
+use crate::engine::policy::copy_strategy::{CopyStrategy, CopyTuner};
+
+/// What one pass takes from one peer, before it answers.
+const PASS_FRAMES: usize = 128;
+pub(crate) const PASS_BYTES: usize = 128 << 10;
+/// The passes that empty any ring.
+pub(crate) const RING_PASSES: usize = ring::FRAMES / PASS_FRAMES + ring::CAPACITY / PASS_BYTES + 1;
+/// Polling the ring entry that a sender is about to fill takes its cache line away, and stalls it. So
+/// after catching up with a stream of small requests, the ring is left alone for this many passes.
+const POLLS_SKIPPED: u32 = 24;
+/// A peer that leaves frames untouched for this long has stopped polling.
+const WAKEUP_DELAY: Duration = Duration::from_micros(15);
+/// After this long the peer is not running at all, and UC and UD stop waiting for it.
+const STALL_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// Where a packet came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// A process of this fabric.
+    Local(Slot),
+    /// The address in the packet's routing header.
+    Addressed,
+}
+
+/// What became of a packet. If a grant was asked for and can be given, this has its start and its memory.
+pub(crate) type Delivery = Result<Option<(u64, Region)>, Discard>;
+
+/// Our end of a channel, mapped.
+pub struct ChannelEnd {
+    pub lanes: (Outbound, Inbound),
+    /// The peer's doorbell.
+    pub waker: Box<dyn Waker>,
+    /// The peer's pid, if we may write into its memory.
+    pub pid: Option<u32>,
+}
+
+/// The oldest frame that a peer has not taken, and since when.
+#[derive(Clone, Copy)]
+struct Backlog {
+    position: u32,
+    since: Duration,
+    woken: bool,
+}
+
+/// How far a peer is on its way out of the active set.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Activity {
+    Active,
+    /// No frame has passed either way since the last look.
+    Quiet,
+    /// The peer has been told to announce its frames, and may have missed that by an instant.
+    Leaving,
+    Inactive,
+}
+
+pub(crate) struct Peer {
+    slot: Slot,
+    out: Outbound,
+    into: Inbound,
+    waker: Box<dyn Waker>,
+    platform: Arc<dyn Platform>,
+    counters: Counters,
+    direct: Direct,
+    activity: Activity,
+    backlog: Option<Backlog>,
+    /// The frames that the peer has not taken include a request, and not just responses to its own.
+    has_request: bool,
+    stalled: bool,
+    copy_tuner: CopyTuner,
+    coalescing: WakeupCoalescing,
+    /// Requests that have found the peer asleep since we last waited.
+    requests_while_asleep: u32,
+    /// Passes for which the peer's ring is left alone.
+    skip_polls: u32,
+    /// The last frame offered found no room.
+    full: bool,
+    /// The peer has written nonsense, and is not listened to any more.
+    corrupt: bool,
+    /// The ring's count of payload bytes when its pages were last given back, and at the last look for that.
+    released_at: u32,
+    checked_at: u32,
+}
+
+impl Peer {
+    pub fn new(
+        slot: Slot,
+        end: ChannelEnd,
+        platform: Arc<dyn Platform>,
+        counters: Counters,
+    ) -> Self {
+        let ChannelEnd { lanes: (mut out, into), waker, pid } = end;
+        out.ring.set_depth(CopyStrategy::default().depth());
+        Self {
+            slot,
+            out,
+            into,
+            waker,
+            platform,
+            counters,
+            direct: Direct::new(pid),
+            activity: Activity::Inactive,
+            backlog: None,
+            has_request: false,
+            stalled: false,
+            copy_tuner: CopyTuner::default(),
+            coalescing: WakeupCoalescing::default(),
+            requests_while_asleep: 0,
+            skip_polls: 0,
+            full: false,
+            corrupt: false,
+            released_at: 0,
+            checked_at: 0,
+        }
+    }
+
+    /// Adds a frame. If that sets `wakeup_deferred`, [`end_stream`](Self::end_stream) is due before we wait.
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        frame: Frame<'_>,
+        flags: u8,
+        fill: impl Fill,
+        wakeup_deferred: &mut bool,
+    ) -> Result<(), SendError> {
+        let is_write = matches!(frame.header.body, Body::Write { .. });
+        let grant_flag = if is_write && self.direct.take_grant_request() { WANTS_GRANT } else { 0 };
+        let length = frame.length + address_length(flags);
+        let pushed = self.out.ring.push(
+            frame.mtu.code() | flags | grant_flag,
+            matches!(frame.header.body, Body::Ack(_)),
+            self.copy_tuner.strategy() == CopyStrategy::NonTemporal,
+            #[inline(always)]
+            |room| frame.header.encode(0, room),
+            length,
+            fill,
+        );
+        if !pushed.map_err(|denial| SendError::Denied(denial, 0))? {
+            return self.on_full(flags != 0 || frame.header.service == Service::Uc);
+        }
+        if length > ring::ENTRY_CAPACITY && self.copy_tuner.on_payload(length) {
+            self.end_lap();
+        }
+        let is_request = !frame.header.body.is_response();
+        self.has_request |= is_request;
+        if self.out.flags().is_unwatched() {
+            self.announce();
+        }
+        if self.out.flags().sleep() != Sleep::Awake {
+            *wakeup_deferred |= is_request;
+            self.on_found_asleep(is_request);
+        }
+        self.counters.add(Traffic::ShmPacketsSent, frame.mtu.packets(frame.length as u32).into());
+        self.counters.add(Traffic::ShmBytesSent, frame.length as u64);
+        Ok(())
+    }
+
+    #[cold]
+    fn on_full(&mut self, may_drop: bool) -> Result<(), SendError> {
+        // Nothing holds an unreliable sender up for long on a network, so a stopped receiver must not.
+        if may_drop && self.stalled {
+            self.counters.dropped(Discard::Undeliverable);
+            return Ok(());
+        }
+        // A stalled peer's unreliable QPs must get their turn to drop, also behind a reliable one.
+        self.full = !self.stalled;
+        self.out.flags().set_wants_room(true);
+        Err(SendError::Blocked)
+    }
+
+    #[cold]
+    fn end_lap(&mut self) {
+        self.copy_tuner.end_lap(self.platform.now());
+        self.out.ring.set_depth(self.copy_tuner.strategy().depth());
+    }
+
+    #[cold]
+    fn announce(&self) {
+        self.counters
+            .stats_page
+            .ready_set(self.slot.0)
+            .fetch_or(1 << (self.counters.slot.0 % 64), SeqCst);
+    }
+
+    #[cold]
+    fn on_found_asleep(&mut self, is_request: bool) {
+        self.requests_while_asleep = self.requests_while_asleep.saturating_add(is_request.into());
+        if !is_request || self.out.flags().sleep() == Sleep::Armed {
+            self.wake();
+        }
+    }
+
+    /// Wakes the peer if it is coalescing wake-ups while our requests wait.
+    #[cold]
+    pub fn end_stream(&mut self) {
+        if self.requests_while_asleep > 0 && self.out.ring.backlog().is_some() {
+            self.wake();
+        }
+        self.requests_while_asleep = 0;
+    }
+
+    fn wake(&mut self) {
+        if self.out.flags().take_armed() {
+            if self.requests_while_asleep > 1 {
+                self.out.flags().set_waker_cpu(self.platform.current_cpu());
+            }
+            self.waker.wake();
+            self.direct.on_peer_woken();
+            // A thread on another core takes far longer to wake than the call does.
+            if self.out.ring.backlog().is_none() {
+                self.direct.on_shared_core();
+            }
+        }
+    }
+
+    /// Whether a payload of this length fits now. If not, the peer wakes us when it has made room.
+    pub fn ask_for_room(&mut self, length: usize) -> bool {
+        let has_room = self.out.ring.has_room(length);
+        if !has_room {
+            self.out.flags().set_wants_room(true);
+        }
+        has_room
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.stalled
+    }
+
+    #[inline(always)]
+    pub fn is_full(&self) -> bool {
+        self.full
+    }
+
+    /// See [`Shm::retry_all`](super::shm::Shm::retry_all).
+    pub fn retry(&mut self, any_blocked: bool) {
+        self.full = false;
+        if !any_blocked {
+            self.out.flags().set_wants_room(false);
+        }
+    }
+
+    pub fn set_response_blocked(&self, dest: Qpn, blocked: bool) {
+        self.out.set_response_blocked(dest.get() as u16, blocked);
+    }
+
+    #[inline(always)]
+    pub fn may_place(&self) -> bool {
+        self.direct.is_worth_trying()
+    }
+
+    /// Stores a WRITE straight into the peer, or returns false and leaves it to the ring.
+    pub fn place(&mut self, write: Placement, staging: &mut [u8], fill: impl Fill) -> bool {
+        self.direct.write(&mut self.out, (&self.counters, &*self.platform), write, staging, fill)
+    }
+
+    /// Wakes the peer if it has stopped taking frames without having armed its doorbell.
+    pub fn check_backlog(&mut self, now: Duration) {
+        let known = |position| self.backlog.filter(|backlog| backlog.position == position);
+        self.backlog = (self.out.ring.backlog()).map(|position| {
+            known(position).unwrap_or(Backlog { position, since: now, woken: false })
+        });
+        let waited =
+            self.backlog.map_or(Duration::ZERO, |backlog| now.saturating_sub(backlog.since));
+        self.stalled = waited > STALL_TIMEOUT;
+        self.has_request &= self.backlog.is_some();
+        let is_overdue = self.has_request && waited > WAKEUP_DELAY;
+        if let Some(backlog) = self.backlog.as_mut().filter(|backlog| is_overdue && !backlog.woken)
+        {
+            backlog.woken = true;
+            self.waker.wake();
+            self.direct.on_peer_woken();
+        }
+    }
+
+    /// See [`Shm::arm`](super::shm::Shm::arm).
+    pub fn arm(&self, may_coalesce: bool) -> bool {
+        let coalesces = may_coalesce && self.coalescing.is_due();
+        self.into.flags().set_sleep(if coalesces { Sleep::Coalescing } else { Sleep::Armed })
+            || coalesces
+    }
+
+    pub fn disarm(&self) {
+        self.into.flags().set_sleep(Sleep::Awake);
+    }
+
+    pub fn set_polling(&self, polling: bool) {
+        self.into.flags().set_polling(polling);
+    }
+
+    pub fn revoke_grants(&mut self) {
+        self.into.grants.revoke();
+    }
+
+    pub fn on_own_wakeup(&mut self) {
+        let flags = self.into.flags();
+        self.coalescing.on_wakeup(match flags.take_waker_cpu() {
+            Some(cpu) if cpu == self.platform.current_cpu() => Wakeup::SameCore,
+            _ if flags.sleep() == Sleep::Coalescing && self.has_unread() => Wakeup::TimedOut,
+            _ => Wakeup::Other,
+        });
+    }
+
+    /// See [`Shm::is_behind`](super::shm::Shm::is_behind). Frames that other QPs have added since the
+    /// first call are no excuse.
+    pub fn is_behind(&mut self, own: Qpn, lag: &mut Lag) -> bool {
+        if self.corrupt {
+            return false;
+        }
+        if self.into.is_response_blocked(own.get() as u16) {
+            // The response may next be found in the ring.
+            *lag = Lag::Before(self.out.ring.added());
+            return true;
+        }
+        let end = match *lag {
+            Lag::Unknown => self.out.ring.added(),
+            Lag::Before(end) => end,
+            Lag::Over => return false,
+        };
+        if self.out.ring.backlog().is_some_and(|taken| end.wrapping_sub(taken) as i32 > 0) {
+            *lag = Lag::Before(end);
+            return true;
+        }
+        std::mem::replace(lag, Lag::Over) != Lag::Unknown || self.has_unread()
+    }
+
+    #[inline(always)]
+    pub fn is_active(&self) -> bool {
+        self.activity == Activity::Active
+    }
+
+    /// Notes that a frame has passed, and returns true if the peer was not in the active set.
+    pub fn activate(&mut self, polling: bool) -> bool {
+        self.into.flags().set_unwatched(false);
+        self.set_polling(polling);
+        std::mem::replace(&mut self.activity, Activity::Active) == Activity::Inactive
+    }
+
+    /// Takes the peer one step out of the active set, unless frames wait either way. Returns true after the
+    /// last step.
+    pub fn deactivate_if_quiet(&mut self) -> bool {
+        if self.has_unread() || self.out.ring.backlog().is_some() {
+            return false;
+        }
+        self.activity = match self.activity {
+            Activity::Active => Activity::Quiet,
+            Activity::Quiet => Activity::Leaving,
+            Activity::Leaving | Activity::Inactive => Activity::Inactive,
+        };
+        self.into.flags().set_unwatched(self.activity != Activity::Quiet);
+        if self.activity == Activity::Inactive {
+            (self.backlog, self.stalled, self.skip_polls) = (None, false, 0);
+            self.set_polling(false);
+            self.retry(false);
+        }
+        self.activity == Activity::Inactive
+    }
+
+    /// Whether long payloads have gone through the ring since its pages were last given back.
+    pub fn has_pages(&self) -> bool {
+        self.out.ring.added_bytes() != self.released_at
+    }
+
+    /// Gives the ring's pages back, unless they have been used since the last call. Returns
+    /// [`has_pages`](Self::has_pages).
+    pub fn release_pages_if_unused(&mut self) -> bool {
+        let added = self.out.ring.added_bytes();
+        if std::mem::replace(&mut self.checked_at, added) == added
+            && self.has_pages()
+            && self.out.release_pages()
+        {
+            self.released_at = added;
+        }
+        self.has_pages()
+    }
+
+    #[inline(always)]
+    pub fn has_unread(&self) -> bool {
+        self.into.ring.is_ready() && !self.corrupt
+    }
+
+    /// Whether this pass is to read the ring.
+    #[inline(always)]
+    pub fn should_receive(&mut self, thorough: bool) -> bool {
+        if self.skip_polls > 0 && !thorough {
+            self.skip_polls -= 1;
+            return false;
+        }
+        self.has_unread()
+    }
+
+    /// Passes frames to `deliver`. Returns false if the ring turns out to be corrupt.
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        enough: usize,
+        deliver: &mut impl FnMut(&Packet<'_>, Origin, bool) -> Delivery,
+    ) -> bool {
+        let (mut packets, mut bytes, mut requests) = (0, 0, 0);
+        let counters = &self.counters;
+        for _ in 0..PASS_FRAMES {
+            let Inbound { ring, grants, .. } = &mut self.into;
+            let popped = ring.pop(
+                #[inline(always)]
+                |tag, head, payload| {
+                    let delivered = Header::decode_then(
+                        head,
+                        #[inline(always)]
+                        |decoded| {
+                            let mut grh = None;
+                            let (packet, mtu) = unpack(tag, decoded?.0, payload, &mut grh)?;
+                            requests += usize::from(!packet.header.body.is_response());
+                            packets += u64::from(mtu.packets(packet.payload.len() as u32));
+                            bytes += packet.payload.len();
+                            let origin = if packet.grh.is_some() {
+                                Origin::Addressed
+                            } else {
+                                Origin::Local(self.slot)
+                            };
+                            if let Some(range) = deliver(&packet, origin, tag & WANTS_GRANT != 0)? {
+                                direct::grant(grants, counters, &packet.header, range);
+                            }
+                            Ok(())
+                        },
+                    );
+                    if let Err(reason) = delivered {
+                        counters.dropped(reason);
+                    }
+                },
+            );
+            match popped {
+                Ok(None) => {
+                    let is_stream = requests > 1 && bytes < requests * 1024;
+                    self.skip_polls = if is_stream { POLLS_SKIPPED } else { 0 };
+                    break;
+                }
+                // Room for long payloads is given back at once, to keep the sender copying.
+                Ok(Some(length)) if length > 1024 => ring.release(),
+                Ok(Some(_)) => {}
+                Err(_) => {
+                    self.corrupt = true;
+                    counters.dropped(Discard::Malformed);
+                    break;
+                }
+            }
+            if bytes >= enough {
+                break;
+            }
+        }
+        self.into.ring.release();
+        if self.into.flags().wants_room() && self.out.flags().take_armed() {
+            self.waker.wake();
+        }
+        counters.add(Traffic::ShmPacketsReceived, packets);
+        counters.add(Traffic::ShmBytesReceived, bytes as u64);
+        if !self.is_active() {
+            self.into.flags().set_unwatched(false);
+            self.activity = Activity::Active;
+        }
+        !self.corrupt
+    }
+}

@@ -1,0 +1,61 @@
+//! The links themselves, and the choice between them for a frame.
+
+use std::io;
+
+use anyverbs_control::Slot;
+use anyverbs_transport::{Fill, Frame, Placement, Route, SendError};
+use anyverbs_wire::{Gid, Qpn};
+
+use crate::engine::links::forwarding::Forwarding;
+use crate::engine::links::shm::Shm;
+use crate::engine::links::udp::link::Udp;
+
+/// A failure that the user is to hear of.
+#[derive(Debug)]
+pub enum LinkError {
+    /// The shared memory to another process cannot be mapped.
+    Channel(io::Error),
+    /// The kernel refuses packets for this address, for another reason than congestion.
+    Send(Gid, io::Error),
+    /// The capture file cannot be written.
+    Capture(io::Error),
+}
+
+pub(crate) struct RawLinks {
+    pub shm: Shm,
+    pub udp: Udp,
+    /// Only a process on an InfiniBand adapter has this.
+    pub forwarding: Option<Forwarding>,
+}
+
+impl RawLinks {
+    #[inline(always)]
+    pub fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
+        match (frame.route.lid, &self.forwarding) {
+            (Some(path), Some(forwarding)) => forwarding.send(&mut self.shm, path, frame, fill),
+            _ if frame.header.dest == Qpn::MULTICAST => self.send_to_group(frame, fill),
+            _ if frame.route.local => self.shm.send(Slot::of(frame.header.dest), frame, fill),
+            _ => self.udp.send(frame, fill),
+        }
+    }
+
+    /// Sends a datagram to this fabric's members of a group, and to the network's.
+    #[cold]
+    fn send_to_group(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), SendError> {
+        // The local members must not get a datagram that is then offered again.
+        if !frame.route.local && self.udp.is_congested() {
+            return Err(SendError::Blocked);
+        }
+        self.shm.send_to_group(frame, &mut fill, |_| true)?;
+        if frame.route.local { Ok(()) } else { self.udp.send(frame, fill) }
+    }
+
+    /// Offers a WRITE for storing straight into a local peer.
+    #[inline(always)]
+    pub fn place(&mut self, route: &Route, write: Placement, fill: impl Fill) -> bool {
+        match (route.lid, &self.forwarding) {
+            (Some(path), Some(forwarding)) => forwarding.place(&mut self.shm, path, write, fill),
+            _ => route.local && self.shm.place(write, fill),
+        }
+    }
+}

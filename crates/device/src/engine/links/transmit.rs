@@ -1,0 +1,157 @@
+//! The [`Link`] that queue pairs send on: the raw links, behind the tap if there is one.
+
+use std::time::Duration;
+
+use anyverbs_transport::{Fill, Frame, Link, PathLimits, Placement, Route, SendError};
+use anyverbs_wire::Header;
+
+use crate::engine::links::fault_queue::DrainScope;
+use crate::engine::links::raw::{LinkError, RawLinks};
+use crate::engine::links::shm::Shm;
+use crate::engine::links::tap::Tap;
+
+/// One queue pair sends at most this many bytes before others, and the other direction, get a turn.
+const QUANTUM: usize = 256 << 10;
+
+/// What a QP may have in flight on shared memory, when packets are lost on purpose.
+const LOSSY_WINDOW: u32 = 256 << 10;
+
+pub(crate) struct Links {
+    raw: RawLinks,
+    tap: Option<Box<Tap>>,
+    /// The headers and lengths of the frames sent, if the observer wants those.
+    sent: Option<Vec<(Header, usize)>>,
+    /// There is no tap, no subnet, no UDP socket and no such observer.
+    is_plain: bool,
+    /// The bytes that are left of the current QP's turn, and that QP's credit.
+    quantum: usize,
+    credit: Option<u32>,
+    frames_sent: u32,
+}
+
+impl std::ops::Deref for Links {
+    type Target = RawLinks;
+
+    #[inline(always)]
+    fn deref(&self) -> &RawLinks {
+        &self.raw
+    }
+}
+
+impl std::ops::DerefMut for Links {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut RawLinks {
+        &mut self.raw
+    }
+}
+
+impl Links {
+    pub fn new(raw: RawLinks, tap: Option<Box<Tap>>, traces_packets: bool) -> Self {
+        let is_plain =
+            tap.is_none() && !traces_packets && !raw.udp.is_open() && raw.forwarding.is_none();
+        let sent = traces_packets.then(Vec::new);
+        Self { raw, tap, sent, is_plain, quantum: QUANTUM, credit: None, frames_sent: 0 }
+    }
+
+    /// Whether every frame goes straight into a ring.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.is_plain
+    }
+
+    #[inline(always)]
+    pub fn tap(&self) -> Option<&Tap> {
+        self.tap.as_deref()
+    }
+
+    /// The tap, which `make` makes if there is none yet.
+    pub fn tap_or_insert(&mut self, make: impl FnOnce() -> Box<Tap>) -> &mut Tap {
+        // What a peer stores by itself would not come past the tap.
+        self.raw.shm.revoke_grants();
+        self.is_plain = false;
+        self.tap.get_or_insert_with(make)
+    }
+
+    #[inline(always)]
+    pub fn split(&mut self) -> (&mut RawLinks, Option<&mut Tap>) {
+        (&mut self.raw, self.tap.as_deref_mut())
+    }
+
+    #[inline(always)]
+    pub fn start_turn(&mut self, credit: Option<u32>) {
+        (self.quantum, self.credit) = (QUANTUM, credit);
+    }
+
+    /// A count that wraps.
+    pub fn frames_sent(&self) -> u32 {
+        self.frames_sent
+    }
+
+    /// Sends the packets that the tap has delayed until now, or that are in `scope`. Says whether there
+    /// were any.
+    pub fn release(&mut self, scope: DrainScope) -> bool {
+        self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.raw, scope))
+    }
+
+    /// The shared-memory link, if frames along `route` go straight to it.
+    #[inline(always)]
+    pub fn straight(&mut self, route: &Route) -> Option<&mut Shm> {
+        (route.local && self.tap.is_none() && self.sent.is_none() && self.raw.forwarding.is_none())
+            .then_some(&mut self.raw.shm)
+    }
+
+    #[inline(always)]
+    fn on_sent(&mut self, header: Header, length: usize) {
+        if let Some(sent) = &mut self.sent {
+            sent.push((header, length));
+        }
+    }
+
+    pub fn take_sent(&mut self, mut take: impl FnMut(&Header, usize)) {
+        for (header, length) in self.sent.iter_mut().flat_map(|sent| sent.drain(..)) {
+            take(&header, length);
+        }
+    }
+
+    pub fn take_error(&mut self) -> Option<LinkError> {
+        let send = self.raw.udp.take_error().map(|(dest, error)| LinkError::Send(dest, error));
+        send.or_else(|| self.tap.as_mut()?.take_error().map(LinkError::Capture))
+    }
+
+    /// How soon packets that are held back need a pass, if there are any.
+    pub fn timeout(&self) -> Option<Duration> {
+        let delayed = self.tap.as_ref().and_then(|tap| tap.timeout());
+        delayed.into_iter().chain(self.raw.udp.timeout()).min()
+    }
+}
+
+impl Link for Links {
+    #[inline(always)]
+    fn path(&self, route: &Route) -> PathLimits {
+        let injects_loss = self.tap.as_ref().is_some_and(|tap| tap.is_lossy());
+        match self.raw.udp.path() {
+            // Under `--fault` a program tests its own retry counts, so every retry counts.
+            path if !route.local => {
+                PathLimits { credit: self.credit, drops_under_load: !injects_loss, ..path }
+            }
+            _ => PathLimits { window: injects_loss.then_some(LOSSY_WINDOW), ..Shm::PATH },
+        }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
+        self.quantum = self.quantum.checked_sub(frame.length).ok_or(SendError::Blocked)?;
+        match &mut self.tap {
+            None => self.raw.send(frame, fill)?,
+            Some(tap) => tap.send(&mut self.raw, frame, fill)?,
+        }
+        self.on_sent(frame.header, frame.length);
+        self.frames_sent = self.frames_sent.wrapping_add(1);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn place(&mut self, route: &Route, write: Placement, fill: impl Fill) -> bool {
+        self.tap.is_none() && self.raw.place(route, write, fill)
+    }
+}

@@ -1,0 +1,326 @@
+//! Sending frames as UDP packets, and reading those of others.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyverbs_control::{Counters, Slot, Traffic};
+use anyverbs_sys::fork::PrivateFd;
+use anyverbs_sys::udp;
+use anyverbs_transport::{Discard, Fill, Frame, Packet, PathLimits, SendError};
+use anyverbs_wire::{Flow, Gid, Grh, Header, Qpn, Service, UDP_PORT};
+
+use crate::engine::links::udp::marker::Marker;
+use crate::engine::links::udp::outbox::Outbox;
+use crate::engine::platform::{NetworkPort, Platform};
+use crate::engine::policy::pacing::Pacer;
+
+/// As many full packets as one batch holds.
+const FRAME: u32 = 15 * 4096;
+/// More in flight than this only falls out of the cache.
+const MAX_WINDOW: usize = 1 << 20;
+const PASS_BATCHES: usize = 32;
+/// A socket is read in every pass for this many after it was last used, and then only now and then.
+const ACTIVE_POLLS: u32 = 1 << 16;
+const IDLE_POLL_PERIOD: u32 = 64;
+/// Reading an empty socket slows a sender that is filling it. So in the middle of a long message the
+/// socket is left alone for this many passes, a fraction of the time that a batch takes.
+const POLLS_SKIPPED: u32 = 128;
+/// A receiver's buffer is charged about this much for a packet, however small it is.
+const MIN_CHARGE: u32 = 1024;
+/// Past this many receivers of UC and UD, those that hold nobody up are forgotten.
+const MAX_PACERS: usize = 4096;
+
+/// Port 4791 on one of our addresses, or on a group's.
+struct Listener {
+    address: SocketAddr,
+    active_polls: u32,
+    skip_polls: u32,
+}
+
+/// One of our addresses, by its position, and a process that UC or UD packets go to from there.
+type Paced = (u8, Gid, Slot);
+
+pub(crate) struct Udp {
+    port: NetworkPort,
+    listeners: Vec<Listener>,
+    outbox: Outbox,
+    counters: Counters,
+    /// The bytes that we may have in flight to one socket, on the guess that its buffer is like ours.
+    window: u32,
+    pacers: BTreeMap<Paced, Pacer>,
+    /// The receivers whose pacers have held a sender up since the last timer sweep.
+    held: Vec<Paced>,
+    /// The markers that this pass has read, each with its listener and its sender.
+    markers: Vec<(u8, Gid, Marker)>,
+    passes: u32,
+}
+
+impl Listener {
+    fn new(ip: IpAddr, interface: u32) -> Self {
+        Self { address: udp::endpoint(ip, UDP_PORT, interface), active_polls: 0, skip_polls: 0 }
+    }
+}
+
+impl Udp {
+    pub fn new(port: NetworkPort, platform: Arc<dyn Platform>, counters: Counters) -> Self {
+        Self {
+            listeners: port.addresses.iter().map(|it| Listener::new(it.ip, it.interface)).collect(),
+            outbox: Outbox::new(platform, counters.clone()),
+            // The kernel charges a packet up to twice its size, and ACKs need room too.
+            window: (port.network.receive_buffer() * 2 / 5).min(MAX_WINDOW) as u32,
+            port,
+            counters,
+            pacers: BTreeMap::new(),
+            held: Vec::new(),
+            markers: Vec::new(),
+            passes: 0,
+        }
+    }
+
+    /// The sockets that packets arrive on.
+    pub fn descriptors(&self) -> &[Arc<PrivateFd>] {
+        self.port.network.descriptors()
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        !self.listeners.is_empty()
+    }
+
+    /// Whether a socket is read in every pass.
+    #[inline(always)]
+    pub fn is_active(&self) -> bool {
+        self.listeners.iter().any(|listener| listener.active_polls > 0)
+    }
+
+    /// Makes the next pass read one of the [`descriptors`](Self::descriptors).
+    pub fn on_readable(&mut self, position: usize) {
+        if let Some(listener) = self.listeners.get_mut(position) {
+            (listener.active_polls, listener.skip_polls) = (ACTIVE_POLLS, 0);
+        }
+    }
+
+    /// Starts to take a group's packets from the network, if we are on one of its IP version.
+    pub fn join(&mut self, group: Gid) -> io::Result<()> {
+        let mut addresses = self.port.addresses.iter();
+        if let Some(own) = addresses.find(|own| own.ip.is_ipv4() == group.ip().is_ipv4()) {
+            let listener = Listener::new(group.ip(), own.interface);
+            self.port.network.join(listener.address, own.interface)?;
+            self.listeners.push(listener);
+        }
+        Ok(())
+    }
+
+    pub fn leave(&mut self, group: Gid) {
+        if let Some(position) = self.listeners.iter().position(|it| it.address.ip() == group.ip()) {
+            self.listeners.remove(position);
+            self.port.network.close(position);
+        }
+    }
+
+    /// Lets go of the port.
+    pub fn close(&mut self) {
+        while self.listeners.pop().is_some() {
+            self.port.network.close(self.listeners.len());
+        }
+    }
+
+    pub fn window(&self) -> u32 {
+        self.window
+    }
+
+    #[inline(always)]
+    pub fn path(&self) -> PathLimits {
+        PathLimits { window: Some(self.window), ..PathLimits::lossless(FRAME) }
+    }
+
+    /// Whether packets wait for room in a socket's send buffer. No frame is taken meanwhile.
+    pub fn is_congested(&self) -> bool {
+        self.outbox.is_congested()
+    }
+
+    /// Whether packets wait for that, or for a receiver to catch up.
+    pub fn is_holding_back(&self) -> bool {
+        self.is_congested() || !self.held.is_empty()
+    }
+
+    /// How soon [`send_batch`](Self::send_batch) is to be called again.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.outbox.timeout()
+    }
+
+    pub fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
+        let source = frame.route.source_index.saturating_sub(self.port.repeats);
+        let Some(listener) = self.listeners.get_mut(usize::from(source)) else {
+            self.counters.dropped(Discard::Undeliverable);
+            return Ok(());
+        };
+        listener.active_polls = ACTIVE_POLLS;
+        if self.outbox.is_congested() {
+            return Err(SendError::Blocked);
+        }
+        let Header { service, dest, .. } = frame.header;
+        // A QP number without a slot is the daemon's, or that of a stack with no socket buffer to overrun.
+        let is_process = Slot::of(dest) != Slot::DAEMON && dest != Qpn::MULTICAST;
+        if is_process && matches!(service, Service::Uc | Service::Ud { .. }) {
+            return self.send_paced((source, frame.route.dest, Slot::of(dest)), frame, fill);
+        }
+        self.outbox.add(&mut self.port, source, frame, fill)
+    }
+
+    /// A frame may pass the limit, and its packets may be charged more than twice their size.
+    fn pacing_window(&self) -> u32 {
+        self.window / 2
+    }
+
+    fn send_paced(
+        &mut self,
+        paced: Paced,
+        frame: Frame<'_>,
+        fill: impl Fill,
+    ) -> Result<(), SendError> {
+        let window = self.pacing_window();
+        if self.pacers.len() >= MAX_PACERS {
+            self.pacers.retain(|_, pacer| !pacer.may_send(window));
+        }
+        let pacer = self.pacers.entry(paced).or_default();
+        if !pacer.may_send(window) {
+            if !self.held.contains(&paced) {
+                self.held.push(paced);
+            }
+            return Err(SendError::Blocked);
+        }
+        self.outbox.add(&mut self.port, paced.0, frame, fill)?;
+        let length = frame.length as u32;
+        if let Some(count) =
+            pacer.on_sent(length.max(frame.mtu.packets(length) * MIN_CHARGE), window)
+        {
+            self.send_count(paced, count);
+        }
+        Ok(())
+    }
+
+    fn send_count(&mut self, (source, dest, to): Paced, count: u32) {
+        self.send_marker(
+            source,
+            dest,
+            Marker { from: self.counters.slot, to, count, is_echo: false },
+        );
+    }
+
+    fn send_marker(&mut self, source: u8, dest: Gid, marker: Marker) {
+        self.outbox.add_uncounted(&mut self.port, source, dest, marker.encode());
+    }
+
+    /// Repeats the markers of senders that are held up. Returns when to call this again.
+    pub fn on_timer(&mut self, now: Duration) -> Option<Duration> {
+        let (window, mut deadline) = (self.pacing_window(), None::<Duration>);
+        for paced in std::mem::take(&mut self.held) {
+            let Some(pacer) = self.pacers.get_mut(&paced) else { continue };
+            let (count, due) = pacer.on_timer(now, window);
+            if let Some(count) = count {
+                self.send_count(paced, count);
+            }
+            self.held.extend(due.map(|_| paced));
+            deadline = deadline.into_iter().chain(due).min();
+        }
+        deadline
+    }
+
+    /// Gives the data packet that has just been added a wrong CRC.
+    pub fn corrupt_last(&mut self) {
+        self.outbox.corrupt_last();
+    }
+
+    /// Sends the batch that is being built, and says whether every packet has left.
+    #[inline(always)]
+    pub fn send_batch(&mut self) -> bool {
+        self.outbox.send(&mut self.port)
+    }
+
+    pub fn take_error(&mut self) -> Option<(Gid, io::Error)> {
+        self.outbox.take_error()
+    }
+
+    /// Passes waiting packets to `deliver`, and says whether there were any. Unless `thorough`,
+    /// quiet sockets are mostly left out, since each costs a system call.
+    pub fn receive(
+        &mut self,
+        thorough: bool,
+        mut deliver: impl FnMut(&Packet<'_>) -> Result<(), Discard>,
+    ) -> bool {
+        self.passes = self.passes.wrapping_add(1);
+        let mut any = false;
+        for (position, listener) in self.listeners.iter_mut().enumerate() {
+            if listener.active_polls == 0
+                && !thorough
+                && !self.passes.is_multiple_of(IDLE_POLL_PERIOD)
+            {
+                continue;
+            }
+            if listener.skip_polls > 0 && !thorough {
+                listener.skip_polls -= 1;
+                continue;
+            }
+            let was_idle = listener.active_polls < ACTIVE_POLLS;
+            listener.active_polls = listener.active_polls.saturating_sub(1);
+            let (mut packets, mut bytes, mut unfinished) = (0, 0, false);
+            for _ in 0..PASS_BATCHES {
+                let Some(batch) = self.port.network.receive(position) else {
+                    let is_mid_message = unfinished && bytes >= u64::from(FRAME / 2);
+                    listener.skip_polls = if is_mid_message { POLLS_SKIPPED } else { 0 };
+                    break;
+                };
+                (any, listener.active_polls) = (true, ACTIVE_POLLS);
+                let flow = Flow { source: batch.source, dest: listener.address };
+                let mut grh = Grh {
+                    lid: None,
+                    source: flow.source.ip().into(),
+                    dest: flow.dest.ip().into(),
+                    traffic_class: batch.ip_fields.traffic_class,
+                    hop_limit: batch.ip_fields.hop_limit,
+                    ..Grh::default()
+                };
+                for (index, packet) in batch.packets().enumerate() {
+                    grh.length = (8 + packet.len()) as u16;
+                    let parsed = flow.verify(index as u16, packet).and_then(Header::decode);
+                    let delivered = parsed.map_err(Discard::from).and_then(|(header, payload)| {
+                        if let Some(marker) = Marker::decode(&header) {
+                            let is_unicast = position < self.port.addresses.len();
+                            self.markers.extend(is_unicast.then_some((
+                                position as u8,
+                                grh.source,
+                                marker,
+                            )));
+                            return Ok(());
+                        }
+                        (packets, bytes) = (packets + 1, bytes + payload.len() as u64);
+                        unfinished = !header.body.position().last;
+                        deliver(&Packet { header, payload, unit: u32::MAX, grh: Some(&grh) })
+                    });
+                    if let Err(reason) = delivered {
+                        self.counters.dropped(reason);
+                    }
+                }
+                // The sender must hear from us well before its window is used up. And a message that
+                // ends a silence is likely to be alone, with someone waiting for it.
+                if bytes >= u64::from(self.window / 4) || (was_idle && !unfinished && !thorough) {
+                    break;
+                }
+            }
+            self.counters.add(Traffic::UdpPacketsReceived, packets);
+            self.counters.add(Traffic::UdpBytesReceived, bytes);
+        }
+        while let Some((source, sender, marker)) = self.markers.pop() {
+            if !marker.is_echo {
+                self.send_marker(source, sender, marker.echo());
+            } else if let Some(pacer) = self.pacers.get_mut(&(source, sender, marker.from)) {
+                pacer.on_echo(marker.count);
+            }
+        }
+        any
+    }
+}

@@ -1,0 +1,18 @@
+//! The device's logic, without I/O. An [`endpoint::Endpoint`] takes verbs, control events and the time,
+//! and gives completions, events and its next deadline. It reaches the world through a
+//! [`platform::Platform`]: the shell's, or the simulator's.
+//!
+//! Each part uses only those before it: `platform`, `objects`, `policy`, `schedule`, `pending_acks`,
+//! `links`, `event`, `datapath`, `xrc`, `delivery`, `endpoint`.
+
+mod datapath;
+mod delivery;
+pub mod endpoint;
+pub mod event;
+pub mod links;
+pub mod objects;
+mod pending_acks;
+pub mod platform;
+pub mod policy;
+mod schedule;
+pub mod xrc;

@@ -1,0 +1,261 @@
+//! Completion queues.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use anyverbs_transport::Completion;
+use anyverbs_wire::Qpn;
+use rustix::io::Errno;
+
+use crate::engine::objects::async_events::Owner;
+use crate::engine::objects::table::{CqId, QpId, Table, Users};
+use crate::engine::platform::{EventSink, Platform};
+use crate::error::Error;
+
+/// A completion queue entry.
+#[derive(Clone, Copy, Debug)]
+pub struct Cqe {
+    /// The work completion.
+    pub completion: Completion,
+    /// The number of its QP.
+    pub number: Qpn,
+    /// When it was made, in nanoseconds of the monotonic clock, if the CQ records that.
+    pub timestamp: u64,
+    pub(crate) qp: QpId,
+}
+
+/// Which completion raises the next event on a CQ's channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Arming {
+    Off,
+    Solicited,
+    Next,
+}
+
+/// The choices that a CQ is made with.
+#[derive(Clone, Debug)]
+pub struct CqSpec {
+    /// Where the CQ's asynchronous events go, and the token that all its events carry.
+    pub owner: Owner,
+    /// The least number of completions that the CQ must hold.
+    pub entries: u32,
+    /// The completion channel.
+    pub channel: Option<Arc<dyn EventSink<u64>>>,
+    /// Whether completions record their time.
+    pub timestamps: bool,
+    /// Whether a completion too many replaces the oldest, rather than ending the CQ.
+    pub ignore_overrun: bool,
+}
+
+pub struct Cq {
+    entries: VecDeque<Cqe>,
+    /// `entries` is the true size here.
+    spec: CqSpec,
+    arming: Arming,
+    overrun: bool,
+    users: Users,
+}
+
+impl Cq {
+    pub(crate) fn new(spec: CqSpec, max_entries: u32) -> Result<Self, Error> {
+        let (entries, users) = Default::default();
+        let mut cq = Self { entries, spec, arming: Arming::Off, overrun: false, users };
+        cq.resize(cq.spec.entries, max_entries).map(|_| cq)
+    }
+
+    /// Makes room for at least `wanted` entries. Like an adapter's, the ring has a power of two of
+    /// them, one of which stays empty. Its memory is touched only as it fills.
+    pub(crate) fn resize(&mut self, wanted: u32, max: u32) -> Result<u32, Error> {
+        Error::check_size("a completion queue's size", wanted, 1, max)?;
+        if (wanted as usize) < self.entries.len() {
+            return Err(Error::Shrink(self.entries.len() as u32));
+        }
+        let capacity = ((wanted + 1).next_power_of_two() - 1).min(max);
+        let mut entries = VecDeque::new();
+        entries.try_reserve_exact(capacity as usize).map_err(|_| io::Error::from(Errno::NOMEM))?;
+        entries.append(&mut self.entries);
+        (self.entries, self.spec.entries) = (entries, capacity);
+        Ok(capacity)
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.spec.entries
+    }
+
+    pub fn owner(&self) -> Owner {
+        self.spec.owner
+    }
+
+    pub fn ignores_overrun(&self) -> bool {
+        self.spec.ignore_overrun
+    }
+
+    #[inline(always)]
+    pub fn has_overrun(&self) -> bool {
+        self.overrun
+    }
+
+    pub fn users(&self) -> &Users {
+        &self.users
+    }
+
+    pub(crate) fn users_mut(&mut self) -> &mut Users {
+        &mut self.users
+    }
+
+    /// The completions that have not been polled, oldest first.
+    #[inline(always)]
+    pub fn entries(&self) -> &VecDeque<Cqe> {
+        &self.entries
+    }
+
+    /// Removes up to `max` completions, and shows each to `take` with its position.
+    #[inline(always)]
+    pub(crate) fn poll(&mut self, max: usize, mut take: impl FnMut(usize, &Cqe)) -> usize {
+        let count = max.min(self.entries.len());
+        for position in 0..count {
+            let Some(entry) = self.entries.front() else { break };
+            take(position, entry);
+            self.entries.pop_front();
+        }
+        if count > 0 && self.entries.is_empty() {
+            // This moves the ring back to its start, so a large CQ uses little of its memory.
+            self.entries.clear();
+        }
+        count
+    }
+
+    /// Removes a QP's completions, as adapters do when it is reset or destroyed.
+    pub(crate) fn purge(&mut self, qp: QpId) {
+        self.entries.retain(|entry| entry.qp != qp);
+    }
+
+    fn notify(&self) {
+        if let Some(channel) = &self.spec.channel {
+            channel.push(self.spec.owner.token);
+        }
+    }
+}
+
+/// What has not fitted into the CQs.
+#[derive(Default)]
+pub(crate) struct Overruns {
+    /// The CQs that have ended, and whose QPs are yet to be moved to the error state.
+    pub ended: Vec<CqId>,
+    /// The completions that CQs with `ignore_overrun` have dropped. Their WQEs are yet to be freed.
+    pub lost: Vec<Cqe>,
+}
+
+pub struct Cqs {
+    table: Table<CqId, Cq>,
+    platform: Arc<dyn Platform>,
+    armed: u32,
+    /// Counts completion events, each of which wakes a thread of the program.
+    notifications: u32,
+    overruns: Option<Overruns>,
+}
+
+impl Cqs {
+    pub(crate) fn new(platform: Arc<dyn Platform>) -> Self {
+        Self { table: Table::default(), platform, armed: 0, notifications: 0, overruns: None }
+    }
+
+    pub(crate) fn insert(&mut self, cq: Cq, max_cq: u32) -> Result<CqId, Error> {
+        self.table.check_room(max_cq, 0).map(|()| self.table.insert(cq))
+    }
+
+    /// Removes a CQ that nothing uses, and its events that the program has not taken.
+    pub(crate) fn remove(&mut self, id: CqId) -> Result<Owner, Error> {
+        let Cq { spec, arming, .. } = self.table.remove_unused(id, Cq::users)?;
+        self.armed -= u32::from(arming != Arming::Off);
+        if let Some(channel) = spec.channel {
+            channel.withdraw(&|&token| token == spec.owner.token);
+        }
+        Ok(spec.owner)
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&mut self, id: CqId) -> Result<&mut Cq, Error> {
+        self.table.get(id)
+    }
+
+    #[inline(always)]
+    pub fn table(&self) -> &Table<CqId, Cq> {
+        &self.table
+    }
+
+    /// Asks for one event, and returns whether the CQ has a channel to get it.
+    pub(crate) fn arm(&mut self, id: CqId, solicited_only: bool) -> Result<bool, Error> {
+        let cq = self.table.get(id)?;
+        if cq.spec.channel.is_some() {
+            self.armed += u32::from(cq.arming == Arming::Off);
+            cq.arming =
+                cq.arming.max(if solicited_only { Arming::Solicited } else { Arming::Next });
+        }
+        Ok(cq.spec.channel.is_some())
+    }
+
+    pub(crate) fn any_armed(&self) -> bool {
+        self.armed > 0
+    }
+
+    pub(crate) fn notifications(&self) -> u32 {
+        self.notifications
+    }
+
+    /// Adds a completion. Returns false if that has left something for [`take_overruns`](Self::take_overruns).
+    #[inline(always)]
+    pub(crate) fn push(&mut self, id: CqId, entry: Cqe) -> bool {
+        let Some(cq) = self.table.find_mut(id) else { return true };
+        let is_plain = cq.arming == Arming::Off && !cq.overrun && !cq.spec.timestamps;
+        if !is_plain || cq.entries.len() >= cq.spec.entries as usize {
+            return self.push_slow(id, entry);
+        }
+        cq.entries.push_back(entry);
+        true
+    }
+
+    #[inline(never)]
+    fn push_slow(&mut self, id: CqId, mut entry: Cqe) -> bool {
+        let Some(cq) = self.table.find_mut(id) else { return true };
+        let fits = cq.entries.len() < cq.spec.entries as usize && !cq.overrun;
+        if !fits {
+            let overruns = self.overruns.get_or_insert_default();
+            if !cq.spec.ignore_overrun {
+                overruns.ended.extend((!std::mem::replace(&mut cq.overrun, true)).then_some(id));
+                return false;
+            }
+            overruns.lost.extend(cq.entries.pop_front());
+        }
+        if cq.spec.timestamps {
+            entry.timestamp = self.platform.now().as_nanos() as u64;
+        }
+        cq.entries.push_back(entry);
+        let fires = match cq.arming {
+            Arming::Off => false,
+            Arming::Solicited => entry.completion.solicited || entry.completion.failure.is_some(),
+            Arming::Next => true,
+        };
+        if fires {
+            cq.arming = Arming::Off;
+            self.armed -= 1;
+            self.notifications = self.notifications.wrapping_add(1);
+            cq.notify();
+        }
+        fits
+    }
+
+    pub(crate) fn take_overruns(&mut self) -> Option<Overruns> {
+        self.overruns.take()
+    }
+
+    /// Some completions will never come. So a poll must fail where it would find none, and a thread
+    /// that waits on a channel must get to poll.
+    pub(crate) fn fail_all(&mut self) {
+        for (_, cq) in self.table.iter_mut() {
+            cq.overrun = true;
+            cq.notify();
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The device as the transport sees it from one queue pair.
+
+use anyverbs_sys::memory::{Fault, Region};
+use anyverbs_transport::{
+    Bind, Completion, Denial, Event, Failure, Host, MemoryRange, Operation, PdId, Qp, Receive,
+};
+use anyverbs_wire::{AtomicOp, Rkey};
+
+use crate::engine::objects::async_events::EventKind;
+use crate::engine::objects::cq::Cqe;
+use crate::engine::objects::keys;
+use crate::engine::objects::qps::{Bindings, QpContext};
+use crate::engine::objects::resources::Resources;
+use crate::engine::objects::table::{SrqId, slot_of_srq};
+
+pub(crate) struct QpHost<'a> {
+    resources: &'a mut Resources,
+    bindings: &'a mut Bindings,
+}
+
+/// A queue pair's state machine, and the host to call it with.
+#[inline(always)]
+pub(crate) fn with_host<'a>(
+    qpc: &'a mut QpContext,
+    resources: &'a mut Resources,
+) -> (&'a mut Qp, QpHost<'a>) {
+    (&mut qpc.qp, QpHost { resources, bindings: &mut qpc.bindings })
+}
+
+impl QpHost<'_> {
+    /// Checks a range, and calls `touch` with its region and the offset in that.
+    #[inline(always)]
+    fn access<T>(
+        &self,
+        range: MemoryRange,
+        touch: impl FnOnce(&Region, u64) -> Result<T, Fault>,
+    ) -> Result<T, Denial> {
+        let (resources, qp) = (&*self.resources, self.bindings.number);
+        match resources.keys.resolve(range, qp) {
+            Ok((memory, offset)) => touch(memory, offset).map_err(keys::denial),
+            Err(denial) => Err(denial),
+        }
+        .map_err(|denial| resources.errors.on_denial(qp, range, denial))
+    }
+
+    #[cold]
+    fn record_failure(&mut self, failure: Failure, completion: Option<Completion>) {
+        let Resources { errors, keys, deferred, .. } = self.resources;
+        errors.on_failure(self.bindings, keys, failure, completion);
+        deferred.request();
+    }
+}
+
+impl Host for QpHost<'_> {
+    #[inline(always)]
+    fn check(&self, range: MemoryRange) -> Result<(), Denial> {
+        self.access(range, |_, _| Ok(()))
+    }
+
+    #[inline(always)]
+    fn read(&self, range: MemoryRange, into: &mut [u8]) -> Result<(), Denial> {
+        self.access(
+            range,
+            #[inline(always)]
+            |memory, offset| memory.read(offset, into),
+        )
+    }
+
+    #[inline(always)]
+    fn locate(&self, range: MemoryRange) -> Option<usize> {
+        let (memory, offset) = self.resources.keys.resolve(range, self.bindings.number).ok()?;
+        memory.locate(offset, range.length as usize)
+    }
+
+    #[inline(always)]
+    fn write(&mut self, range: MemoryRange, from: &[u8]) -> Result<(), Denial> {
+        self.access(
+            range,
+            #[inline(always)]
+            |memory, offset| memory.write(offset, from),
+        )
+    }
+
+    fn update(&mut self, range: MemoryRange, op: AtomicOp) -> Result<u64, Denial> {
+        self.access(range, |memory, offset| match op {
+            AtomicOp::FetchAdd(add) => memory.fetch_add(offset, add),
+            AtomicOp::CompareSwap { compare, swap } => memory.compare_swap(offset, compare, swap),
+        })
+    }
+
+    fn bind(&mut self, pd: PdId, bind: &Bind) -> Result<(), Denial> {
+        self.resources.deferred.revoke_grants();
+        self.resources.keys.bind(pd, self.bindings.number, bind)
+    }
+
+    fn invalidate(&mut self, pd: PdId, key: Rkey) -> Result<(), Denial> {
+        self.resources.deferred.revoke_grants();
+        self.resources.keys.invalidate(pd, self.bindings.number, key)
+    }
+
+    fn xrc_srq_pd(&self, srq: u32) -> Option<PdId> {
+        let is_ours = slot_of_srq(srq) == self.resources.counters.slot;
+        let srq = self.resources.srqs.find(SrqId::from_number(srq)).filter(|_| is_ours)?;
+        let xrcd = self.resources.xrcd(srq.xrc?.0)?;
+        (self.bindings.xrcd == Some(xrcd)).then(|| srq.queue.pd())
+    }
+
+    fn take_from_srq(&mut self, srq: Option<u32>, into: &mut Receive) -> bool {
+        let id = srq.map(SrqId::from_number).or(self.bindings.srq);
+        let Some(srq) = id.and_then(|id| self.resources.srqs.find_mut(id)) else { return false };
+        if !srq.queue.take(into) {
+            return false;
+        }
+        self.bindings.xrc = id.zip(srq.xrc.map(|(_, cq)| cq));
+        if srq.queue.posted() < srq.limit {
+            srq.limit = 0;
+            self.resources.contexts.raise(srq.owner, EventKind::SrqLimit);
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, completion: Completion) {
+        if let Some(failure) = completion.failure {
+            self.record_failure(failure, Some(completion));
+        }
+        let bindings = &self.bindings;
+        let is_receive = completion.opcode.is_receive();
+        let cq = if is_receive { bindings.receives_complete_to() } else { bindings.send_cq };
+        let entry = Cqe { completion, number: bindings.number, timestamp: 0, qp: bindings.id };
+        if let Some(cq) = cq
+            && !self.resources.cqs.push(cq, entry)
+        {
+            self.resources.deferred.request();
+        }
+    }
+
+    fn failing(&mut self, operation: &Operation) {
+        self.resources.errors.on_failing(*operation);
+    }
+
+    fn event(&mut self, event: Event) {
+        match event {
+            Event::Refused(failure) => self.record_failure(failure, None),
+            Event::EnteredError => self.resources.deferred.revoke_grants(),
+            _ => {}
+        }
+        let kind = match event {
+            Event::Established => EventKind::Established,
+            Event::Drained => EventKind::SendQueueDrained,
+            Event::Refused(Failure::RequestAccess(_)) => EventKind::QpAccess,
+            Event::Refused(_) => EventKind::QpInvalidRequest,
+            Event::EnteredError if self.bindings.srq.is_some() => EventKind::LastReceive,
+            Event::EnteredError if self.bindings.xrcd.is_some() => {
+                return self.resources.deferred.on_xrc_event(self.bindings.number, None);
+            }
+            Event::EnteredError => return,
+        };
+        self.resources.raise_on_qp(self.bindings, kind);
+    }
+}

@@ -1,0 +1,95 @@
+//! Recording in the statistics page the ACKs that this process has yet to send.
+//!
+//! An adapter has sent its ACK by the time that a program sees the message. Here the program could
+//! end in between. So an ACK that outlasts its pass is recorded before the completion can be polled,
+//! and that of a WRITE or an atomic as soon as the memory has changed. If the process ends, the daemon
+//! sends those for the network, and local peers read theirs.
+
+use std::sync::Arc;
+
+use anyverbs_control::{Counters, PendingAck, ToDaemon};
+use anyverbs_sys::stats_page::{ACK_RECORDS, ProcessFlag};
+
+use crate::engine::objects::qps::{QpContext, Qps};
+use crate::engine::objects::table::QpId;
+use crate::engine::platform::Platform;
+
+pub(crate) struct PendingAcks {
+    counters: Counters,
+    platform: Arc<dyn Platform>,
+    /// A bit for each record that is in use.
+    used: u32,
+    /// The QP of each such record.
+    qps: [QpId; ACK_RECORDS],
+}
+
+const _: () = assert!(ACK_RECORDS == u32::BITS as usize);
+
+impl PendingAcks {
+    pub fn new(counters: Counters, platform: Arc<dyn Platform>) -> Self {
+        // This also maps the records' pages, whose first fault would delay a record.
+        counters.stats_page.ack_records(counters.slot.0).iter().for_each(PendingAck::erase);
+        Self { counters, platform, used: 0, qps: [QpId(0); _] }
+    }
+
+    /// Records the ACK for what a QP has executed, in place of its last. Returns false if no record
+    /// is free.
+    #[inline(always)]
+    pub fn record(&mut self, qpc: &mut QpContext) -> bool {
+        let Counters { stats_page, slot } = &self.counters;
+        let index = qpc.ack_record.unwrap_or(self.used.trailing_ones() as u8);
+        let Some(record) = stats_page.ack_records(slot.0).get(usize::from(index)) else {
+            return false;
+        };
+        PendingAck::write(record, &qpc.qp);
+        (self.qps[usize::from(index)], qpc.ack_record) = (qpc.bindings.id, Some(index));
+        self.used |= 1 << index;
+        if qpc.local_peer().is_none() && !stats_page.has_flag(ProcessFlag::AcksWatched, slot.0) {
+            self.ask_for_watch();
+        }
+        true
+    }
+
+    #[cold]
+    fn ask_for_watch(&self) {
+        let Counters { stats_page, slot } = &self.counters;
+        // The flag is set first, since the daemon clears it when the watch ends.
+        stats_page.set_flag(ProcessFlag::AcksWatched, slot.0, true);
+        if !self.platform.tell_daemon(&ToDaemon::WatchAcks) {
+            // The daemon has no room for the request, so the next ACK asks again.
+            stats_page.set_flag(ProcessFlag::AcksWatched, slot.0, false);
+        }
+    }
+
+    /// Records the ACK of a QP that is not to send yet, if one is pending. Returns whether it has.
+    #[inline(never)]
+    pub fn record_if_pending(&mut self, qpc: &mut QpContext) -> bool {
+        qpc.qp.has_pending_response() && self.record(qpc)
+    }
+
+    #[inline(always)]
+    pub fn any(&self) -> bool {
+        self.used != 0
+    }
+
+    /// Erases the records of the ACKs that have left.
+    #[inline(never)]
+    pub fn erase_sent(&mut self, qps: &mut Qps) {
+        let records = self.counters.stats_page.ack_records(self.counters.slot.0);
+        let mut left = self.used;
+        while left != 0 {
+            let index = left.trailing_zeros() as usize;
+            left &= left - 1;
+            // The QP may have been destroyed, and its id given to another.
+            let holder = qps.find_mut(self.qps[index]);
+            if let Some(qpc) = holder.filter(|it| it.ack_record == Some(index as u8)) {
+                if qpc.qp.has_pending_response() {
+                    continue;
+                }
+                qpc.ack_record = None;
+            }
+            PendingAck::erase(&records[index]);
+            self.used &= !(1 << index);
+        }
+    }
+}

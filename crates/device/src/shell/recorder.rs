@@ -1,0 +1,61 @@
+//! A capture file that several threads record in.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyverbs_control::capture::Capture;
+use anyverbs_wire::{Grh, Header, Mtu};
+
+use crate::engine::platform::PacketCapture;
+use crate::logging;
+use crate::settings::config::DebugOptions;
+
+pub(crate) struct Recorder {
+    capture: Mutex<Capture>,
+    path: PathBuf,
+}
+
+fn explain(path: &std::path::Path, error: &io::Error) -> io::Error {
+    io::Error::other(format!("the capture stops here, since {path:?} cannot be written: {error}"))
+}
+
+impl Recorder {
+    /// A file that cannot be opened is reported, and the program goes on without.
+    pub fn open(options: &DebugOptions) -> Option<Self> {
+        let path = options.pcap.clone()?;
+        let capture =
+            Capture::open(&path).inspect_err(|error| logging::warn(explain(&path, error)));
+        Some(Self { capture: Mutex::new(capture.ok()?), path })
+    }
+
+    /// An error's text is the message for the user.
+    pub fn write(&self, write: impl FnOnce(&mut Capture) -> io::Result<()>) -> io::Result<()> {
+        write(&mut self.lock()).map_err(|error| explain(&self.path, &error))
+    }
+
+    pub fn duplicate(&self) -> io::Result<OwnedFd> {
+        self.lock().as_fd().try_clone_to_owned()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Capture> {
+        self.capture.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl PacketCapture for Recorder {
+    fn id(&self) -> u64 {
+        self.lock().id()
+    }
+
+    fn record(
+        &self,
+        ip: Grh,
+        frame: (Header, Mtu),
+        payload: &[u8],
+        corrupted: bool,
+    ) -> io::Result<()> {
+        self.write(|capture| capture.frame(ip, frame, payload, corrupted))
+    }
+}
