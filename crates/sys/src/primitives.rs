@@ -1,5 +1,5 @@
-//! What rings, flags and the lock are built from. `tests/loom.rs` compiles them against a model
-//! of this module, and so checks their memory ordering.
+//! What rings, flags, grants and the lock are built from. `tests/loom.rs` compiles them against a
+//! model of this module, and so checks their memory ordering.
 
 use std::cell::UnsafeCell;
 pub use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
@@ -9,6 +9,8 @@ use rustix::thread::futex;
 pub const RING_ENTRIES: u32 = 1024;
 /// Well above a core's own cache, for streams that are faster through the shared one.
 pub const RING_BYTES: u32 = 4 << 20;
+
+pub const GRANT_ENTRIES: usize = 61;
 
 /// Tries before a thread sleeps on a lock. Most holders are done sooner than a system call would be.
 pub const SPINS: u32 = 100;

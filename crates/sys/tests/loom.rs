@@ -1,10 +1,13 @@
-//! The ring, its flags and the lock under loom, which tries every order and every stale value that
-//! the memory model allows. They are the product's own files, on models of what they stand on.
+//! The ring, its flags, the grant table and the lock under loom, which tries every order and every
+//! stale value that the memory model allows. They are the product's own files, on models of what
+//! they stand on.
 
 #![allow(unsafe_code, dead_code)]
 
 #[path = "../src/flags.rs"]
 mod flags;
+#[path = "loom/grant.rs"]
+mod grant;
 #[path = "../src/lock.rs"]
 mod lock;
 #[path = "../src/ring.rs"]
@@ -28,6 +31,7 @@ mod primitives {
 
     pub const RING_ENTRIES: u32 = 2;
     pub const RING_BYTES: u32 = 256;
+    pub const GRANT_ENTRIES: usize = 2;
     pub const SPINS: u32 = 1;
 
     macro_rules! unless_modelled {
