@@ -1,8 +1,8 @@
 //! Byte streams over RDMA, wire-compatible with Ceph's `async+rdma` messenger.
 //!
 //! A [`Messenger`] owns two pools of registered chunks, a shared receive queue and a dispatcher. Each
-//! [`Stream`] is one RC queue pair that uses those. The crate uses only the public API of [`anyverbs`],
-//! and its protocol logic is in a module that has no I/O and no clock.
+//! [`Stream`] is one RC queue pair that uses those. For RDMA the crate uses only the public API of
+//! [`anyverbs`], and its protocol logic is in a module that has no I/O and no clock.
 //!
 //! ```
 //! use std::io::{Read, Write};

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::descriptor::{Descriptor, Readiness};
+use crate::descriptor::{Descriptor, ReadinessFd};
 use crate::handshake::{self, Incoming};
 use crate::link::{Link, Queues};
 use crate::messenger::with_address;
@@ -32,8 +32,8 @@ pub struct Listener {
     address: SocketAddr,
     descriptor: Descriptor,
     nonblocking: bool,
-    /// The acceptor thread, which exits when the `Readiness` is dropped.
-    acceptor: Option<(Readiness, JoinHandle<()>)>,
+    /// The acceptor thread, which exits when the `ReadinessFd` is dropped.
+    acceptor: Option<(ReadinessFd, JoinHandle<()>)>,
 }
 
 struct Backlog {
@@ -47,7 +47,7 @@ struct Open {
     under_way: usize,
     done: VecDeque<io::Result<Stream>>,
     wakers: Vec<Waker>,
-    readiness: Readiness,
+    readiness: ReadinessFd,
 }
 
 enum ListenSocket {
@@ -151,7 +151,7 @@ impl Backlog {
 impl Listener {
     pub(crate) fn bind(messenger: &Messenger, address: SocketAddr) -> io::Result<Self> {
         let (address, port) = ListenSocket::bind(messenger, address)?;
-        let (readiness, stop) = (Readiness::new()?, Readiness::new()?);
+        let (readiness, stop) = (ReadinessFd::new()?, ReadinessFd::new()?);
         let descriptor = readiness.descriptor();
         let (messenger, done, wakers) = (messenger.clone(), VecDeque::new(), Vec::new());
         let (queues, timeout) = (messenger.0.queues.clone(), messenger.0.options.timeout);

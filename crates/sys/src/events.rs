@@ -7,10 +7,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::fork::PrivateFd;
 use crate::label::Label;
+use crate::readiness::Readiness;
 
 /// The kind in the [`Label`] of a queue that is read in its own process.
 pub const LABEL: u8 = b'e';
@@ -29,8 +30,8 @@ pub struct EventQueue<T> {
 #[derive(Debug)]
 struct State<T> {
     events: VecDeque<T>,
-    /// Whether the descriptor is readable, and whether it is to stay as it is for now.
-    readable: bool,
+    readiness: Readiness,
+    /// The readiness is to stay as it is for now.
     deferred: bool,
 }
 
@@ -53,8 +54,8 @@ impl<T> EventQueue<T> {
     }
 
     fn over(reader: PrivateFd, writer: Option<PrivateFd>) -> Self {
-        let state = State { events: VecDeque::with_capacity(64), readable: false, deferred: false };
-        Self { state: Mutex::new(state), reader, writer }
+        let (events, readiness) = (VecDeque::with_capacity(64), Readiness::default());
+        Self { state: Mutex::new(State { events, readiness, deferred: false }), reader, writer }
     }
 
     /// Drops the queue, except for the writing end of its socket.
@@ -74,18 +75,13 @@ impl<T> EventQueue<T> {
         if state.deferred {
             return result;
         }
-        let wanted = !state.events.is_empty();
-        let readable = std::mem::replace(&mut state.readable, wanted);
-        // A further event's byte comes before the old one goes, so the socket stays readable.
-        let renews = readable && state.events.len() > before;
-        // These fail only if the program has read the socket with a raw system call.
-        if (wanted && !readable) || renews {
-            let writer = self.writer.as_ref().unwrap_or(&self.reader);
-            let _ = net::send(writer, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        let near = Some(self.reader.as_fd());
+        let far = self.writer.as_ref().unwrap_or(&self.reader).as_fd();
+        if state.events.len() > before {
+            state.readiness.signal_edge(near, far);
         }
-        if (readable && !wanted) || renews {
-            let _ = net::recv(&self.reader, &mut [0], RecvFlags::DONTWAIT);
-        }
+        let readable = !state.events.is_empty();
+        state.readiness.set(Readiness { readable, unwritable: false }, near, far);
         result
     }
 

@@ -26,6 +26,7 @@ pub mod memory;
 pub mod pin;
 mod primitives;
 pub mod private;
+pub mod readiness;
 pub mod ring;
 pub mod seqpacket;
 pub mod spawn;

@@ -7,7 +7,7 @@ use anyverbs::Buffer;
 
 use super::inbox::Inbox;
 use super::pool::Pool;
-use crate::descriptor::Readiness;
+use crate::descriptor::ReadinessFd;
 use crate::link::Link;
 use crate::protocol::{Lifecycle, Pacer};
 
@@ -46,7 +46,7 @@ pub(crate) struct Connection {
     pub deadline: Option<Instant>,
     /// Indexed by [`Interest`].
     pub wakers: [Vec<Waker>; 4],
-    pub readiness: Option<Readiness>,
+    pub readiness: Option<ReadinessFd>,
 }
 
 impl Connection {

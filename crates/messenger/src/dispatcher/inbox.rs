@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use anyverbs::Buffer;
+use anyverbs_sys::memory::copy;
 
-use super::pool::{Pool, copy};
+use super::pool::Pool;
 
 #[derive(Debug, Default)]
 pub(crate) struct Inbox {

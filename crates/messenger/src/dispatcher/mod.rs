@@ -26,7 +26,7 @@ use self::pool::Pool;
 pub(crate) use self::transfer::Source;
 use crate::Options;
 use crate::counters::{Counter, Counters};
-use crate::descriptor::{Descriptor, Readiness};
+use crate::descriptor::{Descriptor, ReadinessFd};
 use crate::link::{Link, Queues};
 use crate::protocol::ReceiveQuota;
 use crate::wait::add_waker;
@@ -139,7 +139,7 @@ impl Dispatcher {
 
     /// Creates the readiness descriptor of a connection that has none.
     pub fn descriptor(&mut self, key: Key) -> io::Result<Descriptor> {
-        let descriptor = self.connections[key].readiness.insert(Readiness::new()?).descriptor();
+        let descriptor = self.connections[key].readiness.insert(ReadinessFd::new()?).descriptor();
         self.waiters += 1;
         self.notify(key);
         Ok(descriptor)

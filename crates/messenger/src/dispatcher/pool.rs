@@ -42,14 +42,3 @@ impl Pool {
         self.free.push(chunk);
     }
 }
-
-/// `copy_from_slice` into or out of a chunk, in pieces that glibc copies with vector moves.
-///
-/// For longer copies glibc uses `rep movsb`, which on Zen 3 is many times slower when the target starts
-/// a few bytes further into its page than the source. Chunks start at 0, and large allocations at 16.
-#[inline]
-pub(super) fn copy(to: &mut [u8], from: &[u8]) {
-    const PIECE: usize = 2 << 10;
-    assert_eq!(to.len(), from.len());
-    to.chunks_mut(PIECE).zip(from.chunks(PIECE)).for_each(|(to, from)| to.copy_from_slice(from));
-}

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::task::{Poll, ready};
 
 use anyverbs::{Loan, Request};
+use anyverbs_sys::memory::copy;
 
-use super::pool::copy;
 use super::{Dispatcher, Interest, Key, SendKind};
 use crate::counters::Counter;
 

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use anyverbs_sys::label::Label;
 use anyverbs_sys::loan::SWEEP;
 use anyverbs_sys::memory::Region;
+use anyverbs_sys::readiness::Readiness;
 use anyverbs_wire::limits;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
@@ -99,7 +100,7 @@ impl Handle {
         let limit = |size: usize| limits::RDS_BUFFER.min(size as u64 / 2);
         let send_limit = limit(sockopt::socket_send_buffer_size(&near).map_err(os)?);
         let receive_limit = limit(sockopt::socket_recv_buffer_size(&near).map_err(os)?);
-        sockopt::set_socket_send_buffer_size(&near, 0).map_err(os)?;
+        Readiness::prepare(near.as_fd()).map_err(os)?;
         let id = Label::attach(near.as_fd(), LABEL)?.id;
         let inode = rustix::fs::fstat(&near).map_err(os)?.st_ino;
         let open = Call::On(id, SocketCall::Open { send_limit, receive_limit, inode });
