@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyverbs_sys::seqpacket::Socket;
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -14,6 +15,8 @@ use crate::Users;
 const MAX_MESSAGE: usize = 4096;
 /// The timeout of a send or a receive. A daemon answers at once, unless it has been stopped.
 const TIMEOUT: Duration = Duration::from_secs(20);
+/// The time between attempts to send descriptors while the user has too many in flight.
+const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
 /// One end of the connection between a process and its daemon.
 #[derive(Debug)]
@@ -51,7 +54,8 @@ impl Connection {
         self.0.peer().ok()?.1
     }
 
-    /// Sends a message, or fails with `WouldBlock`.
+    /// Sends a message, or fails with `WouldBlock`. A message with descriptors fails with `ETOOMANYREFS`
+    /// while this user has more of them in flight, on any sockets, than `ulimit -n`.
     pub fn try_send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut buffer = [0; MAX_MESSAGE];
         self.0.send(postcard::to_slice(message, &mut buffer).map_err(io::Error::other)?, fds)
@@ -64,7 +68,7 @@ impl Connection {
         Ok((postcard::from_bytes(bytes).map_err(io::Error::other)?, fds))
     }
 
-    /// Sends a message, waiting a bounded time for room.
+    /// Sends a message, waiting a bounded time for room, also among the descriptors in flight.
     pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         self.retry_until_timeout(PollFlags::OUT, || self.try_send(message, fds))
     }
@@ -87,6 +91,12 @@ impl Connection {
         loop {
             let expired = start.elapsed() > TIMEOUT;
             match attempt() {
+                // No event says that descriptors were received elsewhere, and the socket stays writable.
+                Err(error)
+                    if Errno::from_io_error(&error) == Some(Errno::TOOMANYREFS) && !expired =>
+                {
+                    std::thread::sleep(RETRY_INTERVAL)
+                }
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
                 Err(_) if expired => {
                     return Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer"));

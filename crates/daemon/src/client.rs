@@ -1,12 +1,12 @@
 //! One connection to the daemon.
 
-use std::collections::VecDeque;
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 use anyverbs_control::{Connection, Slot, ToClient};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use crate::outbox::Outbox;
 
 /// A client with this many unread messages is given no new channels.
 const BACKLOG: usize = 1024;
@@ -17,7 +17,7 @@ pub(crate) struct Client {
     pub process: Option<OwnedFd>,
     pub handshake_done: bool,
     pub slot: Option<Slot>,
-    outbox: VecDeque<(ToClient, Vec<Rc<OwnedFd>>)>,
+    pub outbox: Outbox,
 }
 
 impl Client {
@@ -27,7 +27,7 @@ impl Client {
             process: None,
             handshake_done: false,
             slot: None,
-            outbox: VecDeque::new(),
+            outbox: Outbox::default(),
         }
     }
 
@@ -45,27 +45,17 @@ impl Client {
     /// Whether the client has read nearly all that it was sent. Admin commands must not pile up for a
     /// stopped process.
     pub fn is_responsive(&self) -> bool {
-        anyverbs_sys::output_queue_len(self.connection.as_fd()).is_ok_and(|bytes| bytes < 16 << 10)
+        let unread_bytes = anyverbs_sys::output_queue_len(self.connection.as_fd());
+        self.outbox.len() < 16 && unread_bytes.is_ok_and(|bytes| bytes < 16 << 10)
     }
 
     /// Sends a message now, or when the client has room for it.
     pub fn send(&mut self, message: ToClient, fds: Vec<Rc<OwnedFd>>) {
-        self.outbox.push_back((message, fds));
+        self.outbox.push(message, fds);
         self.send_queued();
     }
 
     pub fn send_queued(&mut self) {
-        while let Some((message, fds)) = self.outbox.front() {
-            let fds: Vec<_> = fds.iter().map(|fd| fd.as_fd()).collect();
-            match self.connection.try_send(message, &fds) {
-                Ok(()) => drop(self.outbox.pop_front()),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                // A client that has missed a message cannot go on, so disconnect it.
-                Err(_) => {
-                    let _ = rustix::net::shutdown(&self.connection, rustix::net::Shutdown::Both);
-                    self.outbox.clear();
-                }
-            }
-        }
+        self.outbox.transmit(&self.connection);
     }
 }

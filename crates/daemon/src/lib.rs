@@ -14,9 +14,11 @@ mod deferred_reqs;
 mod management;
 mod members;
 mod neighbours;
+mod outbox;
 mod pending_acks;
 mod ports;
 mod qp1;
+mod retry_timer;
 mod server;
 mod xrcds;
 

@@ -14,6 +14,8 @@ pub(crate) struct Member {
     pub addresses: Vec<NetAddress>,
     /// The members that it shares a channel with.
     pub linked: BTreeSet<Slot>,
+    /// The members that it is to share a channel with, whichever of the two has asked.
+    pub pending_links: BTreeSet<Slot>,
 }
 
 #[derive(Default)]

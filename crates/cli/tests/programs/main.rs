@@ -46,6 +46,7 @@ mod infiniband;
 mod kernel_peer;
 mod loading;
 mod loss;
+mod mesh;
 mod messenger;
 mod netlink;
 mod older_systems;

@@ -1,10 +1,9 @@
-//! Processes that join and leave, with their ports and their channels to each other.
+//! Processes that join and leave, with their ports.
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use anyverbs_control::{Identity, NetAddress, Refusal, Slot, ToClient};
-use anyverbs_sys::channel;
+use anyverbs_control::{Identity, NetAddress, Refusal, Slot};
 use anyverbs_sys::stats_page::ProcessFlag;
 use rustix::event::epoll::EventFlags;
 
@@ -33,6 +32,7 @@ impl Daemon {
             doorbell: Rc::new(doorbell),
             addresses,
             linked: Default::default(),
+            pending_links: Default::default(),
         };
         self.members.by_slot.insert(slot, member);
         self.clients[client].slot = Some(slot);
@@ -64,36 +64,6 @@ impl Daemon {
             self.ports.retain(|_, group| {
                 self.members.listen_on(group.address) || self.service.uses(group.address)
             });
-        }
-    }
-
-    /// Gives two members a channel, unless they have one.
-    pub(super) fn link(&mut self, requester: Slot, peer: Slot) -> Option<()> {
-        let other = self.members.by_slot.get(&peer).filter(|_| peer != requester)?;
-        if other.linked.contains(&requester) {
-            return Some(());
-        }
-        if self.clients[other.client].is_backlogged() {
-            return None;
-        }
-        let channel = Rc::new(channel::create().ok()?);
-        for (to, about) in [(peer, requester), (requester, peer)] {
-            let about_member = &self.members.by_slot[&about];
-            let (message, doorbell) =
-                (ToClient::Linked(about, about_member.identity), about_member.doorbell.clone());
-            let member = self.members.by_slot.get_mut(&to)?;
-            member.linked.insert(about);
-            self.clients[member.client].send(message, vec![channel.clone(), doorbell]);
-        }
-        Some(())
-    }
-
-    /// Tells a member that its channel to `peer`, if it has one, is gone.
-    pub(super) fn unlink(&mut self, member: Slot, peer: Slot) {
-        if let Some(member) = self.members.by_slot.get_mut(&member)
-            && member.linked.remove(&peer)
-        {
-            self.clients[member.client].send(ToClient::Gone(peer), Vec::new());
         }
     }
 
@@ -133,7 +103,9 @@ impl Daemon {
         self.counters.stats_page.capture_id(slot.0).store(0, std::sync::atomic::Ordering::Relaxed);
         self.xrcds.release_slot(slot);
         self.ack_watcher.forget(slot);
-        member.linked.into_iter().for_each(|peer| self.unlink(peer, slot));
+        for &peer in member.linked.union(&member.pending_links) {
+            self.unlink(peer, slot);
+        }
         self.ports.iter().for_each(|(_, group)| group.release(slot));
     }
 }

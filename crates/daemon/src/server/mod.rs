@@ -1,5 +1,6 @@
 //! The daemon's event loop, and its answers to clients.
 
+mod channels;
 mod membership;
 
 use std::io;
@@ -28,6 +29,7 @@ use crate::members::Members;
 use crate::pending_acks::AckWatcher;
 use crate::ports::SocketGroup;
 use crate::qp1::Qp1;
+use crate::retry_timer::RetryTimer;
 use crate::xrcds::Xrcds;
 
 /// How long the daemon waits for another client after the last has left.
@@ -99,6 +101,9 @@ pub struct Daemon {
     counters: Counters,
     clients: Slab<Client>,
     members: Members,
+    max_queued_fds: usize,
+    /// Runs while a message or a channel waits to be sent.
+    retry_timer: RetryTimer,
     xrcds: Xrcds,
     ack_watcher: AckWatcher,
     ports: Slab<SocketGroup>,
@@ -132,6 +137,8 @@ impl Daemon {
             stats_file: Rc::new(stats_file),
             clients: Slab::new(),
             members: Members::default(),
+            max_queued_fds: channels::max_queued_fds(),
+            retry_timer: RetryTimer::default(),
             xrcds: Xrcds::default(),
             ack_watcher: AckWatcher::default(),
             ports: Slab::new(),
@@ -161,6 +168,7 @@ impl Daemon {
                 daemon.management.poll_timeout(),
                 daemon.qp1.deferred_reqs.poll_timeout(),
                 daemon.ack_watcher.poll_timeout(),
+                daemon.retry_timer.poll_timeout(),
                 daemon.grace,
             ]
             .into_iter()
@@ -204,6 +212,7 @@ impl Daemon {
             daemon.ack_watcher.handle_timeout(now, &daemon.ports, &daemon.counters);
             daemon.service.handle_timeout(now);
             daemon.progress();
+            daemon.retry_sends(now);
             if daemon.grace.is_some() {
                 daemon.close_unused_ports();
             }
@@ -243,6 +252,10 @@ impl Daemon {
         for _ in 0..budget {
             let Some(client) = self.clients.get_mut(key) else { return };
             client.send_queued();
+            if let Some(slot) = client.slot {
+                self.make_pending_links(slot);
+            }
+            let client = &self.clients[key];
             // Read no more requests from a client until it has read its answers.
             if client.is_backlogged() {
                 return;
@@ -263,6 +276,31 @@ impl Daemon {
             Source::Client(key).encode(),
             CLIENT_EVENTS,
         );
+    }
+
+    /// Serves the clients that something waits for, when the retry timer expires, and keeps that timer
+    /// running for as long as there are any.
+    fn retry_sends(&mut self, now: Duration) {
+        if self.retry_timer.expire(now) {
+            for key in self.waiting_clients().collect::<Vec<_>>() {
+                if let Some(client) = self.clients.get_mut(key) {
+                    client.outbox.resume();
+                    self.serve(key, BUDGET);
+                }
+            }
+            self.progress();
+        }
+        if self.waiting_clients().next().is_some() {
+            self.retry_timer.start(now);
+        } else {
+            self.retry_timer.reset();
+        }
+    }
+
+    fn waiting_clients(&self) -> impl Iterator<Item = usize> {
+        let with_messages = self.clients.iter().filter(|(_, client)| !client.outbox.is_empty());
+        let with_links = self.members.by_slot.values().filter(|it| !it.pending_links.is_empty());
+        with_messages.map(|(key, _)| key).chain(with_links.map(|member| member.client))
     }
 
     /// Returns false if the message is not one that this client could send now.
@@ -299,7 +337,7 @@ impl Daemon {
                 }
             }
             (ToDaemon::Link(peer), true, Some(slot)) => {
-                if self.link(slot, peer).is_none() {
+                if !self.request_link(slot, peer) {
                     self.clients[key].send(ToClient::Gone(peer), Vec::new());
                 }
             }
@@ -327,8 +365,12 @@ impl Daemon {
                 client.send(ToClient::Partitions(self.qp1.partitions.clone()), Vec::new());
             }
             (ToDaemon::Admin(slot, command), true, None) => {
+                let may_queue = self.may_queue_fds();
                 let member = self.members.by_slot.get(&slot).map(|it| &mut self.clients[it.client]);
-                if let Some(member) = member.filter(|member| member.is_responsive()) {
+                if let Some(member) = member
+                    && member.is_responsive()
+                    && (may_queue || member.outbox.has_room_for(fds.len()))
+                {
                     member.send(ToClient::Admin(command), fds.into_iter().map(Rc::new).collect());
                 }
             }

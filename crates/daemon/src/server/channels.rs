@@ -1,0 +1,110 @@
+//! The channels between members.
+//!
+//! The daemon keeps a channel's file open until it has sent it to both ends, and n processes can ask for
+//! n²/2 channels at once. So a request is only noted at first. The channel is made when both ends can
+//! take it, or when one can and the daemon can afford to keep it for the other, which may be stopped.
+
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use anyverbs_control::{Slot, ToClient};
+use anyverbs_sys::channel;
+use rustix::process::{Resource, getrlimit};
+
+use super::Daemon;
+use crate::client::Client;
+
+/// `Linked` carries the channel and the peer's doorbell.
+const LINKED_FDS: usize = 2;
+
+/// How many descriptors may wait in outboxes. The rest of `ulimit -n` is for clients and ports.
+pub(super) fn max_queued_fds() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 4)
+}
+
+impl Daemon {
+    /// Notes that two members are to have a channel, unless they have one. Returns false if they cannot.
+    pub(super) fn request_link(&mut self, requester: Slot, peer: Slot) -> bool {
+        let Some(other) = self.members.by_slot.get(&peer).filter(|_| peer != requester) else {
+            return false;
+        };
+        if other.linked.contains(&requester) {
+            return true;
+        }
+        if self.clients[other.client].is_backlogged() {
+            return false;
+        }
+        for (slot, about) in [(peer, requester), (requester, peer)] {
+            if let Some(member) = self.members.by_slot.get_mut(&slot) {
+                member.pending_links.insert(about);
+            }
+        }
+        true
+    }
+
+    /// Makes as many of a member's pending channels as it can take now.
+    pub(super) fn make_pending_links(&mut self, slot: Slot) {
+        while self.can_take_channel(slot)
+            && let Some(peer) = self.next_pending_link(slot)
+        {
+            match channel::create() {
+                Ok(channel) => {
+                    let channel = Rc::new(channel);
+                    self.send_channel(peer, slot, channel.clone());
+                    self.send_channel(slot, peer, channel);
+                }
+                // Descriptors will be free again when the outboxes have drained.
+                Err(_) if self.queued_fds() > 0 => return,
+                Err(_) => {
+                    self.unlink(slot, peer);
+                    self.unlink(peer, slot);
+                }
+            }
+        }
+    }
+
+    fn next_pending_link(&self, slot: Slot) -> Option<Slot> {
+        let pending = &self.members.by_slot[&slot].pending_links;
+        let first = pending.first().copied()?;
+        if self.may_queue_fds() {
+            return Some(first);
+        }
+        pending.iter().copied().find(|&peer| self.can_take_channel(peer))
+    }
+
+    fn client_of(&self, slot: Slot) -> &Client {
+        &self.clients[self.members.by_slot[&slot].client]
+    }
+
+    fn can_take_channel(&self, slot: Slot) -> bool {
+        self.client_of(slot).outbox.has_room_for(LINKED_FDS)
+    }
+
+    fn queued_fds(&self) -> usize {
+        self.clients.iter().map(|(_, client)| client.outbox.queued_fds()).sum()
+    }
+
+    /// Whether the daemon can afford to keep more descriptors for a client that cannot take them yet.
+    pub(super) fn may_queue_fds(&self) -> bool {
+        self.queued_fds() < self.max_queued_fds
+    }
+
+    fn send_channel(&mut self, to: Slot, peer: Slot, channel: Rc<OwnedFd>) {
+        let other = &self.members.by_slot[&peer];
+        let (message, doorbell) = (ToClient::Linked(peer, other.identity), other.doorbell.clone());
+        if let Some(member) = self.members.by_slot.get_mut(&to) {
+            member.pending_links.remove(&peer);
+            member.linked.insert(peer);
+            self.clients[member.client].send(message, vec![channel, doorbell]);
+        }
+    }
+
+    /// Tells a member that its channel to `peer`, if it has one or waits for one, is gone.
+    pub(super) fn unlink(&mut self, member: Slot, peer: Slot) {
+        if let Some(member) = self.members.by_slot.get_mut(&member)
+            && (member.linked.remove(&peer) || member.pending_links.remove(&peer))
+        {
+            self.clients[member.client].send(ToClient::Gone(peer), Vec::new());
+        }
+    }
+}
