@@ -10,7 +10,7 @@ pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 const INTERVAL: Duration = Duration::from_millis(5);
 
-/// Polls `condition` until it holds, fails, or the timeout, [`PATIENCE`], expires.
+/// Polls `condition` until it holds, fails, or the timeout, [`WAIT_TIMEOUT`], expires.
 ///
 /// `what` completes the sentence "timed out waiting until ...".
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {

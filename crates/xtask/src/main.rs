@@ -10,6 +10,7 @@ mod compat;
 mod demo;
 mod dist;
 mod fuzz;
+mod instructions;
 mod packages;
 mod shell;
 mod test;
@@ -34,6 +35,8 @@ enum Task {
     },
     /// Measure anyverbs against its peers, as root or through sudo
     Bench(bench::Options),
+    /// Count the instructions of a SEND and hold them to their ceilings, as root or through sudo
+    Instructions(instructions::Options),
     /// Run a Ceph cluster on the device, as root or through sudo
     Ceph(ceph::Options),
     /// Run UCX, Open MPI, libfabric and others on the device, as root or through sudo
@@ -50,6 +53,7 @@ fn main() -> Result<()> {
         // Taken raw, because clap swallows a leading `--`, which cargo needs.
         Task::Test { .. } => test::run(&env::args_os().skip(2).collect::<Vec<_>>()),
         Task::Bench(options) => bench::run(&options),
+        Task::Instructions(options) => instructions::run(options),
         Task::Ceph(options) => ceph::run(options),
         Task::Compat(options) => compat::run(options),
         Task::Fuzz(options) => fuzz::run(&options),

@@ -6,6 +6,7 @@ mod fault_events;
 mod footprint;
 mod guests;
 mod loss;
+mod peers;
 mod rds;
 mod report;
 mod rows;
@@ -13,6 +14,7 @@ mod scale;
 mod soak;
 mod streams;
 mod subnet;
+mod threads;
 mod tools;
 
 use std::path::{Path, PathBuf};
@@ -24,7 +26,7 @@ use serde_json::json;
 
 use self::report::{Samples, Summary};
 use self::rows::{Method, ROWS, Row};
-use crate::{cargo, packages, shell};
+use crate::{cargo, instructions, packages, shell};
 
 const PACKAGES: &[&str] = &["iperf3", "nftables", "perftest", "qperf", "sockperf", "ucx-utils"];
 
@@ -58,7 +60,9 @@ pub fn run(options: &Options) -> Result<()> {
     let names = ROWS.iter().map(|row| row.name).collect::<Vec<_>>().join(", ");
     ensure!(!chosen.is_empty() || wanted(chart::NAME), "there is no such row; there are {names}");
 
-    packages::install(&[packages::RIG, subnet::PACKAGES, PACKAGES].concat())?;
+    packages::install(
+        &[packages::RIG, subnet::PACKAGES, instructions::PACKAGES, PACKAGES].concat(),
+    )?;
     let anyverbs = options.binary.clone().map_or_else(cargo::build_anyverbs, Ok)?;
     let streams = (chosen.iter().any(|row| row.name.starts_with(streams::ROWS)))
         .then(|| options.streams.clone().map_or_else(streams::build, Ok))

@@ -42,6 +42,7 @@ impl Unit {
     pub const GIGABYTES_PER_SECOND: Self = Self { symbol: "GB/s", size: 1e9 };
     pub const MEGABYTES_PER_SECOND: Self = Self { symbol: "MB/s", size: 1e6 };
     pub const EVENTS: Self = Self { symbol: "events", size: 1.0 };
+    pub const INSTRUCTIONS: Self = Self { symbol: "instr", size: 1.0 };
     pub const MILLIONS_PER_SECOND: Self = Self { symbol: "M/s", size: 1e6 };
     pub const MEBIBYTES: Self = Self { symbol: "MiB", size: (1 << 20) as f64 };
     pub const KIBIBYTES: Self = Self { symbol: "KiB", size: 1024.0 };

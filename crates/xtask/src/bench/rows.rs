@@ -11,7 +11,8 @@ use super::report::{Samples, Unit};
 use super::scale::{self, MRS, PROCESSES, QPS};
 use super::tools::Quantity::{self, *};
 use super::tools::Tool::{self, *};
-use super::{fault_events, footprint, guests, loss, rds, soak, streams, subnet};
+use super::{fault_events, footprint, guests, loss, peers, rds, soak, streams, subnet, threads};
+use crate::instructions;
 
 pub struct Row {
     pub name: &'static str,
@@ -87,6 +88,10 @@ const fn heap(pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
     Method::CustomPair { unit: Unit::NANOSECONDS, peer: "no anyverbs", pair }
 }
 
+const fn two_threads(pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
+    Method::CustomPair { unit: Unit::MILLIONS_PER_SECOND, peer: "one thread", pair }
+}
+
 const fn time_to_error(pair: fn(&Hosts) -> Result<(f64, f64)>) -> Method {
     Method::CustomPair { unit: Unit::MILLISECONDS, peer: "the timeout", pair }
 }
@@ -160,6 +165,13 @@ pub const ROWS: &[Row] = &[
     // The requester must not give up on a silent peer early, and each of its eight timeouts fires a
     // little late.
     row("strike-told-udp", time_to_error(|hosts| fault_events::longest_wait(hosts, true)), AtMost(1.1)),
+
+    row("threads-own-queues", two_threads(threads::own_queues), AtLeast(1.7)),
+    row("threads-shared-queues", two_threads(threads::shared_queues), AtLeast(0.6)),
+    row("instructions-send-1", budget(Unit::INSTRUCTIONS, |hosts| instructions::per_send(hosts, 1)), AtMost(1600.0)),
+    row("instructions-send-32", budget(Unit::INSTRUCTIONS, |hosts| instructions::per_send(hosts, 32)), AtMost(1000.0)),
+    row("poll-200-peers", Method::CustomPair { unit: Unit::NANOSECONDS, peer: "one peer", pair: peers::empty_poll }, AtMost(1.5)),
+    row("mesh-64-shared-memory", budget(Unit::MEBIBYTES, peers::mesh_bytes), Under(256.0)),
 
     row("scale-qps-idle", budget(Unit::KIBIBYTES, scale::idle_qp_bytes), Under(16.0)),
     row("scale-qps-time", growth(Unit::MICROSECONDS, |hosts| QPS.seconds(hosts)), Under(1.5)),

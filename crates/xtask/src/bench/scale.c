@@ -5,12 +5,7 @@
  *     scale incast COUNT serve|ADDRESS
  */
 #include "../../../cli/tests/programs/c/common.h"
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <pthread.h>
-#include <stddef.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
 
 enum { MAX_PROCESSES = 128, MESSAGE = 1 << 20, MESSAGES = 200, IN_FLIGHT = 8 };
 
@@ -104,27 +99,9 @@ static void processes(int count)
 	await_children();
 }
 
-/* Makes every request for a larger receive buffer do nothing, here and in the daemon that this starts. */
-static void keep_default_buffers(void)
-{
-	struct sock_filter rules[] = {
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_setsockopt, 0, 5),
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[1])),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SOL_SOCKET, 0, 3),
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SO_RCVBUF, 0, 1),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-	};
-	CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-	CHECK(!prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ COUNT(rules), rules }));
-}
-
 /* Senders, each a process, WRITE to one receiver at once. A QP that fails ends the program. */
 static void incast(int count, const char *role)
 {
-	keep_default_buffers();
 	find_peer(role);
 	if (serving) {
 		open_device();

@@ -9,6 +9,8 @@ use super::footprint::{figure, read_figure};
 use super::report::{Samples, Unit};
 
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/scale.c");
+const DEFAULT_BUFFERS_SOURCE: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/../cli/tests/programs/c/default_buffers.c");
 
 /// What `scale.c` calls a kind of object, and the full number of them.
 #[derive(Clone, Copy)]
@@ -39,7 +41,8 @@ pub fn idle_qp_bytes(hosts: &Hosts) -> Result<f64> {
 /// The seconds for each sender's 200 MiB, when eight send to one receiver and when one does.
 pub fn incast(anyverbs: &Path, pairs: u32) -> Result<Samples> {
     let hosts = Hosts::new(anyverbs, Link::udp(9000))?;
-    let program = Cmd::new(hosts.stage.compile(SOURCE)?).arg("incast");
+    let default_buffers = Cmd::new(hosts.stage.compile(DEFAULT_BUFFERS_SOURCE)?);
+    let program = Cmd::new(hosts.stage.compile(SOURCE)?).arg("incast").within(default_buffers);
     let seconds = |senders| {
         let server = hosts.server.on_device(program.clone().args([senders, "serve"]));
         let client =
