@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::cmd::Cmd;
 use crate::namespace::Namespace;
@@ -76,6 +76,16 @@ impl Hosts {
             }
         };
         Ok(Self { server, client, stage, _permit: permit })
+    }
+
+    /// Limits the UDP link to `rate` each way, as `tc` writes it. What finds the queue full is dropped.
+    pub fn shape(&self, rate: &str) -> Result<()> {
+        for host in [&self.server, &self.client] {
+            let interface = host.interface.context("only the UDP link can be shaped")?;
+            let bucket = format!("tbf rate {rate} burst 32kb latency 50ms");
+            host.plain(Cmd::line(&format!("tc qdisc add dev {interface} root {bucket}"))).run()?;
+        }
+        Ok(())
     }
 }
 

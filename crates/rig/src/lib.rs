@@ -15,6 +15,7 @@
 //! # Ok::<(), anyverbs_rig::Error>(())
 //! ```
 
+mod busy_cores;
 pub mod ceph;
 mod cmd;
 pub mod conda;
@@ -36,6 +37,7 @@ mod wait;
 
 pub use anyhow::{Error, Result};
 
+pub use busy_cores::BusyCores;
 pub use cmd::Cmd;
 pub use hosts::{Host, Hosts, Link, counter};
 pub use lab::Lab;

@@ -44,6 +44,7 @@ mod devinfo;
 mod fault_events;
 mod infiniband;
 mod kernel_peer;
+mod load;
 mod loading;
 mod loss;
 mod mesh;
