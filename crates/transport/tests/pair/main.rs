@@ -4,6 +4,7 @@ mod answers;
 mod errors;
 mod forgery;
 mod inspection;
+mod load;
 mod pacing;
 mod queues;
 mod recovery;

@@ -158,9 +158,9 @@ fn a_retry_does_not_repeat_a_local_operation() {
 }
 
 /// The packets that A sends for a mebibyte of WRITEs, and the time until they are complete.
-fn stream(weather: Weather) -> (usize, Duration) {
+fn stream(fault_model: FaultModel) -> (usize, Duration) {
     let mut pair = Pair::new(QpType::Rc);
-    pair.weather = weather;
+    pair.fault_model = fault_model;
     (0..16).for_each(|id| pair.a.post(id, Operation::Write(remote(0), None), &[sge(0, 1 << 16)]));
     pair.run();
     assert!(pair.a.host.outcomes().into_iter().eq((0..16).map(|id| (id, None))));

@@ -242,6 +242,8 @@ pub struct Sent {
 pub struct Outbox {
     /// Without one, frames stay whole, as on shared memory.
     pub window: Option<u32>,
+    pub credit: Option<u32>,
+    pub drops_under_load: bool,
     pub room: usize,
     pub frames: Vec<(Header, Vec<u8>, u32)>,
     /// The WRITEs that it has stored itself, if it can.
@@ -249,16 +251,21 @@ pub struct Outbox {
 }
 
 pub const RING: Outbox =
-    Outbox { window: None, room: usize::MAX, frames: Vec::new(), placed: None };
+    link(None);
 pub const WIRE: Outbox = narrow(1 << 17);
 
 pub const fn narrow(window: u32) -> Outbox {
-    Outbox { window: Some(window), room: usize::MAX, frames: Vec::new(), placed: None }
+    link(Some(window))
+}
+
+const fn link(window: Option<u32>) -> Outbox {
+    Outbox { window, credit: None, drops_under_load: false, room: usize::MAX, frames: Vec::new(), placed: None }
 }
 
 impl Link for Outbox {
     fn path(&self, _: &Route) -> PathLimits {
-        PathLimits { window: self.window, ..PathLimits::lossless(8192) }
+        let Self { window, credit, drops_under_load, .. } = *self;
+PathLimits { frame: 8192, window, credit, drops_under_load }
     }
 
     fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), SendError> {
@@ -290,15 +297,16 @@ impl Link for Outbox {
 }
 
 /// Decides a packet's fate: one delay for each copy that arrives.
-pub type Weather = Box<dyn FnMut(&Sent) -> Vec<Duration>>;
+pub type FaultModel = Box<dyn FnMut(&Sent) -> Vec<Duration>>;
 
 pub struct Pair {
     pub a: End,
     pub b: End,
     pub now: Duration,
     pub log: Vec<Sent>,
-    pub weather: Weather,
+    pub fault_model: FaultModel,
     pub whole_frames: bool,
+    pub drops_under_load: bool,
     in_flight: Vec<Sent>,
 }
 
@@ -342,8 +350,9 @@ impl Pair {
             b,
             now,
             log,
-            weather: Box::new(|_| vec![LATENCY]),
+            fault_model: Box::new(|_| vec![LATENCY]),
             whole_frames: false,
+ drops_under_load: false,
             in_flight,
         }
     }
@@ -351,7 +360,7 @@ impl Pair {
     /// Loses the packets that `lost` picks, given each with its number among those of its sender.
     pub fn lose(&mut self, mut lost: impl FnMut(&Sent, usize) -> bool + 'static) {
         let mut counts = [0, 0];
-        self.weather = Box::new(move |sent| {
+        self.fault_model = Box::new(move |sent| {
             let count = &mut counts[usize::from(sent.from_a)];
             *count += 1;
             if lost(sent, *count - 1) { vec![] } else { vec![LATENCY] }
@@ -397,7 +406,7 @@ impl Pair {
     fn drive(&mut self, from_a: bool) -> Option<Duration> {
         let (end, now, lossy) =
             (if from_a { &mut self.a } else { &mut self.b }, self.now, !self.whole_frames);
-        let mut outbox = Outbox { room: 5, ..if lossy { WIRE } else { RING } };
+        let mut outbox = Outbox { room: 5, drops_under_load: self.drops_under_load, ..if lossy { WIRE } else { RING } };
         end.qp.tick(now, |_| false, &mut end.host);
         let blocked = end.qp.transmit(&mut end.host, &mut outbox).is_err();
         let deadline = end.qp.deadline(now, lossy);
@@ -411,7 +420,7 @@ impl Pair {
                 payload,
                 unit,
             };
-            for delay in (self.weather)(&sent) {
+            for delay in (self.fault_model)(&sent) {
                 self.in_flight.push(Sent { time: now + delay, ..sent.clone() });
             }
             self.log.push(sent);

@@ -78,7 +78,7 @@ fn storm(seed: u64) {
     let at_b = load(&mut rng, &mut pair.a, &mut pair.b, &mut for_a, &mut for_b, 0);
     let at_a = load(&mut rng, &mut pair.b, &mut pair.a, &mut for_b, &mut for_a, 1);
     let [loss, reorder, duplicate] = [0.05, 0.1, 0.1].map(|most| most * rng.f64());
-    pair.weather = Box::new(move |_| {
+    pair.fault_model = Box::new(move |_| {
         let copies = if rng.f64() < loss { 0 } else { 1 + usize::from(rng.f64() < duplicate) };
         let mut delay = || if rng.f64() < reorder { rng.u64(5..3000) } else { 5 };
         (0..copies).map(|_| Duration::from_micros(delay())).collect()

@@ -1,0 +1,77 @@
+//! The crate's files form layers, and the engine does no I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+
+/// The source of each module without its comments, by the module's path. `lib.rs` only exports.
+fn modules() -> BTreeMap<String, String> {
+    fn read(folder: &Path, path: &str, into: &mut BTreeMap<String, String>) {
+        for file in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+            let name = file.file_stem().unwrap().to_str().unwrap();
+            let path = if name == "mod" { path.into() } else { format!("{path}::{name}") };
+            if file.is_dir() {
+                read(&file, &path, into);
+            } else if name != "lib" {
+                let source = fs::read_to_string(&file).unwrap();
+                let code = source.lines().filter(|line| !line.trim_start().starts_with("//"));
+                into.insert(path, code.collect::<Vec<_>>().join("\n"));
+            }
+        }
+    }
+    let mut modules = BTreeMap::new();
+    read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), "crate", &mut modules);
+    modules
+}
+
+/// The modules that each one names.
+fn imports() -> BTreeMap<String, BTreeSet<String>> {
+    let modules = modules();
+    let named_in = |source: &str| {
+        let mut paths = Vec::new();
+        for (at, _) in source.match_indices("crate::") {
+            let is_path = |it: char| it.is_alphanumeric() || "_:".contains(it);
+            let (path, rest) = source[at..].split_at(source[at..].find(|it| !is_path(it)).unwrap());
+            match rest.strip_prefix('{').and_then(|rest| rest.split_once('}')) {
+                Some((list, _)) => paths.extend(list.split(',').map(|it| format!("{path}{}", it.trim()))),
+                None => paths.push(path.into()),
+            }
+        }
+        let module_of = |path: String| {
+            let is_in = |module: &&String| format!("{path}::").starts_with(&format!("{module}::"));
+            let module = modules.keys().rfind(is_in);
+            module.unwrap_or_else(|| panic!("{path} goes through an export of lib.rs")).clone()
+        };
+        paths.into_iter().map(module_of).collect()
+    };
+    modules.iter().map(|(module, source)| (module.clone(), named_in(source))).collect()
+}
+
+#[test]
+fn no_files_import_each_other_in_a_circle() {
+    for (module, source) in modules() {
+        let product = source.split("#[cfg(test)]").next().unwrap();
+        assert!(!product.contains("super::"), "{module} hides an import from this test");
+    }
+    let mut left = imports();
+    assert!(left.len() > 50 && left["crate::shell::device"].contains("crate::engine::endpoint"));
+    while let Some(leaf) = left.keys().find(|it| left[*it].iter().all(|it| !left.contains_key(it))) {
+        left.remove(&leaf.clone());
+    }
+    assert!(left.is_empty(), "there is a circle among {:#?}", left.keys());
+}
+
+#[test]
+fn the_engine_knows_no_clock_lock_thread_file_or_diagnostics() {
+    let forbidden = [
+        "Instant", "SystemTime", "Mutex", "lock::", "std::thread", "std::fs", "rustix::", "report(",
+        "crate::logging", "crate::diag", "crate::shell",
+    ];
+    let modules = modules();
+    let engine = modules.iter().filter(|(module, _)| module.starts_with("crate::engine"));
+    assert!(engine.clone().count() > 30);
+    for (module, source) in engine {
+        let source = source.replace("rustix::io::Errno", "");
+        assert_eq!(forbidden.iter().find(|word| source.contains(*word)), None, "in {module}");
+    }
+}
