@@ -238,19 +238,27 @@ impl Qp {
         self.attributes.mtu.bytes().max(MIN_CHARGE)
     }
 
-    /// Whether the requester is exempt from credit. After a timeout it only probes, and its timer must
-    /// go on. Without a timeout it would never give its credit back after a loss.
-    fn needs_no_credit(&self) -> bool {
-        self.requester.timer.timeouts > 0 || self.attributes.timeout == 0
+    /// Whether the next frame needs credit. A resend has had its credit, except after an RNR NAK. Without a
+    /// timeout, a QP would never give credit back after a loss.
+    fn needs_credit(&self) -> bool {
+        let Requester { next, limit, rnr_nak_last, ref timer, .. } = self.requester;
+        (next == limit || rnr_nak_last) && timer.timeouts == 0 && self.attributes.timeout != 0
     }
 
     /// What the requester has in flight.
     pub fn flight(&self) -> Flight {
-        let Requester { next, unacked, recovering, rnr_nak_last, .. } = self.requester;
-        let packets = if self.needs_no_credit() { 0 } else { next.since(unacked) };
+        let Requester { next, unacked, limit, recovering, rnr_nak_last, ref timer, .. } = self.requester;
+        // An early timeout may only show a slow path, on which the packets are still queued.
+        let end = if timer.presumes_path_empty(&self.attributes) {
+            unacked
+        } else if rnr_nak_last {
+            next
+        } else {
+            limit
+        };
         let oldest = self.sends.entries.front();
         Flight {
-            bytes: packets.saturating_mul(self.packet_charge()),
+            bytes: end.since(unacked).saturating_mul(self.packet_charge()),
             is_read: oldest.is_some_and(|wqe| matches!(wqe.operation, Operation::Read(_))),
             unacked,
             has_lost: recovering && !rnr_nak_last,
@@ -280,6 +288,8 @@ impl Qp {
             let chunk = mtu.packets(READ_CHUNK);
             let wanted = match (path.window, sent % chunk) {
                 (None, _) => left,
+                // A probe must not double the load on a path that is merely slow.
+                (_, 0) if path.drops_under_load && requester.timer.timeouts > 0 => 1,
                 (_, 0) => left.min(chunk),
                 // The responder has this chunk's request, and will repeat any part of its response.
                 (_, answered) => left.min(chunk - answered).min(window),
@@ -340,7 +350,7 @@ impl Qp {
         let Some(packets) = self.allowance(wqe, sent, path) else {
             return Ok(Step::Waiting);
         };
-        if path.credit.is_some_and(|it| !self.needs_no_credit() && self.flight().bytes >= it) {
+        if path.credit.is_some_and(|it| self.needs_credit() && self.flight().bytes >= it) {
             return Ok(Step::OutOfCredit);
         }
         let offset = sent * mtu.bytes();

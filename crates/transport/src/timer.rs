@@ -11,6 +11,8 @@ use crate::{Attributes, Lag, limits};
 const MIN_RTO: Duration = Duration::from_micros(125);
 const INITIAL_BACKOFF: u32 = 3;
 const MAX_BACKOFF: u32 = 8;
+/// No packet is taken to wait longer than this in the queues of a path.
+const MAX_QUEUEING: Duration = Duration::from_millis(128);
 /// A timer that fires later than this was held up by our own process, and not by the peer.
 const MAX_LATENESS: Duration = Duration::from_millis(1);
 
@@ -84,6 +86,11 @@ impl Timer {
 
     fn silence(&self) -> Duration {
         if self.timeouts == 0 { Duration::ZERO } else { self.silence }
+    }
+
+    /// Whether what was sent is no longer on its way: a whole ACK timeout has passed, or there is none.
+    pub fn presumes_path_empty(&self, attributes: &Attributes) -> bool {
+        attributes.timeout == 0 || self.silence() >= period(attributes).min(MAX_QUEUEING)
     }
 
     /// Whether the peer has been silent for as long as the timeout and the retry count come to.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyverbs_transport::*;
+use anyverbs_wire::{Body, Header, Reth};
 
 use crate::rig::*;
 
@@ -55,14 +56,19 @@ fn a_qp_without_credit_waits_with_its_timer_stopped() {
 }
 
 #[test]
-fn after_a_timeout_a_qp_gives_its_credit_back_and_probes_without() {
+fn a_probe_needs_no_credit_and_a_whole_timeout_gives_the_credit_back() {
     let mut end = Pair::new(QpType::Rc).a;
+    let link = |credit| Outbox { drops_under_load: true, ..with_credit(credit) };
     end.post(1, Operation::Read(remote(0)), &[sge(0, 8192)]);
-    end.sends(with_credit(1));
+    end.sends(link(1));
     assert_eq!(end.qp.flight(), Flight { bytes: 8192, is_read: true, unacked: psn(0), has_lost: false });
 
-    let deadline = end.qp.deadline(Duration::ZERO, true).unwrap();
-    assert!(end.qp.tick(deadline, |_| false, &mut end.host));
-    assert_eq!(end.sends(with_credit(0)).len(), 1);
+    let mut now = Duration::ZERO;
+    while now < Duration::from_nanos(4096 << 14) {
+        assert_eq!(end.qp.flight().bytes, 8192);
+        now = end.qp.deadline(now, true).unwrap();
+        assert!(end.qp.tick(now, |_| false, &mut end.host));
+        assert!(matches!(end.sends(link(0))[..], [Header { body: Body::Read(Reth { length: 1024, .. }), .. }]));
+    }
     assert_eq!(end.qp.flight(), Flight { bytes: 0, is_read: true, unacked: psn(0), has_lost: true });
 }

@@ -3,7 +3,7 @@
 //! Each QP's window fits a socket's buffer, but the sum of many does not. So the bytes in flight have a
 //! *budget* for each receiver: the process at the far end, or for READ responses our own. QPs wait for it in
 //! the order of their coming, with their timers stopped. Other hosts may send to the same socket, so the
-//! budget halves on a loss and grows by an eighth of what is acknowledged.
+//! budget halves on a loss, down to a quarter, and grows by an eighth of what is acknowledged.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -73,7 +73,7 @@ impl Budgets {
                 && !before.has_lost
                 && (budget.used > 0 || !budget.waiters.is_empty())
             {
-                budget.cut += (self.max - budget.cut) / 2;
+                budget.cut = (budget.cut + (self.max - budget.cut) / 2).min(self.max - self.max / 4);
             }
         }
         let receiver = if flight.is_read { Receiver::Own } else { Receiver::Peer(peer.0, peer.1) };
