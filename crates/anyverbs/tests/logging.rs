@@ -19,12 +19,14 @@ impl log::Log for Captured {
 }
 
 #[test]
-fn an_explanation_reaches_the_logger_before_its_completion_is_returned() -> Result<(), Box<dyn std::error::Error>> {
+fn an_explanation_reaches_the_logger_before_its_completion_is_returned()
+-> Result<(), Box<dyn std::error::Error>> {
     static LOGGER: Captured = Captured(Mutex::new(Vec::new()));
     log::set_logger(&LOGGER).unwrap();
     log::set_max_level(log::LevelFilter::Warn);
 
-    let device = Fabric::private()?.options().explain().fault("complete=1:FATAL_ERR").seed(1).open()?;
+    let device =
+        Fabric::private()?.options().explain().fault("complete=1:FATAL_ERR").seed(1).open()?;
     let (pd, cq) = (device.create_pd()?, device.create_cq(4)?);
     let qp = pd.create_qp(QpType::Rc, &cq, &cq, &QpOptions::default())?;
     qp.connect(&qp.endpoint())?;
@@ -32,6 +34,9 @@ fn an_explanation_reaches_the_logger_before_its_completion_is_returned() -> Resu
     assert!(cq.wait()?.ok().is_err());
 
     let messages = LOGGER.0.lock().unwrap();
-    assert!(messages.iter().any(|it| it.contains("--fault has chosen this request")), "{messages:?}");
+    assert!(
+        messages.iter().any(|it| it.contains("--fault has chosen this request")),
+        "{messages:?}"
+    );
     Ok(())
 }

@@ -33,7 +33,9 @@ fn imports() -> BTreeMap<String, BTreeSet<String>> {
             let is_path = |it: char| it.is_alphanumeric() || "_:".contains(it);
             let (path, rest) = source[at..].split_at(source[at..].find(|it| !is_path(it)).unwrap());
             match rest.strip_prefix('{').and_then(|rest| rest.split_once('}')) {
-                Some((list, _)) => paths.extend(list.split(',').map(|it| format!("{path}{}", it.trim()))),
+                Some((list, _)) => {
+                    paths.extend(list.split(',').map(|it| format!("{path}{}", it.trim())))
+                }
                 None => paths.push(path.into()),
             }
         }
@@ -55,7 +57,8 @@ fn no_files_import_each_other_in_a_circle() {
     }
     let mut left = imports();
     assert!(left.len() > 50 && left["crate::shell::device"].contains("crate::engine::endpoint"));
-    while let Some(leaf) = left.keys().find(|it| left[*it].iter().all(|it| !left.contains_key(it))) {
+    while let Some(leaf) = left.keys().find(|it| left[*it].iter().all(|it| !left.contains_key(it)))
+    {
         left.remove(&leaf.clone());
     }
     assert!(left.is_empty(), "there is a circle among {:#?}", left.keys());
@@ -64,8 +67,17 @@ fn no_files_import_each_other_in_a_circle() {
 #[test]
 fn the_engine_knows_no_clock_lock_thread_file_or_diagnostics() {
     let forbidden = [
-        "Instant", "SystemTime", "Mutex", "lock::", "std::thread", "std::fs", "rustix::", "report(",
-        "crate::logging", "crate::diag", "crate::shell",
+        "Instant",
+        "SystemTime",
+        "Mutex",
+        "lock::",
+        "std::thread",
+        "std::fs",
+        "rustix::",
+        "report(",
+        "crate::logging",
+        "crate::diag",
+        "crate::shell",
     ];
     let modules = modules();
     let engine = modules.iter().filter(|(module, _)| module.starts_with("crate::engine"));

@@ -171,11 +171,12 @@ impl Region {
     /// They stay there meanwhile. Under valgrind it returns false, as accesses need annotations.
     #[inline(always)]
     pub(crate) fn in_place(&self, access: impl FnOnce() -> bool) -> bool {
-        match &self.backing {
-            _ if checkers::tracks_all_accesses() => false,
-            Backing::Pinned(pin) => pin.in_place(access),
-            Backing::Foreign(_) => false,
-            Backing::Lent | Backing::Owned(_) => access(),
+        if checkers::tracks_all_accesses() {
+            false
+        } else if let Backing::Pinned(pin) = &self.backing {
+            pin.in_place(access)
+        } else {
+            !matches!(self.backing, Backing::Foreign(_)) && access()
         }
     }
 

@@ -52,7 +52,7 @@ impl Qp {
             Some(Syndrome::Ack(_)) => {}
             Some(Syndrome::RnrNak(code)) => self.on_rnr_nak(code, host),
             None => {
-                if let Err(failure) = self.on_data(packet, host) {
+                if let Err(failure) = self.on_data(&{ *packet }, host) {
                     self.fail_oldest(failure, host);
                 }
             }
@@ -64,25 +64,25 @@ impl Qp {
     /// own response has not come: that response was lost.
     #[inline(always)]
     fn acknowledge(&mut self, end: Psn, host: &mut impl Host) -> bool {
-        while let Some(oldest) = self.sends.entries.front() {
-            let reach = end.since(self.requester.unacked);
-            if reach == 0 {
+        let (unacked, reach) = (self.requester.unacked, end.since(self.requester.unacked));
+        let mut covered = 0;
+        for wqe in &self.sends.entries {
+            if covered >= reach || wqe.operation.awaits_response() {
                 break;
             }
-            if oldest.operation.awaits_response() {
-                return false;
-            }
-            let left = oldest.packets - self.requester.unacked.since(oldest.first);
-            self.advance(left.min(reach), end, host);
+            covered = (wqe.first + wqe.packets).since(unacked);
         }
-        true
+        if covered.min(reach) > 0 {
+            self.advance(covered.min(reach), end, host);
+        }
+        covered >= reach
     }
 
     /// Stores the response to the oldest request.
     fn on_data(&mut self, packet: &Packet<'_>, host: &mut impl Host) -> Result<(), Failure> {
         let wqe = self.sends.entries.front().ok_or(Failure::BadResponse)?;
         let (mtu, length) = (self.attributes.mtu, packet.payload.len() as u32);
-        let buffer = self.sends.buffer(wqe);
+        let buffer = self.sends.data().buffer(wqe);
         match (wqe.operation, packet.header.body) {
             (Operation::Read(_), Body::ReadResponse(..)) => {
                 let offset = packet.header.psn.since(wqe.first) * mtu.bytes();

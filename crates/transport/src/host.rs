@@ -79,7 +79,7 @@ pub enum Denial {
     #[error("the key names no registered memory")]
     Key,
     /// The key is of another protection domain, or bound to another QP.
-    #[error("the key belongs to another protection domain or QP")]
+    #[error("the key belongs to another protection pd or QP")]
     Domain,
     /// The range leaves the region.
     #[error("the range is not within the registered memory")]
@@ -114,21 +114,21 @@ pub enum Event {
 /// The device, as one queue pair sees it.
 pub trait Host {
     /// Checks a range without touching it.
-    fn check(&self, place: MemoryRange) -> Result<(), Denial>;
+    fn check(&self, range: MemoryRange) -> Result<(), Denial>;
     /// Checks a range and copies it out.
-    fn read(&self, place: MemoryRange, into: &mut [u8]) -> Result<(), Denial>;
+    fn read(&self, range: MemoryRange, into: &mut [u8]) -> Result<(), Denial>;
     /// The address of a range that passes its checks, if a link could read it there.
     fn locate(&self, _place: MemoryRange) -> Option<usize> {
         None
     }
     /// Checks a range and stores into it. The last bytes become visible last.
-    fn write(&mut self, place: MemoryRange, from: &[u8]) -> Result<(), Denial>;
+    fn write(&mut self, range: MemoryRange, from: &[u8]) -> Result<(), Denial>;
     /// Checks a range of eight bytes, updates it in one step and returns its old value.
-    fn update(&mut self, place: MemoryRange, op: AtomicOp) -> Result<u64, Denial>;
+    fn update(&mut self, range: MemoryRange, op: AtomicOp) -> Result<u64, Denial>;
     /// Binds a memory window.
-    fn bind(&mut self, domain: PdId, bind: &Bind) -> Result<(), Denial>;
+    fn bind(&mut self, pd: PdId, bind: &Bind) -> Result<(), Denial>;
     /// Makes the key of a window invalid, unless another QP has bound it.
-    fn invalidate(&mut self, domain: PdId, key: Rkey) -> Result<(), Denial>;
+    fn invalidate(&mut self, pd: PdId, key: Rkey) -> Result<(), Denial>;
     /// The domain of the XRC shared receive queue with this number, if this QP may use it.
     fn xrc_srq_pd(&self, srq: u32) -> Option<PdId>;
     /// Takes a receive from the QP's shared queue, or from the XRC one named, if there is one.

@@ -36,7 +36,7 @@ impl Qp {
             id: wqe.id,
             operation: wqe.operation,
             length: wqe.length,
-            sges: self.sends.buffer(wqe).sges,
+            sges: self.sends.data().buffer(wqe).sges,
         })
     }
 

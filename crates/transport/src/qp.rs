@@ -66,7 +66,7 @@ impl Qp {
     pub fn new(
         number: Qpn,
         kind: QpType,
-        domain: PdId,
+        pd: PdId,
         capacity: &QpCap,
         shared: bool,
         signal_all: bool,
@@ -76,13 +76,12 @@ impl Qp {
         Self {
             number,
             qp_type: kind,
-            pd: domain,
+            pd,
             signal_all,
             state: State::Reset,
             attributes: Attributes { mtu: port_mtu, ..Attributes::default() },
-            sends: SendQueue::new(kind, domain, capacity),
-            receives: own
-                .then(|| ReceiveQueue::new(domain, capacity.receives, capacity.receive_sges)),
+            sends: SendQueue::new(kind, pd, capacity),
+            receives: own.then(|| ReceiveQueue::new(pd, capacity.receives, capacity.receive_sges)),
             requester: Requester::default(),
             responder: Responder::new(if own { capacity.receive_sges } else { limits::SGES }),
             responses: ResponseQueue::default(),
@@ -277,9 +276,9 @@ impl Qp {
             (QpType::Rc, Service::Rc, false) | (QpType::XrcReceive, Service::Xrc { .. }, false) => {
                 self.on_request(packet, host)
             }
-            (QpType::Uc, Service::Uc, _) => self.on_unreliable(packet, host),
+            (QpType::Uc, Service::Uc, _) => self.on_unreliable(&{ *packet }, host),
             (QpType::Ud, Service::Ud { qkey, source }, _) => {
-                self.on_datagram(packet, qkey, source, host)
+                self.on_datagram(&{ *packet }, qkey, source, host)
             }
             _ => Err(Discard::WrongService),
         }

@@ -11,6 +11,8 @@ pub struct Receive {
     pub(crate) id: u64,
     pub(crate) length: u64,
     pd: PdId,
+    /// A list of one, or else `None` and the list.
+    only: Option<Sge>,
     sges: Vec<Sge>,
 }
 
@@ -19,9 +21,9 @@ impl Receive {
         Self { sges: Vec::with_capacity(sges as usize), ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn buffer(&self) -> Buffer<'_> {
-        Buffer { pd: self.pd, sges: &self.sges }
+        Buffer { pd: self.pd, sges: self.only.as_ref().map_or(&self.sges, std::slice::from_ref) }
     }
 }
 
@@ -46,10 +48,10 @@ pub struct ReceiveQueue {
 
 impl ReceiveQueue {
     /// A queue for `depth` receives of up to `sges` entries each.
-    pub fn new(domain: PdId, depth: u32, sges: u32) -> Self {
+    pub fn new(pd: PdId, depth: u32, sges: u32) -> Self {
         let entries = VecDeque::with_capacity(depth as usize);
         Self {
-            pd: domain,
+            pd,
             depth,
             entries,
             sges: WqeStorage::new(if sges > 1 { depth } else { 0 }, sges),
@@ -115,14 +117,20 @@ impl ReceiveQueue {
     #[inline(always)]
     pub fn take(&mut self, into: &mut Receive) -> bool {
         let Some(entry) = self.entries.pop_front() else { return false };
-        let sges = self.list(&entry);
-        (into.id, into.pd, into.length) = (entry.id, self.pd, scatter::total(sges));
-        into.sges.clear();
-        match sges {
-            [only] => into.sges.push(*only),
-            _ => into.sges.extend_from_slice(sges),
+        (into.id, into.pd) = (entry.id, self.pd);
+        if entry.count == 1 {
+            (into.only, into.length) = (Some(entry.only), entry.only.length.into());
+        } else {
+            self.take_list(entry, into);
         }
         true
+    }
+
+    #[inline(never)]
+    fn take_list(&self, entry: RecvWqe, into: &mut Receive) {
+        (into.only, into.length) = (None, scatter::total(self.list(&entry)));
+        into.sges.clear();
+        into.sges.extend_from_slice(self.list(&entry));
     }
 
     /// Changes the depth and keeps every receive in order. Fails, and changes nothing, if they

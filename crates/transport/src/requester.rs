@@ -3,11 +3,11 @@
 use anyverbs_wire::{Body, Header, Position, Psn, Reth, Service, Trailer};
 
 use crate::congestion::CongestionWindow;
-use crate::send_queue::Wqe;
+use crate::send_queue::{Wqe, WqeData};
 use crate::timer::{Timer, Wait};
 use crate::{
-    Access, Blocked, Failure, Flight, Frame, Host, Link, Operation, PathLimits, Placement, Qp,
-    QpType, Remote, Request, SendError, SendFlags, State,
+    Access, Attributes, Blocked, Denial, Failure, Flight, Frame, Host, Link, Operation, PathLimits,
+    Placement, Qp, QpType, Remote, SendError, SendFlags, State,
 };
 
 /// Nothing paces a READ's response, so on a lossy link a long READ is requested in chunks of this
@@ -79,158 +79,204 @@ impl Requester {
     }
 }
 
+/// What is known of a WQE before its step. Where these are constants, the choices by them fall away.
+#[derive(Clone, Copy)]
+struct Shape {
+    qp_type: QpType,
+    operation: Operation,
+    /// False says nothing.
+    is_one_packet: bool,
+}
+
+impl Shape {
+    #[inline(always)]
+    fn one_rc_packet(operation: Operation) -> Self {
+        Self { qp_type: QpType::Rc, operation, is_one_packet: true }
+    }
+}
+
 /// What became of the WQE at the cursor.
+#[derive(Clone, Copy)]
 enum Step {
     Advanced,
+    /// It waits for an ACK, a response or a change of state.
     Waiting,
+    Blocked,
     OutOfCredit,
+    Failed(Failure),
+}
+
+/// Why no frame was sent.
+enum Stop {
+    Step(Step),
+    /// See [`SendError::Denied`].
+    Denied(Denial, u32),
+}
+
+/// Checks a new WQE, and carries it out if it needs no packet. Returns whether it has.
+#[inline(always)]
+fn start(
+    Shape { qp_type, operation, is_one_packet }: Shape,
+    (wqe, storage): (&Wqe, &WqeData),
+    (requester, attributes): (&Requester, &Attributes),
+    host: &mut impl Host,
+    link: &mut impl Link,
+) -> Result<bool, Failure> {
+    if let Some(failure) = wqe.failure {
+        return Err(failure);
+    }
+    let is_long = !is_one_packet && wqe.length > attributes.mtu.bytes();
+    if qp_type == QpType::Ud && is_long {
+        return Err(Failure::TooLong);
+    }
+    // A message of one packet is checked as it is copied. A longer one must pass before any packet leaves.
+    if operation.fetches() || is_long {
+        let access = if operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+        storage
+            .buffer(wqe)
+            .check(host, 0..wqe.length as usize, access)
+            .map_err(Failure::LocalMemory)?;
+    }
+    let may_place = qp_type == QpType::Rc && requester.cursor == 0 && requester.ever_acked;
+    match operation {
+        Operation::Bind(ref bind) => {
+            host.bind(storage.pd(), bind).map(|()| true).map_err(Failure::Window)
+        }
+        Operation::Invalidate(key) => {
+            host.invalidate(storage.pd(), key).map(|()| true).map_err(Failure::Window)
+        }
+        Operation::Write(remote, None) if may_place && link.may_place(attributes.dest) => {
+            let (target, source) = (reth(remote, 0, wqe.length), storage.buffer(wqe).locate(host));
+            let fill = |offset, into: &mut [u8]| storage.gather(wqe, host, offset, into);
+            Ok(link.place(
+                &attributes.route,
+                Placement { dest: attributes.dest, target, source },
+                fill,
+            ))
+        }
+        _ => Ok(false),
+    }
 }
 
 impl Qp {
-    /// Sends the request that has just been posted, if it is a SEND or WRITE of one packet that
-    /// nothing holds up. This is a short cut for [`transmit`](Self::transmit), which takes every
-    /// other case and finds any error again.
-    #[inline(always)]
-    pub fn send_at_once(&mut self, request: &Request<'_>, host: &impl Host, link: &mut impl Link) {
-        let Self { requester, attributes, sends, .. } = self;
-        let (route, mtu, cursor) = (&attributes.route, attributes.mtu, requester.cursor);
-        let is_free = self.qp_type == QpType::Rc
-            && self.state == State::Rts
-            && cursor + 1 == sends.entries.len()
-            && cursor == requester.started
-            && !matches!(requester.timer.wait, Wait::Rnr(_))
-            && !request.flags.contains(SendFlags::FENCE)
-            && link.path(route).window.is_none()
-            && requester.next.since(requester.unacked) < MAX_IN_FLIGHT;
-        let Some(length) = request.data.only_length().filter(|&it| is_free && it <= mtu.bytes())
-        else {
-            return;
-        };
-        let (body, consumes_receive) = match request.operation {
-            Operation::Write(_, None) if cursor == 0 && link.may_place(attributes.dest) => return,
-            Operation::Send(_) | Operation::Write(..) => {
-                body(&request.operation, length, Position::ONLY, 0, length)
-            }
-            _ => return,
-        };
-        let header = Header {
-            solicited: consumes_receive && request.flags.contains(SendFlags::SOLICITED),
-            ack_request: true,
-            ..Header::new(Service::Rc, body, attributes.dest, requester.next)
-        };
-        let domain = self.pd;
-        let sent = link.send(
-            Frame { header, route, length: length as usize, mtu },
-            #[inline(always)]
-            |at, into: &mut [u8]| request.data.gather(domain, host, at, into),
-        );
-        if let (Ok(()), Some(wqe)) = (sent, sends.entries.back_mut()) {
-            (wqe.first, wqe.packets) = (requester.next, 1);
-            (requester.started, requester.cursor) = (cursor + 1, cursor + 1);
-            requester.on_sent(1, true);
-        }
-    }
-
     #[inline(always)]
     pub(crate) fn send_requests(
         &mut self,
         host: &mut impl Host,
         link: &mut impl Link,
     ) -> Result<(), Blocked> {
-        while self.requester.cursor < self.sends.entries.len() {
-            if matches!(self.requester.timer.wait, Wait::Rnr(_)) {
-                break;
-            }
-            let cursor = self.requester.cursor;
-            let step =
-                if cursor == self.requester.started { self.start(host, link) } else { Ok(None) };
-            let step = match step {
-                Ok(Some(step)) => Ok(step),
-                Ok(None) => match self.send_frame(host, link) {
-                    Ok(step) => Ok(step),
-                    Err(SendError::Blocked) => return Err(Blocked::Room),
-                    Err(SendError::Denied(denial, sent)) => {
-                        // The ACK for earlier requests may name the packets that did leave.
-                        self.requester.extend_limit(self.requester.next + sent);
-                        Err(Failure::LocalMemory(denial))
-                    }
-                },
-                Err(failure) => Err(failure),
+        while let Some(wqe) = self.sends.entries.get(self.requester.cursor)
+            && !matches!(self.requester.timer.wait, Wait::Rnr(_))
+        {
+            // The same step is compiled once more for the commonest requests, with their choices made.
+            let step = match (self.qp_type, wqe.operation) {
+                (QpType::Rc, Operation::Send(Trailer::None))
+                    if wqe.length <= self.attributes.mtu.bytes() =>
+                {
+                    self.step(Shape::one_rc_packet(Operation::Send(Trailer::None)), host, link)
+                }
+                (QpType::Rc, Operation::Write(remote, None))
+                    if wqe.length <= self.attributes.mtu.bytes() =>
+                {
+                    self.step(Shape::one_rc_packet(Operation::Write(remote, None)), host, link)
+                }
+                _ => self.step_any(host, link),
             };
-            if let Err(failure) = step {
-                self.sends.entries[cursor].failure = Some(failure);
-            }
-            // With nothing in flight, no ACK will come to retire the completed WQEs.
-            if self.requester.unacked == self.requester.next {
-                self.retire(host);
-            }
-            let Requester { since_ack_request, unacked, next, .. } = &mut self.requester;
             match step {
-                Ok(Step::Advanced) => {}
-                Ok(Step::OutOfCredit) => {
-                    // With nothing in flight the wait is for our own turn, and says nothing of the peer.
-                    if unacked == next {
-                        self.requester.timer.start(Wait::Idle);
-                    }
-                    return Err(Blocked::Credit);
+                // With nothing in flight, no ACK will come to retire the completed WQEs.
+                Step::Advanced if self.requester.unacked == self.requester.next => {
+                    self.retire_unacked(host)
                 }
-                // The failed WQE was to request the ACK for earlier ones, so those are resent with the bit set.
-                Err(_) if std::mem::take(since_ack_request) > 0 && unacked != next => {
-                    self.rewind(Wait::Ack)
-                }
+                Step::Advanced => {}
+                Step::Blocked => return Err(Blocked::Room),
+                _ if self.on_stop(step, host)? => {}
                 _ => break,
             }
         }
         Ok(())
     }
 
-    /// Checks the WQE at the cursor and assigns its PSNs. Returns `None` if it has packets to send.
-    #[inline(always)]
-    fn start(
-        &mut self,
-        host: &mut impl Host,
-        link: &mut impl Link,
-    ) -> Result<Option<Step>, Failure> {
-        let requester = &mut self.requester;
-        let wqe = &self.sends.entries[requester.cursor];
-        let fenced = wqe.flags.contains(SendFlags::FENCE) && requester.reads > 0;
-        if self.state != State::Rts || fenced {
-            return Ok(Some(Step::Waiting));
+    #[inline(never)]
+    fn step_any(&mut self, host: &mut impl Host, link: &mut impl Link) -> Step {
+        let operation = self.sends.entries[self.requester.cursor].operation;
+        self.step(Shape { qp_type: self.qp_type, operation, is_one_packet: false }, host, link)
+    }
+
+    #[inline(never)]
+    fn retire_unacked(&mut self, host: &mut impl Host) {
+        self.retire(host);
+    }
+
+    /// The WQE at the cursor cannot go on. Returns true if the cursor has been moved back.
+    #[inline(never)]
+    fn on_stop(&mut self, step: Step, host: &mut impl Host) -> Result<bool, Blocked> {
+        if let Step::Failed(failure) = step {
+            self.sends.entries[self.requester.cursor].failure = Some(failure);
         }
-        if let Some(failure) = wqe.failure {
-            return Err(failure);
+        if self.requester.unacked == self.requester.next {
+            self.retire(host);
         }
-        let mtu = self.attributes.mtu;
-        if self.qp_type == QpType::Ud && wqe.length > mtu.bytes() {
-            return Err(Failure::TooLong);
-        }
-        // A message of one packet is checked as it is copied. A longer one must pass before any packet leaves.
-        if wqe.operation.fetches() || wqe.length > mtu.bytes() {
-            let access =
-                if wqe.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-            let bytes = 0..wqe.length as usize;
-            self.sends.buffer(wqe).check(host, bytes, access).map_err(Failure::LocalMemory)?;
-        }
-        let done = match wqe.operation {
-            Operation::Bind(ref bind) => host.bind(self.pd, bind).map(|()| true),
-            Operation::Invalidate(key) => host.invalidate(self.pd, key).map(|()| true),
-            Operation::Write(remote, None) if requester.cursor == 0 && requester.ever_acked => {
-                let fill = |offset, into: &mut [u8]| self.sends.gather(wqe, host, offset, into);
-                let (route, dest) = (&self.attributes.route, self.attributes.dest);
-                let (target, source) =
-                    (reth(remote, 0, wqe.length), self.sends.buffer(wqe).locate(host));
-                Ok(self.qp_type == QpType::Rc
-                    && link.place(route, Placement { dest, target, source }, fill))
+        let Requester { since_ack_request, unacked, next, timer, .. } = &mut self.requester;
+        match step {
+            Step::OutOfCredit => {
+                // With nothing in flight the wait is for our own turn, and says nothing of the peer.
+                if unacked == next {
+                    timer.start(Wait::Idle);
+                }
+                Err(Blocked::Credit)
+            }
+            // The failed WQE was to request the ACK for earlier ones, so those are resent with the bit set.
+            Step::Failed(_) if std::mem::take(since_ack_request) > 0 && unacked != next => {
+                self.rewind(Wait::Ack);
+                Ok(true)
             }
             _ => Ok(false),
+        }
+    }
+
+    /// Starts the WQE at the cursor if it is new, and sends its next frame.
+    #[inline(always)]
+    fn step(&mut self, shape: Shape, host: &mut impl Host, link: &mut impl Link) -> Step {
+        let Self { requester, attributes, sends, .. } = self;
+        let (wqe, storage) = sends.wqe_mut(requester.cursor);
+        if requester.cursor == requester.started {
+            if self.state != State::Rts
+                || (wqe.flags.contains(SendFlags::FENCE) && requester.reads > 0)
+            {
+                return Step::Waiting;
+            }
+            let is_done = match start(shape, (wqe, storage), (requester, attributes), host, link) {
+                Ok(is_done) => is_done,
+                Err(failure) => return Step::Failed(failure),
+            };
+            let packets = if shape.is_one_packet { 1 } else { attributes.mtu.packets(wqe.length) };
+            (wqe.first, wqe.packets) = (requester.next, if is_done { 0 } else { packets });
+            requester.started += 1;
+        } else if wqe.failure.is_some() {
+            return Step::Waiting;
+        }
+        if wqe.packets == 0 {
+            // A local operation or a direct WRITE is done, also when a retry passes over it.
+            requester.cursor += 1;
+            return Step::Advanced;
+        }
+        let wqe = &self.sends.entries[self.requester.cursor];
+        let (packets, is_last, asks, path) = match self.send_frame(shape, wqe, host, link) {
+            Ok(sent) => sent,
+            Err(Stop::Step(step)) => return step,
+            Err(Stop::Denied(denial, sent)) => {
+                // The ACK for earlier requests may name the packets that did leave.
+                self.requester.extend_limit(self.requester.next + sent);
+                return Step::Failed(Failure::LocalMemory(denial));
+            }
         };
-        let done = done.map_err(Failure::Window)?;
-        let wqe = &mut self.sends.entries[requester.cursor];
-        wqe.first = requester.next;
-        wqe.packets = if done { 0 } else { mtu.packets(wqe.length) };
-        requester.started += 1;
-        requester.cursor += usize::from(done);
-        Ok(done.then_some(Step::Advanced))
+        let requester = &mut self.requester;
+        requester.reads += u8::from(shape.operation.awaits_response());
+        requester.cursor += usize::from(is_last);
+        requester.timer.fails_by_time = path.drops_under_load;
+        requester.since_ack_request = if asks { 0 } else { requester.since_ack_request + packets };
+        requester.on_sent(packets, shape.qp_type.is_reliable());
+        Step::Advanced
     }
 
     #[inline(always)]
@@ -247,7 +293,8 @@ impl Qp {
 
     /// What the requester has in flight.
     pub fn flight(&self) -> Flight {
-        let Requester { next, unacked, limit, recovering, rnr_nak_last, ref timer, .. } = self.requester;
+        let Requester { next, unacked, limit, recovering, rnr_nak_last, ref timer, .. } =
+            self.requester;
         // An early timeout may only show a slow path, on which the packets are still queued.
         let end = if timer.presumes_path_empty(&self.attributes) {
             unacked
@@ -267,24 +314,23 @@ impl Qp {
 
     /// How many PSNs may be unacknowledged.
     #[inline(always)]
-    fn window(&self, path: PathLimits) -> u32 {
-        match path.window.or((self.qp_type == QpType::XrcSend).then_some(XRC_WINDOW)) {
-            Some(bytes) if self.qp_type.is_reliable() => {
+    fn window(&self, qp_type: QpType, path: PathLimits) -> u32 {
+        match path.window.or((qp_type == QpType::XrcSend).then_some(XRC_WINDOW)) {
+            Some(bytes) if qp_type.is_reliable() => {
                 (bytes / self.packet_charge()).clamp(1, self.requester.cwnd.size())
             }
             _ => MAX_IN_FLIGHT,
         }
     }
 
-    /// How many PSNs of `wqe`, from its packet `sent` on, the next frame may take now.
+    /// How many PSNs the next frame may take now, of a WQE that has `sent` packets and has some `left`.
     #[inline(always)]
-    fn allowance(&self, wqe: &Wqe, sent: u32, path: PathLimits) -> Option<u32> {
+    fn allowance(&self, shape: Shape, sent: u32, left: u32, path: PathLimits) -> Option<u32> {
         let (requester, mtu) = (&self.requester, self.attributes.mtu);
-        let left = wqe.packets - sent;
         let in_flight = requester.next.since(requester.unacked);
-        let window = self.window(path);
+        let window = self.window(shape.qp_type, path);
         let room = window.saturating_sub(in_flight);
-        if wqe.operation.awaits_response() {
+        if shape.operation.awaits_response() {
             let chunk = mtu.packets(READ_CHUNK);
             let wanted = match (path.window, sent % chunk) {
                 (None, _) => left,
@@ -296,6 +342,9 @@ impl Qp {
             };
             let resource = requester.reads < self.attributes.max_rd_atomic.max(1);
             return (resource && (wanted <= room || in_flight == 0)).then_some(wanted);
+        }
+        if left == 1 {
+            return (room > 0).then_some(1);
         }
         // After loss, several frames are kept in flight, so that a later one makes good a lost ACK.
         let wanted = left.min(mtu.packets(path.frame)).min(requester.cwnd.size().div_ceil(4));
@@ -319,71 +368,65 @@ impl Qp {
             && self.sends.entries.get(self.requester.cursor + 1).is_some_and(follows)
     }
 
+    /// Returns the PSNs that the frame has taken, whether it ends its message and whether it asks for an
+    /// ACK, with the limits of its path.
     #[inline(always)]
     fn send_frame(
-        &mut self,
-        host: &mut impl Host,
+        &self,
+        shape @ Shape { qp_type, operation, is_one_packet }: Shape,
+        wqe: &Wqe,
+        host: &impl Host,
         link: &mut impl Link,
-    ) -> Result<Step, SendError> {
-        let wqe = &self.sends.entries[self.requester.cursor];
-        if wqe.failure.is_some() {
-            return Ok(Step::Waiting);
-        }
-        if wqe.packets == 0 {
-            // A retry passes over a local operation, which has been done.
-            self.requester.cursor += 1;
-            return Ok(Step::Advanced);
-        }
-        let (attributes, mtu) = (&self.attributes, self.attributes.mtu);
-        let (service, route, dest) = match self.qp_type {
+    ) -> Result<(u32, bool, bool, PathLimits), Stop> {
+        let (attributes, mtu, storage) = (&self.attributes, self.attributes.mtu, self.sends.data());
+        let (service, route, dest) = match qp_type {
             QpType::Rc => (Service::Rc, &attributes.route, attributes.dest),
             QpType::Uc => (Service::Uc, &attributes.route, attributes.dest),
             QpType::Ud => {
-                let to = self.sends.ud_dest(wqe);
+                let to = storage.ud_dest(wqe);
                 let qkey = if to.qkey >> 31 != 0 { attributes.qkey } else { to.qkey };
                 (Service::Ud { qkey, source: self.number }, &to.route, to.qp)
             }
             _ => (Service::Xrc { srq: wqe.srq }, &attributes.route, attributes.dest),
         };
-        let sent = self.requester.next.since(wqe.first);
-        let path = link.path(route);
-        let Some(packets) = self.allowance(wqe, sent, path) else {
-            return Ok(Step::Waiting);
+        let (sent, all) = if is_one_packet {
+            (0, 1)
+        } else {
+            (self.requester.next.since(wqe.first), wqe.packets)
         };
+        let path = link.path(route);
+        let packets =
+            self.allowance(shape, sent, all - sent, path).ok_or(Stop::Step(Step::Waiting))?;
         if path.credit.is_some_and(|it| self.needs_credit() && self.flight().bytes >= it) {
-            return Ok(Step::OutOfCredit);
+            return Err(Stop::Step(Step::OutOfCredit));
         }
+        let position = Position { first: sent == 0, last: sent + packets == all };
         let offset = sent * mtu.bytes();
-        let span = (wqe.length - offset).min(packets * mtu.bytes());
-        let position = Position { first: sent == 0, last: sent + packets == wqe.packets };
-        let (body, consumes_receive) = body(&wqe.operation, wqe.length, position, offset, span);
+        let span = if position.last { wqe.length - offset } else { packets * mtu.bytes() };
+        let (body, consumes_receive) = body(&operation, wqe.length, position, offset, span);
         // Within a message, an ACK is asked for often enough to keep the window open. With credit,
         // any frame may be the last of the QP's turn.
-        let since_ack_request = self.requester.since_ack_request + packets;
         let asks = path.window.is_none()
             || path.credit.is_some()
             || (position.last && !self.next_wqe_requests_ack(wqe))
-            || since_ack_request >= self.window(path) / 4
+            || self.requester.since_ack_request + packets >= self.window(qp_type, path) / 4
             || self.requester.recovering;
         let header = Header {
             solicited: consumes_receive && wqe.flags.contains(SendFlags::SOLICITED),
-            ack_request: asks && self.qp_type.is_reliable(),
+            ack_request: asks && qp_type.is_reliable(),
             ..Header::new(service, body, dest, self.requester.next)
         };
-        let length = if wqe.operation.fetches() { 0 } else { span as usize };
-        link.send(
+        let length = if operation.fetches() { 0 } else { span as usize };
+        let sent = link.send(
             Frame { header, route, length, mtu },
             #[inline(always)]
-            |at, into: &mut [u8]| self.sends.gather(wqe, host, offset as usize + at, into),
-        )?;
-
-        let requester = &mut self.requester;
-        requester.reads += u8::from(wqe.operation.awaits_response());
-        requester.cursor += usize::from(position.last);
-        requester.timer.fails_by_time = path.drops_under_load;
-        requester.since_ack_request = if asks { 0 } else { since_ack_request };
-        requester.on_sent(packets, self.qp_type.is_reliable());
-        Ok(Step::Advanced)
+            |at, into: &mut [u8]| storage.gather(wqe, host, offset as usize + at, into),
+        );
+        match sent {
+            Ok(()) => Ok((packets, position.last, asks, path)),
+            Err(SendError::Blocked) => Err(Stop::Step(Step::Blocked)),
+            Err(SendError::Denied(denial, sent)) => Err(Stop::Denied(denial, sent)),
+        }
     }
 }
 

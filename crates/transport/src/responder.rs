@@ -102,8 +102,8 @@ fn require(condition: bool, failure: Failure) -> Result<(), Failure> {
 }
 
 #[inline(always)]
-fn place(domain: PdId, reth: Reth, access: Access) -> MemoryRange {
-    MemoryRange { pd: domain, key: reth.key.0, address: reth.address, length: reth.length, access }
+fn place(pd: PdId, reth: Reth, access: Access) -> MemoryRange {
+    MemoryRange { pd, key: reth.key.0, address: reth.address, length: reth.length, access }
 }
 
 fn atomic_failure(denial: Denial) -> Failure {
@@ -156,7 +156,8 @@ impl Qp {
     ) -> Result<(), Discard> {
         let psn = packet.header.psn;
         if psn != self.responder.expected {
-            return self.on_unexpected(packet, host);
+            // A copy is passed to what is not inlined, so that the usual path can keep the packet in registers.
+            return self.on_unexpected(&{ *packet }, host);
         }
         match self.execute(packet, host) {
             Ok(packets) => {
@@ -201,9 +202,8 @@ impl Qp {
             // A duplicate READ is executed and checked again, since its range may differ from the original's.
             Body::Read(reth) => {
                 let packets = self.attributes.mtu.packets(reth.length);
-                let checked = self
-                    .domain_for(packet, host)
-                    .and_then(|domain| self.check_read(domain, reth, host));
+                let checked =
+                    self.domain_for(packet, host).and_then(|pd| self.check_read(pd, reth, host));
                 match checked {
                     _ if packets > expected.since(psn) => {}
                     Ok(place) => {
@@ -237,7 +237,7 @@ impl Qp {
             host.event(Event::Established);
         }
         let (header, mtu) = (&packet.header, self.attributes.mtu);
-        let domain = self.domain_for(packet, host)?;
+        let pd = self.domain_for(packet, host)?;
         let position = header.body.position();
         require(
             position.first == (self.responder.incoming == Incoming::Nothing),
@@ -245,11 +245,11 @@ impl Qp {
         )?;
         require(packet.fits(mtu, position.last), Failure::RequestLength)?;
         match header.body {
-            Body::Send(_, trailer) => self.execute_send(packet, position, trailer, domain, host)?,
+            Body::Send(_, trailer) => self.execute_send(packet, position, trailer, pd, host)?,
             Body::Write { target, last, immediate } => {
-                self.execute_write(packet, target, last, immediate, domain, host)?;
+                self.execute_write(packet, target, last, immediate, pd, host)?;
             }
-            _ => return Ok(self.execute_rd_atomic(packet, domain, host)?),
+            _ => return Ok(self.execute_rd_atomic(&{ *packet }, pd, host)?),
         }
         let packets = mtu.packets(packet.payload.len() as u32);
         if self.qp_type.is_reliable() {
@@ -300,7 +300,7 @@ impl Qp {
         packet: &Packet<'_>,
         position: Position,
         trailer: Trailer,
-        domain: PdId,
+        pd: PdId,
         host: &mut impl Host,
     ) -> Result<(), Refusal> {
         let offset = match self.responder.incoming {
@@ -324,7 +324,7 @@ impl Qp {
         }
         self.responder.incoming = Incoming::Nothing;
         if let Trailer::Invalidate(key) = trailer
-            && let Err(denial) = host.invalidate(domain, key)
+            && let Err(denial) = host.invalidate(pd, key)
         {
             // Responder class J: the SEND has been executed, so it gets its ACK and no NAK.
             self.responder.fail_receive(Failure::Window(denial), host);
@@ -342,7 +342,7 @@ impl Qp {
         target: Option<Reth>,
         last: bool,
         immediate: Option<u32>,
-        domain: PdId,
+        pd: PdId,
         host: &mut impl Host,
     ) -> Result<(), Refusal> {
         let (reth, offset) = match (target, self.responder.incoming) {
@@ -360,7 +360,7 @@ impl Qp {
             self.hold_receive(packet, host)?;
         }
         // No byte is stored unless the whole range is allowed. An empty WRITE names no memory.
-        let whole = place(domain, reth, Access::REMOTE_WRITE);
+        let whole = place(pd, reth, Access::REMOTE_WRITE);
         if offset == 0 && !last {
             host.check(whole).map_err(Failure::RequestAccess)?;
         }
@@ -382,15 +382,10 @@ impl Qp {
         Ok(())
     }
 
-    fn check_read(
-        &self,
-        domain: PdId,
-        reth: Reth,
-        host: &impl Host,
-    ) -> Result<MemoryRange, Failure> {
+    fn check_read(&self, pd: PdId, reth: Reth, host: &impl Host) -> Result<MemoryRange, Failure> {
         require(self.attributes.access.contains(Access::REMOTE_READ), Failure::RequestNotEnabled)?;
         require(reth.length <= limits::MESSAGE, Failure::RequestLength)?;
-        let place = place(domain, reth, Access::REMOTE_READ);
+        let place = place(pd, reth, Access::REMOTE_READ);
         if reth.length > 0 {
             host.check(place).map_err(Failure::RequestAccess)?;
         }
@@ -401,7 +396,7 @@ impl Qp {
     fn execute_rd_atomic(
         &mut self,
         packet: &Packet<'_>,
-        domain: PdId,
+        pd: PdId,
         host: &mut impl Host,
     ) -> Result<u32, Failure> {
         require(self.responses.make_room(), Failure::RequestOverflow)?;
@@ -409,20 +404,20 @@ impl Qp {
             |right| require(self.attributes.access.contains(right), Failure::RequestNotEnabled);
         let (reply, packets) = match packet.header.body {
             Body::Read(reth) => (
-                Response::Read(self.check_read(domain, reth, host)?),
+                Response::Read(self.check_read(pd, reth, host)?),
                 self.attributes.mtu.packets(reth.length),
             ),
             Body::Atomic(address, key, op) => {
                 enabled(Access::REMOTE_ATOMIC)?;
                 require(address.is_multiple_of(8), Failure::RequestAlignment)?;
-                let place = place(domain, Reth { address, key, length: 8 }, Access::REMOTE_ATOMIC);
+                let place = place(pd, Reth { address, key, length: 8 }, Access::REMOTE_ATOMIC);
                 (Response::Atomic(host.update(place, op).map_err(atomic_failure)?), 1)
             }
             Body::AtomicWrite(reth) => {
                 enabled(Access::REMOTE_WRITE)?;
                 require(reth.length == 8 && packet.payload.len() == 8, Failure::RequestLength)?;
                 require(reth.address.is_multiple_of(8), Failure::RequestAlignment)?;
-                let place = place(domain, reth, Access::REMOTE_WRITE);
+                let place = place(pd, reth, Access::REMOTE_WRITE);
                 host.write(place, packet.payload).map_err(Failure::RequestAccess)?;
                 (Response::Done, 1)
             }
@@ -433,7 +428,7 @@ impl Qp {
                 enabled(rights)?;
                 let whole_region = kind >> 4 & 3 == 1;
                 let range = Reth { length: if whole_region { 0 } else { reth.length }, ..reth };
-                host.check(place(domain, range, rights)).map_err(Failure::RequestAccess)?;
+                host.check(place(pd, range, rights)).map_err(Failure::RequestAccess)?;
                 (Response::Done, 1)
             }
             _ => return Err(Failure::RequestOrder),

@@ -195,17 +195,17 @@ impl Qp {
                 self.response(Body::ReadResponse(Position::ONLY, aeth), pending.psn, 0),
                 nothing,
             ),
-            Response::Read(place) => {
+            Response::Read(range) => {
                 let packets = mtu.packets(link.path(&self.attributes.route).frame);
-                let length = place.length.min(packets * mtu.bytes());
-                let position = Position { first: !pending.begun, last: length == place.length };
+                let length = range.length.min(packets * mtu.bytes());
+                let position = Position { first: !pending.begun, last: length == range.length };
                 let part = |offset: usize, length| MemoryRange {
-                    address: place.address.wrapping_add(offset as u64),
+                    address: range.address.wrapping_add(offset as u64),
                     length,
-                    ..place
+                    ..range
                 };
                 if !position.last {
-                    let reply = Response::Read(part(length as usize, place.length - length));
+                    let reply = Response::Read(part(length as usize, range.length - length));
                     rest = Some(Pending {
                         psn: pending.psn + packets,
                         response: reply,

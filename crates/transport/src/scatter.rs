@@ -12,15 +12,32 @@ pub(crate) struct Buffer<'a> {
 }
 
 /// The length of a list. The sum of 32-bit lengths cannot overflow it.
-#[inline]
+#[inline(always)]
 pub(crate) fn total(sges: &[Sge]) -> u64 {
-    sges.iter().map(|sge| u64::from(sge.length)).sum()
+    match sges {
+        [only] => only.length.into(),
+        _ => sges.iter().map(|sge| u64::from(sge.length)).sum(),
+    }
 }
 
 impl Buffer<'_> {
     /// Visits the memory ranges that hold `length` bytes from `offset` on, each with its share of them.
     #[inline(always)]
     fn each(
+        self,
+        offset: usize,
+        length: usize,
+        access: Access,
+        mut visit: impl FnMut(MemoryRange, Range<usize>) -> Result<(), Denial>,
+    ) -> Result<(), Denial> {
+        match self.sges {
+            [only] => self.visit_one(only, offset, 0..length, access, &mut visit).map(drop),
+            _ => self.each_of_many(offset, length, access, visit),
+        }
+    }
+
+    #[inline(never)]
+    fn each_of_many(
         self,
         mut offset: usize,
         length: usize,
@@ -29,17 +46,30 @@ impl Buffer<'_> {
     ) -> Result<(), Denial> {
         let mut done = 0;
         for sge in self.sges {
-            let share = (sge.length as usize).saturating_sub(offset).min(length - done);
-            if share > 0 {
-                let address = sge.address.checked_add(offset as u64).ok_or(Denial::Range)?;
-                let (domain, key) = (self.pd, sge.key.0);
-                let place = MemoryRange { pd: domain, key, address, length: share as u32, access };
-                visit(place, done..done + share)?;
-                done += share;
-            }
+            done += self.visit_one(sge, offset, done..length, access, &mut visit)?;
             offset = offset.saturating_sub(sge.length as usize);
         }
         Ok(())
+    }
+
+    /// Visits the part of `wanted` that one entry holds from `offset` on, and returns its length.
+    #[inline(always)]
+    fn visit_one(
+        self,
+        sge: &Sge,
+        offset: usize,
+        wanted: Range<usize>,
+        access: Access,
+        visit: &mut impl FnMut(MemoryRange, Range<usize>) -> Result<(), Denial>,
+    ) -> Result<usize, Denial> {
+        let share = (sge.length as usize).saturating_sub(offset).min(wanted.end - wanted.start);
+        if share > 0 {
+            let address = sge.address.checked_add(offset as u64).ok_or(Denial::Range)?;
+            let range =
+                MemoryRange { pd: self.pd, key: sge.key.0, address, length: share as u32, access };
+            visit(range, wanted.start..wanted.start + share)?;
+        }
+        Ok(share)
     }
 
     #[inline]
@@ -49,15 +79,15 @@ impl Buffer<'_> {
         bytes: Range<usize>,
         access: Access,
     ) -> Result<(), Denial> {
-        self.each(bytes.start, bytes.len(), access, |place, _| host.check(place))
+        self.each(bytes.start, bytes.len(), access, |range, _| host.check(range))
     }
 
     /// The buffer's address, if it has exactly one SGE.
     #[inline(always)]
     pub fn locate(self, host: &impl Host) -> Option<usize> {
         let &[Sge { address, length, key }] = self.sges else { return None };
-        let (domain, access) = (self.pd, Access::empty());
-        host.locate(MemoryRange { pd: domain, key: key.0, address, length, access })
+        let (pd, access) = (self.pd, Access::empty());
+        host.locate(MemoryRange { pd, key: key.0, address, length, access })
     }
 
     #[inline(always)]
@@ -67,7 +97,7 @@ impl Buffer<'_> {
             into.len(),
             Access::empty(),
             #[inline(always)]
-            |place, share| host.read(place, &mut into[share]),
+            |range, share| host.read(range, &mut into[share]),
         )
     }
 
@@ -82,34 +112,23 @@ impl Buffer<'_> {
             from.len(),
             Access::LOCAL_WRITE,
             #[inline(always)]
-            |place, share| host.write(place, &from[share]),
+            |range, share| host.write(range, &from[share]),
         )
     }
 }
 
 impl Data<'_> {
-    /// The data's length, if it has at most one SGE.
-    #[inline(always)]
-    pub(crate) fn only_length(&self) -> Option<u32> {
-        match *self {
-            Self::Registered([]) => Some(0),
-            Self::Registered([only]) => Some(only.length),
-            Self::Registered(_) => None,
-            Self::Inline(bytes) => Some(bytes.len() as u32),
-        }
-    }
-
     /// Copies the data out, from `offset` on.
     #[inline(always)]
     pub(crate) fn gather(
         &self,
-        domain: PdId,
+        pd: PdId,
         host: &impl Host,
         offset: usize,
         into: &mut [u8],
     ) -> Result<(), Denial> {
         match *self {
-            Self::Registered(sges) => Buffer { pd: domain, sges }.gather(host, offset, into),
+            Self::Registered(sges) => Buffer { pd, sges }.gather(host, offset, into),
             Self::Inline(bytes) => {
                 into.copy_from_slice(&bytes[offset..][..into.len()]);
                 Ok(())

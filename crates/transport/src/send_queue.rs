@@ -37,15 +37,56 @@ pub(crate) struct UdDest {
     pub qkey: u32,
 }
 
+/// The parts of the WQEs that vary in size.
+#[derive(Debug)]
+pub(crate) struct WqeData {
+    pd: PdId,
+    sges: WqeStorage<Sge>,
+    inline: WqeStorage<u8>,
+    ud_dests: WqeStorage<UdDest>,
+}
+
+impl WqeData {
+    pub fn pd(&self) -> PdId {
+        self.pd
+    }
+
+    /// The registered memory of an entry; inline data has none.
+    #[inline(always)]
+    pub fn buffer(&self, wqe: &Wqe) -> Buffer<'_> {
+        let sges =
+            if let Some(count) = wqe.sges { self.sges.get(wqe.index, count.into()) } else { &[] };
+        Buffer { pd: self.pd, sges }
+    }
+
+    #[inline]
+    pub fn ud_dest(&self, wqe: &Wqe) -> &UdDest {
+        &self.ud_dests.get(wqe.index, 1)[0]
+    }
+
+    /// Copies out an entry's data from `offset` on.
+    #[inline(always)]
+    pub fn gather(
+        &self,
+        wqe: &Wqe,
+        host: &impl Host,
+        offset: usize,
+        into: &mut [u8],
+    ) -> Result<(), Denial> {
+        let data = match wqe.sges {
+            Some(_) => Data::Registered(self.buffer(wqe).sges),
+            None => Data::Inline(self.inline.get(wqe.index, wqe.length as usize)),
+        };
+        data.gather(self.pd, host, offset, into)
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct SendQueue {
     /// The requests that have not completed, oldest first.
     pub entries: VecDeque<Wqe>,
-    pd: PdId,
+    data: WqeData,
     depth: u32,
-    sges: WqeStorage<Sge>,
-    inline: WqeStorage<u8>,
-    ud_dests: WqeStorage<UdDest>,
     next_index: u32,
     /// As on an adapter, an entry stays taken until a completion that covers it is polled.
     taken: u32,
@@ -54,15 +95,17 @@ pub(crate) struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn new(kind: QpType, domain: PdId, capacity: &QpCap) -> Self {
+    pub fn new(kind: QpType, pd: PdId, capacity: &QpCap) -> Self {
         let depth = capacity.sends;
         Self {
             entries: VecDeque::with_capacity(depth as usize),
-            pd: domain,
+            data: WqeData {
+                pd,
+                sges: WqeStorage::new(depth, capacity.send_sges),
+                inline: WqeStorage::new(depth, capacity.inline),
+                ud_dests: WqeStorage::new(depth, (kind == QpType::Ud).into()),
+            },
             depth,
-            sges: WqeStorage::new(depth, capacity.send_sges),
-            inline: WqeStorage::new(depth, capacity.inline),
-            ud_dests: WqeStorage::new(depth, (kind == QpType::Ud).into()),
             next_index: 0,
             taken: 0,
             unsignaled: 0,
@@ -98,15 +141,15 @@ impl SendQueue {
             return Err(PostError::Operation(kind));
         }
         let length = match request.data {
-            Data::Registered(sges) if sges.len() > self.sges.stride() as usize => {
-                return Err(PostError::TooManySges(self.sges.stride()));
+            Data::Registered(sges) if sges.len() > self.data.sges.stride() as usize => {
+                return Err(PostError::TooManySges(self.data.sges.stride()));
             }
             Data::Registered(sges) => scatter::total(sges),
             Data::Inline(_) if request.operation.fetches() => {
                 return Err(PostError::Operation(kind));
             }
-            Data::Inline(bytes) if bytes.len() > self.inline.stride() as usize => {
-                return Err(PostError::InlineTooLong(self.inline.stride()));
+            Data::Inline(bytes) if bytes.len() > self.data.inline.stride() as usize => {
+                return Err(PostError::InlineTooLong(self.data.inline.stride()));
             }
             Data::Inline(bytes) => bytes.len() as u64,
         };
@@ -135,11 +178,11 @@ impl SendQueue {
         self.taken += 1;
         let sges = match request.data {
             Data::Registered(sges) => {
-                self.sges.put(index, sges);
+                self.data.sges.put(index, sges);
                 Some(sges.len() as u8)
             }
             Data::Inline(bytes) => {
-                self.inline.put(index, bytes);
+                self.data.inline.put(index, bytes);
                 None
             }
         };
@@ -148,7 +191,7 @@ impl SendQueue {
             Destination::Peer => {}
             Destination::Shared(number) => srq = number,
             Destination::Datagram { route, qp, qkey } => {
-                self.ud_dests.put(index, &[UdDest { route: *route, qp, qkey }]);
+                self.data.ud_dests.put(index, &[UdDest { route: *route, qp, qkey }]);
             }
         }
         self.entries.push_back(Wqe {
@@ -166,32 +209,15 @@ impl SendQueue {
         Ok(())
     }
 
-    /// The registered memory of an entry; inline data has none.
     #[inline(always)]
-    pub fn buffer(&self, wqe: &Wqe) -> Buffer<'_> {
-        let sges = wqe.sges.map_or(&[][..], |count| self.sges.get(wqe.index, count.into()));
-        Buffer { pd: self.pd, sges }
+    pub fn data(&self) -> &WqeData {
+        &self.data
     }
 
-    #[inline]
-    pub fn ud_dest(&self, wqe: &Wqe) -> &UdDest {
-        &self.ud_dests.get(wqe.index, 1)[0]
-    }
-
-    /// Copies out an entry's data from `offset` on.
+    /// The WQE at a position in `entries`.
     #[inline(always)]
-    pub fn gather(
-        &self,
-        wqe: &Wqe,
-        host: &impl Host,
-        offset: usize,
-        into: &mut [u8],
-    ) -> Result<(), Denial> {
-        let data = match wqe.sges {
-            Some(_) => Data::Registered(self.buffer(wqe).sges),
-            None => Data::Inline(self.inline.get(wqe.index, wqe.length as usize)),
-        };
-        data.gather(self.pd, host, offset, into)
+    pub fn wqe_mut(&mut self, position: usize) -> (&mut Wqe, &WqeData) {
+        (&mut self.entries[position], &self.data)
     }
 
     /// Ends the oldest request. A failed one gives a completion, signalled or not.

@@ -42,6 +42,7 @@ pub struct Bind {
 
 /// What a send request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Operation {
     /// Delivers the data to the peer's next receive.
     Send(Trailer),

@@ -133,6 +133,7 @@ impl Header {
         match packet.first() {
             Some(&SEND_ONLY) => then(Self::decode_as(RC | SEND_ONLY, packet)),
             Some(&WRITE_ONLY) => then(Self::decode_as(RC | WRITE_ONLY, packet)),
+            Some(&ACK) => then(Self::decode_as(RC | ACK, packet)),
             _ => then(Self::decode(packet)),
         }
     }

@@ -63,18 +63,31 @@ impl Output {
     ) -> Result<(), Blocked> {
         self.links.start_turn(credit);
         let (qp, mut host) = with_host(qpc, resources);
-        let sent = qp.transmit(&mut host, &mut self.links);
-        if sent == Err(Blocked::Room) {
-            self.schedule.add(List::Blocked, qpc);
-            self.pending_acks.record_if_pending(qpc);
-        }
-        sent
+        qp.transmit(&mut host, &mut self.links)
+            .inspect_err(|&blocked| self.on_blocked(qpc, blocked))
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn transmit_locally(&mut self, qpc: &mut QpContext, resources: &mut Resources) {
-        if self.send(qpc, resources, None).is_err() || qpc.response_blocked {
+        self.links.start_turn(None);
+        let sent = match self.links.rings_only() {
+            Some(mut rings) => {
+                let (qp, mut host) = with_host(qpc, resources);
+                qp.transmit(&mut host, &mut rings)
+                    .inspect_err(|&blocked| self.on_blocked(qpc, blocked))
+            }
+            None => self.send(qpc, resources, None),
+        };
+        if sent.is_err() || qpc.response_blocked {
             self.set_response_blocked(qpc, qpc.qp.has_pending_response());
+        }
+    }
+
+    #[cold]
+    fn on_blocked(&mut self, qpc: &mut QpContext, blocked: Blocked) {
+        if blocked == Blocked::Room {
+            self.schedule.add(List::Blocked, qpc);
+            self.pending_acks.record_if_pending(qpc);
         }
     }
 

@@ -92,7 +92,8 @@ impl<'a> Receivers<'a> {
     ) -> Delivery {
         let delivery = self.hand_over(packet, origin, wants_grant);
         if let Err(reason) = delivery {
-            self.on_drop(packet, reason);
+            // A copy is passed to what is not inlined, so that the usual path can keep the packet in registers.
+            self.on_drop(&{ *packet }, reason);
         }
         delivery
     }
@@ -107,7 +108,7 @@ impl<'a> Receivers<'a> {
     #[inline(always)]
     fn hand_over(&mut self, packet: &Packet<'_>, origin: Origin, wants_grant: bool) -> Delivery {
         let Some(qpc) = self.qps.by_qpn(packet.header.dest) else {
-            return self.deliver_without_qp(packet, origin).map(|()| None);
+            return self.deliver_without_qp(&{ *packet }, origin).map(|()| None);
         };
         let (route, qp_type) = (&qpc.qp.attributes().route, qpc.qp.qp_type());
         let from_peer = match origin {
@@ -119,15 +120,20 @@ impl<'a> Receivers<'a> {
         if !from_peer && qp_type != QpType::Ud && qpc.qp.state().receives() {
             return Err(Discard::WrongSource);
         }
-        if qp_type == QpType::XrcReceive && qpc.qp.state().receives() && self.xrc.divert(packet)? {
+        if qp_type == QpType::XrcReceive
+            && qpc.qp.state().receives()
+            && self.xrc.divert(&{ *packet })?
+        {
             self.resources.deferred.request();
             return Ok(None);
         }
-        if qp_type.is_reliable() {
+        let (qp, mut host) = with_host(qpc, self.resources);
+        let received = qp.receive(packet, &mut host);
+        // A QP on the network has its budget to bring up to date in any case.
+        if qp_type.is_reliable() && (qpc.qp.has_output() || origin == Origin::Addressed) {
             self.schedule.add(List::Ready, qpc);
         }
-        let (qp, mut host) = with_host(qpc, self.resources);
-        qp.receive(packet, &mut host)?;
+        received?;
         // A program may watch the memory, and end as soon as that changes. Recording the ACK any sooner
         // would let a WRITE succeed that the end cut short, in memory that may be shared or a file's.
         if let Body::Write { last: true, .. } | Body::Atomic(..) | Body::AtomicWrite(_) =

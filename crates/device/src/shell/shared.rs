@@ -113,14 +113,16 @@ impl Shared {
     pub fn call<T>(&self, call: impl FnOnce(&mut Locked) -> Result<T, Error>) -> Result<T, Error> {
         let Ok(mut state) = self.state.lock() else { return Err(Error::Reentered) };
         let on_unwind = OnUnwind(self, &mut state);
-        let result = call(on_unwind.1);
+        // An error is large, and would be copied even where there is none.
+        let mut error = None;
+        let value = call(on_unwind.1).map_err(|it| error = Some(it));
         let wake_thread = on_unwind.1.endpoint.finish_call();
         std::mem::forget(on_unwind);
         drop(state);
         if wake_thread || self.log.is_pending() {
             self.after_call(wake_thread);
         }
-        result
+        value.map_err(|()| error.unwrap_or(Error::Fatal))
     }
 
     /// [`call`](Self::call), for what cannot be refused.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyverbs_device::{CompChannel, CqId, CqSpec, Cqe, Device, Error};
 use anyverbs_sys::checkers;
-use anyverbs_transport::Sender;
+use anyverbs_transport::{Completion, Sender};
 use anyverbs_wire::Trailer;
 
 use super::context::VECTORS;
@@ -100,7 +100,22 @@ pub extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int {
 
 #[inline(always)]
 pub fn to_wc(entry: &Cqe) -> ibv_wc {
-    let completion = &entry.completion;
+    #[inline(never)]
+    fn any(entry: &Cqe) -> ibv_wc {
+        convert(entry, &entry.completion)
+    }
+    // The same conversion is compiled once more for the commonest completions, with their choices made.
+    match entry.completion {
+        plain @ Completion { failure: None, trailer: Trailer::None, sender: None, .. } => convert(
+            entry,
+            &Completion { failure: None, trailer: Trailer::None, sender: None, ..plain },
+        ),
+        _ => any(entry),
+    }
+}
+
+#[inline(always)]
+fn convert(entry: &Cqe, completion: &Completion) -> ibv_wc {
     let (flags, imm_data) = match completion.trailer {
         Trailer::None => (0, 0),
         Trailer::Immediate(data) => (WITH_IMMEDIATE, data.to_be()),

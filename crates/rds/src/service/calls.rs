@@ -95,12 +95,14 @@ impl Service {
             };
             let (answer, fds) = reply
                 .map_or_else(|error| (Err(error), Vec::new()), |(answer, fds)| (Ok(answer), fds));
-            // The client is waiting for this answer, so its socket has room.
-            if client
-                .connection
-                .try_send(&answer, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
-                .is_err()
-            {
+            // The client is waiting for this answer, so its socket has room. But the user may have too many
+            // descriptors in flight, until other processes have read theirs.
+            let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+            let sent = client.connection.try_send(&answer, &fds).or_else(|error| {
+                let is_passing = Errno::from_io_error(&error) == Some(Errno::TOOMANYREFS);
+                if is_passing { client.connection.send(&answer, &fds) } else { Err(error) }
+            });
+            if sent.is_err() {
                 return self.on_client_exit(process);
             }
         }

@@ -61,14 +61,23 @@ fn a_probe_needs_no_credit_and_a_whole_timeout_gives_the_credit_back() {
     let link = |credit| Outbox { drops_under_load: true, ..with_credit(credit) };
     end.post(1, Operation::Read(remote(0)), &[sge(0, 8192)]);
     end.sends(link(1));
-    assert_eq!(end.qp.flight(), Flight { bytes: 8192, is_read: true, unacked: psn(0), has_lost: false });
+    assert_eq!(
+        end.qp.flight(),
+        Flight { bytes: 8192, is_read: true, unacked: psn(0), has_lost: false }
+    );
 
     let mut now = Duration::ZERO;
     while now < Duration::from_nanos(4096 << 14) {
         assert_eq!(end.qp.flight().bytes, 8192);
         now = end.qp.deadline(now, true).unwrap();
         assert!(end.qp.tick(now, |_| false, &mut end.host));
-        assert!(matches!(end.sends(link(0))[..], [Header { body: Body::Read(Reth { length: 1024, .. }), .. }]));
+        assert!(matches!(
+            end.sends(link(0))[..],
+            [Header { body: Body::Read(Reth { length: 1024, .. }), .. }]
+        ));
     }
-    assert_eq!(end.qp.flight(), Flight { bytes: 0, is_read: true, unacked: psn(0), has_lost: true });
+    assert_eq!(
+        end.qp.flight(),
+        Flight { bytes: 0, is_read: true, unacked: psn(0), has_lost: true }
+    );
 }

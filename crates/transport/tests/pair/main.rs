@@ -1,6 +1,7 @@
 //! The transport, driven as a pair of endpoints on a virtual clock.
 
 mod answers;
+mod direct;
 mod errors;
 mod forgery;
 mod inspection;
@@ -10,7 +11,6 @@ mod queues;
 mod recovery;
 mod rig;
 mod shared;
-mod short_cuts;
 mod states;
 mod storm;
 mod transfer;

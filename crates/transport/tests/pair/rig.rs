@@ -250,8 +250,7 @@ pub struct Outbox {
     pub placed: Option<Vec<(Reth, Vec<u8>)>>,
 }
 
-pub const RING: Outbox =
-    link(None);
+pub const RING: Outbox = link(None);
 pub const WIRE: Outbox = narrow(1 << 17);
 
 pub const fn narrow(window: u32) -> Outbox {
@@ -259,13 +258,20 @@ pub const fn narrow(window: u32) -> Outbox {
 }
 
 const fn link(window: Option<u32>) -> Outbox {
-    Outbox { window, credit: None, drops_under_load: false, room: usize::MAX, frames: Vec::new(), placed: None }
+    Outbox {
+        window,
+        credit: None,
+        drops_under_load: false,
+        room: usize::MAX,
+        frames: Vec::new(),
+        placed: None,
+    }
 }
 
 impl Link for Outbox {
     fn path(&self, _: &Route) -> PathLimits {
         let Self { window, credit, drops_under_load, .. } = *self;
-PathLimits { frame: 8192, window, credit, drops_under_load }
+        PathLimits { frame: 8192, window, credit, drops_under_load }
     }
 
     fn send(&mut self, frame: Frame<'_>, mut fill: impl Fill) -> Result<(), SendError> {
@@ -352,7 +358,7 @@ impl Pair {
             log,
             fault_model: Box::new(|_| vec![LATENCY]),
             whole_frames: false,
- drops_under_load: false,
+            drops_under_load: false,
             in_flight,
         }
     }
@@ -406,7 +412,11 @@ impl Pair {
     fn drive(&mut self, from_a: bool) -> Option<Duration> {
         let (end, now, lossy) =
             (if from_a { &mut self.a } else { &mut self.b }, self.now, !self.whole_frames);
-        let mut outbox = Outbox { room: 5, drops_under_load: self.drops_under_load, ..if lossy { WIRE } else { RING } };
+        let mut outbox = Outbox {
+            room: 5,
+            drops_under_load: self.drops_under_load,
+            ..if lossy { WIRE } else { RING }
+        };
         end.qp.tick(now, |_| false, &mut end.host);
         let blocked = end.qp.transmit(&mut end.host, &mut outbox).is_err();
         let deadline = end.qp.deadline(now, lossy);

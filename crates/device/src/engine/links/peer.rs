@@ -29,7 +29,7 @@ const POLLS_SKIPPED: u32 = 24;
 /// A peer that leaves frames untouched for this long has stopped polling.
 const WAKEUP_DELAY: Duration = Duration::from_micros(15);
 /// After this long the peer is not running at all, and UC and UD stop waiting for it.
-const STALL_TIMEOUT: Duration = Duration::from_millis(500);
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Where a packet came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,13 @@ pub(crate) enum Origin {
 
 /// What became of a packet. If a grant was asked for and can be given, this has its start and its memory.
 pub(crate) type Delivery = Result<Option<(u64, Region)>, Discard>;
+
+/// Whether a frame is dropped when its receiver is stopped. That would not hold up UC on a network, nor a
+/// frame with addresses among its `flags`: a datagram, or a packet from the network.
+#[inline(always)]
+pub(super) fn may_drop(frame: &Frame<'_>, flags: u8) -> bool {
+    flags != 0 || frame.header.service == Service::Uc
+}
 
 /// Our end of a channel, mapped.
 pub struct ChannelEnd {
@@ -153,7 +160,7 @@ impl Peer {
             fill,
         );
         if !pushed.map_err(|denial| SendError::Denied(denial, 0))? {
-            return self.on_full(flags != 0 || frame.header.service == Service::Uc);
+            return self.on_full(may_drop(&frame, flags));
         }
         if length > ring::ENTRY_CAPACITY && self.copy_tuner.on_payload(length) {
             self.end_lap();
@@ -174,7 +181,6 @@ impl Peer {
 
     #[cold]
     fn on_full(&mut self, may_drop: bool) -> Result<(), SendError> {
-        // Nothing holds an unreliable sender up for long on a network, so a stopped receiver must not.
         if may_drop && self.stalled {
             self.counters.dropped(Discard::Undeliverable);
             return Ok(());
@@ -434,7 +440,7 @@ impl Peer {
                                 Origin::Local(self.slot)
                             };
                             if let Some(range) = deliver(&packet, origin, tag & WANTS_GRANT != 0)? {
-                                direct::grant(grants, counters, &packet.header, range);
+                                direct::grant(grants, counters, &{ packet.header }, range);
                             }
                             Ok(())
                         },

@@ -9,15 +9,13 @@ use std::time::Duration;
 
 use anyverbs_control::{Counters, Slot, ToDaemon};
 use anyverbs_sys::stats_page::ProcessFlag;
-use anyverbs_transport::{
-    Discard, Fill, Frame, Lag, Link, Packet, PathLimits, Placement, Route, SendError,
-};
+use anyverbs_transport::{Discard, Fill, Frame, Lag, Packet, PathLimits, Placement, SendError};
 use anyverbs_wire::{Grh, Qpn, Service};
 
 use crate::engine::links::direct::Direct;
-use crate::engine::links::peer::{ChannelEnd, Delivery, Origin, Peer};
-use crate::engine::links::tag;
+use crate::engine::links::peer::{ChannelEnd, Delivery, Origin, Peer, STALL_TIMEOUT};
 use crate::engine::links::tag::{address_length, addressed};
+use crate::engine::links::{peer, tag};
 use crate::engine::platform::Platform;
 
 /// So many rings are polled however quiet they are, since that is cheaper than an announcement.
@@ -32,8 +30,13 @@ const RETRY: Duration = Duration::from_millis(1);
 
 enum Channel {
     None,
-    /// The daemon has been asked for a channel.
-    Requested,
+    /// The daemon has been asked for a channel. It makes none while the peer reads no messages.
+    Requested {
+        /// When a timer sweep first saw the request.
+        since: Option<Duration>,
+        /// The request is so old that UC and UD wait for it no longer.
+        is_stalled: bool,
+    },
     Linked(Box<Peer>),
     /// There is no such process, and what waits for it is being given up.
     Gone,
@@ -43,6 +46,7 @@ pub(crate) struct Shm {
     platform: Arc<dyn Platform>,
     counters: Counters,
     channels: Box<[Channel; 256]>,
+    requested: Vec<Slot>,
     linked: Vec<Slot>,
     active: Vec<Slot>,
     /// The channels of which the daemon has yet to hear that they are of no use.
@@ -89,6 +93,7 @@ impl Shm {
             platform,
             counters,
             channels: Box::new([const { Channel::None }; 256]),
+            requested: Vec::new(),
             linked: Vec::new(),
             active: Vec::with_capacity(256),
             broken: Vec::new(),
@@ -110,13 +115,14 @@ impl Shm {
         // If the daemon has no room for the request, the next frame for the slot asks again.
         let channel = &mut self.channels[slot.index()];
         if matches!(channel, Channel::None) && self.platform.tell_daemon(&ToDaemon::Link(slot)) {
-            *channel = Channel::Requested;
+            *channel = Channel::Requested { since: None, is_stalled: false };
+            self.requested.push(slot);
         }
     }
 
     /// Whether a channel has been asked for and has not come.
     pub fn awaits_channel(&self) -> bool {
-        self.channels.iter().any(|channel| matches!(channel, Channel::Requested))
+        !self.requested.is_empty()
     }
 
     pub fn link(&mut self, slot: Slot, end: ChannelEnd) {
@@ -130,7 +136,7 @@ impl Shm {
     /// Drops the channel to a process. Frames for it are dropped too, until [`forget`](Self::forget).
     pub fn unlink(&mut self, slot: Slot) {
         self.channels[slot.index()] = Channel::Gone;
-        for list in [&mut self.linked, &mut self.active, &mut self.broken] {
+        for list in [&mut self.requested, &mut self.linked, &mut self.active, &mut self.broken] {
             list.retain(|&it| it != slot);
         }
     }
@@ -183,7 +189,8 @@ impl Shm {
             match &mut self.channels[slot.index()] {
                 Channel::Gone => continue,
                 Channel::Linked(peer) => ready &= peer.is_stalled() || peer.ask_for_room(length),
-                Channel::None | Channel::Requested => {
+                Channel::Requested { is_stalled: true, .. } => {}
+                Channel::None | Channel::Requested { .. } => {
                     self.request_channel(slot);
                     ready = false;
                 }
@@ -225,7 +232,7 @@ impl Shm {
         fill: impl Fill,
     ) -> Result<(), SendError> {
         let Some(peer) = self.channels[slot.index()].peer_mut() else {
-            return self.send_unlinked(slot);
+            return self.send_unlinked(slot, peer::may_drop(&frame, flags));
         };
         let pushed = peer.push(frame, flags, fill, &mut self.wakeup_deferred);
         // The backlog of every frame is watched, and a reply is likely.
@@ -236,8 +243,12 @@ impl Shm {
     }
 
     #[cold]
-    fn send_unlinked(&mut self, slot: Slot) -> Result<(), SendError> {
-        if matches!(self.channels[slot.index()], Channel::Gone) {
+    fn send_unlinked(&mut self, slot: Slot, may_drop: bool) -> Result<(), SendError> {
+        let is_lost = match self.channels[slot.index()] {
+            Channel::Requested { is_stalled, .. } => is_stalled && may_drop,
+            ref channel => matches!(channel, Channel::Gone),
+        };
+        if is_lost {
             self.counters.dropped(Discard::Undeliverable);
             return Ok(());
         }
@@ -263,7 +274,13 @@ impl Shm {
         }
     }
 
+    /// Whether [`place`](Self::place) might take a WRITE for this QP.
     #[inline(always)]
+    pub fn may_place(&self, dest: Qpn) -> bool {
+        self.peer(Slot::of(dest)).is_some_and(Peer::may_place)
+    }
+
+    #[inline(never)]
     pub fn place(&mut self, write: Placement, fill: impl Fill) -> bool {
         let peer = self.channels[Slot::of(write.dest).index()].peer_mut();
         peer.is_some_and(|peer| peer.may_place() && peer.place(write, &mut self.staging, fill))
@@ -329,7 +346,7 @@ impl Shm {
     pub fn is_behind(&mut self, slot: Slot, own: Qpn, lag: &mut Lag) -> bool {
         match &mut self.channels[slot.index()] {
             Channel::Linked(peer) => peer.is_behind(own, lag),
-            channel => matches!(channel, Channel::Requested),
+            channel => matches!(channel, Channel::Requested { .. }),
         }
     }
 
@@ -342,6 +359,11 @@ impl Shm {
     /// Returns when to call this again at the latest.
     pub fn on_timer(&mut self, now: Duration) -> Option<Duration> {
         let Self { channels, active, .. } = self;
+        for slot in &self.requested {
+            if let Channel::Requested { since, is_stalled } = &mut channels[slot.index()] {
+                *is_stalled = now > *since.get_or_insert(now) + STALL_TIMEOUT;
+            }
+        }
         if self.next_release.is_none() {
             let mut has_pages = false;
             each(channels, active, |peer| has_pages |= peer.has_pages());
@@ -404,23 +426,5 @@ impl Shm {
 
     pub fn revoke_grants(&mut self) {
         each(&mut self.channels, &self.linked, Peer::revoke_grants);
-    }
-}
-
-/// The path of a QP whose peer is local, where there is neither a tap nor a subnet.
-impl Link for Shm {
-    #[inline(always)]
-    fn path(&self, _: &Route) -> PathLimits {
-        Self::PATH
-    }
-
-    #[inline(always)]
-    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
-        self.send(Slot::of(frame.header.dest), frame, fill)
-    }
-
-    #[inline(always)]
-    fn may_place(&self, dest: Qpn) -> bool {
-        self.peer(Slot::of(dest)).is_some_and(Peer::may_place)
     }
 }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use anyverbs_control::Slot;
 use anyverbs_transport::{Fill, Frame, Link, PathLimits, Placement, Route, SendError};
-use anyverbs_wire::Header;
+use anyverbs_wire::{Header, Qpn};
 
 use crate::engine::links::fault_queue::DrainScope;
 use crate::engine::links::raw::{LinkError, RawLinks};
@@ -21,7 +22,9 @@ pub(crate) struct Links {
     tap: Option<Box<Tap>>,
     /// The headers and lengths of the frames sent, if the observer wants those.
     sent: Option<Vec<(Header, usize)>>,
-    /// There is no tap, no subnet, no UDP socket and no such observer.
+    /// There is no tap, no subnet and no such observer.
+    wraps_nothing: bool,
+    /// Neither is there a UDP socket.
     is_plain: bool,
     /// The bytes that are left of the current QP's turn, and that QP's credit.
     quantum: usize,
@@ -47,10 +50,19 @@ impl std::ops::DerefMut for Links {
 
 impl Links {
     pub fn new(raw: RawLinks, tap: Option<Box<Tap>>, traces_packets: bool) -> Self {
-        let is_plain =
-            tap.is_none() && !traces_packets && !raw.udp.is_open() && raw.forwarding.is_none();
+        let wraps_nothing = tap.is_none() && !traces_packets && raw.forwarding.is_none();
+        let is_plain = wraps_nothing && !raw.udp.is_open();
         let sent = traces_packets.then(Vec::new);
-        Self { raw, tap, sent, is_plain, quantum: QUANTUM, credit: None, frames_sent: 0 }
+        Self {
+            raw,
+            tap,
+            sent,
+            wraps_nothing,
+            is_plain,
+            quantum: QUANTUM,
+            credit: None,
+            frames_sent: 0,
+        }
     }
 
     /// Whether every frame goes straight into a ring.
@@ -68,7 +80,7 @@ impl Links {
     pub fn tap_or_insert(&mut self, make: impl FnOnce() -> Box<Tap>) -> &mut Tap {
         // What a peer stores by itself would not come past the tap.
         self.raw.shm.revoke_grants();
-        self.is_plain = false;
+        (self.wraps_nothing, self.is_plain) = (false, false);
         self.tap.get_or_insert_with(make)
     }
 
@@ -93,11 +105,10 @@ impl Links {
         self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.raw, scope))
     }
 
-    /// The shared-memory link, if frames along `route` go straight to it.
+    /// These links as they are for a local peer, if that leaves no choice to make for each frame.
     #[inline(always)]
-    pub fn straight(&mut self, route: &Route) -> Option<&mut Shm> {
-        (route.local && self.tap.is_none() && self.sent.is_none() && self.raw.forwarding.is_none())
-            .then_some(&mut self.raw.shm)
+    pub fn rings_only(&mut self) -> Option<Rings<'_>> {
+        self.wraps_nothing.then_some(Rings(self))
     }
 
     #[inline(always)]
@@ -151,7 +162,41 @@ impl Link for Links {
     }
 
     #[inline(always)]
+    fn may_place(&self, dest: Qpn) -> bool {
+        self.raw.shm.may_place(dest)
+    }
+
+    #[inline(always)]
     fn place(&mut self, route: &Route, write: Placement, fill: impl Fill) -> bool {
         self.tap.is_none() && self.raw.place(route, write, fill)
+    }
+}
+
+/// See [`Links::rings_only`].
+pub(crate) struct Rings<'a>(&'a mut Links);
+
+impl Link for Rings<'_> {
+    #[inline(always)]
+    fn path(&self, _: &Route) -> PathLimits {
+        Shm::PATH
+    }
+
+    #[inline(always)]
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
+        let Links { raw, quantum, frames_sent, .. } = self.0;
+        *quantum = quantum.checked_sub(frame.length).ok_or(SendError::Blocked)?;
+        raw.shm.send(Slot::of(frame.header.dest), frame, fill)?;
+        *frames_sent = frames_sent.wrapping_add(1);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn may_place(&self, dest: Qpn) -> bool {
+        self.0.may_place(dest)
+    }
+
+    #[inline(always)]
+    fn place(&mut self, _: &Route, write: Placement, fill: impl Fill) -> bool {
+        self.0.raw.shm.place(write, fill)
     }
 }

@@ -114,12 +114,13 @@ impl Cq {
     #[inline(always)]
     pub(crate) fn poll(&mut self, max: usize, mut take: impl FnMut(usize, &Cqe)) -> usize {
         let count = max.min(self.entries.len());
-        for position in 0..count {
-            let Some(entry) = self.entries.front() else { break };
-            take(position, entry);
-            self.entries.pop_front();
-        }
-        if count > 0 && self.entries.is_empty() {
+        self.entries.iter().take(count).enumerate().for_each(
+            #[inline(always)]
+            |(position, entry)| take(position, entry),
+        );
+        if count < self.entries.len() {
+            self.entries.drain(..count);
+        } else {
             // This moves the ring back to its start, so a large CQ uses little of its memory.
             self.entries.clear();
         }

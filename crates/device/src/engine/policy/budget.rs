@@ -73,7 +73,8 @@ impl Budgets {
                 && !before.has_lost
                 && (budget.used > 0 || !budget.waiters.is_empty())
             {
-                budget.cut = (budget.cut + (self.max - budget.cut) / 2).min(self.max - self.max / 4);
+                budget.cut =
+                    (budget.cut + (self.max - budget.cut) / 2).min(self.max - self.max / 4);
             }
         }
         let receiver = if flight.is_read { Receiver::Own } else { Receiver::Peer(peer.0, peer.1) };

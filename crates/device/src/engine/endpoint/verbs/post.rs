@@ -9,7 +9,6 @@ use crate::engine::endpoint::Endpoint;
 use crate::engine::endpoint::progress::Pass;
 use crate::engine::event::{Event, Tracer};
 use crate::engine::links::peer::{Origin, PASS_BYTES};
-use crate::engine::links::transmit::Links;
 use crate::engine::objects::host::with_host;
 use crate::engine::objects::qps::{QpContext, QpNumbers};
 use crate::engine::objects::resources::Resources;
@@ -17,11 +16,10 @@ use crate::engine::objects::table::{QpId, SrqId};
 use crate::engine::schedule::List;
 use crate::error::Error;
 
-/// Adds requests to one send queue. On the network they leave together, after the last.
+/// Adds requests to one send queue. They leave together, after the last.
 pub struct Poster<'a> {
     qpc: &'a mut QpContext,
     resources: &'a mut Resources,
-    links: &'a mut Links,
     inspection: Option<Inspection<'a>>,
     expects_more: bool,
     foreign_qp: Option<Qpn>,
@@ -58,14 +56,11 @@ impl Poster<'_> {
         }
         if let Some(inspection) = &mut self.inspection {
             inspection.on_posted(self.qpc, self.resources, *request);
-        } else if let Some(shm) = self.links.straight(&self.qpc.qp.attributes().route) {
-            let (qp, host) = with_host(self.qpc, self.resources);
-            qp.send_at_once(request, &host, shm);
         }
         Ok(())
     }
 
-    /// Lets what has not left yet wait for the next post or pass.
+    /// Lets requests for the network wait for the next post or pass, so that they share its system call.
     pub fn expect_more(&mut self) {
         self.expects_more = true;
     }
@@ -90,12 +85,11 @@ impl Endpoint {
         let qpc = qps.get(id)?;
         let inspection =
             inspects_requests.then_some(Inspection { tracer, requests, failing_requests });
-        let links = &mut output.links;
         let mut poster =
-            Poster { qpc, resources, links, inspection, expects_more: false, foreign_qp: None };
+            Poster { qpc, resources, inspection, expects_more: false, foreign_qp: None };
         let posted = post(&mut poster);
         *foreign_qp = poster.foreign_qp;
-        if poster.expects_more {
+        if poster.expects_more && qpc.local_peer().is_none() {
             output.schedule.add(List::Blocked, qpc);
         } else {
             output.transmit(qpc, resources);

@@ -1,0 +1,72 @@
+//! WRITEs that a link stores itself, and SENDs that a caller takes without a receive.
+
+use anyverbs_transport::*;
+use anyverbs_wire::{Body, Header, Position, Qpn, Reth, Rkey, Service, Trailer};
+
+use crate::rig::*;
+
+const WRITE: Operation = Operation::Write(Remote { address: BASE, key: Rkey(KEY) }, None);
+
+fn request<'a>(operation: Operation, data: Data<'a>, flags: SendFlags) -> Request<'a> {
+    Request { id: 1, operation, data, destination: Destination::Peer, flags }
+}
+
+fn placing() -> Outbox {
+    Outbox { placed: Some(Vec::new()), ..RING }
+}
+
+fn proven(kind: QpType) -> End {
+    let mut pair = Pair::new(kind);
+    pair.a.post(0, WRITE, &[]);
+    pair.run();
+    pair.a
+}
+
+#[test]
+fn a_link_may_store_a_write_itself_which_then_takes_no_psn() {
+    let (mut end, mut link) = (proven(QpType::Rc), placing());
+    let write = request(WRITE, Data::Inline(b"bytes"), SendFlags::SIGNALED);
+    end.qp.post_send(&write, &mut end.host).unwrap();
+    end.qp.transmit(&mut end.host, &mut link).unwrap();
+    let target = Reth { address: BASE, key: Rkey(KEY), length: 5 };
+    assert_eq!((link.placed, link.frames), (Some(vec![(target, b"bytes".into())]), vec![]));
+    assert_eq!((end.host.outcomes(), end.qp.query().sq_psn), (vec![(0, None), (1, None)], psn(1)));
+}
+
+#[test]
+fn it_is_not_offered_one_that_is_unproven_unreliable_behind_another_or_with_immediate_data() {
+    let mut behind = proven(QpType::Rc);
+    behind.post(1, SEND, &[]);
+    for (mut end, write) in [
+        (Pair::new(QpType::Rc).a, WRITE),
+        (proven(QpType::Uc), WRITE),
+        (behind, WRITE),
+        (proven(QpType::Rc), Operation::Write(remote(0), Some(1))),
+    ] {
+        end.post(2, write, &[sge(0, 8)]);
+        assert!(matches!(end.sends(placing()).last().unwrap().body, Body::Write { .. }));
+    }
+}
+
+#[test]
+fn only_the_next_plain_send_is_received_directly_and_is_acknowledged() {
+    let only = Body::Send(Position::ONLY, Trailer::None);
+    let next = Header::new(Service::Rc, only, Qpn::new(2), psn(0));
+    let directly = |end: &mut End, header, unit| {
+        end.qp.receive_directly(&Packet { header, payload: &[0; 3000], unit, grh: None })
+    };
+    let mut end = Pair::new(QpType::Rc).b;
+    for other in [
+        Header { psn: psn(1), ..next },
+        Header { pkey: 1, ..next },
+        Header { service: Service::Uc, ..next },
+        Header { body: Body::Send(Position::FIRST, Trailer::None), ..next },
+        Header { body: Body::Send(Position::ONLY, Trailer::Immediate(1)), ..next },
+    ] {
+        assert!(!directly(&mut end, other, 1024), "{other:?}");
+    }
+    assert!(!directly(&mut end, next, 512) && !end.qp.has_output());
+    assert!(directly(&mut end, next, 1024) && end.qp.has_only_an_ack());
+    assert_eq!((end.sends(RING)[0].psn, end.qp.query().rq_psn), (psn(2), psn(3)));
+    assert_eq!(end.host.completions, []);
+}
