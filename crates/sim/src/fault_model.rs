@@ -100,6 +100,12 @@ impl FaultModel {
         }
     }
 
+    /// The end of the last of the pauses that have begun, on any host.
+    pub fn end_of_pauses(&self, now: Duration) -> Duration {
+        let begun = self.pauses.iter().filter(|(_, time)| time.start <= now);
+        begun.map(|(_, time)| time.end).max().unwrap_or_default()
+    }
+
     /// When a host runs again, if it is paused now.
     pub fn pause(&self, now: Duration, host: usize) -> Option<Duration> {
         let pause =

@@ -1,14 +1,13 @@
 //! The deterministic simulator: several hosts in one thread, on a virtual clock.
 //!
-//! A seed chooses the work and the faults. The hosts run the product's protocol cores, and each
+//! A seed chooses the work and the faults. The hosts run the device's engine or a protocol core, and each
 //! scenario checks what they do against a model of what a program may expect. A violated rule is a
-//! panic, whether the model or the product raises it. Only the trace does I/O.
+//! panic, whether the model or the product raises it. Nothing reads a clock or opens a socket.
 
 #![forbid(unsafe_code)]
 
-mod endpoint;
+mod fabric;
 mod fault_model;
-mod memory;
 mod scenarios;
 mod world;
 
@@ -35,7 +34,7 @@ pub enum Subject {
 /// What happened in a run that kept every rule.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
-    /// A hash of every packet and its time.
+    /// A hash of every packet and completion, and their times.
     pub digest: u64,
     /// How often each fault was injected and each outcome was checked.
     pub counts: BTreeMap<&'static str, u64>,
@@ -73,11 +72,11 @@ impl Subject {
     /// Runs one seed. With `trace`, it prints each packet, fault and completion.
     pub fn run(self, seed: u64, trace: bool) -> Result<Report, SeedFailure> {
         let run = match self {
-            Self::Verbs => world::run::<scenarios::Verbs>,
+            Self::Verbs => fabric::run::<scenarios::Verbs>,
             Self::Connections => world::run::<scenarios::Connections>,
             Self::Mads => world::run::<scenarios::Mads>,
-            Self::Rds => world::run::<scenarios::Rds>,
-            Self::Streams => world::run::<scenarios::Streams>,
+            Self::Rds => fabric::run::<scenarios::Rds>,
+            Self::Streams => fabric::run::<scenarios::Streams>,
         };
         std::panic::catch_unwind(|| run(seed, trace)).map_err(|_| SeedFailure(self, seed))
     }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyverbs_sim::{Report, Subject};
 use clap::{Parser, ValueEnum};
 
-/// Runs the protocol cores of anyverbs through seeded work and faults
+/// Runs the engine and the protocol cores of anyverbs through seeded work and faults
 #[derive(Parser)]
 struct Arguments {
     /// What to run [default: all]

@@ -1,4 +1,4 @@
-//! The clock, the wire between the hosts, and the loop that runs a scenario on them.
+//! The clock, the wire between the hosts, and the loop that runs a protocol core on them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Arguments;
@@ -12,14 +12,13 @@ use fastrand::Rng;
 
 use crate::Report;
 use crate::fault_model::{FaultModel, PacketFault};
-use crate::memory::Memory;
 
-const MAX_HOSTS: usize = 4;
+const MAX_HOSTS: usize = 8;
 /// A run that takes more steps, or more time after its faults have stopped, counts as hung.
 const MAX_STEPS: u32 = 2_000_000;
 const MAX_SETTLE_TIME: Duration = Duration::from_secs(900);
 
-/// Programs on every host, and the model that watches them.
+/// A protocol core on every host, and the model that watches them.
 pub trait Scenario {
     /// Work begins and faults happen within this time.
     const SPAN: Duration;
@@ -36,18 +35,26 @@ pub trait Scenario {
 }
 
 #[derive(Clone)]
-struct Datagram {
-    path: [usize; 2],
-    bytes: Vec<u8>,
-    unit: u32,
+pub struct Datagram {
+    pub path: [usize; 2],
+    pub bytes: Vec<u8>,
     corrupted: bool,
+}
+
+/// What is due at the time that the clock has moved to.
+pub enum Event {
+    Arrival(Datagram),
+    Restart(usize),
+    /// The time that [`World::wake`] has asked for.
+    Wakeup(usize),
+    /// The deadline that the caller has given.
+    Deadline,
 }
 
 pub struct World {
     pub now: Duration,
     pub rng: Rng,
     pub hosts: usize,
-    pub memory: Memory,
     pub fault_model: FaultModel,
     span: Duration,
     latency: Duration,
@@ -55,6 +62,8 @@ pub struct World {
     in_flight: BTreeMap<(Duration, u64), Datagram>,
     enqueued: u64,
     wakeups: BTreeSet<(Duration, usize)>,
+    restarts: BTreeSet<(Duration, usize)>,
+    steps: u32,
     fault_counts: [[u64; MAX_HOSTS]; MAX_HOSTS],
     last_qp: u32,
     digest: DefaultHasher,
@@ -71,7 +80,7 @@ pub fn host_of(ip: IpAddr) -> usize {
     (0..MAX_HOSTS).find(|&host| address(host) == ip).expect("a packet is for no host")
 }
 
-fn flow([from, to]: [usize; 2]) -> Flow {
+pub fn flow([from, to]: [usize; 2]) -> Flow {
     Flow { source: (address(from), 49152).into(), dest: (address(to), UDP_PORT).into() }
 }
 
@@ -83,61 +92,99 @@ pub fn pattern(number: u64, length: usize) -> Vec<u8> {
 }
 
 pub fn run<S: Scenario>(seed: u64, trace: bool) -> Report {
-    let mut world = World::new(seed, S::SPAN, trace);
-    world.trace(format_args!("{} hosts, {:?}", world.hosts, world.fault_model));
+    let mut world = World::new(seed, |rng| rng.usize(2..=4), S::SPAN, trace);
     let mut scenario = S::new(&mut world);
-    (0..world.hosts).for_each(|host| world.wake(host, Duration::ZERO));
-    let mut restarts = BTreeSet::from_iter(world.fault_model.restarts.clone());
-
-    for _ in 0..MAX_STEPS {
-        let arrival = world.in_flight.keys().next().map(|key| key.0);
-        let [restart, wakeup] = [&restarts, &world.wakeups].map(|due| due.first().map(|due| due.0));
-        let Some(now) = [arrival, restart, wakeup].into_iter().flatten().min() else {
-            scenario.finish(&mut world);
-            return Report { digest: world.digest.finish(), ..world.report };
-        };
-        assert!(now < S::SPAN + MAX_SETTLE_TIME, "it goes on long after the faults have stopped");
-        world.now = now;
-        if arrival == Some(now) {
-            world.deliver(&mut scenario);
-        } else if restart == Some(now) {
-            let (_, host) = restarts.pop_first().unwrap();
-            world.count("restarts");
-            world.trace(format_args!("host {host} restarts"));
-            scenario.restart(&mut world, host);
-            world.wake(host, now);
-        } else {
-            let (_, host) = world.wakeups.pop_first().unwrap();
-            match world.fault_model.pause(now, host) {
-                Some(end) => world.wake(host, end),
-                None => scenario.progress(&mut world, host),
-            }
+    while let Some(event) = world.advance(None) {
+        match event {
+            Event::Arrival(datagram) => deliver(&mut world, &mut scenario, &datagram),
+            Event::Restart(host) => scenario.restart(&mut world, host),
+            Event::Wakeup(host) => scenario.progress(&mut world, host),
+            Event::Deadline => unreachable!("no deadline was given"),
         }
     }
-    panic!("it never comes to rest");
+    scenario.finish(&mut world);
+    world.into_report()
+}
+
+fn deliver(world: &mut World, scenario: &mut impl Scenario, datagram: &Datagram) {
+    let path @ [from, to] = datagram.path;
+    let Ok(covered) = flow(path).verify(0, &datagram.bytes) else { return };
+    let (header, payload) = Header::decode(covered).expect("a packet of ours is malformed");
+    let grh = Grh { source: address(from).into(), dest: address(to).into(), ..Grh::default() };
+    scenario.on_packet(world, path, &Packet { header, payload, unit: u32::MAX, grh: Some(&grh) });
+    // A host often receives several packets before it answers any.
+    let lag = Duration::from_micros([0, 0, 3, 30][world.rng.usize(..4)]);
+    world.wake(to, world.now + lag);
 }
 
 impl World {
-    fn new(seed: u64, span: Duration, trace: bool) -> Self {
+    pub fn new(seed: u64, hosts: fn(&mut Rng) -> usize, span: Duration, trace: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let hosts = rng.usize(2..=MAX_HOSTS);
-        Self {
+        let hosts = hosts(&mut rng);
+        let fault_model = FaultModel::choose(&mut rng, hosts, span);
+        let world = Self {
             now: Duration::ZERO,
             hosts,
-            memory: Memory::default(),
-            fault_model: FaultModel::choose(&mut rng, hosts, span),
+            restarts: fault_model.restarts.iter().copied().collect(),
+            steps: 0,
+            fault_model,
             span,
             latency: Duration::from_micros(rng.u64(1..100)),
             in_flight: BTreeMap::new(),
             enqueued: 0,
-            wakeups: BTreeSet::new(),
+            wakeups: (0..hosts).map(|host| (Duration::ZERO, host)).collect(),
             fault_counts: Default::default(),
             last_qp: 1,
             digest: DefaultHasher::new(),
             report: Report::default(),
             trace,
             rng,
+        };
+        world.trace(format_args!("{hosts} hosts, {:?}", world.fault_model));
+        world
+    }
+
+    /// Moves the clock to the next event, or to `deadline` if that is sooner. Returns `None` at rest.
+    pub fn advance(&mut self, deadline: Option<Duration>) -> Option<Event> {
+        loop {
+            let arrival = self.in_flight.keys().next().map(|key| key.0);
+            let [restart, wakeup] = [&self.restarts, &self.wakeups].map(|it| Some(it.first()?.0));
+            let now = [arrival, restart, wakeup, deadline].into_iter().flatten().min()?;
+            (self.now, self.steps) = (now, self.steps + 1);
+            assert!(self.steps < MAX_STEPS, "it never comes to rest");
+            assert!(
+                now < self.span + MAX_SETTLE_TIME,
+                "it goes on long after the faults have stopped"
+            );
+            if arrival == Some(now) {
+                if let Some(datagram) = self.next_arrival() {
+                    return Some(Event::Arrival(datagram));
+                }
+            } else if restart == Some(now) {
+                let (_, host) = self.restarts.pop_first().unwrap();
+                self.count("restarts");
+                self.trace(format_args!("host {host} restarts"));
+                self.wake(host, now);
+                return Some(Event::Restart(host));
+            } else if wakeup == Some(now) {
+                let (_, host) = self.wakeups.pop_first().unwrap();
+                match self.fault_model.pause(now, host) {
+                    Some(end) => self.wake(host, end),
+                    None => return Some(Event::Wakeup(host)),
+                }
+            } else {
+                return Some(Event::Deadline);
+            }
         }
+    }
+
+    pub fn into_report(self) -> Report {
+        Report { digest: self.digest.finish(), ..self.report }
+    }
+
+    /// Adds something that has just happened to the run's digest.
+    pub fn record(&mut self, what: impl Hash) {
+        (self.now, what).hash(&mut self.digest);
     }
 
     pub fn trace(&self, what: Arguments<'_>) {
@@ -157,6 +204,12 @@ impl World {
     /// A random time within the next `1 / parts` of the span.
     pub fn random_time(&mut self, parts: u32) -> Duration {
         self.now + (self.span / parts).mul_f64(self.rng.f64())
+    }
+
+    /// How long a thread takes to run once it can: mostly microseconds, and now and then a time slice.
+    pub fn scheduling_delay(&mut self) -> Duration {
+        let max = if self.one_in(40) { 1_000_000 } else { 40_000 };
+        Duration::from_nanos(self.rng.u64(500..max))
     }
 
     pub fn two_hosts(&mut self) -> [usize; 2] {
@@ -179,31 +232,48 @@ impl World {
         self.fault_counts[a][b] + self.fault_counts[b][a]
     }
 
-    /// Sends a packet, or a frame of packets of `unit` bytes each.
-    pub fn send(&mut self, path: [usize; 2], header: Header, payload: &[u8], unit: u32) {
+    /// Whether any packet or channel has had a fault so far.
+    pub fn has_had_faults(&self) -> bool {
+        self.fault_counts.as_flattened().iter().any(|&count| count > 0)
+    }
+
+    pub fn count_fault(&mut self, [from, to]: [usize; 2], what: &'static str) {
+        self.count(what);
+        self.fault_counts[from][to] += 1;
+    }
+
+    /// Encodes a packet and sends it.
+    pub fn send(&mut self, path: [usize; 2], header: Header, payload: &[u8]) {
         let (mut head, pad) = ([0; Header::MAX_LEN], padding(payload.len()));
         let length = header.encode(pad, &mut head);
         let mut bytes = [&head[..length], payload, &[0; 8][..pad + ICRC_LEN]].concat();
         flow(path).set_icrc(0, &mut bytes);
-        (self.now, path, bytes.last_chunk::<ICRC_LEN>()).hash(&mut self.digest);
+        self.send_bytes(path, bytes, self.now);
+    }
 
+    /// Sends a UDP payload, which leaves its host at the time `departure`.
+    pub fn send_bytes(&mut self, path: [usize; 2], bytes: Vec<u8>, departure: Duration) {
+        self.record((path, bytes.last_chunk::<ICRC_LEN>()));
         let fault = self.fault_model.next_fault(&mut self.rng, self.now, path);
-        let Header { dest, psn, body, .. } = header;
-        let (psn, length, faults) = (psn.get(), payload.len(), fault.as_slice());
-        self.trace(format_args!("{path:?} QP {dest} PSN {psn} {body:?} +{length} {faults:?}"));
+        if self.trace {
+            let (Header { dest, psn, body, .. }, payload) =
+                Header::decode(&bytes[..bytes.len() - ICRC_LEN]).unwrap();
+            let (psn, length, faults) = (psn.get(), payload.len(), fault.as_slice());
+            self.trace(format_args!("{path:?} QP {dest} PSN {psn} {body:?} +{length} {faults:?}"));
+        }
         self.count("packets");
-        let (mut datagram, due) = (Datagram { path, bytes, unit, corrupted: false }, self.latency);
-        let Some(fault) = fault else { return self.enqueue(self.now + due, datagram) };
+        let (mut datagram, due) =
+            (Datagram { path, bytes, corrupted: false }, departure + self.latency);
+        let Some(fault) = fault else { return self.enqueue(due, datagram) };
 
-        self.count(fault.name());
-        self.fault_counts[path[0]][path[1]] += 1;
+        self.count_fault(path, fault.name());
         let parts = [20, 200, 2000][self.rng.usize(..3)];
-        let late = self.random_time(parts) + due;
+        let late = self.random_time(parts) + (due - self.now);
         match fault {
             PacketFault::Loss | PacketFault::Burst | PacketFault::Partition => {}
             PacketFault::Reordering => self.enqueue(late, datagram),
             PacketFault::Duplication => {
-                self.enqueue(self.now + due, datagram.clone());
+                self.enqueue(due, datagram.clone());
                 self.enqueue(late, datagram);
             }
             PacketFault::Corruption => {
@@ -213,7 +283,7 @@ impl World {
                     Some(at) if self.one_in(4) => datagram.bytes.truncate(at),
                     _ => datagram.bytes[at.unwrap_or(0)] ^= self.rng.u8(1..),
                 }
-                self.enqueue(self.now + due, Datagram { corrupted: true, ..datagram });
+                self.enqueue(due, Datagram { corrupted: true, ..datagram });
             }
         }
     }
@@ -223,26 +293,16 @@ impl World {
         self.in_flight.insert((arrival, self.enqueued), datagram);
     }
 
-    fn deliver(&mut self, scenario: &mut impl Scenario) {
-        let (_, datagram) = self.in_flight.pop_first().unwrap();
-        let path @ [from, to] = datagram.path;
-        if let Some(end) = self.fault_model.pause(self.now, to) {
-            self.count("packets held by pauses");
-            self.fault_counts[from][to] += 1;
-            return self.enqueue(end, datagram);
+    /// Takes the first packet off the wire, unless its host is paused.
+    fn next_arrival(&mut self) -> Option<Datagram> {
+        let (_, datagram) = self.in_flight.pop_first()?;
+        if let Some(end) = self.fault_model.pause(self.now, datagram.path[1]) {
+            self.count_fault(datagram.path, "packets held by pauses");
+            self.enqueue(end, datagram);
+            return None;
         }
-        let verified = flow(path).verify(0, &datagram.bytes);
-        assert_eq!(verified.is_err(), datagram.corrupted, "the ICRC misjudges a packet");
-        let Ok(covered) = verified else { return };
-        let (header, payload) = Header::decode(covered).expect("a packet of ours is malformed");
-        let grh = Grh { source: address(from).into(), dest: address(to).into(), ..Grh::default() };
-        scenario.on_packet(
-            self,
-            path,
-            &Packet { header, payload, unit: datagram.unit, grh: Some(&grh) },
-        );
-        // A host often receives several packets before it answers any.
-        let lag = Duration::from_micros([0, 0, 3, 30][self.rng.usize(..4)]);
-        self.wake(to, self.now + lag);
+        let is_rejected = flow(datagram.path).verify(0, &datagram.bytes).is_err();
+        assert_eq!(is_rejected, datagram.corrupted, "the ICRC misjudges a packet");
+        Some(datagram)
     }
 }

@@ -14,6 +14,17 @@ const FAULTS: [&str; 8] = [
     "restarts",
 ];
 
+/// What shows that the engine's budgets, pacing, active set and progress thread were put to work.
+const STRAINS: [&str; 7] = [
+    "QPs seen waiting for their turn to send",
+    "channels that fail to map",
+    "pacing markers",
+    "packets lost to full sockets",
+    "programs that stop polling",
+    "rings that rejoin the active set",
+    "sends refused by full sockets",
+];
+
 /// Checks that the seeds keep every rule, and together cover every fault and all of `outcomes`.
 fn holds(subject: Subject, outcomes: &[&str]) -> Result<(), SeedFailure> {
     let mut total = Report::default();
@@ -30,7 +41,7 @@ fn holds(subject: Subject, outcomes: &[&str]) -> Result<(), SeedFailure> {
 fn each_request_takes_effect_and_completes_once_or_fails_for_a_reason() -> Result<(), SeedFailure> {
     let done = ["SENDs done", "WRITEs done", "READs done", "atomics done", "datagrams received"];
     let failed = ["requests refused", "requests flushed", "requests out of retries"];
-    holds(Subject::Verbs, &[&done[..], &failed].concat())
+    holds(Subject::Verbs, &[&done[..], &failed, &STRAINS].concat())
 }
 
 #[test]
@@ -57,7 +68,8 @@ fn a_stream_ends_cleanly_only_if_it_is_whole() -> Result<(), SeedFailure> {
 }
 
 #[test]
-fn a_seed_gives_the_same_packets_at_the_same_times_again() -> Result<(), SeedFailure> {
+fn a_seed_gives_the_same_packets_and_completions_at_the_same_times_again() -> Result<(), SeedFailure>
+{
     for subject in Subject::value_variants() {
         for seed in 0..15 {
             assert_eq!(subject.run(seed, false)?, subject.run(seed, false)?, "{subject} {seed}");

@@ -16,6 +16,9 @@ const DROP_RECORD_WORDS: usize = 8;
 /// The number of pending ACKs that a row's process can record.
 pub const ACK_RECORDS: usize = 32;
 
+/// What the kernel puts in a liveness word when its thread ends.
+const FUTEX_OWNER_DIED: u32 = 1 << 30;
+
 /// A pending ACK, for another process to send if its own process ends.
 pub type AckRecord = [AtomicU64; 7];
 
@@ -140,8 +143,13 @@ impl StatsPage {
     /// Whether the row's process was killed, called `exec` or exited while its [`StatsPage::live`] ran.
     /// The kernel notes that before it closes the process's descriptors.
     pub fn has_died(&self, row: u8) -> bool {
-        const FUTEX_OWNER_DIED: u32 = 1 << 30;
         self.liveness(row) & FUTEX_OWNER_DIED != 0
+    }
+
+    /// Does to a row's liveness word what the kernel does when a process dies. This is for a simulated
+    /// process, which has no thread of its own.
+    pub fn mark_dead(&self, row: u8) {
+        self.row(row).liveness.store(FUTEX_OWNER_DIED, SeqCst);
     }
 
     fn drop_record_words(&self, row: u8, key: usize) -> &[AtomicU64; DROP_RECORD_WORDS] {

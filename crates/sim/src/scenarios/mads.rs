@@ -46,7 +46,7 @@ pub fn transmit(world: &mut World, host: usize, mad: &Transmit) {
     let service = Service::Ud { qkey: QP1_QKEY, source: Qpn::GENERAL_SERVICES };
     let body = Body::Send(Position::ONLY, Trailer::None);
     let header = wire::Header::new(service, body, mad.address.remote_qpn, Psn::default());
-    world.send([host, host_of(mad.address.remote.ip())], header, &mad.payload, u32::MAX);
+    world.send([host, host_of(mad.address.remote.ip())], header, &mad.payload);
 }
 
 impl Query {

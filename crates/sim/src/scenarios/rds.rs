@@ -3,20 +3,19 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use anyverbs_device::Cqe;
 use anyverbs_rds::protocol::congestion::{self, Map};
 use anyverbs_rds::protocol::connection::{Connection, MadRecvHeader, Transport};
 use anyverbs_rds::protocol::credits::Credits;
 use anyverbs_rds::protocol::fragments::{FRAGMENT, Reassembly};
 use anyverbs_rds::protocol::header::{Flags, Header};
 use anyverbs_rds::protocol::message::*;
-use anyverbs_transport::{
-    self as verbs, Access, Data, Discard, Packet, QpType, SendFlags, Sge, State,
-};
+use anyverbs_transport::{self as verbs, Access, Data, QpType, SendFlags, Sge, State};
 use anyverbs_wire::{AtomicOp, Trailer};
 
-use crate::endpoint::{Endpoint, PairConfig};
-use crate::memory::remote;
-use crate::world::{Scenario, World, pattern};
+use crate::fabric::memory::remote;
+use crate::fabric::{Fabric, PairConfig, QueuePair, Workload};
+use crate::world::pattern;
 
 const RING_SIZE: u32 = 24;
 const ACK_DELAY: Duration = Duration::from_millis(20);
@@ -53,7 +52,7 @@ struct Stack {
 }
 
 struct RcLink {
-    end: Endpoint,
+    end: QueuePair,
     credits: Credits,
     has_credits: bool,
     assembly: Reassembly,
@@ -66,8 +65,17 @@ struct RcLink {
     ack_due: Option<Duration>,
 }
 
+impl RcLink {
+    fn check_credits(&self, fabric: &Fabric) {
+        assert!(
+            !self.has_credits || !fabric.has_lacked_receive(self.end.number),
+            "a SEND had no credit"
+        );
+    }
+}
+
 struct Transmitter<'a> {
-    world: &'a mut World,
+    fabric: &'a mut Fabric,
     link: &'a mut RcLink,
     models: &'a [MessageModel],
     ack: u64,
@@ -85,11 +93,11 @@ impl Transmitter<'_> {
         operation_step: Option<(u64, usize)>,
     ) {
         let link = &mut *self.link;
-        let buffer = self.world.memory.register(link.end.path[0], bytes, Access::LOCAL_WRITE);
+        let buffer = self.fabric.register(link.end.path[0], bytes, Access::LOCAL_WRITE);
         link.last_wr_id += 1;
         link.sends.insert(link.last_wr_id, (buffer, operation_step));
         let data = Data::Registered(&[buffer]);
-        link.end.post(self.world, link.last_wr_id, operation, data, SendFlags::SIGNALED);
+        link.end.post(self.fabric, link.last_wr_id, operation, data, SendFlags::SIGNALED);
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) -> bool {
@@ -142,30 +150,30 @@ impl Transport for Transmitter<'_> {
 
 impl MessageModel {
     /// Whether the message's operation has executed at the peer, which it may do only once.
-    fn has_executed(&self, world: &World) -> bool {
+    fn has_executed(&self, fabric: &Fabric) -> bool {
         self.operation.is_none_or(|(action, target, unique)| {
-            assert!(world.memory.stored(target) <= 8, "an operation happens twice");
-            action == Action::Read || world.memory.word(target) == unique
+            assert!(!fabric.memory.is_stored_twice(target), "an operation happens twice");
+            action == Action::Read || fabric.memory.word(target) == unique
         })
     }
 }
 
 impl Rds {
     /// Does what the connection manager would, once both ends have dropped the previous link.
-    fn connect(&mut self, world: &mut World) {
+    fn connect(&mut self, fabric: &mut Fabric) {
         let config =
             PairConfig { kind: QpType::Rc, hosts: [0, 1], sends: RING_SIZE, shared: false };
         // A handshake that acknowledges nothing, as on TCP, causes duplicates.
-        let handshake_acks = u64::from(world.rng.bool());
+        let handshake_acks = u64::from(fabric.rng.bool());
         let acks = self.stacks.each_ref().map(|stack| handshake_acks * stack.connection.ack());
-        let has_credits = !world.one_in(4);
+        let has_credits = !fabric.one_in(4);
         let credits = Credits::new(if has_credits { RING_SIZE } else { 0 });
-        for (host, mut end) in Endpoint::pair(world, config).into_iter().enumerate() {
-            let new_buffer = |_| world.memory.register_zeroed(host, Header::LEN + FRAGMENT);
+        for (host, end) in QueuePair::connect(fabric, config).into_iter().enumerate() {
+            let new_buffer = |_| fabric.register_zeroed(host, Header::LEN + FRAGMENT);
             let receives: Vec<_> = (0..RING_SIZE).map(new_buffer).collect();
             (0..)
                 .zip(&receives)
-                .for_each(|(id, &recv_buffer)| end.post_receive(world, id, &[recv_buffer]));
+                .for_each(|(id, &recv_buffer)| end.post_receive(fabric, id, &[recv_buffer]));
             let (assembly, sends, last_wr_id, ack_due) = Default::default();
             let (stack, last_ack_sent) = (&mut self.stacks[host], acks[host]);
             stack.link = Some(RcLink {
@@ -181,26 +189,28 @@ impl Rds {
             });
             stack.connection.on_ack(acks[1 - host]);
             stack.breaks_at = None;
-            world.wake(host, world.now);
+            let now = fabric.now;
+            fabric.wake(host, now);
         }
     }
 
-    fn send_message(&mut self, world: &mut World, host: usize) {
-        let length = match world.rng.u8(..4) {
+    fn send_message(&mut self, fabric: &mut Fabric, host: usize) {
+        let length = match fabric.rng.u8(..4) {
             0 => 0,
-            1 => FRAGMENT * world.rng.usize(1..3) + world.rng.usize(..3) - 1,
-            _ => world.rng.usize(..6000),
+            1 => FRAGMENT * fabric.rng.usize(1..3) + fabric.rng.usize(..3) - 1,
+            _ => fabric.rng.usize(..6000),
         };
-        let (unique, socket) = (world.rng.u64(..), world.rng.u64(..3));
+        // No byte of `unique` is zero, so a sentinel sees each store.
+        let (unique, socket) = (fabric.rng.u64(..) | 0x0101_0101_0101_0101, fabric.rng.u64(..3));
         let actions = [Action::Write, Action::Read, Action::Atomic(Atomic::FetchAdd(unique))];
-        let action = actions.get(world.rng.usize(..9)).copied();
+        let action = actions.get(fabric.rng.usize(..9)).copied();
         let mut message = Message {
             header: Header { length: length as u32, source: 4000, dest: 4001, ..Header::default() },
             body: pattern(unique, length),
             origin: Some(Origin { socket, process: 0, zerocopy: None }),
             ..Message::default()
         };
-        let (silent, fence) = (world.rng.bool(), world.rng.bool());
+        let (silent, fence) = (fabric.rng.bool(), fabric.rng.bool());
         message.operations[usize::from(matches!(action, Some(Action::Atomic(_))))] =
             action.map(|action| {
                 let (cookie, notify) = (Cookie(0), true);
@@ -216,52 +226,56 @@ impl Rds {
                     fence,
                 }
             });
+        let operation = action.map(|action| {
+            let target = fabric.register(1 - host, &[0; 8], Access::REMOTE | Access::LOCAL_WRITE);
+            fabric.memory.watch(target, 0);
+            (action, target, unique)
+        });
         self.models[host].push(MessageModel {
             payload: message.body.clone(),
             socket,
-            operation: action
-                .map(|it| (it, world.memory.register(1 - host, &[0; 8], Access::REMOTE), unique)),
+            operation,
             has_datagram: length > 0 || action.is_none() || !silent,
             may_be_cancelled: false,
             delivered: false,
             ended: false,
         });
-        self.stacks[host].connection.send(message, world.one_in(4));
+        self.stacks[host].connection.send(message, fabric.one_in(4));
     }
 
-    fn run_program(&mut self, world: &mut World, host: usize) {
-        while self.stacks[host].left > 0 && self.stacks[host].next_send <= world.now {
-            self.send_message(world, host);
+    fn run_program(&mut self, fabric: &mut Fabric, host: usize) {
+        while self.stacks[host].left > 0 && self.stacks[host].next_send <= fabric.now {
+            self.send_message(fabric, host);
             let stack = &mut self.stacks[host];
             stack.left -= 1;
-            match world.rng.u8(..60) {
+            match fabric.rng.u8(..60) {
                 0 => {
                     let cancelled = self.models[host].iter_mut().filter(|it| it.socket == 0);
                     cancelled.for_each(|model| model.may_be_cancelled = true);
                     stack.connection.cancel(0, None);
                 }
                 1 | 2 => {
-                    congestion::set(&mut stack.map, world.rng.u16(..), true);
+                    congestion::set(&mut stack.map, fabric.rng.u16(..), true);
                     stack.connection.on_map_changed();
                 }
-                3..6 => stack.breaks_at = Some(world.random_time(1000)),
-                6..20 => stack.next_send = world.random_time(2000),
-                20..26 => stack.next_send = world.random_time(5),
+                3..6 => stack.breaks_at = Some(fabric.random_time(1000)),
+                6..20 => stack.next_send = fabric.random_time(2000),
+                20..26 => stack.next_send = fabric.random_time(5),
                 _ => {}
             }
         }
-        world.wake(host, Some(self.stacks[host].next_send).filter(|_| self.stacks[host].left > 0));
+        fabric.wake(host, Some(self.stacks[host].next_send).filter(|_| self.stacks[host].left > 0));
     }
 
-    fn take_completions(&mut self, world: &mut World, host: usize) {
+    fn take_completions(&mut self, fabric: &mut Fabric, host: usize) {
         let Stack { connection, link: Some(link), peers_map, .. } = &mut self.stacks[host] else {
             return;
         };
-        while let Some(completion) = link.end.poll(world) {
+        while let Some(Cqe { completion, .. }) = fabric.poll(host) {
             let succeeded = completion.failure.is_none();
             if !completion.opcode.is_receive() {
                 let (buffer, operation_step) = link.sends.remove(&completion.id).unwrap();
-                world.memory.release(&[buffer]);
+                fabric.release(&[buffer]);
                 let status = if succeeded { Status::Success } else { Status::Dropped };
                 operation_step
                     .inspect(|&(sequence, step)| connection.on_operation(sequence, step, status));
@@ -270,7 +284,7 @@ impl Rds {
                 continue;
             }
             let recv_buffer = link.receives[completion.id as usize];
-            let bytes = &world.memory.bytes(recv_buffer)[..completion.length as usize];
+            let bytes = &fabric.memory.bytes(recv_buffer)[..completion.length as usize];
             let (head, fragment) = bytes.split_first_chunk().unwrap();
             let header = Header::decode(*head, true).unwrap();
             connection.on_ack(header.ack);
@@ -281,8 +295,8 @@ impl Rds {
             if let Some((header, payload)) = link.assembly.whole() {
                 match connection.classify(header) {
                     MadRecvHeader::CongestionMap => *peers_map = payload.into(),
-                    MadRecvHeader::Duplicate => world.count("duplicates dropped"),
-                    _ => deliver(world, &mut self.models[1 - host], header.sequence, payload),
+                    MadRecvHeader::Duplicate => fabric.count("duplicates dropped"),
+                    _ => deliver(fabric, &mut self.models[1 - host], header.sequence, payload),
                 }
                 connection.on_message(header);
                 let wait = if header.flags.contains(Flags::ACK_REQUIRED) {
@@ -290,48 +304,51 @@ impl Rds {
                 } else {
                     ACK_DELAY
                 };
-                link.ack_due = Some(link.ack_due.unwrap_or(Duration::MAX).min(world.now + wait));
+                link.ack_due = Some(link.ack_due.unwrap_or(Duration::MAX).min(fabric.now + wait));
                 link.assembly.clear();
             }
-            link.end.post_receive(world, completion.id, &[recv_buffer]);
+            link.end.post_receive(fabric, completion.id, &[recv_buffer]);
         }
     }
 
-    fn reset(&mut self, world: &mut World, host: usize) {
+    fn reset(&mut self, fabric: &mut Fabric, host: usize) {
         let Some(link) = &mut self.stacks[host].link else { return };
-        link.end.move_to(world, State::Error);
-        self.take_completions(world, host);
+        link.end.move_to(fabric, State::Error);
+        self.take_completions(fabric, host);
         let stack = &mut self.stacks[host];
-        assert_eq!(stack.link.take().unwrap().sends.len(), 0, "a send is not flushed");
+        let link = stack.link.take().unwrap();
+        assert_eq!(link.sends.len(), 0, "a send is not flushed");
+        link.check_credits(fabric);
+        link.end.destroy(fabric);
+        fabric.release(&link.receives);
         stack.connection.on_reset();
         stack.has_broken = true;
-        world.count("transports broken");
+        fabric.count("transports broken");
 
         let peer = &mut self.stacks[1 - host];
         if peer.link.is_none() {
-            return self.connect(world);
+            return self.connect(fabric);
         }
-        peer.breaks_at = Some(world.random_time(50));
-        world.wake(1 - host, peer.breaks_at);
+        peer.breaks_at = Some(fabric.random_time(50));
+        fabric.wake(1 - host, peer.breaks_at);
     }
 
-    fn transmit(&mut self, world: &mut World, host: usize) {
+    fn transmit(&mut self, fabric: &mut Fabric, host: usize) {
         let Stack { connection, link: Some(link), map, .. } = &mut self.stacks[host] else {
             return;
         };
-        let (now, ack) = (world.now, connection.ack());
-        let mut transmitter = Transmitter { world, link, models: &self.models[host], ack };
+        let (now, ack) = (fabric.now, connection.ack());
+        let mut transmitter = Transmitter { fabric, link, models: &self.models[host], ack };
         connection.transmit(map, &mut transmitter);
         let ack_is_due = transmitter.link.last_ack_sent != ack
             && transmitter.link.ack_due.is_some_and(|due| due <= now);
         if ack_is_due || transmitter.link.credits.needs_update() {
             transmitter.send(&Header::default(), &[]);
         }
-        link.end.drive(world);
-        world.wake(host, link.ack_due.filter(|&due| due > now));
+        fabric.wake(host, link.ack_due.filter(|&due| due > now));
     }
 
-    fn take_finished(&mut self, world: &mut World, host: usize) {
+    fn take_finished(&mut self, fabric: &mut Fabric, host: usize) {
         while let Some((message, status)) = self.stacks[host].connection.next_finished() {
             let sequence = message.header.sequence;
             let model = &mut self.models[host][sequence as usize - 1];
@@ -342,7 +359,7 @@ impl Rds {
             assert!(!std::mem::replace(&mut model.ended, true), "message {sequence} ends twice");
             let (fits, outcome) = match status {
                 Status::Success => (
-                    model.delivered == model.has_datagram && model.has_executed(world),
+                    model.delivered == model.has_datagram && model.has_executed(fabric),
                     "messages done",
                 ),
                 Status::Cancelled => (model.may_be_cancelled, "messages cancelled"),
@@ -353,23 +370,23 @@ impl Rds {
                 _ => (false, ""),
             };
             assert!(fits, "message {sequence} ends with {status:?}");
-            world.count(outcome);
+            fabric.count(outcome);
         }
     }
 }
 
-fn deliver(world: &World, models: &mut [MessageModel], sequence: u64, payload: &[u8]) {
+fn deliver(fabric: &Fabric, models: &mut [MessageModel], sequence: u64, payload: &[u8]) {
     let from_here = &mut models[sequence as usize - 1..];
     assert!(!from_here.iter().any(|it| it.delivered), "{sequence} comes twice or out of order");
     assert!(from_here[0].payload == payload, "datagram {sequence} is damaged");
-    assert!(from_here[0].has_executed(world), "datagram {sequence} overtakes its operation");
+    assert!(from_here[0].has_executed(fabric), "datagram {sequence} overtakes its operation");
     from_here[0].delivered = true;
 }
 
-impl Scenario for Rds {
+impl Workload for Rds {
     const SPAN: Duration = Duration::from_millis(400);
 
-    fn new(world: &mut World) -> Self {
+    fn new(fabric: &mut Fabric) -> Self {
         let stacks = [1, 2].map(|generation| Stack {
             connection: Connection::new(generation),
             link: None,
@@ -377,44 +394,34 @@ impl Scenario for Rds {
             has_broken: false,
             map: congestion::CLEAR.into(),
             peers_map: Vec::new(),
-            left: world.rng.usize(..60),
+            left: fabric.rng.usize(..60),
             next_send: Duration::ZERO,
         });
         let mut rds = Self { stacks, models: Default::default() };
-        rds.connect(world);
+        rds.connect(fabric);
         rds
     }
 
-    fn on_packet(&mut self, world: &mut World, [_, to]: [usize; 2], packet: &Packet<'_>) {
-        let Some(link) = &mut self.stacks[to].link else { return };
-        let taken = link.end.take(world, packet);
-        assert!(
-            taken != Some(Err(Discard::NoReceive)) || !link.has_credits,
-            "a SEND had no credit"
-        );
-    }
-
-    fn progress(&mut self, world: &mut World, host: usize) {
-        let Some(stack) = self.stacks.get(host) else { return };
-        let has_failed = stack.link.as_ref().is_some_and(|link| link.end.has_failed());
-        if has_failed || stack.breaks_at.is_some_and(|at| at <= world.now) {
-            self.reset(world, host);
-        }
-        self.take_completions(world, host);
-        self.run_program(world, host);
-        self.transmit(world, host);
-        self.take_finished(world, host);
+    fn progress(&mut self, fabric: &mut Fabric, host: usize) {
+        self.take_completions(fabric, host);
         let stack = &self.stacks[host];
-        world.wake(host, stack.breaks_at.filter(|_| stack.link.is_some()));
+        let has_failed = stack.link.as_ref().is_some_and(|link| link.end.has_failed(fabric));
+        if has_failed || stack.breaks_at.is_some_and(|at| at <= fabric.now) {
+            self.reset(fabric, host);
+        }
+        self.run_program(fabric, host);
+        self.transmit(fabric, host);
+        self.take_finished(fabric, host);
+        let stack = &self.stacks[host];
+        fabric.wake(host, stack.breaks_at.filter(|_| stack.link.is_some()));
     }
 
-    /// The device restarts, while the RDS stack keeps its state.
-    fn restart(&mut self, world: &mut World, host: usize) {
-        self.reset(world, host % 2);
-        world.wake(host % 2, world.now);
+    /// The QP is lost, while the RDS stack keeps its state.
+    fn restart(&mut self, fabric: &mut Fabric, host: usize) {
+        self.reset(fabric, host);
     }
 
-    fn finish(self, world: &mut World) {
+    fn finish(self, fabric: &mut Fabric) {
         for (host, stack) in self.stacks.iter().enumerate() {
             assert_eq!(
                 (stack.left, stack.connection.messages().len()),
@@ -422,9 +429,10 @@ impl Scenario for Rds {
                 "messages are stuck"
             );
             assert!(stack.peers_map == *self.stacks[1 - host].map, "a congestion map is stale");
+            stack.link.iter().for_each(|link| link.check_credits(fabric));
             for model in &self.models[host] {
                 assert!(model.ended, "a message never ends");
-                model.has_executed(world);
+                model.has_executed(fabric);
             }
         }
     }

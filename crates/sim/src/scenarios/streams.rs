@@ -4,14 +4,13 @@ use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use anyverbs_device::Cqe;
 use anyverbs_messenger::protocol::{Lifecycle, Pacer, ReceiveQuota, Step, StreamError};
-use anyverbs_transport::{
-    Access, Completion, Data, Operation, Packet, QpType, SendFlags, Sge, State,
-};
+use anyverbs_transport::{Access, Completion, Data, Operation, QpType, SendFlags, Sge, State};
 use anyverbs_wire::Trailer;
 
-use crate::endpoint::{Endpoint, PairConfig};
-use crate::world::{Scenario, World, pattern};
+use crate::fabric::{Fabric, PairConfig, QueuePair, Workload};
+use crate::world::pattern;
 
 const CHUNK: usize = 1500;
 const RECEIVES: usize = 16;
@@ -31,12 +30,13 @@ enum Sent {
 }
 
 struct Side {
-    end: Endpoint,
+    end: QueuePair,
     lifecycle: Lifecycle,
     pacer: Pacer,
     share: ReceiveQuota,
     pool: usize,
     sends: VecDeque<(Sent, Sge)>,
+    /// The buffers of the receives that have not completed.
     receives: VecDeque<Sge>,
     /// When the peer's hang-up arrives. It travels out of band, so it is not ordered with the packets.
     hang_up: Option<Duration>,
@@ -47,8 +47,10 @@ struct Side {
     payload: Vec<u8>,
     written: usize,
     next_write: Duration,
-    /// What the QP has received, as bytes and as a count of chunks, and the chunks not read yet.
-    arrived: Vec<u8>,
+    /// The bytes that the QP has received, polled or not.
+    arrived: usize,
+    /// The bytes and the chunks that the program has polled, and the chunks that it has not read yet.
+    polled: usize,
     chunks: u64,
     unread: usize,
     next_read: Duration,
@@ -57,8 +59,8 @@ struct Side {
 }
 
 impl Side {
-    fn new(world: &mut World, end: Endpoint) -> Self {
-        let pool = 1 << world.rng.u8(4..11);
+    fn new(fabric: &mut Fabric, end: QueuePair) -> Self {
+        let pool = 1 << fabric.rng.u8(4..11);
         let mut side = Self {
             end,
             lifecycle: Lifecycle::default(),
@@ -71,18 +73,19 @@ impl Side {
             has_hung_up: false,
             crashed: false,
             payload: pattern(
-                world.rng.u64(..),
-                [0, 1, world.rng.usize(..80_000)][world.rng.usize(..8).min(2)],
+                fabric.rng.u64(..),
+                [0, 1, fabric.rng.usize(..80_000)][fabric.rng.usize(..8).min(2)],
             ),
             written: 0,
-            next_write: world.random_time(4),
-            arrived: Vec::new(),
+            next_write: fabric.random_time(4),
+            arrived: 0,
+            polled: 0,
             chunks: 0,
             unread: 0,
             next_read: Duration::ZERO,
-            early_close: world.one_in(6).then(|| world.random_time(2)),
+            early_close: fabric.one_in(6).then(|| fabric.random_time(2)),
         };
-        side.read(world);
+        side.read(fabric);
         side
     }
 
@@ -90,33 +93,30 @@ impl Side {
         self.crashed || self.lifecycle.is_dead()
     }
 
-    fn post(&mut self, world: &mut World, sent: Sent, bytes: &[u8]) {
-        let buffer = world.memory.register(self.end.path[0], bytes, Access::empty());
+    fn post(&mut self, fabric: &mut Fabric, sent: Sent, bytes: &[u8]) {
+        let buffer = fabric.register(self.end.path[0], bytes, Access::empty());
         self.sends.push_back((sent, buffer));
         let (send, data) = (Operation::Send(Trailer::None), Data::Registered(&[buffer]));
-        self.end.post(world, 0, send, data, SendFlags::SIGNALED);
+        self.end.post(fabric, 0, send, data, SendFlags::SIGNALED);
     }
 
-    fn on_completion(&mut self, world: &mut World, completion: Completion) {
+    fn on_completion(&mut self, fabric: &mut Fabric, completion: Completion) {
         let succeeded = completion.failure.is_none();
         if !succeeded {
             self.lifecycle.on_error(StreamError::Stopped);
         }
         if completion.opcode.is_receive() {
-            let bytes = world.memory.release(&[self.receives.pop_front().unwrap()]);
-            self.chunks += 1;
-            match &bytes[..completion.length as usize] {
+            (self.chunks, self.polled) =
+                (self.chunks + 1, self.polled + completion.length as usize);
+            match completion.length {
                 _ if !succeeded => {}
-                [] => self.lifecycle.on_peer_fin(),
-                chunk => {
-                    self.arrived.extend(chunk);
-                    self.unread += usize::from(self.lifecycle.keeps_data());
-                }
+                0 => self.lifecycle.on_peer_fin(),
+                _ => self.unread += usize::from(self.lifecycle.keeps_data()),
             }
             return;
         }
         let (sent, buffer) = self.sends.pop_front().unwrap();
-        world.memory.release(&[buffer]);
+        fabric.release(&[buffer]);
         match (sent, succeeded) {
             (Sent::Beacon, _) => self.lifecycle.on_destroyed(),
             (Sent::Data { .. }, false) => self.lifecycle.on_data_lost(),
@@ -127,57 +127,57 @@ impl Side {
     }
 
     /// Reads, unless the program is busy, and renews the QP's quota of SRQ receives.
-    fn read(&mut self, world: &mut World) {
+    fn read(&mut self, fabric: &mut Fabric) {
         let host = self.end.path[0];
-        if self.next_read <= world.now || !self.lifecycle.keeps_data() {
+        if self.next_read <= fabric.now || !self.lifecycle.keeps_data() {
             self.unread = 0;
-            self.next_read = if world.one_in(20) { world.random_time(10) } else { world.now };
+            self.next_read = if fabric.one_in(20) { fabric.random_time(10) } else { fabric.now };
         }
-        world.wake(host, (self.unread > 0).then_some(self.next_read));
+        fabric.wake(host, (self.unread > 0).then_some(self.next_read));
         self.share.update(self.unread);
         let room = self.share.chunks().saturating_sub(self.unread);
-        self.end.qp.limit_shared_receives(self.chunks + room as u64);
+        self.end.limit_shared_receives(fabric, self.chunks + room as u64);
         while self.receives.len() < RECEIVES {
-            let buffer = world.memory.register_zeroed(host, CHUNK);
+            let buffer = fabric.register_zeroed(host, CHUNK);
             self.receives.push_back(buffer);
-            self.end.post_receive(world, 0, &[buffer]);
+            self.end.post_receive(fabric, 0, &[buffer]);
         }
     }
 
-    fn write(&mut self, world: &mut World) {
+    fn write(&mut self, fabric: &mut Fabric) {
         while self.lifecycle.writing() == Poll::Ready(Ok(())) {
-            if self.next_write > world.now {
-                return world.wake(self.end.path[0], self.next_write);
+            if self.next_write > fabric.now {
+                return fabric.wake(self.end.path[0], self.next_write);
             } else if self.written == self.payload.len() {
                 return self.lifecycle.shut_down();
             } else if !self.pacer.allows(self.sends.len(), self.pool) {
                 return;
             }
-            let end = self.payload.len().min(self.written + world.rng.usize(1..=CHUNK));
+            let end = self.payload.len().min(self.written + fabric.rng.usize(1..=CHUNK));
             let (piece, marked) = (self.payload[self.written..end].to_vec(), self.pacer.on_post());
-            self.post(world, Sent::Data { marked }, &piece);
+            self.post(fabric, Sent::Data { marked }, &piece);
             self.written = end;
-            if world.one_in(30) {
-                self.next_write = world.random_time(5);
+            if fabric.one_in(30) {
+                self.next_write = fabric.random_time(5);
             }
         }
     }
 
-    fn hang_up_on(&mut self, world: &mut World, peer: &mut Self) {
+    fn hang_up_on(&mut self, fabric: &mut Fabric, peer: &mut Self) {
         if !std::mem::replace(&mut self.has_hung_up, true) {
-            peer.hang_up = Some(if world.rng.bool() { world.now } else { world.random_time(20) });
-            world.wake(peer.end.path[0], peer.hang_up);
+            peer.hang_up =
+                Some(if fabric.rng.bool() { fabric.now } else { fabric.random_time(20) });
+            fabric.wake(peer.end.path[0], peer.hang_up);
         }
     }
 
     /// Checks that an EOF or a successful close is true at the moment when the program sees it.
     fn check_results(&self, peer: &Self) {
-        assert!(peer.payload[..peer.written].starts_with(&self.arrived), "the stream is damaged");
         if self.lifecycle.reading() == Poll::Ready(Ok(())) {
-            assert_eq!(self.arrived.len(), peer.written, "a stream that is cut short ends cleanly");
+            assert_eq!(self.polled, peer.written, "a stream that is cut short ends cleanly");
         }
         if self.lifecycle.closing() == Poll::Ready(Ok(())) {
-            assert_eq!(peer.arrived.len(), self.written, "a close succeeds though data is lost");
+            assert_eq!(peer.arrived, self.written, "a close succeeds though data is lost");
         }
     }
 }
@@ -188,67 +188,72 @@ impl Streams {
     }
 }
 
-impl Scenario for Streams {
+impl Workload for Streams {
     const SPAN: Duration = Duration::from_millis(400);
 
-    fn new(world: &mut World) -> Self {
+    fn new(fabric: &mut Fabric) -> Self {
         let config =
             PairConfig { kind: QpType::Rc, hosts: [0, 1], sends: Pacer::QUEUE_DEPTH, shared: true };
         Self {
-            sides: Endpoint::pair(world, config).map(|end| Side::new(world, end)),
+            sides: QueuePair::connect(fabric, config).map(|end| Side::new(fabric, end)),
             epoch: Instant::now(),
         }
     }
 
-    fn on_packet(&mut self, world: &mut World, [_, to]: [usize; 2], packet: &Packet<'_>) {
-        let Some([own, _]) = self.sides(to) else { return };
-        own.end.take(world, packet);
-        while let Some(completion) = own.end.poll(world) {
-            own.on_completion(world, completion);
+    fn on_completion(&mut self, fabric: &mut Fabric, host: usize, Cqe { completion, .. }: &Cqe) {
+        let [own, peer] = self.sides.get_disjoint_mut([host, host ^ 1]).unwrap();
+        if completion.opcode.is_receive() {
+            let bytes = fabric.release(&[own.receives.pop_front().unwrap()]);
+            let chunk = &bytes[..completion.length as usize];
+            assert!(
+                peer.payload[own.arrived..peer.written].starts_with(chunk),
+                "the stream is damaged"
+            );
+            own.arrived += chunk.len();
         }
     }
 
-    fn progress(&mut self, world: &mut World, host: usize) {
-        let (epoch, now) = (self.epoch, world.now);
+    fn progress(&mut self, fabric: &mut Fabric, host: usize) {
+        let (epoch, now) = (self.epoch, fabric.now);
         let Some([own, peer]) = self.sides(host) else { return };
-        while let Some(completion) = own.end.poll(world) {
-            own.on_completion(world, completion);
+        while let Some(Cqe { completion, .. }) = fabric.poll(host) {
+            own.on_completion(fabric, completion);
         }
         if own.hang_up.take_if(|at| *at <= now).is_some() {
             own.lifecycle.on_peer_hung_up(epoch + now);
         }
         match own.early_close {
             Some(at) if at <= now => own.lifecycle.release(),
-            later => world.wake(host, later),
+            later => fabric.wake(host, later),
         }
-        own.read(world);
-        own.write(world);
+        own.read(fabric);
+        own.write(fabric);
         while let Some(step) = own.lifecycle.step(epoch + now) {
             match step {
-                Step::PostFin => own.post(world, Sent::Fin, &[]),
-                Step::HangUp => own.hang_up_on(world, peer),
+                Step::PostFin => own.post(fabric, Sent::Fin, &[]),
+                Step::HangUp => own.hang_up_on(fabric, peer),
                 Step::PostBeacon => {
-                    own.end.move_to(world, State::Error);
-                    own.post(world, Sent::Beacon, &[]);
+                    own.end.move_to(fabric, State::Error);
+                    own.post(fabric, Sent::Beacon, &[]);
                 }
             }
         }
-        own.end.drive(world);
         if own.lifecycle.is_dead() {
-            own.hang_up_on(world, peer);
+            own.hang_up_on(fabric, peer);
         }
         own.check_results(peer);
-        world.wake(host, own.lifecycle.deadline().map(|deadline| deadline - epoch));
+        fabric.wake(host, own.lifecycle.deadline().map(|deadline| deadline - epoch));
     }
 
-    fn restart(&mut self, world: &mut World, host: usize) {
+    fn restart(&mut self, fabric: &mut Fabric, host: usize) {
         let Some([own, peer]) = self.sides(host) else { return };
         own.crashed = true;
-        own.hang_up_on(world, peer);
+        fabric.kill(host);
+        own.hang_up_on(fabric, peer);
     }
 
-    fn finish(self, world: &mut World) {
-        let orderly = world.fault_model.is_fault_free()
+    fn finish(self, fabric: &mut Fabric) {
+        let orderly = fabric.fault_model.is_fault_free()
             && self.sides.iter().all(|it| it.early_close.is_none());
         for side in self.sides.iter().filter(|side| !side.crashed) {
             assert!(side.lifecycle.is_dead() && side.sends.is_empty(), "a stream never ends");
@@ -259,7 +264,7 @@ impl Scenario for Streams {
                 !orderly || (clean && side.written == side.payload.len()),
                 "{answers:?} with no fault"
             );
-            world.count(if clean {
+            fabric.count(if clean {
                 "streams closed cleanly"
             } else {
                 "streams ended with an error"

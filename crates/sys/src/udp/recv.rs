@@ -18,6 +18,11 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
+    /// The packets that follow each other in `bytes`. All but the last have `segment` bytes.
+    pub fn new(source: SocketAddr, ip_fields: IpFields, bytes: &'a [u8], segment: usize) -> Self {
+        Self { source, ip_fields, bytes, segment }
+    }
+
     /// The UDP payloads, in order. An empty datagram is one empty payload.
     pub fn packets(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         self.bytes.chunks(self.segment.max(1)).chain(self.bytes.is_empty().then_some(self.bytes))
@@ -65,8 +70,7 @@ impl RecvBuffer {
             _ => Ipv6Addr::from(name.sin6_addr.s6_addr).into(),
         };
         let source = SocketAddr::new(ip, u16::from_be(name.sin6_port));
-        let mut batch =
-            Batch { source, ip_fields: IpFields::default(), bytes, segment: bytes.len() };
+        let mut batch = Batch::new(source, IpFields::default(), bytes, bytes.len());
         // SAFETY: the kernel wrote well-formed control messages, each with at least a byte of data,
         // and with an `int` where one is read.
         unsafe {

@@ -1,12 +1,14 @@
 //! One work request: what is posted, and the effect that it must have.
 
 use anyverbs_transport::{Access, Data, Operation, QpType, SendFlags, Sge, Status};
-use anyverbs_wire::{AtomicOp, Rkey, Trailer};
+use anyverbs_wire::{Rkey, Trailer};
 
-use crate::endpoint::{Endpoint, MAX_INLINE, MAX_SGES};
-use crate::memory::{Memory, NO_KEY, remote};
-use crate::world::{World, pattern};
+use super::atomics::{self, Counter};
+use crate::fabric::memory::{Memory, NO_KEY, is_zero, remote};
+use crate::fabric::{Fabric, MAX_INLINE, MAX_SGES, QueuePair};
+use crate::world::pattern;
 
+const ALL_RIGHTS: Access = Access::REMOTE.union(Access::LOCAL_WRITE);
 /// The longest message on UC.
 pub const MAX_UC_MESSAGE: usize = 6000;
 
@@ -24,25 +26,25 @@ pub struct Job {
 }
 
 /// Registers `bytes` as a scatter/gather list of a few buffers of random lengths.
-pub fn scatter(world: &mut World, host: usize, mut bytes: &[u8], rights: Access) -> Vec<Sge> {
+pub fn scatter(fabric: &mut Fabric, host: usize, mut bytes: &[u8], rights: Access) -> Vec<Sge> {
     let mut list = Vec::new();
-    for left in (0..world.rng.u32(1..=MAX_SGES)).rev() {
-        let length = if left == 0 { bytes.len() } else { world.rng.usize(..=bytes.len()) };
-        list.push(world.memory.register(host, bytes.split_off(..length).unwrap(), rights));
+    for left in (0..fabric.rng.u32(1..=MAX_SGES)).rev() {
+        let length = if left == 0 { bytes.len() } else { fabric.rng.usize(..=bytes.len()) };
+        list.push(fabric.register(host, bytes.split_off(..length).unwrap(), rights));
     }
     list
 }
 
-fn length(world: &mut World, end: &Endpoint) -> usize {
-    let mtu = end.qp.attributes().mtu.bytes() as usize;
-    let length = match world.rng.u8(..40) {
+fn length(fabric: &mut Fabric, end: &QueuePair) -> usize {
+    let mtu = end.inspect(fabric).attributes().mtu.bytes() as usize;
+    let length = match fabric.rng.u8(..40) {
         // Long enough for a READ to be split into several requests.
-        0 => world.rng.usize(60_000..150_000),
-        1..12 => world.rng.usize(..=MAX_INLINE as usize),
-        12..24 => (mtu * world.rng.usize(..4) + world.rng.usize(..3)).saturating_sub(1),
-        _ => world.rng.usize(..10_000),
+        0 => fabric.rng.usize(60_000..150_000),
+        1..12 => fabric.rng.usize(..=MAX_INLINE as usize),
+        12..24 => (mtu * fabric.rng.usize(..4) + fabric.rng.usize(..3)).saturating_sub(1),
+        _ => fabric.rng.usize(..10_000),
     };
-    match end.qp.qp_type() {
+    match end.kind {
         QpType::Ud => length.min(mtu),
         QpType::Uc => length.min(MAX_UC_MESSAGE),
         _ => length,
@@ -50,22 +52,31 @@ fn length(world: &mut World, end: &Endpoint) -> usize {
 }
 
 impl Job {
-    /// The next request of `end`, after the `earlier` ones. `counter` is the word on the peer's host
-    /// that the atomics of all connections share.
-    pub fn choose(world: &mut World, end: &Endpoint, earlier: &[Self], counter: Sge) -> Self {
+    /// The next request of `end`, after the `earlier` ones. `counter` is that of the peer's host.
+    pub fn choose(
+        fabric: &mut Fabric,
+        end: &QueuePair,
+        earlier: &[Self],
+        counter: &mut Counter,
+    ) -> Self {
         let (number, peer) = (earlier.len() as u32, end.path[1]);
-        let choice = match end.qp.qp_type() {
+        let choice = match end.kind {
             QpType::Ud => 0,
-            QpType::Uc => world.rng.u8(..2),
-            _ => world.rng.u8(..14),
+            QpType::Uc => fabric.rng.u8(..2),
+            _ => fabric.rng.u8(..14),
         };
         let length = match choice {
             10..13 => 8,
             13 => 0,
-            _ => length(world, end),
+            _ => length(fabric, end),
         };
-        let mut payload = pattern(world.rng.u64(..), length);
-        let written = earlier.iter().rfind(|job| matches!(job.operation, Operation::Write(..)));
+        let mut payload = pattern(fabric.rng.u64(..), length);
+        let is_readable = |job: &&Self| {
+            matches!(job.operation, Operation::Write(..))
+                && job.target.is_some_and(|it| !fabric.memory.is_watched(it))
+        };
+        let written = earlier.iter().rfind(is_readable);
+        let atomic = matches!(choice, 10 | 11).then(|| counter.next_atomic(fabric, peer));
         let target = match (choice, written) {
             (0 | 2 | 3, _) => None,
             // A READ must see the WRITE before it.
@@ -73,55 +84,60 @@ impl Job {
                 payload.clone_from(&write.payload);
                 write.target
             }
-            (7..10, _) => Some(world.memory.register(peer, &payload, Access::REMOTE_READ)),
-            (10 | 11, _) => Some(counter),
-            _ => Some(world.memory.register(peer, &vec![0; length], Access::REMOTE)),
+            (7..10, _) => Some(fabric.register(peer, &payload, Access::REMOTE_READ)),
+            (10 | 11, _) => atomic.map(|(word, _)| word),
+            _ => {
+                let target = fabric.register(peer, &vec![0; length], ALL_RIGHTS);
+                // The others are left for READs, which would not find a sentinel's value.
+                if length > 0 && !fabric.one_in(4) {
+                    let offset = fabric.rng.usize(..length);
+                    payload[offset] |= 1;
+                    fabric.memory.watch(target, offset);
+                }
+                Some(target)
+            }
         };
-        let (at, unique) = (remote(target.unwrap_or_default()), world.rng.u64(..));
+        let at = remote(target.unwrap_or_default());
         let operation = match choice {
             0 => Operation::Send(Trailer::Immediate(number)),
             1 => Operation::Write(at, Some(number)),
             2 => Operation::Send(Trailer::None),
-            3 => Operation::Send(Trailer::Invalidate(Rkey(number))),
+            3 => Operation::Send(Trailer::Invalidate(fabric.create_window(peer))),
             4..7 => Operation::Write(at, None),
             7..10 => Operation::Read(at),
-            10 => Operation::Atomic(at, AtomicOp::FetchAdd(unique)),
-            11 => {
-                let compare = world.memory.word(counter);
-                Operation::Atomic(at, AtomicOp::CompareSwap { compare, swap: unique })
-            }
+            10 | 11 => Operation::Atomic(at, atomic.unwrap().1),
             12 => Operation::AtomicWrite(at),
             _ => Operation::Flush { remote: at, length: 0, kind: 1 },
         };
         let local = if operation.fetches() {
-            scatter(world, end.path[0], &vec![0; payload.len()], Access::LOCAL_WRITE)
-        } else if length <= MAX_INLINE as usize && world.rng.bool() {
+            scatter(fabric, end.path[0], &vec![0; payload.len()], Access::LOCAL_WRITE)
+        } else if length <= MAX_INLINE as usize && fabric.rng.bool() {
             Vec::new()
         } else {
-            scatter(world, end.path[0], &payload, Access::empty())
+            scatter(fabric, end.path[0], &payload, Access::empty())
         };
         let mut flags = SendFlags::empty();
-        flags.set(SendFlags::SIGNALED, world.rng.bool());
-        flags.set(SendFlags::FENCE, world.one_in(8));
+        flags.set(SendFlags::SIGNALED, fabric.rng.bool());
+        flags.set(SendFlags::FENCE, fabric.one_in(8));
         Self { operation, flags, payload, local, target, expected_error: None }
     }
 
     /// Changes the request so that the peer must refuse it, if its opcode allows that.
-    pub fn make_invalid(&mut self, world: &mut World, peer: usize) {
+    pub fn make_invalid(&mut self, fabric: &mut Fabric, end: &QueuePair) {
         let Some(shorter) = self.payload.len().checked_sub(1) else { return };
         let at = match &mut self.operation {
             Operation::Send(_) => return self.expected_error = Some(Status::RemoteInvalidRequest),
             Operation::Write(at, _) | Operation::Read(at) | Operation::Atomic(at, _) => at,
             _ => return,
         };
-        let error_kind = world.rng.u8(..3);
+        let error_kind = fabric.rng.u8(..3);
         let (length, rights) = match error_kind {
-            0 => (shorter, Access::REMOTE),
+            0 => (shorter, ALL_RIGHTS),
             1 => (shorter + 1, Access::LOCAL_WRITE),
-            _ => (shorter + 1, Access::REMOTE),
+            _ => (shorter + 1, ALL_RIGHTS),
         };
-        let bad_region = world.memory.register(peer, &vec![0; length], rights);
-        world.memory.expect_denial(bad_region);
+        let bad_region = fabric.register(end.path[1], &vec![0; length], rights);
+        fabric.expect_denial(end.peer);
         *at = remote(bad_region);
         if error_kind == 2 {
             at.key = Rkey(NO_KEY);
@@ -151,31 +167,37 @@ impl Job {
             .filter(|_| matches!(self.operation, Operation::Write(..) | Operation::AtomicWrite(_)))
     }
 
-    /// Whether the peer's memory shows the request's whole effect, with each byte stored exactly once.
+    /// Whether the peer's memory shows the request's whole effect, and that only once.
     pub fn has_full_effect(&self, memory: &Memory) -> bool {
         match (self.operation, self.stores_into()) {
-            (Operation::Atomic(_, op), _) => memory.original_value(op).is_some(),
-            (_, Some(it)) => {
-                memory.stored(it) == self.payload.len() && memory.bytes(it) == self.payload
+            (Operation::Atomic(_, op), _) => {
+                atomics::may_have_executed(memory, self.target.unwrap(), op)
             }
+            (_, Some(it)) => !memory.is_stored_twice(it) && memory.bytes(it) == self.payload,
             _ => true,
         }
     }
 
     /// Whether the peer's memory shows any effect of the request.
     pub fn has_any_effect(&self, memory: &Memory) -> bool {
-        match self.operation {
-            Operation::Atomic(_, op) => memory.original_value(op).is_some(),
-            _ => self.stores_into().is_some_and(|target| memory.stored(target) > 0),
+        match (self.operation, self.target) {
+            (Operation::Atomic(..), Some(it)) if self.expected_error.is_some() => {
+                !is_zero(&memory.bytes(it))
+            }
+            (Operation::Atomic(_, op), Some(word)) => atomics::has_changed(memory, word, op),
+            _ => self.stores_into().is_some_and(|target| !is_zero(&memory.bytes(target))),
         }
     }
 
-    /// What the request's local buffers must hold after it has succeeded.
-    pub fn result(&self, memory: &Memory) -> Vec<u8> {
-        match self.operation {
-            Operation::Atomic(_, op) => memory.original_value(op).unwrap().to_ne_bytes().into(),
-            _ if self.local.is_empty() => Vec::new(),
-            _ => self.payload.clone(),
+    /// Checks what the request's local buffers hold after it has succeeded.
+    pub fn check_result(&self, memory: &Memory, bytes: &[u8], counter: &mut Counter) {
+        if let (Operation::Atomic(_, op), Some(word)) = (self.operation, self.target) {
+            counter.on_result(memory, word, op, u64::from_ne_bytes(bytes.try_into().unwrap()));
+        } else {
+            assert!(
+                self.local.is_empty() || bytes == self.payload,
+                "a request has the wrong bytes"
+            );
         }
     }
 }

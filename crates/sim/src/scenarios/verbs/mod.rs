@@ -1,27 +1,30 @@
 //! Queue pairs of every type, with requests of every kind in both directions.
 
+mod atomics;
 mod job;
 mod model;
 
 use std::time::Duration;
 
-use anyverbs_transport::{Access, Operation, Packet, QpType, SendFlags, Sge, State};
+use anyverbs_device::Cqe;
+use anyverbs_transport::{Access, Operation, QpType, SendFlags, State};
 use anyverbs_wire::Grh;
+use fastrand::Rng;
 
-use crate::endpoint::{Endpoint, PairConfig};
-use crate::world::{Scenario, World};
+use crate::fabric::{Fabric, PairConfig, QueuePair, Workload};
+use atomics::Counter;
 use job::{Job, MAX_UC_MESSAGE, scatter};
 use model::Direction;
 
 pub struct Verbs {
     connections: Vec<Connection>,
-    /// A word on each host, for atomics.
-    counters: Vec<Sge>,
+    /// One for each host.
+    counters: Vec<Counter>,
 }
 
 struct Connection {
     config: PairConfig,
-    ends: [Endpoint; 2],
+    ends: [QueuePair; 2],
     /// The requests of each end, and the receives for them at the other.
     directions: [Direction; 2],
     programs: [Program; 2],
@@ -30,159 +33,194 @@ struct Connection {
 }
 
 struct Program {
-    alive: bool,
     /// The requests that the program has yet to post, and when it posts more.
     left: usize,
     next_send: Duration,
     next_receive: Duration,
+    /// The send queue entries that no polled completion has freed yet.
+    unpolled: u32,
     /// One of the program's requests is to be invalid.
     posts_invalid_request: bool,
 }
 
 impl Connection {
-    fn new(world: &mut World) -> Self {
+    /// Each program posts fewer than `requests`, from `start` or a random time on.
+    fn new(
+        fabric: &mut Fabric,
+        hosts: [usize; 2],
+        requests: usize,
+        start: Option<Duration>,
+    ) -> Self {
         let kind = [QpType::Rc, QpType::Rc, QpType::Rc, QpType::XrcSend, QpType::Uc, QpType::Ud];
-        let kind = kind[world.rng.usize(..kind.len())];
-        let shared = kind == QpType::XrcSend || world.one_in(4);
-        let config =
-            PairConfig { kind, hosts: world.two_hosts(), sends: world.rng.u32(1..40), shared };
+        let kind = kind[fabric.rng.usize(..kind.len())];
+        let shared = kind == QpType::XrcSend || fabric.one_in(4);
+        let config = PairConfig { kind, hosts, sends: fabric.rng.u32(1..40), shared };
         let programs = [0, 1].map(|side| Program {
-            alive: true,
-            left: if (kind, side) == (QpType::XrcSend, 1) { 0 } else { world.rng.usize(..40) },
-            next_send: world.random_time(4),
+            unpolled: 0,
+            left: if (kind, side) == (QpType::XrcSend, 1) {
+                0
+            } else {
+                fabric.rng.usize(..requests)
+            },
+            next_send: start.unwrap_or_else(|| fabric.random_time(4)),
             next_receive: Duration::ZERO,
-            posts_invalid_request: side == 0 && kind.is_reliable() && world.one_in(5),
+            posts_invalid_request: side == 0 && kind.is_reliable() && fabric.one_in(5),
         });
-        let ends = Endpoint::pair(world, config);
+        let ends = QueuePair::connect(fabric, config);
         Self { config, ends, directions: Default::default(), programs, may_fail: false }
     }
 
-    fn post_sends(&mut self, world: &mut World, side: usize, counter: Sge) {
+    fn post_sends(&mut self, fabric: &mut Fabric, side: usize, counter: &mut Counter) {
         let (program, direction) = (&mut self.programs[side], &mut self.directions[side]);
-        let end = &mut self.ends[side];
-        while program.left > 0 && program.next_send <= world.now {
-            let room = self.config.sends as usize - (direction.jobs.len() - direction.completed);
+        let end = &self.ends[side];
+        while program.left > 0 && program.next_send <= fabric.now {
+            let room = self.config.sends - program.unpolled;
             if room == 0 {
                 return;
             }
-            let mut job = Job::choose(world, end, &direction.jobs, counter);
-            if program.posts_invalid_request && world.one_in(10) {
-                job.make_invalid(world, end.path[1]);
+            let mut job = Job::choose(fabric, end, &direction.jobs, counter);
+            if program.posts_invalid_request && fabric.one_in(10) {
+                job.make_invalid(fabric, end);
                 program.posts_invalid_request = job.expected_error.is_none();
                 self.may_fail |= job.expected_error.is_some();
             }
-            program.left -= 1;
+            (program.left, program.unpolled) = (program.left - 1, program.unpolled + 1);
             // Only a completion frees send queue entries.
             if program.left == 0 || room == 1 {
                 job.flags |= SendFlags::SIGNALED;
             }
-            end.post(world, direction.jobs.len() as u64, job.operation, job.data(), job.flags);
+            end.post(fabric, direction.jobs.len() as u64, job.operation, job.data(), job.flags);
             direction.jobs.push(job);
-            if world.one_in(8) {
-                program.next_send = world.random_time(5);
+            if fabric.one_in(8) {
+                program.next_send = fabric.random_time(5);
             }
         }
-        world.wake(end.path[0], (program.left > 0).then_some(program.next_send));
+        fabric.wake(end.path[0], (program.left > 0).then_some(program.next_send));
     }
 
     /// Posts receives for what the other end has posted.
-    fn post_receives(&mut self, world: &mut World, side: usize) {
+    fn post_receives(&mut self, fabric: &mut Fabric, side: usize) {
         let (program, direction) = (&mut self.programs[side], &mut self.directions[1 - side]);
-        let (end, reliable) = (&mut self.ends[side], self.config.kind.is_reliable());
+        let (end, reliable) = (&self.ends[side], self.config.kind.is_reliable());
         while let Some(job) = direction.jobs.get(direction.receive_cursor) {
-            if program.next_receive > world.now {
-                return world.wake(end.path[0], program.next_receive);
+            if program.next_receive > fabric.now {
+                return fabric.wake(end.path[0], program.next_receive);
             }
             let length = match job.operation {
                 _ if !reliable => Grh::LEN + MAX_UC_MESSAGE,
                 Operation::Send(_) if job.expected_error.is_some() => job.payload.len() - 1,
-                Operation::Send(_) => job.payload.len() + world.rng.usize(..2) * 100,
-                _ => world.rng.usize(..10),
+                Operation::Send(_) => job.payload.len() + fabric.rng.usize(..2) * 100,
+                _ => fabric.rng.usize(..10),
             };
             if job.trailer().is_some() {
-                let list = scatter(world, end.path[0], &vec![0; length], Access::LOCAL_WRITE);
-                end.post_receive(world, direction.receive_cursor as u64, &list);
+                let list = scatter(fabric, end.path[0], &vec![0; length], Access::LOCAL_WRITE);
+                end.post_receive(fabric, direction.receive_cursor as u64, &list);
                 direction.receives.push_back((direction.receive_cursor, list));
             }
             direction.receive_cursor += 1;
-            if reliable && world.one_in(10) {
-                program.next_receive = world.random_time(20);
+            if reliable && fabric.one_in(10) {
+                program.next_receive = fabric.random_time(20);
             }
         }
     }
 
-    fn progress(&mut self, world: &mut World, side: usize, counter: Sge) {
-        self.check_completions(world, side);
-        self.post_sends(world, side, counter);
+    fn progress(&mut self, fabric: &mut Fabric, side: usize, counter: &mut Counter) {
+        let left = self.programs[side].left;
+        self.post_sends(fabric, side, counter);
         // The peer's program knows what is coming, so no datagram goes without a receive.
         for side in [0, 1] {
-            if self.programs[side].alive {
-                self.post_receives(world, side);
+            if fabric.is_alive(self.config.hosts[side]) {
+                self.post_receives(fabric, side);
             }
         }
-        let end = &mut self.ends[side];
-        match end.qp.state() {
-            State::Sqd if !end.qp.is_draining() => end.move_to(world, State::Rts),
-            State::Rts if self.programs[side].left > 0 && world.one_in(50) => {
-                end.move_to(world, State::Sqd);
-                let resume = world.random_time(100);
-                world.wake(end.path[0], resume);
-            }
+        let (end, has_posted) = (&self.ends[side], self.programs[side].left < left);
+        let (state, is_draining) = (end.inspect(fabric).state(), end.inspect(fabric).is_draining());
+        match state {
+            State::Sqd if !is_draining => end.move_to(fabric, State::Rts),
+            State::Rts if has_posted && fabric.one_in(20) => end.move_to(fabric, State::Sqd),
             _ => {}
         }
-        end.drive(world);
     }
 }
 
-impl Verbs {
-    /// Visits each endpoint on `host` whose program is still alive.
-    fn for_each_endpoint(&mut self, host: usize, mut visit: impl FnMut(&mut Connection, usize)) {
-        for connection in &mut self.connections {
-            let side = connection.config.hosts.iter().position(|&it| it == host);
-            if let Some(side) = side.filter(|&side| connection.programs[side].alive) {
-                visit(connection, side);
+/// The connections that have an end on `host`, each with that end's side.
+fn ends_on(
+    connections: &mut [Connection],
+    host: usize,
+) -> impl Iterator<Item = (&mut Connection, usize)> {
+    connections.iter_mut().filter_map(move |connection| {
+        let side = connection.config.hosts.iter().position(|&it| it == host)?;
+        Some((connection, side))
+    })
+}
+
+fn end_of<'a>(
+    connections: &'a mut [Connection],
+    host: usize,
+    entry: &Cqe,
+) -> (&'a mut Connection, usize) {
+    let mut ends = ends_on(connections, host);
+    ends.find(|(it, side)| it.ends[*side].number == entry.number).expect("a completion of no QP")
+}
+
+impl Workload for Verbs {
+    const SPAN: Duration = Duration::from_millis(400);
+    const MAY_STOP_POLLING: bool = true;
+
+    fn hosts(rng: &mut Rng) -> usize {
+        if rng.u8(..6) == 0 { rng.usize(5..=7) } else { rng.usize(2..=4) }
+    }
+
+    fn new(fabric: &mut Fabric) -> Self {
+        let (hosts, mut connections) = (fabric.hosts, Vec::new());
+        if fabric.one_in(8) {
+            // Many QPs send to one process at once, and contend for its socket or its rings.
+            let start = Some(fabric.random_time(4));
+            for _ in 0..fabric.rng.u8(10..40) {
+                let sender = fabric.rng.usize(1..hosts);
+                connections.push(Connection::new(fabric, [sender, 0], 12, start));
+            }
+        } else if hosts > 4 {
+            // One process has more peers than it polls while they are quiet.
+            for peer in 1..hosts {
+                let path = if fabric.rng.bool() { [0, peer] } else { [peer, 0] };
+                connections.push(Connection::new(fabric, path, 20, None));
+            }
+        } else {
+            for _ in 0..fabric.rng.u8(1..5) {
+                let path = fabric.two_hosts();
+                connections.push(Connection::new(fabric, path, 40, None));
             }
         }
-    }
-}
-
-impl Scenario for Verbs {
-    const SPAN: Duration = Duration::from_millis(400);
-
-    fn new(world: &mut World) -> Self {
-        let counter = |host| world.memory.register(host, &[0; 8], Access::REMOTE_ATOMIC);
-        let counters = (0..world.hosts).map(counter).collect();
-        let connections = (0..world.rng.u8(1..5)).map(|_| Connection::new(world)).collect();
-        Self { connections, counters }
+        Self { connections, counters: (0..hosts).map(|_| Counter::default()).collect() }
     }
 
-    fn on_packet(&mut self, world: &mut World, [_, to]: [usize; 2], packet: &Packet<'_>) {
-        self.for_each_endpoint(to, |connection, side| {
-            if connection.ends[side].take(world, packet).is_some() {
-                connection.check_completions(world, side);
-            }
-        });
+    fn on_completion(&mut self, fabric: &mut Fabric, host: usize, entry: &Cqe) {
+        let (connection, side) = end_of(&mut self.connections, host, entry);
+        let counter = &mut self.counters[connection.config.hosts[1 - side]];
+        connection.check_completion(fabric, side, entry.completion, counter);
     }
 
-    fn progress(&mut self, world: &mut World, host: usize) {
-        let counters = self.counters.clone();
-        self.for_each_endpoint(host, |it, side| {
-            it.progress(world, side, counters[it.config.hosts[1 - side]])
-        });
+    fn progress(&mut self, fabric: &mut Fabric, host: usize) {
+        while let Some(entry) = fabric.poll(host) {
+            let (connection, side) = end_of(&mut self.connections, host, &entry);
+            connection.programs[side].unpolled -= entry.completion.frees;
+        }
+        for (connection, side) in ends_on(&mut self.connections, host) {
+            let counter = &mut self.counters[connection.config.hosts[1 - side]];
+            connection.progress(fabric, side, counter);
+        }
     }
 
-    fn restart(&mut self, world: &mut World, host: usize) {
-        self.for_each_endpoint(host, |connection, side| {
-            connection.check_completions(world, side);
-            (connection.programs[side].alive, connection.may_fail) = (false, true);
-        });
+    fn restart(&mut self, fabric: &mut Fabric, host: usize) {
+        fabric.kill(host);
+        ends_on(&mut self.connections, host).for_each(|(connection, _)| connection.may_fail = true);
     }
 
-    fn finish(mut self, world: &mut World) {
-        for host in 0..world.hosts {
-            self.for_each_endpoint(host, |connection, side| {
-                connection.check_final_state(world, side)
-            });
+    fn finish(mut self, fabric: &mut Fabric) {
+        for host in (0..fabric.hosts).filter(|&host| fabric.is_alive(host)) {
+            ends_on(&mut self.connections, host)
+                .for_each(|(it, side)| it.check_final_state(fabric, side));
         }
     }
 }

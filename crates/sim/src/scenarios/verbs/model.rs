@@ -5,10 +5,11 @@ use std::collections::VecDeque;
 use anyverbs_transport::{Completion, Operation, QpType, SendFlags, Sge, Status};
 use anyverbs_wire::{Grh, Trailer};
 
-use super::Connection;
+use super::atomics::Counter;
 use super::job::Job;
-use crate::endpoint::RETRIES;
-use crate::world::World;
+use super::{Connection, Program};
+use crate::fabric::Fabric;
+use crate::fabric::memory::is_zero;
 
 /// One direction of a connection.
 #[derive(Default)]
@@ -28,18 +29,17 @@ pub struct Direction {
 }
 
 impl Connection {
-    /// Polls an endpoint's completions, and checks each against the model.
-    pub fn check_completions(&mut self, world: &mut World, side: usize) {
-        while let Some(completion) = self.ends[side].poll(world) {
-            if completion.opcode.is_receive() {
-                self.on_receive(world, side, completion);
-            } else {
-                self.on_request(world, side, completion);
-            }
+    /// Checks a completion against the model. `counter` is that of the peer's host.
+    pub fn check_completion(
+        &mut self,
+        fabric: &mut Fabric,
+        side: usize,
+        completion: Completion,
+        counter: &mut Counter,
+    ) {
+        if completion.opcode.is_receive() {
+            return self.on_receive(fabric, side, completion);
         }
-    }
-
-    fn on_request(&mut self, world: &mut World, side: usize, completion: Completion) {
         let (id, first) = (completion.id as usize, self.directions[side].completed);
         assert!(id >= first, "request {id} completes twice or out of order");
         assert_eq!(completion.frees as usize, id + 1 - first, "send queue entries leak");
@@ -47,26 +47,26 @@ impl Connection {
             let unsignaled =
                 !self.directions[side].jobs[passed].flags.contains(SendFlags::SIGNALED);
             assert!(unsignaled, "request {passed} has no completion");
-            self.on_success(world, side, passed);
+            self.on_success(fabric, side, passed, counter);
         }
         match completion.failure {
-            None => self.on_success(world, side, id),
-            Some(failure) => self.on_failure(world, side, id, failure.status()),
+            None => self.on_success(fabric, side, id, counter),
+            Some(failure) => self.on_failure(fabric, side, id, failure.status()),
         }
         self.directions[side].completed = id + 1;
-        self.directions[side].fault_count = world.faults_between(self.config.hosts);
+        self.directions[side].fault_count = fabric.faults_between(self.config.hosts);
     }
 
-    fn on_success(&self, world: &mut World, side: usize, id: usize) {
+    fn on_success(&self, fabric: &mut Fabric, side: usize, id: usize, counter: &mut Counter) {
         let (direction, job) = (&self.directions[side], &self.directions[side].jobs[id]);
         assert!(!direction.failed && job.expected_error.is_none(), "request {id} must not succeed");
         if self.config.kind.is_reliable() {
-            assert!(job.has_full_effect(&world.memory), "request {id} has not had its one effect");
+            assert!(job.has_full_effect(&fabric.memory), "request {id} has not had its one effect");
             assert!(job.trailer().is_none() || direction.delivered > id, "{id} was not received");
         }
-        let result = job.result(&world.memory);
-        assert!(world.memory.release(&job.local) == result, "request {id} has the wrong bytes");
-        world.count(match job.operation {
+        let bytes = fabric.release(&job.local);
+        job.check_result(&fabric.memory, &bytes, counter);
+        fabric.count(match job.operation {
             Operation::Send(_) => "SENDs done",
             Operation::Write(..) => "WRITEs done",
             Operation::Read(_) => "READs done",
@@ -75,27 +75,33 @@ impl Connection {
         });
     }
 
-    fn on_failure(&mut self, world: &mut World, side: usize, id: usize, status: Status) {
+    fn on_failure(&mut self, fabric: &mut Fabric, side: usize, id: usize, status: Status) {
         let (direction, peer) = (&mut self.directions[side], 1 - side);
         let job = &direction.jobs[id];
         match status {
             Status::Flushed => {
-                let may_be_flushed =
-                    job.expected_error.is_none() || !world.fault_model.is_fault_free();
+                let may_be_flushed = job.expected_error.is_none() || !fabric.is_lossless();
                 assert!(self.may_fail && may_be_flushed, "request {id} is flushed for no reason");
-                world.count("requests flushed");
+                fabric.count("requests flushed");
             }
             Status::RetryExceeded => {
-                // Each try needs a fault to fail. The first two faults may precede the last completion.
-                let fault_count = world.faults_between(self.config.hosts) - direction.fault_count;
-                let peer_is_down = !self.programs[peer].alive || self.ends[peer].has_failed();
-                let justified = (peer_is_down && !world.fault_model.is_fault_free())
-                    || fault_count + 1 >= RETRIES.into();
+                let faults = fabric.faults_between(self.config.hosts);
+                let fault_count = faults - direction.fault_count;
+                let retries = self.ends[side].inspect(fabric).attributes().retry_cnt;
+                let path_has_failed = if fabric.route(self.config.hosts).local {
+                    // The only fault of shared memory is the loss of a channel.
+                    faults > 0
+                } else {
+                    // Each try needs a fault to fail. The first two may precede the last completion.
+                    fault_count + 1 >= retries.into()
+                };
+                let justified = path_has_failed
+                    || (self.ends[peer].has_failed(fabric) && !fabric.is_lossless());
                 assert!(
                     justified,
                     "request {id} gives up on a living peer after {fault_count} faults"
                 );
-                world.count("requests out of retries");
+                fabric.count("requests out of retries");
             }
             _ => {
                 assert_eq!(
@@ -103,19 +109,19 @@ impl Connection {
                     job.expected_error,
                     "request {id} fails for the wrong reason"
                 );
-                world.count("requests refused");
+                fabric.count("requests refused");
             }
         }
-        assert!(self.ends[side].has_failed(), "the QP goes on after a failure");
-        world.memory.release(&job.local);
+        assert!(self.ends[side].has_failed(fabric), "the QP goes on after a failure");
+        fabric.release(&job.local);
         (direction.failed, self.may_fail) = (true, true);
     }
 
-    fn on_receive(&mut self, world: &mut World, side: usize, completion: Completion) {
+    fn on_receive(&mut self, fabric: &mut Fabric, side: usize, completion: Completion) {
         let (direction, kind) = (&mut self.directions[1 - side], self.config.kind);
         let (posted_for, list) = direction.receives.pop_front().expect("a receive completes twice");
         assert_eq!(completion.id as usize, posted_for, "receives complete out of order");
-        let bytes = world.memory.release(&list);
+        let bytes = fabric.release(&list);
         if let Some(failure) = completion.failure {
             return assert!(self.may_fail, "a receive fails for no reason: {failure}");
         }
@@ -130,44 +136,55 @@ impl Connection {
             (job.trailer(), skip + job.payload.len(), job.expected_error),
             "message {id}"
         );
+        let written = job.target.map_or(Vec::new(), |target| fabric.memory.bytes(target));
         let (arrived, rest) = match job.target {
-            Some(target) => (world.memory.bytes(target), &bytes[..]),
+            Some(_) => (&written[..], &bytes[..]),
             None => bytes[skip..].split_at(job.payload.len()),
         };
         assert!(arrived == job.payload, "message {id} arrives with the wrong bytes");
         // On UC, a message that was lost may have left its start in the buffer.
-        assert!(kind == QpType::Uc || rest.iter().all(|&byte| byte == 0), "{id} stores too much");
+        assert!(kind == QpType::Uc || is_zero(rest), "{id} stores too much");
         if kind.is_reliable() {
             let mut before = direction.jobs[direction.delivered..=id].iter();
-            assert!(before.all(|it| it.has_full_effect(&world.memory)), "{id} overtakes a request");
+            assert!(
+                before.all(|it| it.has_full_effect(&fabric.memory)),
+                "{id} overtakes a request"
+            );
         }
         direction.delivered = id + 1;
-        world.count(if kind.is_reliable() { "messages received" } else { "datagrams received" });
+        fabric.count(if kind.is_reliable() { "messages received" } else { "datagrams received" });
     }
 
     /// Checks that an end has finished everything, and holds nothing.
-    pub fn check_final_state(&mut self, world: &mut World, side: usize) {
-        self.check_completions(world, side);
+    pub fn check_final_state(&self, fabric: &Fabric, side: usize) {
         let (end, own, peers) =
             (&self.ends[side], &self.directions[side], &self.directions[1 - side]);
-        assert_eq!((self.programs[side].left, own.completed), (0, own.jobs.len()), "work is stuck");
-        assert!(!end.qp.is_timed(), "a timer is left");
-        assert!(self.may_fail || !end.has_failed(), "a QP has failed for no reason");
+        let Program { left, unpolled, .. } = self.programs[side];
+        assert_eq!((left, unpolled, own.completed), (0, 0, own.jobs.len()), "work is stuck");
+        assert!(!end.inspect(fabric).is_timed(), "a timer is left");
+        assert!(self.may_fail || !end.has_failed(fabric), "a QP has failed for no reason");
 
         let mut refused = own.jobs.iter().skip_while(|job| job.expected_error.is_none());
-        assert!(!refused.any(|job| job.has_any_effect(&world.memory)), "a refusal stores bytes");
+        assert!(!refused.any(|job| job.has_any_effect(&fabric.memory)), "a refusal stores bytes");
         if self.config.kind.is_reliable() {
             let mut done = own.jobs.iter().take(if own.failed { 0 } else { own.completed });
             assert!(
-                done.all(|job| job.has_full_effect(&world.memory)),
+                done.all(|job| job.has_full_effect(&fabric.memory)),
                 "a request takes effect again"
             );
         }
-        if end.has_failed() {
-            assert_eq!(peers.receives.len(), end.shared_receives(), "a receive is not flushed");
-        } else if !self.may_fail
-            && (self.config.kind.is_reliable() || world.fault_model.is_fault_free())
-        {
+        let is_lossless = if fabric.route(end.path).local {
+            fabric.faults_between(end.path) == 0
+        } else {
+            fabric.is_lossless()
+        };
+        if end.has_failed(fabric) {
+            assert_eq!(
+                peers.receives.len(),
+                end.shared_receives(fabric),
+                "a receive is not flushed"
+            );
+        } else if !self.may_fail && (self.config.kind.is_reliable() || is_lossless) {
             assert_eq!(peers.receives.len(), 0, "a message is lost");
         }
     }
