@@ -215,7 +215,11 @@ impl MessageQueue {
     /// Writes all messages, however long that takes.
     #[cold]
     pub fn write_all(&self) {
-        if let Some(Ok(_writer)) = self.is_pending().then(|| self.writer.lock()) {
+        // In a signal handler, another writer may be waiting for the queue that this thread holds.
+        if self.is_pending()
+            && !self.queue.is_held_here()
+            && let Ok(_writer) = self.writer.lock()
+        {
             while self.write_next() {}
         }
     }

@@ -11,7 +11,8 @@ use crate::{
 };
 
 /// Nothing paces a READ's response, so on a lossy link a long READ is requested in chunks of this
-/// many bytes. The size never varies, so that a retry always falls within one earlier request.
+/// many bytes. The size never varies, so that a retry falls within one earlier request. After a probe it may
+/// not: the responder then ignores it, and the next timeout asks for less.
 const READ_CHUNK: u32 = 1 << 16;
 /// A receiver's buffer is charged about this much for a packet, however small it is.
 const MIN_CHARGE: u32 = 1024;
@@ -337,7 +338,7 @@ impl Qp {
                 // A probe must not double the load on a path that is merely slow.
                 (_, 0) if path.drops_under_load && requester.timer.timeouts > 0 => 1,
                 (_, 0) => left.min(chunk),
-                // The responder has this chunk's request, and will repeat any part of its response.
+                // The rest of the chunk is asked for again, as far as the window allows.
                 (_, answered) => left.min(chunk - answered).min(window),
             };
             let resource = requester.reads < self.attributes.max_rd_atomic.max(1);

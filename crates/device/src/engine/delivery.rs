@@ -130,7 +130,8 @@ impl<'a> Receivers<'a> {
         let (qp, mut host) = with_host(qpc, self.resources);
         let received = qp.receive(packet, &mut host);
         // A QP on the network has its budget to bring up to date in any case.
-        if qp_type.is_reliable() && (qpc.qp.has_output() || origin == Origin::Addressed) {
+        let has_work = qpc.qp.has_output() || qpc.response_blocked || origin == Origin::Addressed;
+        if qp_type.is_reliable() && has_work {
             self.schedule.add(List::Ready, qpc);
         }
         received?;

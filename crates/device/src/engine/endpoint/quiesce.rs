@@ -79,9 +79,10 @@ impl Endpoint {
     /// Whether something that has been posted still waits for its channel to be made, or for room in a
     /// socket. A caller that is about to destroy a QP or to leave should give that a moment.
     pub fn has_unsent_output(&self) -> bool {
-        let Output { links, schedule, .. } = &self.path.output;
+        let Output { links, schedule, budgets, .. } = &self.path.output;
         let is_held = links.timeout().is_some() || schedule.len(List::Blocked) > 0;
-        !self.failed && (links.udp.is_holding_back() || (is_held && links.shm.awaits_channel()))
+        let awaits_room = links.udp.is_holding_back() || budgets.has_waiters();
+        !self.failed && (awaits_room || (is_held && links.shm.awaits_channel()))
     }
 
     /// [`has_unsent_output`](Self::has_unsent_output), unless that is clearly another QP's.

@@ -79,7 +79,11 @@ impl Endpoint {
             self.thread.on_work(now);
             return NextStep::Again;
         }
+        let was_congested = self.path.output.links.udp.is_congested();
         self.sweep(now);
+        if was_congested && !self.path.output.links.udp.is_congested() {
+            return NextStep::Again;
+        }
         self.thread.on_sleep();
         let is_short = self.program.on_sleep(fresh_arming);
         let limits = [
@@ -119,7 +123,7 @@ impl Endpoint {
         self.path.send_delayed_acks();
         self.sweep(now);
         let Output { links, schedule, .. } = &self.path.output;
-        let is_blocked = schedule.len(List::Blocked) > 0 && !links.udp.is_congested();
+        let is_blocked = schedule.len(List::Blocked) > 0 && !links.udp.is_holding_back();
         let deadline = if is_blocked { Some(now) } else { self.deadline };
         deadline
             .map(|deadline| deadline.saturating_sub(now))

@@ -85,24 +85,25 @@ impl Budgets {
     /// The [credit](anyverbs_transport::PathLimits::credit) of a QP whose charge is up to date.
     pub fn credit(&self, charge: &Charge, is_its_turn: bool) -> Option<u32> {
         let (budget, own) = (self.budgets.get(&charge.receiver?)?, charge.flight.bytes);
+        let probe = u32::from(budget.is_silent);
         if budget.waiters.is_empty() && budget.used == own {
             None
-        } else if budget.is_silent {
-            Some(1)
         } else if budget.waiters.is_empty() || is_its_turn {
-            Some((own + self.max - budget.cut).saturating_sub(budget.used))
+            Some((own + self.max - budget.cut).saturating_sub(budget.used).max(probe))
         } else {
-            Some(0)
+            Some(probe)
         }
     }
 
     /// Queues a QP that has run out of credit.
     pub fn wait(&mut self, id: QpId, charge: &mut Charge) {
         if let (None, Some(receiver)) = (charge.waits_for, charge.receiver) {
-            self.budgets.entry(receiver).or_default().waiters.push_back(id);
+            let budget = self.budgets.entry(receiver).or_default();
+            budget.waiters.push_back(id);
             charge.waits_for = Some(receiver);
             if !self.contended.contains(&receiver) {
                 self.contended.push(receiver);
+                budget.quiet_since = None;
             }
         }
     }
@@ -249,6 +250,11 @@ mod tests {
         assert_eq!(qps.0.on_timer(SILENCE), (vec![], Some(2 * SILENCE)));
         assert_eq!(qps.0.on_timer(2 * SILENCE), (vec![QpId(1), QpId(2)], None));
         assert_eq!(qps.0.credit(&qps.1[1], true), Some(1));
+
+        // A turn that gave no credit would come again at once, for ever.
+        qps.fly(0, flight(100, 1));
+        qps.fly(1, flight(100, 0));
+        assert_eq!(qps.0.credit(&qps.1[1], true), Some(900));
     }
 
     #[test]

@@ -54,7 +54,7 @@ impl Pacer {
         self.is_unresponsive = now >= *since + TIMEOUT;
         let resends = now >= *last + RESEND;
         if resends {
-            *last = now;
+            (*last, self.marked) = (now, self.sent);
         }
         (resends.then_some(self.marked), Some(*last + RESEND))
     }
@@ -94,5 +94,9 @@ mod tests {
         assert_eq!(fill(&mut pacer), [5000, 9000]);
         pacer.on_echo(9000);
         assert!(!pacer.may_send(WINDOW));
+        pacer.on_timer(TIMEOUT, WINDOW);
+        assert_eq!(pacer.on_timer(TIMEOUT + RESEND, WINDOW).0, Some(11_000));
+        pacer.on_echo(11_000);
+        assert!(pacer.may_send(WINDOW));
     }
 }
