@@ -42,6 +42,10 @@ fn charge(datagram: &Datagram) -> usize {
     datagram.bytes.len() + 700
 }
 
+fn service(packet: &[u8]) -> Option<Service> {
+    Header::decode(packet).ok().map(|(header, _)| header.service)
+}
+
 impl Socket {
     pub fn new(world: &mut World, host: usize, capacity: usize) -> Self {
         Self {
@@ -75,6 +79,12 @@ impl Socket {
         fits
     }
 
+    /// Whether the receive buffer holds nothing but UC and UD packets of one sender.
+    pub fn has_only_paced_packets_of(&self, sender: usize) -> bool {
+        let is_paced = |bytes| matches!(service(bytes), Some(Service::Uc | Service::Ud { .. }));
+        self.received.iter().all(|it| it.path[0] == sender && is_paced(&it.bytes))
+    }
+
     pub fn unread_since(&self) -> Option<Duration> {
         self.unread_since
     }
@@ -87,9 +97,7 @@ impl Socket {
     pub fn transmit(&mut self, world: &mut World) {
         for (to, bytes, departure) in self.sent.drain(..) {
             // Only a pacing marker has a privileged Q_Key.
-            if let Ok((Header { service: Service::Ud { qkey: 0x8000_0000.., .. }, .. }, _)) =
-                Header::decode(&bytes)
-            {
+            if let Some(Service::Ud { qkey: 0x8000_0000.., .. }) = service(&bytes) {
                 world.count("pacing markers");
             }
             world.send_bytes([self.host, to], bytes, departure);

@@ -217,8 +217,12 @@ impl Fabric {
     }
 
     pub(super) fn deliver(&mut self, datagram: Datagram) {
-        let Some(process) = &self.processes[datagram.path[1]] else { return };
+        let [from, to] = datagram.path;
+        let Some(process) = &self.processes[to] else { return };
         if !process.socket().deliver(self.world.now, datagram) {
+            let is_overrun = self.fault_model.is_fault_free()
+                && process.socket().has_only_paced_packets_of(from);
+            assert!(!is_overrun, "the UC and UD packets of host {from} alone overrun a socket");
             self.world.trace(format_args!("a full socket drops a packet"));
             self.world.count("packets lost to full sockets");
             self.watchdog.on_overflow();

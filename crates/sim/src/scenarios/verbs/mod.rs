@@ -43,16 +43,24 @@ struct Program {
     posts_invalid_request: bool,
 }
 
+/// What the seed chooses for several connections together.
+#[derive(Clone, Copy)]
+struct Load {
+    /// Each program posts fewer requests than this.
+    requests: usize,
+    /// If these are `None`, each connection has its own.
+    kind: Option<QpType>,
+    start: Option<Duration>,
+}
+
+fn choose_kind(fabric: &mut Fabric) -> QpType {
+    let kinds = [QpType::Rc, QpType::Rc, QpType::Rc, QpType::XrcSend, QpType::Uc, QpType::Ud];
+    fabric.rng.choice(kinds).unwrap()
+}
+
 impl Connection {
-    /// Each program posts fewer than `requests`, from `start` or a random time on.
-    fn new(
-        fabric: &mut Fabric,
-        hosts: [usize; 2],
-        requests: usize,
-        start: Option<Duration>,
-    ) -> Self {
-        let kind = [QpType::Rc, QpType::Rc, QpType::Rc, QpType::XrcSend, QpType::Uc, QpType::Ud];
-        let kind = kind[fabric.rng.usize(..kind.len())];
+    fn new(fabric: &mut Fabric, hosts: [usize; 2], Load { requests, kind, start }: Load) -> Self {
+        let kind = kind.unwrap_or_else(|| choose_kind(fabric));
         let shared = kind == QpType::XrcSend || fabric.one_in(4);
         let config = PairConfig { kind, hosts, sends: fabric.rng.u32(1..40), shared };
         let programs = [0, 1].map(|side| Program {
@@ -173,23 +181,25 @@ impl Workload for Verbs {
 
     fn new(fabric: &mut Fabric) -> Self {
         let (hosts, mut connections) = (fabric.hosts, Vec::new());
+        let load = Load { requests: 40, kind: None, start: None };
         if fabric.one_in(8) {
             // Many QPs send to one process at once, and contend for its socket or its rings.
-            let start = Some(fabric.random_time(4));
+            let kind = (!fabric.one_in(4)).then(|| choose_kind(fabric));
+            let load = Load { requests: 12, kind, start: Some(fabric.random_time(4)) };
             for _ in 0..fabric.rng.u8(10..40) {
                 let sender = fabric.rng.usize(1..hosts);
-                connections.push(Connection::new(fabric, [sender, 0], 12, start));
+                connections.push(Connection::new(fabric, [sender, 0], load));
             }
         } else if hosts > 4 {
             // One process has more peers than it polls while they are quiet.
             for peer in 1..hosts {
                 let path = if fabric.rng.bool() { [0, peer] } else { [peer, 0] };
-                connections.push(Connection::new(fabric, path, 20, None));
+                connections.push(Connection::new(fabric, path, Load { requests: 20, ..load }));
             }
         } else {
             for _ in 0..fabric.rng.u8(1..5) {
                 let path = fabric.two_hosts();
-                connections.push(Connection::new(fabric, path, 40, None));
+                connections.push(Connection::new(fabric, path, load));
             }
         }
         Self { connections, counters: (0..hosts).map(|_| Counter::default()).collect() }
