@@ -15,9 +15,9 @@ use super::platform::slot_of;
 use super::process::Process;
 use crate::world::World;
 
-/// The longest that work may wait for a thread. The process at each end may have just stopped polling,
-/// which costs two ticks of 4 ms, and each thread may have to wait for a core.
-const MAX_WAKEUP_TIME: Duration = Duration::from_millis(20);
+/// The longest that work may wait for a thread. Its program may have just stopped polling, which costs
+/// two ticks of up to 4 ms, and after each the thread may have to wait for a core.
+const MAX_WAKEUP_TIME: Duration = Duration::from_millis(10);
 /// The longest RNR delay that any of the programs asks for.
 const MAX_RNR_DELAY: Duration = Duration::from_millis(41);
 /// The longest local ACK timeout that they choose.
@@ -156,7 +156,8 @@ impl Watchdog {
                 {
                     world.count("QPs seen waiting for their turn to send");
                 }
-                let mut limit = MAX_WAKEUP_TIME;
+                // A request waits for the peer's thread, and its ACK for ours.
+                let mut limit = 2 * MAX_WAKEUP_TIME;
                 if waiting.is_some_and(|it| it.rnr) {
                     limit += MAX_RNR_DELAY;
                 }

@@ -35,9 +35,9 @@ pub fn scatter(fabric: &mut Fabric, host: usize, mut bytes: &[u8], rights: Acces
     list
 }
 
-fn length(fabric: &mut Fabric, end: &QueuePair) -> usize {
+fn length(fabric: &mut Fabric, end: &QueuePair, is_bulk: bool) -> usize {
     let mtu = end.inspect(fabric).attributes().mtu.bytes() as usize;
-    let length = match fabric.rng.u8(..40) {
+    let length = match fabric.rng.u8(..if is_bulk { 1 } else { 40 }) {
         // Long enough for a READ to be split into several requests.
         0 => fabric.rng.usize(60_000..150_000),
         1..12 => fabric.rng.usize(..=MAX_INLINE as usize),
@@ -58,6 +58,7 @@ impl Job {
         end: &QueuePair,
         earlier: &[Self],
         counter: &mut Counter,
+        is_bulk: bool,
     ) -> Self {
         let (number, peer) = (earlier.len() as u32, end.path[1]);
         let choice = match end.kind {
@@ -68,7 +69,7 @@ impl Job {
         let length = match choice {
             10..13 => 8,
             13 => 0,
-            _ => length(fabric, end),
+            _ => length(fabric, end, is_bulk),
         };
         let mut payload = pattern(fabric.rng.u64(..), length);
         let is_readable = |job: &&Self| {

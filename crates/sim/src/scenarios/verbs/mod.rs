@@ -30,6 +30,7 @@ struct Connection {
     programs: [Program; 2],
     /// Something has happened for which its queue pairs may fail.
     may_fail: bool,
+    is_bulk: bool,
 }
 
 struct Program {
@@ -48,6 +49,8 @@ struct Program {
 struct Load {
     /// Each program posts fewer requests than this.
     requests: usize,
+    /// Every message is as long as it may be, so that a few fill a ring.
+    is_bulk: bool,
     /// If these are `None`, each connection has its own.
     kind: Option<QpType>,
     start: Option<Duration>,
@@ -59,7 +62,8 @@ fn choose_kind(fabric: &mut Fabric) -> QpType {
 }
 
 impl Connection {
-    fn new(fabric: &mut Fabric, hosts: [usize; 2], Load { requests, kind, start }: Load) -> Self {
+    fn new(fabric: &mut Fabric, hosts: [usize; 2], load: Load) -> Self {
+        let Load { requests, is_bulk, kind, start } = load;
         let kind = kind.unwrap_or_else(|| choose_kind(fabric));
         let shared = kind == QpType::XrcSend || fabric.one_in(4);
         let config = PairConfig { kind, hosts, sends: fabric.rng.u32(1..40), shared };
@@ -75,7 +79,7 @@ impl Connection {
             posts_invalid_request: side == 0 && kind.is_reliable() && fabric.one_in(5),
         });
         let ends = QueuePair::connect(fabric, config);
-        Self { config, ends, directions: Default::default(), programs, may_fail: false }
+        Self { config, ends, directions: Default::default(), programs, may_fail: false, is_bulk }
     }
 
     fn post_sends(&mut self, fabric: &mut Fabric, side: usize, counter: &mut Counter) {
@@ -86,7 +90,7 @@ impl Connection {
             if room == 0 {
                 return;
             }
-            let mut job = Job::choose(fabric, end, &direction.jobs, counter);
+            let mut job = Job::choose(fabric, end, &direction.jobs, counter, self.is_bulk);
             if program.posts_invalid_request && fabric.one_in(10) {
                 job.make_invalid(fabric, end);
                 program.posts_invalid_request = job.expected_error.is_none();
@@ -181,15 +185,21 @@ impl Workload for Verbs {
 
     fn new(fabric: &mut Fabric) -> Self {
         let (hosts, mut connections) = (fabric.hosts, Vec::new());
-        let load = Load { requests: 40, kind: None, start: None };
+        let load = Load { requests: 40, is_bulk: false, kind: None, start: None };
         if fabric.one_in(8) {
             // Many QPs send to one process at once, and contend for its socket or its rings.
             let kind = (!fabric.one_in(4)).then(|| choose_kind(fabric));
-            let load = Load { requests: 12, kind, start: Some(fabric.random_time(4)) };
+            let load = Load { requests: 12, kind, start: Some(fabric.random_time(4)), ..load };
             for _ in 0..fabric.rng.u8(10..40) {
                 let sender = fabric.rng.usize(1..hosts);
                 connections.push(Connection::new(fabric, [sender, 0], load));
             }
+        } else if fabric.one_in(10) {
+            let load =
+                Load { requests: 12, is_bulk: true, start: Some(fabric.random_time(4)), ..load };
+            // The network has its share of long messages anyway, and takes far longer over them.
+            let count = if fabric.route([1, 0]).local { 8 } else { 2 };
+            connections.extend((0..count).map(|_| Connection::new(fabric, [1, 0], load)));
         } else if hosts > 4 {
             // One process has more peers than it polls while they are quiet.
             for peer in 1..hosts {
