@@ -129,6 +129,7 @@ impl QueuePair {
                 ..QpCap::default()
             },
             signal_all: true,
+            thread_domain: None,
         };
         let (id, number, _) = device.core.create_qp(&spec).map_err(Error::new)?;
         lock(&device.qp_numbers).insert(spec.owner.token, number.get());

@@ -1,12 +1,14 @@
 //! The fabric's counters, which are kept in the statistics page.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyverbs_sys::stats_page::{self, StatsPage};
 use anyverbs_transport::Discard;
+use anyverbs_wire::Qpn;
 use strum::VariantArray;
 
-use crate::Slot;
+use crate::{EndpointId, Slot};
 
 /// What is counted apart from drops. Bytes are payload; a shared-memory frame counts as its packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, VariantArray)]
@@ -80,17 +82,31 @@ impl Counter {
     }
 }
 
-/// One process's row of counters.
+/// One endpoint's counters.
 #[derive(Clone, Debug)]
 pub struct Counters {
-    /// The statistics page that holds the row.
+    /// The statistics page that holds them.
     pub stats_page: Arc<StatsPage>,
     /// The slot of the process.
     pub slot: Slot,
+    /// The endpoint.
+    pub endpoint: EndpointId,
 }
 
 impl Counters {
-    /// The row's values, in the order of [`Counter::all`].
+    /// The counters of the endpoint with this index in a process.
+    pub fn new(stats_page: Arc<StatsPage>, slot: Slot, index: u8) -> Self {
+        stats_page.add_endpoint(slot.0, index);
+        Self { stats_page, slot, endpoint: EndpointId::new(slot, index) }
+    }
+
+    /// The endpoint that takes the packets for a QP of this fabric.
+    #[inline(always)]
+    pub fn endpoint_of(&self, qp: Qpn) -> EndpointId {
+        EndpointId::new(Slot::of(qp), self.stats_page.qp_endpoint(qp.get()).load(Relaxed))
+    }
+
+    /// The whole process's values, in the order of [`Counter::all`].
     pub fn values(&self) -> Vec<u64> {
         Counter::all().map(|counter| counter.of(&self.stats_page, self.slot.0)).collect()
     }
@@ -98,11 +114,11 @@ impl Counters {
     /// Counts traffic.
     #[inline(always)]
     pub fn add(&self, traffic: Traffic, amount: u64) {
-        self.stats_page.count(self.slot.0, Counter::Traffic(traffic).index(), amount);
+        self.stats_page.count(self.endpoint.position(), Counter::Traffic(traffic).index(), amount);
     }
 
     /// Counts a dropped packet.
     pub fn dropped(&self, reason: Discard) {
-        self.stats_page.count(self.slot.0, Counter::Dropped(reason).index(), 1);
+        self.stats_page.count(self.endpoint.position(), Counter::Dropped(reason).index(), 1);
     }
 }

@@ -24,7 +24,7 @@ pub use connection::Connection;
 pub use counters::{Counter, Counters, Traffic};
 pub use credential::Credential;
 pub use fabric::{ConnectError, FabricName, NameError, NamespaceEnded, Server};
-pub use messages::{Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION};
+pub use messages::{EndpointId, Identity, NetAddress, Refusal, Slot, ToClient, ToDaemon, VERSION};
 pub use other_fabrics::{Announcement, Announcer, FabricPort, OtherFabric};
 pub use pending_ack::PendingAck;
 pub use users::{ShareError, Users};

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
 use anyverbs_mad::subnet::PortEvent;
+use anyverbs_sys::stats_page;
 use anyverbs_transport::limits;
 use anyverbs_wire::{Qpn, UDP_PORT};
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,54 @@ impl Slot {
     #[inline]
     pub fn index(self) -> usize {
         self.0.into()
+    }
+}
+
+/// An endpoint of a process. Rings lead from one endpoint to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "(Slot, u8)", into = "(Slot, u8)")]
+pub struct EndpointId(u16);
+
+const _: () = assert!(limits::ENDPOINTS == stats_page::ENDPOINTS);
+
+impl EndpointId {
+    /// How many there can be in a fabric.
+    pub const COUNT: usize = 256 * limits::ENDPOINTS;
+
+    /// The endpoint with this index in its process. Every process has the one with index 0.
+    #[inline(always)]
+    pub fn new(slot: Slot, index: u8) -> Self {
+        Self((u16::from(index) % limits::ENDPOINTS as u16) << 8 | u16::from(slot.0))
+    }
+
+    /// The endpoint's process.
+    #[inline(always)]
+    pub fn slot(self) -> Slot {
+        Slot(self.0 as u8)
+    }
+
+    /// The endpoint's index in its process.
+    #[inline(always)]
+    pub fn index(self) -> u8 {
+        (self.0 >> 8) as u8
+    }
+
+    /// The endpoint's place in the statistics page, or in any table of [`COUNT`](Self::COUNT).
+    #[inline(always)]
+    pub fn position(self) -> usize {
+        usize::from(self.0) % Self::COUNT
+    }
+}
+
+impl From<(Slot, u8)> for EndpointId {
+    fn from((slot, index): (Slot, u8)) -> Self {
+        Self::new(slot, index)
+    }
+}
+
+impl From<EndpointId> for (Slot, u8) {
+    fn from(endpoint: EndpointId) -> Self {
+        (endpoint.slot(), endpoint.index())
     }
 }
 
@@ -86,9 +135,10 @@ pub enum ToDaemon {
         /// Where the network is to reach it.
         addresses: Vec<NetAddress>,
     },
-    /// Asks for a channel to a process. The answer is `Linked` or `Gone`.
-    Link(Slot),
-    /// Gives up the channel to a process. Both ends get `Gone`.
+    /// Asks for a channel from the client's endpoint with this index to another process's. The answer is
+    /// `Linked` or `Gone`.
+    Link(u8, EndpointId),
+    /// Gives up all channels to a process. Both ends get `Gone`.
     Unlink(Slot),
     /// A call to the connection manager. The answer is `Cm`.
     Cm(cm::Request),
@@ -122,10 +172,10 @@ pub enum ToClient {
     },
     /// The process gets no slot.
     Refused(Refusal),
-    /// A channel to a process, whichever of the two asked. It carries the channel and the peer's
-    /// doorbell. The lower slot is the channel's first end.
-    Linked(Slot, Identity),
-    /// No process has this slot now, or the channel to it has been given up.
+    /// A channel from the endpoint with this index to another process's, whichever of the two asked. It
+    /// carries the channel and the peer's doorbell. The lower slot is the channel's first end.
+    Linked(u8, EndpointId, Identity),
+    /// No process has this slot now, or the channels to it have been given up.
     Gone(Slot),
     /// The answer to a call to the connection manager.
     Cm(Box<cm::Reply>),

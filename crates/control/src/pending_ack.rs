@@ -105,7 +105,8 @@ impl PendingAck {
         slot: Slot,
         wanted: impl Fn(&Self) -> bool,
     ) -> impl Iterator<Item = Self> {
-        stats_page.ack_records(slot.0).iter().filter_map(move |record| {
+        let records = stats_page.endpoints(slot.0).flat_map(|it| stats_page.ack_records(it));
+        records.filter_map(move |record| {
             let first = Some(record[0].load(Acquire)).filter(|first| first & VALID != 0)?;
             let ack = Some(Self::decode(first, record)).filter(&wanted)?;
             record[0].compare_exchange(first, 0, AcqRel, Relaxed).ok().map(|_| ack)

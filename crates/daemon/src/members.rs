@@ -4,18 +4,31 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use anyverbs_control::{Identity, NetAddress, Slot};
+use anyverbs_control::{EndpointId, Identity, NetAddress, Slot};
 use anyverbs_transport::limits;
+
+/// A channel, as one of its ends sees it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Link {
+    pub own: EndpointId,
+    pub peer: EndpointId,
+}
+
+impl Link {
+    pub fn reversed(self) -> Self {
+        Self { own: self.peer, peer: self.own }
+    }
+}
 
 pub(crate) struct Member {
     pub client: usize,
     pub identity: Identity,
     pub doorbell: Rc<OwnedFd>,
     pub addresses: Vec<NetAddress>,
-    /// The members that it shares a channel with.
-    pub linked: BTreeSet<Slot>,
-    /// The members that it is to share a channel with, whichever of the two has asked.
-    pub pending_links: BTreeSet<Slot>,
+    /// The member's channels.
+    pub linked: BTreeSet<Link>,
+    /// The channels that the member is to have, whichever end has asked.
+    pub pending_links: BTreeSet<Link>,
 }
 
 #[derive(Default)]

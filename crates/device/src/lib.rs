@@ -2,9 +2,9 @@
 //!
 //! | Module | Its job | May use |
 //! |---|---|---|
-//! | `engine` | Verbs objects, links, progress and its policies. No I/O, clock, lock or thread | `settings`, `error` |
+//! | `engine` | Endpoints with their objects, links, progress and policies. No I/O, clock or thread | `settings`, `error` |
 //! | `diag` | Explanations, stall reports and `--check`, from the engine's events | Those above |
-//! | `shell` | [`Device`]: the lock, the progress thread, sockets, the clock and the daemon | Those above |
+//! | `shell` | [`Device`]: the progress thread, sockets, the clock and the daemon | Those above |
 //!
 //! Objects are named by small ids, as a kernel's are; the C ABI and the Rust API wrap those. Progress
 //! is made inside `post` and `poll` calls, and otherwise by one thread that sleeps.

@@ -65,12 +65,11 @@ fn no_files_import_each_other_in_a_circle() {
 }
 
 #[test]
-fn the_engine_knows_no_clock_lock_thread_file_or_diagnostics() {
+fn the_engine_knows_no_clock_thread_file_or_diagnostics() {
     let forbidden = [
         "Instant",
         "SystemTime",
         "Mutex",
-        "lock::",
         "std::thread",
         "std::fs",
         "rustix::",
@@ -85,5 +84,11 @@ fn the_engine_knows_no_clock_lock_thread_file_or_diagnostics() {
     for (module, source) in engine {
         let source = source.replace("rustix::io::Errno", "");
         assert_eq!(forbidden.iter().find(|word| source.contains(*word)), None, "in {module}");
+        // Only what several endpoints share is behind a lock.
+        let may_lock = module.contains("::endpoints") || module.ends_with("objects::common");
+        assert!(
+            may_lock || !source.contains("Lock<") || module.ends_with("siblings"),
+            "in {module}"
+        );
     }
 }

@@ -14,8 +14,9 @@ const FAULTS: [&str; 8] = [
     "restarts",
 ];
 
-/// What shows that the engine's budgets, pacing, active set and progress thread were put to work.
-const STRAINS: [&str; 7] = [
+/// What shows that the engine's endpoints, budgets, pacing, active set and progress thread were put to work.
+const STRAINS: [&str; 8] = [
+    "QPs that complete to another endpoint",
     "QPs seen waiting for their turn to send",
     "channels that fail to map",
     "pacing markers",

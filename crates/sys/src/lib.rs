@@ -38,6 +38,8 @@ pub mod users;
 
 use std::io;
 
+pub use arch::thread as thread_id;
+
 /// Turns a C call's -1 into the error that it stands for.
 fn checked<T: PartialOrd + Default>(result: T) -> io::Result<T> {
     if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }

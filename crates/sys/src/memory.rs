@@ -38,6 +38,8 @@ enum Backing {
     Lent,
     /// The pages that were there when the region was made.
     Pinned(Arc<Pin>),
+    /// The same, for any thread at any time. Each access takes the lock of the pin table.
+    Shared(Arc<Pin>),
     /// Pages that the region itself has allocated.
     Owned(#[expect(dead_code, reason = "it keeps them mapped")] Arc<Pages>),
     /// Another process's loan, whose addresses count from 0.
@@ -92,8 +94,28 @@ impl Region {
         Some(Self { backing, ..*self })
     }
 
+    /// A copy whose accesses are slower, and may overlap in time with those through this region.
+    pub fn shared(&self) -> Self {
+        match &self.backing {
+            Backing::Pinned(pin) => Self { backing: Backing::Shared(pin.clone()), ..*self },
+            _ => self.clone(),
+        }
+    }
+
+    /// A copy for another thread: [`shared`](Self::shared), but as fast as this region if it can have a pin
+    /// of its own.
+    pub fn with_own_pin(&self) -> Self {
+        match self.pin().and_then(Pin::duplicate) {
+            Some(pin) => Self { backing: Backing::Pinned(pin), ..*self },
+            None => self.shared(),
+        }
+    }
+
     pub(crate) fn pin(&self) -> Option<&Pin> {
-        if let Backing::Pinned(pin) = &self.backing { Some(pin) } else { None }
+        match &self.backing {
+            Backing::Pinned(pin) | Backing::Shared(pin) => Some(pin),
+            _ => None,
+        }
     }
 
     /// Whether it keeps its pages mapped by itself.
@@ -155,7 +177,7 @@ impl Region {
                 let length = end.checked_next_multiple_of(page).unwrap_or(end) - start;
                 Self { start, length, backing: self.backing.clone() }
             }
-            Backing::Pinned(_) | Backing::Foreign(_) => self.clone(),
+            _ => self.clone(),
         }
     }
 
@@ -163,7 +185,7 @@ impl Region {
     pub(crate) fn raw(&self) -> Result<(*mut u8, usize), Fault> {
         match self.backing {
             Backing::Lent | Backing::Owned(_) => Ok((self.at(0, 0)?, self.length)),
-            Backing::Pinned(_) | Backing::Foreign(_) => Err(Fault::Unmapped),
+            _ => Err(Fault::Unmapped),
         }
     }
 
@@ -176,7 +198,7 @@ impl Region {
         } else if let Backing::Pinned(pin) = &self.backing {
             pin.in_place(access)
         } else {
-            !matches!(self.backing, Backing::Foreign(_)) && access()
+            matches!(self.backing, Backing::Lent | Backing::Owned(_)) && access()
         }
     }
 
@@ -188,7 +210,7 @@ impl Region {
         match &self.backing {
             _ if checkers::tracks_all_accesses() => None,
             Backing::Pinned(pin) if pin.is_moved() => None,
-            Backing::Foreign(_) => None,
+            Backing::Shared(_) | Backing::Foreign(_) => None,
             _ => Some(at),
         }
     }
@@ -209,7 +231,7 @@ impl Region {
     fn read_slow(&self, at: *mut u8, into: &mut [u8]) -> Result<(), Fault> {
         checkers::ignore_races(at.addr()..at.addr() + into.len());
         let outcome = match &self.backing {
-            Backing::Pinned(pin) => pin.read(at.addr(), into),
+            Backing::Pinned(pin) | Backing::Shared(pin) => pin.read(at.addr(), into),
             Backing::Foreign(it) => it.space.read(it.loan, at.addr() as u64, into),
             // SAFETY: as in `read`.
             _ => mapped(unsafe { arch::copy(into.as_mut_ptr(), at, into.len()) }),
@@ -244,7 +266,7 @@ impl Region {
     fn write_slow(&self, at: *mut u8, from: &[u8]) -> Result<(), Fault> {
         checkers::ignore_races(at.addr()..at.addr() + from.len());
         match &self.backing {
-            Backing::Pinned(pin) => pin.write(at.addr(), from),
+            Backing::Pinned(pin) | Backing::Shared(pin) => pin.write(at.addr(), from),
             Backing::Foreign(it) => it.space.write(it.loan, at.addr() as u64, from),
             // SAFETY: as in `write`.
             _ => mapped(unsafe { arch::copy(at, from.as_ptr(), from.len()) }),
@@ -276,7 +298,7 @@ impl Region {
         checkers::ignore_races(at.addr()..at.addr() + 8);
         checkers::make_defined(ptr::slice_from_raw_parts(at.cast(), 8));
         match &self.backing {
-            Backing::Pinned(pin) => pin.update(at.addr(), change),
+            Backing::Pinned(pin) | Backing::Shared(pin) => pin.update(at.addr(), change),
             Backing::Foreign(it) => it.space.update(it.loan, at.addr() as u64, change),
             // SAFETY: as in `write`.
             _ => unsafe { arch::update(at, change) }.ok_or(Fault::Unmapped),

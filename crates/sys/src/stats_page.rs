@@ -1,19 +1,22 @@
-//! The statistics page: memory that a whole fabric shares, with a row for each process. Besides counters
-//! it holds flags, liveness words, drop records and pending ACKs.
+//! The statistics page: memory that a whole fabric shares. A process has a *row*, with its flags, liveness
+//! word and drop records. Each of its endpoints has counters, a ready set and records of pending ACKs, and
+//! is named here by its index times 256 plus its process's row.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::*};
 
 use crate::mapping::{CachePadded, Mapping, Shareable};
 
-/// The number of counters in a row.
-pub const COUNTERS: usize = 63;
+/// The most endpoints of one process.
+pub const ENDPOINTS: usize = 8;
+/// The number of an endpoint's counters.
+pub const COUNTERS: usize = 64;
 /// The number of drop records that a row's process can publish at once, and the words of each.
 const DROP_RECORDS: usize = 32;
 const DROP_RECORD_WORDS: usize = 8;
 
-/// The number of pending ACKs that a row's process can record.
+/// The number of pending ACKs that an endpoint can record.
 pub const ACK_RECORDS: usize = 32;
 
 /// What the kernel puts in a liveness word when its thread ends.
@@ -26,28 +29,29 @@ pub type AckRecord = [AtomicU64; 7];
 pub type DropRecordBytes = [u8; 8 * DROP_RECORD_WORDS];
 
 #[derive(Debug)]
-#[repr(C, align(128))]
-struct Row {
-    /// The id of a thread that lives as long as the process's address space. The kernel changes it
-    /// when that thread ends.
-    liveness: AtomicU32,
-    counters: [AtomicU64; COUNTERS],
-}
-
-#[derive(Debug)]
 #[repr(C)]
 struct Layout {
     /// For each flag, a bit for each row.
-    flags: [[AtomicU64; 4]; 4],
-    rows: [Row; 256],
+    flags: [[AtomicU64; 4]; 3],
+    /// For each row, the id of a thread that lives as long as the process's address space. The kernel
+    /// changes it when that thread ends.
+    liveness: [AtomicU32; 256],
+    /// For each row, the highest index that an endpoint has ever had there.
+    last_endpoints: [AtomicU8; 256],
+    /// For each row, a bit for each endpoint that has joined a multicast group.
+    multicast: [AtomicU8; 256],
     /// For each row, the id of its process's capture file.
     captures: [AtomicU64; 256],
     /// For each row, the range of QP numbers that its process has given out.
     qp_numbers: [AtomicU64; 256],
     drop_records: [[[AtomicU64; DROP_RECORD_WORDS]; DROP_RECORDS]; 256],
-    /// For each row, a bit for each sender that has written to a ring which is not polled: its row modulo 64.
-    ready_sets: [CachePadded<AtomicU64>; 256],
-    ack_records: [CachePadded<[AckRecord; ACK_RECORDS]>; 256],
+    counters: [CachePadded<[AtomicU64; COUNTERS]>; 256 * ENDPOINTS],
+    /// For each endpoint, a bit for each sender that has written to a ring which is not polled. Senders
+    /// share bits.
+    ready_sets: [CachePadded<AtomicU64>; 256 * ENDPOINTS],
+    ack_records: [CachePadded<[AckRecord; ACK_RECORDS]>; 256 * ENDPOINTS],
+    /// For each QP number, the index of the QP's endpoint. Only the pages of numbers in use take memory.
+    qp_endpoints: [AtomicU8; 1 << 24],
 }
 
 // SAFETY: it is all atomics.
@@ -58,8 +62,6 @@ unsafe impl Shareable for Layout {}
 pub enum ProcessFlag {
     /// The process receives packets from other hosts.
     OnNetwork,
-    /// The process has joined a multicast group.
-    Multicast,
     /// The process injects packet loss.
     Lossy,
     /// The daemon is watching the process's pending ACKs, or has been asked to.
@@ -73,7 +75,7 @@ pub struct StatsPage(Mapping<Layout>);
 impl StatsPage {
     /// Creates the file of an empty statistics page.
     pub fn create() -> io::Result<OwnedFd> {
-        Mapping::<Layout>::create("anyverbs-board")
+        Mapping::<Layout>::create("anyverbs-stats")
     }
 
     /// Maps a statistics page.
@@ -81,25 +83,57 @@ impl StatsPage {
         Mapping::open(file).map(Self)
     }
 
-    fn row(&self, row: u8) -> &Row {
-        &self.0.rows[usize::from(row)]
-    }
-
-    /// Adds to a counter. Each row has one writer at a time, so this takes no locked instruction.
+    /// Adds to a counter. An endpoint has one user at a time, so this takes no locked instruction.
     #[inline(always)]
-    pub fn count(&self, row: u8, counter: usize, amount: u64) {
-        let counter = &self.row(row).counters[counter];
+    pub fn count(&self, endpoint: usize, counter: usize, amount: u64) {
+        let counter = &self.0.counters[endpoint].0[counter];
         counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
     }
 
-    /// A counter of one row.
+    /// A counter's sum over the endpoints of one row.
     pub fn get(&self, row: u8, counter: usize) -> u64 {
-        self.row(row).counters[counter].load(Relaxed)
+        let counts = self.endpoints(row).map(|it| self.0.counters[it].0[counter].load(Relaxed));
+        counts.fold(0, u64::wrapping_add)
     }
 
     /// A counter's sum over all rows, those of processes that have ended included.
     pub fn total(&self, counter: usize) -> u64 {
-        self.0.rows.iter().fold(0, |sum, row| sum.wrapping_add(row.counters[counter].load(Relaxed)))
+        (0..=u8::MAX).map(|row| self.get(row, counter)).fold(0, u64::wrapping_add)
+    }
+
+    /// The endpoints that a row has ever had.
+    pub fn endpoints(&self, row: u8) -> impl Iterator<Item = usize> + use<> {
+        let last = usize::from(self.0.last_endpoints[usize::from(row)].load(Relaxed)) % ENDPOINTS;
+        (0..=last).map(move |index| index * 256 + usize::from(row))
+    }
+
+    /// Notes that a row's process has an endpoint with this index.
+    pub fn add_endpoint(&self, row: u8, index: u8) {
+        self.0.last_endpoints[usize::from(row)].fetch_max(index, Relaxed);
+    }
+
+    /// The index of the endpoint that has, or last had, the QP with this number.
+    #[inline(always)]
+    pub fn qp_endpoint(&self, qp: u32) -> &AtomicU8 {
+        &self.0.qp_endpoints[qp as usize % (1 << 24)]
+    }
+
+    /// A bit for each of a row's endpoints that has joined a multicast group.
+    pub fn multicast_endpoints(&self, row: u8) -> &AtomicU8 {
+        &self.0.multicast[usize::from(row)]
+    }
+
+    /// Withdraws what a row's process has published about itself, now that it has ended.
+    pub fn release_row(&self, row: u8) {
+        for flag in [ProcessFlag::OnNetwork, ProcessFlag::Lossy, ProcessFlag::AcksWatched] {
+            self.set_flag(flag, row, false);
+        }
+        self.multicast_endpoints(row).store(0, SeqCst);
+        self.capture_id(row).store(0, Relaxed);
+        if self.endpoints(row).count() > 1 {
+            let numbers = &self.0.qp_endpoints[usize::from(row) << 16..][..1 << 16];
+            numbers.iter().for_each(|endpoint| endpoint.store(0, Relaxed));
+        }
     }
 
     /// Sets or clears a flag of a row.
@@ -117,10 +151,10 @@ impl StatsPage {
         self.0.flags[flag as usize][usize::from(row / 64)].load(SeqCst) >> (row % 64) & 1 != 0
     }
 
-    /// A row's ready set.
+    /// An endpoint's ready set.
     #[inline(always)]
-    pub fn ready_set(&self, row: u8) -> &AtomicU64 {
-        &self.0.ready_sets[usize::from(row)].0
+    pub fn ready_set(&self, endpoint: usize) -> &AtomicU64 {
+        &self.0.ready_sets[endpoint].0
     }
 
     /// The range of QP numbers that a row's process has given out.
@@ -134,13 +168,13 @@ impl StatsPage {
         &self.0.captures[usize::from(row)]
     }
 
-    /// A row's records of pending ACKs.
+    /// An endpoint's records of pending ACKs.
     #[inline]
-    pub fn ack_records(&self, row: u8) -> &[AckRecord; ACK_RECORDS] {
-        &self.0.ack_records[usize::from(row)].0
+    pub fn ack_records(&self, endpoint: usize) -> &[AckRecord; ACK_RECORDS] {
+        &self.0.ack_records[endpoint].0
     }
 
-    /// Whether the row's process was killed, called `exec` or exited while its [`StatsPage::live`] ran.
+    /// Whether the row's process was killed, called `exec` or exited while its [`StatsPage::run_with_liveness`] ran.
     /// The kernel notes that before it closes the process's descriptors.
     pub fn has_died(&self, row: u8) -> bool {
         self.liveness(row) & FUTEX_OWNER_DIED != 0
@@ -149,7 +183,7 @@ impl StatsPage {
     /// Does to a row's liveness word what the kernel does when a process dies. This is for a simulated
     /// process, which has no thread of its own.
     pub fn mark_dead(&self, row: u8) {
-        self.row(row).liveness.store(FUTEX_OWNER_DIED, SeqCst);
+        self.0.liveness[usize::from(row)].store(FUTEX_OWNER_DIED, SeqCst);
     }
 
     fn drop_record_words(&self, row: u8, key: usize) -> &[AtomicU64; DROP_RECORD_WORDS] {
@@ -172,11 +206,11 @@ impl StatsPage {
         std::array::from_fn(|at| words[at / 8][at % 8])
     }
 
-    /// The row's liveness word. It stays the same, and not 0, for as long as the row's [`StatsPage::live`]
+    /// The row's liveness word. It stays the same, and not 0, for as long as the row's [`StatsPage::run_with_liveness`]
     /// call runs.
     #[inline]
     pub fn liveness(&self, row: u8) -> u32 {
-        self.row(row).liveness.load(SeqCst)
+        self.0.liveness[usize::from(row)].load(SeqCst)
     }
 
     /// Runs `body` with the row's liveness word set. If the process is killed or calls `exec`, the kernel
@@ -198,7 +232,7 @@ impl StatsPage {
             }
         }
 
-        let liveness = &self.row(row).liveness;
+        let liveness = &self.0.liveness[usize::from(row)];
         let mut entry = Box::new(0usize);
         let first = &raw const *entry;
         let word_offset = (liveness.as_ptr() as isize).wrapping_sub(first as isize);

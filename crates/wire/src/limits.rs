@@ -27,6 +27,8 @@ pub const XRC_DOMAINS: usize = 1 << 12;
 pub const XRC_SRQS: u32 = 65_535;
 /// Processes in one fabric. A QP number has a byte for them, less the daemon's and multicast's.
 pub const PROCESSES: u8 = 254;
+/// Endpoints in one process: the threads that can post and poll without sharing a lock.
+pub const ENDPOINTS: usize = 8;
 /// Entries in a port's GID table.
 pub const GIDS: usize = 64;
 /// The smallest ACK timeout code in force, 17 ms. A software peer can be off its core for that long.

@@ -13,6 +13,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::Daemon;
 use crate::client::Client;
+use crate::members::Link;
 
 /// `Linked` carries the channel and the peer's doorbell.
 const LINKED_FDS: usize = 2;
@@ -23,20 +24,21 @@ pub(super) fn max_queued_fds() -> usize {
 }
 
 impl Daemon {
-    /// Notes that two members are to have a channel, unless they have one. Returns false if they cannot.
-    pub(super) fn request_link(&mut self, requester: Slot, peer: Slot) -> bool {
-        let Some(other) = self.members.by_slot.get(&peer).filter(|_| peer != requester) else {
+    /// Notes that two endpoints are to have a channel, unless they have one. Returns false if they cannot.
+    pub(super) fn request_link(&mut self, link: Link) -> bool {
+        let other = self.members.by_slot.get(&link.peer.slot());
+        let Some(other) = other.filter(|_| link.peer.slot() != link.own.slot()) else {
             return false;
         };
-        if other.linked.contains(&requester) {
+        if other.linked.contains(&link.reversed()) {
             return true;
         }
         if self.clients[other.client].is_backlogged() {
             return false;
         }
-        for (slot, about) in [(peer, requester), (requester, peer)] {
-            if let Some(member) = self.members.by_slot.get_mut(&slot) {
-                member.pending_links.insert(about);
+        for link in [link, link.reversed()] {
+            if let Some(member) = self.members.by_slot.get_mut(&link.own.slot()) {
+                member.pending_links.insert(link);
             }
         }
         true
@@ -45,31 +47,31 @@ impl Daemon {
     /// Makes as many of a member's pending channels as it can take now.
     pub(super) fn make_pending_links(&mut self, slot: Slot) {
         while self.can_take_channel(slot)
-            && let Some(peer) = self.next_pending_link(slot)
+            && let Some(link) = self.next_pending_link(slot)
         {
             match channel::create() {
                 Ok(channel) => {
                     let channel = Rc::new(channel);
-                    self.send_channel(peer, slot, channel.clone());
-                    self.send_channel(slot, peer, channel);
+                    self.send_channel(link.reversed(), channel.clone());
+                    self.send_channel(link, channel);
                 }
                 // Descriptors will be free again when the outboxes have drained.
                 Err(_) if self.queued_fds() > 0 => return,
                 Err(_) => {
-                    self.unlink(slot, peer);
-                    self.unlink(peer, slot);
+                    self.unlink(slot, link.peer.slot());
+                    self.unlink(link.peer.slot(), slot);
                 }
             }
         }
     }
 
-    fn next_pending_link(&self, slot: Slot) -> Option<Slot> {
+    fn next_pending_link(&self, slot: Slot) -> Option<Link> {
         let pending = &self.members.by_slot[&slot].pending_links;
         let first = pending.first().copied()?;
         if self.may_queue_fds() {
             return Some(first);
         }
-        pending.iter().copied().find(|&peer| self.can_take_channel(peer))
+        pending.iter().copied().find(|link| self.can_take_channel(link.peer.slot()))
     }
 
     fn client_of(&self, slot: Slot) -> &Client {
@@ -89,21 +91,24 @@ impl Daemon {
         self.queued_fds() < self.max_queued_fds
     }
 
-    fn send_channel(&mut self, to: Slot, peer: Slot, channel: Rc<OwnedFd>) {
-        let other = &self.members.by_slot[&peer];
-        let (message, doorbell) = (ToClient::Linked(peer, other.identity), other.doorbell.clone());
-        if let Some(member) = self.members.by_slot.get_mut(&to) {
-            member.pending_links.remove(&peer);
-            member.linked.insert(peer);
+    fn send_channel(&mut self, link: Link, channel: Rc<OwnedFd>) {
+        let other = &self.members.by_slot[&link.peer.slot()];
+        let message = ToClient::Linked(link.own.index(), link.peer, other.identity);
+        let doorbell = other.doorbell.clone();
+        if let Some(member) = self.members.by_slot.get_mut(&link.own.slot()) {
+            member.pending_links.remove(&link);
+            member.linked.insert(link);
             self.clients[member.client].send(message, vec![channel, doorbell]);
         }
     }
 
-    /// Tells a member that its channel to `peer`, if it has one or waits for one, is gone.
+    /// Tells a member that its channels to `peer`, if it has any or waits for any, are gone.
     pub(super) fn unlink(&mut self, member: Slot, peer: Slot) {
-        if let Some(member) = self.members.by_slot.get_mut(&member)
-            && (member.linked.remove(&peer) || member.pending_links.remove(&peer))
-        {
+        let Some(member) = self.members.by_slot.get_mut(&member) else { return };
+        let before = member.linked.len() + member.pending_links.len();
+        member.linked.retain(|link| link.peer.slot() != peer);
+        member.pending_links.retain(|link| link.peer.slot() != peer);
+        if member.linked.len() + member.pending_links.len() < before {
             self.clients[member.client].send(ToClient::Gone(peer), Vec::new());
         }
     }

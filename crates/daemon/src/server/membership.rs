@@ -92,19 +92,11 @@ impl Daemon {
     }
 
     fn release_slot(&mut self, slot: Slot, member: Member) {
-        for flag in [
-            ProcessFlag::OnNetwork,
-            ProcessFlag::Multicast,
-            ProcessFlag::Lossy,
-            ProcessFlag::AcksWatched,
-        ] {
-            self.counters.stats_page.set_flag(flag, slot.0, false);
-        }
-        self.counters.stats_page.capture_id(slot.0).store(0, std::sync::atomic::Ordering::Relaxed);
+        self.counters.stats_page.release_row(slot.0);
         self.xrcds.release_slot(slot);
         self.ack_watcher.forget(slot);
-        for &peer in member.linked.union(&member.pending_links) {
-            self.unlink(peer, slot);
+        for link in member.linked.union(&member.pending_links) {
+            self.unlink(link.peer.slot(), slot);
         }
         self.ports.iter().for_each(|(_, group)| group.release(slot));
     }

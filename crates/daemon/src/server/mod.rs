@@ -6,13 +6,13 @@ mod membership;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyverbs_control::admin::{MAX_PARTITIONS, PartitionChange};
 use anyverbs_control::cm::{self, Action};
 use anyverbs_control::{
-    Announcer, Connection, Counters, FabricName, Slot, ToClient, ToDaemon, VERSION, management,
+    Announcer, Connection, Counters, EndpointId, FabricName, Slot, ToClient, ToDaemon, VERSION,
+    management,
 };
 use anyverbs_sys::seqpacket::Socket;
 use anyverbs_sys::stats_page::StatsPage;
@@ -25,7 +25,7 @@ use slab::Slab;
 use crate::client::Client;
 use crate::cm::Service;
 use crate::management::{Management, Watcher};
-use crate::members::Members;
+use crate::members::{Link, Members};
 use crate::pending_acks::AckWatcher;
 use crate::ports::SocketGroup;
 use crate::qp1::Qp1;
@@ -119,10 +119,7 @@ impl Daemon {
     /// Serves the clients that connect to `listener`.
     pub fn run(listener: BorrowedFd<'_>, until: Until<'_>) -> io::Result<()> {
         let stats_file = StatsPage::create()?;
-        let counters = Counters {
-            stats_page: Arc::new(StatsPage::open(stats_file.as_fd())?),
-            slot: Slot::DAEMON,
-        };
+        let counters = Counters::new(StatsPage::open(stats_file.as_fd())?.into(), Slot::DAEMON, 0);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let fabric = FabricName::of_listener(listener)?;
         let mut service = Service::new(Announcer::new(fabric.clone()));
@@ -336,9 +333,9 @@ impl Daemon {
                     }
                 }
             }
-            (ToDaemon::Link(peer), true, Some(slot)) => {
-                if !self.request_link(slot, peer) {
-                    self.clients[key].send(ToClient::Gone(peer), Vec::new());
+            (ToDaemon::Link(own, peer), true, Some(slot)) => {
+                if !self.request_link(Link { own: EndpointId::new(slot, own), peer }) {
+                    self.clients[key].send(ToClient::Gone(peer.slot()), Vec::new());
                 }
             }
             (ToDaemon::Unlink(peer), true, Some(slot)) => {

@@ -6,27 +6,30 @@ use anyverbs_control::Slot;
 use anyverbs_control::admin::{Description, MAX_LISTED_REGIONS, Peer, QpDescription};
 use anyverbs_transport::{Qp, QpType, ReceiveQueue, State};
 
-use crate::engine::endpoint::Endpoint;
-use crate::engine::event::Snapshot;
+use crate::engine::endpoints::FIRST;
+use crate::engine::endpoints::all::AllEndpoints;
 
 /// `inherited` is what the counters stood at when the slot became this process's.
 pub(crate) fn describe(
-    endpoint: &Endpoint,
+    all: &mut AllEndpoints<'_>,
     address: Option<IpAddr>,
     inherited: &[u64],
 ) -> Description {
-    let Snapshot { qps, resources, .. } = endpoint.snapshot();
+    let active = !all.get(FIRST).has_failed() && !all.get(FIRST).is_port_down();
+    let snapshots = all.snapshots();
+    let (resources, qps) = (snapshots[0].resources, snapshots.iter().flat_map(|it| it.qps.iter()));
+    let common = resources.common.lock();
     let counters = resources.counters.values().into_iter().zip(inherited);
     let total = |(count, bytes): (u64, u64), length| (count + 1, bytes.saturating_add(length));
     // The others are proxies for other processes' XRC receive QPs.
     let is_own = |qp: &&Qp| Slot::of(qp.number()) == resources.counters.slot;
     Description {
         address,
-        active: !endpoint.has_failed() && !endpoint.is_port_down(),
+        active,
         counters: counters.map(|(now, &before)| now.wrapping_sub(before)).collect(),
-        qps: qps.iter().map(|(_, qpc)| &qpc.qp).filter(is_own).map(describe_qp).collect(),
-        regions: resources.keys.regions().take(MAX_LISTED_REGIONS).collect(),
-        registered: resources.keys.regions().map(|region| region.length).fold((0, 0), total),
+        qps: qps.map(|(_, qpc)| &qpc.qp).filter(is_own).map(describe_qp).collect(),
+        regions: common.keys().regions().take(MAX_LISTED_REGIONS).collect(),
+        registered: common.keys().regions().map(|region| region.length).fold((0, 0), total),
     }
 }
 

@@ -98,9 +98,7 @@ fn classify(
         _ if is_silent && matches!(header.body, Body::Send(..)) => {
             DropReason::ShortReceive(qp.last_receive_room())
         }
-        _ if is_silent => {
-            DropReason::Memory(resources.errors.violation(header.dest, &resources.keys)?)
-        }
+        _ if is_silent => DropReason::Memory(resources.errors.violation(header.dest)?),
         _ => return None,
     })
 }

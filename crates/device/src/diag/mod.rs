@@ -9,4 +9,4 @@ pub mod inventory;
 mod leaks;
 pub mod observer;
 mod sanitizer;
-mod stalls;
+pub mod stalls;

@@ -1,10 +1,10 @@
 //! Giving each of the engine's events to the diagnostics that have been asked for.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyverbs_control::run_stats;
 use anyverbs_control::run_stats::RunCounter;
+use anyverbs_sys::lock::Lock;
 use anyverbs_transport::{Denial, Failure, Qp};
 use rustix::io::Errno;
 
@@ -22,7 +22,14 @@ use crate::error::Error;
 use crate::logging::MessageQueue;
 use crate::settings::config::DebugOptions;
 
-pub(crate) struct Diagnostics {
+/// The one observer of all endpoints.
+#[derive(Clone)]
+pub(crate) struct SharedDiagnostics {
+    tracing: Tracing,
+    diagnostics: Arc<Lock<Diagnostics>>,
+}
+
+struct Diagnostics {
     log: Arc<MessageQueue>,
     /// With `--explain`.
     history: Option<PacketHistory>,
@@ -33,17 +40,43 @@ pub(crate) struct Diagnostics {
     is_forked: bool,
 }
 
-impl Diagnostics {
+impl SharedDiagnostics {
     pub fn new(options: &DebugOptions, log: Arc<MessageQueue>, is_forked: bool) -> Self {
-        Self {
-            history: options.explain.then(PacketHistory::default),
-            checks: options.check.then(|| (Sanitizer::new(log.clone()), Origins::default())),
+        let &DebugOptions { check, explain, .. } = options;
+        let diagnostics = Diagnostics {
+            history: explain.then(PacketHistory::default),
+            checks: check.then(|| (Sanitizer::new(log.clone()), Origins::default())),
             watchdog: Watchdog::default(),
             log,
             is_forked,
-        }
+        };
+        let tracing = Tracing { work: check, packets: check || explain, all_writes: check };
+        Self { tracing, diagnostics: Arc::new(Lock::new(diagnostics)) }
     }
 
+    /// To be called once in each [`Watchdog::PERIOD`], while any QP waits or with `--explain`.
+    pub fn look_for_stalls(&self, endpoints: &[Snapshot<'_>]) {
+        if let Ok(mut diagnostics) = self.diagnostics.lock() {
+            let Diagnostics { watchdog, history, log, .. } = &mut *diagnostics;
+            watchdog.look(endpoints, history.as_ref(), log);
+        }
+    }
+}
+
+impl Observer for SharedDiagnostics {
+    fn tracing(&self) -> Tracing {
+        self.tracing
+    }
+
+    fn on_event(&mut self, resources: &Resources, event: Event<'_>) {
+        // This fails only in a signal handler that has interrupted the same thread here.
+        if let Ok(mut diagnostics) = self.diagnostics.lock() {
+            diagnostics.on_event(resources, event);
+        }
+    }
+}
+
+impl Diagnostics {
     fn on_failed(
         &self,
         resources: &Resources,
@@ -82,13 +115,6 @@ impl Diagnostics {
             LinkError::Capture(error) => self.log.warn(error),
         }
     }
-}
-
-impl Observer for Diagnostics {
-    fn tracing(&self) -> Tracing {
-        let checks = self.checks.is_some();
-        Tracing { work: checks, packets: checks || self.history.is_some(), all_writes: checks }
-    }
 
     fn on_event(&mut self, resources: &Resources, event: Event<'_>) {
         if let Some((sanitizer, origins)) = &mut self.checks {
@@ -119,15 +145,5 @@ impl Observer for Diagnostics {
             (Event::XrcOwnerGone(qp), _) => self.log.report(Error::XrcOwnerGone(qp)),
             _ => {}
         }
-    }
-
-    fn on_timer(
-        &mut self,
-        now: Duration,
-        snapshot: Snapshot<'_>,
-        has_timers: bool,
-    ) -> Option<Duration> {
-        (has_timers || self.history.is_some())
-            .then(|| self.watchdog.on_timer(now, snapshot, self.history.as_ref(), &self.log))
     }
 }

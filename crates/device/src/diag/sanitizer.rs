@@ -81,7 +81,7 @@ fn checksum(resources: &Resources, pd: PdId, sges: &[Sge]) -> Result<u32, Denial
     let (mut hasher, mut piece) = (crc32fast::Hasher::new(), [0; 4096]);
     for &Sge { address, length, key } in sges {
         let range = MemoryRange { pd, key: key.0, address, length, access: Access::empty() };
-        let (memory, offset) = resources.keys.resolve(range, Qpn::default())?;
+        let (memory, offset) = resources.common.lock().keys().resolve(range, Qpn::default())?;
         for at in (0..length as usize).step_by(piece.len()) {
             let piece = &mut piece[..(length as usize - at).min(4096)];
             memory.read_as_program(offset + at as u64, piece).map_err(|_| Denial::Unmapped)?;
@@ -157,7 +157,7 @@ impl Sanitizer {
     fn on_new_qp(&self, resources: &Resources, qp: &Qp, bindings: &Bindings, capacity: &QpCap) {
         let send_cq = bindings.send_cq.filter(|_| qp.signals(SendFlags::empty()));
         let shared =
-            bindings.srq.and_then(|id| resources.srqs.find(id)).map(|srq| srq.queue.depth());
+            bindings.srq.and_then(|id| resources.srqs.find(id)).map(|srq| srq.queue().depth());
         let queues = [
             ("send", capacity.sends, send_cq),
             ("receive", shared.unwrap_or(capacity.receives), bindings.receive_cq),
@@ -286,7 +286,7 @@ impl Sanitizer {
             let in_use =
                 qps.iter().any(|(_, it)| it.bindings.srq == Some(id) && it.qp.state().receives());
             let receives = self.srqs.get(&id.0).filter(|_| in_use).into_iter().flatten();
-            if let Some(posted) = receives.rev().take(srq.queue.posted() as usize).find(uses) {
+            if let Some(posted) = receives.rev().take(srq.queue().posted() as usize).find(uses) {
                 posted.report(&self.log, "an SRQ", &misuse);
             }
         }

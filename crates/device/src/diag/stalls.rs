@@ -13,10 +13,10 @@ use crate::diag::failures::its_peer;
 use crate::diag::history::PacketHistory;
 use crate::engine::event::Snapshot;
 use crate::engine::objects::qps::QpContext;
+use crate::engine::objects::resources::Srq;
 use crate::engine::objects::table::QpId;
 use crate::logging::MessageQueue;
 
-const PERIOD: Duration = Duration::from_secs(1);
 /// The looks, a period apart, that must find no progress.
 const STALLED: u8 = 3;
 /// A report names no more QPs than this, and no more requests of each.
@@ -36,67 +36,56 @@ impl<T: PartialEq> Stall<T> {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Watchdog {
-    next: Duration,
+pub(crate) struct Watchdog {
     /// The QPs that waited for a response at the last look, by id.
     qps: BTreeMap<u32, Stall<Psn>>,
     device: Option<Stall<u64>>,
 }
 
 impl Watchdog {
+    /// The time between two looks.
+    pub const PERIOD: Duration = Duration::from_secs(1);
+
     /// A QP has been reset or destroyed.
     pub fn forget(&mut self, id: QpId) {
         self.qps.remove(&id.0);
     }
 
-    /// Looks for stalls if it is time to, and returns when it next will be. `history` is there with
-    /// `--explain`.
-    pub fn on_timer(
+    /// Reports what has stood still for long enough. `history` is there with `--explain`.
+    pub fn look(
         &mut self,
-        now: Duration,
-        snapshot: Snapshot<'_>,
-        history: Option<&PacketHistory>,
-        log: &MessageQueue,
-    ) -> Duration {
-        if now >= self.next {
-            self.next = now + PERIOD;
-            self.look(snapshot, history, log);
-        }
-        self.next
-    }
-
-    fn look(
-        &mut self,
-        snapshot: Snapshot<'_>,
+        endpoints: &[Snapshot<'_>],
         history: Option<&PacketHistory>,
         log: &MessageQueue,
     ) {
-        let waiting =
-            snapshot.qps.iter().filter_map(|(id, qpc)| Some((id.0, qpc.qp.waiting()?.psn)));
+        let qps =
+            || endpoints.iter().flat_map(|&it| it.qps.iter().map(move |(_, qpc)| (it, &**qpc)));
+        let waiting = qps().filter_map(|(_, qpc)| Some((qpc.bindings.id.0, qpc.qp.waiting()?.psn)));
         self.qps =
             waiting.map(|(id, psn)| (id, Stall::after(self.qps.get(&id).copied(), psn))).collect();
-        let stalled = self.qps.iter().filter(|(_, stall)| stall.1 == STALLED);
-        let mut stalled: Vec<_> =
-            stalled.filter_map(|(&id, _)| snapshot.qps.find(QpId(id))).collect();
+        let is_stalled = |id: QpId| self.qps.get(&id.0).is_some_and(|stall| stall.1 == STALLED);
+        let mut stalled: Vec<_> = qps().filter(|(_, qpc)| is_stalled(qpc.bindings.id)).collect();
         let Some(history) = history else {
             // A receiver that has taken messages before is just holding its sender back.
             let is_held_back =
                 |qp: &Qp| qp.waiting().is_some_and(|it| it.rnr) && qp.has_been_acked();
-            for qpc in stalled.into_iter().filter(|qpc| !is_held_back(&qpc.qp)) {
+            for (snapshot, qpc) in stalled.into_iter().filter(|(_, qpc)| !is_held_back(&qpc.qp)) {
                 log.warn(awaited(snapshot, &qpc.qp));
             }
             return;
         };
         // A WRITE that its sender stores directly is no packet, and only the sender counts it.
-        let direct =
-            Counter::Traffic(Traffic::DirectWrites).total(&snapshot.resources.counters.stats_page);
+        let direct = Counter::Traffic(Traffic::DirectWrites)
+            .total(&endpoints[0].resources.counters.stats_page);
         let device = Stall::after(self.device, history.messages().wrapping_add(direct));
         self.device = Some(device);
         // A requester's own report may have covered the silence already.
         if device.1 == STALLED && self.qps.values().all(|stall| stall.1 <= STALLED) {
-            let qps = snapshot.qps.iter().map(|(_, qpc)| qpc);
-            stalled
-                .extend(qps.filter(|it| it.qp.waiting().is_none() && receives(snapshot, it) > 0));
+            stalled.extend(
+                qps().filter(|&(snapshot, it)| {
+                    it.qp.waiting().is_none() && receives(snapshot, it) > 0
+                }),
+            );
         }
         if stalled.is_empty() {
             return;
@@ -104,7 +93,7 @@ impl Watchdog {
         let pid = std::process::id();
         let mut report =
             format!("stall: pid {pid} has waiting QPs, and no progress for {STALLED} s");
-        for qpc in stalled.iter().take(MAX_QPS) {
+        for &(snapshot, qpc) in stalled.iter().take(MAX_QPS) {
             let (qp, receives) = (&qpc.qp, receives(snapshot, qpc));
             let (qp_type, state, requests) = (qp.qp_type(), qp.state(), qp.outstanding().len());
             let _ = write!(report, "\n  {}", awaited(snapshot, qp));
@@ -125,8 +114,7 @@ impl Watchdog {
 }
 
 fn receives(snapshot: Snapshot<'_>, qpc: &QpContext) -> u32 {
-    let shared =
-        qpc.bindings.srq.and_then(|id| snapshot.resources.srqs.find(id)).map(|it| &it.queue);
+    let shared = qpc.bindings.srq.and_then(|id| snapshot.resources.srqs.find(id)).map(Srq::queue);
     qpc.qp.receive_queue().or(shared).map_or(0, ReceiveQueue::posted)
 }
 

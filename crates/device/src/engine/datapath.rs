@@ -206,9 +206,10 @@ impl Datapath {
         let mut earliest = None;
         for _ in 0..output.schedule.len(List::Timed) {
             let Some(qpc) = output.schedule.take(List::Timed, qps) else { break };
-            let (peer, number) = (qpc.local_peer(), qpc.bindings.number);
+            let (peer, number, dest) =
+                (qpc.local_peer(), qpc.bindings.number, qpc.qp.attributes().dest);
             let is_behind =
-                |lag: &mut _| peer.is_some_and(|it| output.links.shm.is_behind(it, number, lag));
+                |lag: &mut _| peer.is_some() && output.links.shm.is_behind(dest, number, lag);
             let (qp, mut host) = with_host(qpc, resources);
             if qp.tick(now, is_behind, &mut host) || !qp.is_timed() {
                 output.transmit(qpc, resources);
@@ -241,7 +242,7 @@ impl Datapath {
         output.links.shm.retry_all(true);
         for _ in 0..output.schedule.len(List::Blocked) {
             let Some(qpc) = output.schedule.take(List::Blocked, qps) else { break };
-            if qpc.local_peer().is_some_and(|peer| output.links.shm.is_full(peer)) {
+            if qpc.local_peer().is_some() && output.links.shm.is_full(qpc.qp.attributes().dest) {
                 output.schedule.add(List::Blocked, qpc);
                 // Rotating the list a little at each pass still brings every QP to the front.
                 refused += 1;
@@ -295,8 +296,11 @@ impl Datapath {
         let modified = qp.modify(attr, &mut host);
         if modified.is_ok() {
             resources.deferred.revoke_grants();
-            if let Some(peer) = qpc.local_peer().filter(|_| attr.route.is_some()) {
-                output.links.shm.request_channel(peer);
+            if attr.route.is_some() && qpc.local_peer().is_some() {
+                output
+                    .links
+                    .shm
+                    .request_channel(resources.counters.endpoint_of(qpc.qp.attributes().dest));
             }
             match attr.state {
                 Some(State::Reset) => {
@@ -328,7 +332,7 @@ impl Datapath {
 
     /// Removes a QP with its completions. Its work ends without any more.
     pub fn remove_qp(&mut self, id: QpId) -> Result<Box<QpContext>, Error> {
-        let mut qpc = self.qps.remove(id)?;
+        let mut qpc = self.qps.remove(id, &self.resources.common)?;
         self.output.schedule.forget(&qpc);
         self.output.end_connection(&mut qpc);
         purge_completions(&mut self.resources, &qpc.bindings);
@@ -340,8 +344,6 @@ impl Datapath {
 
 fn purge_completions(resources: &mut Resources, bindings: &Bindings) {
     for cq in [bindings.send_cq, bindings.receive_cq].into_iter().flatten() {
-        if let Ok(cq) = resources.cqs.get(cq) {
-            cq.purge(bindings.id);
-        }
+        resources.purge(cq, bindings.id);
     }
 }

@@ -151,7 +151,10 @@ impl<'a> Receivers<'a> {
                 let (pd, key, address) = (qpc.bindings.pd, target.key.0, target.address);
                 let range =
                     MemoryRange { pd, key, address, length: 1, access: Access::REMOTE_WRITE };
-                let resolved = self.resources.keys.resolve(range, qpc.bindings.number).ok();
+                // A window is in no cache, and so gets no grant: another endpoint may invalidate it.
+                let Resources { keys, common, .. } = self.resources;
+                keys.fill(common, key);
+                let resolved = keys.find(key).and_then(|mr| mr.resolve(range).ok());
                 Ok(resolved.map(|(memory, offset)| (address - offset, memory.clone())))
             }
             _ => Ok(None),

@@ -1,7 +1,5 @@
 //! What the engine tells its observer. An observer reads, and cannot change what the engine does.
 
-use std::time::Duration;
-
 use anyverbs_control::Slot;
 use anyverbs_transport::{Discard, Failure, Packet, Qp, QpCap, Request, Sge};
 use anyverbs_wire::{Header, Qpn};
@@ -81,14 +79,6 @@ pub struct Tracing {
 pub trait Observer: Send {
     fn tracing(&self) -> Tracing;
     fn on_event(&mut self, resources: &Resources, event: Event<'_>);
-    /// The timers are being swept, and with `has_timers` some QP waits for a response. Returns when the
-    /// observer wants the next sweep at the latest.
-    fn on_timer(
-        &mut self,
-        now: Duration,
-        snapshot: Snapshot<'_>,
-        has_timers: bool,
-    ) -> Option<Duration>;
 }
 
 /// An endpoint's state, for reading.
@@ -119,14 +109,5 @@ impl Tracer {
     #[inline(never)]
     pub fn emit(&mut self, resources: &Resources, event: Event<'_>) {
         self.observer.on_event(resources, event);
-    }
-
-    pub fn on_timer(
-        &mut self,
-        now: Duration,
-        snapshot: Snapshot<'_>,
-        has_timers: bool,
-    ) -> Option<Duration> {
-        self.observer.on_timer(now, snapshot, has_timers)
     }
 }

@@ -3,11 +3,12 @@
 //! [`platform::Platform`]: the shell's, or the simulator's.
 //!
 //! Each part uses only those before it: `platform`, `objects`, `policy`, `schedule`, `pending_acks`,
-//! `links`, `event`, `datapath`, `xrc`, `delivery`, `endpoint`.
+//! `links`, `event`, `datapath`, `xrc`, `delivery`, `endpoint`, `endpoints`.
 
 mod datapath;
 mod delivery;
 pub mod endpoint;
+pub mod endpoints;
 pub mod event;
 pub mod links;
 pub mod objects;

@@ -28,7 +28,11 @@ const _: () = assert!(ACK_RECORDS == u32::BITS as usize);
 impl PendingAcks {
     pub fn new(counters: Counters, platform: Arc<dyn Platform>) -> Self {
         // This also maps the records' pages, whose first fault would delay a record.
-        counters.stats_page.ack_records(counters.slot.0).iter().for_each(PendingAck::erase);
+        counters
+            .stats_page
+            .ack_records(counters.endpoint.position())
+            .iter()
+            .for_each(PendingAck::erase);
         Self { counters, platform, used: 0, qps: [QpId(0); _] }
     }
 
@@ -36,9 +40,10 @@ impl PendingAcks {
     /// is free.
     #[inline(always)]
     pub fn record(&mut self, qpc: &mut QpContext) -> bool {
-        let Counters { stats_page, slot } = &self.counters;
+        let Counters { stats_page, slot, endpoint } = &self.counters;
         let index = qpc.ack_record.unwrap_or(self.used.trailing_ones() as u8);
-        let Some(record) = stats_page.ack_records(slot.0).get(usize::from(index)) else {
+        let Some(record) = stats_page.ack_records(endpoint.position()).get(usize::from(index))
+        else {
             return false;
         };
         PendingAck::write(record, &qpc.qp);
@@ -52,7 +57,7 @@ impl PendingAcks {
 
     #[cold]
     fn ask_for_watch(&self) {
-        let Counters { stats_page, slot } = &self.counters;
+        let Counters { stats_page, slot, .. } = &self.counters;
         // The flag is set first, since the daemon clears it when the watch ends.
         stats_page.set_flag(ProcessFlag::AcksWatched, slot.0, true);
         if !self.platform.tell_daemon(&ToDaemon::WatchAcks) {
@@ -75,7 +80,7 @@ impl PendingAcks {
     /// Erases the records of the ACKs that have left.
     #[inline(never)]
     pub fn erase_sent(&mut self, qps: &mut Qps) {
-        let records = self.counters.stats_page.ack_records(self.counters.slot.0);
+        let records = self.counters.stats_page.ack_records(self.counters.endpoint.position());
         let mut left = self.used;
         while left != 0 {
             let index = left.trailing_zeros() as usize;

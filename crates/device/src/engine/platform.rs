@@ -22,7 +22,7 @@ pub trait Platform: Send + Sync {
 }
 
 /// What wakes the progress thread of a peer.
-pub trait Waker: Send {
+pub trait Waker: Send + Sync {
     /// Ends the thread's sleep, or its next one.
     fn wake(&self);
 }

@@ -13,27 +13,29 @@ use anyverbs_control::{
     ToClient, ToDaemon, run_stats,
 };
 use anyverbs_mad::subnet::PortView;
-use anyverbs_sys::channel;
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::fork::Generation;
-use anyverbs_sys::lock::Lock;
 use anyverbs_sys::spawn::Background;
 use rustix::net::{Shutdown, shutdown};
 
-use crate::diag::observer::Diagnostics;
+use crate::diag::observer::SharedDiagnostics;
 use crate::engine::endpoint::{Endpoint, EndpointParts};
+use crate::engine::endpoints::{Endpoints, FIRST, Process, Target};
 use crate::engine::links::tap::TapOptions;
 use crate::engine::platform::NetworkPort;
 use crate::error::Error;
 use crate::logging;
 use crate::settings::config::Config;
 use crate::settings::faults::{Impairment, Verb};
+use crate::shell::call_faults::CallFaults;
 use crate::shell::cm_connection::CmConnection;
 use crate::shell::platform::{Linux, Sockets};
 use crate::shell::port::Port;
+use crate::shell::process::{Cores, Signals, ThisProcess};
 use crate::shell::progress_thread::ProgressThread;
 use crate::shell::recorder::Recorder;
-use crate::shell::shared::{CallFaults, Locked, RunStatsFeed, Shared};
+use crate::shell::run_stats_feed::RunStatsFeed;
+use crate::shell::shared::Shared;
 use crate::shell::{exit, node, platform};
 
 /// How long a port may take to come free after the program that held it has ended.
@@ -42,6 +44,7 @@ const HANDOVER: Duration = Duration::from_millis(300);
 /// One process's membership of a fabric, and all its objects.
 pub struct Device {
     shared: Arc<Shared>,
+    call_faults: Option<Box<CallFaults>>,
     thread: Background,
     port: Port,
     counters: Counters,
@@ -104,46 +107,49 @@ impl Device {
         let Joined { slot, sockets, partitions, is_visible } =
             join(&daemon, &addresses, &doorbell)?;
 
-        let (counters, log) = (Counters { stats_page: Arc::new(stats_page), slot }, Arc::default());
+        let counters = Counters::new(stats_page.into(), slot, FIRST);
+        let (log, panicked) = Default::default();
+        let signals = Arc::new(Signals { doorbell: doorbell.into(), log, panicked });
+        let diagnostics =
+            SharedDiagnostics::new(&debug, signals.log.clone(), exit::has_inherited_device());
         let (recorder, impairment) = (Recorder::open(&debug).map(Arc::new), debug.faults.packets);
         let capture = recorder.clone().map(|it| it as _);
         let is_tapped = capture.is_some() || impairment != Impairment::default();
-        let own_doorbell = doorbell.as_fd().try_clone_to_owned()?.into();
-        let network = Box::new(Sockets::new(&addresses, sockets)?);
-        let mut endpoint = Endpoint::new(EndpointParts {
+        // The kernel steers packets to a process's one socket, an adapter's counters have one writer, and
+        // the others follow all of a process's requests or packets in their order.
+        let needs_one_endpoint = !addresses.is_empty()
+            || reachability.is_some()
+            || is_tapped
+            || debug.check
+            || !debug.faults.requests.is_empty();
+        let process = ThisProcess {
+            signals: signals.clone(),
             platform: Arc::new(Linux(daemon.clone())),
-            observer: Box::new(Diagnostics::new(
-                &debug,
-                Arc::clone(&log),
-                exit::has_inherited_device(),
-            )),
+            diagnostics: diagnostics.clone(),
             counters: counters.clone(),
-            loopback: platform::open_channel(
-                channel::create()?.as_fd(),
-                [slot; 2],
-                own_doorbell,
-                None,
-            )?,
+            limits: *port.limits(),
+            mtu: port.mtu(),
+            cores: (!needs_one_endpoint).then(Cores::new),
+        };
+        let network = Box::new(Sockets::new(&addresses, sockets)?);
+        let first = EndpointParts {
             port: NetworkPort { network, addresses, repeats: port.repeats() },
             reachability,
             tap: is_tapped.then_some(TapOptions { capture, impairment, seed }),
-            limits: *port.limits(),
-            mtu: port.mtu(),
             failing_requests: debug.faults.requests.clone(),
-            seed: anyverbs_sys::random(),
-        });
-        endpoint.set_partitions(partitions);
-        let (call_faults, run_stats) =
-            (CallFaults::new(&debug.faults), RunStatsFeed::new(counters.clone()));
-        let state = Lock::new(Locked { endpoint, call_faults, run_stats });
-        let (closing, panicked) = Default::default();
-        let shared = Arc::new(Shared { state, log, doorbell, daemon, closing, panicked });
+            ..process.parts(FIRST)?
+        };
+        let endpoints = Endpoints::new(first, Box::new(process), anyverbs_sys::random());
+        endpoints.tell_all(|it| it.set_partitions(partitions.clone()))?;
+        let (run_stats, closing) = (RunStatsFeed::new(counters.clone()), false.into());
+        let shared = Arc::new(Shared { endpoints, signals, run_stats, daemon, closing });
         run_stats::add(RunCounter::DevicesOpened, 1);
         exit::register(&shared);
 
         let cm = Arc::<Mutex<CmConnection>>::default();
         let thread = ProgressThread {
             shared: shared.clone(),
+            diagnostics,
             inherited: counters.values(),
             counters: counters.clone(),
             address: port.gids().first().map(|entry| entry.gid.ip()),
@@ -151,8 +157,19 @@ impl Device {
             trusts_peers: config.fabric.users().are_trusted(),
         };
         let (thread, fabric) = (start(thread, cm.clone())?, config.fabric.clone());
-        let made_in = Generation::current();
-        Ok(Self { shared, thread, port, counters, fabric, cm, recorder, made_in, _credential })
+        let (made_in, call_faults) = (Generation::current(), CallFaults::new(&debug.faults));
+        Ok(Self {
+            shared,
+            call_faults,
+            thread,
+            port,
+            counters,
+            fabric,
+            cm,
+            recorder,
+            made_in,
+            _credential,
+        })
     }
 
     /// The one port.
@@ -198,12 +215,12 @@ impl Device {
     /// Whether the daemon has ended or the device has panicked. Objects can then only be polled and
     /// destroyed.
     pub fn has_failed(&self) -> bool {
-        self.call(|it| Ok(it.has_failed())).unwrap_or(false)
+        self.call(FIRST, |it| Ok(it.has_failed())).unwrap_or(false)
     }
 
     /// Whether `anyverbs fault` has taken the port down.
     pub fn is_port_down(&self) -> bool {
-        self.call(|it| Ok(it.is_port_down())).unwrap_or(false)
+        self.call(FIRST, |it| Ok(it.is_port_down())).unwrap_or(false)
     }
 
     /// The port as the subnet has it now, if it is an InfiniBand one.
@@ -211,63 +228,56 @@ impl Device {
         if !self.port.is_infiniband() {
             return Ok(None);
         }
-        self.call(|it| it.check_working())?;
+        self.call(FIRST, |it| it.check_working())?;
         node::port_of(&self.fabric, self.counters.slot).map(Some)
     }
 
     /// Counts a call that is carried out elsewhere, and fails if `--fault` has chosen it.
     pub fn admit(&self, verb: Verb) -> Result<(), Error> {
-        self.verb(verb, |_| Ok(()))
+        self.with_endpoints(Some(verb), |_| Ok(()))
     }
 
-    /// Calls the endpoint.
+    /// Runs `call`, as a `verb` that `--fault` can make fail or as none.
     #[inline(always)]
-    pub(super) fn call<T>(
+    pub(super) fn with_endpoints<T>(
         &self,
-        call: impl FnOnce(&mut Endpoint) -> Result<T, Error>,
+        verb: Option<Verb>,
+        call: impl FnOnce(&Endpoints) -> Result<T, Error>,
     ) -> Result<T, Error> {
         self.check_process()?;
-        self.shared.call(
-            #[inline(always)]
-            |state| call(&mut state.endpoint),
-        )
+        if let (Some(faults), Some(verb)) = (&self.call_faults, verb) {
+            faults.on_call(verb, &self.shared.endpoints)?;
+        }
+        let value = call(&self.shared.endpoints);
+        self.shared.write_messages();
+        value
     }
 
-    /// [`call`](Self::call), for what cannot be refused.
+    /// Calls an endpoint.
+    pub(super) fn call<T>(
+        &self,
+        target: impl Target,
+        call: impl FnOnce(&mut Endpoint) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.with_endpoints(None, |it| it.call(target, call))
+    }
+
+    /// [`call`](Self::call) on the first endpoint, for what cannot be refused.
     pub(super) fn tell(&self, call: impl FnOnce(&mut Endpoint)) -> Result<(), Error> {
-        self.check_process().and_then(|()| self.shared.tell(call))
+        self.call(FIRST, |endpoint| {
+            call(endpoint);
+            Ok(())
+        })
     }
 
-    /// Calls the endpoint for a verb that `--fault` can make fail.
-    #[inline(always)]
+    /// [`call`](Self::call), for a verb that `--fault` can make fail.
     pub(super) fn verb<T>(
         &self,
         verb: Verb,
+        target: impl Target,
         call: impl FnOnce(&mut Endpoint) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.verb_on_state(
-            verb,
-            #[inline(always)]
-            |state| call(&mut state.endpoint),
-        )
-    }
-
-    #[inline(always)]
-    pub(super) fn verb_on_state<T>(
-        &self,
-        verb: Verb,
-        call: impl FnOnce(&mut Locked) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        self.check_process()?;
-        self.shared.call(
-            #[inline(always)]
-            |state| {
-                if let Some(faults) = &mut state.call_faults {
-                    faults.on_call(verb)?;
-                }
-                call(state)
-            },
-        )
+        self.with_endpoints(Some(verb), |it| it.call(target, call))
     }
 
     pub(super) fn cm_connection(&self) -> Result<MutexGuard<'_, CmConnection>, Error> {
@@ -288,7 +298,7 @@ impl Device {
 fn start(thread: ProgressThread, cm: Arc<Mutex<CmConnection>>) -> io::Result<Background> {
     let to_stop = Arc::downgrade(&thread.shared);
     let run = move || {
-        let Counters { stats_page, slot } = &thread.counters;
+        let Counters { stats_page, slot, .. } = &thread.counters;
         stats_page.run_with_liveness(slot.0, || {
             if !thread.run() {
                 // The daemon then tells the peers what it tells them when a process ends.
@@ -300,14 +310,14 @@ fn start(thread: ProgressThread, cm: Arc<Mutex<CmConnection>>) -> io::Result<Bac
     Background::start("anyverbs", run, move || {
         if let Some(shared) = to_stop.upgrade() {
             shared.closing.store(true, SeqCst);
-            shared.doorbell.ring();
+            shared.signals.doorbell.ring();
         }
     })
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
-        if self.call(|_| Ok(())).is_err() {
+        if self.call(FIRST, |_| Ok(())).is_err() {
             // The thread and the shared memory are the parent's, or the interrupted call's.
             std::mem::forget((self.shared.clone(), self.cm.clone(), self._credential.take()));
             return;

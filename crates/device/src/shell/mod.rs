@@ -1,8 +1,10 @@
-//! The shell around the engine: the only code with locks, threads, descriptors or a clock.
+//! The shell around the engine: the only code with threads, descriptors or a clock.
 //!
 //! A thread that holds more than one lock has taken them in this order: the connection manager's
-//! connection, the endpoint, and then leaves (an event queue, the message queue, a capture, the pin table).
+//! connection, the endpoints by index, the diagnostics, the common objects, and then leaves (an event queue,
+//! the message queue, a capture, the pin table).
 
+mod call_faults;
 pub mod cm;
 mod cm_connection;
 mod connections;
@@ -12,9 +14,11 @@ pub mod mad_file;
 mod node;
 pub mod platform;
 pub mod port;
+mod process;
 mod progress_thread;
 mod recorder;
 mod resolution;
+mod run_stats_feed;
 mod shared;
 mod unreachable;
 mod verbs;

@@ -2,20 +2,18 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyverbs_control::{Connection, NetAddress, Slot, ToDaemon};
-use anyverbs_sys::channel::End;
 use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::events::EventQueue;
 use anyverbs_sys::fork::PrivateFd;
+use anyverbs_sys::udp;
 use anyverbs_sys::udp::{Batch, IpFields, RecvBuffer, Run, Sender};
-use anyverbs_sys::{channel, udp};
 use rustix::io::Errno;
 
-use crate::engine::links::peer::ChannelEnd;
 use crate::engine::platform::{EventSink, Network, Platform, Waker};
 
 /// A completion channel: the tokens of the CQs that have fired.
@@ -60,21 +58,6 @@ impl<T: Send + std::fmt::Debug> EventSink<T> for EventQueue<T> {
     fn withdraw(&self, unwanted: &dyn Fn(&T) -> bool) {
         self.remove(unwanted);
     }
-}
-
-/// Maps our end of the channel between the slots `own` and `peer`.
-pub(super) fn open_channel(
-    file: BorrowedFd<'_>,
-    [own, peer]: [Slot; 2],
-    doorbell: Doorbell,
-    pid: Option<u32>,
-) -> io::Result<ChannelEnd> {
-    let end = match own.cmp(&peer) {
-        std::cmp::Ordering::Less => End::First,
-        std::cmp::Ordering::Equal => End::Both,
-        std::cmp::Ordering::Greater => End::Second,
-    };
-    Ok(ChannelEnd { lanes: channel::open(file, end)?, waker: Box::new(doorbell), pid })
 }
 
 pub(super) struct Sockets {

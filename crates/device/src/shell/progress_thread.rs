@@ -1,5 +1,6 @@
 //! The progress thread: it makes progress while the program does not, and listens to the daemon.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,22 +10,33 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use anyverbs_control::admin::{AdminCommand, Reply};
-use anyverbs_control::{Counters, Identity, NamespaceEnded, ToClient, admin, run_stats};
+use anyverbs_control::{Counters, Identity, NamespaceEnded, Slot, ToClient, admin, run_stats};
+use anyverbs_sys::channel;
+use anyverbs_sys::channel::End;
+use anyverbs_sys::doorbell::Doorbell;
 use anyverbs_sys::fork::PrivateFd;
 use anyverbs_transport::limits;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
+use crate::diag::observer::SharedDiagnostics;
+use crate::diag::stalls::Watchdog;
 use crate::diag::{description, inventory};
 use crate::engine::endpoint::Endpoint;
 use crate::engine::endpoint::thread::NextStep;
+use crate::engine::endpoints::FIRST;
+use crate::engine::endpoints::all::AllEndpoints;
+use crate::engine::endpoints::thread::Turns;
+use crate::engine::links::peer::ChannelEnd;
 use crate::engine::policy::wait::TICK;
 use crate::error::Error;
-use crate::shell::platform;
-use crate::shell::shared::{Locked, Shared};
+use crate::logging;
+use crate::shell::shared::Shared;
 
 /// The doorbell, the daemon and the listeners.
 const MAX_WATCHED: usize = 2 + limits::GIDS + limits::GROUPS as usize;
+/// How often a thread that stays awake looks at its doorbell, if another endpoint may be waiting for that.
+const DOORBELL_PERIOD: Duration = Duration::from_micros(20);
 /// How soon standard error is tried again, when it has had no room for a message.
 const LOG_RETRY: Duration = Duration::from_millis(10);
 /// How far the statistics of `anyverbs run` may lag behind WRITEs that were stored directly, which do not
@@ -33,6 +45,7 @@ const RUN_STATS_PERIOD: Duration = Duration::from_millis(100);
 
 pub(super) struct ProgressThread {
     pub shared: Arc<Shared>,
+    pub diagnostics: SharedDiagnostics,
     pub counters: Counters,
     /// What the counters stood at when the slot became ours.
     pub inherited: Vec<u64>,
@@ -55,59 +68,83 @@ impl ProgressThread {
     /// Returns when the device is closed or the daemon has ended, and with false after a panic.
     pub fn run(&self) -> bool {
         anyverbs_sys::spawn::prefer_short_slices();
-        let shared = &self.shared;
-        if catch_unwind(AssertUnwindSafe(|| self.serve())).is_err() {
-            shared.on_panic(&mut self.lock());
+        let Shared { endpoints, signals, .. } = &*self.shared;
+        let has_panicked = catch_unwind(AssertUnwindSafe(|| self.serve())).is_err()
+            || signals.panicked.load(SeqCst);
+        if has_panicked {
+            endpoints.fail_after_panic();
         }
-        shared.log.write_what_fits();
-        !shared.panicked.load(SeqCst)
+        signals.log.write_what_fits();
+        !has_panicked
     }
 
-    fn lock(&self) -> anyverbs_sys::lock::Guard<'_, Locked> {
-        self.shared.state.lock().expect("no signal handler runs on this thread")
-    }
-
-    fn serve(&self) {
-        let (shared, identity) = (&self.shared, Identity::current());
+    /// No signal handler runs on this thread, so no call is refused.
+    fn serve(&self) -> Result<(), Error> {
+        let Shared { endpoints, signals, run_stats, closing, .. } = &*self.shared;
         let (mut woken, mut last_wait) = (Woken::default(), Instant::now());
-        let (mut sockets, mut turns) = (Vec::new(), 0u32);
-        while !shared.closing.load(SeqCst) && !shared.panicked.load(SeqCst) {
-            if woken.daemon && !self.read_daemon_messages(&identity) {
-                return;
+        let (mut peers, mut turns) = (Peers::new(), Turns::default());
+        let (mut sockets, mut count, mut next_look) = (Vec::new(), 0u32, Instant::now());
+        while !closing.load(SeqCst) && !signals.panicked.load(SeqCst) {
+            if woken.daemon {
+                self.read_daemon_messages(&mut peers)?;
             }
-            let mut state = self.lock();
-            turns = turns.wrapping_add(1);
-            let timeout = match state.endpoint.thread_turn(woken.doorbell || woken.daemon) {
+            count = count.wrapping_add(1);
+            // Under a stream that never ends, the daemon and the other endpoints' peers must still be heard.
+            let must_listen = || match endpoints.are_several() {
+                true => last_wait.elapsed() > DOORBELL_PERIOD,
+                false => count.is_multiple_of(64) && last_wait.elapsed() > TICK,
+            };
+            let timeout = match endpoints.thread_turn(&mut turns, woken.doorbell || woken.daemon)? {
                 NextStep::Sleep { timeout, network } => {
-                    sockets
-                        .extend(state.endpoint.descriptors().iter().filter(|_| network).cloned());
+                    endpoints.call(FIRST, |it| {
+                        sockets.extend(it.descriptors().iter().filter(|_| network).cloned());
+                        Ok(())
+                    })?;
                     timeout
                 }
-                // Under a stream that never ends, the daemon must still be heard.
-                NextStep::Again if turns.is_multiple_of(64) && last_wait.elapsed() > TICK => {
-                    Some(Duration::ZERO)
-                }
+                NextStep::Again if must_listen() => Some(Duration::ZERO),
                 NextStep::Again => {
-                    drop(state);
-                    shared.log.write_what_fits();
+                    self.shared.write_messages();
                     woken = Woken::default();
-                    // The lock is not fair, and the program may want it.
+                    // The locks are not fair, and the program may want one.
                     std::hint::spin_loop();
                     continue;
                 }
             };
-            state.run_stats.update();
-            drop(state);
-            let log = shared.log.write_what_fits().then_some(LOG_RETRY);
+            let watchdog = self.run_watchdog(&mut next_look, turns.has_timers())?;
+            run_stats.update();
+            let log = signals.log.write_what_fits().then_some(LOG_RETRY);
             let run_stats = run_stats::is_enabled().then_some(RUN_STATS_PERIOD);
-            woken = self.wait(&sockets, [timeout, log, run_stats].into_iter().flatten().min());
+            woken = self
+                .wait(&sockets, [timeout, watchdog, log, run_stats].into_iter().flatten().min());
             sockets.clear();
             last_wait = Instant::now();
         }
+        Ok(())
+    }
+
+    /// Looks for stalls if it is time to, and returns how soon that is due again.
+    fn run_watchdog(
+        &self,
+        next_look: &mut Instant,
+        has_timers: bool,
+    ) -> Result<Option<Duration>, Error> {
+        if !has_timers && !logging::explains() {
+            return Ok(None);
+        }
+        let now = Instant::now();
+        if now >= *next_look {
+            *next_look = now + Watchdog::PERIOD;
+            self.shared.endpoints.call_all(|all| {
+                self.diagnostics.look_for_stalls(&all.snapshots());
+                Ok(())
+            })?;
+        }
+        Ok(Some(*next_look - now))
     }
 
     fn wait(&self, sockets: &[Arc<PrivateFd>], timeout: Option<Duration>) -> Woken {
-        let Shared { doorbell, daemon, .. } = &*self.shared;
+        let (doorbell, daemon) = (&self.shared.signals.doorbell, &self.shared.daemon);
         let mut watched =
             [doorbell.as_fd(), daemon.as_fd()].into_iter().chain(sockets.iter().map(AsFd::as_fd));
         let mut fds: [PollFd<'_>; MAX_WATCHED] = std::array::from_fn(|_| {
@@ -125,69 +162,104 @@ impl ProgressThread {
         woken
     }
 
-    fn tell(&self, event: impl FnOnce(&mut Endpoint)) {
-        let _ = self.shared.tell(event);
-    }
-
-    /// Acts on the daemon's messages. Returns false if the daemon has ended.
-    fn read_daemon_messages(&self, identity: &Identity) -> bool {
+    /// Acts on the daemon's messages. Fails if the daemon has ended.
+    fn read_daemon_messages(&self, peers: &mut Peers) -> Result<(), Error> {
+        let Shared { endpoints, signals, daemon, .. } = &*self.shared;
+        let tell_first = |event: &dyn Fn(&mut Endpoint)| {
+            endpoints.call(FIRST, |endpoint| {
+                event(endpoint);
+                Ok(())
+            })
+        };
         loop {
-            match self.shared.daemon.try_receive() {
-                Ok((ToClient::Linked(slot, peer), fds)) => {
-                    let pid = peer.pid_for(identity).filter(|_| self.trusts_peers);
-                    let end = <[OwnedFd; 2]>::try_from(fds).map_err(|_| Errno::MFILE.into());
-                    let end = end.and_then(|[file, doorbell]| {
-                        platform::open_channel(
-                            file.as_fd(),
-                            [self.counters.slot, slot],
-                            doorbell.into(),
-                            pid,
-                        )
-                    });
-                    self.tell(|it| it.on_linked(slot, end));
+            match daemon.try_receive() {
+                Ok((ToClient::Linked(own, peer, identity), fds)) => {
+                    let pid = identity.pid_for(&peers.viewer).filter(|_| self.trusts_peers);
+                    let end = peers.open_channel([self.counters.slot, peer.slot()], fds, pid);
+                    endpoints.call(own, |endpoint| {
+                        let exists = endpoint.id().index() == own;
+                        endpoint
+                            .on_linked(peer, if exists { end } else { Err(Errno::NODEV.into()) });
+                        Ok(())
+                    })
                 }
-                Ok((ToClient::Gone(slot), _)) => self.tell(|it| it.on_gone(slot)),
-                Ok((ToClient::Port(event), _)) => self.tell(|it| it.on_port_event(event)),
+                Ok((ToClient::Gone(slot), _)) => {
+                    peers.doorbells.remove(&slot);
+                    endpoints.tell_all(|it| it.on_gone(slot))
+                }
+                Ok((ToClient::Port(event), _)) => tell_first(&|it| it.on_port_event(event)),
                 Ok((ToClient::Partitions(partitions), _)) => {
-                    self.tell(|it| it.set_partitions(partitions))
+                    endpoints.tell_all(|it| it.set_partitions(partitions.clone()))
                 }
                 Ok((ToClient::Xrcd(call, outcome), _)) => {
-                    self.tell(|it| it.on_xrcd_reply(call, outcome))
+                    tell_first(&|it| it.on_xrcd_reply(call, outcome))
                 }
-                // A program that leaves at the command's event waits for the lock, and so for the reply,
+                // A program that leaves at the command's event waits for the locks, and so for the reply,
                 // which goes into a memory file. The sender takes silence for a process that is stopped.
-                Ok((ToClient::Admin(command), fds)) => self.tell(|endpoint| {
-                    let _ = admin::reply(&self.execute(endpoint, command), fds);
+                Ok((ToClient::Admin(command), fds)) => endpoints.call_all(|all| {
+                    let _ = admin::reply(&self.execute(all, command), fds);
                     assert!(command != AdminCommand::Panic, "`anyverbs fault` has ordered a panic");
+                    Ok(())
                 }),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
                 _ => {
                     if self.daemon_is_foreign {
-                        self.shared.log.report(NamespaceEnded("daemon"));
+                        signals.log.report(NamespaceEnded("daemon"));
                     } else {
-                        self.shared.log.report(Error::Fatal);
+                        signals.log.report(Error::Fatal);
                     }
-                    self.shared.log.write_what_fits();
-                    self.tell(Endpoint::fail);
-                    return false;
+                    signals.log.write_what_fits();
+                    endpoints.call_all(|all| {
+                        all.fail();
+                        Err(Error::Fatal)
+                    })
                 }
-            }
+            }?;
+            self.shared.write_messages();
         }
     }
 
-    fn execute(&self, endpoint: &mut Endpoint, command: AdminCommand) -> Reply {
+    fn execute(&self, all: &mut AllEndpoints<'_>, command: AdminCommand) -> Reply {
         match command {
             AdminCommand::Describe => {
                 return Reply::Described(
-                    description::describe(endpoint, self.address, &self.inherited).into(),
+                    description::describe(all, self.address, &self.inherited).into(),
                 );
             }
-            AdminCommand::Inventory => return Reply::Inventory(inventory::inventory(endpoint)),
-            AdminCommand::StopQp(number) if !endpoint.fail_qp(number) => return Reply::NoSuchQp,
-            AdminCommand::Port(up) => endpoint.set_port_down(!up),
-            AdminCommand::Fail => endpoint.fail(),
+            AdminCommand::Inventory => return Reply::Inventory(inventory::inventory(all)),
+            AdminCommand::StopQp(number) if !all.iter_mut().any(|it| it.fail_qp(number)) => {
+                return Reply::NoSuchQp;
+            }
+            AdminCommand::Port(up) => all.set_port_down(!up),
+            AdminCommand::Fail => all.fail(),
             AdminCommand::StopQp(_) | AdminCommand::Barrier | AdminCommand::Panic => {}
         }
         Reply::Done
+    }
+}
+
+/// What the thread knows of the other processes.
+struct Peers {
+    viewer: Identity,
+    /// All channels to one process share a descriptor of its doorbell.
+    doorbells: BTreeMap<Slot, Arc<Doorbell>>,
+}
+
+impl Peers {
+    fn new() -> Self {
+        Self { viewer: Identity::current(), doorbells: BTreeMap::new() }
+    }
+
+    /// Maps our end of a channel between the slots `own` and `peer`, from the descriptors of `Linked`.
+    fn open_channel(
+        &mut self,
+        [own, peer]: [Slot; 2],
+        fds: Vec<OwnedFd>,
+        pid: Option<u32>,
+    ) -> io::Result<ChannelEnd> {
+        let [file, doorbell] = <[OwnedFd; 2]>::try_from(fds).map_err(|_| Errno::MFILE)?;
+        let lanes = channel::open(file.as_fd(), if own < peer { End::First } else { End::Second })?;
+        let waker = self.doorbells.entry(peer).or_insert_with(|| Arc::new(doorbell.into())).clone();
+        Ok(ChannelEnd { lanes, waker, pid })
     }
 }

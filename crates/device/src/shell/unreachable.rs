@@ -8,7 +8,7 @@ use anyverbs_control::FabricPort;
 use anyverbs_transport::QpAttr;
 use anyverbs_wire::Qpn;
 
-use crate::engine::objects::qps::QpNumbers;
+use crate::engine::objects::qp_numbers::QpNumbers;
 use crate::logging;
 use crate::shell::device::Device;
 

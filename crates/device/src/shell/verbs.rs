@@ -10,9 +10,11 @@ use anyverbs_transport::{Access, PdId, QpAttr, QpCap, Sge, State};
 use anyverbs_wire::{Gid, Qpn};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+use crate::engine::endpoint::Endpoint;
 use crate::engine::endpoint::verbs::post::Poster;
 use crate::engine::endpoint::verbs::qps::QpSpec;
 use crate::engine::endpoint::verbs::srqs::{SrqReport, SrqSpec};
+use crate::engine::endpoints::{FIRST, Target};
 use crate::engine::event::Object;
 use crate::engine::objects::async_events::AsyncEvent;
 use crate::engine::objects::cq::{CqSpec, Cqe};
@@ -40,13 +42,14 @@ impl Device {
         device: u8,
         events: Arc<EventQueue<AsyncEvent>>,
     ) -> Result<ContextId, Error> {
-        self.verb(Verb::OpenDevice, |it| it.open_context(device, events))
+        self.verb(Verb::OpenDevice, FIRST, |it| it.open_context(device, events))
     }
 
     /// Closes a context, and destroys what is left in it. What another context still uses stays until the
     /// device closes.
     pub fn close_context(&self, context: ContextId) -> Result<(), Error> {
-        let (handles, objects) = self.call(|it| Ok(it.begin_close(context)))?;
+        let (handles, objects) =
+            self.with_endpoints(None, |it| it.call_all(|all| Ok(all.begin_close(context))))?;
         handles.into_iter().for_each(|qp| drop(self.close_xrc_qp(qp)));
         for object in objects {
             let _ = match object {
@@ -57,17 +60,17 @@ impl Device {
                 Object::Pd(id) => self.close_xrcd(PdId(id)),
             };
         }
-        self.call(|it| it.finish_close(context))
+        self.call(FIRST, |it| it.finish_close(context))
     }
 
     /// Makes a protection domain.
     pub fn alloc_pd(&self, context: ContextId) -> Result<PdId, Error> {
-        self.verb(Verb::AllocPd, |it| it.alloc_pd(context))
+        self.verb(Verb::AllocPd, FIRST, |it| it.alloc_pd(context))
     }
 
     /// Destroys a protection domain that holds nothing.
     pub fn dealloc_pd(&self, pd: PdId) -> Result<(), Error> {
-        self.verb(Verb::DeallocPd, |it| it.dealloc_pd(pd)).map(drop)
+        self.verb(Verb::DeallocPd, FIRST, |it| it.dealloc_pd(pd)).map(drop)
     }
 
     /// Counts an object that the caller keeps in a PD, such as an address handle, or its end.
@@ -75,7 +78,7 @@ impl Device {
         if more {
             Error::check_memory(0)?;
         }
-        self.call(|it| it.count_pd_handle(pd, more))
+        self.call(FIRST, |it| it.count_pd_handle(pd, more))
     }
 
     /// Registers memory, which requests then address from `start`. The key is local and remote.
@@ -87,7 +90,7 @@ impl Device {
         access: Access,
     ) -> Result<u32, Error> {
         let start = prepare(&memory, start, access)?;
-        self.verb(Verb::RegMr, |it| it.register(pd, memory, start, access))
+        self.verb(Verb::RegMr, FIRST, |it| it.register(pd, memory, start, access))
     }
 
     /// Changes a region, which keeps its key.
@@ -100,13 +103,15 @@ impl Device {
         access: Access,
     ) -> Result<(), Error> {
         let start = prepare(&memory, start, access)?;
-        self.verb(Verb::ReregMr, |it| it.reregister(key, pd, memory, start, access))
+        self.with_endpoints(Some(Verb::ReregMr), |it| {
+            it.change_key(key, |it| it.reregister(key, pd, memory, start, access))
+        })
     }
 
     /// Takes the memory and the rights away from a region that peers cannot reach. Its key stays
     /// taken, so requests that still name it fail, and never find another region under it.
     pub fn empty_region(&self, pd: PdId, key: u32) -> Result<(), Error> {
-        self.call(|it| it.empty_region(pd, key))
+        self.with_endpoints(None, |it| it.change_key(key, |it| it.empty_region(pd, key)))
     }
 
     /// Checks a range of an on-demand region for `access`, and with `populate` brings its pages in.
@@ -117,7 +122,8 @@ impl Device {
         access: Access,
         populate: bool,
     ) -> Result<(), Error> {
-        let memory = self.call(|it| it.on_demand_range(pd, sge, access).map_err(Error::Denied))?;
+        let memory =
+            self.call(FIRST, |it| it.on_demand_range(pd, sge, access).map_err(Error::Denied))?;
         if populate {
             memory.populate(!access.is_empty()).map_err(|_| Error::Unmapped)
         } else {
@@ -127,37 +133,37 @@ impl Device {
 
     /// Makes an unbound window, and returns its key.
     pub fn create_window(&self, pd: PdId, mw_type: MwType) -> Result<u32, Error> {
-        self.verb(Verb::AllocMw, |it| it.create_window(pd, mw_type))
+        self.verb(Verb::AllocMw, FIRST, |it| it.create_window(pd, mw_type))
     }
 
     /// [`remove_key`](Self::remove_key) as a program's verb, which `--fault` can make fail.
     pub fn deregister(&self, key: u32) -> Result<(), Error> {
-        self.verb(Verb::DeregMr, |it| it.remove_key(key))
+        self.with_endpoints(Some(Verb::DeregMr), |it| it.change_key(key, |it| it.remove_key(key)))
     }
 
     /// Removes a region or a window. When this returns, no byte is touched through it any more.
     pub fn remove_key(&self, key: u32) -> Result<(), Error> {
-        self.call(|it| it.remove_key(key))
+        self.with_endpoints(None, |it| it.change_key(key, |it| it.remove_key(key)))
     }
 
     /// Makes a completion queue, and returns it with its true size.
     pub fn create_cq(&self, spec: CqSpec) -> Result<(CqId, u32), Error> {
-        self.verb(Verb::CreateCq, |it| it.create_cq(spec))
+        self.verb(Verb::CreateCq, FIRST, |it| it.create_cq(spec))
     }
 
     /// Changes a CQ's size and keeps its completions in order. Returns the true size.
     pub fn resize_cq(&self, id: CqId, entries: u32) -> Result<u32, Error> {
-        self.verb(Verb::ResizeCq, |it| it.resize_cq(id, entries))
+        self.verb(Verb::ResizeCq, id, |it| it.resize_cq(id, entries))
     }
 
     /// Destroys a CQ that nothing completes to, with its events that are still queued.
     pub fn destroy_cq(&self, id: CqId) -> Result<(), Error> {
-        self.verb(Verb::DestroyCq, |it| it.destroy_cq(id))
+        self.verb(Verb::DestroyCq, id, |it| it.destroy_cq(id))
     }
 
     /// Asks for one event: at the next completion, or at the next solicited or failed one.
     pub fn arm_cq(&self, id: CqId, solicited_only: bool) -> Result<(), Error> {
-        self.verb(Verb::ReqNotifyCq, |it| it.arm_cq(id, solicited_only))
+        self.with_endpoints(Some(Verb::ReqNotifyCq), |it| it.arm_cq(id, solicited_only))
     }
 
     /// Makes progress, and passes up to `max` completions to `take`, each with its position.
@@ -168,66 +174,37 @@ impl Device {
         max: usize,
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
-        let (mut should_yield, mut has_error) = (false, false);
-        let mut count = self.verb_on_state(
-            Verb::PollCq,
+        let mut has_error = false;
+        let mut take = |position, entry: &Cqe| {
+            has_error |= entry.completion.failure.is_some();
+            take(position, entry);
+        };
+        let count = self.with_endpoints(
+            Some(Verb::PollCq),
             #[inline(always)]
-            |state| {
-                let count = state.endpoint.poll_cq(
-                    id,
-                    max,
-                    #[inline(always)]
-                    |position, entry| {
-                        has_error |= entry.completion.failure.is_some();
-                        take(position, entry);
-                    },
-                )?;
-                if count > 0 {
-                    state.run_stats.on_completions();
-                } else {
-                    should_yield = state.endpoint.should_yield();
+            |endpoints| {
+                let polled = endpoints.poll_cq(id, max, &mut take)?;
+                if !polled.should_yield {
+                    return Ok(polled.count);
                 }
-                Ok(count)
+                let start = Instant::now();
+                std::thread::yield_now();
+                endpoints.poll_again(id, max, Some(start.elapsed()), &mut take)
             },
         )?;
-        if should_yield {
-            (count, has_error) = self.yield_and_poll(id, max, take)?;
+        if count > 0 {
+            self.shared().run_stats.on_completions();
         }
         if has_error {
             // The program may end at an error completion, and its explanation must be out by then.
-            self.shared().log.write_all();
+            self.shared().signals.log.write_all();
         }
         Ok(count)
     }
 
-    /// Others may run for long during a yield. So the CQ is polled again after it: an empty poll must mean
-    /// that the CQ was empty at its return.
-    #[cold]
-    fn yield_and_poll(
-        &self,
-        id: CqId,
-        max: usize,
-        mut take: impl FnMut(usize, &Cqe),
-    ) -> Result<(usize, bool), Error> {
-        let (start, mut has_error) = (Instant::now(), false);
-        std::thread::yield_now();
-        let count = self.shared().call(|state| {
-            state.endpoint.on_yield(start.elapsed());
-            let count = state.endpoint.poll_cq(id, max, |position, entry| {
-                has_error |= entry.completion.failure.is_some();
-                take(position, entry);
-            });
-            if let Ok(1..) = count {
-                state.run_stats.on_completions();
-            }
-            count
-        })?;
-        Ok((count, has_error))
-    }
-
     /// Makes a shared receive queue.
     pub fn create_srq(&self, spec: &SrqSpec) -> Result<SrqId, Error> {
-        self.verb(Verb::CreateSrq, |it| it.create_srq(spec))
+        self.with_endpoints(Some(Verb::CreateSrq), |it| it.call_all(|all| all.create_srq(spec)))
     }
 
     /// Changes an SRQ's size, keeping its receives in order, or arms its limit.
@@ -237,32 +214,32 @@ impl Device {
         depth: Option<u32>,
         limit: Option<u32>,
     ) -> Result<(), Error> {
-        self.verb(Verb::ModifySrq, |it| it.modify_srq(id, depth, limit))
+        self.verb(Verb::ModifySrq, id, |it| it.modify_srq(id, depth, limit))
     }
 
     /// The number by which XRC requests name an SRQ. No other in the fabric has it.
     pub fn srq_number(&self, id: SrqId) -> Result<u32, Error> {
-        self.call(|it| it.srq_number(id))
+        self.call(id, |it| it.srq_number(id))
     }
 
     /// An SRQ's attributes.
     pub fn query_srq(&self, id: SrqId) -> Result<SrqReport, Error> {
-        self.call(|it| it.query_srq(id))
+        self.call(id, |it| it.query_srq(id))
     }
 
     /// Destroys an SRQ that no QP uses.
     pub fn destroy_srq(&self, id: SrqId) -> Result<(), Error> {
-        self.verb(Verb::DestroySrq, |it| it.destroy_srq(id))
+        self.verb(Verb::DestroySrq, id, |it| it.destroy_srq(id))
     }
 
     /// Makes a queue pair, and returns it with its number and the true sizes of its queues.
     pub fn create_qp(&self, spec: &QpSpec) -> Result<(QpId, Qpn, QpCap), Error> {
-        self.verb(Verb::CreateQp, |it| it.create_qp(spec))
+        self.with_endpoints(Some(Verb::CreateQp), |it| it.call_all(|all| all.create_qp(spec)))
     }
 
     /// Sets attributes and changes state, or refuses and changes nothing.
     pub fn modify_qp(&self, id: QpId, attr: &QpAttr) -> Result<State, Error> {
-        self.verb(Verb::ModifyQp, |it| it.modify_qp(id, attr))
+        self.verb(Verb::ModifyQp, id, |it| it.modify_qp(id, attr))
             .inspect(|_| unreachable::check_peer(self, attr))
     }
 
@@ -270,36 +247,50 @@ impl Device {
     /// back from RTR without discarding the receives. For `--fault` these are two calls.
     pub fn connect_qp(&self, id: QpId, rtr: &QpAttr, rts: &QpAttr) -> Result<(), Error> {
         self.admit(Verb::ModifyQp)?;
-        self.verb(Verb::ModifyQp, |it| it.connect_qp(id, rtr, rts))
+        self.verb(Verb::ModifyQp, id, |it| it.connect_qp(id, rtr, rts))
             .inspect(|()| unreachable::check_peer(self, rtr))
     }
 
     /// A queue pair's state and attributes.
     pub fn query_qp(&self, id: QpId) -> Result<QpReport, Error> {
-        self.verb(Verb::QueryQp, |it| it.query_qp(id))
+        self.verb(Verb::QueryQp, id, |it| it.query_qp(id))
     }
 
     /// A queue pair's state. This is no verb, and `--fault` does not count it.
     pub fn state_of(&self, id: QpId) -> Result<State, Error> {
-        Ok(self.call(|it| it.query_qp(id))?.state)
+        Ok(self.call(id, |it| it.query_qp(id))?.state)
     }
 
     /// Destroys a queue pair. Its work ends without completions, and its queued events go too.
     pub fn destroy_qp(&self, id: QpId) -> Result<(), Error> {
-        if self.call(|it| Ok(it.has_unsent_output_of(id)))? {
+        if self.call(id, |it| Ok(it.has_unsent_output_of(id)))? {
             self.shared().linger(|it| it.has_unsent_output_of(id));
         }
-        self.verb(Verb::DestroyQp, |it| it.destroy_qp(id))
+        self.verb(Verb::DestroyQp, id, |it| it.destroy_qp(id))
     }
 
     /// Lets a UD queue pair receive what is sent to a group. Joining again changes nothing.
     pub fn attach(&self, id: QpId, group: Gid) -> Result<(), Error> {
-        self.verb(Verb::AttachMcast, |it| it.attach(id, group))
+        self.verb(Verb::AttachMcast, id, |it| it.attach(id, group))
     }
 
     /// Ends an attachment.
     pub fn detach(&self, id: QpId, group: Gid) -> Result<(), Error> {
-        self.call(|it| it.detach(id, group))
+        self.call(id, |it| it.detach(id, group))
+    }
+
+    #[inline(always)]
+    fn post(
+        &self,
+        verb: Verb,
+        queue: impl Target,
+        post: impl FnOnce(&mut Endpoint) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.with_endpoints(
+            Some(verb),
+            #[inline(always)]
+            |endpoints| endpoints.call_on_data_path(queue, post),
+        )
     }
 
     /// Lets `post` add requests, and sends those that it did add, however it ends, unless it expects more.
@@ -310,8 +301,9 @@ impl Device {
         post: impl FnOnce(&mut Poster<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut foreign_qp = None;
-        let posted = self.verb(
+        let posted = self.post(
             Verb::PostSend,
+            id,
             #[inline(always)]
             |it| it.post_sends(id, &mut foreign_qp, post),
         );
@@ -328,8 +320,9 @@ impl Device {
         id: QpId,
         receives: impl Iterator<Item = (u64, &'a [Sge])>,
     ) -> Result<(), Error> {
-        self.verb(
+        self.post(
             Verb::PostRecv,
+            id,
             #[inline(always)]
             |it| it.post_receives(id, receives),
         )
@@ -342,8 +335,9 @@ impl Device {
         id: SrqId,
         receives: impl Iterator<Item = (u64, &'a [Sge])>,
     ) -> Result<(), Error> {
-        self.verb(
+        self.post(
             Verb::PostSrqRecv,
+            id,
             #[inline(always)]
             |it| it.post_srq_receives(id, receives),
         )
@@ -354,14 +348,14 @@ impl Device {
 impl Device {
     /// Lets a queue pair take receives from its SRQ until it has taken `total` in all.
     pub fn limit_shared_receives(&self, id: QpId, total: u64) -> Result<(), Error> {
-        self.call(|it| it.limit_shared_receives(id, total))
+        self.call(id, |it| it.limit_shared_receives(id, total))
     }
 
     /// Stops a queue pair, and names the receives that it has taken from its SRQ and that nobody has
     /// polled. Destroying the QP forgets those, and nothing else would tell that their memory is free.
     pub fn reclaim_srq_receives(&self, id: QpId) -> Result<Vec<u64>, Error> {
         self.modify_qp(id, &QpAttr { state: Some(State::Error), ..QpAttr::default() })?;
-        self.call(|it| it.unpolled_receives(id))
+        self.with_endpoints(None, |it| it.call_all(|all| Ok(all.unpolled_receives(id))))
     }
 
     /// Runs a pass in which a queue pair's plain SENDs of up to `max_length` bytes go into `into`, with
@@ -372,7 +366,9 @@ impl Device {
         into: &mut [u8],
         max_length: usize,
     ) -> Result<(usize, usize), Error> {
-        self.call(|it| it.receive_directly(id, into, max_length))
+        self.with_endpoints(None, |it| {
+            it.call_on_data_path(id, |it| it.receive_directly(id, into, max_length))
+        })
     }
 
     /// Lets the caller's event loop make progress on the network in place of the progress thread, which on
@@ -381,7 +377,7 @@ impl Device {
     /// Returns the sockets. The caller must [`drive`](Self::drive) when one is readable, and ask for
     /// [`poll_timeout`](Self::poll_timeout) before it sleeps. It must join no multicast group.
     pub fn take_over(&self) -> Result<Vec<impl AsFd + use<>>, Error> {
-        self.call(|it| {
+        self.call(FIRST, |it| {
             it.take_over();
             Ok(it.descriptors().to_vec())
         })
@@ -395,15 +391,15 @@ impl Device {
 
     /// Acts on the timers that have expired, and says how soon to [`drive`](Self::drive) in any case.
     pub fn poll_timeout(&self) -> Result<Option<Duration>, Error> {
-        self.call(|it| Ok(it.poll_timeout()))
+        self.call(FIRST, |it| Ok(it.poll_timeout()))
     }
 
-    /// Waits until the progress thread has begun a new turn and the verb under way has ended. Neither
+    /// Waits until the progress thread has begun a new turn and the verbs under way have ended. None
     /// then goes by the number that a descriptor had before this call.
     pub fn synchronize(&self) {
         /// The thread may have ended with the daemon.
         const TIMEOUT: Duration = Duration::from_secs(1);
-        let (doorbell, start) = (&self.shared().doorbell, Instant::now());
+        let (doorbell, start) = (&*self.shared().signals.doorbell, Instant::now());
         let is_ringing = || {
             let mut polled = [PollFd::new(doorbell, PollFlags::IN)];
             rustix::event::poll(&mut polled, Some(&Timespec::default())) != Ok(0)
@@ -413,6 +409,6 @@ impl Device {
         while is_ringing() && start.elapsed() < TIMEOUT {
             std::thread::sleep(Duration::from_micros(50));
         }
-        drop(self.call(|_| Ok(())));
+        drop(self.with_endpoints(None, |it| it.tell_all(|_| {})));
     }
 }

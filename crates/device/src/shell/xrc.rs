@@ -10,6 +10,7 @@ use anyverbs_wire::Qpn;
 use rustix::fs::{Mode, OFlags};
 
 use crate::engine::endpoint::Endpoint;
+use crate::engine::endpoints::FIRST;
 use crate::engine::objects::async_events::Owner;
 use crate::engine::objects::qps::QpReport;
 use crate::engine::objects::table::ContextId;
@@ -42,7 +43,7 @@ impl Device {
         let (start, mut pause) = (Instant::now(), PAUSES.0);
         loop {
             if let Some(reply) =
-                self.call(|it| it.poll_reply(call, start.elapsed() > TIMEOUT).transpose())?
+                self.call(FIRST, |it| it.poll_reply(call, start.elapsed() > TIMEOUT).transpose())?
             {
                 return Ok(reply);
             }
@@ -59,9 +60,9 @@ impl Device {
     }
 
     fn call_daemon(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<Reply, Error> {
-        let call = self.call(Endpoint::begin_daemon_call)?;
+        let call = self.call(FIRST, Endpoint::begin_daemon_call)?;
         if let Err(error) = self.shared().daemon.send(&ToDaemon::Xrcd(call, request), fds) {
-            self.call(|it| Ok(it.poll_reply(call, true)))?;
+            self.call(FIRST, |it| Ok(it.poll_reply(call, true)))?;
             return Err(error.into());
         }
         self.await_reply(call)
@@ -69,7 +70,7 @@ impl Device {
 
     /// Opens the XRC domain of a file, or with no file makes one for this opening alone.
     pub fn open_xrcd(&self, context: ContextId, file: Option<XrcdFile<'_>>) -> Result<PdId, Error> {
-        let pd = self.verb(Verb::AllocPd, |it| it.alloc_pd(context))?;
+        let pd = self.verb(Verb::AllocPd, FIRST, |it| it.alloc_pd(context))?;
         let reply = match file {
             Some(file) => self.open_named(file),
             None => {
@@ -77,7 +78,7 @@ impl Device {
             }
         };
         match reply {
-            Ok(Reply::Xrcd(id)) => self.call(|it| it.set_xrcd(pd, id)).map(|()| pd),
+            Ok(Reply::Xrcd(id)) => self.call(FIRST, |it| it.set_xrcd(pd, id)).map(|()| pd),
             other => self.close_xrcd(pd).and(other).and(Err(Error::Fatal)),
         }
     }
@@ -99,7 +100,7 @@ impl Device {
 
     /// Closes one opening of an XRC domain, if nothing uses that. Any other PD is just destroyed.
     pub fn close_xrcd(&self, pd: PdId) -> Result<(), Error> {
-        if let Some(id) = self.verb(Verb::DeallocPd, |it| it.dealloc_pd(pd))? {
+        if let Some(id) = self.verb(Verb::DeallocPd, FIRST, |it| it.dealloc_pd(pd))? {
             // A daemon that has ended holds no reference.
             let _ = self.call_daemon(Request::Close(id), &[]);
         }
@@ -108,7 +109,7 @@ impl Device {
 
     /// Makes an XRC receive QP, and returns the first handle to it.
     pub fn create_xrc_qp(&self, owner: Owner, pd: PdId) -> Result<XrcQp, Error> {
-        self.verb(Verb::CreateQp, |it| it.create_xrc_qp(owner, pd))
+        self.verb(Verb::CreateQp, FIRST, |it| it.create_xrc_qp(owner, pd))
     }
 
     /// Makes another handle to an XRC receive QP of the domain, and returns it with the QP's state.
@@ -118,15 +119,15 @@ impl Device {
         pd: PdId,
         number: Qpn,
     ) -> Result<(XrcQp, State), Error> {
-        let (qp, call) = self.call(|it| it.begin_open(owner, pd, number))?;
+        let (qp, call) = self.call(FIRST, |it| it.begin_open(owner, pd, number))?;
         let report = self.await_report(call);
-        let opened = self.call(|it| it.finish_open(qp, report.is_ok()));
+        let opened = self.call(FIRST, |it| it.finish_open(qp, report.is_ok()));
         report.and_then(|report| opened.map(|()| (qp, report.state)))
     }
 
     /// Gives a handle up. The QP is destroyed with its last, in whichever process that is.
     pub fn close_xrc_qp(&self, qp: XrcQp) -> Result<(), Error> {
-        if let Some(call) = self.verb(Verb::DestroyQp, |it| it.close_xrc_qp(qp))? {
+        if let Some(call) = self.verb(Verb::DestroyQp, FIRST, |it| it.close_xrc_qp(qp))? {
             // An owner that does not answer now acts on the call later, or has ended.
             let _ = self.await_reply(call);
         }
@@ -135,13 +136,13 @@ impl Device {
 
     /// [`modify_qp`](Self::modify_qp), through a handle.
     pub fn modify_xrc_qp(&self, qp: XrcQp, attr: &QpAttr) -> Result<State, Error> {
-        let call = self.verb(Verb::ModifyQp, |it| it.modify_xrc_qp(qp, attr))?;
+        let call = self.verb(Verb::ModifyQp, FIRST, |it| it.modify_xrc_qp(qp, attr))?;
         Ok(self.await_report(call)?.state)
     }
 
     /// [`query_qp`](Self::query_qp), through a handle.
     pub fn query_xrc_qp(&self, qp: XrcQp) -> Result<QpReport, Error> {
-        match self.verb(Verb::QueryQp, |it| it.query_xrc_qp(qp))? {
+        match self.verb(Verb::QueryQp, FIRST, |it| it.query_xrc_qp(qp))? {
             Some(call) => self.await_report(call),
             None => Ok(QpReport {
                 state: State::Error,

@@ -8,7 +8,7 @@ use libc::{pthread_cond_t, pthread_mutex_t};
 
 use super::Op;
 use crate::object::Handle;
-use crate::verbs::{Channel, Cq, MaybeContext, Pd, Srq, Xrcd};
+use crate::verbs::{Channel, Cq, MaybeContext, Pd, Srq, Td, Xrcd};
 
 c_structs! {
     struct ibv_pd { context: MaybeContext, handle: u32 }
@@ -55,7 +55,7 @@ c_structs! {
     }
 
     struct ibv_parent_domain_init_attr {
-        pd: Handle<Pd>, td: *mut c_void, comp_mask: u32, alloc: Op, free: Op, pd_context: *mut c_void,
+        pd: Handle<Pd>, td: Handle<Td>, comp_mask: u32, alloc: Op, free: Op, pd_context: *mut c_void,
     }
     struct ibv_cq_init_attr_ex {
         cqe: u32, cq_context: *mut c_void, channel: Handle<Channel>, comp_vector: u32,

@@ -1,9 +1,9 @@
 //! Protection, thread and parent domains.
 
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use anyverbs_device::{Device, Error};
+use anyverbs_device::{Device, Error, QpId};
 use anyverbs_transport::PdId;
 
 use super::MaybeContext;
@@ -17,6 +17,7 @@ pub struct PdPrivate {
     pub domain: PdId,
     /// For a parent domain, the PD that it is an alias of.
     protection_domain: Option<Arc<Pd>>,
+    pub thread_domain: Option<Arc<Td>>,
     /// The PD that replaces this one in a forked child, created on its first use there.
     replacement: PerProcess<Option<Arc<Pd>>>,
 }
@@ -72,6 +73,7 @@ fn allocate(context: MaybeContext) -> Result<Handle<Pd>> {
         device: local.device,
         domain,
         protection_domain: None,
+        thread_domain: None,
         replacement: PerProcess::new(),
     };
     Pd::create(|_| Ok((ibv_pd { context, handle: domain.0 }, private)))
@@ -100,19 +102,20 @@ pub extern "C" fn alloc_parent_domain(
             device: pd.device.clone(),
             domain: pd.domain,
             protection_domain: Some(attributes.pd.to_arc()?),
+            thread_domain: attributes.td.to_arc().ok(),
             replacement: PerProcess::new(),
         };
         Pd::create(|_| Ok((ibv_pd { context, handle: pd.domain.0 }, private)))
     })
 }
 
-/// A thread domain is a promise by the program, which the device need not use.
-type Td = Object<ibv_td, ()>;
+/// A thread domain, with its first QP. The later ones are placed beside that.
+pub type Td = Object<ibv_td, OnceLock<QpId>>;
 
 pub extern "C" fn alloc_td(context: MaybeContext, mask: &u32) -> Handle<Td> {
     or_null(|| {
         check_mask(*mask, 0, "this attribute of a thread domain")
-            .and_then(|()| Td::create(|_| Ok((ibv_td { context }, ()))))
+            .and_then(|()| Td::create(|_| Ok((ibv_td { context }, OnceLock::new()))))
     })
 }
 

@@ -21,7 +21,7 @@ mod xrc;
 pub use address::Ah;
 pub use context::{MaybeContext, is_listed_device, release_librdmacm_contexts};
 pub use cq::Cq;
-pub use domains::Pd;
+pub use domains::{Pd, Td};
 pub use events::{Channel, read_event};
 pub use memory::{Mr, Mw};
 pub use query::{CAPABILITIES, PART, VENDOR};

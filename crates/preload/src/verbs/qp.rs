@@ -113,7 +113,7 @@ fn create(context: MaybeContext, init_attr: &mut ibv_qp_init_attr_ex) -> Result<
         ..init_attr.cap
     };
     let pd = init_attr.pd.get()?.current()?;
-    let (device, domain) = (pd.device.clone(), pd.domain);
+    let (device, domain, thread_domain) = (pd.device.clone(), pd.domain, pd.thread_domain.clone());
     // In a forked child, the id of an inherited CQ or SRQ may be that of another queue.
     let cqs = [&base.send_cq, &base.recv_cq].map(|cq| cq.find().map(|cq| &cq.device));
     let srq = base.srq.find().map(|srq| &srq.device);
@@ -129,8 +129,10 @@ fn create(context: MaybeContext, init_attr: &mut ibv_qp_init_attr_ex) -> Result<
             srq: base.srq.find().map(|srq| srq.id),
             capacity,
             signal_all: init_attr.sq_sig_all != 0,
+            thread_domain: thread_domain.as_ref().and_then(|it| it.get().copied()),
         };
         let (id, number, capacity) = device.create_qp(&spec)?;
+        thread_domain.inspect(|it| _ = it.set(id));
         (base.handle, base.qp_num, init_attr.cap) = (id.0, number.get(), capacity);
         let mut public = QpPublic::new(base);
         let mut private = QpPrivate {

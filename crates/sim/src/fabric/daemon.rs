@@ -1,6 +1,5 @@
 //! A daemon that makes channels and reports deaths, each after a delay.
 
-use std::cmp::Ordering;
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,24 +7,26 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use anyverbs_control::PendingAck;
+use anyverbs_control::{EndpointId, PendingAck};
 use anyverbs_device::engine::links::peer::ChannelEnd;
 use anyverbs_sys::channel::{self, End};
 use anyverbs_sys::stats_page::StatsPage;
 
-use super::platform::{Request, Signal, slot_of};
+use super::platform::{Request, Signal, host_in, slot_of};
 use crate::world::{World, host_of};
 
 /// What the daemon tells a process of a peer.
 pub enum Notice {
-    Linked(usize, io::Result<Box<ChannelEnd>>),
+    /// For the process's endpoint with this index.
+    Linked(u8, EndpointId, io::Result<Box<ChannelEnd>>),
     Gone(usize),
 }
 
 #[derive(Default)]
 struct Member {
     doorbell: Signal,
-    linked: BTreeSet<usize>,
+    /// Our end and the peer's, of each channel.
+    linked: BTreeSet<[EndpointId; 2]>,
     notices: VecDeque<Notice>,
     has_left: bool,
 }
@@ -37,6 +38,12 @@ pub struct Daemon {
     requests: Receiver<(usize, Request)>,
     /// The request that is served next, and when.
     next: Option<(Duration, usize, Request)>,
+}
+
+/// Maps one end of a channel.
+pub fn open_channel(file: &OwnedFd, end: End, peers_doorbell: &Signal) -> ChannelEnd {
+    let lanes = channel::open(file.as_fd(), end).unwrap();
+    ChannelEnd { lanes, waker: Arc::new(peers_doorbell.clone()), pid: None }
 }
 
 impl Daemon {
@@ -68,17 +75,6 @@ impl Daemon {
         &mut self.members[host].notices
     }
 
-    /// Maps the end that `own` has of its channel to `peer`.
-    pub fn open_channel(&self, file: &OwnedFd, [own, peer]: [usize; 2]) -> ChannelEnd {
-        let end = match own.cmp(&peer) {
-            Ordering::Less => End::First,
-            Ordering::Equal => End::Both,
-            Ordering::Greater => End::Second,
-        };
-        let lanes = channel::open(file.as_fd(), end).unwrap();
-        ChannelEnd { lanes, waker: Box::new(self.doorbell(peer)), pid: None }
-    }
-
     /// When [`serve`](Self::serve) is due.
     pub fn deadline(&mut self, world: &mut World) -> Option<Duration> {
         if self.next.is_none() {
@@ -92,11 +88,11 @@ impl Daemon {
         let (_, host, request) = self.next.take().unwrap();
         world.trace(format_args!("the daemon serves host {host}: {request:?}"));
         match request {
-            Request::Link(peer) if self.members[peer].has_left => {
-                self.notices(host).push_back(Notice::Gone(peer));
+            Request::Link([_, peer]) if self.members[host_in(peer.slot())].has_left => {
+                self.notices(host).push_back(Notice::Gone(host_in(peer.slot())));
             }
-            Request::Link(peer) if self.members[host].linked.contains(&peer) => {}
-            Request::Link(peer) => self.link(world, host, peer),
+            Request::Link(ends) if self.members[host].linked.contains(&ends) => {}
+            Request::Link(ends) => self.link(world, ends),
             Request::Unlink(peer) => self.unlink(host, peer),
             Request::Leave => {
                 self.members[host].has_left = true;
@@ -106,23 +102,27 @@ impl Daemon {
         }
     }
 
-    fn link(&mut self, world: &mut World, a: usize, b: usize) {
+    fn link(&mut self, world: &mut World, [a, b]: [EndpointId; 2]) {
         let file = channel::create().unwrap();
-        for path @ [own, peer] in [[a, b], [b, a]] {
+        for (ends, end) in [([a, b], End::First), ([b, a], End::Second)] {
+            let path @ [own, peer] = ends.map(|it| host_in(it.slot()));
             let end = if !world.fault_model.is_fault_free() && world.one_in(30) {
                 world.count_fault(path, "channels that fail to map");
                 Err(io::ErrorKind::OutOfMemory.into())
             } else {
-                Ok(self.open_channel(&file, path).into())
+                Ok(open_channel(&file, end, &self.doorbell(peer)).into())
             };
-            self.members[own].linked.insert(peer);
-            self.notices(own).push_back(Notice::Linked(peer, end));
+            self.members[own].linked.insert(ends);
+            self.notices(own).push_back(Notice::Linked(ends[0].index(), ends[1], end));
         }
     }
 
     fn unlink(&mut self, a: usize, b: usize) {
         for [own, peer] in [[a, b], [b, a]] {
-            if self.members[own].linked.remove(&peer) {
+            let (linked, slot) = (&mut self.members[own].linked, slot_of(peer));
+            let before = linked.len();
+            linked.retain(|[_, it]| it.slot() != slot);
+            if linked.len() < before {
                 self.notices(own).push_back(Notice::Gone(peer));
             }
         }

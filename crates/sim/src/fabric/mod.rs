@@ -1,4 +1,4 @@
-//! A second shell for the device's engine: a process on each host, with a real endpoint, and a daemon.
+//! A second shell for the device's engine: a process on each host, with real endpoints, and a daemon.
 //!
 //! The seed chooses shared memory or UDP for each pair of processes, and how long each thread and program
 //! waits for a core. One call of the engine runs at a time, and takes no time.
@@ -32,6 +32,9 @@ pub trait Workload {
     /// Whether the peers of a program can finish after it has stopped polling for good.
     const MAY_STOP_POLLING: bool = false;
 
+    /// The most CQs that a program has. With more than one, its QPs may be on several endpoints.
+    const MAX_CQS: usize = 1;
+
     fn hosts(_: &mut Rng) -> usize {
         2
     }
@@ -48,7 +51,8 @@ pub trait Workload {
 }
 
 pub fn run<W: Workload>(seed: u64, trace: bool) -> Report {
-    let mut fabric = Fabric::new(World::new(seed, W::hosts, W::SPAN, trace), W::MAY_STOP_POLLING);
+    let mut fabric =
+        Fabric::new(World::new(seed, W::hosts, W::SPAN, trace), W::MAY_STOP_POLLING, W::MAX_CQS);
     let mut workload = W::new(&mut fabric);
     loop {
         let next = fabric.next_actor();

@@ -1,9 +1,8 @@
 //! The engine's events that a rule needs. No tracing is asked for, so requests take their usual path.
 
 use std::sync::mpsc::Sender;
-use std::time::Duration;
 
-use anyverbs_device::engine::event::{Event, Observer, Snapshot, Tracing};
+use anyverbs_device::engine::event::{Event, Observer, Tracing};
 use anyverbs_device::engine::objects::resources::Resources;
 use anyverbs_device::engine::objects::violation::AccessViolation;
 use anyverbs_transport::{Attributes, Discard, Failure};
@@ -33,13 +32,9 @@ impl Observer for Reporter {
             }
             _ => return,
         };
-        let denied = resources.errors.violation(number, &resources.keys).map(Finding::Denied);
+        let denied = resources.errors.violation(number).map(Finding::Denied);
         for finding in [finding, denied].into_iter().flatten() {
             self.0.send((number, finding)).unwrap();
         }
-    }
-
-    fn on_timer(&mut self, _: Duration, _: Snapshot<'_>, _: bool) -> Option<Duration> {
-        None
     }
 }

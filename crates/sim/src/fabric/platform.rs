@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use anyverbs_control::{Slot, ToDaemon};
+use anyverbs_control::{EndpointId, Slot, ToDaemon};
 use anyverbs_device::engine::platform::{EventSink, Platform, Waker};
 
 /// Slot 0 is the daemon's.
@@ -64,7 +64,8 @@ impl<T> EventSink<T> for Signal {
 /// What the daemon hears of a process.
 #[derive(Clone, Copy, Debug)]
 pub enum Request {
-    Link(usize),
+    /// The process's own end, and its peer's.
+    Link([EndpointId; 2]),
     Unlink(usize),
     /// The process has died, and its connection has closed.
     Leave,
@@ -88,7 +89,9 @@ impl Platform for Kernel {
 
     fn tell_daemon(&self, message: &ToDaemon) -> bool {
         let request = match *message {
-            ToDaemon::Link(peer) => Request::Link(host_in(peer)),
+            ToDaemon::Link(own, peer) => {
+                Request::Link([EndpointId::new(slot_of(self.host), own), peer])
+            }
             ToDaemon::Unlink(peer) => Request::Unlink(host_in(peer)),
             // This daemon sends a process's pending ACKs only when the process dies.
             ToDaemon::WatchAcks => return true,

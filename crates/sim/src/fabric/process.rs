@@ -1,20 +1,26 @@
-//! One process: the shell around an endpoint. Its progress thread takes a turn only when the endpoint's
+//! One process: the shell around its endpoints. Its progress thread takes a turn only when their
 //! driving contract says so, so a wake-up that the engine forgets never comes.
 
+use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyverbs_control::{Counters, NetAddress};
 use anyverbs_device::engine::endpoint::thread::NextStep;
 use anyverbs_device::engine::endpoint::{Endpoint, EndpointParts};
+use anyverbs_device::engine::endpoints::all::AllEndpoints;
+use anyverbs_device::engine::endpoints::thread::Turns;
+use anyverbs_device::engine::endpoints::{self, Endpoints, FIRST, Process as _, Target};
 use anyverbs_device::engine::event::Snapshot;
+use anyverbs_device::engine::links::peer::ChannelEnd;
 use anyverbs_device::engine::platform::{NetworkPort, Waker};
-use anyverbs_device::{CqId, CqSpec, Cqe, Limits, Owner};
-use anyverbs_sys::channel;
+use anyverbs_device::{CqId, CqSpec, Cqe, Error, Limits, Owner};
+use anyverbs_sys::channel::{self, End};
+use anyverbs_sys::stats_page::StatsPage;
 use anyverbs_transport::PdId;
 use anyverbs_wire::Mtu;
 
-use super::daemon::{Daemon, Notice};
+use super::daemon::{Daemon, Notice, open_channel};
 use super::observer::Reporter;
 use super::platform::{Clock, Kernel, Signal, slot_of};
 use super::socket::{Socket, SocketHandle};
@@ -36,22 +42,23 @@ enum Thread {
 pub struct Objects {
     pub owner: Owner,
     pub pd: PdId,
-    pub cq: CqId,
 }
 
 pub struct Process {
     host: usize,
-    endpoint: Endpoint,
+    endpoints: Endpoints,
+    turns: Turns,
     objects: Objects,
+    /// Each with how many of its entries the model has been given.
+    cqs: Vec<(CqId, usize)>,
     socket: Arc<Mutex<Socket>>,
     doorbell: Signal,
     /// The completion channel and the asynchronous events, on which the program sleeps.
     events: Signal,
     thread: Thread,
     next_turn: Option<Duration>,
-    /// The completions that the model has yet to see, and how many of the CQ's entries it has been given.
+    /// The completions that the model has yet to see.
     fresh: Vec<Cqe>,
-    seen: usize,
 }
 
 /// What a process starts with.
@@ -61,49 +68,93 @@ pub struct Setup {
     pub reporter: Reporter,
     pub socket: Socket,
     pub is_on_network: bool,
+    pub cqs: usize,
 }
 
-impl Process {
-    pub fn new(world: &mut World, daemon: &Daemon, setup: Setup) -> Self {
-        let Setup { host, clock, reporter, socket, is_on_network } = setup;
-        let (socket, events) = (Arc::new(Mutex::new(socket)), Signal::default());
-        let network = Box::new(SocketHandle::new(socket.clone(), clock.clone()));
-        let addresses =
-            Vec::from_iter(is_on_network.then(|| NetAddress { ip: address(host), interface: 0 }));
-        let mut endpoint = Endpoint::new(EndpointParts {
-            platform: Arc::new(Kernel {
-                host,
-                clock,
-                cpu: world.rng.u32(..2),
-                daemon: daemon.connect(),
-            }),
-            observer: Box::new(reporter),
-            counters: Counters { stats_page: daemon.stats_page().clone(), slot: slot_of(host) },
-            loopback: daemon.open_channel(&channel::create().unwrap(), [host; 2]),
-            port: NetworkPort { network, addresses, repeats: 0 },
+/// What each of a process's endpoints is made of.
+struct Parts {
+    kernel: Arc<Kernel>,
+    reporter: Reporter,
+    stats_page: Arc<StatsPage>,
+    socket: Arc<Mutex<Socket>>,
+    addresses: Vec<NetAddress>,
+    doorbell: Signal,
+    cores: usize,
+}
+
+impl endpoints::Process for Parts {
+    fn max_endpoints(&self) -> usize {
+        if self.addresses.is_empty() { self.cores } else { 1 }
+    }
+
+    fn parts(&self, index: u8) -> io::Result<EndpointParts> {
+        let network = Box::new(SocketHandle::new(self.socket.clone(), self.kernel.clock.clone()));
+        Ok(EndpointParts {
+            platform: self.kernel.clone(),
+            observer: Box::new(Reporter(self.reporter.0.clone())),
+            counters: Counters::new(self.stats_page.clone(), slot_of(self.kernel.host), index),
+            loopback: open_channel(&channel::create()?, End::Both, &self.doorbell),
+            port: NetworkPort { network, addresses: self.addresses.clone(), repeats: 0 },
             reachability: None,
             tap: None,
             limits: Limits::default(),
             mtu: Mtu::B4096,
             failing_requests: Vec::new(),
-            seed: world.rng.u64(..),
+        })
+    }
+
+    fn channel(&self) -> io::Result<[ChannelEnd; 2]> {
+        let file = channel::create()?;
+        Ok([End::First, End::Second].map(|end| open_channel(&file, end, &self.doorbell)))
+    }
+
+    fn wake_thread(&self) {
+        self.doorbell.wake();
+    }
+
+    /// The panic goes on, and fails the run.
+    fn on_panic(&self) {}
+}
+
+impl Process {
+    pub fn new(world: &mut World, daemon: &Daemon, setup: Setup) -> Self {
+        let Setup { host, clock, reporter, socket, is_on_network, cqs } = setup;
+        let (socket, events) = (Arc::new(Mutex::new(socket)), Signal::default());
+        let address = NetAddress { ip: address(host), interface: 0 };
+        let cpu = world.rng.u32(..2);
+        let parts = Parts {
+            kernel: Arc::new(Kernel { host, clock, cpu, daemon: daemon.connect() }),
+            reporter,
+            stats_page: daemon.stats_page().clone(),
+            socket: socket.clone(),
+            addresses: Vec::from_iter(is_on_network.then_some(address)),
+            doorbell: daemon.doorbell(host),
+            cores: world.rng.usize(2..5),
+        };
+        let first = parts.parts(FIRST).unwrap();
+        let endpoints = Endpoints::new(first, Box::new(parts), world.rng.u64(..));
+        let made = endpoints.call(FIRST, |endpoint| {
+            let context = endpoint.open_context(0, Arc::new(events.clone()))?;
+            let (owner, pd) = (Owner { context, token: 0 }, endpoint.alloc_pd(context)?);
+            let channel = Some(Arc::new(events.clone()) as _);
+            let spec =
+                CqSpec { owner, entries: 2000, channel, timestamps: false, ignore_overrun: false };
+            let cqs = (0..cqs).map(|_| (endpoint.create_cq(spec.clone()).unwrap().0, 0));
+            Ok((Objects { owner, pd }, cqs.collect()))
         });
-        let context = endpoint.open_context(0, Arc::new(events.clone())).unwrap();
-        let (owner, pd) = (Owner { context, token: 0 }, endpoint.alloc_pd(context).unwrap());
-        let channel = Some(Arc::new(events.clone()) as _);
-        let spec =
-            CqSpec { owner, entries: 2000, channel, timestamps: false, ignore_overrun: false };
+        let (objects, cqs) = made.unwrap();
         Self {
             host,
-            objects: Objects { owner, pd, cq: endpoint.create_cq(spec).unwrap().0 },
-            endpoint,
+            endpoints,
+            turns: Turns::default(),
+            objects,
+            cqs,
             socket,
             doorbell: daemon.doorbell(host),
             events,
             thread: Thread::Running,
             next_turn: Some(world.scheduling_delay()),
             fresh: Vec::new(),
-            seen: 0,
         }
     }
 
@@ -111,8 +162,17 @@ impl Process {
         self.objects
     }
 
-    pub fn snapshot(&self) -> Snapshot<'_> {
-        self.endpoint.snapshot()
+    pub fn cqs(&self) -> Vec<CqId> {
+        self.cqs.iter().map(|&(id, _)| id).collect()
+    }
+
+    pub fn endpoints(&self) -> &Endpoints {
+        &self.endpoints
+    }
+
+    /// Shows `read` each endpoint. Unlike a call, this leaves their messages and deferred work alone.
+    pub fn inspect(&self, mut read: impl FnMut(Snapshot<'_>)) {
+        self.endpoints.locks().for_each(|lock| read(lock.lock().unwrap().snapshot()));
     }
 
     pub fn socket(&self) -> MutexGuard<'_, Socket> {
@@ -124,30 +184,43 @@ impl Process {
         self.events.take()
     }
 
-    /// Calls a verb, or passes on a control event.
-    pub fn call<T>(&mut self, call: impl FnOnce(&mut Endpoint) -> T) -> T {
-        let result = call(&mut self.endpoint);
-        if self.endpoint.finish_call() {
-            self.doorbell.wake();
-        }
-        result
+    /// Calls a verb that must succeed.
+    pub fn call<T>(
+        &self,
+        target: impl Target,
+        call: impl FnOnce(&mut Endpoint) -> Result<T, Error>,
+    ) -> T {
+        self.endpoints.call_on_data_path(target, call).unwrap()
     }
 
-    pub fn poll_cq(&mut self) -> Option<Cqe> {
-        let (cq, mut polled) = (self.objects.cq, None);
-        self.call(|it| it.poll_cq(cq, 1, |_, entry| polled = Some(*entry))).unwrap();
-        match self.seen {
-            0 => self.fresh.extend(polled),
-            _ => self.seen -= 1,
-        }
-        polled
+    pub fn call_all<T>(&self, call: impl FnOnce(&mut AllEndpoints<'_>) -> Result<T, Error>) -> T {
+        self.endpoints.call_all(call).unwrap()
+    }
+
+    /// Polls the CQs in turn, until one has a completion.
+    pub fn poll_cqs(&mut self) -> Option<Cqe> {
+        self.cqs.rotate_left(1);
+        self.cqs.iter_mut().find_map(|(cq, seen)| {
+            let mut polled = None;
+            self.endpoints.poll_cq(*cq, 1, |_, entry| polled = Some(*entry)).unwrap();
+            match seen {
+                0 => self.fresh.extend(polled),
+                _ => *seen -= 1,
+            }
+            polled
+        })
     }
 
     /// The completions since the last call, whether or not the program has polled them.
     pub fn take_fresh_completions(&mut self) -> Vec<Cqe> {
-        let cq = self.endpoint.snapshot().resources.cqs.table().find(self.objects.cq).unwrap();
-        self.fresh.extend(cq.entries().range(self.seen..));
-        self.seen = cq.entries().len();
+        for endpoint in self.endpoints.locks().map(|lock| lock.lock().unwrap()) {
+            for (id, seen) in &mut self.cqs {
+                if let Some(cq) = endpoint.snapshot().resources.cqs.table().find(*id) {
+                    self.fresh.extend(cq.entries().range(*seen..));
+                    *seen = cq.entries().len();
+                }
+            }
+        }
         std::mem::take(&mut self.fresh)
     }
 
@@ -171,17 +244,23 @@ impl Process {
             return;
         }
         let mut rung = false;
-        if self.thread != Thread::Running {
+        // While one endpoint keeps the thread awake, the doorbell may ring for another.
+        if self.thread != Thread::Running || self.endpoints.are_several() {
             rung = self.doorbell.take();
             while let Some(notice) = daemon.notices(self.host).pop_front() {
                 rung = true;
-                self.call(|it| match notice {
-                    Notice::Linked(peer, end) => it.on_linked(slot_of(peer), end.map(|it| *it)),
-                    Notice::Gone(peer) => it.on_gone(slot_of(peer)),
-                });
+                match notice {
+                    Notice::Linked(own, peer, end) => self.call(own, |it| {
+                        it.on_linked(peer, end.map(|it| *it));
+                        Ok(())
+                    }),
+                    Notice::Gone(peer) => {
+                        self.endpoints.tell_all(|it| it.on_gone(slot_of(peer))).unwrap()
+                    }
+                }
             }
         }
-        let step = self.endpoint.thread_turn(rung);
+        let step = self.endpoints.thread_turn(&mut self.turns, rung).unwrap();
         world.trace(format_args!("thread {}, rung {rung}: {step:?}", self.host));
         let (thread, timeout) = match step {
             NextStep::Again => (Thread::Running, Some(Duration::ZERO)),

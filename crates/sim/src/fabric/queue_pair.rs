@@ -2,7 +2,9 @@
 
 use anyverbs_control::xrcd::XrcdId;
 use anyverbs_device::engine::endpoint::Endpoint;
-use anyverbs_device::{Owner, QpId, QpSpec, SrqId, SrqSpec};
+use anyverbs_device::engine::endpoints::{FIRST, Target};
+use anyverbs_device::engine::event::Snapshot;
+use anyverbs_device::{Error, Owner, QpId, QpSpec, SrqId, SrqSpec};
 use anyverbs_transport::*;
 use anyverbs_wire::{Mtu, Psn, Qpn};
 
@@ -44,7 +46,7 @@ impl QueuePair {
         let mut ends = [0, 1].map(|side| Self::create(fabric, config, side));
         (ends[0].peer, ends[1].peer) = (ends[1].number, ends[0].number);
         if let (QpType::XrcSend, Some(srq)) = (config.kind, ends[1].srq) {
-            ends[0].peers_srq = ends[1].call(fabric, |it| it.srq_number(srq)).unwrap();
+            ends[0].peers_srq = ends[1].call(fabric, srq, |it| it.srq_number(srq));
         }
         let rng = &mut fabric.rng;
         let psns =
@@ -61,20 +63,25 @@ impl QueuePair {
             (QpType::XrcSend, 1) => QpType::XrcReceive,
             (kind, _) => kind,
         };
+        let cqs = fabric.process(path[0]).unwrap().cqs();
+        let send_cq = cqs[fabric.rng.usize(..cqs.len())];
+        let receive_cq =
+            if fabric.rng.bool() { send_cq } else { cqs[fabric.rng.usize(..cqs.len())] };
         let process = fabric.process(path[0]).unwrap();
-        let Objects { owner, pd, cq } = process.objects();
+        let Objects { owner, pd } = process.objects();
         let srq_spec = SrqSpec { owner, pd, depth: RECEIVES, sges: MAX_SGES, xrc: None };
-        let (id, number, srq) = process.call(|it| {
+        let (id, number, srq) = process.call_all(|all| {
             if kind == QpType::XrcReceive {
-                let xrcd = it.alloc_pd(owner.context).unwrap();
-                it.set_xrcd(xrcd, XrcdId(xrcd.0.into())).unwrap();
-                let srq = it.create_srq(&SrqSpec { xrc: Some((xrcd, cq)), ..srq_spec }).unwrap();
-                let id = it.snapshot().qps.next_id();
-                let qp = it.create_xrc_qp(Owner { token: xrcd.0.into(), ..owner }, xrcd).unwrap();
-                return (id, qp.number, Some(srq));
+                let xrcd = all.get(FIRST).alloc_pd(owner.context)?;
+                all.get(FIRST).set_xrcd(xrcd, XrcdId(xrcd.0.into()))?;
+                let srq = all.create_srq(&SrqSpec { xrc: Some((xrcd, receive_cq)), ..srq_spec })?;
+                let first = all.get(FIRST);
+                let id = first.snapshot().qps.next_id();
+                let qp = first.create_xrc_qp(Owner { token: xrcd.0.into(), ..owner }, xrcd)?;
+                return Ok((id, qp.number, Some(srq)));
             }
             let has_srq = config.shared && kind != QpType::XrcSend;
-            let srq = has_srq.then(|| it.create_srq(&srq_spec).unwrap());
+            let srq = has_srq.then(|| all.create_srq(&srq_spec)).transpose()?;
             let capacity = QpCap {
                 sends: config.sends,
                 receives: RECEIVES,
@@ -82,20 +89,23 @@ impl QueuePair {
                 receive_sges: MAX_SGES,
                 inline: MAX_INLINE,
             };
-            let (send_cq, receive_cq) = (Some(cq), Some(cq));
-            let spec = QpSpec {
+            let (id, number, _) = all.create_qp(&QpSpec {
                 owner,
                 qp_type: kind,
                 pd,
-                send_cq,
-                receive_cq,
+                send_cq: Some(send_cq),
+                receive_cq: Some(receive_cq),
                 srq,
                 capacity,
                 signal_all: false,
-            };
-            let (id, number, _) = it.create_qp(&spec).unwrap();
-            (id, number, srq)
+                thread_domain: None,
+            })?;
+            Ok((id, number, srq))
         });
+        if process.call(id, |it| Ok(it.snapshot().resources.cqs.table().find(receive_cq).is_none()))
+        {
+            fabric.count("QPs that complete to another endpoint");
+        }
         Self { number, kind, path, peer: Qpn::default(), id, srq, peers_srq: 0 }
     }
 
@@ -133,12 +143,17 @@ impl QueuePair {
         }
     }
 
-    fn call<T>(&self, fabric: &mut Fabric, call: impl FnOnce(&mut Endpoint) -> T) -> T {
-        fabric.process(self.path[0]).expect("a dead program calls a verb").call(call)
+    fn call<T>(
+        &self,
+        fabric: &mut Fabric,
+        target: impl Target,
+        call: impl FnOnce(&mut Endpoint) -> Result<T, Error>,
+    ) -> T {
+        fabric.process(self.path[0]).expect("a dead program calls a verb").call(target, call)
     }
 
     fn modify(&self, fabric: &mut Fabric, changes: QpAttr) {
-        self.call(fabric, |it| it.modify_qp(self.id, &changes)).unwrap();
+        self.call(fabric, self.id, |it| it.modify_qp(self.id, &changes));
     }
 
     /// A move to SQD asks for the event that ends the drain.
@@ -152,17 +167,24 @@ impl QueuePair {
     }
 
     pub fn destroy(self, fabric: &mut Fabric) {
-        self.call(fabric, |it| it.destroy_qp(self.id)).unwrap();
+        self.call(fabric, self.id, |it| it.destroy_qp(self.id));
     }
 
-    /// The QP's state machine, for reading. Its process must be alive.
-    pub fn inspect<'a>(&self, fabric: &'a Fabric) -> &'a Qp {
-        &fabric.inspect(self.path[0]).unwrap().snapshot().qps.find(self.id).unwrap().qp
+    /// Reads the QP's state machine. Its process must be alive.
+    pub fn inspect<T>(&self, fabric: &Fabric, read: impl Fn(&Qp) -> T) -> T {
+        self.find(fabric, |it| Some(read(&it.qps.find(self.id)?.qp))).unwrap()
+    }
+
+    /// What `read` finds on any endpoint of the QP's process.
+    fn find<T>(&self, fabric: &Fabric, read: impl Fn(Snapshot<'_>) -> Option<T>) -> Option<T> {
+        let mut found = None;
+        fabric.inspect(self.path[0]).unwrap().inspect(|it| found = found.take().or(read(it)));
+        found
     }
 
     /// Whether the QP is in the error state, or has ended with its process.
     pub fn has_failed(&self, fabric: &Fabric) -> bool {
-        !fabric.is_alive(self.path[0]) || self.inspect(fabric).state() == State::Error
+        !fabric.is_alive(self.path[0]) || self.inspect(fabric, Qp::state) == State::Error
     }
 
     pub fn post(
@@ -180,7 +202,7 @@ impl QueuePair {
             QpType::XrcSend => Destination::Shared(self.peers_srq),
             _ => Destination::Peer,
         };
-        let posted = self.call(fabric, |it| {
+        self.call(fabric, self.id, |it| {
             it.post_sends(self.id, &mut None, |poster| {
                 if expects_more {
                     poster.expect_more();
@@ -188,25 +210,23 @@ impl QueuePair {
                 Ok(poster.post(&Request { id, operation, data, destination, flags })?)
             })
         });
-        posted.unwrap();
     }
 
     pub fn post_receive(&self, fabric: &mut Fabric, id: u64, list: &[Sge]) {
         let receive = std::iter::once((id, list));
-        let posted = self.call(fabric, |it| match self.srq {
-            Some(srq) => it.post_srq_receives(srq, receive),
-            None => it.post_receives(self.id, receive),
-        });
-        posted.unwrap();
+        match self.srq {
+            Some(srq) => self.call(fabric, srq, |it| it.post_srq_receives(srq, receive)),
+            None => self.call(fabric, self.id, |it| it.post_receives(self.id, receive)),
+        }
     }
 
     pub fn limit_shared_receives(&self, fabric: &mut Fabric, total: u64) {
-        self.call(fabric, |it| it.limit_shared_receives(self.id, total)).unwrap();
+        self.call(fabric, self.id, |it| it.limit_shared_receives(self.id, total));
     }
 
     /// The receives that are still in the QP's SRQ.
     pub fn shared_receives(&self, fabric: &Fabric) -> usize {
-        let srqs = &fabric.inspect(self.path[0]).unwrap().snapshot().resources.srqs;
-        self.srq.map_or(0, |id| srqs.find(id).unwrap().queue.posted() as usize)
+        let posted = |it: Snapshot<'_>| Some(it.resources.srqs.find(self.srq?)?.queue().posted());
+        self.find(fabric, posted).unwrap_or(0) as usize
     }
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
+use anyverbs_device::engine::endpoints::FIRST;
 use anyverbs_device::{Cqe, MwType};
 use anyverbs_transport::{Access, Completion, Route, Sge};
 use anyverbs_wire::{Lkey, Qpn, Rkey};
@@ -91,7 +92,7 @@ impl Fabric {
         let (sge, region) = self.memory.allocate(host, bytes);
         let key = self.process(host).map_or(NO_KEY, |process| {
             let pd = process.objects().pd;
-            process.call(|it| it.register(pd, region, sge.address, rights)).unwrap()
+            process.call(FIRST, |it| it.register(pd, region, sge.address, rights))
         });
         Sge { key: Lkey(key), ..sge }
     }
@@ -108,7 +109,7 @@ impl Fabric {
             let (host, bytes) = self.memory.release(sge);
             contents.extend_from_slice(&bytes);
             if let Some(process) = self.process(host) {
-                process.call(|it| it.remove_key(sge.key.0)).unwrap();
+                process.endpoints().change_key(sge.key.0, |it| it.remove_key(sge.key.0)).unwrap();
             }
         }
         contents
@@ -118,7 +119,7 @@ impl Fabric {
     pub fn create_window(&mut self, host: usize) -> Rkey {
         Rkey(self.process(host).map_or(NO_KEY, |process| {
             let pd = process.objects().pd;
-            process.call(|it| it.create_window(pd, MwType::Type2)).unwrap()
+            process.call(FIRST, |it| it.create_window(pd, MwType::Type2))
         }))
     }
 
@@ -131,11 +132,11 @@ impl Fabric {
         self.lacked_receive.contains(&qp)
     }
 
-    /// Polls a program's CQ, as often as its way of waiting has it.
+    /// Polls a program's CQs, as often as its way of waiting has it.
     pub fn poll(&mut self, host: usize) -> Option<Cqe> {
         let tries = self.programs[host].take_tries();
         let process = self.process(host)?;
-        let entry = (0..tries).find_map(|_| process.poll_cq());
+        let entry = (0..tries).find_map(|_| process.poll_cqs());
         // The poll's own pass may have stored what the completion reports.
         entry.inspect(|_| self.memory.check_sentinels(host))
     }
@@ -152,7 +153,7 @@ impl Fabric {
 
 /// What the loop uses.
 impl Fabric {
-    pub(super) fn new(mut world: World, may_stop_polling: bool) -> Self {
+    pub(super) fn new(mut world: World, may_stop_polling: bool, max_cqs: usize) -> Self {
         let (hosts, mut local_pairs) = (world.hosts, BTreeSet::new());
         let share_of_local = world.rng.choice([0.0, 0.0, 0.5, 1.0]).unwrap();
         for [a, b] in (0..hosts).flat_map(|a| (0..a).map(move |b| [a, b])) {
@@ -168,6 +169,7 @@ impl Fabric {
             let setup = Setup {
                 host,
                 clock: clock.clone(),
+                cqs: world.rng.usize(1..=max_cqs),
                 reporter: Reporter(reports.clone()),
                 socket: Socket::new(&mut world, host, capacity),
                 is_on_network: (0..hosts)
@@ -231,14 +233,14 @@ impl Fabric {
 
     pub(super) fn run_daemon(&mut self) {
         self.daemon.serve(&mut self.world);
-        let is_loss = |it: &Notice| !matches!(it, Notice::Linked(_, Ok(_)));
+        let is_loss = |it: &Notice| !matches!(it, Notice::Linked(.., Ok(_)));
         if (0..self.hosts).any(|host| self.daemon.notices(host).iter().any(is_loss)) {
             self.watchdog.on_peer_gone();
         }
     }
 
     pub(super) fn run_thread(&mut self, host: usize) {
-        if self.daemon.stats_page().ready_set(slot_of(host).0).load(Relaxed) != 0 {
+        if self.daemon.stats_page().ready_set(slot_of(host).index()).load(Relaxed) != 0 {
             self.world.count("rings that rejoin the active set");
         }
         self.called |= 1 << host;
@@ -253,10 +255,10 @@ impl Fabric {
             return false;
         }
         self.called |= 1 << host;
-        let (style, cq) = (self.programs[host].begin_step(&mut self.world), process.objects().cq);
+        let style = self.programs[host].begin_step(&mut self.world);
         self.world.trace(format_args!("program {host}: {style:?}"));
         if style == Style::Events {
-            process.call(|it| it.arm_cq(cq, false)).unwrap();
+            process.cqs().into_iter().for_each(|cq| process.endpoints().arm_cq(cq, false).unwrap());
         }
         true
     }

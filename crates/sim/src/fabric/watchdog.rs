@@ -136,42 +136,44 @@ impl Watchdog {
                 Traffic::UdpPacketsReceived,
             ];
             let packets = packets.into_iter().map(|traffic| count(host, traffic)).sum();
-            for (_, qpc) in process.snapshot().qps.iter() {
-                let (qp, is_local) = (&qpc.qp, qpc.local_peer().is_some());
-                let (watch, waiting) = (self.qps.entry(qp.number()).or_default(), qp.waiting());
-                watch.unacknowledged.since(waiting.map(|it| it.psn), last_check);
-                if waiting.is_none() {
-                    watch.unacknowledged.1 = world.now;
+            process.inspect(|endpoint| {
+                for (_, qpc) in endpoint.qps.iter() {
+                    let (qp, is_local) = (&qpc.qp, qpc.local_peer().is_some());
+                    let (watch, waiting) = (self.qps.entry(qp.number()).or_default(), qp.waiting());
+                    watch.unacknowledged.since(waiting.map(|it| it.psn), last_check);
+                    if waiting.is_none() {
+                        watch.unacknowledged.1 = world.now;
+                    }
+                    let activity = has_work(qp)
+                        .then(|| (packets, qp.state(), qp.outstanding().len(), waiting));
+                    let since = watch.activity.since(activity, changed);
+                    if activity.is_none() {
+                        continue;
+                    }
+                    if !is_local
+                        && waiting.is_none()
+                        && qp.qp_type().is_reliable()
+                        && !qp.has_pending_response()
+                    {
+                        world.count("QPs seen waiting for their turn to send");
+                    }
+                    // A request waits for the peer's thread, and its ACK for ours.
+                    let mut limit = 2 * MAX_WAKEUP_TIME;
+                    if waiting.is_some_and(|it| it.rnr) {
+                        limit += MAX_RNR_DELAY;
+                    }
+                    // A local peer that was behind is given two more periods.
+                    if self.has_failures || (has_losses && !is_local) {
+                        limit += 3 * period(MAX_TIMEOUT);
+                    }
+                    let idle = waited(if is_local { since } else { since.max(sent) });
+                    assert!(
+                        idle <= limit,
+                        "QP {} has work, and host {host} does nothing for {idle:?}",
+                        qp.number()
+                    );
                 }
-                let activity =
-                    has_work(qp).then(|| (packets, qp.state(), qp.outstanding().len(), waiting));
-                let since = watch.activity.since(activity, changed);
-                if activity.is_none() {
-                    continue;
-                }
-                if !is_local
-                    && waiting.is_none()
-                    && qp.qp_type().is_reliable()
-                    && !qp.has_pending_response()
-                {
-                    world.count("QPs seen waiting for their turn to send");
-                }
-                // A request waits for the peer's thread, and its ACK for ours.
-                let mut limit = 2 * MAX_WAKEUP_TIME;
-                if waiting.is_some_and(|it| it.rnr) {
-                    limit += MAX_RNR_DELAY;
-                }
-                // A local peer that was behind is given two more periods.
-                if self.has_failures || (has_losses && !is_local) {
-                    limit += 3 * period(MAX_TIMEOUT);
-                }
-                let idle = waited(if is_local { since } else { since.max(sent) });
-                assert!(
-                    idle <= limit,
-                    "QP {} has work, and host {host} does nothing for {idle:?}",
-                    qp.number()
-                );
-            }
+            });
         }
 
         // No QP waits for a UC or UD frame. The ring to a process that is gone is never emptied.

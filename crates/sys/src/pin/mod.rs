@@ -59,6 +59,16 @@ unsafe impl Sync for Pin {}
 impl Pin {
     /// Pins a range, unless memory has run out or a signal handler has interrupted the table.
     pub fn new(range: Range<usize>) -> Option<Arc<Self>> {
+        Self::new_if(range, || true)
+    }
+
+    /// A second pin of the same pages, if those are still at their first address.
+    pub fn duplicate(&self) -> Option<Arc<Self>> {
+        Self::new_if(self.range.clone(), || !self.is_moved())
+    }
+
+    /// No page moves between the test of `condition` and the pinning.
+    fn new_if(range: Range<usize>, condition: impl FnOnce() -> bool) -> Option<Arc<Self>> {
         let pin = Arc::new(Self {
             range,
             moved: AtomicBool::new(false),
@@ -68,7 +78,7 @@ impl Pin {
             generation: Generation::current(),
         });
         table::prepare();
-        let added = table::lock()?.index.add(&pin);
+        let added = table::lock().filter(|_| condition())?.index.add(&pin);
         added.map(|()| pin)
     }
 

@@ -4,9 +4,9 @@
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anyverbs_control::Slot;
 use anyverbs_control::admin::NetworkPartition;
 use anyverbs_control::xrcd::{Refusal, XrcdId};
+use anyverbs_control::{EndpointId, Slot};
 use anyverbs_mad::subnet::PortEvent;
 use anyverbs_wire::Qpn;
 
@@ -21,14 +21,14 @@ use crate::engine::objects::async_events::EventKind;
 use crate::engine::objects::host::with_host;
 
 impl Endpoint {
-    /// The daemon has made a channel to a process, which we may have failed to map.
-    pub fn on_linked(&mut self, slot: Slot, end: io::Result<ChannelEnd>) {
+    /// The daemon has made a channel to another endpoint, which we may have failed to map.
+    pub fn on_linked(&mut self, peer: EndpointId, end: io::Result<ChannelEnd>) {
         match end {
-            Ok(end) => self.path.output.links.shm.link(slot, end),
+            Ok(end) => self.path.output.links.shm.link(peer, end),
             Err(error) => {
                 self.path.emit(Event::LinkFailed(&LinkError::Channel(error)));
-                self.abandon(slot);
-                self.path.output.links.shm.report_broken(slot);
+                self.abandon(peer.slot());
+                self.path.output.links.shm.report_broken(peer.slot());
             }
         }
         // The program may be waiting to leave until its output has gone.
@@ -61,8 +61,8 @@ impl Endpoint {
         self.xrc.handles().on_daemons_reply(call, outcome);
     }
 
-    /// Stops for good, as when the daemon has ended and with it any certainty about QP numbers.
-    pub fn fail(&mut self) {
+    /// This endpoint's part in the device's failure.
+    pub(crate) fn stop(&mut self) {
         if std::mem::replace(&mut self.failed, true) {
             return;
         }
@@ -71,34 +71,31 @@ impl Endpoint {
         for id in self.path.qps.ids_where(|_| true) {
             self.path.move_to_error(id, None);
         }
-        self.path.resources.contexts.raise_everywhere(EventKind::DeviceFatal);
     }
 
-    /// [`fail`](Self::fail), after a panic. The endpoint may be in any state, so nothing more is sent or
+    /// [`stop`](Self::stop), after a panic. The endpoint may be in any state, so nothing more is sent or
     /// received, and no step relies on the last.
     #[cold]
-    pub fn fail_after_panic(&mut self) {
+    pub(crate) fn fail_after_panic(&mut self) {
         let succeeds = |step: &mut dyn FnMut()| catch_unwind(AssertUnwindSafe(step)).is_ok();
-        let had_failed = std::mem::replace(&mut self.failed, true);
+        self.failed = true;
         succeeds(&mut || self.path.output.links.udp.close());
         for slot in (0..=u8::MAX).map(Slot) {
             succeeds(&mut || self.path.output.links.shm.unlink(slot));
         }
-        let mut flushed = true;
+        let mut flushed = succeeds(&mut || self.read_messages());
         for id in self.path.qps.ids_where(|_| true) {
             flushed &= succeeds(&mut || self.path.move_to_error(id, None));
         }
         if !(succeeds(&mut || self.run_deferred()) && flushed) {
             self.path.resources.cqs.fail_all();
         }
-        if !had_failed {
-            self.path.resources.contexts.raise_everywhere(EventKind::DeviceFatal);
-        }
+        self.common().on_failure();
     }
 
     /// The port has changed.
     pub fn on_port_event(&mut self, event: PortEvent) {
-        self.path.resources.contexts.raise_everywhere(match event {
+        self.common().contexts().raise_everywhere(match event {
             PortEvent::Active => EventKind::PortActive,
             PortEvent::Down => EventKind::PortDown,
             PortEvent::Lid => EventKind::LidChanged,
@@ -113,10 +110,15 @@ impl Endpoint {
         self.path.output.links.tap().is_some_and(Tap::is_port_down)
     }
 
-    pub fn set_port_down(&mut self, is_down: bool) {
-        if is_down != self.is_port_down() {
-            self.tap().set_port_down(is_down);
-            self.on_port_event(if is_down { PortEvent::Down } else { PortEvent::Active });
+    pub(crate) fn set_port_down(&mut self, is_down: bool) {
+        self.tap().set_port_down(is_down);
+    }
+
+    /// Takes on what `anyverbs fault` has done to another endpoint.
+    pub(crate) fn copy_faults(&mut self, from: &Self) {
+        if let Some(tap) = from.path.output.links.tap() {
+            self.set_port_down(tap.is_port_down());
+            self.set_partitions(tap.partitions().to_vec());
         }
     }
 

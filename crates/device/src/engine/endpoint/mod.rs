@@ -1,15 +1,7 @@
-//! An endpoint: one range of QP numbers with its objects, rings, sockets and timers.
+//! An endpoint: some of a device's queues, with their rings, sockets and timers.
 //!
-//! # Driving it
-//!
-//! One caller has the endpoint at a time, and calls, in this order:
-//!
-//! 1. any verbs, control events, or one [`Endpoint::thread_turn`];
-//! 2. [`Endpoint::finish_call`], except after a turn. If that returns true, the progress thread must be
-//!    woken.
-//!
-//! The progress thread takes a turn when it is woken, when a socket that it was told to watch is readable,
-//! and when the timeout of its last turn is over. Then no work waits while everyone sleeps.
+//! One caller has the endpoint at a time. It calls any verbs, control events or a turn of the progress thread,
+//! and then [`Endpoint::finish_call`]. [`Endpoints`](crate::engine::endpoints::Endpoints) sees to both.
 //!
 //! The files of this module each use only those before them: this one, `progress`, `quiesce`, `thread`,
 //! `control_events`, `verbs`.
@@ -23,8 +15,9 @@ pub mod verbs;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyverbs_control::Counters;
 use anyverbs_control::reachability::ReachabilityTable;
+use anyverbs_control::{Counters, EndpointId};
+use anyverbs_sys::lock::Guard;
 use anyverbs_transport::Status;
 use anyverbs_wire::Mtu;
 
@@ -38,10 +31,12 @@ use crate::engine::links::tap::{Tap, TapOptions};
 use crate::engine::links::transmit::Links;
 use crate::engine::links::udp::link::Udp;
 use crate::engine::objects::async_events::EventKind;
-use crate::engine::objects::cq::{Cq, Overruns};
+use crate::engine::objects::common::{Common, CommonObjects};
+use crate::engine::objects::cq::Overruns;
 use crate::engine::objects::groups::Groups;
-use crate::engine::objects::qps::{QpContext, Qps};
+use crate::engine::objects::qps::Qps;
 use crate::engine::objects::resources::Resources;
+use crate::engine::objects::siblings::{Directory, SiblingMessage};
 use crate::engine::objects::table::CqId;
 use crate::engine::pending_acks::PendingAcks;
 use crate::engine::platform::{NetworkPort, Platform};
@@ -56,7 +51,7 @@ use crate::settings::limits::Limits;
 pub struct EndpointParts {
     pub platform: Arc<dyn Platform>,
     pub observer: Box<dyn Observer>,
-    /// The statistics page, and the slot that the daemon has given out.
+    /// The statistics page, and the endpoint's place in it.
     pub counters: Counters,
     /// The channel on which the endpoint's QPs reach each other.
     pub loopback: ChannelEnd,
@@ -68,8 +63,14 @@ pub struct EndpointParts {
     pub mtu: Mtu,
     /// Which requests fail, counted from 1, and with which status.
     pub failing_requests: Vec<(u64, Status)>,
-    /// Chooses keys and QP numbers.
-    pub seed: u64,
+}
+
+/// What the caller must do once it has released the endpoint.
+#[derive(Clone, Copy)]
+pub(crate) struct FollowUp {
+    pub wake_thread: bool,
+    /// A bit for each endpoint that has been sent a message, and must be called.
+    pub addressed: u8,
 }
 
 pub struct Endpoint {
@@ -86,16 +87,18 @@ pub struct Endpoint {
     failing_requests: Vec<(u64, Status)>,
     /// The daemon has ended, or has been told to say so, or the engine has panicked.
     failed: bool,
+    /// Some QP completes to another endpoint's CQ, on whose channel the program may sleep at any time.
+    feeds_siblings: bool,
     next_sweep: Duration,
     /// The earliest deadline at the last sweep.
     deadline: Option<Duration>,
 }
 
 impl Endpoint {
-    pub fn new(parts: EndpointParts) -> Self {
-        let EndpointParts { platform, counters, limits, mtu, failing_requests, seed, .. } = parts;
+    pub(crate) fn new(parts: EndpointParts, common: &Common, directory: Arc<Directory>) -> Self {
+        let EndpointParts { platform, counters, limits, mtu, failing_requests, .. } = parts;
         let mut shm = Shm::new(platform.clone(), counters.clone());
-        shm.link(counters.slot, parts.loopback);
+        shm.link(counters.endpoint, parts.loopback);
         let udp = Udp::new(parts.port, platform.clone(), counters.clone());
         let forwarding = parts.reachability.map(|table| Forwarding::new(table, counters.clone()));
         let tap = parts.tap.map(|options| Tap::new(options, platform.clone(), counters.clone()));
@@ -107,8 +110,8 @@ impl Endpoint {
             schedule: Schedule::default(),
             pending_acks: PendingAcks::new(counters.clone(), platform.clone()),
         };
-        let qps = Qps::new(counters.clone(), (seed >> 48) as u16);
-        let resources = Resources::new(counters, platform.clone(), seed);
+        let qps = Qps::new(counters.endpoint);
+        let resources = Resources::new(counters, platform.clone(), common, directory);
         Self {
             path: Datapath { qps, groups: Groups::default(), resources, output, tracer },
             xrc: Xrc::default(),
@@ -121,6 +124,7 @@ impl Endpoint {
             requests: 0,
             failing_requests,
             failed: false,
+            feeds_siblings: false,
             next_sweep: Duration::ZERO,
             deadline: None,
         }
@@ -129,6 +133,18 @@ impl Endpoint {
     pub fn snapshot(&self) -> Snapshot<'_> {
         let Datapath { qps, resources, output, .. } = &self.path;
         Snapshot { qps, resources, tap: output.links.tap() }
+    }
+
+    pub(crate) fn id(&self) -> EndpointId {
+        self.path.resources.counters.endpoint
+    }
+
+    pub(crate) fn qp_count(&self) -> usize {
+        self.path.qps.len()
+    }
+
+    fn common(&self) -> Guard<'_, CommonObjects> {
+        self.path.resources.common.lock()
     }
 
     /// Whether objects can only be polled and destroyed from now on.
@@ -141,13 +157,39 @@ impl Endpoint {
         if self.failed { Err(Error::Fatal) } else { Ok(()) }
     }
 
-    /// Ends a call: sends the batch of packets, and does the work that was deferred. Returns true if the
-    /// progress thread must be woken.
+    /// Ends a call: sends the batch of packets, and does the work that was deferred.
     #[inline(always)]
     #[must_use]
-    pub fn finish_call(&mut self) -> bool {
+    pub(crate) fn finish_call(&mut self) -> Option<FollowUp> {
         self.run_deferred();
-        self.program.take_wakeup()
+        let (wake_thread, siblings) =
+            (self.program.take_wakeup(), &mut self.path.resources.siblings);
+        (wake_thread || siblings.has_addressed())
+            .then(|| FollowUp { wake_thread, addressed: siblings.take_addressed() })
+    }
+
+    /// Acts on what other endpoints have sent.
+    #[inline(always)]
+    pub(crate) fn read_messages(&mut self) {
+        if self.path.resources.siblings.has_messages() {
+            self.take_messages();
+        }
+    }
+
+    #[cold]
+    fn take_messages(&mut self) {
+        for message in self.path.resources.siblings.take_messages() {
+            let Datapath { qps, resources, .. } = &mut self.path;
+            match message {
+                SiblingMessage::Completed(cq, entry) => resources.complete(cq, entry),
+                SiblingMessage::Purge(cq, qp) => resources.purge(cq, qp),
+                SiblingMessage::Polled(qp, count) => {
+                    qps.free_sends(qp, count, &mut resources.siblings)
+                }
+                SiblingMessage::Overrun(cq) => self.stop_users(cq),
+            }
+        }
+        self.run_deferred();
     }
 
     #[inline(always)]
@@ -170,6 +212,7 @@ impl Endpoint {
                 let qp = qps.find(record.qp).map(|qpc| &qpc.qp);
                 tracer.emit(resources, Event::Failed(qp, &record, output.links.tap()));
             }
+            resources.keys.fill_misses(&resources.common);
             if resources.deferred.finish() {
                 output.links.shm.revoke_grants();
             }
@@ -183,22 +226,27 @@ impl Endpoint {
         let path = &mut self.path;
         for entry in &lost {
             path.trace_polled(entry);
-            path.qps.free_sends(entry);
+            path.qps.free_sends(entry.qp, entry.completion.frees, &mut path.resources.siblings);
         }
         for cq in ended.iter().filter_map(|&id| path.resources.cqs.table().find(id)) {
-            path.resources.contexts.raise(cq.owner(), EventKind::CqOverrun);
+            path.resources.raise(cq.owner(), EventKind::CqOverrun);
             path.tracer.emit(&path.resources, Event::CqOverrun(cq.capacity()));
         }
-        let has_overrun = |cq: Option<CqId>| {
-            cq.and_then(|cq| path.resources.cqs.table().find(cq)).is_some_and(Cq::has_overrun)
-        };
-        let victims = path.qps.ids_where(|qpc| {
-            let QpContext { qp, bindings, .. } = &**qpc;
-            qp.state().receives()
-                && (has_overrun(bindings.send_cq) || has_overrun(bindings.receives_complete_to()))
+        let cqs = path.resources.cqs.table().iter().filter(|(_, cq)| cq.has_overrun());
+        for id in cqs.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.path.resources.siblings.broadcast(SiblingMessage::Overrun(id));
+            self.stop_users(id);
+        }
+    }
+
+    /// Moves the QPs that complete to a CQ to the error state.
+    fn stop_users(&mut self, cq: CqId) {
+        let users = self.path.qps.ids_where(|qpc| {
+            let cqs = [qpc.bindings.send_cq, qpc.bindings.receives_complete_to()];
+            qpc.qp.state().receives() && cqs.contains(&Some(cq))
         });
-        for id in victims {
-            path.move_to_error(id, Some(EventKind::QpFatal));
+        for id in users {
+            self.path.move_to_error(id, Some(EventKind::QpFatal));
         }
     }
 }

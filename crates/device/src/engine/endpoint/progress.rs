@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use anyverbs_control::Slot;
+use anyverbs_control::{EndpointId, Slot};
 use anyverbs_sys::stats_page::ProcessFlag;
 use anyverbs_transport::{Discard, Frame, Route};
 use anyverbs_wire::{Mtu, Qpn};
 
 use crate::engine::delivery::Receivers;
 use crate::engine::endpoint::Endpoint;
-use crate::engine::event::Snapshot;
 use crate::engine::links::fault_queue::DrainScope;
 use crate::engine::links::peer::{Origin, PASS_BYTES};
 use crate::engine::links::raw::RawLinks;
@@ -34,6 +33,7 @@ impl Endpoint {
     /// Runs a pass, and says whether anything moved.
     #[inline(never)]
     pub(super) fn progress(&mut self, pass: Pass) -> bool {
+        self.read_messages();
         let (mut receivers, raw) = Receivers::of(&mut self.path, &mut self.xrc);
         if receivers.is_observed() {
             return self.progress_observed(pass);
@@ -97,7 +97,8 @@ impl Endpoint {
             }
             let frame = Frame { header: packet.header, route, length, mtu };
             let fill = anyverbs_transport::fill_from(packet.payload);
-            shm.send_addressed(slot, frame, grh, fill).map_err(|_| Discard::Undeliverable)
+            shm.send_addressed(EndpointId::new(slot, 0), frame, grh, fill)
+                .map_err(|_| Discard::Undeliverable)
         })
     }
 
@@ -106,6 +107,14 @@ impl Endpoint {
     pub(super) fn program_pass(&mut self) {
         let moved = self.progress(Pass::Program);
         self.count_program_pass(moved);
+    }
+
+    /// A pass for a thread whose poll on another endpoint has found nothing. Says whether anything moved.
+    pub(crate) fn help(&mut self) -> bool {
+        let moved = self.progress(Pass::Program);
+        self.count_program_pass(moved);
+        self.path.output.links.shm.set_polling(self.program.on_poll(true));
+        moved
     }
 
     /// For a call that needs no pass: runs one now and then all the same, so that a program which posts
@@ -152,13 +161,11 @@ impl Endpoint {
         let timers = path.run_timers(now);
         let links = &mut path.output.links;
         let (rings, pacers) = (links.shm.on_timer(now), links.udp.on_timer(now));
-        let snapshot = Snapshot { qps: &path.qps, resources: &path.resources, tap: links.tap() };
-        let observer = path.tracer.on_timer(now, snapshot, running > 0);
         if self.xrc.timeout().is_some() {
             path.resources.deferred.request();
         }
         self.run_deferred();
         let xrc = self.xrc.timeout().map(|timeout| now + timeout);
-        self.deadline = [budgets, timers, rings, pacers, observer, xrc].into_iter().flatten().min();
+        self.deadline = [budgets, timers, rings, pacers, xrc].into_iter().flatten().min();
     }
 }

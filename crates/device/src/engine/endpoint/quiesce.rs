@@ -61,11 +61,13 @@ impl Endpoint {
 
     /// Takes the ACKs that a local process had not sent yet when it died.
     fn take_pending_acks(&mut self, from: Slot) {
-        let Counters { stats_page, slot } = &self.path.resources.counters;
+        let counters @ Counters { stats_page, .. } = &self.path.resources.counters;
         if !stats_page.has_died(from.0) {
             return;
         }
-        let is_ours = |it: &PendingAck| it.grh.is_none() && Slot::of(it.header.dest) == *slot;
+        let is_ours = |it: &PendingAck| {
+            it.grh.is_none() && counters.endpoint_of(it.header.dest) == counters.endpoint
+        };
         let acks: Vec<_> = PendingAck::take(stats_page, from, is_ours).collect();
         let (mut receivers, _) = Receivers::of(&mut self.path, &mut self.xrc);
         for &PendingAck { header, .. } in &acks {

@@ -27,7 +27,7 @@ pub enum NextStep {
 
 impl Endpoint {
     /// One turn of the progress thread. `rung` says that its doorbell or the daemon woke it.
-    pub fn thread_turn(&mut self, rung: bool) -> NextStep {
+    pub(crate) fn thread_turn(&mut self, rung: bool, now: Duration) -> NextStep {
         let (was_asleep, passes) = self.program.on_thread_turn();
         let woke = was_asleep || rung;
         let (cqs, links) = (&self.path.resources.cqs, &mut self.path.output.links);
@@ -35,9 +35,8 @@ impl Endpoint {
             self.thread.on_wakeup(cqs.notifications());
             links.shm.on_wakeup();
         }
-        let now = self.platform.now();
         let standby = self.thread.standby(now, passes, !rung && !links.udp.is_open());
-        let will_sleep = cqs.any_armed() && self.program.has_just_armed();
+        let will_sleep = self.program.will_sleep(cqs.any_armed());
         if let Some(tick) = standby.filter(|_| !will_sleep && !self.program.is_external()) {
             links.shm.disarm();
             if rung {
@@ -73,7 +72,7 @@ impl Endpoint {
         let shm = &mut self.path.output.links.shm;
         shm.set_polling(false);
         // A program that waits for an event is to have it at once.
-        let fresh_arming = shm.arm(!self.path.resources.cqs.any_armed());
+        let fresh_arming = shm.arm(!self.path.resources.cqs.any_armed() && !self.feeds_siblings);
         if self.progress(Pass::Thorough) {
             self.path.output.links.shm.disarm();
             self.thread.on_work(now);
@@ -97,6 +96,16 @@ impl Endpoint {
     fn sleep(&self, timeout: Option<Duration>, network: bool) -> NextStep {
         let timeout = timeout.into_iter().chain(self.path.output.links.timeout()).min();
         NextStep::Sleep { timeout, network }
+    }
+
+    /// Whether the thread's last turn has left the links to a program that polls.
+    pub(crate) fn is_left_to_program(&self) -> bool {
+        self.program.is_thread_on_standby()
+    }
+
+    /// Whether any QP waits for a response.
+    pub(crate) fn has_timers(&self) -> bool {
+        self.path.output.schedule.len(List::Timed) > 0
     }
 
     /// The sockets that packets arrive on.

@@ -54,9 +54,9 @@ impl Forwarding {
         match (self.admit(to, path.lid), frame.header.service) {
             (Some(path_bits), Service::Ud { .. }) => {
                 let route = &self.as_received(frame.route, path, path_bits);
-                shm.send(to, Frame { route, ..frame }, fill)?;
+                shm.send(Frame { route, ..frame }, fill)?;
             }
-            (Some(_), _) => shm.send(to, frame, fill)?,
+            (Some(_), _) => shm.send(frame, fill)?,
             (None, _) => self.counters.dropped(Discard::NoRoute),
         }
         self.count(DestIndex::to(to), path, frame.mtu, frame.length);

@@ -4,6 +4,7 @@ mod direct;
 pub mod fault_queue;
 pub mod forwarding;
 pub mod peer;
+mod peer_table;
 pub mod raw;
 pub mod shm;
 mod tag;

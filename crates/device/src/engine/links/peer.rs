@@ -1,10 +1,10 @@
-//! The channel to one process: frames each way, and when to wake that process.
+//! The channel to one endpoint: frames each way, and when to wake that endpoint's thread.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use anyverbs_control::{Counters, Slot, Traffic};
+use anyverbs_control::{Counters, EndpointId, Slot, Traffic};
 use anyverbs_sys::channel::{Inbound, Outbound, Sleep};
 use anyverbs_sys::memory::Region;
 use anyverbs_sys::ring;
@@ -50,11 +50,16 @@ pub(super) fn may_drop(frame: &Frame<'_>, flags: u8) -> bool {
     flags != 0 || frame.header.service == Service::Uc
 }
 
+/// What an endpoint sets in a ready set.
+pub(super) fn ready_bit(sender: EndpointId) -> u64 {
+    1 << (sender.slot().0.wrapping_add(sender.index() * 8) % 64)
+}
+
 /// Our end of a channel, mapped.
 pub struct ChannelEnd {
     pub lanes: (Outbound, Inbound),
     /// The peer's doorbell.
-    pub waker: Box<dyn Waker>,
+    pub waker: Arc<dyn Waker>,
     /// The peer's pid, if we may write into its memory.
     pub pid: Option<u32>,
 }
@@ -79,10 +84,10 @@ enum Activity {
 }
 
 pub(crate) struct Peer {
-    slot: Slot,
+    id: EndpointId,
     out: Outbound,
     into: Inbound,
-    waker: Box<dyn Waker>,
+    waker: Arc<dyn Waker>,
     platform: Arc<dyn Platform>,
     counters: Counters,
     direct: Direct,
@@ -108,7 +113,7 @@ pub(crate) struct Peer {
 
 impl Peer {
     pub fn new(
-        slot: Slot,
+        id: EndpointId,
         end: ChannelEnd,
         platform: Arc<dyn Platform>,
         counters: Counters,
@@ -116,7 +121,7 @@ impl Peer {
         let ChannelEnd { lanes: (mut out, into), waker, pid } = end;
         out.ring.set_depth(CopyStrategy::default().depth());
         Self {
-            slot,
+            id,
             out,
             into,
             waker,
@@ -136,6 +141,11 @@ impl Peer {
             released_at: 0,
             checked_at: 0,
         }
+    }
+
+    #[inline(always)]
+    pub fn id(&self) -> EndpointId {
+        self.id
     }
 
     /// Adds a frame. If that sets `wakeup_deferred`, [`end_stream`](Self::end_stream) is due before we wait.
@@ -201,8 +211,8 @@ impl Peer {
     fn announce(&self) {
         self.counters
             .stats_page
-            .ready_set(self.slot.0)
-            .fetch_or(1 << (self.counters.slot.0 % 64), SeqCst);
+            .ready_set(self.id.position())
+            .fetch_or(ready_bit(self.counters.endpoint), SeqCst);
     }
 
     #[cold]
@@ -315,6 +325,8 @@ impl Peer {
     }
 
     pub fn on_own_wakeup(&mut self) {
+        // A program that polls seldom would take many ticks to use these up, with the thread on standby.
+        self.skip_polls = 0;
         let flags = self.into.flags();
         self.coalescing.on_wakeup(match flags.take_waker_cpu() {
             Some(cpu) if cpu == self.platform.current_cpu() => Wakeup::SameCore,
@@ -437,7 +449,7 @@ impl Peer {
                             let origin = if packet.grh.is_some() {
                                 Origin::Addressed
                             } else {
-                                Origin::Local(self.slot)
+                                Origin::Local(self.id.slot())
                             };
                             if let Some(range) = deliver(&packet, origin, tag & WANTS_GRANT != 0)? {
                                 direct::grant(grants, counters, &{ packet.header }, range);

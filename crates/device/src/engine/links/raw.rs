@@ -2,7 +2,6 @@
 
 use std::io;
 
-use anyverbs_control::Slot;
 use anyverbs_transport::{Fill, Frame, Placement, Route, SendError};
 use anyverbs_wire::{Gid, Qpn};
 
@@ -34,7 +33,7 @@ impl RawLinks {
         match (frame.route.lid, &self.forwarding) {
             (Some(path), Some(forwarding)) => forwarding.send(&mut self.shm, path, frame, fill),
             _ if frame.header.dest == Qpn::MULTICAST => self.send_to_group(frame, fill),
-            _ if frame.route.local => self.shm.send(Slot::of(frame.header.dest), frame, fill),
+            _ if frame.route.local => self.shm.send(frame, fill),
             _ => self.udp.send(frame, fill),
         }
     }

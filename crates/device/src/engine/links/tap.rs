@@ -56,7 +56,7 @@ impl Tap {
         let TapOptions { capture, impairment, seed } = options;
         let faults =
             (impairment != Impairment::default()).then(|| FaultQueue::new(impairment, seed));
-        let Counters { stats_page, slot } = &counters;
+        let Counters { stats_page, slot, .. } = &counters;
         stats_page.capture_id(slot.0).store(capture.as_ref().map_or(0, |it| it.id()), Relaxed);
         stats_page.set_flag(ProcessFlag::Lossy, slot.0, faults.is_some());
         let (is_port_down, partitions, capture_error, recorded, payload, waiting) =
@@ -86,6 +86,10 @@ impl Tap {
 
     pub(crate) fn set_port_down(&mut self, is_down: bool) {
         self.is_port_down = is_down;
+    }
+
+    pub(crate) fn partitions(&self) -> &[NetworkPartition] {
+        &self.partitions
     }
 
     pub(crate) fn set_partitions(&mut self, partitions: Vec<NetworkPartition>) {

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use anyverbs_control::Slot;
 use anyverbs_transport::{Fill, Frame, Link, PathLimits, Placement, Route, SendError};
 use anyverbs_wire::{Header, Qpn};
 
@@ -185,7 +184,7 @@ impl Link for Rings<'_> {
     fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
         let Links { raw, quantum, frames_sent, .. } = self.0;
         *quantum = quantum.checked_sub(frame.length).ok_or(SendError::Blocked)?;
-        raw.shm.send(Slot::of(frame.header.dest), frame, fill)?;
+        raw.shm.send(frame, fill)?;
         *frames_sent = frames_sent.wrapping_add(1);
         Ok(())
     }

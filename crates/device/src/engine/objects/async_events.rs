@@ -63,9 +63,19 @@ pub struct Owner {
 
 /// An open context.
 pub struct Context {
+    device: u8,
+    events: Arc<dyn EventSink<AsyncEvent>>,
+}
+
+impl Context {
+    pub(crate) fn new(device: u8, events: Arc<dyn EventSink<AsyncEvent>>) -> Self {
+        Self { device, events }
+    }
+
     /// The index of the listed device that the context was opened on.
-    pub device: u8,
-    pub events: Arc<dyn EventSink<AsyncEvent>>,
+    pub fn device(&self) -> u8 {
+        self.device
+    }
 }
 
 pub type Contexts = Table<ContextId, Context>;

@@ -9,7 +9,7 @@ use anyverbs_wire::Qpn;
 use rustix::io::Errno;
 
 use crate::engine::objects::async_events::Owner;
-use crate::engine::objects::table::{CqId, QpId, Table, Users};
+use crate::engine::objects::table::{CqId, QpId, SparseTable};
 use crate::engine::platform::{EventSink, Platform};
 use crate::error::Error;
 
@@ -54,13 +54,11 @@ pub struct Cq {
     spec: CqSpec,
     arming: Arming,
     overrun: bool,
-    users: Users,
 }
 
 impl Cq {
     pub(crate) fn new(spec: CqSpec, max_entries: u32) -> Result<Self, Error> {
-        let (entries, users) = Default::default();
-        let mut cq = Self { entries, spec, arming: Arming::Off, overrun: false, users };
+        let mut cq = Self { entries: VecDeque::new(), spec, arming: Arming::Off, overrun: false };
         cq.resize(cq.spec.entries, max_entries).map(|_| cq)
     }
 
@@ -96,14 +94,6 @@ impl Cq {
         self.overrun
     }
 
-    pub fn users(&self) -> &Users {
-        &self.users
-    }
-
-    pub(crate) fn users_mut(&mut self) -> &mut Users {
-        &mut self.users
-    }
-
     /// The completions that have not been polled, oldest first.
     #[inline(always)]
     pub fn entries(&self) -> &VecDeque<Cqe> {
@@ -132,6 +122,17 @@ impl Cq {
         self.entries.retain(|entry| entry.qp != qp);
     }
 
+    pub(crate) fn is_armed(&self) -> bool {
+        self.arming != Arming::Off
+    }
+
+    /// Takes back the completion events that the program has not taken.
+    pub(crate) fn withdraw_events(&self) {
+        if let Some(channel) = &self.spec.channel {
+            channel.withdraw(&|&token| token == self.spec.owner.token);
+        }
+    }
+
     fn notify(&self) {
         if let Some(channel) = &self.spec.channel {
             channel.push(self.spec.owner.token);
@@ -148,8 +149,18 @@ pub(crate) struct Overruns {
     pub lost: Vec<Cqe>,
 }
 
+/// What has become of a completion.
+pub(crate) enum Pushed {
+    Done,
+    /// It has left something for [`Cqs::take_overruns`].
+    Overrun,
+    /// The CQ is not on this endpoint.
+    Elsewhere,
+}
+
+/// The CQs of one endpoint.
 pub struct Cqs {
-    table: Table<CqId, Cq>,
+    table: SparseTable<CqId, Cq>,
     platform: Arc<dyn Platform>,
     armed: u32,
     /// Counts completion events, each of which wakes a thread of the program.
@@ -159,21 +170,16 @@ pub struct Cqs {
 
 impl Cqs {
     pub(crate) fn new(platform: Arc<dyn Platform>) -> Self {
-        Self { table: Table::default(), platform, armed: 0, notifications: 0, overruns: None }
+        Self { table: SparseTable::default(), platform, armed: 0, notifications: 0, overruns: None }
     }
 
-    pub(crate) fn insert(&mut self, cq: Cq, max_cq: u32) -> Result<CqId, Error> {
-        self.table.check_room(max_cq, 0).map(|()| self.table.insert(cq))
+    pub(crate) fn insert(&mut self, id: CqId, cq: Cq) {
+        self.armed += u32::from(cq.is_armed());
+        self.table.insert(id, cq);
     }
 
-    /// Removes a CQ that nothing uses, and its events that the program has not taken.
-    pub(crate) fn remove(&mut self, id: CqId) -> Result<Owner, Error> {
-        let Cq { spec, arming, .. } = self.table.remove_unused(id, Cq::users)?;
-        self.armed -= u32::from(arming != Arming::Off);
-        if let Some(channel) = spec.channel {
-            channel.withdraw(&|&token| token == spec.owner.token);
-        }
-        Ok(spec.owner)
+    pub(crate) fn take(&mut self, id: CqId) -> Option<Cq> {
+        self.table.take(id).inspect(|cq| self.armed -= u32::from(cq.is_armed()))
     }
 
     #[inline(always)]
@@ -182,7 +188,7 @@ impl Cqs {
     }
 
     #[inline(always)]
-    pub fn table(&self) -> &Table<CqId, Cq> {
+    pub fn table(&self) -> &SparseTable<CqId, Cq> {
         &self.table
     }
 
@@ -205,27 +211,26 @@ impl Cqs {
         self.notifications
     }
 
-    /// Adds a completion. Returns false if that has left something for [`take_overruns`](Self::take_overruns).
     #[inline(always)]
-    pub(crate) fn push(&mut self, id: CqId, entry: Cqe) -> bool {
-        let Some(cq) = self.table.find_mut(id) else { return true };
+    pub(crate) fn push(&mut self, id: CqId, entry: Cqe) -> Pushed {
+        let Some(cq) = self.table.find_mut(id) else { return Pushed::Elsewhere };
         let is_plain = cq.arming == Arming::Off && !cq.overrun && !cq.spec.timestamps;
         if !is_plain || cq.entries.len() >= cq.spec.entries as usize {
             return self.push_slow(id, entry);
         }
         cq.entries.push_back(entry);
-        true
+        Pushed::Done
     }
 
     #[inline(never)]
-    fn push_slow(&mut self, id: CqId, mut entry: Cqe) -> bool {
-        let Some(cq) = self.table.find_mut(id) else { return true };
+    fn push_slow(&mut self, id: CqId, mut entry: Cqe) -> Pushed {
+        let Some(cq) = self.table.find_mut(id) else { return Pushed::Elsewhere };
         let fits = cq.entries.len() < cq.spec.entries as usize && !cq.overrun;
         if !fits {
             let overruns = self.overruns.get_or_insert_default();
             if !cq.spec.ignore_overrun {
                 overruns.ended.extend((!std::mem::replace(&mut cq.overrun, true)).then_some(id));
-                return false;
+                return Pushed::Overrun;
             }
             overruns.lost.extend(cq.entries.pop_front());
         }
@@ -244,7 +249,7 @@ impl Cqs {
             self.notifications = self.notifications.wrapping_add(1);
             cq.notify();
         }
-        fits
+        if fits { Pushed::Done } else { Pushed::Overrun }
     }
 
     pub(crate) fn take_overruns(&mut self) -> Option<Overruns> {
@@ -254,7 +259,7 @@ impl Cqs {
     /// Some completions will never come. So a poll must fail where it would find none, and a thread
     /// that waits on a channel must get to poll.
     pub(crate) fn fail_all(&mut self) {
-        for (_, cq) in self.table.iter_mut() {
+        for cq in self.table.values_mut() {
             cq.overrun = true;
             cq.notify();
         }

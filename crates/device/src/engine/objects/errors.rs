@@ -3,11 +3,10 @@
 use std::cell::Cell;
 
 use anyverbs_control::Counters;
-use anyverbs_transport::{Completion, Denial, Discard, Failure, MemoryRange, Operation};
+use anyverbs_transport::{Completion, Discard, Failure, Operation};
 use anyverbs_wire::Qpn;
 
 use crate::engine::objects::drop_record::{DropReason, DropRecords};
-use crate::engine::objects::keys::Keys;
 use crate::engine::objects::qps::Bindings;
 use crate::engine::objects::table::QpId;
 use crate::engine::objects::violation::AccessViolation;
@@ -30,7 +29,7 @@ pub struct ErrorRecord {
 pub struct ErrorRecorder {
     drop_records: DropRecords,
     /// The last access that was denied, and to which QP.
-    denied: Cell<Option<(Qpn, MemoryRange, Denial)>>,
+    denied: Cell<Option<(Qpn, AccessViolation)>>,
     /// The request whose error completion comes next.
     failing: Option<Operation>,
     /// Why the responder has refused the packet that is being delivered.
@@ -49,9 +48,8 @@ impl ErrorRecorder {
     }
 
     #[cold]
-    pub(crate) fn on_denial(&self, qp: Qpn, range: MemoryRange, denial: Denial) -> Denial {
-        self.denied.set(Some((qp, range, denial)));
-        denial
+    pub(crate) fn on_denial(&self, qp: Qpn, violation: AccessViolation) {
+        self.denied.set(Some((qp, violation)));
     }
 
     pub(crate) fn on_failing(&mut self, operation: Operation) {
@@ -59,9 +57,8 @@ impl ErrorRecorder {
     }
 
     /// The access that has just been denied to a QP.
-    pub fn violation(&self, qp: Qpn, keys: &Keys) -> Option<AccessViolation> {
-        let (_, range, denial) = self.denied.get().filter(|denied| denied.0 == qp)?;
-        Some(AccessViolation::new(range, denial, keys))
+    pub fn violation(&self, qp: Qpn) -> Option<AccessViolation> {
+        self.denied.get().filter(|denied| denied.0 == qp).map(|denied| denied.1)
     }
 
     /// A QP has failed some work, or with no `completion` has refused a request. The drop record is
@@ -70,12 +67,11 @@ impl ErrorRecorder {
     pub(crate) fn on_failure(
         &mut self,
         &Bindings { id: qp, number, .. }: &Bindings,
-        keys: &Keys,
         failure: Failure,
         completion: Option<Completion>,
     ) {
         let about_memory = matches!(failure, Failure::LocalMemory(_) | Failure::RequestAccess(_));
-        let violation = self.violation(number, keys).filter(|_| about_memory);
+        let violation = self.violation(number).filter(|_| about_memory);
         let operation = self.failing.take();
         if failure != Failure::Flushed && operation.is_none() {
             self.refusal = Some(failure);

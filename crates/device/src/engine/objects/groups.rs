@@ -8,6 +8,32 @@ use anyverbs_wire::Gid;
 use crate::engine::objects::table::QpId;
 use crate::error::Error;
 
+/// How many QPs of the whole device are in each group.
+#[derive(Default)]
+pub(crate) struct GroupSizes(BTreeMap<Gid, u32>);
+
+impl GroupSizes {
+    /// Counts another member, unless that is past a limit.
+    pub fn add(&mut self, group: Gid) -> Result<(), Error> {
+        match self.0.get(&group) {
+            None => Error::check_room("multicast group", self.0.len(), limits::GROUPS)?,
+            Some(&size) => Error::check_room(
+                "QP in one multicast group",
+                size as usize,
+                limits::GROUP_MEMBERS,
+            )?,
+        }
+        *self.0.entry(group).or_default() += 1;
+        Ok(())
+    }
+
+    pub fn remove(&mut self, group: Gid) {
+        self.0.entry(group).and_modify(|size| *size -= 1);
+        self.0.retain(|_, size| *size > 0);
+    }
+}
+
+/// One endpoint's members of each group.
 #[derive(Default)]
 pub(crate) struct Groups(BTreeMap<Gid, Vec<QpId>>);
 
@@ -27,19 +53,6 @@ impl Groups {
             .filter(|(_, members)| members.contains(&qp))
             .map(|(&group, _)| group)
             .collect()
-    }
-
-    /// Whether a group can take another member.
-    pub fn check_room(&self, group: Gid) -> Result<(), Error> {
-        match self.members(group).len() as u32 {
-            0 if self.0.len() as u32 == limits::GROUPS => {
-                Err(Error::Exhausted("multicast group", limits::GROUPS))
-            }
-            limits::GROUP_MEMBERS => {
-                Err(Error::Exhausted("QP in one multicast group", limits::GROUP_MEMBERS))
-            }
-            _ => Ok(()),
-        }
     }
 
     pub fn add(&mut self, group: Gid, qp: QpId) {

@@ -12,6 +12,7 @@ use crate::engine::objects::keys;
 use crate::engine::objects::qps::{Bindings, QpContext};
 use crate::engine::objects::resources::Resources;
 use crate::engine::objects::table::{SrqId, slot_of_srq};
+use crate::engine::objects::violation::AccessViolation;
 
 pub(crate) struct QpHost<'a> {
     resources: &'a mut Resources,
@@ -35,19 +36,42 @@ impl QpHost<'_> {
         range: MemoryRange,
         touch: impl FnOnce(&Region, u64) -> Result<T, Fault>,
     ) -> Result<T, Denial> {
-        let (resources, qp) = (&*self.resources, self.bindings.number);
-        match resources.keys.resolve(range, qp) {
-            Ok((memory, offset)) => touch(memory, offset).map_err(keys::denial),
-            Err(denial) => Err(denial),
-        }
-        .map_err(|denial| resources.errors.on_denial(qp, range, denial))
+        let outcome = match self.resources.keys.find(range.key) {
+            Some(mr) => match mr.resolve(range) {
+                Ok((memory, offset)) => touch(memory, offset).map_err(keys::denial),
+                Err(denial) => Err(denial),
+            },
+            None => self.access_uncached(&{ range }, touch),
+        };
+        outcome.map_err(|denial| self.on_denial(&{ range }, denial))
+    }
+
+    /// The table stays locked during the access, so an invalidation on another endpoint waits for it.
+    #[cold]
+    fn access_uncached<T>(
+        &self,
+        range: &MemoryRange,
+        touch: impl FnOnce(&Region, u64) -> Result<T, Fault>,
+    ) -> Result<T, Denial> {
+        let Resources { common, keys, deferred, .. } = &*self.resources;
+        let common = common.lock();
+        let (memory, offset) = common.keys().resolve(*range, self.bindings.number)?;
+        keys.on_miss(range.key);
+        deferred.request();
+        touch(&memory, offset).map_err(keys::denial)
+    }
+
+    #[cold]
+    fn on_denial(&self, range: &MemoryRange, denial: Denial) -> Denial {
+        let violation = AccessViolation::new(*range, denial, self.resources.common.lock().keys());
+        self.resources.errors.on_denial(self.bindings.number, violation);
+        denial
     }
 
     #[cold]
     fn record_failure(&mut self, failure: Failure, completion: Option<Completion>) {
-        let Resources { errors, keys, deferred, .. } = self.resources;
-        errors.on_failure(self.bindings, keys, failure, completion);
-        deferred.request();
+        self.resources.errors.on_failure(self.bindings, failure, completion);
+        self.resources.deferred.request();
     }
 }
 
@@ -68,7 +92,7 @@ impl Host for QpHost<'_> {
 
     #[inline(always)]
     fn locate(&self, range: MemoryRange) -> Option<usize> {
-        let (memory, offset) = self.resources.keys.resolve(range, self.bindings.number).ok()?;
+        let (memory, offset) = self.resources.keys.find(range.key)?.resolve(range).ok()?;
         memory.locate(offset, range.length as usize)
     }
 
@@ -89,32 +113,29 @@ impl Host for QpHost<'_> {
     }
 
     fn bind(&mut self, pd: PdId, bind: &Bind) -> Result<(), Denial> {
-        self.resources.deferred.revoke_grants();
-        self.resources.keys.bind(pd, self.bindings.number, bind)
+        self.resources.common.lock().keys_mut().bind(pd, self.bindings.number, bind)
     }
 
     fn invalidate(&mut self, pd: PdId, key: Rkey) -> Result<(), Denial> {
-        self.resources.deferred.revoke_grants();
-        self.resources.keys.invalidate(pd, self.bindings.number, key)
+        self.resources.common.lock().keys_mut().invalidate(pd, self.bindings.number, key)
     }
 
     fn xrc_srq_pd(&self, srq: u32) -> Option<PdId> {
         let is_ours = slot_of_srq(srq) == self.resources.counters.slot;
         let srq = self.resources.srqs.find(SrqId::from_number(srq)).filter(|_| is_ours)?;
-        let xrcd = self.resources.xrcd(srq.xrc?.0)?;
-        (self.bindings.xrcd == Some(xrcd)).then(|| srq.queue.pd())
+        (self.bindings.xrcd == Some(srq.xrc()?.xrcd?)).then(|| srq.queue().pd())
     }
 
     fn take_from_srq(&mut self, srq: Option<u32>, into: &mut Receive) -> bool {
         let id = srq.map(SrqId::from_number).or(self.bindings.srq);
         let Some(srq) = id.and_then(|id| self.resources.srqs.find_mut(id)) else { return false };
-        if !srq.queue.take(into) {
+        if !srq.queue_mut().take(into) {
             return false;
         }
-        self.bindings.xrc = id.zip(srq.xrc.map(|(_, cq)| cq));
-        if srq.queue.posted() < srq.limit {
-            srq.limit = 0;
-            self.resources.contexts.raise(srq.owner, EventKind::SrqLimit);
+        self.bindings.xrc = id.zip(srq.xrc().map(|xrc| xrc.cq));
+        if srq.has_reached_limit() {
+            let owner = srq.owner();
+            self.resources.raise(owner, EventKind::SrqLimit);
         }
         true
     }
@@ -128,10 +149,8 @@ impl Host for QpHost<'_> {
         let is_receive = completion.opcode.is_receive();
         let cq = if is_receive { bindings.receives_complete_to() } else { bindings.send_cq };
         let entry = Cqe { completion, number: bindings.number, timestamp: 0, qp: bindings.id };
-        if let Some(cq) = cq
-            && !self.resources.cqs.push(cq, entry)
-        {
-            self.resources.deferred.request();
+        if let Some(cq) = cq {
+            self.resources.complete(cq, entry);
         }
     }
 

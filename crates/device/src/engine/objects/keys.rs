@@ -1,4 +1,4 @@
-//! Memory regions and windows, by key. [`Keys::resolve`] is the only way from a key to memory.
+//! Memory regions and windows, by key. [`Mr::resolve`] is the only way from a key to memory.
 
 use std::collections::VecDeque;
 
@@ -32,14 +32,53 @@ enum Role {
     Window { kind: MwType, region: Option<u32>, qp: Option<Qpn> },
 }
 
-struct Entry {
+/// What a key allows. A bound window has one too.
+pub(crate) struct Mr {
     key: u32,
     pd: PdId,
     access: Access,
     /// The address by which requests name the first byte.
     start: u64,
     memory: Region,
+}
+
+impl Mr {
+    #[inline(always)]
+    pub fn key(&self) -> u32 {
+        self.key
+    }
+
+    /// The memory, and the offset of the range in it.
+    #[inline(always)]
+    pub fn resolve(&self, range: MemoryRange) -> Result<(&Region, u64), Denial> {
+        if self.pd != range.pd {
+            return Err(Denial::Domain);
+        }
+        if !self.access.contains(range.access) {
+            return Err(Denial::Rights);
+        }
+        // An address below the start wraps to an offset beyond any length.
+        let offset = range.address.wrapping_sub(self.start);
+        let left = self.memory.length().checked_sub(offset);
+        let inside = left.is_some_and(|left| u64::from(range.length) <= left);
+        if inside || range.length == 0 { Ok((&self.memory, offset)) } else { Err(Denial::Range) }
+    }
+}
+
+struct Entry {
+    mr: Mr,
     role: Role,
+}
+
+/// Where in a table each key is. A random mask keeps programs from guessing keys.
+#[derive(Clone, Copy)]
+pub(crate) struct KeyPositions(u32);
+
+impl KeyPositions {
+    #[inline(always)]
+    pub fn of(self, key: u32) -> usize {
+        ((key >> 8 ^ self.0) % limits::KEYS) as usize
+    }
 }
 
 /// A key is four random bits, a masked position of 20 bits, and a byte that starts random and
@@ -47,7 +86,7 @@ struct Entry {
 pub struct Keys {
     entries: Vec<Option<Entry>>,
     freed: VecDeque<usize>,
-    mask: u32,
+    positions: KeyPositions,
     /// The bytes that an adapter would have pinned.
     locked: u64,
     random: fastrand::Rng,
@@ -77,7 +116,11 @@ fn pinned(memory: &Region, access: Access) -> u64 {
 
 impl Entry {
     fn pinned(&self) -> u64 {
-        if matches!(self.role, Role::Region { .. }) { pinned(&self.memory, self.access) } else { 0 }
+        if matches!(self.role, Role::Region { .. }) {
+            pinned(&self.mr.memory, self.mr.access)
+        } else {
+            0
+        }
     }
 }
 
@@ -86,28 +129,38 @@ impl Keys {
         let mut random = fastrand::Rng::with_seed(seed);
         let (entries, freed, zeros) =
             (Vec::new(), VecDeque::new(), Region::allocate(8).unwrap_or_default());
-        Self { entries, freed, mask: random.u32(..), locked: 0, random, zeros }
+        Self { entries, freed, positions: KeyPositions(random.u32(..)), locked: 0, random, zeros }
     }
 
-    #[inline(always)]
-    fn position(&self, key: u32) -> usize {
-        ((key >> 8 ^ self.mask) % limits::KEYS) as usize
+    pub(crate) fn positions(&self) -> KeyPositions {
+        self.positions
+    }
+
+    fn entry(&self, key: u32) -> Option<&Entry> {
+        self.entries.get(self.positions.of(key))?.as_ref().filter(|entry| entry.mr.key == key)
+    }
+
+    /// A region for an endpoint's cache. Only one cache may have it without its `own_pin`.
+    pub(crate) fn copy_region(&self, key: u32, own_pin: bool) -> Option<Mr> {
+        let Entry { mr, role: Role::Region { .. } } = self.entry(key)? else { return None };
+        Some(Mr {
+            memory: if own_pin { mr.memory.with_own_pin() } else { mr.memory.clone() },
+            ..*mr
+        })
     }
 
     /// The entry that a key names, whatever its low byte.
     fn entry_mut(&mut self, key: u32) -> Option<&mut Entry> {
-        let position = self.position(key);
-        self.entries.get_mut(position)?.as_mut().filter(|entry| entry.key >> 8 == key >> 8)
+        let position = self.positions.of(key);
+        self.entries.get_mut(position)?.as_mut().filter(|entry| entry.mr.key >> 8 == key >> 8)
     }
 
     /// The memory under a range's key, and the offset of the range in it. `qp` is the QP that accesses it.
-    #[inline(always)]
-    pub fn resolve(&self, range: MemoryRange, qp: Qpn) -> Result<(&Region, u64), Denial> {
-        let entry = self.entries.get(self.position(range.key)).and_then(Option::as_ref);
-        let Some(entry) = entry.filter(|entry| entry.key == range.key) else {
-            return self.resolve_flush_key(range.key, range.address, range.length, range.access);
+    pub fn resolve(&self, range: MemoryRange, qp: Qpn) -> Result<(Region, u64), Denial> {
+        let Some(Entry { mr, role }) = self.entry(range.key) else {
+            return self.resolve_flush_key(range);
         };
-        if let Role::Window { region, qp: bound_to, .. } = entry.role {
+        if let Role::Window { region, qp: bound_to, .. } = *role {
             if region.is_none() || !range.access.intersects(Access::REMOTE) {
                 return Err(Denial::Key);
             }
@@ -115,30 +168,12 @@ impl Keys {
                 return Err(Denial::Domain);
             }
         }
-        if entry.pd != range.pd {
-            return Err(Denial::Domain);
-        }
-        if !entry.access.contains(range.access) {
-            return Err(Denial::Rights);
-        }
-        // An address below the start wraps to an offset beyond any length.
-        let offset = range.address.wrapping_sub(entry.start);
-        let inside = entry
-            .memory
-            .length()
-            .checked_sub(offset)
-            .is_some_and(|left| u64::from(range.length) <= left);
-        if inside || range.length == 0 { Ok((&entry.memory, offset)) } else { Err(Denial::Range) }
+        // An endpoint may be using its cached copy at the same time.
+        mr.resolve(range).map(|(memory, offset)| (memory.shared(), offset))
     }
 
-    #[cold]
-    fn resolve_flush_key(
-        &self,
-        key: u32,
-        address: u64,
-        length: u32,
-        access: Access,
-    ) -> Result<(&Region, u64), Denial> {
+    fn resolve_flush_key(&self, range: MemoryRange) -> Result<(Region, u64), Denial> {
+        let MemoryRange { key, address, length, access, .. } = range;
         if key != FLUSH_KEY {
             Err(Denial::Key)
         } else if !Access::REMOTE_READ.contains(access) {
@@ -146,7 +181,7 @@ impl Keys {
         } else if address.saturating_add(length.into()) > self.zeros.length() {
             Err(Denial::Range)
         } else {
-            Ok((&self.zeros, address))
+            Ok((self.zeros.clone(), address))
         }
     }
 
@@ -155,25 +190,25 @@ impl Keys {
         if key == FLUSH_KEY {
             return Some((0, self.zeros.length()));
         }
-        let entry = self.entries.get(self.position(key))?.as_ref().filter(|it| it.key == key)?;
-        Some((entry.start, entry.memory.length()))
+        let entry = self.entry(key)?;
+        Some((entry.mr.start, entry.mr.memory.length()))
     }
 
     pub fn regions(&self) -> impl Iterator<Item = RegionDescription> {
         let regions =
             self.entries.iter().flatten().filter(|it| matches!(it.role, Role::Region { .. }));
         regions.map(|it| RegionDescription {
-            start: it.start,
-            length: it.memory.length(),
-            access: it.access.bits(),
+            start: it.mr.start,
+            length: it.mr.memory.length(),
+            access: it.mr.access.bits(),
         })
     }
 
     /// Each region's position in the table, its domain and its length.
-    pub fn positions(&self) -> impl Iterator<Item = (u32, PdId, u64)> {
+    pub fn numbered_regions(&self) -> impl Iterator<Item = (u32, PdId, u64)> {
         let entries = (0..).zip(&self.entries).filter_map(|(at, it)| Some((at, it.as_ref()?)));
         let regions = entries.filter(|(_, it)| matches!(it.role, Role::Region { .. }));
-        regions.map(|(at, it)| (at, it.pd, it.memory.length()))
+        regions.map(|(at, it)| (at, it.mr.pd, it.mr.memory.length()))
     }
 
     /// Refuses a region that is past `limits`, if it is new or in the place of the one at `old`.
@@ -210,10 +245,11 @@ impl Keys {
             self.entries.push(None);
             self.entries.len() - 1
         };
-        let masked = (position as u32 ^ self.mask) % limits::KEYS;
+        let masked = (position as u32 ^ self.positions.0) % limits::KEYS;
         // Programs use 0 and all ones for "no key". This leaves out `FLUSH_KEY` too.
         let key = self.random.u32(1..15) << 28 | masked << 8 | self.random.u32(..256);
-        let entry = self.entries[position].insert(Entry { key, pd, access, start, memory, role });
+        let entry = self.entries[position]
+            .insert(Entry { mr: Mr { key, pd, access, start, memory }, role });
         self.locked = self.locked.saturating_add(entry.pinned());
         Ok(key)
     }
@@ -253,8 +289,8 @@ impl Keys {
         access: Access,
     ) -> Result<PdId, Error> {
         let entry = self.unshared(key)?;
-        let (freed, old) = (entry.pinned(), entry.pd);
-        *entry = Entry { pd, memory, start, access, ..*entry };
+        let (freed, old) = (entry.pinned(), entry.mr.pd);
+        entry.mr = Mr { pd, memory, start, access, ..entry.mr };
         let pinned = entry.pinned();
         self.locked = self.locked.saturating_sub(freed).saturating_add(pinned);
         Ok(old)
@@ -279,9 +315,9 @@ impl Keys {
 
     /// Removes a region or window, and returns its domain.
     pub fn remove(&mut self, key: u32) -> Result<PdId, Error> {
-        let pd = self.unshared(key)?.pd;
+        let pd = self.unshared(key)?.mr.pd;
         self.unbind(key);
-        let position = self.position(key);
+        let position = self.positions.of(key);
         let freed = self.entries[position].take().map_or(0, |entry| entry.pinned());
         self.locked = self.locked.saturating_sub(freed);
         self.freed.push_back(position);
@@ -291,9 +327,9 @@ impl Keys {
     /// The keys of some domains, windows before the regions that they may hold.
     pub fn of_domains(&self, pds: &[PdId]) -> Vec<u32> {
         let mut found: Vec<_> =
-            self.entries.iter().flatten().filter(|entry| pds.contains(&entry.pd)).collect();
+            self.entries.iter().flatten().filter(|entry| pds.contains(&entry.mr.pd)).collect();
         found.sort_by_key(|entry| matches!(entry.role, Role::Region { .. }));
-        found.into_iter().map(|entry| entry.key).collect()
+        found.into_iter().map(|entry| entry.mr.key).collect()
     }
 
     fn count_window(&mut self, region: u32, more: bool) {
@@ -303,10 +339,8 @@ impl Keys {
     }
 
     fn unbind(&mut self, key: u32) {
-        if let Some(Entry { role: Role::Window { region, qp, .. }, memory, .. }) =
-            self.entry_mut(key)
-        {
-            (*memory, *qp) = (Region::default(), None);
+        if let Some(Entry { role: Role::Window { region, qp, .. }, mr }) = self.entry_mut(key) {
+            (mr.memory, *qp) = (Region::default(), None);
             if let Some(region) = region.take() {
                 self.count_window(region, false);
             }
@@ -316,7 +350,7 @@ impl Keys {
     pub fn bind(&mut self, pd: PdId, qp: Qpn, bind: &Bind) -> Result<(), Denial> {
         let window = self.entry_mut(bind.key.0).ok_or(Denial::Key)?;
         let Role::Window { kind, region: bound, .. } = window.role else { return Err(Denial::Key) };
-        if window.pd != pd {
+        if window.mr.pd != pd {
             return Err(Denial::Domain);
         }
         let zero_based = bind.access.contains(Access::ZERO_BASED);
@@ -349,20 +383,23 @@ impl Keys {
             self.count_window(region, true);
         }
         *self.entry_mut(bind.key.0).ok_or(Denial::Key)? = Entry {
-            key: bind.key.0,
-            pd,
-            access: bind.access & Access::REMOTE,
-            start: if zero_based { 0 } else { bind.address },
-            memory: memory.unwrap_or_default(),
+            mr: Mr {
+                key: bind.key.0,
+                pd,
+                access: bind.access & Access::REMOTE,
+                start: if zero_based { 0 } else { bind.address },
+                memory: memory.unwrap_or_default(),
+            },
             role: Role::Window { kind, region, qp: (kind == MwType::Type2).then_some(qp) },
         };
         Ok(())
     }
 
     pub fn invalidate(&mut self, pd: PdId, qp: Qpn, key: Rkey) -> Result<(), Denial> {
-        let entry = self.entry_mut(key.0).filter(|entry| entry.key == key.0).ok_or(Denial::Key)?;
+        let entry =
+            self.entry_mut(key.0).filter(|entry| entry.mr.key == key.0).ok_or(Denial::Key)?;
         match entry.role {
-            _ if entry.pd != pd => return Err(Denial::Domain),
+            _ if entry.mr.pd != pd => return Err(Denial::Domain),
             Role::Window { qp: Some(bound_by), .. } if bound_by != qp => {
                 return Err(Denial::Domain);
             }

@@ -1,13 +1,17 @@
 //! The verbs objects of a process.
 
 pub mod async_events;
+pub mod common;
 pub mod cq;
 pub mod drop_record;
 pub mod errors;
 pub mod groups;
 pub mod host;
+pub mod key_cache;
 pub mod keys;
+pub mod qp_numbers;
 pub mod qps;
 pub mod resources;
+pub mod siblings;
 pub mod table;
 pub mod violation;

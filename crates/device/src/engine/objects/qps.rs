@@ -1,15 +1,13 @@
 //! The queue pairs, by id and by number.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use anyverbs_control::xrcd::XrcdId;
-use anyverbs_control::{Counters, Slot};
-use anyverbs_sys::stats_page::StatsPage;
-use anyverbs_transport::{Attributes, PdId, Qp, Route, State};
+use anyverbs_control::{Counters, EndpointId, Slot};
+use anyverbs_transport::{Attributes, PdId, Qp, State};
 use anyverbs_wire::Qpn;
 
 use crate::engine::objects::async_events::Owner;
-use crate::engine::objects::cq::Cqe;
+use crate::engine::objects::common::Common;
+use crate::engine::objects::siblings::{SiblingMessage, Siblings};
 use crate::engine::objects::table::{CqId, QpId, SrqId, Table};
 use crate::engine::policy::budget::Charge;
 use crate::error::Error;
@@ -81,49 +79,12 @@ impl QpReport {
     }
 }
 
-/// The QP numbers that a process has given out so far, by their low 16 bits. The statistics page has
-/// them for every process.
-#[derive(Clone, Copy)]
-pub(crate) struct QpNumbers {
-    first: u16,
-    count: u32,
-}
-
-impl QpNumbers {
-    /// Whether `route` stays within this fabric, and no process here has given out the number `qp`.
-    /// Numbers start at random, so another fabric's or host's is seldom one of ours.
-    #[inline]
-    pub fn is_foreign(stats_page: &StatsPage, route: &Route, qp: Qpn) -> bool {
-        let slot = Slot::of(qp);
-        let word = stats_page.qp_numbers(slot.0).load(Relaxed);
-        let given_out = Self { first: word as u16, count: (word >> 16) as u32 };
-        (route.local || route.dest == route.source)
-            && slot != Slot::DAEMON
-            && qp != Qpn::MULTICAST
-            && given_out.offset(qp.get() as u16) >= given_out.count
-    }
-
-    fn publish(self, Counters { stats_page, slot }: &Counters) {
-        let word = u64::from(self.count) << 16 | u64::from(self.first);
-        stats_page.qp_numbers(slot.0).store(word, Relaxed);
-    }
-
-    #[inline]
-    fn offset(self, index: u16) -> u32 {
-        index.wrapping_sub(self.first).into()
-    }
-}
-
 /// The table of QPs. It also holds the proxies of other processes' XRC receive QPs, which have no
 /// number here.
 pub struct Qps {
     table: Table<QpId, Box<QpContext>>,
-    counters: Counters,
-    given_out: QpNumbers,
-    /// For the low 16 bits of each number, one more than its QP's id, or 0.
+    /// For the low 16 bits of each number, one more than its QP's position in the table, or 0.
     by_number: Box<[u16; 1 << 16]>,
-    /// Numbers are taken in turn from a random start, so that they are not soon used again.
-    cursor: u16,
 }
 
 impl std::ops::Deref for Qps {
@@ -136,11 +97,9 @@ impl std::ops::Deref for Qps {
 }
 
 impl Qps {
-    pub(crate) fn new(counters: Counters, first: u16) -> Self {
-        let given_out = QpNumbers { first, count: 0 };
-        given_out.publish(&counters);
+    pub(crate) fn new(endpoint: EndpointId) -> Self {
         let by_number = vec![0; 1 << 16].try_into().expect("the length is the array's");
-        Self { table: Table::default(), counters, given_out, by_number, cursor: first }
+        Self { table: Table::starting_at(QpId::first_of(endpoint)), by_number }
     }
 
     #[inline(always)]
@@ -155,32 +114,31 @@ impl Qps {
 
     #[inline(always)]
     pub(crate) fn by_qpn(&mut self, number: Qpn) -> Option<&mut QpContext> {
-        let id = u32::from(self.by_number[usize::from(number.get() as u16)]).wrapping_sub(1);
-        self.find_mut(QpId(id)).filter(|qpc| qpc.bindings.number == number)
+        let position =
+            usize::from(self.by_number[usize::from(number.get() as u16)]).wrapping_sub(1);
+        self.table.at(position).map(Box::as_mut).filter(|qpc| qpc.bindings.number == number)
     }
 
-    /// Frees the send queue entries that a completion covers, as it leaves its CQ.
+    /// Frees send queue entries, as the completion that covers them leaves its CQ.
     #[inline(always)]
-    pub(crate) fn free_sends(&mut self, entry: &Cqe) {
-        if entry.completion.frees > 0
-            && let Some(qpc) = self.find_mut(entry.qp)
-        {
-            qpc.qp.free_sends(entry.completion.frees);
+    pub(crate) fn free_sends(&mut self, id: QpId, count: u32, siblings: &mut Siblings) {
+        if count > 0 {
+            match self.find_mut(id) {
+                Some(qpc) => qpc.qp.free_sends(count),
+                None => siblings.send(id.endpoint_index(), SiblingMessage::Polled(id, count)),
+            }
         }
     }
 
-    /// Adds a QP under the next free number.
-    pub(crate) fn insert(&mut self, make: impl FnOnce(QpId, Qpn) -> QpContext) -> QpId {
-        // The limit on QPs is below 2^16, so there is a free number.
-        while self.by_number[usize::from(self.cursor)] != 0 {
-            self.cursor = self.cursor.wrapping_add(1);
-        }
-        let number = self.counters.slot.qp(self.cursor);
+    /// Adds a QP under the device's next free number.
+    pub(crate) fn insert(
+        &mut self,
+        (common, counters): (&Common, &Counters),
+        make: impl FnOnce(QpId, Qpn) -> QpContext,
+    ) -> QpId {
+        let number = common.lock().qp_numbers().allocate(counters);
         let id = self.insert_unnumbered(|id| make(id, number));
-        self.given_out.count = self.given_out.count.max(self.given_out.offset(self.cursor) + 1);
-        self.given_out.publish(&self.counters);
-        self.by_number[usize::from(self.cursor)] = id.0 as u16 + 1;
-        self.cursor = self.cursor.wrapping_add(1);
+        self.by_number[usize::from(number.get() as u16)] = id.0 as u16 + 1;
         id
     }
 
@@ -190,10 +148,12 @@ impl Qps {
         self.table.insert(Box::new(qpc))
     }
 
-    pub(crate) fn remove(&mut self, id: QpId) -> Result<Box<QpContext>, Error> {
+    pub(crate) fn remove(&mut self, id: QpId, common: &Common) -> Result<Box<QpContext>, Error> {
         let qpc = self.table.remove(id)?;
-        if Slot::of(qpc.bindings.number) == self.counters.slot {
-            self.by_number[usize::from(qpc.bindings.number.get() as u16)] = 0;
+        let position = &mut self.by_number[usize::from(qpc.bindings.number.get() as u16)];
+        if *position == id.0 as u16 + 1 {
+            *position = 0;
+            common.lock().qp_numbers().release(qpc.bindings.number);
         }
         Ok(qpc)
     }

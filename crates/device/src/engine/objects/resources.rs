@@ -1,5 +1,6 @@
-//! The objects that queue pairs share.
+//! What the queue pairs of one endpoint share.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use anyverbs_control::Counters;
@@ -7,40 +8,77 @@ use anyverbs_control::xrcd::XrcdId;
 use anyverbs_transport::{PdId, ReceiveQueue};
 use anyverbs_wire::Qpn;
 
-use crate::engine::objects::async_events::{Contexts, EventKind, Owner};
-use crate::engine::objects::cq::Cqs;
+use crate::engine::objects::async_events::{EventKind, Owner};
+use crate::engine::objects::common::Common;
+use crate::engine::objects::cq::{Cqe, Cqs, Pushed};
 use crate::engine::objects::errors::ErrorRecorder;
-use crate::engine::objects::keys::Keys;
+use crate::engine::objects::key_cache::KeyCache;
 use crate::engine::objects::qps::Bindings;
-use crate::engine::objects::table::{ContextId, CqId, SrqId, Table, Users};
+use crate::engine::objects::siblings::{Directory, SiblingMessage, Siblings};
+use crate::engine::objects::table::{CqId, QpId, SparseTable, SrqId};
 use crate::engine::platform::Platform;
-use crate::error::Error;
-
-/// A protection domain, or one opening of an XRC domain.
-pub struct Pd {
-    pub context: ContextId,
-    pub users: Users,
-    /// This PD's share of [`Resources::handles`].
-    pub handles: usize,
-    /// What an XRC domain is called in the fabric.
-    pub xrcd: Option<XrcdId>,
-}
 
 /// A shared receive queue.
 pub struct Srq {
-    pub queue: ReceiveQueue,
-    pub owner: Owner,
+    queue: ReceiveQueue,
+    owner: Owner,
     /// An event is due when fewer receives than this are left; 0 when disarmed.
-    pub limit: u32,
-    /// For XRC, the domain whose QPs may use the SRQ, and the CQ of its receives.
-    pub xrc: Option<(PdId, CqId)>,
-    pub users: Users,
+    limit: u32,
+    xrc: Option<XrcBinding>,
+}
+
+/// What makes an SRQ one for XRC.
+#[derive(Clone, Copy)]
+pub struct XrcBinding {
+    /// The opening of the domain whose QPs may use the SRQ, and that domain's name in the fabric.
+    pub pd: PdId,
+    pub xrcd: Option<XrcdId>,
+    /// Where the receives complete.
+    pub cq: CqId,
+}
+
+impl Srq {
+    pub(crate) fn new(queue: ReceiveQueue, owner: Owner, xrc: Option<XrcBinding>) -> Self {
+        Self { queue, owner, limit: 0, xrc }
+    }
+
+    pub fn queue(&self) -> &ReceiveQueue {
+        &self.queue
+    }
+
+    #[inline(always)]
+    pub(crate) fn queue_mut(&mut self) -> &mut ReceiveQueue {
+        &mut self.queue
+    }
+
+    pub fn owner(&self) -> Owner {
+        self.owner
+    }
+
+    #[inline(always)]
+    pub fn xrc(&self) -> Option<XrcBinding> {
+        self.xrc
+    }
+
+    pub(crate) fn limit(&self) -> u32 {
+        self.limit
+    }
+
+    pub(crate) fn arm(&mut self, limit: u32) {
+        self.limit = limit;
+    }
+
+    /// Disarms the limit if the queue has fallen below it, and says whether it has.
+    #[inline(always)]
+    pub(crate) fn has_reached_limit(&mut self) -> bool {
+        self.queue.posted() < self.limit && std::mem::take(&mut self.limit) > 0
+    }
 }
 
 /// What was found in the middle of a packet or a verb, and is acted on before the lock is released.
 #[derive(Default)]
 pub(crate) struct Deferred {
-    any: bool,
+    any: Cell<bool>,
     /// Something that a grant rests on has changed, so all grants must be revoked.
     grants_stale: bool,
     /// The events of XRC receive QPs, for their handles. `None` says that the QP has entered the error
@@ -50,23 +88,24 @@ pub(crate) struct Deferred {
 
 impl Deferred {
     /// Notes that some part has work for the end of the call.
-    pub fn request(&mut self) {
-        self.any = true;
+    pub fn request(&self) {
+        self.any.set(true);
     }
 
     pub fn revoke_grants(&mut self) {
-        (self.any, self.grants_stale) = (true, true);
+        self.grants_stale = true;
+        self.request();
     }
 
     #[cold]
     pub fn on_xrc_event(&mut self, qp: Qpn, kind: Option<EventKind>) {
         self.xrc_events.push((qp, kind));
-        self.any = true;
+        self.request();
     }
 
     #[inline(always)]
     pub fn any(&self) -> bool {
-        self.any
+        self.any.get()
     }
 
     pub fn take_xrc_events(&mut self) -> Vec<(Qpn, Option<EventKind>)> {
@@ -75,81 +114,75 @@ impl Deferred {
 
     /// Ends a round of deferred work, and returns whether grants must be revoked.
     pub fn finish(&mut self) -> bool {
-        self.any = !self.xrc_events.is_empty();
+        self.any.set(!self.xrc_events.is_empty());
         std::mem::take(&mut self.grants_stale)
     }
 }
 
-/// Everything that a QP may touch, apart from itself and the links.
+/// Everything that a QP may touch, apart from itself and the links. The parts are borrowed separately.
 pub struct Resources {
     pub counters: Counters,
-    pub contexts: Contexts,
-    pub pds: Table<PdId, Pd>,
-    pub keys: Keys,
+    pub common: Common,
+    pub(crate) keys: KeyCache,
     pub cqs: Cqs,
-    pub srqs: Table<SrqId, Srq>,
-    /// The count of address handles and parent domains, which callers keep themselves.
-    pub handles: usize,
+    pub srqs: SparseTable<SrqId, Srq>,
     pub errors: ErrorRecorder,
+    pub(crate) siblings: Siblings,
     pub(crate) deferred: Deferred,
 }
 
-/// The objects that a QP or an SRQ keeps from being destroyed.
-#[derive(Clone, Copy)]
-pub(crate) struct Dependencies {
-    pub pds: [Option<PdId>; 2],
-    pub cqs: [Option<CqId>; 2],
-    pub srq: Option<SrqId>,
-}
-
 impl Resources {
-    pub(crate) fn new(counters: Counters, platform: Arc<dyn Platform>, seed: u64) -> Self {
+    pub(crate) fn new(
+        counters: Counters,
+        platform: Arc<dyn Platform>,
+        common: &Common,
+        directory: Arc<Directory>,
+    ) -> Self {
         Self {
             errors: ErrorRecorder::new(counters.clone()),
-            counters,
-            contexts: Contexts::default(),
-            pds: Table::default(),
-            keys: Keys::new(seed),
+            common: common.clone(),
+            keys: KeyCache::new(common.lock().keys(), counters.endpoint),
             cqs: Cqs::new(platform),
-            srqs: Table::default(),
-            handles: 0,
+            srqs: SparseTable::default(),
+            siblings: Siblings::new(directory, counters.endpoint.index()),
             deferred: Deferred::default(),
+            counters,
         }
     }
 
-    /// The fabric's name for an XRC domain.
-    pub fn xrcd(&self, pd: PdId) -> Option<XrcdId> {
-        self.pds.find(pd)?.xrcd
+    /// Adds a completion to a CQ, on whichever endpoint that is.
+    #[inline(always)]
+    pub(crate) fn complete(&mut self, cq: CqId, entry: Cqe) {
+        match self.cqs.push(cq, entry) {
+            Pushed::Done => {}
+            Pushed::Overrun => self.deferred.request(),
+            Pushed::Elsewhere => self.siblings.send_to_cq(cq, SiblingMessage::Completed(cq, entry)),
+        }
     }
 
-    /// Counts one more user of each object, or of none if any does not exist.
-    pub(crate) fn acquire(&mut self, objects: Dependencies) -> Result<(), Error> {
-        self.visit(objects, |_| {})?;
-        self.visit(objects, Users::add)
+    /// Removes a QP's completions from a CQ, on whichever endpoint that is.
+    pub(crate) fn purge(&mut self, cq: CqId, qp: QpId) {
+        match self.cqs.get(cq) {
+            Ok(cq) => cq.purge(qp),
+            Err(_) => self.siblings.send_to_cq(cq, SiblingMessage::Purge(cq, qp)),
+        }
     }
 
-    pub(crate) fn release(&mut self, objects: Dependencies) -> Result<(), Error> {
-        self.visit(objects, Users::remove)
-    }
-
-    fn visit(&mut self, objects: Dependencies, visit: impl Fn(&mut Users)) -> Result<(), Error> {
-        for id in objects.pds.into_iter().flatten() {
-            visit(&mut self.pds.get(id)?.users);
-        }
-        for id in objects.cqs.into_iter().flatten() {
-            visit(self.cqs.get(id)?.users_mut());
-        }
-        if let Some(id) = objects.srq {
-            visit(&mut self.srqs.get(id)?.users);
-        }
-        Ok(())
+    #[cold]
+    pub(crate) fn raise(&self, owner: Owner, kind: EventKind) {
+        self.common.lock().contexts().raise(owner, kind);
     }
 
     /// Raises an asynchronous event of a QP.
     pub(crate) fn raise_on_qp(&mut self, bindings: &Bindings, kind: EventKind) {
         match bindings.xrcd {
             Some(_) => self.deferred.on_xrc_event(bindings.number, Some(kind)),
-            None => self.contexts.raise(bindings.owner, kind),
+            None => self.raise(bindings.owner, kind),
         }
+    }
+
+    /// Withdraws an object's events that the program has not taken, as the object is destroyed.
+    pub(crate) fn withdraw_events(&self, owner: Owner) {
+        self.common.lock().contexts().withdraw(owner);
     }
 }

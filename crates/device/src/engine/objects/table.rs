@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use anyverbs_control::Slot;
+use anyverbs_control::{EndpointId, Slot};
 use anyverbs_transport::{PdId, limits};
 use anyverbs_wire::Qpn;
 use slab::Slab;
@@ -47,45 +47,79 @@ id!(pub CqId, "completion queue", limits::OBJECTS);
 id!(pub SrqId, "shared receive queue", limits::OBJECTS);
 id!(pub QpId, "queue pair", limits::QPS);
 
-pub struct Table<I, T>(Slab<T>, PhantomData<I>);
+impl QpId {
+    /// An endpoint's ids have its index from this bit on.
+    const ENDPOINT_SHIFT: u32 = 16;
 
-impl<I, T> Default for Table<I, T> {
+    pub(crate) fn first_of(endpoint: EndpointId) -> Self {
+        Self(u32::from(endpoint.index()) << Self::ENDPOINT_SHIFT)
+    }
+
+    #[inline(always)]
+    pub(crate) fn endpoint_index(self) -> u8 {
+        (self.0 >> Self::ENDPOINT_SHIFT) as u8
+    }
+}
+
+/// Objects, under ids that the table gives out.
+pub struct Table<I, T> {
+    objects: Slab<T>,
+    first: I,
+}
+
+impl<I: Id, T> Default for Table<I, T> {
     fn default() -> Self {
-        Self(Slab::new(), PhantomData)
+        Self::starting_at(I::new(0))
     }
 }
 
 impl<I: Id, T> Table<I, T> {
+    pub fn starting_at(first: I) -> Self {
+        Self { objects: Slab::new(), first }
+    }
+
+    /// An id below the first wraps to a position beyond any object.
+    #[inline(always)]
+    fn position(&self, id: I) -> usize {
+        id.key().wrapping_sub(self.first.key())
+    }
+
     /// The id that the next object will get.
     pub fn next_id(&self) -> I {
-        I::new(self.0.vacant_key())
+        I::new(self.first.key() + self.objects.vacant_key())
     }
 
     /// Adds an object, for which [`check_room`](Self::check_room) has found room.
     pub fn insert(&mut self, object: T) -> I {
-        I::new(self.0.insert(object))
+        I::new(self.first.key() + self.objects.insert(object))
     }
 
     #[inline(always)]
     pub fn find(&self, id: I) -> Option<&T> {
-        self.0.get(id.key())
+        self.objects.get(self.position(id))
     }
 
     #[inline(always)]
     pub fn find_mut(&mut self, id: I) -> Option<&mut T> {
-        self.0.get_mut(id.key())
+        self.at(self.position(id))
+    }
+
+    /// The object whose id is so much above the first.
+    #[inline(always)]
+    pub fn at(&mut self, position: usize) -> Option<&mut T> {
+        self.objects.get_mut(position)
     }
 
     #[inline(always)]
     pub fn get(&mut self, id: I) -> Result<&mut T, Error> {
-        match self.0.get_mut(id.key()) {
+        match self.find_mut(id) {
             Some(object) => Ok(object),
             None => Err(Error::Unknown(I::NOUN)),
         }
     }
 
     pub fn remove(&mut self, id: I) -> Result<T, Error> {
-        self.0.try_remove(id.key()).ok_or(Error::Unknown(I::NOUN))
+        self.objects.try_remove(self.position(id)).ok_or(Error::Unknown(I::NOUN))
     }
 
     /// Removes an object that no other uses.
@@ -94,26 +128,77 @@ impl<I: Id, T> Table<I, T> {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.0.len()
+        self.objects.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
-        self.0.iter().map(|(key, object)| (I::new(key), object))
+        self.objects.iter().map(|(at, object)| (I::new(self.first.key() + at), object))
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (I, &mut T)> {
-        self.0.iter_mut().map(|(key, object)| (I::new(key), object))
+        self.objects.iter_mut().map(|(at, object)| (I::new(self.first.key() + at), object))
     }
 
     /// Refuses one more object past the limit, which may have been lowered to `max`, or if there is
     /// no memory for it and the `bytes` that it owns.
     pub fn check_room(&self, max: u32, bytes: usize) -> Result<(), Error> {
         Error::check_room(I::NOUN, self.len(), max.min(I::LIMIT))?;
-        Error::check_growth::<(usize, T)>(self.len(), self.0.capacity(), bytes)
+        Error::check_growth::<(usize, T)>(self.len(), self.objects.capacity(), bytes)
     }
 
     pub fn ids_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<I> {
         self.iter().filter(|(_, object)| wanted(object)).map(|(id, _)| id).collect()
+    }
+}
+
+/// One endpoint's share of the objects whose ids a [`Table`] of the whole device has given out.
+pub struct SparseTable<I, T>(Vec<Option<T>>, PhantomData<I>);
+
+impl<I, T> Default for SparseTable<I, T> {
+    fn default() -> Self {
+        Self(Vec::new(), PhantomData)
+    }
+}
+
+impl<I: Id, T> SparseTable<I, T> {
+    /// Refuses the next id if there is no memory for it.
+    pub fn check_room(&self) -> Result<(), Error> {
+        Error::check_growth::<Option<T>>(self.0.len(), self.0.capacity(), 0)
+    }
+
+    pub fn insert(&mut self, id: I, object: T) {
+        self.0.resize_with(self.0.len().max(id.key() + 1), || None);
+        self.0[id.key()] = Some(object);
+    }
+
+    #[inline(always)]
+    pub fn find(&self, id: I) -> Option<&T> {
+        self.0.get(id.key())?.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn find_mut(&mut self, id: I) -> Option<&mut T> {
+        self.0.get_mut(id.key())?.as_mut()
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, id: I) -> Result<&mut T, Error> {
+        match self.find_mut(id) {
+            Some(object) => Ok(object),
+            None => Err(Error::Unknown(I::NOUN)),
+        }
+    }
+
+    pub fn take(&mut self, id: I) -> Option<T> {
+        self.0.get_mut(id.key())?.take()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
+        self.0.iter().enumerate().filter_map(|(key, it)| Some((I::new(key), it.as_ref()?)))
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.0.iter_mut().flatten()
     }
 }
 

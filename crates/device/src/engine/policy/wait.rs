@@ -60,6 +60,8 @@ pub(crate) struct ProgramActivity {
     posted: bool,
     /// The count of passes when a CQ was last armed.
     armed_at: u32,
+    /// That CQ is on another endpoint.
+    sibling_armed: bool,
     empty_polls: u32,
     idle_passes: u32,
     shares_core: bool,
@@ -88,8 +90,14 @@ impl ProgramActivity {
 
     /// The program has armed a CQ, and may be about to sleep.
     pub fn on_arming(&mut self) {
-        self.armed_at = self.passes;
+        (self.armed_at, self.sibling_armed) = (self.passes, false);
         self.wake_from(WaitMode::Standby);
+    }
+
+    /// The same, for a CQ of another endpoint.
+    pub fn on_sibling_arming(&mut self) {
+        self.on_arming();
+        self.sibling_armed = true;
     }
 
     /// The sockets that the thread is to watch have changed.
@@ -177,8 +185,13 @@ impl ProgramActivity {
     }
 
     /// Whether the program has polled so little since it armed a CQ that it will sleep on the channel.
-    pub fn has_just_armed(&self) -> bool {
-        self.passes.wrapping_sub(self.armed_at) < PASSES_AFTER_ARMING
+    pub fn will_sleep(&self, any_armed: bool) -> bool {
+        (any_armed || self.sibling_armed)
+            && self.passes.wrapping_sub(self.armed_at) < PASSES_AFTER_ARMING
+    }
+
+    pub fn is_thread_on_standby(&self) -> bool {
+        self.thread == WaitMode::Standby
     }
 
     pub fn on_thread_work(&mut self) {
@@ -329,9 +342,11 @@ mod tests {
         program.on_post();
         assert!(!program.take_wakeup());
         program.on_arming();
-        assert!(program.take_wakeup() && program.has_just_armed());
+        assert!(program.take_wakeup() && program.will_sleep(true) && !program.will_sleep(false));
+        program.on_sibling_arming();
+        assert!(program.will_sleep(false));
         (0..PASSES_AFTER_ARMING).for_each(|_| _ = program.on_pass(false, || false));
-        assert!(!program.has_just_armed());
+        assert!(!program.will_sleep(true));
     }
 
     #[test]

@@ -10,7 +10,8 @@ use rustix::io::Errno;
 
 use crate::engine::datapath::Datapath;
 use crate::engine::event::Event;
-use crate::engine::objects::async_events::{Contexts, EventKind, Owner};
+use crate::engine::objects::async_events::{EventKind, Owner};
+use crate::engine::objects::resources::Resources;
 use crate::engine::objects::table::ContextId;
 use crate::engine::xrc::message::{NO_SUCH_QP, Reply};
 use crate::error::Error;
@@ -105,11 +106,11 @@ impl Handles {
     }
 
     /// Raises a QP's event on each of its handles.
-    pub fn raise(&self, contexts: &Contexts, qp: Qpn, kind: EventKind) {
+    pub fn raise(&self, resources: &Resources, qp: Qpn, kind: EventKind) {
         for handle in
             self.handles.values().filter(|it| it.qp == qp && it.state == HandleState::Open)
         {
-            contexts.raise(handle.owner, kind);
+            resources.raise(handle.owner, kind);
         }
     }
 
@@ -121,7 +122,7 @@ impl Handles {
         for handle in self.handles.values_mut().filter(|it| Slot::of(it.qp) == owner) {
             if std::mem::replace(&mut handle.state, HandleState::Lost) == HandleState::Open {
                 path.emit(Event::XrcOwnerGone(handle.qp));
-                path.resources.contexts.raise(handle.owner, EventKind::QpFatal);
+                path.resources.raise(handle.owner, EventKind::QpFatal);
             }
         }
     }

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use anyverbs_control::Slot;
 use anyverbs_control::xrcd::XrcdId;
+use anyverbs_control::{EndpointId, Slot};
 use anyverbs_transport::{Frame, PdId, Qp, QpCap, QpType, Route};
 use anyverbs_wire::{Body, Header, Mtu, Position, Psn, Qpn, Service, Trailer};
 
@@ -85,7 +85,8 @@ impl Mailbox {
         self.outboxes.retain(|&slot, outbox| {
             while let Some(bytes) = outbox.front() {
                 let frame = Frame { header, route, length: bytes.len(), mtu: Mtu::B4096 };
-                if shm.send(slot, frame, anyverbs_transport::fill_from(bytes)).is_err() {
+                let fill = anyverbs_transport::fill_from(bytes);
+                if shm.send_to(EndpointId::new(slot, 0), frame, fill).is_err() {
                     return true;
                 }
                 outbox.pop_front();

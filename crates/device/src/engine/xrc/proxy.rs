@@ -133,7 +133,7 @@ impl Proxies {
     fn remove(&mut self, path: &mut Datapath, qp: Qpn) {
         let Some(Proxy { id, .. }) = self.0.remove(&qp) else { return };
         path.move_to_error(id, None);
-        if path.qps.remove(id).is_ok() {
+        if path.qps.remove(id, &path.resources.common).is_ok() {
             path.emit(Event::Destroyed(Object::Qp(id.0)));
         }
     }

@@ -151,7 +151,7 @@ impl Xrc {
             }
             Message::Reply { number, reply } => handles.on_reply(from, number, reply),
             Message::Event(qp, kind) if from == Slot::of(qp) => {
-                handles.raise(&path.resources.contexts, qp, kind.into())
+                handles.raise(&path.resources, qp, kind.into())
             }
             Message::Event(qp, kind) => self.broadcast(qp, kind.into()),
             Message::ToProxy(lease, body)

@@ -10,6 +10,7 @@ use anyverbs_wire::{Header, Mtu, Qpn, Service};
 use crate::engine::datapath::Datapath;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::qps::QpReport;
+use crate::engine::objects::resources::Resources;
 use crate::engine::objects::table::{QpId, slot_of_srq};
 use crate::engine::xrc::mailbox::{Mailbox, xrc_responder};
 use crate::engine::xrc::message::{Call, Lease, NO_SUCH_QP, Reply};
@@ -39,7 +40,9 @@ impl Targets {
         mtu: Mtu,
         token: u64,
     ) -> Result<Qpn, Error> {
-        let id = path.qps.insert(|id, number| xrc_responder(id, number, xrcd, mtu));
+        let Resources { common, counters, .. } = &path.resources;
+        let id =
+            path.qps.insert((common, counters), |id, number| xrc_responder(id, number, xrcd, mtu));
         let qp = path.qps.get(id)?.bindings.number;
         self.targets.insert(qp, Target { id, holders: vec![(Slot::of(qp), token)], relay: None });
         path.emit(Event::Created(Object::Qp(id.0)));

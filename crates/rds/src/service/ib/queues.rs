@@ -76,6 +76,7 @@ impl Queues {
                 ..QpCap::default()
             },
             signal_all: false,
+            thread_domain: None,
         })?;
         queues.qp = Some((qp, number));
         queues.transition(State::Init)?;

@@ -36,7 +36,7 @@ pub fn scatter(fabric: &mut Fabric, host: usize, mut bytes: &[u8], rights: Acces
 }
 
 fn length(fabric: &mut Fabric, end: &QueuePair, is_bulk: bool) -> usize {
-    let mtu = end.inspect(fabric).attributes().mtu.bytes() as usize;
+    let mtu = end.inspect(fabric, |it| it.attributes().mtu.bytes()) as usize;
     let length = match fabric.rng.u8(..if is_bulk { 1 } else { 40 }) {
         // Long enough for a READ to be split into several requests.
         0 => fabric.rng.usize(60_000..150_000),

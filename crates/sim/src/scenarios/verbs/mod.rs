@@ -146,7 +146,7 @@ impl Connection {
             }
         }
         let (end, has_posted) = (&self.ends[side], self.programs[side].left < left);
-        let (state, is_draining) = (end.inspect(fabric).state(), end.inspect(fabric).is_draining());
+        let (state, is_draining) = end.inspect(fabric, |it| (it.state(), it.is_draining()));
         match state {
             State::Sqd if !is_draining => end.move_to(fabric, State::Rts),
             State::Rts if has_posted && fabric.one_in(20) => end.move_to(fabric, State::Sqd),
@@ -178,6 +178,7 @@ fn end_of<'a>(
 impl Workload for Verbs {
     const SPAN: Duration = Duration::from_millis(400);
     const MAY_STOP_POLLING: bool = true;
+    const MAX_CQS: usize = 4;
 
     fn hosts(rng: &mut Rng) -> usize {
         if rng.u8(..6) == 0 { rng.usize(5..=7) } else { rng.usize(2..=4) }

@@ -87,7 +87,7 @@ impl Connection {
             Status::RetryExceeded => {
                 let faults = fabric.faults_between(self.config.hosts);
                 let fault_count = faults - direction.fault_count;
-                let retries = self.ends[side].inspect(fabric).attributes().retry_cnt;
+                let retries = self.ends[side].inspect(fabric, |it| it.attributes().retry_cnt);
                 let path_has_failed = if fabric.route(self.config.hosts).local {
                     // The only fault of shared memory is the loss of a channel.
                     faults > 0
@@ -161,7 +161,7 @@ impl Connection {
             (&self.ends[side], &self.directions[side], &self.directions[1 - side]);
         let Program { left, unpolled, .. } = self.programs[side];
         assert_eq!((left, unpolled, own.completed), (0, 0, own.jobs.len()), "work is stuck");
-        assert!(!end.inspect(fabric).is_timed(), "a timer is left");
+        assert!(!end.inspect(fabric, |it| it.is_timed()), "a timer is left");
         assert!(self.may_fail || !end.has_failed(fabric), "a QP has failed for no reason");
 
         let mut refused = own.jobs.iter().skip_while(|job| job.expected_error.is_none());

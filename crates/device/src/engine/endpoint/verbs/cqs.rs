@@ -6,6 +6,7 @@ use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::cq::{Cq, CqSpec, Cqe};
+use crate::engine::objects::siblings::Queue;
 use crate::engine::objects::table::CqId;
 use crate::error::Error;
 
@@ -14,7 +15,10 @@ impl Endpoint {
         let cq = Cq::new(spec, self.limits.max_cqe)?;
         self.check_working()?;
         let capacity = cq.capacity();
-        let id = self.path.resources.cqs.insert(cq, self.limits.max_cq)?;
+        self.path.resources.cqs.table().check_room()?;
+        let id = self.common().add_cq()?;
+        self.adopt(Queue::Cq(id));
+        self.path.resources.cqs.insert(id, cq);
         self.path.emit(Event::Created(Object::Cq(id.0)));
         Ok((id, capacity))
     }
@@ -25,22 +29,32 @@ impl Endpoint {
     }
 
     pub fn destroy_cq(&mut self, id: CqId) -> Result<(), Error> {
-        let owner = self.path.resources.cqs.remove(id)?;
-        self.path.resources.contexts.withdraw(owner);
+        self.common().remove_cq(id)?;
+        if let Some(cq) = self.path.resources.cqs.take(id) {
+            cq.withdraw_events();
+            self.path.resources.withdraw_events(cq.owner());
+        }
         self.path.emit(Event::Destroyed(Object::Cq(id.0)));
         Ok(())
     }
 
-    pub fn arm_cq(&mut self, id: CqId, solicited_only: bool) -> Result<(), Error> {
-        if self.path.resources.cqs.arm(id, solicited_only)? {
+    /// Returns whether the CQ has a channel, on which the program may sleep.
+    pub(crate) fn arm_cq(&mut self, id: CqId, solicited_only: bool) -> Result<bool, Error> {
+        let has_channel = self.path.resources.cqs.arm(id, solicited_only)?;
+        if has_channel {
             self.program.on_arming();
         }
-        Ok(())
+        Ok(has_channel)
+    }
+
+    /// The thread that has been making this endpoint's progress has armed a CQ of another.
+    pub(crate) fn on_sibling_armed(&mut self) {
+        self.program.on_sibling_arming();
     }
 
     /// After a poll that returns 0, the caller is to ask [`should_yield`](Self::should_yield).
     #[inline(always)]
-    pub fn poll_cq(
+    pub(crate) fn poll_cq(
         &mut self,
         id: CqId,
         max: usize,
@@ -64,7 +78,7 @@ impl Endpoint {
             #[inline(always)]
             |position, entry| {
                 take(position, entry);
-                qps.free_sends(entry);
+                qps.free_sends(entry.qp, entry.completion.frees, &mut resources.siblings);
             },
         );
         output.links.shm.set_polling(self.program.on_poll(count == 0));

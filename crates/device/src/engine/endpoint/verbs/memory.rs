@@ -1,4 +1,5 @@
-//! Memory regions and windows.
+//! Memory regions and windows. Before a key is changed or removed, every endpoint must
+//! [forget](Endpoint::forget_key) it.
 
 use anyverbs_sys::memory::Region;
 use anyverbs_transport::{Access, Denial, MemoryRange, PdId, Sge};
@@ -8,7 +9,6 @@ use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::keys::MwType;
-use crate::engine::objects::resources::Resources;
 use crate::error::Error;
 
 impl Endpoint {
@@ -21,13 +21,15 @@ impl Endpoint {
         access: Access,
     ) -> Result<u32, Error> {
         self.check_working()?;
-        let Resources { pds, keys, .. } = &mut self.path.resources;
-        let users = &mut pds.get(pd)?.users;
-        keys.check_limits(&self.limits, &memory, access, None)?;
-        let key = keys.register(pd, memory, start, access)?;
-        users.add();
+        let key = self.common().register(pd, memory, start, access)?;
         self.path.emit(Event::Created(Object::Mr(key)));
         Ok(key)
+    }
+
+    /// Ends this endpoint's ways to a key's memory that bypass the device's table.
+    pub(crate) fn forget_key(&mut self, key: u32) {
+        self.path.output.links.shm.revoke_grants();
+        self.path.resources.keys.evict(key);
     }
 
     pub fn reregister(
@@ -39,20 +41,12 @@ impl Endpoint {
         access: Access,
     ) -> Result<(), Error> {
         self.check_working()?;
-        let Resources { pds, keys, deferred, .. } = &mut self.path.resources;
-        pds.get(pd)?;
-        keys.check_limits(&self.limits, &memory, access, Some(key))?;
-        let old = keys.reregister(key, pd, memory, start, access)?;
-        deferred.revoke_grants();
-        pds.get(old)?.users.remove();
-        pds.get(pd)?.users.add();
-        Ok(())
+        self.common().reregister(key, pd, memory, start, access)
     }
 
     pub fn empty_region(&mut self, pd: PdId, key: u32) -> Result<(), Error> {
-        self.path
-            .resources
-            .keys
+        self.common()
+            .keys_mut()
             .reregister(key, pd, Region::default(), 0, Access::empty())
             .map(drop)
     }
@@ -62,25 +56,20 @@ impl Endpoint {
         let &Sge { address, length, key } = sge;
         let range =
             MemoryRange { pd, key: key.0, address, length, access: access | Access::ON_DEMAND };
-        let (memory, offset) = self.path.resources.keys.resolve(range, Qpn::default())?;
+        let (memory, offset) = self.common().keys().resolve(range, Qpn::default())?;
         memory.part(offset, length.into()).map_err(|_| Denial::Range)
     }
 
     pub fn create_window(&mut self, pd: PdId, mw_type: MwType) -> Result<u32, Error> {
         self.check_working()?;
-        let Resources { pds, keys, .. } = &mut self.path.resources;
-        keys.check_limits(&self.limits, &Region::default(), Access::ON_DEMAND, None)?;
-        let users = &mut pds.get(pd)?.users;
-        keys.create_window(pd, mw_type).inspect(|_| users.add())
+        self.common().create_window(pd, mw_type)
     }
 
     pub fn remove_key(&mut self, key: u32) -> Result<(), Error> {
-        let Datapath { qps, resources, output, tracer, .. } = &mut self.path;
-        // The grants go first, since the key may be what keeps their memory mapped.
-        output.links.shm.revoke_grants();
-        let pd = resources.keys.remove(key)?;
+        self.common().remove_key(key)?;
+        let Datapath { qps, resources, tracer, .. } = &mut self.path;
         tracer.emit(resources, Event::Deregistered(key, qps));
         tracer.emit(resources, Event::Destroyed(Object::Mr(key)));
-        resources.pds.get(pd).map(|pd| pd.users.remove())
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 mod contexts;
 mod cqs;
 mod memory;
+pub mod moves;
 mod multicast;
 pub mod post;
 pub mod qps;

@@ -1,7 +1,8 @@
 //! Joining and leaving multicast groups.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use anyverbs_control::Counters;
-use anyverbs_sys::stats_page::ProcessFlag;
 use anyverbs_transport::QpType;
 use anyverbs_wire::Gid;
 
@@ -13,7 +14,7 @@ use crate::error::Error;
 impl Endpoint {
     pub fn attach(&mut self, id: QpId, group: Gid) -> Result<(), Error> {
         self.check_working()?;
-        let Datapath { qps, groups, output, .. } = &mut self.path;
+        let Datapath { qps, groups, output, resources, .. } = &mut self.path;
         if qps.get(id)?.qp.qp_type() != QpType::Ud || !group.ip().is_multicast() {
             return Err(Error::Invalid(
                 "only a UD QP can be attached, and only to a multicast GID",
@@ -22,9 +23,13 @@ impl Endpoint {
         if groups.members(group).contains(&id) {
             return Ok(());
         }
-        groups.check_room(group)?;
+        resources.common.lock().group_sizes().add(group)?;
         if groups.members(group).is_empty() {
-            output.links.udp.join(group)?;
+            output
+                .links
+                .udp
+                .join(group)
+                .inspect_err(|_| resources.common.lock().group_sizes().remove(group))?;
             self.program.on_new_socket();
         }
         groups.add(group, id);
@@ -42,6 +47,7 @@ impl Endpoint {
 
     pub(super) fn leave_group(&mut self, id: QpId, group: Gid) {
         self.path.groups.remove(group, id);
+        self.common().group_sizes().remove(group);
         if self.path.groups.members(group).is_empty() {
             self.path.output.links.udp.leave(group);
             self.program.on_new_socket();
@@ -50,7 +56,12 @@ impl Endpoint {
     }
 
     fn publish_membership(&self) {
-        let Counters { stats_page, slot } = &self.path.resources.counters;
-        stats_page.set_flag(ProcessFlag::Multicast, slot.0, !self.path.groups.is_empty());
+        let Counters { stats_page, slot, endpoint } = &self.path.resources.counters;
+        let (members, own) = (stats_page.multicast_endpoints(slot.0), 1 << endpoint.index());
+        if self.path.groups.is_empty() {
+            members.fetch_and(!own, SeqCst);
+        } else {
+            members.fetch_or(own, SeqCst);
+        }
     }
 }

@@ -10,7 +10,8 @@ use crate::engine::endpoint::progress::Pass;
 use crate::engine::event::{Event, Tracer};
 use crate::engine::links::peer::{Origin, PASS_BYTES};
 use crate::engine::objects::host::with_host;
-use crate::engine::objects::qps::{QpContext, QpNumbers};
+use crate::engine::objects::qp_numbers::QpNumbers;
+use crate::engine::objects::qps::QpContext;
 use crate::engine::objects::resources::Resources;
 use crate::engine::objects::table::{QpId, SrqId};
 use crate::engine::schedule::List;
@@ -128,7 +129,7 @@ impl Endpoint {
     ) -> Result<(), Error> {
         let Datapath { resources, tracer, .. } = &mut self.path;
         for (wr_id, sges) in receives {
-            resources.srqs.get(id)?.queue.post(wr_id, sges)?;
+            resources.srqs.get(id)?.queue_mut().post(wr_id, sges)?;
             if tracer.wants().work {
                 tracer.emit(resources, Event::SrqReceivePosted(id, wr_id, sges));
             }

@@ -7,8 +7,8 @@ use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::async_events::Owner;
+use crate::engine::objects::common::Dependencies;
 use crate::engine::objects::qps::{Bindings, QpContext, QpReport};
-use crate::engine::objects::resources::Dependencies;
 use crate::engine::objects::table::{CqId, QpId, SrqId};
 use crate::engine::schedule::List;
 use crate::error::Error;
@@ -33,6 +33,8 @@ pub struct QpSpec {
     pub capacity: QpCap,
     /// Whether every request gives a completion.
     pub signal_all: bool,
+    /// An earlier QP of the same thread domain. It need not exist any more.
+    pub thread_domain: Option<QpId>,
 }
 
 impl QpSpec {
@@ -66,18 +68,19 @@ fn dependencies(pd: PdId, cqs: [Option<CqId>; 2], srq: Option<SrqId>) -> Depende
 }
 
 impl Endpoint {
-    pub fn create_qp(&mut self, spec: &QpSpec) -> Result<(QpId, Qpn, QpCap), Error> {
+    pub(crate) fn create_qp(&mut self, spec: &QpSpec) -> Result<(QpId, Qpn, QpCap), Error> {
         let capacity = spec.true_capacity(&self.limits)?;
         self.check_working()?;
         let &QpSpec { owner, qp_type, pd, send_cq, receive_cq, srq, signal_all, .. } = spec;
         let Datapath { qps, resources, output, tracer, .. } = &mut self.path;
-        if srq.and_then(|id| resources.srqs.find(id)).is_some_and(|srq| srq.xrc.is_some()) {
+        if srq.and_then(|id| resources.srqs.find(id)).is_some_and(|srq| srq.xrc().is_some()) {
             return Err(Error::Invalid("an XRC shared receive queue is not attached to QPs"));
         }
-        qps.check_room(self.limits.max_qp, capacity.bytes())?;
-        resources.acquire(dependencies(pd, [send_cq, receive_cq], srq))?;
+        resources.common.lock().qp_numbers().check_room(self.limits.max_qp)?;
+        qps.check_room(u32::MAX, capacity.bytes())?;
+        resources.common.lock().acquire(dependencies(pd, [send_cq, receive_cq], srq))?;
         output.schedule.reserve(qps.len() + 1);
-        let id = qps.insert(|id, number| {
+        let id = qps.insert((&resources.common, &resources.counters), |id, number| {
             let qp = Qp::new(number, qp_type, pd, &capacity, srq.is_some(), signal_all, self.mtu);
             QpContext::new(
                 qp,
@@ -87,7 +90,9 @@ impl Endpoint {
         let qpc = qps.get(id)?;
         tracer.emit(resources, Event::Created(Object::Qp(id.0)));
         tracer.emit(resources, Event::QpCreated(qpc, &capacity));
-        Ok((id, qpc.bindings.number, capacity))
+        let number = qpc.bindings.number;
+        self.on_new_user([send_cq, receive_cq]);
+        Ok((id, number, capacity))
     }
 
     /// Checks attributes against the device's limits, for a QP whose path MTU has been `old_mtu`.
@@ -151,20 +156,11 @@ impl Endpoint {
             self.program.on_post();
         }
         let Bindings { owner, pd, send_cq, receive_cq, srq, .. } = qpc.bindings;
-        self.path.resources.contexts.withdraw(owner);
-        self.path.resources.release(dependencies(pd, [send_cq, receive_cq], srq))
+        self.path.resources.withdraw_events(owner);
+        self.common().release(dependencies(pd, [send_cq, receive_cq], srq))
     }
 
     pub fn limit_shared_receives(&mut self, id: QpId, total: u64) -> Result<(), Error> {
         self.path.qps.get(id).map(|qpc| qpc.qp.limit_shared_receives(total))
-    }
-
-    /// The `wr_id`s of a QP's receive completions that have not been polled.
-    pub fn unpolled_receives(&mut self, id: QpId) -> Result<Vec<u64>, Error> {
-        let Some(cq) = self.path.qps.get(id)?.bindings.receive_cq else { return Ok(Vec::new()) };
-        let entries = self.path.resources.cqs.get(cq)?.entries().iter();
-        let receives =
-            entries.filter(|entry| entry.qp == id && entry.completion.opcode.is_receive());
-        Ok(receives.map(|entry| entry.completion.id).collect())
     }
 }

@@ -1,13 +1,15 @@
 //! Shared receive queues.
 
-use anyverbs_transport::{PdId, ReceiveQueue, limits};
+use anyverbs_transport::{PdId, ReceiveQueue};
 
 use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::async_events::Owner;
-use crate::engine::objects::resources::{Dependencies, Srq};
-use crate::engine::objects::table::{CqId, SrqId, Users};
+use crate::engine::objects::common::Dependencies;
+use crate::engine::objects::resources::{Srq, XrcBinding};
+use crate::engine::objects::siblings::Queue;
+use crate::engine::objects::table::{CqId, SrqId};
 use crate::error::Error;
 use crate::settings::limits::Limits;
 
@@ -48,21 +50,19 @@ fn dependencies(pd: PdId, xrc: Option<(PdId, CqId)>) -> Dependencies {
 }
 
 impl Endpoint {
-    pub fn create_srq(&mut self, spec: &SrqSpec) -> Result<SrqId, Error> {
+    pub(crate) fn create_srq(&mut self, spec: &SrqSpec) -> Result<SrqId, Error> {
         let &SrqSpec { owner, pd, depth, sges, xrc } = spec;
         check_depth(depth, &self.limits)?;
         Error::check_size("the number of scatter-gather entries", sges, 0, self.limits.max_sge)?;
         self.check_working()?;
-        let (resources, sges) = (&mut self.path.resources, sges.max(1));
-        resources.srqs.check_room(self.limits.max_srq, ReceiveQueue::bytes(depth, sges))?;
-        if xrc.is_some() {
-            let position = resources.srqs.next_id().0 as usize;
-            Error::check_room("XRC shared receive queue", position, limits::XRC_SRQS)?;
-        }
-        resources.acquire(dependencies(pd, xrc))?;
-        let queue = ReceiveQueue::new(pd, depth, sges);
-        let id =
-            resources.srqs.insert(Srq { queue, owner, limit: 0, xrc, users: Users::default() });
+        self.path.resources.srqs.check_room()?;
+        let (bytes, uses) = (ReceiveQueue::bytes(depth, sges.max(1)), dependencies(pd, xrc));
+        let id = self.common().add_srq(bytes, xrc.is_some(), uses)?;
+        let xrc = xrc.map(|(pd, cq)| XrcBinding { pd, xrcd: self.common().xrcd(pd), cq });
+        self.adopt(Queue::Srq(id));
+        self.on_new_user(uses.cqs);
+        let queue = ReceiveQueue::new(pd, depth, sges.max(1));
+        self.path.resources.srqs.insert(id, Srq::new(queue, owner, xrc));
         self.path.emit(Event::Created(Object::Srq(id.0)));
         Ok(id)
     }
@@ -76,19 +76,19 @@ impl Endpoint {
         self.check_working()?;
         let srq = self.path.resources.srqs.get(id)?;
         let (new_depth, new_limit) =
-            (depth.unwrap_or(srq.queue.depth()), limit.unwrap_or(srq.limit));
+            (depth.unwrap_or(srq.queue().depth()), limit.unwrap_or(srq.limit()));
         check_depth(new_depth, &self.limits)?;
         Error::check_size("a shared receive queue's limit", new_limit, 0, new_depth)?;
         if depth.is_some() {
-            Error::check_memory(ReceiveQueue::bytes(new_depth, srq.queue.sges()))?;
-            srq.queue.resize(new_depth).map_err(|_| Error::Shrink(srq.queue.posted()))?;
+            Error::check_memory(ReceiveQueue::bytes(new_depth, srq.queue().sges()))?;
+            srq.queue_mut().resize(new_depth).map_err(|_| Error::Shrink(srq.queue().posted()))?;
         }
-        srq.limit = new_limit;
+        srq.arm(new_limit);
         Ok(())
     }
 
     pub fn srq_number(&mut self, id: SrqId) -> Result<u32, Error> {
-        match self.path.resources.srqs.get(id)?.xrc {
+        match self.path.resources.srqs.get(id)?.xrc() {
             Some(_) => Ok(id.number(self.path.resources.counters.slot)),
             None => Err(Error::Unsupported("a number for a plain shared receive queue")),
         }
@@ -96,19 +96,22 @@ impl Endpoint {
 
     pub fn query_srq(&mut self, id: SrqId) -> Result<SrqReport, Error> {
         let srq = self.path.resources.srqs.get(id)?;
-        Ok(SrqReport { depth: srq.queue.depth(), sges: srq.queue.sges(), limit: srq.limit })
+        Ok(SrqReport { depth: srq.queue().depth(), sges: srq.queue().sges(), limit: srq.limit() })
     }
 
     pub fn destroy_srq(&mut self, id: SrqId) -> Result<(), Error> {
         let Datapath { qps, resources, tracer, .. } = &mut self.path;
-        let srq = resources.srqs.remove_unused(id, |srq| &srq.users)?;
-        if srq.xrc.is_some() {
+        let srq = resources.srqs.get(id)?;
+        let (owner, xrc) = (srq.owner(), srq.xrc().map(|xrc| (xrc.pd, xrc.cq)));
+        resources.common.lock().remove_srq(id, dependencies(srq.queue().pd(), xrc))?;
+        resources.srqs.take(id);
+        if xrc.is_some() {
             for qp in qps.ids_where(|it| it.bindings.xrc.is_some_and(|(last, _)| last == id)) {
                 qps.get(qp)?.bindings.xrc = None;
             }
         }
         tracer.emit(resources, Event::Destroyed(Object::Srq(id.0)));
-        resources.contexts.withdraw(srq.owner);
-        resources.release(dependencies(srq.queue.pd(), srq.xrc))
+        resources.withdraw_events(owner);
+        Ok(())
     }
 }

@@ -55,15 +55,16 @@ impl Endpoint {
 
     /// Makes a PD an opening of an XRC domain.
     pub fn set_xrcd(&mut self, pd: PdId, xrcd: XrcdId) -> Result<(), Error> {
-        self.path.resources.pds.get(pd).map(|pd| pd.xrcd = Some(xrcd))
+        self.common().set_xrcd(pd, xrcd)
     }
 
     pub fn create_xrc_qp(&mut self, owner: Owner, pd: PdId) -> Result<XrcQp, Error> {
         self.check_working()?;
+        let xrcd = self.common().xrcd(pd).ok_or(NOT_AN_XRCD)?;
+        self.common().qp_numbers().check_room(self.limits.max_qp)?;
+        self.path.qps.check_room(u32::MAX, 0)?;
+        self.common().acquire(pd.into())?;
         let path = &mut self.path;
-        let xrcd = path.resources.xrcd(pd).ok_or(NOT_AN_XRCD)?;
-        path.qps.check_room(self.limits.max_qp, 0)?;
-        path.resources.pds.get(pd)?.users.add();
         path.output.schedule.reserve(path.qps.len() + 1);
         self.xrc.create_qp(path, owner, (pd, xrcd), self.mtu)
     }
@@ -76,8 +77,8 @@ impl Endpoint {
         qp: Qpn,
     ) -> Result<(XrcQp, u32), Error> {
         self.check_working()?;
-        let xrcd = self.path.resources.xrcd(pd).ok_or(NOT_AN_XRCD)?;
-        self.path.resources.pds.get(pd)?.users.add();
+        let xrcd = self.common().xrcd(pd).ok_or(NOT_AN_XRCD)?;
+        self.common().acquire(pd.into())?;
         let handle =
             self.xrc.handles().insert(Handle { qp, owner, pd, state: HandleState::Opening });
         Ok((handle, self.call_owner(qp, Call::Open(owner.token, xrcd))))
@@ -89,7 +90,7 @@ impl Endpoint {
             self.xrc.handles().insert(Handle { state: HandleState::Open, ..handle });
             return Ok(());
         }
-        self.path.resources.pds.get(handle.pd)?.users.remove();
+        self.common().release(handle.pd.into())?;
         // An owner that was merely stopped will yet count the handle.
         let call = self.call_owner(qp.number, Call::Close(qp.token));
         self.xrc.handles().end_call(call);
@@ -99,8 +100,8 @@ impl Endpoint {
     /// There is no call if the QP has ended already.
     pub(crate) fn close_xrc_qp(&mut self, qp: XrcQp) -> Result<Option<u32>, Error> {
         let handle = self.xrc.handles().remove(qp.token)?;
-        self.path.resources.contexts.withdraw(handle.owner);
-        self.path.resources.pds.get(handle.pd)?.users.remove();
+        self.path.resources.withdraw_events(handle.owner);
+        self.common().release(handle.pd.into())?;
         Ok((handle.state != HandleState::Lost)
             .then(|| self.call_owner(qp.number, Call::Close(qp.token))))
     }

@@ -1,0 +1,267 @@
+//! The endpoints of one device, each behind a lock of its own, so that threads with their own queues share
+//! nothing on the data path.
+//!
+//! # Driving them
+//!
+//! Any thread may [call](Endpoints::call) an endpoint at any time, for a verb or a control event. One thread,
+//! the progress thread, takes a [turn](Endpoints::thread_turn) when [`Process::wake_thread`] or a peer has rung
+//! its doorbell, when a socket that it was told to watch is readable, and when the timeout of its last turn
+//! is over. Then no work waits while everyone sleeps.
+//!
+//! A call takes one endpoint's lock, and [`Endpoints::call_all`] all of them, in the order of their indexes.
+
+pub mod all;
+mod placement;
+pub mod polling;
+pub mod thread;
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+
+use anyverbs_sys::lock::{Guard, Lock};
+use anyverbs_transport::limits;
+
+use crate::engine::endpoint::{Endpoint, EndpointParts, FollowUp};
+use crate::engine::links::peer::ChannelEnd;
+use crate::engine::objects::common::Common;
+use crate::engine::objects::siblings::{Directory, Queue};
+use crate::engine::objects::table::{CqId, QpId, SrqId};
+use crate::engine::platform::Platform;
+use crate::error::Error;
+
+/// What the endpoints need from the process that they are in.
+pub trait Process: Send + Sync {
+    /// How many endpoints are of use, as far as the calling thread can tell.
+    fn max_endpoints(&self) -> usize;
+    /// What another endpoint is made of.
+    fn parts(&self, index: u8) -> io::Result<EndpointParts>;
+    /// The two ends of a channel between two endpoints.
+    fn channel(&self) -> io::Result<[ChannelEnd; 2]>;
+    /// Rings the progress thread's doorbell.
+    fn wake_thread(&self);
+    /// An endpoint is about to fail after a panic. The progress thread must then call
+    /// [`Endpoints::fail_after_panic`].
+    fn on_panic(&self);
+}
+
+/// What names the endpoint for a call: its index, or an object that it has.
+pub trait Target: Copy {
+    /// Whether the answer can change until that endpoint's lock is held.
+    const MOVES: bool;
+    fn endpoint(self, directory: &Directory) -> u8;
+}
+
+/// The index of the endpoint that every device has. The network and XRC domains are its alone.
+pub const FIRST: u8 = 0;
+
+macro_rules! target {
+    ($type:ty, $moves:literal, |$id:ident, $directory:pat_param| $endpoint:expr) => {
+        impl Target for $type {
+            const MOVES: bool = $moves;
+
+            #[inline(always)]
+            fn endpoint(self, $directory: &Directory) -> u8 {
+                let $id = self;
+                $endpoint
+            }
+        }
+    };
+}
+
+target!(u8, false, |index, _| index);
+target!(QpId, false, |id, _| id.endpoint_index());
+target!(CqId, true, |id, directory| directory.home(Queue::Cq(id)));
+target!(SrqId, true, |id, directory| directory.home(Queue::Srq(id)));
+
+/// No two entries share a cache line.
+#[repr(align(128))]
+struct LockedEndpoint {
+    endpoint: Lock<Endpoint>,
+    /// How often an empty poll on this endpoint has turned to a sibling.
+    helps: AtomicU8,
+    poller: Poller,
+}
+
+/// The thread that has last polled a CQ of an endpoint, until the progress thread finds that polling has
+/// stopped. Other endpoints' threads read it all the time, so it stays clear of the lock's cache line.
+#[derive(Default)]
+#[repr(align(128))]
+struct Poller(AtomicUsize);
+
+impl Poller {
+    const NOBODY: usize = 0;
+
+    #[inline(always)]
+    fn set(&self, thread: usize) {
+        if self.0.load(Relaxed) != thread {
+            self.0.store(thread, Relaxed);
+        }
+    }
+
+    fn is_another_thread(&self) -> bool {
+        ![Self::NOBODY, anyverbs_sys::thread_id()].contains(&self.0.load(Relaxed))
+    }
+}
+
+impl LockedEndpoint {
+    fn new(endpoint: Endpoint) -> Box<Self> {
+        Box::new(Self { endpoint: Lock::new(endpoint), helps: 0.into(), poller: Poller::default() })
+    }
+}
+
+pub struct Endpoints {
+    /// Those that exist come first. None is ever removed.
+    entries: [OnceLock<Box<LockedEndpoint>>; limits::ENDPOINTS],
+    common: Common,
+    directory: Arc<Directory>,
+    platform: Arc<dyn Platform>,
+    process: Box<dyn Process>,
+}
+
+/// Fails an endpoint if it is dropped, which only a panic does.
+struct OnUnwind<'a>(&'a dyn Process, &'a mut Endpoint);
+
+impl Drop for OnUnwind<'_> {
+    fn drop(&mut self) {
+        self.0.on_panic();
+        self.1.fail_after_panic();
+    }
+}
+
+impl Endpoints {
+    /// `seed` chooses keys and QP numbers.
+    pub fn new(first: EndpointParts, process: Box<dyn Process>, seed: u64) -> Self {
+        let (common, directory) =
+            (Common::new(&first.counters, first.limits, seed), Directory::new());
+        let (platform, entries) = (first.platform.clone(), <[OnceLock<_>; _]>::default());
+        entries[0]
+            .get_or_init(|| LockedEndpoint::new(Endpoint::new(first, &common, directory.clone())));
+        Self { entries, common, directory, platform, process }
+    }
+
+    fn entries(&self) -> impl Iterator<Item = &LockedEndpoint> {
+        self.entries.iter().map_while(|entry| entry.get().map(Box::as_ref))
+    }
+
+    #[inline(always)]
+    fn entry(&self, index: u8) -> Option<&LockedEndpoint> {
+        self.entries[usize::from(index) % limits::ENDPOINTS].get().map(Box::as_ref)
+    }
+
+    /// Whether there is more than one endpoint.
+    #[inline(always)]
+    pub fn are_several(&self) -> bool {
+        self.entry(1).is_some()
+    }
+
+    /// The locks, for a caller that must not wait for one for ever.
+    pub fn locks(&self) -> impl Iterator<Item = &Lock<Endpoint>> {
+        self.entries().map(|entry| &entry.endpoint)
+    }
+
+    /// Refuses a call from a signal handler that has interrupted another call.
+    pub fn check_not_in_call(&self) -> Result<(), Error> {
+        if self.locks().any(Lock::is_held_here) { Err(Error::Reentered) } else { Ok(()) }
+    }
+
+    /// Returns `None` where [`lock_slowly`](Self::lock_slowly) is needed.
+    #[inline(always)]
+    fn try_lock<T: Target>(&self, target: T) -> Option<Guard<'_, Endpoint>> {
+        let index = target.endpoint(&self.directory);
+        let guard = self.entry(index)?.endpoint.try_lock()?;
+        let has_moved = T::MOVES && target.endpoint(&self.directory) != index;
+        (!has_moved && !self.common.is_held_here()).then_some(guard)
+    }
+
+    /// Returns `None` in a signal handler that has interrupted another call.
+    #[cold]
+    fn lock_slowly(&self, target: impl Target) -> Option<Guard<'_, Endpoint>> {
+        self.check_not_in_call().ok()?;
+        loop {
+            let index = target.endpoint(&self.directory);
+            // An id that names no endpoint is unknown to the first.
+            let guard = self.entry(index).or(self.entry(FIRST))?.endpoint.lock().ok()?;
+            if target.endpoint(&self.directory) == index {
+                return Some(guard);
+            }
+        }
+    }
+
+    /// Runs `call` on an endpoint.
+    pub fn call<T>(
+        &self,
+        target: impl Target,
+        call: impl FnOnce(&mut Endpoint) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut endpoint = self.lock_slowly(target).ok_or(Error::Reentered)?;
+        self.run(&mut endpoint, Endpoint::read_messages);
+        self.run_and_release(endpoint, call)
+    }
+
+    /// [`call`](Self::call), for posting and polling. It reads no other endpoint's lock unless it has to wait,
+    /// so in a signal handler it may succeed where `call` is refused.
+    #[inline(always)]
+    pub fn call_on_data_path<T>(
+        &self,
+        target: impl Target,
+        call: impl FnOnce(&mut Endpoint) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        match self.try_lock(target).or_else(|| self.lock_slowly(target)) {
+            Some(endpoint) => self.run_and_release(endpoint, call),
+            None => Err(Error::Reentered),
+        }
+    }
+
+    #[inline(always)]
+    fn run<T>(&self, endpoint: &mut Endpoint, call: impl FnOnce(&mut Endpoint) -> T) -> T {
+        let on_unwind = OnUnwind(&*self.process, endpoint);
+        let value = call(on_unwind.1);
+        std::mem::forget(on_unwind);
+        value
+    }
+
+    /// Whatever wakes a thread that wants the lock, or takes another lock, comes after the release.
+    #[inline(always)]
+    fn run_and_release<T>(
+        &self,
+        mut endpoint: Guard<'_, Endpoint>,
+        call: impl FnOnce(&mut Endpoint) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        // An error is large, and would be copied even where there is none.
+        let mut error = None;
+        let (value, follow_up) = self.run(
+            &mut endpoint,
+            #[inline(always)]
+            |it| (call(it).map_err(|it| error = Some(it)), it.finish_call()),
+        );
+        drop(endpoint);
+        if let Some(follow_up) = follow_up {
+            self.follow_up(follow_up);
+        }
+        value.map_err(|()| error.unwrap_or(Error::Fatal))
+    }
+
+    #[cold]
+    fn follow_up(&self, FollowUp { mut wake_thread, addressed }: FollowUp) {
+        for index in (0..limits::ENDPOINTS as u8).filter(|index| addressed >> index & 1 != 0) {
+            // Every call reads the endpoint's messages. If none can be made here, the thread makes one.
+            wake_thread |= self.call(index, |_| Ok(())).is_err();
+        }
+        if wake_thread {
+            self.process.wake_thread();
+        }
+    }
+
+    /// Fails every endpoint, after a panic in any.
+    pub fn fail_after_panic(&self) {
+        self.process.on_panic();
+        // The second round takes in the completions that the first has flushed to other endpoints' CQs.
+        for lock in self.locks().chain(self.locks()) {
+            if let Ok(mut endpoint) = lock.lock() {
+                endpoint.fail_after_panic();
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The one progress thread's turns at all endpoints.
+
+use std::time::Duration;
+
+use anyverbs_transport::limits;
+
+use crate::engine::endpoint::thread::NextStep;
+use crate::engine::endpoints::{Endpoints, FIRST, Poller};
+use crate::error::Error;
+
+/// What the progress thread remembers of each endpoint's last turn.
+#[derive(Default)]
+pub struct Turns {
+    /// When the next turn is due at the latest.
+    due: [Option<Duration>; limits::ENDPOINTS],
+    /// Some endpoint has asked for its next turn at once.
+    is_busy: bool,
+    watches_network: bool,
+    has_timers: [bool; limits::ENDPOINTS],
+}
+
+impl Turns {
+    /// Whether any QP was waiting for a response.
+    pub fn has_timers(&self) -> bool {
+        self.has_timers.contains(&true)
+    }
+}
+
+impl Endpoints {
+    /// One turn of the progress thread. `rung` says that its doorbell or the daemon woke it.
+    ///
+    /// Every endpoint has its turn after a sleep, so that their ticks stay in step and cost one wake-up. While
+    /// one keeps the thread awake, the others have theirs only when they are due.
+    pub fn thread_turn(&self, turns: &mut Turns, rung: bool) -> Result<NextStep, Error> {
+        let (is_for_all, now) = (rung || !turns.is_busy, self.platform.now());
+        turns.is_busy = false;
+        for (index, entry) in self.entries().enumerate() {
+            if !is_for_all && turns.due[index].is_none_or(|due| now < due) {
+                continue;
+            }
+            let step = self.call_on_data_path(index as u8, |endpoint| {
+                let step = endpoint.thread_turn(rung, now);
+                if !endpoint.is_left_to_program() {
+                    entry.poller.set(Poller::NOBODY);
+                }
+                turns.has_timers[index] = endpoint.has_timers();
+                Ok(step)
+            })?;
+            turns.is_busy |= step == NextStep::Again;
+            turns.due[index] = match step {
+                NextStep::Again => Some(now),
+                NextStep::Sleep { timeout, .. } => timeout.map(|timeout| now + timeout),
+            };
+            if index == usize::from(FIRST) {
+                turns.watches_network = matches!(step, NextStep::Sleep { network: true, .. });
+            }
+        }
+        let timeout = turns.due.into_iter().flatten().min().map(|due| due.saturating_sub(now));
+        let sleep = NextStep::Sleep { timeout, network: turns.watches_network };
+        Ok(if turns.is_busy { NextStep::Again } else { sleep })
+    }
+}

@@ -1,0 +1,147 @@
+//! How the endpoints of one device find each other's queues, and pass each other messages.
+//!
+//! A QP is on the endpoint of its SRQ or of its send CQ. If another of its CQs was bound to another endpoint
+//! before, its completions go there as messages. That is slower, and no program can tell otherwise.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, OnceLock};
+
+use anyverbs_transport::limits;
+
+use crate::engine::objects::cq::Cqe;
+use crate::engine::objects::table::{CqId, QpId, SrqId};
+
+/// CQs and SRQs with higher ids stay on the first endpoint.
+const MOVABLE: usize = 4096;
+
+/// A queue that is made on the first endpoint, and moves to that of the first QP that uses it.
+#[derive(Clone, Copy)]
+pub(crate) enum Queue {
+    Cq(CqId),
+    Srq(SrqId),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum SiblingMessage {
+    /// For a CQ of the receiver.
+    Completed(CqId, Cqe),
+    /// For a CQ of the receiver: the QP has been reset or destroyed.
+    Purge(CqId, QpId),
+    /// A completion of a QP of the receiver has been polled, and frees so many send queue entries.
+    Polled(QpId, u32),
+    /// A CQ of the sender has overflowed, so the receiver's QPs that use it must stop.
+    Overrun(CqId),
+}
+
+/// It has cache lines of its own, since each pass of its endpoint reads the flag.
+#[repr(align(128))]
+struct Inbox {
+    is_pending: AtomicBool,
+    sender: Sender<SiblingMessage>,
+}
+
+/// What any thread may look up without a lock.
+pub struct Directory {
+    cqs: [AtomicU8; MOVABLE],
+    srqs: [AtomicU8; MOVABLE],
+    inboxes: [OnceLock<Arc<Inbox>>; limits::ENDPOINTS],
+}
+
+impl Directory {
+    pub(crate) fn new() -> Arc<Self> {
+        let none = || [const { AtomicU8::new(0) }; _];
+        Arc::new(Self { cqs: none(), srqs: none(), inboxes: Default::default() })
+    }
+
+    #[inline(always)]
+    fn entry(&self, queue: Queue) -> Option<&AtomicU8> {
+        match queue {
+            Queue::Cq(id) => self.cqs.get(id.0 as usize),
+            Queue::Srq(id) => self.srqs.get(id.0 as usize),
+        }
+    }
+
+    /// The index of a queue's endpoint. It stays the same while that endpoint's lock is held.
+    #[inline(always)]
+    pub(crate) fn home(&self, queue: Queue) -> u8 {
+        self.entry(queue).map_or(0, |home| home.load(Relaxed))
+    }
+
+    pub(crate) fn is_movable(&self, queue: Queue) -> bool {
+        self.entry(queue).is_some()
+    }
+
+    pub(crate) fn set_home(&self, queue: Queue, endpoint: u8) {
+        if let Some(home) = self.entry(queue) {
+            home.store(endpoint, Relaxed);
+        }
+    }
+}
+
+/// One endpoint's view of the others.
+pub(crate) struct Siblings {
+    directory: Arc<Directory>,
+    own: u8,
+    inbox: Arc<Inbox>,
+    messages: Receiver<SiblingMessage>,
+    /// A bit for each endpoint that has been sent a message during the current call.
+    addressed: u8,
+}
+
+const _: () = assert!(limits::ENDPOINTS <= u8::BITS as usize);
+
+impl Siblings {
+    pub fn new(directory: Arc<Directory>, own: u8) -> Self {
+        let (sender, messages) = channel();
+        let inbox = Arc::new(Inbox { is_pending: AtomicBool::new(false), sender });
+        directory.inboxes[usize::from(own)].get_or_init(|| inbox.clone());
+        Self { directory, own, inbox, messages, addressed: 0 }
+    }
+
+    pub fn directory(&self) -> &Directory {
+        &self.directory
+    }
+
+    /// Sends a message, unless `to` is this endpoint or none.
+    #[cold]
+    pub fn send(&mut self, to: u8, message: SiblingMessage) {
+        let inbox = self.directory.inboxes.get(usize::from(to)).and_then(OnceLock::get);
+        if let Some(inbox) = inbox.filter(|_| to != self.own)
+            && inbox.sender.send(message).is_ok()
+        {
+            inbox.is_pending.store(true, SeqCst);
+            self.addressed |= 1 << to;
+        }
+    }
+
+    #[cold]
+    pub fn send_to_cq(&mut self, cq: CqId, message: SiblingMessage) {
+        self.send(self.directory.home(Queue::Cq(cq)), message);
+    }
+
+    pub fn broadcast(&mut self, message: SiblingMessage) {
+        (0..limits::ENDPOINTS as u8).for_each(|to| self.send(to, message));
+    }
+
+    #[inline(always)]
+    pub fn has_messages(&self) -> bool {
+        self.inbox.is_pending.load(Relaxed)
+    }
+
+    pub fn take_messages(&mut self) -> Vec<SiblingMessage> {
+        self.inbox.is_pending.swap(false, SeqCst);
+        self.messages.try_iter().collect()
+    }
+
+    #[inline(always)]
+    pub fn has_addressed(&self) -> bool {
+        self.addressed != 0
+    }
+
+    /// The endpoints that have messages from this call, a bit for each.
+    pub fn take_addressed(&mut self) -> u8 {
+        std::mem::take(&mut self.addressed)
+    }
+}

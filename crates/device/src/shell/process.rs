@@ -1,0 +1,114 @@
+//! The process that the endpoints are in, on Linux.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyverbs_control::Counters;
+use anyverbs_sys::channel;
+use anyverbs_sys::channel::End;
+use anyverbs_sys::doorbell::Doorbell;
+use anyverbs_wire::Mtu;
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use crate::diag::observer::SharedDiagnostics;
+use crate::engine::endpoint::EndpointParts;
+use crate::engine::endpoints::Process;
+use crate::engine::links::peer::ChannelEnd;
+use crate::engine::platform::{NetworkPort, Platform};
+use crate::logging::MessageQueue;
+use crate::settings::limits::Limits;
+use crate::shell::platform::Sockets;
+
+/// What the endpoints and the shell around them both use.
+pub(super) struct Signals {
+    pub doorbell: Arc<Doorbell>,
+    pub log: Arc<MessageQueue>,
+    /// An endpoint has been failed after a panic.
+    pub panicked: AtomicBool,
+}
+
+pub(super) struct ThisProcess {
+    pub signals: Arc<Signals>,
+    pub platform: Arc<dyn Platform>,
+    pub diagnostics: SharedDiagnostics,
+    pub counters: Counters,
+    pub limits: Limits,
+    pub mtu: Mtu,
+    /// `None` if the device is to keep to one endpoint.
+    pub cores: Option<Cores>,
+}
+
+/// The cores that any thread has been seen to be allowed on. Programs often pin each thread to one.
+pub(super) struct Cores(Mutex<CpuSet>);
+
+impl Cores {
+    /// Those of the calling thread, to begin with.
+    pub fn new() -> Self {
+        Self(Mutex::new(sched_getaffinity(None).unwrap_or_default()))
+    }
+
+    /// Adds those of the calling thread, and counts them.
+    fn count(&self) -> usize {
+        let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let own = sched_getaffinity(None).unwrap_or_default();
+        (0..CpuSet::MAX_CPU).filter(|&core| own.is_set(core)).for_each(|core| seen.set(core));
+        seen.count() as usize
+    }
+}
+
+impl ThisProcess {
+    fn open(&self, file: &OwnedFd, end: End) -> io::Result<ChannelEnd> {
+        let waker = self.signals.doorbell.clone();
+        Ok(ChannelEnd { lanes: channel::open(file.as_fd(), end)?, waker, pid: None })
+    }
+}
+
+impl Process for ThisProcess {
+    fn max_endpoints(&self) -> usize {
+        self.cores.as_ref().map_or(1, Cores::count)
+    }
+
+    fn parts(&self, index: u8) -> io::Result<EndpointParts> {
+        let network = Box::new(Sockets::new(&[], Vec::new())?);
+        Ok(EndpointParts {
+            platform: self.platform.clone(),
+            observer: Box::new(self.diagnostics.clone()),
+            loopback: self.open(&channel::create()?, End::Both)?,
+            counters: Counters::new(self.counters.stats_page.clone(), self.counters.slot, index),
+            port: NetworkPort { network, addresses: Vec::new(), repeats: 0 },
+            reachability: None,
+            tap: None,
+            limits: self.limits,
+            mtu: self.mtu,
+            failing_requests: Vec::new(),
+        })
+    }
+
+    fn channel(&self) -> io::Result<[ChannelEnd; 2]> {
+        let file = channel::create()?;
+        Ok([self.open(&file, End::First)?, self.open(&file, End::Second)?])
+    }
+
+    fn wake_thread(&self) {
+        self.signals.doorbell.ring();
+    }
+
+    /// After a panic inside the device, which is a bug of ours, it fails as an adapter does. The progress
+    /// thread then leaves the daemon.
+    #[cold]
+    fn on_panic(&self) {
+        let Signals { doorbell, log, panicked } = &*self.signals;
+        if !panicked.swap(true, SeqCst) {
+            log.report(
+                "the device has failed, by a bug in anyverbs; please report the panic above",
+            );
+            // The program may end at the first completion or event, and the panic's own text has just been
+            // written under the endpoint's lock too.
+            log.write_what_fits();
+            doorbell.ring();
+        }
+    }
+}

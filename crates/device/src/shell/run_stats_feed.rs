@@ -1,0 +1,43 @@
+//! Adding this process's counters to the statistics of `anyverbs run`.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use anyverbs_control::{Counter, Counters, run_stats};
+
+/// The polls with completions after each of which the run's statistics are brought up to date, so that a
+/// short run that ends by a signal does not look like one without traffic. Later only the thread does that.
+const PROMPT_UPDATES: u32 = 1000;
+
+pub(super) struct RunStatsFeed {
+    counters: Counters,
+    /// The counters as they were at the last update.
+    reported: Vec<AtomicU64>,
+    prompt_updates: AtomicU32,
+}
+
+impl RunStatsFeed {
+    pub fn new(counters: Counters) -> Self {
+        let prompt_updates = if run_stats::is_enabled() { PROMPT_UPDATES } else { 0 }.into();
+        let reported = counters.values().into_iter().map(AtomicU64::new).collect();
+        Self { reported, counters, prompt_updates }
+    }
+
+    #[inline(always)]
+    pub fn on_completions(&self) {
+        if let left @ 1.. = self.prompt_updates.load(Relaxed) {
+            self.prompt_updates.store(left - 1, Relaxed);
+            self.update();
+        }
+    }
+
+    #[inline(never)]
+    pub fn update(&self) {
+        for (counter, reported) in
+            Counter::all().zip(&self.reported).filter(|_| run_stats::is_enabled())
+        {
+            let count = counter.of(&self.counters.stats_page, self.counters.slot.0);
+            run_stats::add(counter, count.saturating_sub(reported.fetch_max(count, Relaxed)));
+        }
+    }
+}
