@@ -41,6 +41,7 @@ mod containers;
 mod debugging;
 mod descriptors;
 mod devinfo;
+mod endpoints;
 mod fault_events;
 mod infiniband;
 mod kernel_peer;
