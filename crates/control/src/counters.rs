@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyverbs_sys::stats_page::{self, StatsPage};
+use anyverbs_sys::stats_page::{self, EndpointCounters, StatsPage};
 use anyverbs_transport::Discard;
 use anyverbs_wire::Qpn;
 use strum::VariantArray;
@@ -91,13 +91,15 @@ pub struct Counters {
     pub slot: Slot,
     /// The endpoint.
     pub endpoint: EndpointId,
+    own: EndpointCounters,
 }
 
 impl Counters {
     /// The counters of the endpoint with this index in a process.
     pub fn new(stats_page: Arc<StatsPage>, slot: Slot, index: u8) -> Self {
-        stats_page.add_endpoint(slot.0, index);
-        Self { stats_page, slot, endpoint: EndpointId::new(slot, index) }
+        let endpoint = EndpointId::new(slot, index);
+        let own = EndpointCounters::new(stats_page.clone(), endpoint.position());
+        Self { stats_page, slot, endpoint, own }
     }
 
     /// The endpoint that takes the packets for a QP of this fabric.
@@ -114,11 +116,11 @@ impl Counters {
     /// Counts traffic.
     #[inline(always)]
     pub fn add(&self, traffic: Traffic, amount: u64) {
-        self.stats_page.count(self.endpoint.position(), Counter::Traffic(traffic).index(), amount);
+        self.own.add(Counter::Traffic(traffic).index(), amount);
     }
 
     /// Counts a dropped packet.
     pub fn dropped(&self, reason: Discard) {
-        self.stats_page.count(self.endpoint.position(), Counter::Dropped(reason).index(), 1);
+        self.own.add(Counter::Dropped(reason).index(), 1);
     }
 }

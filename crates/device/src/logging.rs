@@ -200,7 +200,6 @@ impl MessageQueue {
 
     /// Writes messages while standard error has room, unless another thread is at it. Returns whether any
     /// are left.
-    #[cold]
     pub fn write_what_fits(&self) -> bool {
         let has_room = || {
             let stderr = std::io::stderr();

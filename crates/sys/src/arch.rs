@@ -222,6 +222,29 @@ macro_rules! weak_symbol {
 }
 pub(crate) use weak_symbol;
 
+/// Copies bytes that another process may be changing. Each is read once, whatever becomes of the copy.
+///
+/// # Safety
+/// The bytes must be mapped.
+#[inline(always)]
+pub unsafe fn read_once(from: *const [u8; 48]) -> [u8; 48] {
+    let mut copy = std::mem::MaybeUninit::<[u8; 48]>::uninit();
+    // SAFETY: the caller's promise, and all of the copy is written.
+    unsafe {
+        std::arch::asm!(
+            ".irp offset, 0, 16, 32",
+            "movups {block}, [{from} + \\offset]",
+            "movups [{to} + \\offset], {block}",
+            ".endr",
+            from = in(reg) from,
+            to = in(reg) copy.as_mut_ptr(),
+            block = out(xmm_reg) _,
+            options(nostack, preserves_flags),
+        );
+        copy.assume_init()
+    }
+}
+
 /// Starts to fetch a cache line that will be read soon.
 #[inline(always)]
 pub fn prefetch<T>(at: &T) {

@@ -193,13 +193,25 @@ impl Region {
     /// They stay there meanwhile. Under valgrind it returns false, as accesses need annotations.
     #[inline(always)]
     pub(crate) fn in_place(&self, access: impl FnOnce() -> bool) -> bool {
-        if checkers::tracks_all_accesses() {
-            false
-        } else if let Backing::Pinned(pin) = &self.backing {
-            pin.in_place(access)
-        } else {
-            matches!(self.backing, Backing::Lent | Backing::Owned(_)) && access()
+        match self.fast_pin() {
+            Some(pin) => pin.in_place(access),
+            None => self.is_plain() && access(),
         }
+    }
+
+    #[inline(always)]
+    fn fast_pin(&self) -> Option<&Pin> {
+        match &self.backing {
+            Backing::Pinned(pin) if !checkers::tracks_all_accesses() => Some(pin),
+            _ => None,
+        }
+    }
+
+    /// Not inlined, so that the test for a pin does not become a switch over all backings.
+    #[inline(never)]
+    fn is_plain(&self) -> bool {
+        matches!(self.backing, Backing::Lent | Backing::Owned(_))
+            && !checkers::tracks_all_accesses()
     }
 
     /// The address of some of its bytes, if they are there now. Only a

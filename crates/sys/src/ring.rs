@@ -7,7 +7,7 @@
 //! **Safety contract.** The other process may write anything anywhere in the ring at any time.
 //! Each end keeps its own positions in private memory and derives every address from those and
 //! from lengths that it has bounded, so no content of the ring can lead outside it. A head is
-//! copied out before anyone looks at it; a long payload is only ever copied, never interpreted.
+//! copied out before anyone looks at it; a payload is only ever copied, never interpreted.
 
 use std::sync::atomic::Ordering::*;
 
@@ -23,6 +23,8 @@ const REWOUND: u32 = 1 << 31;
 
 /// The room in an entry for a head and a short payload.
 pub const ENTRY_CAPACITY: usize = 56;
+/// The longest head.
+pub const MAX_HEAD: usize = 48;
 /// The frames that the ring holds.
 pub const FRAMES: usize = ENTRIES as usize;
 /// The bytes of long payloads that the ring holds.
@@ -62,17 +64,14 @@ impl Position {
         u64::from((self.entries / ENTRIES + 1) as u16)
     }
 
-    /// Where the next frame's payload starts if it is too long for the entry, and the position after.
+    /// Where in the ring of bytes the next long payload starts, and the count of bytes after it. The payload
+    /// lies within the ring.
     #[inline(always)]
-    fn after(self, head: usize, length: usize, rewound: bool) -> (Option<usize>, Self) {
-        let entries = self.entries.wrapping_add(1);
-        if head + length <= ENTRY_CAPACITY {
-            return (None, Self { entries, ..self });
-        }
+    fn place(self, length: usize, rewound: bool) -> (usize, u32) {
         let (size, to_end) =
             ((length as u32).next_multiple_of(CACHE_LINE), BYTES - self.bytes % BYTES);
         let start = self.bytes.wrapping_add(if size > to_end || rewound { to_end } else { 0 });
-        (Some((start % BYTES) as usize), Self { entries, bytes: start.wrapping_add(size) })
+        ((start % BYTES) as usize, start.wrapping_add(size))
     }
 }
 
@@ -123,30 +122,35 @@ impl Producer {
         self.consumed = Position { entries: word as u32, bytes: (word >> 32) as u32 };
     }
 
+    /// Whether `fits` holds for the consumer's position, as last read or as it is now.
     #[inline(always)]
-    fn can_advance_to(&mut self, next: Position, urgent: bool) -> bool {
-        let limit = if urgent { ENTRIES } else { ENTRIES - URGENT_RESERVE };
-        let fits = |consumed: Position| {
-            next.entries.wrapping_sub(consumed.entries) <= limit
-                && next.bytes.wrapping_sub(consumed.bytes) <= BYTES
-        };
+    fn has_consumed(&mut self, fits: impl Fn(Position) -> bool) -> bool {
         fits(self.consumed) || {
             self.refresh();
             fits(self.consumed)
         }
     }
 
+    #[inline(always)]
+    fn has_entry(&mut self, urgent: bool) -> bool {
+        let (limit, entries) =
+            (if urgent { ENTRIES } else { ENTRIES - URGENT_RESERVE }, self.produced.entries);
+        self.has_consumed(|consumed| entries.wrapping_sub(consumed.entries) < limit)
+    }
+
+    fn has_bytes_until(&mut self, end: u32) -> bool {
+        self.has_consumed(|consumed| end.wrapping_sub(consumed.bytes) <= BYTES)
+    }
+
     /// Whether a frame with any head and this payload would be taken now.
     pub fn has_room(&mut self, length: usize) -> bool {
-        self.can_advance_to(
-            self.produced.after(ENTRY_CAPACITY, length, self.rewinds(length)).1,
-            false,
-        )
+        self.has_entry(false)
+            && self.has_bytes_until(self.produced.place(length, self.rewinds(length)).1)
     }
 
     /// Adds a frame, or returns `Ok(false)` if there is no room. `head` writes the head and returns its
     /// length, at most `HEAD`; `fill` writes the payload from an offset on, in one call if it is at most
-    /// [`PIECE`] bytes. If that fails, nothing is added. With `bypass`, a long payload is written with
+    /// [`STAGING_CHUNK`] bytes. If that fails, nothing is added. With `bypass`, a long payload is written with
     /// non-temporal stores.
     #[inline(always)]
     pub fn push<const HEAD: usize, E>(
@@ -158,37 +162,48 @@ impl Producer {
         length: usize,
         mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
     ) -> Result<bool, E> {
-        const { assert!(HEAD <= ENTRY_CAPACITY) };
-        assert!(length <= MAX_PAYLOAD);
-        let rewound = HEAD + length > ENTRY_CAPACITY && self.rewinds(length);
-        // The head's length is not known yet, so ask for the room that the longest would need.
-        if !self.can_advance_to(self.produced.after(HEAD, length, rewound).1, urgent) {
+        const { assert!(HEAD <= MAX_HEAD) };
+        let (entries, bytes) = (self.produced.entries, self.produced.bytes);
+        if !self.has_entry(urgent) {
             return Ok(false);
         }
-        let ring = &self.lane.ring;
-        let entry = &ring.entries[(self.produced.entries % ENTRIES) as usize];
-        // SAFETY: the consumer has passed this entry, and does not read it until it is published.
-        let body = unsafe { &mut *entry.body.to_write(0, ENTRY_CAPACITY) };
+        let entry = std::ptr::from_ref(&self.lane.ring.entries[(entries % ENTRIES) as usize]);
+        // SAFETY: the lane stays mapped. The consumer has passed this entry, and does not read it until it is
+        // published.
+        let (entry, body) = unsafe { (&*entry, &mut *(*entry).body.to_write(0, ENTRY_CAPACITY)) };
         let head = head(body.first_chunk_mut().expect("HEAD fits the entry"));
-        let (start, next) = self.produced.after(head, length, rewound);
-        let room = match start {
-            None => &mut body[head..head + length],
-            // SAFETY: `after` keeps the range within the ring, and the consumer has passed it.
-            Some(start) => unsafe { &mut *ring.bytes.to_write(start, length) },
-        };
-        if bypass && length >= STAGING_CHUNK / 4 {
-            fill_non_temporal(room, fill)?
+        let (room, size) = if head + length <= ENTRY_CAPACITY {
+            (&mut body[head..head + length], length as u32)
         } else {
-            fill(0, room)?
-        }
-        let length = u64::from(length as u32 | if rewound { REWOUND } else { 0 });
-        let word = self.produced.lap() << 48 | u64::from(tag) << 40 | (head as u64) << 32 | length;
-        entry.word.store(word, Release);
-        self.produced = next;
+            let Some((start, size)) = self.reserve_bytes(length) else { return Ok(false) };
+            // SAFETY: the range is within the ring, and the consumer has passed it.
+            (unsafe { &mut *self.lane.ring.bytes.to_write(start, length) }, size)
+        };
+        let filled = if length >= STAGING_CHUNK / 4 && bypass {
+            fill_non_temporal(room, fill)
+        } else {
+            fill(0, room)
+        };
+        filled.inspect_err(|_| self.produced.bytes = bytes)?;
+        let word = self.produced.lap() << 48 | u64::from(tag) << 40 | (head as u64) << 32;
+        entry.word.store(word | u64::from(size), Release);
+        self.produced.entries = entries.wrapping_add(1);
         crate::arch::prefetch_for_writing(
-            &ring.entries[(next.entries.wrapping_add(3) % ENTRIES) as usize],
+            &self.lane.ring.entries[(entries.wrapping_add(4) % ENTRIES) as usize],
         );
         Ok(true)
+    }
+
+    /// Takes room for a long payload. Returns its start, and its length as its entry is to state that.
+    #[inline(never)]
+    fn reserve_bytes(&mut self, length: usize) -> Option<(usize, u32)> {
+        assert!(length <= MAX_PAYLOAD);
+        let rewound = self.rewinds(length);
+        let (start, end) = self.produced.place(length, rewound);
+        self.has_bytes_until(end).then(|| {
+            self.produced.bytes = end;
+            (start, length as u32 | if rewound { REWOUND } else { 0 })
+        })
     }
 
     /// The number of frames added so far, which wraps.
@@ -252,23 +267,21 @@ impl Consumer {
             usize::from((word >> 32) as u8),
             (word as u32 & !REWOUND) as usize,
         );
-        if head > ENTRY_CAPACITY || length > MAX_PAYLOAD {
+        if head > MAX_HEAD || length > MAX_PAYLOAD {
             return Err(Corrupt);
         }
-        // SAFETY: the entry is published. A volatile copy is read once, whatever the peer does.
-        let body = unsafe {
-            std::mem::transmute::<[u64; 7], [u8; ENTRY_CAPACITY]>(
-                entry.body.to_read(0, ENTRY_CAPACITY).cast::<[u64; 7]>().read_volatile(),
-            )
+        // SAFETY: the entry is published, and its body is longer than a head.
+        let heads = unsafe { crate::arch::read_once(entry.body.to_read(0, MAX_HEAD).cast()) };
+        let payload = if head + length <= ENTRY_CAPACITY {
+            entry.body.to_read(head, length)
+        } else {
+            let (start, end) = self.consumed.place(length, word as u32 & REWOUND != 0);
+            self.consumed.bytes = end;
+            self.lane.ring.bytes.to_read(start, length)
         };
-        let (start, next) = self.consumed.after(head, length, word as u32 & REWOUND != 0);
-        let payload = match start {
-            None => &body[head..head + length],
-            // SAFETY: `after` keeps the range within the ring, and the producer has published it.
-            Some(start) => unsafe { &*self.lane.ring.bytes.to_read(start, length) },
-        };
-        take(tag, &body[..head], payload);
-        self.consumed = next;
+        self.consumed.entries = self.consumed.entries.wrapping_add(1);
+        // SAFETY: the range is within the entry or the ring, and the producer has published it.
+        take(tag, &heads[..head], unsafe { &*payload });
         Ok(Some(length))
     }
 

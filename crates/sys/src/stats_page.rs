@@ -4,6 +4,8 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::*};
 
 use crate::mapping::{CachePadded, Mapping, Shareable};
@@ -68,6 +70,34 @@ pub enum ProcessFlag {
     AcksWatched,
 }
 
+/// One endpoint's counters, kept mapped.
+#[derive(Clone, Debug)]
+pub struct EndpointCounters {
+    _page: Arc<StatsPage>,
+    counters: NonNull<[AtomicU64; COUNTERS]>,
+}
+
+// SAFETY: it is a shared reference to atomics, with the mapping that holds them.
+unsafe impl Send for EndpointCounters {}
+// SAFETY: as above.
+unsafe impl Sync for EndpointCounters {}
+
+impl EndpointCounters {
+    /// The counters of an endpoint, which from now on count for its row.
+    pub fn new(page: Arc<StatsPage>, endpoint: usize) -> Self {
+        page.0.last_endpoints[endpoint % 256].fetch_max((endpoint / 256) as u8, Relaxed);
+        Self { counters: (&page.0.counters[endpoint].0).into(), _page: page }
+    }
+
+    /// Adds to a counter. An endpoint has one user at a time, so this takes no locked instruction.
+    #[inline(always)]
+    pub fn add(&self, counter: usize, amount: u64) {
+        // SAFETY: the counters lie in the page, which `self` keeps.
+        let counter = &unsafe { self.counters.as_ref() }[counter];
+        counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
+    }
+}
+
 /// A process's mapping of the statistics page.
 #[derive(Debug)]
 pub struct StatsPage(Mapping<Layout>);
@@ -81,13 +111,6 @@ impl StatsPage {
     /// Maps a statistics page.
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
         Mapping::open(file).map(Self)
-    }
-
-    /// Adds to a counter. An endpoint has one user at a time, so this takes no locked instruction.
-    #[inline(always)]
-    pub fn count(&self, endpoint: usize, counter: usize, amount: u64) {
-        let counter = &self.0.counters[endpoint].0[counter];
-        counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
     }
 
     /// A counter's sum over the endpoints of one row.
@@ -105,11 +128,6 @@ impl StatsPage {
     pub fn endpoints(&self, row: u8) -> impl Iterator<Item = usize> + use<> {
         let last = usize::from(self.0.last_endpoints[usize::from(row)].load(Relaxed)) % ENDPOINTS;
         (0..=last).map(move |index| index * 256 + usize::from(row))
-    }
-
-    /// Notes that a row's process has an endpoint with this index.
-    pub fn add_endpoint(&self, row: u8, index: u8) {
-        self.0.last_endpoints[usize::from(row)].fetch_max(index, Relaxed);
     }
 
     /// The index of the endpoint that has, or last had, the QP with this number.

@@ -90,6 +90,10 @@ mod primitives {
 }
 
 mod arch {
+    pub unsafe fn read_once(from: *const [u8; 48]) -> [u8; 48] {
+        // SAFETY: the caller's promise.
+        unsafe { from.read() }
+    }
     loom::thread_local!(static OWN: Box<u64> = Box::new(0));
 
     pub fn thread() -> usize {

@@ -66,7 +66,7 @@ impl Qp {
     fn acknowledge(&mut self, end: Psn, host: &mut impl Host) -> bool {
         let (unacked, reach) = (self.requester.unacked, end.since(self.requester.unacked));
         let mut covered = 0;
-        for wqe in &self.sends.entries {
+        for wqe in self.sends.entries.iter() {
             if covered >= reach || wqe.operation.awaits_response() {
                 break;
             }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Denial, Operation};
 
 /// The end of one request or receive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Completion {
     /// The `wr_id`.
     pub id: u64,
@@ -57,9 +57,10 @@ pub struct Sender {
 }
 
 /// The kind of work that completed. The values are those of `ibv_wc_opcode`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names are the operations'")]
 pub enum WcOpcode {
+    #[default]
     Send = 0,
     Write = 1,
     Read = 2,

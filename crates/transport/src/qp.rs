@@ -10,8 +10,8 @@ use crate::responses::ResponseQueue;
 use crate::send_queue::{SendQueue, UdDest, Wqe};
 use crate::timer::Wait;
 use crate::{
-    Attributes, Blocked, Completion, Discard, Event, Failure, Host, Lag, Link, ModifyError, Packet,
-    PdId, PostError, QpAttr, QpType, ReceiveQueue, Request, Sge, State, WcOpcode, limits,
+    Attributes, Blocked, Completion, Discard, Event, Failure, Fifo, Host, Lag, Link, ModifyError,
+    Packet, PdId, PostError, QpAttr, QpType, ReceiveQueue, Request, Sge, State, WcOpcode, limits,
     transitions,
 };
 
@@ -35,7 +35,7 @@ impl QpCap {
     /// The most memory that queues of these sizes reserve.
     pub fn bytes(&self) -> usize {
         let data = self.send_sges as usize * size_of::<Sge>() + self.inline as usize;
-        self.sends as usize * (size_of::<Wqe>() + size_of::<UdDest>() + data)
+        Fifo::<Wqe>::slots_for(self.sends) * (size_of::<Wqe>() + size_of::<UdDest>() + data)
             + ReceiveQueue::bytes(self.receives, self.receive_sges)
     }
 }

@@ -1,9 +1,7 @@
 //! The ring of posted receives, of a QP or shared.
 
-use std::collections::VecDeque;
-
 use crate::scatter::{self, Buffer, WqeStorage};
-use crate::{PdId, PostError, Sge};
+use crate::{Fifo, PdId, PostError, Sge};
 
 /// A receive that has been taken from its queue to hold a message.
 #[derive(Debug, Default)]
@@ -27,10 +25,10 @@ impl Receive {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct RecvWqe {
     id: u64,
-    index: u32,
+    slot: u32,
     count: u32,
     /// A list of one is kept here, and leaves the pages for longer ones untouched.
     only: Sge,
@@ -41,27 +39,20 @@ struct RecvWqe {
 pub struct ReceiveQueue {
     pd: PdId,
     depth: u32,
-    entries: VecDeque<RecvWqe>,
+    entries: Fifo<RecvWqe>,
     sges: WqeStorage<Sge>,
-    next_index: u32,
 }
 
 impl ReceiveQueue {
     /// A queue for `depth` receives of up to `sges` entries each.
     pub fn new(pd: PdId, depth: u32, sges: u32) -> Self {
-        let entries = VecDeque::with_capacity(depth as usize);
-        Self {
-            pd,
-            depth,
-            entries,
-            sges: WqeStorage::new(if sges > 1 { depth } else { 0 }, sges),
-            next_index: 0,
-        }
+        Self { pd, depth, entries: Fifo::new(depth), sges: WqeStorage::for_lists(depth, sges) }
     }
 
     /// The memory that such a queue reserves.
     pub fn bytes(depth: u32, sges: u32) -> usize {
-        depth as usize * (size_of::<RecvWqe>() + sges as usize * size_of::<Sge>())
+        Fifo::<RecvWqe>::slots_for(depth)
+            * (size_of::<RecvWqe>() + sges as usize * size_of::<Sge>())
     }
 
     /// The protection domain of the posted buffers.
@@ -94,29 +85,21 @@ impl ReceiveQueue {
         if self.posted() == self.depth {
             return Err(PostError::Full);
         }
-        let index = self.next_index;
-        self.next_index = if index + 1 == self.depth { 0 } else { index + 1 };
-        if sges.len() > 1 {
-            self.sges.put(index, sges);
-        }
-        let only = sges.first().copied().unwrap_or_default();
-        self.entries.push_back(RecvWqe { id, index, count: sges.len() as u32, only });
+        let slot = self.entries.next_slot() as u32;
+        let only = self.sges.put_list(slot, sges);
+        self.entries.push_back(RecvWqe { id, slot, count: sges.len() as u32, only });
         Ok(())
     }
 
     #[inline(always)]
     fn list<'a>(&'a self, entry: &'a RecvWqe) -> &'a [Sge] {
-        match entry.count {
-            0 => &[],
-            1 => std::slice::from_ref(&entry.only),
-            count => self.sges.get(entry.index, count as usize),
-        }
+        self.sges.list(entry.slot, entry.count as usize, &entry.only)
     }
 
     /// Moves the oldest receive into `into`, if there is one.
     #[inline(always)]
     pub fn take(&mut self, into: &mut Receive) -> bool {
-        let Some(entry) = self.entries.pop_front() else { return false };
+        let Some(&entry) = self.entries.pop_front() else { return false };
         (into.id, into.pd) = (entry.id, self.pd);
         if entry.count == 1 {
             (into.only, into.length) = (Some(entry.only), entry.only.length.into());
@@ -137,7 +120,7 @@ impl ReceiveQueue {
     /// would not fit.
     pub fn resize(&mut self, depth: u32) -> Result<(), PostError> {
         let mut resized = Self::new(self.pd, depth, self.sges());
-        for entry in &self.entries {
+        for entry in self.entries.iter() {
             resized.post(entry.id, self.list(entry))?;
         }
         *self = resized;
@@ -146,6 +129,6 @@ impl ReceiveQueue {
 
     /// Empties the queue and yields the ids that it held.
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = u64> {
-        self.entries.drain(..).map(|entry| entry.id)
+        std::iter::from_fn(|| Some(self.entries.pop_front()?.id))
     }
 }

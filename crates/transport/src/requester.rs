@@ -421,7 +421,7 @@ impl Qp {
         let sent = link.send(
             Frame { header, route, length, mtu },
             #[inline(always)]
-            |at, into: &mut [u8]| storage.gather(wqe, host, offset as usize + at, into),
+            move |at, into: &mut [u8]| storage.gather(wqe, host, offset as usize + at, into),
         );
         match sent {
             Ok(()) => Ok((packets, position.last, asks, path)),

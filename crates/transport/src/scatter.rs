@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Access, Data, Denial, Host, MemoryRange, PdId, Sge};
+use crate::{Access, Denial, Fifo, Host, MemoryRange, PdId, Sge};
 
 /// The local memory of one request or receive.
 #[derive(Clone, Copy)]
@@ -117,27 +117,7 @@ impl Buffer<'_> {
     }
 }
 
-impl Data<'_> {
-    /// Copies the data out, from `offset` on.
-    #[inline(always)]
-    pub(crate) fn gather(
-        &self,
-        pd: PdId,
-        host: &impl Host,
-        offset: usize,
-        into: &mut [u8],
-    ) -> Result<(), Denial> {
-        match *self {
-            Self::Registered(sges) => Buffer { pd, sges }.gather(host, offset, into),
-            Self::Inline(bytes) => {
-                into.copy_from_slice(&bytes[offset..][..into.len()]);
-                Ok(())
-            }
-        }
-    }
-}
-
-/// Storage for the variable part of a ring's entries: `stride` items for each of `depth` WQEs.
+/// Storage for the variable part of a ring's entries: `stride` items for each of its slots.
 /// Memory is reserved at once and touched only as WQEs come into use.
 #[derive(Debug)]
 pub(crate) struct WqeStorage<T> {
@@ -148,7 +128,7 @@ pub(crate) struct WqeStorage<T> {
 impl<T: Copy + Default> WqeStorage<T> {
     pub fn new(depth: u32, stride: u32) -> Self {
         let stride = stride as usize;
-        Self { items: Vec::with_capacity(depth as usize * stride), stride }
+        Self { items: Vec::with_capacity(Fifo::<T>::slots_for(depth) * stride), stride }
     }
 
     pub fn stride(&self) -> u32 {
@@ -161,15 +141,38 @@ impl<T: Copy + Default> WqeStorage<T> {
         if self.items.len() < start + self.stride {
             self.items.resize(start + self.stride, T::default());
         }
-        match items {
-            // The usual case, without a call to `memcpy`.
-            [only] => self.items[start] = *only,
-            _ => self.items[start..start + items.len()].copy_from_slice(items),
-        }
+        self.items[start..start + items.len()].copy_from_slice(items);
     }
 
     #[inline(always)]
     pub fn get(&self, index: u32, count: usize) -> &[T] {
         &self.items[index as usize * self.stride..][..count]
+    }
+}
+
+/// A list of one entry is the usual case, and is kept in its WQE.
+impl WqeStorage<Sge> {
+    pub fn for_lists(depth: u32, max_sges: u32) -> Self {
+        Self::new(if max_sges > 1 { depth } else { 0 }, max_sges)
+    }
+
+    /// Stores a list, and returns what its WQE is to keep.
+    #[inline(always)]
+    pub fn put_list(&mut self, slot: u32, sges: &[Sge]) -> Sge {
+        match sges {
+            [only] => return *only,
+            [] => {}
+            _ => self.put(slot, sges),
+        }
+        Sge::default()
+    }
+
+    #[inline(always)]
+    pub fn list<'a>(&'a self, slot: u32, count: usize, only: &'a Sge) -> &'a [Sge] {
+        match count {
+            1 => std::slice::from_ref(only),
+            0 => &[],
+            _ => self.get(slot, count),
+        }
     }
 }

@@ -1,17 +1,15 @@
 //! The ring of posted requests.
 
-use std::collections::VecDeque;
-
 use anyverbs_wire::{Psn, Qpn};
 
 use crate::scatter::{self, Buffer, WqeStorage};
 use crate::{
-    Completion, Data, Denial, Destination, Failure, Host, Operation, PdId, PostError, QpCap,
+    Completion, Data, Denial, Destination, Failure, Fifo, Host, Operation, PdId, PostError, QpCap,
     QpType, Request, Route, SendFlags, Sge, WcOpcode, limits,
 };
 
 /// A work queue entry: a request that has passed its checks.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Wqe {
     pub id: u64,
     pub operation: Operation,
@@ -24,9 +22,12 @@ pub(crate) struct Wqe {
     pub packets: u32,
     /// An error that is reported once all earlier WQEs have completed.
     pub failure: Option<Failure>,
-    index: u32,
-    /// The number of scatter-gather entries, or `None` for inline data.
-    sges: Option<u8>,
+    /// Where the WQE's other parts are in [`WqeData`].
+    slot: u32,
+    sge_count: u8,
+    is_inline: bool,
+    /// A list of one is kept here, and leaves the pages for longer ones untouched.
+    only: Sge,
 }
 
 /// Where a datagram goes.
@@ -53,15 +54,13 @@ impl WqeData {
 
     /// The registered memory of an entry; inline data has none.
     #[inline(always)]
-    pub fn buffer(&self, wqe: &Wqe) -> Buffer<'_> {
-        let sges =
-            if let Some(count) = wqe.sges { self.sges.get(wqe.index, count.into()) } else { &[] };
-        Buffer { pd: self.pd, sges }
+    pub fn buffer<'a>(&'a self, wqe: &'a Wqe) -> Buffer<'a> {
+        Buffer { pd: self.pd, sges: self.sges.list(wqe.slot, wqe.sge_count.into(), &wqe.only) }
     }
 
     #[inline]
     pub fn ud_dest(&self, wqe: &Wqe) -> &UdDest {
-        &self.ud_dests.get(wqe.index, 1)[0]
+        &self.ud_dests.get(wqe.slot, 1)[0]
     }
 
     /// Copies out an entry's data from `offset` on.
@@ -73,21 +72,22 @@ impl WqeData {
         offset: usize,
         into: &mut [u8],
     ) -> Result<(), Denial> {
-        let data = match wqe.sges {
-            Some(_) => Data::Registered(self.buffer(wqe).sges),
-            None => Data::Inline(self.inline.get(wqe.index, wqe.length as usize)),
-        };
-        data.gather(self.pd, host, offset, into)
+        if wqe.is_inline {
+            into.copy_from_slice(
+                &self.inline.get(wqe.slot, wqe.length as usize)[offset..][..into.len()],
+            );
+            return Ok(());
+        }
+        self.buffer(wqe).gather(host, offset, into)
     }
 }
 
 #[derive(Debug)]
 pub(crate) struct SendQueue {
     /// The requests that have not completed, oldest first.
-    pub entries: VecDeque<Wqe>,
+    pub entries: Fifo<Wqe>,
     data: WqeData,
     depth: u32,
-    next_index: u32,
     /// As on an adapter, an entry stays taken until a completion that covers it is polled.
     taken: u32,
     /// Unsignalled requests that completed since the last completion.
@@ -98,15 +98,14 @@ impl SendQueue {
     pub fn new(kind: QpType, pd: PdId, capacity: &QpCap) -> Self {
         let depth = capacity.sends;
         Self {
-            entries: VecDeque::with_capacity(depth as usize),
+            entries: Fifo::new(depth),
             data: WqeData {
                 pd,
-                sges: WqeStorage::new(depth, capacity.send_sges),
+                sges: WqeStorage::for_lists(depth, capacity.send_sges),
                 inline: WqeStorage::new(depth, capacity.inline),
                 ud_dests: WqeStorage::new(depth, (kind == QpType::Ud).into()),
             },
             depth,
-            next_index: 0,
             taken: 0,
             unsignaled: 0,
         }
@@ -173,25 +172,22 @@ impl SendQueue {
         if self.room() == 0 {
             return Err(self.why_full(signal_all));
         }
-        let index = self.next_index;
-        self.next_index = if index + 1 == self.depth { 0 } else { index + 1 };
+        let slot = self.entries.next_slot() as u32;
         self.taken += 1;
         let sges = match request.data {
-            Data::Registered(sges) => {
-                self.data.sges.put(index, sges);
-                Some(sges.len() as u8)
-            }
+            Data::Registered(sges) => sges,
             Data::Inline(bytes) => {
-                self.data.inline.put(index, bytes);
-                None
+                self.data.inline.put(slot, bytes);
+                &[]
             }
         };
+        let only = self.data.sges.put_list(slot, sges);
         let mut srq = 0;
         match request.destination {
             Destination::Peer => {}
             Destination::Shared(number) => srq = number,
             Destination::Datagram { route, qp, qkey } => {
-                self.data.ud_dests.put(index, &[UdDest { route: *route, qp, qkey }]);
+                self.data.ud_dests.put(slot, &[UdDest { route: *route, qp, qkey }]);
             }
         }
         self.entries.push_back(Wqe {
@@ -203,8 +199,10 @@ impl SendQueue {
             first: Psn::default(),
             packets: 0,
             failure: (length > limits::MESSAGE.into()).then_some(Failure::TooLong),
-            index,
-            sges,
+            slot,
+            sge_count: sges.len() as u8,
+            is_inline: matches!(request.data, Data::Inline(_)),
+            only,
         });
         Ok(())
     }
@@ -233,7 +231,7 @@ impl SendQueue {
                 Completion::new(wqe.id, WcOpcode::of(&wqe.operation), failure, wqe.length);
             host.complete(Completion { frees: std::mem::take(&mut self.unsignaled), ..completion });
         }
-        self.entries.pop_front();
+        self.entries.discard(1);
     }
 
     #[inline]

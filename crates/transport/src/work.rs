@@ -69,6 +69,12 @@ pub enum Operation {
     Invalidate(Rkey),
 }
 
+impl Default for Operation {
+    fn default() -> Self {
+        Self::Send(Trailer::None)
+    }
+}
+
 impl Operation {
     /// Whether the operation completes only by its own response, and not by a plain ACK.
     #[inline]

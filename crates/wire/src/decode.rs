@@ -140,9 +140,9 @@ impl Header {
 
     #[inline(always)]
     fn decode_as(opcode: u8, packet: &[u8]) -> Result<(Self, &[u8]), Malformed> {
-        let mut reader = Reader(packet);
-        let [_, flags, pkey @ ..] = reader.take::<4>()?;
-        let (dest, sequence) = (reader.u32()?, reader.u32()?);
+        let mut bth = Reader(packet.get(..12).ok_or(Malformed::Truncated)?);
+        let [first, dest, sequence] = [bth.u32()?, bth.u32()?, bth.u32()?];
+        let (flags, mut reader) = ((first >> 16) as u8, Reader(&packet[12..]));
         if flags & 15 != 0 {
             return Err(Malformed::Version(flags & 15));
         }
@@ -171,7 +171,7 @@ impl Header {
             body,
             dest: Qpn::new(dest),
             psn: Psn::new(sequence),
-            pkey: u16::from_be_bytes(pkey),
+            pkey: first as u16,
             solicited: flags & 0x80 != 0,
             ack_request: sequence >> 31 != 0,
             migrated: flags & 0x40 != 0,

@@ -1,11 +1,14 @@
 //! Giving each of the engine's events to the diagnostics that have been asked for.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyverbs_control::run_stats;
 use anyverbs_control::run_stats::RunCounter;
 use anyverbs_sys::lock::Lock;
 use anyverbs_transport::{Denial, Failure, Qp};
+use anyverbs_wire::Qpn;
 use rustix::io::Errno;
 
 use crate::diag::history::{Direction, PacketHistory};
@@ -27,6 +30,8 @@ use crate::settings::config::DebugOptions;
 pub(crate) struct SharedDiagnostics {
     tracing: Tracing,
     diagnostics: Arc<Lock<Diagnostics>>,
+    /// The number of the last QP that was found to be in another fabric, or 0.
+    foreign_qp: Arc<AtomicU32>,
 }
 
 struct Diagnostics {
@@ -51,11 +56,18 @@ impl SharedDiagnostics {
             is_forked,
         };
         let tracing = Tracing { work: check, packets: check || explain, all_writes: check };
-        Self { tracing, diagnostics: Arc::new(Lock::new(diagnostics)) }
+        Self { tracing, diagnostics: Arc::new(Lock::new(diagnostics)), foreign_qp: Arc::default() }
+    }
+
+    /// A QP that the user is to hear of. Finding its fabric takes I/O, and so no lock may be held.
+    pub fn take_foreign_qp(&self) -> Option<Qpn> {
+        (self.foreign_qp.load(Relaxed) != 0)
+            .then(|| Qpn::new(self.foreign_qp.swap(0, Relaxed)))
+            .filter(|qp| qp.get() != 0)
     }
 
     /// To be called once in each [`Watchdog::PERIOD`], while any QP waits or with `--explain`.
-    pub fn look_for_stalls(&self, endpoints: &[Snapshot<'_>]) {
+    pub fn look_for_stalls<'a>(&self, endpoints: impl Iterator<Item = Snapshot<'a>> + Clone) {
         if let Ok(mut diagnostics) = self.diagnostics.lock() {
             let Diagnostics { watchdog, history, log, .. } = &mut *diagnostics;
             watchdog.look(endpoints, history.as_ref(), log);
@@ -69,6 +81,9 @@ impl Observer for SharedDiagnostics {
     }
 
     fn on_event(&mut self, resources: &Resources, event: Event<'_>) {
+        if let Event::ForeignQp(qp) = event {
+            self.foreign_qp.store(qp.get(), Relaxed);
+        }
         // This fails only in a signal handler that has interrupted the same thread here.
         if let Ok(mut diagnostics) = self.diagnostics.lock() {
             diagnostics.on_event(resources, event);
@@ -124,7 +139,8 @@ impl Diagnostics {
         match (event, &mut self.history) {
             (Event::Created(Object::Qp(_)), _) => run_stats::add(RunCounter::QpsCreated, 1),
             (Event::Created(Object::Mr(_)), _) => run_stats::add(RunCounter::RegionsRegistered, 1),
-            (Event::QpReset(id), _) => self.watchdog.forget(id),
+            (Event::QpCreated(qpc, _), _) => self.watchdog.watch(qpc.bindings.id),
+            (Event::QpReset(id), _) => self.watchdog.watch(id),
             (Event::QpAbandoned(qpc), _) => self.watchdog.forget(qpc.bindings.id),
             (Event::Sent(header, length), Some(history)) => history.add(Direction::Sent, header, length),
             (Event::Arrived(packet, _), Some(history)) => {

@@ -37,8 +37,8 @@ impl<T: PartialEq> Stall<T> {
 
 #[derive(Debug, Default)]
 pub(crate) struct Watchdog {
-    /// The QPs that waited for a response at the last look, by id.
-    qps: BTreeMap<u32, Stall<Psn>>,
+    /// By id, whether each QP waited for a response at the last look. A look allocates nothing.
+    qps: BTreeMap<u32, Option<Stall<Psn>>>,
     device: Option<Stall<u64>>,
 }
 
@@ -46,25 +46,32 @@ impl Watchdog {
     /// The time between two looks.
     pub const PERIOD: Duration = Duration::from_secs(1);
 
-    /// A QP has been reset or destroyed.
+    /// A QP has been made or reset.
+    pub fn watch(&mut self, id: QpId) {
+        self.qps.insert(id.0, None);
+    }
+
     pub fn forget(&mut self, id: QpId) {
         self.qps.remove(&id.0);
     }
 
     /// Reports what has stood still for long enough. `history` is there with `--explain`.
-    pub fn look(
+    pub fn look<'a>(
         &mut self,
-        endpoints: &[Snapshot<'_>],
+        endpoints: impl Iterator<Item = Snapshot<'a>> + Clone,
         history: Option<&PacketHistory>,
         log: &MessageQueue,
     ) {
         let qps =
-            || endpoints.iter().flat_map(|&it| it.qps.iter().map(move |(_, qpc)| (it, &**qpc)));
-        let waiting = qps().filter_map(|(_, qpc)| Some((qpc.bindings.id.0, qpc.qp.waiting()?.psn)));
-        self.qps =
-            waiting.map(|(id, psn)| (id, Stall::after(self.qps.get(&id).copied(), psn))).collect();
-        let is_stalled = |id: QpId| self.qps.get(&id.0).is_some_and(|stall| stall.1 == STALLED);
-        let mut stalled: Vec<_> = qps().filter(|(_, qpc)| is_stalled(qpc.bindings.id)).collect();
+            || endpoints.clone().flat_map(|it| it.qps.iter().map(move |(_, qpc)| (it, &**qpc)));
+        let mut stalled = Vec::new();
+        for (snapshot, qpc) in qps() {
+            let Some(stall) = self.qps.get_mut(&qpc.bindings.id.0) else { continue };
+            *stall = qpc.qp.waiting().map(|waiting| Stall::after(*stall, waiting.psn));
+            if stall.is_some_and(|stall| stall.1 == STALLED) {
+                stalled.push((snapshot, qpc));
+            }
+        }
         let Some(history) = history else {
             // A receiver that has taken messages before is just holding its sender back.
             let is_held_back =
@@ -75,12 +82,14 @@ impl Watchdog {
             return;
         };
         // A WRITE that its sender stores directly is no packet, and only the sender counts it.
-        let direct = Counter::Traffic(Traffic::DirectWrites)
-            .total(&endpoints[0].resources.counters.stats_page);
+        let total = |it: Snapshot<'_>| {
+            Counter::Traffic(Traffic::DirectWrites).total(&it.resources.counters.stats_page)
+        };
+        let direct = endpoints.clone().next().map_or(0, total);
         let device = Stall::after(self.device, history.messages().wrapping_add(direct));
         self.device = Some(device);
         // A requester's own report may have covered the silence already.
-        if device.1 == STALLED && self.qps.values().all(|stall| stall.1 <= STALLED) {
+        if device.1 == STALLED && self.qps.values().flatten().all(|stall| stall.1 <= STALLED) {
             stalled.extend(
                 qps().filter(|&(snapshot, it)| {
                     it.qp.waiting().is_none() && receives(snapshot, it) > 0

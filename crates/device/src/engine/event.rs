@@ -58,6 +58,8 @@ pub enum Event<'a> {
 
     /// Work has failed, on a QP that may be gone by now.
     Failed(Option<&'a Qp>, &'a ErrorRecord, Option<&'a Tap>),
+    /// A datagram has been posted for a QP that no process of this fabric has made.
+    ForeignQp(Qpn),
     /// A CQ of this size has overflowed.
     CqOverrun(u32),
     LinkFailed(&'a LinkError),
@@ -93,11 +95,12 @@ pub struct Snapshot<'a> {
 pub(crate) struct Tracer {
     observer: Box<dyn Observer>,
     tracing: Tracing,
+    has_emitted: bool,
 }
 
 impl Tracer {
     pub fn new(observer: Box<dyn Observer>) -> Self {
-        Self { tracing: observer.tracing(), observer }
+        Self { tracing: observer.tracing(), observer, has_emitted: false }
     }
 
     #[inline(always)]
@@ -108,6 +111,17 @@ impl Tracer {
     #[cold]
     #[inline(never)]
     pub fn emit(&mut self, resources: &Resources, event: Event<'_>) {
+        self.has_emitted = true;
         self.observer.on_event(resources, event);
+    }
+
+    /// Whether there has been an event since the last [`take_emitted`](Self::take_emitted).
+    #[inline(always)]
+    pub fn has_emitted(&self) -> bool {
+        self.has_emitted
+    }
+
+    pub fn take_emitted(&mut self) -> bool {
+        std::mem::take(&mut self.has_emitted)
     }
 }

@@ -40,7 +40,7 @@ impl PendingAcks {
     /// is free.
     #[inline(always)]
     pub fn record(&mut self, qpc: &mut QpContext) -> bool {
-        let Counters { stats_page, slot, endpoint } = &self.counters;
+        let Counters { stats_page, slot, endpoint, .. } = &self.counters;
         let index = qpc.ack_record.unwrap_or(self.used.trailing_ones() as u8);
         let Some(record) = stats_page.ack_records(endpoint.position()).get(usize::from(index))
         else {

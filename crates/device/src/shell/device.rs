@@ -124,6 +124,8 @@ impl Device {
             || !debug.faults.requests.is_empty();
         let process = ThisProcess {
             signals: signals.clone(),
+            fabric: config.fabric.clone(),
+            is_infiniband: port.is_infiniband(),
             platform: Arc::new(Linux(daemon.clone())),
             diagnostics: diagnostics.clone(),
             counters: counters.clone(),
@@ -248,9 +250,7 @@ impl Device {
         if let (Some(faults), Some(verb)) = (&self.call_faults, verb) {
             faults.on_call(verb, &self.shared.endpoints)?;
         }
-        let value = call(&self.shared.endpoints);
-        self.shared.write_messages();
-        value
+        call(&self.shared.endpoints)
     }
 
     /// Calls an endpoint.

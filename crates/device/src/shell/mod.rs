@@ -10,6 +10,7 @@ mod cm_connection;
 mod connections;
 pub mod device;
 pub mod exit;
+mod foreign_qp;
 pub mod mad_file;
 mod node;
 pub mod platform;

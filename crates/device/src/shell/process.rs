@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyverbs_control::Counters;
+use anyverbs_control::{Counters, FabricName};
 use anyverbs_sys::channel;
 use anyverbs_sys::channel::End;
 use anyverbs_sys::doorbell::Doorbell;
@@ -20,6 +20,7 @@ use crate::engine::links::peer::ChannelEnd;
 use crate::engine::platform::{NetworkPort, Platform};
 use crate::logging::MessageQueue;
 use crate::settings::limits::Limits;
+use crate::shell::foreign_qp;
 use crate::shell::platform::Sockets;
 
 /// What the endpoints and the shell around them both use.
@@ -32,6 +33,8 @@ pub(super) struct Signals {
 
 pub(super) struct ThisProcess {
     pub signals: Arc<Signals>,
+    pub fabric: FabricName,
+    pub is_infiniband: bool,
     pub platform: Arc<dyn Platform>,
     pub diagnostics: SharedDiagnostics,
     pub counters: Counters,
@@ -94,6 +97,16 @@ impl Process for ThisProcess {
 
     fn wake_thread(&self) {
         self.signals.doorbell.ring();
+    }
+
+    /// The thread writes the messages for which standard error has no room now.
+    fn after_events(&self) {
+        if self.signals.log.write_what_fits() {
+            self.wake_thread();
+        }
+        if let Some(qp) = self.diagnostics.take_foreign_qp() {
+            foreign_qp::report(&self.fabric, self.is_infiniband, qp);
+        }
     }
 
     /// After a panic inside the device, which is a bug of ours, it fails as an adapter does. The progress

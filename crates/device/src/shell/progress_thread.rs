@@ -104,7 +104,6 @@ impl ProgressThread {
                 }
                 NextStep::Again if must_listen() => Some(Duration::ZERO),
                 NextStep::Again => {
-                    self.shared.write_messages();
                     woken = Woken::default();
                     // The locks are not fair, and the program may want one.
                     std::hint::spin_loop();
@@ -136,7 +135,7 @@ impl ProgressThread {
         if now >= *next_look {
             *next_look = now + Watchdog::PERIOD;
             self.shared.endpoints.call_all(|all| {
-                self.diagnostics.look_for_stalls(&all.snapshots());
+                self.diagnostics.look_for_stalls(all.iter().map(Endpoint::snapshot));
                 Ok(())
             })?;
         }
@@ -215,7 +214,6 @@ impl ProgressThread {
                     })
                 }
             }?;
-            self.shared.write_messages();
         }
     }
 

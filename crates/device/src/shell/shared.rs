@@ -25,15 +25,6 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    /// Writes the messages that a call has queued. The thread writes those for which standard error has no
-    /// room now.
-    #[inline(always)]
-    pub fn write_messages(&self) {
-        if self.signals.log.is_pending() && self.signals.log.write_what_fits() {
-            self.signals.doorbell.ring();
-        }
-    }
-
     /// Waits a moment for output that has not left. A program that leaves, or destroys a QP, right after
     /// posting an unsignalled request expects that to have gone, as it would have on hardware.
     pub fn linger(&self, has_output: impl Fn(&Endpoint) -> bool) {

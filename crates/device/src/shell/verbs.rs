@@ -300,17 +300,12 @@ impl Device {
         id: QpId,
         post: impl FnOnce(&mut Poster<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut foreign_qp = None;
-        let posted = self.post(
+        self.post(
             Verb::PostSend,
             id,
             #[inline(always)]
-            |it| it.post_sends(id, &mut foreign_qp, post),
-        );
-        if let Some(qp) = foreign_qp {
-            unreachable::report_foreign_qp(self, qp);
-        }
-        posted
+            |it| it.post_sends(id, post),
+        )
     }
 
     /// Posts receives until one is refused.

@@ -112,6 +112,8 @@ impl endpoints::Process for Parts {
         self.doorbell.wake();
     }
 
+    fn after_events(&self) {}
+
     /// The panic goes on, and fails the run.
     fn on_panic(&self) {}
 }
@@ -216,7 +218,7 @@ impl Process {
         for endpoint in self.endpoints.locks().map(|lock| lock.lock().unwrap()) {
             for (id, seen) in &mut self.cqs {
                 if let Some(cq) = endpoint.snapshot().resources.cqs.table().find(*id) {
-                    self.fresh.extend(cq.entries().range(*seen..));
+                    self.fresh.extend(cq.entries().iter().skip(*seen));
                     *seen = cq.entries().len();
                 }
             }

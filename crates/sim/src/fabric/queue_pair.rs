@@ -203,7 +203,7 @@ impl QueuePair {
             _ => Destination::Peer,
         };
         self.call(fabric, self.id, |it| {
-            it.post_sends(self.id, &mut None, |poster| {
+            it.post_sends(self.id, |poster| {
                 if expects_more {
                     poster.expect_more();
                 }

@@ -235,7 +235,7 @@ static void threads_share_a_region_whose_pages_are_released(void)
 		pthread_t threads[2];
 		is_done = false;
 		for (int i = 0; i < 2; i++) {
-			writers[i] = (struct writer){ qps[i], region(2 * SHARE, ALL), { .address = (uintptr_t)shared->addr + i * SHARE, .key = shared->rkey } };
+			writers[i] = (struct writer){ qps[i], region(2 * SHARE, ALL), { .address = (uintptr_t)shared->addr + i * SHARE, .key = shared->rkey }, 0 };
 			EQUAL(pthread_create(&threads[i], NULL, write_and_read, &writers[i]), 0);
 		}
 		/* In the first round, an endpoint may meet the region only after its pages have gone. */

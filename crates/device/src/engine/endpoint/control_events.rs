@@ -35,6 +35,11 @@ impl Endpoint {
         self.progress(Pass::Thorough);
     }
 
+    pub(crate) fn on_new_sibling(&mut self, sibling: EndpointId, end: ChannelEnd) {
+        self.path.output.links.shm.link(sibling, end);
+        self.path.resources.siblings.on_new_sibling();
+    }
+
     /// A process has ended, or never was, or its channel to us is lost.
     pub fn on_gone(&mut self, slot: Slot) {
         // The process's last frames may complete our requests.

@@ -71,6 +71,8 @@ pub(crate) struct FollowUp {
     pub wake_thread: bool,
     /// A bit for each endpoint that has been sent a message, and must be called.
     pub addressed: u8,
+    /// The observer has had events.
+    pub has_events: bool,
 }
 
 pub struct Endpoint {
@@ -157,15 +159,32 @@ impl Endpoint {
         if self.failed { Err(Error::Fatal) } else { Ok(()) }
     }
 
-    /// Ends a call: sends the batch of packets, and does the work that was deferred.
+    /// Whether [`finish_call`](Self::finish_call) may have anything to do.
     #[inline(always)]
+    pub(crate) fn has_unfinished_call(&self) -> bool {
+        let Datapath { resources, output, tracer, .. } = &self.path;
+        // Without short circuits this is one branch.
+        !output.links.is_plain()
+            | output.pending_acks.any()
+            | resources.deferred.any()
+            | resources.siblings.has_addressed()
+            | tracer.has_emitted()
+            | self.program.needs_wakeup()
+    }
+
+    /// Ends a call: sends the batch of packets, and does the work that was deferred.
+    #[inline]
     #[must_use]
     pub(crate) fn finish_call(&mut self) -> Option<FollowUp> {
         self.run_deferred();
-        let (wake_thread, siblings) =
-            (self.program.take_wakeup(), &mut self.path.resources.siblings);
-        (wake_thread || siblings.has_addressed())
-            .then(|| FollowUp { wake_thread, addressed: siblings.take_addressed() })
+        let wake_thread = self.program.take_wakeup();
+        let (addressed, has_events) =
+            (self.path.resources.siblings.take_addressed(), self.path.tracer.take_emitted());
+        (wake_thread || addressed != 0 || has_events).then_some(FollowUp {
+            wake_thread,
+            addressed,
+            has_events,
+        })
     }
 
     /// Acts on what other endpoints have sent.

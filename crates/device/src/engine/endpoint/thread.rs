@@ -49,6 +49,7 @@ impl Endpoint {
             return self.sleep(Some(tick), false);
         }
 
+        self.path.resources.siblings.on_polling_stopped();
         let moved = self.progress(if woke { Pass::Thorough } else { Pass::Thread });
         if self.thread.is_sweep_due(now) {
             self.sweep_if_due(now);
@@ -96,11 +97,6 @@ impl Endpoint {
     fn sleep(&self, timeout: Option<Duration>, network: bool) -> NextStep {
         let timeout = timeout.into_iter().chain(self.path.output.links.timeout()).min();
         NextStep::Sleep { timeout, network }
-    }
-
-    /// Whether the thread's last turn has left the links to a program that polls.
-    pub(crate) fn is_left_to_program(&self) -> bool {
-        self.program.is_thread_on_standby()
     }
 
     /// Whether any QP waits for a response.

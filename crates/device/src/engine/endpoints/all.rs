@@ -7,7 +7,6 @@ use anyverbs_transport::limits;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::endpoints::{Endpoints, FIRST, Target};
 use crate::engine::event::{Object, Snapshot};
-use crate::engine::objects::cq::Cq;
 use crate::engine::objects::table::{ContextId, QpId};
 use crate::engine::xrc::handles::XrcQp;
 use crate::error::Error;
@@ -80,7 +79,7 @@ impl<'a> AllEndpoints<'a> {
         self.owner
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Endpoint> {
+    pub fn iter(&self) -> impl Iterator<Item = &Endpoint> + Clone {
         self.guards.iter().flatten().map(|guard| &**guard)
     }
 
@@ -114,7 +113,7 @@ impl<'a> AllEndpoints<'a> {
         let cq = snapshots.iter().find_map(|it| it.qps.find(id)?.bindings.receive_cq);
         let cq =
             cq.and_then(|cq| snapshots.iter().find_map(|it| it.resources.cqs.table().find(cq)));
-        let entries = cq.into_iter().flat_map(Cq::entries);
+        let entries = cq.into_iter().flat_map(|cq| cq.entries().iter());
         let receives =
             entries.filter(|entry| entry.qp == id && entry.completion.opcode.is_receive());
         receives.map(|entry| entry.completion.id).collect()

@@ -16,8 +16,6 @@ pub mod polling;
 pub mod thread;
 
 use std::io;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use anyverbs_sys::lock::{Guard, Lock};
@@ -41,6 +39,8 @@ pub trait Process: Send + Sync {
     fn channel(&self) -> io::Result<[ChannelEnd; 2]>;
     /// Rings the progress thread's doorbell.
     fn wake_thread(&self);
+    /// The observer has had events, and no lock is held any more.
+    fn after_events(&self);
     /// An endpoint is about to fail after a panic. The progress thread must then call
     /// [`Endpoints::fail_after_panic`].
     fn on_panic(&self);
@@ -75,39 +75,13 @@ target!(QpId, false, |id, _| id.endpoint_index());
 target!(CqId, true, |id, directory| directory.home(Queue::Cq(id)));
 target!(SrqId, true, |id, directory| directory.home(Queue::Srq(id)));
 
-/// No two entries share a cache line.
+/// No two of these share a cache line.
 #[repr(align(128))]
-struct LockedEndpoint {
-    endpoint: Lock<Endpoint>,
-    /// How often an empty poll on this endpoint has turned to a sibling.
-    helps: AtomicU8,
-    poller: Poller,
-}
-
-/// The thread that has last polled a CQ of an endpoint, until the progress thread finds that polling has
-/// stopped. Other endpoints' threads read it all the time, so it stays clear of the lock's cache line.
-#[derive(Default)]
-#[repr(align(128))]
-struct Poller(AtomicUsize);
-
-impl Poller {
-    const NOBODY: usize = 0;
-
-    #[inline(always)]
-    fn set(&self, thread: usize) {
-        if self.0.load(Relaxed) != thread {
-            self.0.store(thread, Relaxed);
-        }
-    }
-
-    fn is_another_thread(&self) -> bool {
-        ![Self::NOBODY, anyverbs_sys::thread_id()].contains(&self.0.load(Relaxed))
-    }
-}
+struct LockedEndpoint(Lock<Endpoint>);
 
 impl LockedEndpoint {
     fn new(endpoint: Endpoint) -> Box<Self> {
-        Box::new(Self { endpoint: Lock::new(endpoint), helps: 0.into(), poller: Poller::default() })
+        Box::new(Self(Lock::new(endpoint)))
     }
 }
 
@@ -121,11 +95,11 @@ pub struct Endpoints {
 }
 
 /// Fails an endpoint if it is dropped, which only a panic does.
-struct OnUnwind<'a>(&'a dyn Process, &'a mut Endpoint);
+struct OnUnwind<'a>(&'a Endpoints, &'a mut Endpoint);
 
 impl Drop for OnUnwind<'_> {
     fn drop(&mut self) {
-        self.0.on_panic();
+        self.0.process.on_panic();
         self.1.fail_after_panic();
     }
 }
@@ -141,24 +115,20 @@ impl Endpoints {
         Self { entries, common, directory, platform, process }
     }
 
-    fn entries(&self) -> impl Iterator<Item = &LockedEndpoint> {
-        self.entries.iter().map_while(|entry| entry.get().map(Box::as_ref))
-    }
-
     #[inline(always)]
-    fn entry(&self, index: u8) -> Option<&LockedEndpoint> {
-        self.entries[usize::from(index) % limits::ENDPOINTS].get().map(Box::as_ref)
+    fn lock_of(&self, index: u8) -> Option<&Lock<Endpoint>> {
+        self.entries[usize::from(index) % limits::ENDPOINTS].get().map(|entry| &entry.0)
     }
 
     /// Whether there is more than one endpoint.
     #[inline(always)]
     pub fn are_several(&self) -> bool {
-        self.entry(1).is_some()
+        self.lock_of(1).is_some()
     }
 
     /// The locks, for a caller that must not wait for one for ever.
     pub fn locks(&self) -> impl Iterator<Item = &Lock<Endpoint>> {
-        self.entries().map(|entry| &entry.endpoint)
+        self.entries.iter().map_while(|entry| Some(&entry.get()?.0))
     }
 
     /// Refuses a call from a signal handler that has interrupted another call.
@@ -170,7 +140,7 @@ impl Endpoints {
     #[inline(always)]
     fn try_lock<T: Target>(&self, target: T) -> Option<Guard<'_, Endpoint>> {
         let index = target.endpoint(&self.directory);
-        let guard = self.entry(index)?.endpoint.try_lock()?;
+        let guard = self.lock_of(index)?.try_lock()?;
         let has_moved = T::MOVES && target.endpoint(&self.directory) != index;
         (!has_moved && !self.common.is_held_here()).then_some(guard)
     }
@@ -182,7 +152,7 @@ impl Endpoints {
         loop {
             let index = target.endpoint(&self.directory);
             // An id that names no endpoint is unknown to the first.
-            let guard = self.entry(index).or(self.entry(FIRST))?.endpoint.lock().ok()?;
+            let guard = self.lock_of(index).or(self.lock_of(FIRST))?.lock().ok()?;
             if target.endpoint(&self.directory) == index {
                 return Some(guard);
             }
@@ -216,7 +186,7 @@ impl Endpoints {
 
     #[inline(always)]
     fn run<T>(&self, endpoint: &mut Endpoint, call: impl FnOnce(&mut Endpoint) -> T) -> T {
-        let on_unwind = OnUnwind(&*self.process, endpoint);
+        let on_unwind = OnUnwind(self, endpoint);
         let value = call(on_unwind.1);
         std::mem::forget(on_unwind);
         value
@@ -231,20 +201,31 @@ impl Endpoints {
     ) -> Result<T, Error> {
         // An error is large, and would be copied even where there is none.
         let mut error = None;
-        let (value, follow_up) = self.run(
+        let value = self.run(
             &mut endpoint,
             #[inline(always)]
-            |it| (call(it).map_err(|it| error = Some(it)), it.finish_call()),
+            |it| call(it).map_err(|it| error = Some(it)),
         );
-        drop(endpoint);
-        if let Some(follow_up) = follow_up {
-            self.follow_up(follow_up);
+        if endpoint.has_unfinished_call() {
+            self.finish_and_release(endpoint);
         }
         value.map_err(|()| error.unwrap_or(Error::Fatal))
     }
 
+    #[inline(never)]
+    fn finish_and_release(&self, mut endpoint: Guard<'_, Endpoint>) {
+        let follow_up = self.run(&mut endpoint, Endpoint::finish_call);
+        drop(endpoint);
+        if let Some(follow_up) = follow_up {
+            self.follow_up(follow_up);
+        }
+    }
+
     #[cold]
-    fn follow_up(&self, FollowUp { mut wake_thread, addressed }: FollowUp) {
+    fn follow_up(&self, FollowUp { mut wake_thread, addressed, has_events }: FollowUp) {
+        if has_events {
+            self.process.after_events();
+        }
         for index in (0..limits::ENDPOINTS as u8).filter(|index| addressed >> index & 1 != 0) {
             // Every call reads the endpoint's messages. If none can be made here, the thread makes one.
             wake_thread |= self.call(index, |_| Ok(())).is_err();

@@ -81,10 +81,10 @@ impl AllEndpoints<'_> {
         let mut new = Endpoint::new(parts, common, directory.clone());
         new.copy_faults(self.get(FIRST));
         for (old, [to_new, to_old]) in self.iter_mut().zip(channels) {
-            old.on_linked(new.id(), Ok(to_new));
-            new.on_linked(old.id(), Ok(to_old));
+            old.on_new_sibling(new.id(), to_new);
+            new.on_new_sibling(old.id(), to_old);
         }
-        self.add(&entries[count].get_or_init(|| LockedEndpoint::new(new)).endpoint);
+        self.add(&entries[count].get_or_init(|| LockedEndpoint::new(new)).0);
         // The thread has yet to arm the new rings' doorbells.
         process.wake_thread();
         Ok(count as u8)

@@ -4,12 +4,9 @@
 //! another endpoint to answer. So an empty poll *helps* the endpoints that no other thread polls, and arming
 //! hands those back to the progress thread too.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyverbs_transport::limits;
-
-use crate::engine::endpoints::{Endpoints, FIRST, LockedEndpoint, Target};
+use crate::engine::endpoints::{Endpoints, Target};
 use crate::engine::objects::cq::Cqe;
 use crate::engine::objects::table::CqId;
 use crate::error::Error;
@@ -31,17 +28,19 @@ impl Endpoints {
         max: usize,
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<Polled, Error> {
-        let mut should_yield = false;
+        let (mut to_help, mut should_yield) = (None, false);
         let count = self.call_on_data_path(
             id,
             #[inline(always)]
             |endpoint| {
                 let count = endpoint.poll_cq(id, max, &mut take)?;
-                should_yield = count == 0 && endpoint.should_yield();
+                if count == 0 {
+                    (to_help, should_yield) = endpoint.on_empty_poll();
+                }
                 Ok(count)
             },
         )?;
-        if self.are_several() && self.claim_and_help(id, count == 0) {
+        if to_help.is_some_and(|sibling| self.help(sibling)) {
             return Ok(Polled {
                 count: self.poll_again(id, max, None, take)?,
                 should_yield: false,
@@ -68,28 +67,10 @@ impl Endpoints {
         })
     }
 
-    /// Notes that this thread polls a CQ's endpoint. If the CQ `is_empty`, runs a pass on the next endpoint
-    /// in turn, and says whether that has moved anything.
+    /// Runs a pass on an endpoint unless that is busy, and says whether anything has moved.
     #[inline(never)]
-    fn claim_and_help(&self, id: CqId, is_empty: bool) -> bool {
-        let own = id.endpoint(&self.directory);
-        let Some(LockedEndpoint { helps, poller, .. }) = self.entry(own) else { return false };
-        poller.set(anyverbs_sys::thread_id());
-        if !is_empty {
-            return false;
-        }
-        let after = |index: u8| {
-            let next = index + 1;
-            if usize::from(next) < limits::ENDPOINTS && self.entry(next).is_some() {
-                next
-            } else {
-                FIRST
-            }
-        };
-        let next = Some(after(helps.load(Relaxed))).filter(|&it| it != own).unwrap_or(after(own));
-        helps.store(next, Relaxed);
-        let sibling = self.entry(next).filter(|it| !it.poller.is_another_thread());
-        let endpoint = sibling.and_then(|_| self.try_lock(next));
+    fn help(&self, index: u8) -> bool {
+        let endpoint = self.try_lock(index);
         endpoint.is_some_and(|it| self.run_and_release(it, |it| Ok(it.help())).unwrap_or(false))
     }
 
@@ -97,8 +78,8 @@ impl Endpoints {
     pub fn arm_cq(&self, id: CqId, solicited_only: bool) -> Result<(), Error> {
         let has_channel = self.call_on_data_path(id, |it| it.arm_cq(id, solicited_only))?;
         let own = id.endpoint(&self.directory);
-        for (index, entry) in (0..).zip(self.entries()) {
-            if has_channel && index != own && !entry.poller.is_another_thread() {
+        for index in 0..self.locks().count() as u8 {
+            if has_channel && index != own && !self.directory.has_other_poller(index) {
                 // This fails only in a signal handler, and the thread then looks in after a tick.
                 let _ = self.call_on_data_path(index, |it| {
                     it.on_sibling_armed();

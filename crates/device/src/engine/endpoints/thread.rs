@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyverbs_transport::limits;
 
 use crate::engine::endpoint::thread::NextStep;
-use crate::engine::endpoints::{Endpoints, FIRST, Poller};
+use crate::engine::endpoints::{Endpoints, FIRST};
 use crate::error::Error;
 
 /// What the progress thread remembers of each endpoint's last turn.
@@ -34,15 +34,12 @@ impl Endpoints {
     pub fn thread_turn(&self, turns: &mut Turns, rung: bool) -> Result<NextStep, Error> {
         let (is_for_all, now) = (rung || !turns.is_busy, self.platform.now());
         turns.is_busy = false;
-        for (index, entry) in self.entries().enumerate() {
+        for index in 0..self.locks().count() {
             if !is_for_all && turns.due[index].is_none_or(|due| now < due) {
                 continue;
             }
             let step = self.call_on_data_path(index as u8, |endpoint| {
                 let step = endpoint.thread_turn(rung, now);
-                if !endpoint.is_left_to_program() {
-                    entry.poller.set(Poller::NOBODY);
-                }
                 turns.has_timers[index] = endpoint.has_timers();
                 Ok(step)
             })?;

@@ -464,7 +464,9 @@ impl Peer {
             );
             match popped {
                 Ok(None) => {
-                    let is_stream = requests > 1 && bytes < requests * 1024;
+                    // A ring of our own process is mostly filled by the thread that reads it.
+                    let is_stream =
+                        requests > 1 && bytes < requests * 1024 && self.id.slot() != counters.slot;
                     self.skip_polls = if is_stream { POLLS_SKIPPED } else { 0 };
                     break;
                 }

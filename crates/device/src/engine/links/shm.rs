@@ -20,7 +20,7 @@ use crate::engine::links::{peer, tag};
 use crate::engine::platform::Platform;
 
 /// So many rings are polled however quiet they are, since that is cheaper than an announcement.
-const ALWAYS_ACTIVE: usize = 2;
+const ALWAYS_ACTIVE: usize = 1;
 /// The time between two looks for quiet peers. A peer leaves the active set after two.
 const QUIET_PERIOD: Duration = Duration::from_millis(1);
 /// The time between two looks for rings whose pages can be given back. Touching a ring's pages anew takes

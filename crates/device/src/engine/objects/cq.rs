@@ -1,10 +1,9 @@
 //! Completion queues.
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use anyverbs_transport::Completion;
+use anyverbs_transport::{Completion, Fifo};
 use anyverbs_wire::Qpn;
 use rustix::io::Errno;
 
@@ -14,7 +13,7 @@ use crate::engine::platform::{EventSink, Platform};
 use crate::error::Error;
 
 /// A completion queue entry.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Cqe {
     /// The work completion.
     pub completion: Completion,
@@ -49,16 +48,24 @@ pub struct CqSpec {
 }
 
 pub struct Cq {
-    entries: VecDeque<Cqe>,
+    entries: Fifo<Cqe>,
     /// `entries` is the true size here.
     spec: CqSpec,
     arming: Arming,
     overrun: bool,
+    /// Below this length a new entry needs nothing but its slot. It is 0 while the CQ is armed.
+    plain_below: usize,
 }
 
 impl Cq {
     pub(crate) fn new(spec: CqSpec, max_entries: u32) -> Result<Self, Error> {
-        let mut cq = Self { entries: VecDeque::new(), spec, arming: Arming::Off, overrun: false };
+        let mut cq = Self {
+            entries: Fifo::new(0),
+            spec,
+            arming: Arming::Off,
+            overrun: false,
+            plain_below: 0,
+        };
         cq.resize(cq.spec.entries, max_entries).map(|_| cq)
     }
 
@@ -70,11 +77,16 @@ impl Cq {
             return Err(Error::Shrink(self.entries.len() as u32));
         }
         let capacity = ((wanted + 1).next_power_of_two() - 1).min(max);
-        let mut entries = VecDeque::new();
-        entries.try_reserve_exact(capacity as usize).map_err(|_| io::Error::from(Errno::NOMEM))?;
-        entries.append(&mut self.entries);
+        let entries = self.entries.resized(capacity).map_err(|_| io::Error::from(Errno::NOMEM))?;
         (self.entries, self.spec.entries) = (entries, capacity);
+        self.set_state(self.arming, self.overrun);
         Ok(capacity)
+    }
+
+    fn set_state(&mut self, arming: Arming, overrun: bool) {
+        let is_plain = arming == Arming::Off && !overrun && !self.spec.timestamps;
+        (self.arming, self.overrun) = (arming, overrun);
+        self.plain_below = if is_plain { self.spec.entries as usize } else { 0 };
     }
 
     pub fn capacity(&self) -> u32 {
@@ -96,7 +108,7 @@ impl Cq {
 
     /// The completions that have not been polled, oldest first.
     #[inline(always)]
-    pub fn entries(&self) -> &VecDeque<Cqe> {
+    pub fn entries(&self) -> &Fifo<Cqe> {
         &self.entries
     }
 
@@ -104,14 +116,12 @@ impl Cq {
     #[inline(always)]
     pub(crate) fn poll(&mut self, max: usize, mut take: impl FnMut(usize, &Cqe)) -> usize {
         let count = max.min(self.entries.len());
-        self.entries.iter().take(count).enumerate().for_each(
-            #[inline(always)]
-            |(position, entry)| take(position, entry),
-        );
+        for position in 0..count {
+            take(position, &self.entries[position]);
+        }
         if count < self.entries.len() {
-            self.entries.drain(..count);
+            self.entries.discard(count);
         } else {
-            // This moves the ring back to its start, so a large CQ uses little of its memory.
             self.entries.clear();
         }
         count
@@ -197,8 +207,8 @@ impl Cqs {
         let cq = self.table.get(id)?;
         if cq.spec.channel.is_some() {
             self.armed += u32::from(cq.arming == Arming::Off);
-            cq.arming =
-                cq.arming.max(if solicited_only { Arming::Solicited } else { Arming::Next });
+            let arming = if solicited_only { Arming::Solicited } else { Arming::Next };
+            cq.set_state(cq.arming.max(arming), cq.overrun);
         }
         Ok(cq.spec.channel.is_some())
     }
@@ -214,22 +224,22 @@ impl Cqs {
     #[inline(always)]
     pub(crate) fn push(&mut self, id: CqId, entry: Cqe) -> Pushed {
         let Some(cq) = self.table.find_mut(id) else { return Pushed::Elsewhere };
-        let is_plain = cq.arming == Arming::Off && !cq.overrun && !cq.spec.timestamps;
-        if !is_plain || cq.entries.len() >= cq.spec.entries as usize {
-            return self.push_slow(id, entry);
+        if cq.entries.len() >= cq.plain_below {
+            return self.push_slow(id, &{ entry });
         }
         cq.entries.push_back(entry);
         Pushed::Done
     }
 
     #[inline(never)]
-    fn push_slow(&mut self, id: CqId, mut entry: Cqe) -> Pushed {
+    fn push_slow(&mut self, id: CqId, &(mut entry): &Cqe) -> Pushed {
         let Some(cq) = self.table.find_mut(id) else { return Pushed::Elsewhere };
         let fits = cq.entries.len() < cq.spec.entries as usize && !cq.overrun;
         if !fits {
             let overruns = self.overruns.get_or_insert_default();
             if !cq.spec.ignore_overrun {
-                overruns.ended.extend((!std::mem::replace(&mut cq.overrun, true)).then_some(id));
+                overruns.ended.extend((!cq.overrun).then_some(id));
+                cq.set_state(cq.arming, true);
                 return Pushed::Overrun;
             }
             overruns.lost.extend(cq.entries.pop_front());
@@ -244,7 +254,7 @@ impl Cqs {
             Arming::Next => true,
         };
         if fires {
-            cq.arming = Arming::Off;
+            cq.set_state(Arming::Off, cq.overrun);
             self.armed -= 1;
             self.notifications = self.notifications.wrapping_add(1);
             cq.notify();
@@ -260,7 +270,7 @@ impl Cqs {
     /// that waits on a channel must get to poll.
     pub(crate) fn fail_all(&mut self) {
         for cq in self.table.values_mut() {
-            cq.overrun = true;
+            cq.set_state(cq.arming, true);
             cq.notify();
         }
     }

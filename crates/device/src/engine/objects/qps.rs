@@ -31,7 +31,7 @@ pub struct Bindings {
 impl Bindings {
     #[inline(always)]
     pub fn receives_complete_to(&self) -> Option<CqId> {
-        self.receive_cq.or(self.xrc.map(|(_, cq)| cq))
+        if self.receive_cq.is_some() { self.receive_cq } else { self.xrc.map(|(_, cq)| cq) }
     }
 }
 

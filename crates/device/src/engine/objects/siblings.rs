@@ -4,7 +4,7 @@
 //! before, its completions go there as messages. That is slower, and no program can tell otherwise.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, OnceLock};
 
@@ -15,6 +15,8 @@ use crate::engine::objects::table::{CqId, QpId, SrqId};
 
 /// CQs and SRQs with higher ids stay on the first endpoint.
 const MOVABLE: usize = 4096;
+/// No thread has this id.
+const NO_POLLER: usize = 0;
 
 /// A queue that is made on the first endpoint, and moves to that of the first QP that uses it.
 #[derive(Clone, Copy)]
@@ -35,10 +37,13 @@ pub(crate) enum SiblingMessage {
     Overrun(CqId),
 }
 
-/// It has cache lines of its own, since each pass of its endpoint reads the flag.
+/// The part of an endpoint that others use without its lock. It has cache lines of its own, and is seldom
+/// written, since every poll reads it.
 #[repr(align(128))]
 struct Inbox {
     is_pending: AtomicBool,
+    /// The thread that has last polled a CQ there, until the progress thread finds that polling has stopped.
+    poller: AtomicUsize,
     sender: Sender<SiblingMessage>,
 }
 
@@ -69,6 +74,15 @@ impl Directory {
         self.entry(queue).map_or(0, |home| home.load(Relaxed))
     }
 
+    /// Whether an endpoint's progress is in the hands of another thread of the program than the caller.
+    #[inline]
+    pub(crate) fn has_other_poller(&self, endpoint: u8) -> bool {
+        let inbox = self.inboxes[usize::from(endpoint) % limits::ENDPOINTS].get();
+        inbox.is_some_and(|it| {
+            ![NO_POLLER, anyverbs_sys::thread_id()].contains(&it.poller.load(Relaxed))
+        })
+    }
+
     pub(crate) fn is_movable(&self, queue: Queue) -> bool {
         self.entry(queue).is_some()
     }
@@ -84,6 +98,9 @@ impl Directory {
 pub(crate) struct Siblings {
     directory: Arc<Directory>,
     own: u8,
+    /// How many others there are, and which of those was helped last.
+    count: u8,
+    turn: u8,
     inbox: Arc<Inbox>,
     messages: Receiver<SiblingMessage>,
     /// A bit for each endpoint that has been sent a message during the current call.
@@ -95,13 +112,45 @@ const _: () = assert!(limits::ENDPOINTS <= u8::BITS as usize);
 impl Siblings {
     pub fn new(directory: Arc<Directory>, own: u8) -> Self {
         let (sender, messages) = channel();
-        let inbox = Arc::new(Inbox { is_pending: AtomicBool::new(false), sender });
+        let inbox = Arc::new(Inbox { is_pending: false.into(), poller: NO_POLLER.into(), sender });
         directory.inboxes[usize::from(own)].get_or_init(|| inbox.clone());
-        Self { directory, own, inbox, messages, addressed: 0 }
+        Self { directory, own, count: 0, turn: 0, inbox, messages, addressed: 0 }
     }
 
     pub fn directory(&self) -> &Directory {
         &self.directory
+    }
+
+    pub fn on_new_sibling(&mut self) {
+        self.count += 1;
+    }
+
+    #[inline(always)]
+    fn set_poller(&self, thread: usize) {
+        if self.count > 0 && self.inbox.poller.load(Relaxed) != thread {
+            self.inbox.poller.store(thread, Relaxed);
+        }
+    }
+
+    /// The calling thread polls a CQ of this endpoint.
+    #[inline(always)]
+    pub fn on_poll(&self) {
+        self.set_poller(anyverbs_sys::thread_id());
+    }
+
+    pub fn on_polling_stopped(&self) {
+        self.set_poller(NO_POLLER);
+    }
+
+    /// The next sibling in turn, unless another thread polls that.
+    #[inline]
+    pub fn next_to_help(&mut self) -> Option<u8> {
+        if self.count == 0 {
+            return None;
+        }
+        self.turn = if self.turn + 1 < self.count { self.turn + 1 } else { 0 };
+        let index = self.turn + u8::from(self.turn >= self.own);
+        (!self.directory.has_other_poller(index)).then_some(index)
     }
 
     /// Sends a message, unless `to` is this endpoint or none.

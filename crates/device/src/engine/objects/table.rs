@@ -35,7 +35,7 @@ macro_rules! id {
     };
     (pub $name:ident, $noun:literal, $limit:expr) => {
         #[doc = concat!("Names a ", $noun, ".")]
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub struct $name(pub u32);
         id!($name, $noun, $limit);
     };
@@ -152,7 +152,7 @@ impl<I: Id, T> Table<I, T> {
 }
 
 /// One endpoint's share of the objects whose ids a [`Table`] of the whole device has given out.
-pub struct SparseTable<I, T>(Vec<Option<T>>, PhantomData<I>);
+pub struct SparseTable<I, T>(Vec<Option<Box<T>>>, PhantomData<I>);
 
 impl<I, T> Default for SparseTable<I, T> {
     fn default() -> Self {
@@ -163,22 +163,22 @@ impl<I, T> Default for SparseTable<I, T> {
 impl<I: Id, T> SparseTable<I, T> {
     /// Refuses the next id if there is no memory for it.
     pub fn check_room(&self) -> Result<(), Error> {
-        Error::check_growth::<Option<T>>(self.0.len(), self.0.capacity(), 0)
+        Error::check_growth::<Box<T>>(self.0.len(), self.0.capacity(), size_of::<T>())
     }
 
     pub fn insert(&mut self, id: I, object: T) {
         self.0.resize_with(self.0.len().max(id.key() + 1), || None);
-        self.0[id.key()] = Some(object);
+        self.0[id.key()] = Some(Box::new(object));
     }
 
     #[inline(always)]
     pub fn find(&self, id: I) -> Option<&T> {
-        self.0.get(id.key())?.as_ref()
+        self.0.get(id.key())?.as_deref()
     }
 
     #[inline(always)]
     pub fn find_mut(&mut self, id: I) -> Option<&mut T> {
-        self.0.get_mut(id.key())?.as_mut()
+        self.0.get_mut(id.key())?.as_deref_mut()
     }
 
     #[inline(always)]
@@ -190,15 +190,15 @@ impl<I: Id, T> SparseTable<I, T> {
     }
 
     pub fn take(&mut self, id: I) -> Option<T> {
-        self.0.get_mut(id.key())?.take()
+        self.0.get_mut(id.key())?.take().map(|object| *object)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
-        self.0.iter().enumerate().filter_map(|(key, it)| Some((I::new(key), it.as_ref()?)))
+        self.0.iter().enumerate().filter_map(|(key, it)| Some((I::new(key), it.as_deref()?)))
     }
 
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.0.iter_mut().flatten()
+        self.0.iter_mut().flatten().map(Box::as_mut)
     }
 }
 

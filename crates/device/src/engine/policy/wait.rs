@@ -116,8 +116,13 @@ impl ProgramActivity {
 
     /// Whether the thread's doorbell must be rung.
     #[inline(always)]
+    pub fn needs_wakeup(&self) -> bool {
+        self.wake_thread
+    }
+
+    #[inline(always)]
     pub fn take_wakeup(&mut self) -> bool {
-        self.wake_thread && std::mem::take(&mut self.wake_thread)
+        std::mem::take(&mut self.wake_thread)
     }
 
     /// Whether the program's passes are so far apart that none may leave a socket out.
@@ -188,10 +193,6 @@ impl ProgramActivity {
     pub fn will_sleep(&self, any_armed: bool) -> bool {
         (any_armed || self.sibling_armed)
             && self.passes.wrapping_sub(self.armed_at) < PASSES_AFTER_ARMING
-    }
-
-    pub fn is_thread_on_standby(&self) -> bool {
-        self.thread == WaitMode::Standby
     }
 
     pub fn on_thread_work(&mut self) {

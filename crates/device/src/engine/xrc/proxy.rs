@@ -10,6 +10,7 @@ use anyverbs_wire::Qpn;
 
 use crate::engine::datapath::Datapath;
 use crate::engine::event::{Event, Object};
+use crate::engine::objects::async_events::EventKind;
 use crate::engine::objects::host::with_host;
 use crate::engine::objects::table::QpId;
 use crate::engine::xrc::mailbox::{Mailbox, xrc_responder};
@@ -28,6 +29,8 @@ struct Proxy {
     /// The requests that the proxy has taken since the last `Done`.
     taken: u32,
     credit: u32,
+    /// The event of the error that has stopped the proxy.
+    error: Option<EventKind>,
 }
 
 /// A proxy's link: it turns responses into messages for the owner.
@@ -62,6 +65,14 @@ pub(super) struct Proxies(BTreeMap<Qpn, Proxy>);
 impl Proxies {
     pub fn contains(&self, qp: Qpn) -> bool {
         self.0.contains_key(&qp)
+    }
+
+    /// Keeps a proxy's error event until the owner has been told to stop, so that a program which gets the
+    /// event finds the QP in the error state. Returns false for any other event.
+    pub fn hold_event(&mut self, qp: Qpn, kind: EventKind) -> bool {
+        let is_error =
+            matches!(kind, EventKind::QpFatal | EventKind::QpAccess | EventKind::QpInvalidRequest);
+        self.0.get_mut(&qp).filter(|_| is_error).map(|proxy| proxy.error = Some(kind)).is_some()
     }
 
     pub fn on_message(
@@ -109,13 +120,14 @@ impl Proxies {
             epoch: lease.epoch,
             taken: 0,
             credit: CREDIT,
+            error: None,
         };
         Ok(self.0.entry(lease.qp).or_insert(proxy))
     }
 
     /// Sends a proxy's responses, and after the last gives the expected PSN back.
     pub fn advance(&mut self, path: &mut Datapath, mailbox: &mut Mailbox, qp: Qpn) {
-        let Some(Proxy { id, epoch, taken, credit }) = self.0.get_mut(&qp) else { return };
+        let Some(Proxy { id, epoch, taken, credit, error }) = self.0.get_mut(&qp) else { return };
         let Some(qpc) = path.qps.find_mut(*id) else { return };
         let (lease, (responder, mut host)) =
             (Lease { qp, epoch: *epoch }, with_host(qpc, &mut path.resources));
@@ -128,6 +140,9 @@ impl Proxies {
             (_, taken) => ToOwner::Done(taken, responder.responder_state()),
         };
         mailbox.send(Slot::of(qp), &Message::ToOwner(lease, last), &[]);
+        if let Some(kind) = error.take() {
+            mailbox.send(Slot::of(qp), &Message::Event(qp, kind.into()), &[]);
+        }
     }
 
     fn remove(&mut self, path: &mut Datapath, qp: Qpn) {

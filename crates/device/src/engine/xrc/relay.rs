@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use anyverbs_control::Slot;
 use anyverbs_transport::{Attributes, Discard, Failure, Frame, Link, Packet};
-use anyverbs_wire::{Body, Header};
+use anyverbs_wire::{Aeth, Body, Header, Nak, Syndrome};
 
 use crate::engine::datapath::Datapath;
 use crate::engine::event::Event;
@@ -192,7 +192,18 @@ impl Relay {
                     Body::ReadResponse(..) => true,
                     body => body.is_response() && payload.is_empty(),
                 };
-                match header.decode().filter(is_response) {
+                let header = header.decode().filter(is_response);
+                // The QP is in the error state by the time that the requester hears of a fatal NAK.
+                if let Some(Header {
+                    body: Body::Ack(Aeth { syndrome: Syndrome::Nak(nak), .. }),
+                    ..
+                }) = header
+                    && nak != Nak::Sequence
+                {
+                    let id = qpc.bindings.id;
+                    path.move_to_error(id, None);
+                }
+                match header {
                     Some(header) if self.responses.len() < MAX_RESPONSES => {
                         self.responses.push_back((from, header, payload.into()))
                     }

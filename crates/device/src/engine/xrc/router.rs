@@ -122,7 +122,7 @@ impl Xrc {
     fn route_events(&mut self, path: &mut Datapath) {
         for (qp, kind) in path.resources.deferred.take_xrc_events() {
             self.mailbox.activate(qp);
-            if let Some(kind) = kind {
+            if let Some(kind) = kind.filter(|&kind| !self.proxies.hold_event(qp, kind)) {
                 self.broadcast(qp, kind);
             }
         }

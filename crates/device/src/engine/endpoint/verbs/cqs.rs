@@ -52,7 +52,6 @@ impl Endpoint {
         self.program.on_sibling_arming();
     }
 
-    /// After a poll that returns 0, the caller is to ask [`should_yield`](Self::should_yield).
     #[inline(always)]
     pub(crate) fn poll_cq(
         &mut self,
@@ -60,6 +59,7 @@ impl Endpoint {
         max: usize,
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
+        self.path.resources.siblings.on_poll();
         if self.path.resources.cqs.get(id)?.entries().is_empty() {
             self.program_pass();
         } else {
@@ -93,10 +93,11 @@ impl Endpoint {
         }
     }
 
-    /// Whether the caller is to offer its core to others, and then to call [`on_yield`](Self::on_yield).
+    /// After an empty poll: the sibling that the caller is to help, and whether it is to offer its core to
+    /// others and then to call [`on_yield`](Self::on_yield).
     #[inline(always)]
-    pub fn should_yield(&self) -> bool {
-        self.program.should_yield()
+    pub(crate) fn on_empty_poll(&mut self) -> (Option<u8>, bool) {
+        (self.path.resources.siblings.next_to_help(), self.program.should_yield())
     }
 
     pub fn on_yield(&mut self, took: Duration) {

@@ -56,7 +56,7 @@ impl Endpoint {
     }
 
     fn publish_membership(&self) {
-        let Counters { stats_page, slot, endpoint } = &self.path.resources.counters;
+        let Counters { stats_page, slot, endpoint, .. } = &self.path.resources.counters;
         let (members, own) = (stats_page.multicast_endpoints(slot.0), 1 << endpoint.index());
         if self.path.groups.is_empty() {
             members.fetch_and(!own, SeqCst);

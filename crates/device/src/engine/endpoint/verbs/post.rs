@@ -73,12 +73,10 @@ impl Poster<'_> {
 }
 
 impl Endpoint {
-    /// `foreign_qp` is set to the destination of a datagram that is not in this fabric.
     #[inline(always)]
     pub fn post_sends(
         &mut self,
         id: QpId,
-        foreign_qp: &mut Option<Qpn>,
         post: impl FnOnce(&mut Poster<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let Self { path, inspects_requests, requests, failing_requests, .. } = self;
@@ -88,9 +86,14 @@ impl Endpoint {
             inspects_requests.then_some(Inspection { tracer, requests, failing_requests });
         let mut poster =
             Poster { qpc, resources, inspection, expects_more: false, foreign_qp: None };
-        let posted = post(&mut poster);
-        *foreign_qp = poster.foreign_qp;
-        if poster.expects_more && qpc.local_peer().is_none() {
+        // An error is large, and would be copied even where there is none.
+        let mut error = None;
+        let posted = post(&mut poster).map_err(|it| error = Some(it));
+        let Poster { expects_more, foreign_qp, .. } = poster;
+        if let Some(qp) = foreign_qp {
+            tracer.emit(resources, Event::ForeignQp(qp));
+        }
+        if expects_more && qpc.local_peer().is_none() {
             output.schedule.add(List::Blocked, qpc);
         } else {
             output.transmit(qpc, resources);
@@ -100,7 +103,7 @@ impl Endpoint {
             self.program.on_post();
         }
         self.pass_now_and_then();
-        posted
+        posted.map_err(|()| error.unwrap_or(Error::Fatal))
     }
 
     #[inline(always)]
