@@ -101,13 +101,15 @@ fn a_full_queue_says_whether_a_completion_will_ever_free_it() {
 
 #[test]
 fn what_queues_reserve_grows_with_each_size_by_what_it_holds() {
-    let base = QpCap { sends: 10, receives: 100, send_sges: 2, receive_sges: 3, inline: 5 };
+    let base = QpCap { sends: 16, receives: 128, send_sges: 2, receive_sges: 3, inline: 5 };
     let more = |capacity: QpCap| capacity.bytes() - base.bytes();
-    assert_eq!(more(QpCap { inline: 6, ..base }), 10);
-    assert_eq!(more(QpCap { send_sges: 3, ..base }), 10 * size_of::<Sge>());
-    assert_eq!(more(QpCap { receive_sges: 4, ..base }), 100 * size_of::<Sge>());
-    assert!((150..300).contains(&more(QpCap { sends: 11, ..base })));
-    assert!((70..100).contains(&more(QpCap { receives: 101, ..base })));
+    assert_eq!(more(QpCap { inline: 6, ..base }), 16);
+    assert_eq!(more(QpCap { send_sges: 3, ..base }), 16 * size_of::<Sge>());
+    assert_eq!(more(QpCap { receive_sges: 4, ..base }), 128 * size_of::<Sge>());
+    // A ring has a power of two of slots.
+    assert_eq!(more(QpCap { sends: 9, receives: 65, ..base }), 0);
+    assert!((150..300).contains(&(more(QpCap { sends: 17, ..base }) / 16)));
+    assert!((70..100).contains(&(more(QpCap { receives: 129, ..base }) / 128)));
 }
 
 #[test]
