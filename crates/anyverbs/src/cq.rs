@@ -163,6 +163,14 @@ impl CompletionQueue {
         self.0.device.0.core.arm_cq(self.0.id, false).map_err(Error::new)
     }
 
+    /// [`arm`](Self::arm), for an event loop beside threads that poll the queue. The descriptor becomes
+    /// readable only when the queue holds a completion and they seem to have stopped, which the device
+    /// notices within a few milliseconds. No poll is needed after this. Adapters have nothing like it.
+    pub fn arm_when_unpolled(&self) -> Result<()> {
+        while self.0.notifier.pop(drop).is_some() {}
+        self.0.device.0.core.arm_cq_when_unpolled(self.0.id).map_err(Error::new)
+    }
+
     /// Waits for a completion.
     pub fn wait(&self) -> Result<Completion> {
         loop {

@@ -130,6 +130,7 @@ impl DeviceOptions {
             faults: self.faults.as_deref().map_or(Ok(given.faults), str::parse)?,
             seed: self.seed.or(given.seed),
             limits: self.limits.as_deref().map_or(Ok(given.limits), str::parse)?,
+            policies: given.policies,
         };
         Ok(config.or_installed_program())
     }

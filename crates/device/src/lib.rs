@@ -34,6 +34,7 @@ pub use error::Error;
 pub use settings::config::{Config, DebugOptions};
 pub use settings::faults::{Faults, Impairment, Verb};
 pub use settings::limits::Limits;
+pub use settings::policies::Policies;
 pub use settings::spec::SpecError;
 pub use shell::cm::CmChannel;
 pub use shell::device::Device;

@@ -1,8 +1,7 @@
 //! Which thread runs the dispatcher: a caller that waits, or else the messenger's own thread.
 //!
 //! Waking a thread costs many times what a message does. So a blocking call polls the CQs itself for a
-//! while. Meanwhile the messenger's thread leaves the CQs unarmed and only wakes once a tick, in case
-//! the caller never polls again.
+//! while. Meanwhile the messenger's thread sleeps, and the device wakes it if the caller never polls again.
 
 use std::io;
 use std::ops::{Deref, DerefMut};
@@ -20,11 +19,6 @@ use crate::Options;
 use crate::dispatcher::{Dispatcher, Interest, Key};
 use crate::link::Queues;
 use crate::wait::sleep_on;
-
-/// The longest that a sleeping caller can wait for its completion after another caller has stopped polling.
-const TICK: Duration = Duration::from_millis(1);
-/// The tick while no caller sleeps: there is no hurry, and each wake-up takes the core from a caller.
-const IDLE_TICK: Duration = Duration::from_millis(20);
 
 /// Polls between two reads of the clock.
 const CLOCK_PERIOD: usize = 16;
@@ -247,16 +241,15 @@ impl Driver {
                 locked.handle_timeouts(now);
             }
             let state = locked.state();
-            let defers = std::mem::take(&mut state.polled) & !std::mem::take(&mut state.slept);
-            if !defers {
+            if std::mem::take(&mut state.polled) & !std::mem::take(&mut state.slept) {
+                state.dispatcher.arm_when_unpolled();
+            } else {
                 state.dispatcher.arm();
             }
             if state.stopping && !state.dispatcher.has_queue_pairs() {
                 return;
             }
-            let tick = if state.dispatcher.has_waiters() { TICK } else { IDLE_TICK };
-            let tick = defers.then_some(now + tick);
-            state.wake_at = state.dispatcher.next_deadline().into_iter().chain(tick).min();
+            state.wake_at = state.dispatcher.next_deadline();
             let timeout = state.wake_at.map(|wake_at| wake_at.saturating_duration_since(now));
             drop(locked);
             let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());

@@ -39,9 +39,9 @@ pub(crate) fn sleep_on<T>(
     }
 }
 
-/// Adds a waker to a list, unless it is there, and says whether it was added.
-pub(crate) fn add_waker(wakers: &mut Vec<Waker>, waker: &Waker) -> bool {
-    let is_new = !wakers.iter().any(|known| known.will_wake(waker));
-    wakers.extend(is_new.then(|| waker.clone()));
-    is_new
+/// Adds a waker to a list, unless it is there.
+pub(crate) fn add_waker(wakers: &mut Vec<Waker>, waker: &Waker) {
+    if !wakers.iter().any(|known| known.will_wake(waker)) {
+        wakers.push(waker.clone());
+    }
 }

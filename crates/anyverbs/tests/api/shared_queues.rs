@@ -89,6 +89,34 @@ fn an_armed_queue_becomes_readable_with_its_next_completion() -> Outcome {
 }
 
 #[test]
+fn a_queue_that_is_armed_when_unpolled_becomes_readable_once_a_completion_is_left_in_it() -> Outcome
+{
+    let server = Server::with_receives(3)?;
+    let ((_qp, client), cq) = (server.client()?, &server.end.cq);
+    let is_readable = |within: Duration| -> Outcome<bool> {
+        Ok(poll(&mut [PollFd::new(cq, PollFlags::IN)], Some(&within.try_into()?))? > 0)
+    };
+    cq.arm_when_unpolled()?;
+    assert!(!is_readable(Duration::ZERO)?);
+    send(&client, b"after the arming")?;
+    assert!(is_readable(TIMEOUT)?);
+    // The completion is now there before the arming.
+    cq.arm_when_unpolled()?;
+    assert!(is_readable(TIMEOUT)? && cq.poll()?.is_some());
+
+    // Polling another CQ keeps the device's thread on standby.
+    let other = server.end.pd.device().create_cq(1)?;
+    cq.arm_when_unpolled()?;
+    client.qp.post(0, Request::send(client.pd.buffer_from(b"beside a poller")?))?;
+    let start = std::time::Instant::now();
+    while !is_readable(Duration::ZERO)? {
+        assert!(other.poll()?.is_none() && start.elapsed() < TIMEOUT);
+    }
+    assert!(cq.poll()?.is_some());
+    Ok(())
+}
+
+#[test]
 fn sends_that_are_taken_directly_keep_their_order_with_those_that_are_not() -> Outcome {
     let fabric = Fabric::private()?;
     let end = End::new(fabric.open()?, QpType::Rc)?;

@@ -19,7 +19,7 @@ fn survives(link: Link) -> Result<()> {
     let wire = if link == Link::SharedMemory { "0" } else { "1" };
     let program =
         case(&hosts.stage, "fault_events", "rounds")?.arg(ROUNDS).env("ANYVERBS_WIRE", wire);
-    let runs: u32 = std::env::var("STRIKE_RUNS").map_or(Ok(1), |runs| runs.parse())?;
+    let runs: u32 = std::env::var("FAULT_RUNS").map_or(Ok(1), |runs| runs.parse())?;
     (0..runs).try_for_each(|seed| leaves_nothing(&hosts, program.clone().arg(seed.to_string())))
 }
 

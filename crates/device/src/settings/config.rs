@@ -11,6 +11,7 @@ use anyverbs_control::{FabricName, NameError};
 use crate::error::Error;
 use crate::settings::faults::Faults;
 use crate::settings::limits::Limits;
+use crate::settings::policies::Policies;
 use crate::settings::spec::SpecError;
 
 /// The choices that are for finding faults, and not about where the device is.
@@ -28,6 +29,8 @@ pub struct DebugOptions {
     pub seed: Option<u64>,
     /// How strict the device is.
     pub limits: Limits,
+    /// The heuristics that are in use.
+    pub policies: Policies,
 }
 
 impl DebugOptions {
@@ -116,6 +119,8 @@ impl Config {
     pub const SEED: &str = "ANYVERBS_SEED";
     /// The variable that holds [`DebugOptions::limits`].
     pub const LIMIT: &str = "ANYVERBS_LIMIT";
+    /// The variable by which the benchmark turns one of [`DebugOptions::policies`] off.
+    const WITHOUT_POLICY: &str = "ANYVERBS_WITHOUT_POLICY";
 
     /// The limit on [`devices`](Self::devices).
     pub const MAX_DEVICES: u8 = 16;
@@ -155,6 +160,9 @@ impl Config {
                 faults: given.spec(Self::FAULT)?,
                 seed: given.parse(Self::SEED, "a whole number", |text| text.parse().ok())?,
                 limits: given.spec(Self::LIMIT)?,
+                policies: given
+                    .parse(Self::WITHOUT_POLICY, "the name of a policy", Policies::all_but)?
+                    .unwrap_or_default(),
             },
         };
         config.check().map(|()| config)

@@ -3,4 +3,5 @@
 pub mod config;
 pub mod faults;
 pub mod limits;
+pub mod policies;
 pub mod spec;

@@ -130,6 +130,7 @@ impl Device {
             diagnostics: diagnostics.clone(),
             counters: counters.clone(),
             limits: *port.limits(),
+            policies: debug.policies,
             mtu: port.mtu(),
             cores: (!needs_one_endpoint).then(Cores::new),
         };

@@ -20,6 +20,7 @@ use crate::engine::links::peer::ChannelEnd;
 use crate::engine::platform::{NetworkPort, Platform};
 use crate::logging::MessageQueue;
 use crate::settings::limits::Limits;
+use crate::settings::policies::Policies;
 use crate::shell::foreign_qp;
 use crate::shell::platform::Sockets;
 
@@ -39,6 +40,7 @@ pub(super) struct ThisProcess {
     pub diagnostics: SharedDiagnostics,
     pub counters: Counters,
     pub limits: Limits,
+    pub policies: Policies,
     pub mtu: Mtu,
     /// `None` if the device is to keep to one endpoint.
     pub cores: Option<Cores>,
@@ -85,6 +87,7 @@ impl Process for ThisProcess {
             reachability: None,
             tap: None,
             limits: self.limits,
+            policies: self.policies,
             mtu: self.mtu,
             failing_requests: Vec::new(),
         })

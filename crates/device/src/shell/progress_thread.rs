@@ -28,7 +28,7 @@ use crate::engine::endpoints::FIRST;
 use crate::engine::endpoints::all::AllEndpoints;
 use crate::engine::endpoints::thread::Turns;
 use crate::engine::links::peer::ChannelEnd;
-use crate::engine::policy::wait::TICK;
+use crate::engine::policy::thread::TICK;
 use crate::error::Error;
 use crate::logging;
 use crate::shell::shared::Shared;

@@ -166,6 +166,11 @@ impl Device {
         self.with_endpoints(Some(Verb::ReqNotifyCq), |it| it.arm_cq(id, solicited_only))
     }
 
+    /// Asks for one event, at the first completion that is in the CQ once the program has stopped polling it.
+    pub fn arm_cq_when_unpolled(&self, id: CqId) -> Result<(), Error> {
+        self.call(id, |it| it.arm_cq_when_unpolled(id))
+    }
+
     /// Makes progress, and passes up to `max` completions to `take`, each with its position.
     #[inline(always)]
     pub fn poll_cq(

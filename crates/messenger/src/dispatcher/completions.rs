@@ -44,6 +44,19 @@ impl Dispatcher {
         self.poll_cqs();
     }
 
+    /// Has both CQs armed once no caller polls them any more.
+    pub fn arm_when_unpolled(&mut self) {
+        if self
+            .queues
+            .sends
+            .arm_when_unpolled()
+            .and(self.queues.receives.arm_when_unpolled())
+            .is_err()
+        {
+            self.poll_cqs();
+        }
+    }
+
     #[inline]
     fn key_of(&mut self, completion: &Completion) -> Option<Key> {
         let key = self.keys.get(&completion.qp).copied();

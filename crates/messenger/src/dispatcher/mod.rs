@@ -77,8 +77,6 @@ pub(crate) struct Dispatcher {
     dead: Vec<Key>,
     deadlines: BTreeSet<(Instant, Key)>,
     completions: Vec<Completion>,
-    /// The number of wakers and readiness descriptors that connections hold.
-    waiters: usize,
     /// The wakers to call once the lock is released.
     pub woken: Vec<Waker>,
     pub counters: Counters,
@@ -100,7 +98,6 @@ impl Dispatcher {
             dead: Vec::new(),
             deadlines: BTreeSet::new(),
             completions: Vec::new(),
-            waiters: 0,
             woken: Vec::new(),
             counters: Counters::default(),
         };
@@ -128,19 +125,12 @@ impl Dispatcher {
 
     /// Has `waker` woken when a call of this kind would no longer wait.
     pub fn wake_for(&mut self, key: Key, interest: Interest, waker: &Waker) {
-        let wakers = &mut self.connections[key].wakers[interest as usize];
-        self.waiters += usize::from(add_waker(wakers, waker));
-    }
-
-    /// Whether anyone may be asleep until a completion is dispatched.
-    pub fn has_waiters(&self) -> bool {
-        self.waiters > 0
+        add_waker(&mut self.connections[key].wakers[interest as usize], waker);
     }
 
     /// Creates the readiness descriptor of a connection that has none.
     pub fn descriptor(&mut self, key: Key) -> io::Result<Descriptor> {
         let descriptor = self.connections[key].readiness.insert(ReadinessFd::new()?).descriptor();
-        self.waiters += 1;
         self.notify(key);
         Ok(descriptor)
     }
@@ -154,7 +144,6 @@ impl Dispatcher {
             if !connection.wakers[interest as usize].is_empty()
                 && connection.is_ready(interest, sends)
             {
-                self.waiters -= connection.wakers[interest as usize].len();
                 self.woken.append(&mut connection.wakers[interest as usize]);
             }
         }
@@ -170,9 +159,7 @@ impl Dispatcher {
         let [readable, writable] =
             [Interest::Read, Interest::Write].map(|it| connection.is_ready(it, sends));
         match &mut connection.readiness {
-            readiness if connection.lifecycle.is_dead() => {
-                self.waiters -= usize::from(readiness.take().is_some())
-            }
+            readiness if connection.lifecycle.is_dead() => *readiness = None,
             Some(readiness) => readiness.set(readable, writable),
             None => {}
         }

@@ -29,8 +29,7 @@ impl Dispatcher {
         self.release(key);
         let connection = &mut self.connections[key];
         connection.orphan = true;
-        self.waiters -= usize::from(connection.readiness.take().is_some());
-        self.waiters -= connection.wakers.iter().map(Vec::len).sum::<usize>();
+        connection.readiness = None;
         connection.wakers.iter_mut().for_each(|wakers| self.woken.append(wakers));
         self.remove_if_unused(key);
     }

@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::task::{Poll, ready};
+use std::time::{Duration, Instant};
 
 use anyverbs::{Loan, Request};
 use anyverbs_sys::memory::copy;
@@ -10,9 +11,9 @@ use anyverbs_sys::memory::copy;
 use super::{Dispatcher, Interest, Key, SendKind};
 use crate::counters::Counter;
 
-/// How many times a reader polls its queue pair for the message after a full one, before it polls the
+/// How long a reader polls its queue pair for the message after a full one, before it polls the
 /// CQs. A message that arrives while the CQs are polled goes into a chunk, and is copied twice.
-const STREAMING_POLLS: u32 = 100;
+const STREAMING: Duration = Duration::from_micros(4);
 
 /// What a write sends.
 #[derive(Clone, Copy)]
@@ -63,8 +64,10 @@ impl Dispatcher {
         let Some(link) = connection.link.as_ref().filter(|_| into.len() >= max_length) else {
             return Poll::Pending;
         };
-        let polls = if std::mem::take(&mut connection.streaming) { STREAMING_POLLS } else { 1 };
-        let mut polls = (0..polls).map(|_| link.channel.qp().receive_directly(into, max_length));
+        let until = std::mem::take(&mut connection.streaming).then(|| Instant::now() + STREAMING);
+        let polls =
+            (0..).take_while(|&nth| nth == 0 || until.is_some_and(|it| Instant::now() < it));
+        let mut polls = polls.map(|_| link.channel.qp().receive_directly(into, max_length));
         // If the direct receive fails, so does the next `poll_cqs`, which handles the error.
         let Some(Ok((messages, bytes))) = polls.find(|found| !matches!(found, Ok((0, _)))) else {
             return Poll::Pending;

@@ -98,6 +98,7 @@ impl endpoints::Process for Parts {
             reachability: None,
             tap: None,
             limits: Limits::default(),
+            policies: Default::default(),
             mtu: Mtu::B4096,
             failing_requests: Vec::new(),
         })

@@ -7,6 +7,7 @@ mod footprint;
 mod guests;
 mod loss;
 mod peers;
+mod policies;
 mod rds;
 mod report;
 mod rows;
@@ -115,6 +116,7 @@ fn measure(row: &Row, anyverbs: &Path, streams: Option<&Path>, count: u32) -> Re
     };
     match row.method {
         Method::Comparison(comparison) => comparison.run(&hosts(comparison.link)?, count),
+        Method::Ablation(ablation) => ablation.run(&hosts(ablation.link)?, count),
         Method::CustomPair { unit, peer, pair } => {
             let hosts = hosts(Link::SharedMemory)?;
             let pairs = (0..count).map(|_| pair(&hosts)).collect::<Result<_>>()?;

@@ -6,6 +6,7 @@ use anyhow::Result;
 use anyverbs_rig::{Hosts, Link};
 
 use super::comparison::{Comparison, Pinning};
+use super::policies::{self, Ablation, Placement};
 use super::report::Target::{self, AtLeast, AtMost, Under};
 use super::report::{Samples, Unit};
 use super::scale::{self, MRS, PROCESSES, QPS};
@@ -24,6 +25,8 @@ pub struct Row {
 pub enum Method {
     /// The target is for the ratio of ours to the peer's.
     Comparison(Comparison),
+    /// Likewise, where the peer is anyverbs without one of its policies.
+    Ablation(Ablation),
     /// Likewise, where `pair` takes both figures in a way of its own.
     CustomPair { unit: Unit, peer: &'static str, pair: fn(&Hosts) -> Result<(f64, f64)> },
     /// Likewise, where the function sets up its own hosts from the `anyverbs` binary, and takes this
@@ -74,6 +77,16 @@ const fn contended(pinning: Pinning, ours: Tool) -> Method {
         ours,
         peer: QperfTcp,
     })
+}
+
+const fn without(
+    policy: &'static str,
+    link: Link,
+    placement: Placement,
+    test: &'static str,
+    size: u64,
+) -> Method {
+    Method::Ablation(Ablation { policy, link, placement, test, size })
 }
 
 const fn budget(unit: Unit, sample: fn(&Hosts) -> Result<f64>) -> Method {
@@ -161,10 +174,10 @@ pub const ROWS: &[Row] = &[
     row("malloc-free-no-mrs", heap(|hosts| footprint::malloc_and_free(hosts, 0)), AtMost(1.0)),
     row("malloc-free-1000-mrs", heap(|hosts| footprint::malloc_and_free(hosts, 1000)), Under(1.05)),
 
-    row("strike-told-shm", time_to_error(|hosts| fault_events::longest_wait(hosts, false)), AtMost(1.0)),
+    row("peer-death-shm", time_to_error(|hosts| fault_events::longest_wait(hosts, false)), AtMost(1.0)),
     // The requester must not give up on a silent peer early, and each of its eight timeouts fires a
     // little late.
-    row("strike-told-udp", time_to_error(|hosts| fault_events::longest_wait(hosts, true)), AtMost(1.1)),
+    row("peer-death-udp", time_to_error(|hosts| fault_events::longest_wait(hosts, true)), AtMost(1.1)),
 
     row("threads-own-queues", two_threads(threads::own_queues), AtLeast(1.7)),
     row("threads-shared-queues", two_threads(threads::shared_queues), AtLeast(0.6)),
@@ -172,6 +185,19 @@ pub const ROWS: &[Row] = &[
     row("instructions-send-32", budget(Unit::INSTRUCTIONS, |hosts| instructions::per_send(hosts, 32)), AtMost(1000.0)),
     row("poll-200-peers", Method::CustomPair { unit: Unit::NANOSECONDS, peer: "one peer", pair: peers::empty_poll }, AtMost(1.5)),
     row("mesh-64-shared-memory", budget(Unit::MEBIBYTES, peers::mesh_bytes), Under(256.0)),
+
+    row("policy-tick-growth", without("tick-growth", SHM, Placement::SeparateCores, "rc_lat", 8), Under(1.0)),
+    row("policy-spin", without("spin", SHM, Placement::SeparateCores, "rc_rdma_read_lat", 8), Under(1.0)),
+    row("policy-yield", without("yield", SHM, Placement::OneCore, "rc_lat", 8), Under(1.0)),
+    row("policy-help", Method::CustomPair { unit: Unit::MICROSECONDS, peer: policies::PEER, pair: policies::help }, Under(1.0)),
+    row("policy-backlog-wakeup", without("backlog-wakeup", SHM, Placement::SeparateCores, "rc_rdma_write_poll_lat", 8), Under(1.0)),
+    row("policy-direct-write", without("direct-write", SHM, Placement::SeparateCores, "rc_rdma_write_poll_lat", 8), Under(1.0)),
+    row("policy-idle-socket", without("idle-socket", JUMBO, Placement::OneHost, "rc_lat", 8), Under(1.0)),
+    row("policy-ack-delay", without("ack-delay", JUMBO, Placement::SeparateCores, "rc_lat", 8), Under(1.0)),
+    row("policy-coalescing", without("coalescing", SHM, Placement::OneCore, "rc_rdma_read_bw", 4 * KIB), AtLeast(1.0)),
+    row("policy-copy-strategy", without("copy-strategy", SHM, Placement::SeparateCores, "rc_bw", MIB), AtLeast(1.0)),
+    row("policy-backoff-ring", without("backoff", SHM, Placement::SeparateCores, "rc_bw", 32), AtLeast(1.0)),
+    row("policy-backoff-socket", without("backoff", JUMBO, Placement::SeparateCores, "rc_bw", MIB), AtLeast(1.0)),
 
     row("scale-qps-idle", budget(Unit::KIBIBYTES, scale::idle_qp_bytes), Under(16.0)),
     row("scale-qps-time", growth(Unit::MICROSECONDS, |hosts| QPS.seconds(hosts)), Under(1.5)),

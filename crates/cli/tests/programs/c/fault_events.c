@@ -8,19 +8,19 @@
 #include <sys/prctl.h>
 
 /* Up to LAST_HARMLESS, both peers must carry on. After the others, the survivors must be told. */
-enum strike {
+enum fault {
 	STOP, FORK, STOP_DAEMON, LAST_HARMLESS = STOP_DAEMON,
-	KILL, STOP_AND_KILL, FORK_AND_KILL, EXEC, EXIT, EXIT_ABRUPTLY, KILL_DAEMON, STRIKES
+	KILL, STOP_AND_KILL, FORK_AND_KILL, EXEC, EXIT, EXIT_ABRUPTLY, KILL_DAEMON, FAULTS
 };
 enum { VICTIM, SURVIVOR, LONGEST = 100000, RECEIVES = 8, TOLD = 42, SHORT_TIMEOUT = 12 };
 
 static struct {
 	struct end ends[2];
-	atomic_int opened[2], connected[2], laps[2], finished[2], forked, struck, over;
-	/* The survivor cannot be told before the strike, nor of a peer before it has asked anything. */
-	double struck_at, asked_at, told_at;
+	atomic_int opened[2], connected[2], laps[2], finished[2], forked, injected, over;
+	/* The survivor cannot be told before the fault, nor of a peer before it has asked anything. */
+	double injected_at, asked_at, told_at;
 } *shared;
-static enum strike strike;
+static enum fault fault;
 static int orders[2];
 static char round_name[80];
 static double longest_wait;
@@ -54,19 +54,19 @@ static void await_the_devices_failure(void)
 }
 
 /* Only the daemon's death lets a verb fail. */
-#define VERB(call) ((call) ? (void)0 : strike == KILL_DAEMON ? await_the_devices_failure() : FAIL("%s: %m\n", #call))
+#define VERB(call) ((call) ? (void)0 : fault == KILL_DAEMON ? await_the_devices_failure() : FAIL("%s: %m\n", #call))
 
 /* These two come in the middle of whatever the process is doing. */
 static void on_signal(int signal __attribute__((unused)))
 {
-	if (strike == EXEC) execle("/bin/sleep", "sleep", "90", NULL, (char *[]){ NULL });
+	if (fault == EXEC) execle("/bin/sleep", "sleep", "90", NULL, (char *[]){ NULL });
 	_exit(0);
 }
 
 static void *obey(void *unused)
 {
 	EQUAL(read(orders[0], &(char){0}, 1), 1);
-	if (strike == EXIT) exit(0);
+	if (fault == EXIT) exit(0);
 	if (!fork()) alarm(90), pause();
 	shared->forked = true;
 	return unused;
@@ -102,7 +102,7 @@ static int take(void)
 	static uint64_t messages;
 	struct ibv_wc wc;
 	int count = ibv_poll_cq(cq, 1, &wc);
-	VERB(count >= 0 && !(strike == KILL_DAEMON && (count ? wc.status != IBV_WC_SUCCESS : readable(context->async_fd))));
+	VERB(count >= 0 && !(fault == KILL_DAEMON && (count ? wc.status != IBV_WC_SUCCESS : readable(context->async_fd))));
 	if (!count) return usleep(1), 0;
 	if (wc.status) return EQUAL(wc.status, IBV_WC_RETRY_EXC_ERR), -1;
 	if (wc.opcode != IBV_WC_RECV) return 1;
@@ -126,7 +126,7 @@ static bool run_a_lap(struct end peer)
 	return true;
 }
 
-static bool may_be_alone(void) { return shared->struck && strike > LAST_HARMLESS; }
+static bool may_be_alone(void) { return shared->injected && fault > LAST_HARMLESS; }
 
 static void live_as(int self)
 {
@@ -143,7 +143,7 @@ static void live_as(int self)
 	struct end peer = shared->ends[met ? !self : self];
 	if (!met) peer.qp ^= 0x800000;
 	struct ibv_qp_attr attributes = attributes_for(peer);
-	attributes.timeout = strike <= LAST_HARMLESS || strike == KILL_DAEMON ? 20 : SHORT_TIMEOUT;
+	attributes.timeout = fault <= LAST_HARMLESS || fault == KILL_DAEMON ? 20 : SHORT_TIMEOUT;
 	VERB(!bring_up(qp, attributes, IBV_QPS_RTS));
 	for (int slot = 0; slot < RECEIVES; slot++) receive_into(slot);
 	shared->connected[self] = true;
@@ -156,12 +156,12 @@ static void live_as(int self)
 		while (!shared->finished[!self]) CHECK(take() == 0);
 		exit(0);
 	}
-	CHECK(strike > LAST_HARMLESS);
+	CHECK(fault > LAST_HARMLESS);
 	if (self == SURVIVOR) shared->told_at = seconds();
 	EQUAL(ibv_destroy_qp(qp), 0);
-	/* On a busy machine the short timeout may pass before the strike. */
+	/* On a busy machine the short timeout may pass before the fault. */
 	if (self == VICTIM) AWAIT(false);
-	AWAIT(shared->struck && holdings(getpid()) <= before);
+	AWAIT(shared->injected && holdings(getpid()) <= before);
 	exit(TOLD);
 }
 
@@ -196,46 +196,46 @@ static void stop_a_while(pid_t process)
 	usleep(random() % 30000);
 }
 
-static void deal_the_strike(pid_t victim, pid_t daemon)
+static void inject_fault(pid_t victim, pid_t daemon)
 {
-	if (strike == KILL_DAEMON) AWAIT(shared->opened[VICTIM] && shared->opened[SURVIVOR]);
+	if (fault == KILL_DAEMON) AWAIT(shared->opened[VICTIM] && shared->opened[SURVIVOR]);
 	/* Half of the faults come while the device is opened or the connection is made. */
 	if (random() % 2) AWAIT(shared->laps[VICTIM] || shared->opened[VICTIM] + shared->connected[SURVIVOR] == 2);
 	usleep(random() % 10000);
-	pid_t target = strike == STOP_DAEMON || strike == KILL_DAEMON ? daemon : victim;
-	switch (strike) {
+	pid_t target = fault == STOP_DAEMON || fault == KILL_DAEMON ? daemon : victim;
+	switch (fault) {
 	case STOP: case STOP_DAEMON: case STOP_AND_KILL:
 		stop_a_while(target);
-		CHECK(!kill(target, strike == STOP_AND_KILL ? SIGKILL : SIGCONT));
+		CHECK(!kill(target, fault == STOP_AND_KILL ? SIGKILL : SIGCONT));
 		break;
 	case FORK: case FORK_AND_KILL: case EXIT:
 		EQUAL(write(orders[1], "", 1), 1);
-		if (strike != EXIT) AWAIT(shared->forked);
-		if (strike == FORK_AND_KILL) CHECK(!kill(target, SIGKILL));
+		if (fault != EXIT) AWAIT(shared->forked);
+		if (fault == FORK_AND_KILL) CHECK(!kill(target, SIGKILL));
 		break;
 	default:
-		CHECK(!kill(target, strike == EXEC || strike == EXIT_ABRUPTLY ? SIGUSR1 : SIGKILL));
+		CHECK(!kill(target, fault == EXEC || fault == EXIT_ABRUPTLY ? SIGUSR1 : SIGKILL));
 	}
-	shared->struck_at = seconds();
-	shared->struck = true;
+	shared->injected_at = seconds();
+	shared->injected = true;
 }
 
 static void play_a_round(pid_t daemon)
 {
 	memset(shared, 0, sizeof *shared);
 	pid_t victim = start(live_as, VICTIM), survivor = start(live_as, SURVIVOR);
-	deal_the_strike(victim, daemon);
-	if (strike <= LAST_HARMLESS) {
+	inject_fault(victim, daemon);
+	if (fault <= LAST_HARMLESS) {
 		int laps[] = { shared->laps[0], shared->laps[1] };
 		AWAIT(shared->laps[0] > laps[0] + 10 && shared->laps[1] > laps[1] + 10);
 		shared->over = true;
 	}
-	int outcome = strike <= LAST_HARMLESS ? 0 : TOLD;
+	int outcome = fault <= LAST_HARMLESS ? 0 : TOLD;
 	expect_status(survivor, outcome);
-	if (strike == KILL_DAEMON) expect_status(victim, TOLD);
-	double wait = shared->told_at - (shared->asked_at > shared->struck_at ? shared->asked_at : shared->struck_at);
+	if (fault == KILL_DAEMON) expect_status(victim, TOLD);
+	double wait = shared->told_at - (shared->asked_at > shared->injected_at ? shared->asked_at : shared->injected_at);
 	if (wait > longest_wait) longest_wait = wait;
-	if (strike <= LAST_HARMLESS || strike == EXIT || strike == EXIT_ABRUPTLY) expect_status(victim, 0);
+	if (fault <= LAST_HARMLESS || fault == EXIT || fault == EXIT_ABRUPTLY) expect_status(victim, 0);
 	kill(-victim, SIGKILL);
 	waitpid(victim, NULL, 0);
 }
@@ -246,8 +246,8 @@ static void play(int rounds, int seed)
 {
 	pid_t bystander = 0, daemon = 0;
 	for (int round = 0, before = 0; round < rounds; round++) {
-		strike = round % STRIKES;
-		sprintf(round_name, "seed %d, round %d, strike %d", seed, round, strike);
+		fault = round % FAULTS;
+		sprintf(round_name, "seed %d, round %d, fault %d", seed, round, fault);
 		srandom(seed * 100000 + round);
 		alarm(60);
 		if (!bystander) {
@@ -257,7 +257,7 @@ static void play(int rounds, int seed)
 			before = holdings(daemon = daemon_pid());
 		}
 		play_a_round(daemon);
-		if (strike == KILL_DAEMON) {
+		if (fault == KILL_DAEMON) {
 			expect_status(bystander, TOLD);
 			bystander = 0;
 		} else {

@@ -71,6 +71,7 @@ impl Endpoint {
         if std::mem::replace(&mut self.failed, true) {
             return;
         }
+        self.path.resources.cqs.arm_deferred();
         self.quiesce(DrainScope::All);
         self.path.output.links.udp.close();
         for id in self.path.qps.ids_where(|_| true) {
@@ -84,6 +85,7 @@ impl Endpoint {
     pub(crate) fn fail_after_panic(&mut self) {
         let succeeds = |step: &mut dyn FnMut()| catch_unwind(AssertUnwindSafe(step)).is_ok();
         self.failed = true;
+        succeeds(&mut || self.path.resources.cqs.arm_deferred());
         succeeds(&mut || self.path.output.links.udp.close());
         for slot in (0..=u8::MAX).map(Slot) {
             succeeds(&mut || self.path.output.links.shm.unlink(slot));

@@ -41,11 +41,13 @@ use crate::engine::objects::table::CqId;
 use crate::engine::pending_acks::PendingAcks;
 use crate::engine::platform::{NetworkPort, Platform};
 use crate::engine::policy::budget::Budgets;
-use crate::engine::policy::wait::{ProgramActivity, ThreadPolicy};
+use crate::engine::policy::program::ProgramActivity;
+use crate::engine::policy::thread::ThreadPolicy;
 use crate::engine::schedule::Schedule;
 use crate::engine::xrc::router::Xrc;
 use crate::error::Error;
 use crate::settings::limits::Limits;
+use crate::settings::policies::Policies;
 
 /// What an endpoint is made of.
 pub struct EndpointParts {
@@ -60,6 +62,7 @@ pub struct EndpointParts {
     pub reachability: Option<ReachabilityTable>,
     pub tap: Option<TapOptions>,
     pub limits: Limits,
+    pub policies: Policies,
     pub mtu: Mtu,
     /// Which requests fail, counted from 1, and with which status.
     pub failing_requests: Vec<(u64, Status)>,
@@ -82,6 +85,7 @@ pub struct Endpoint {
     thread: ThreadPolicy,
     platform: Arc<dyn Platform>,
     limits: Limits,
+    policies: Policies,
     mtu: Mtu,
     /// Whether each posted request is shown to the observer, or counted for `failing_requests`.
     inspects_requests: bool,
@@ -91,6 +95,7 @@ pub struct Endpoint {
     failed: bool,
     /// Some QP completes to another endpoint's CQ, on whose channel the program may sleep at any time.
     feeds_siblings: bool,
+    next_link_check: Duration,
     next_sweep: Duration,
     /// The earliest deadline at the last sweep.
     deadline: Option<Duration>,
@@ -98,10 +103,11 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub(crate) fn new(parts: EndpointParts, common: &Common, directory: Arc<Directory>) -> Self {
-        let EndpointParts { platform, counters, limits, mtu, failing_requests, .. } = parts;
-        let mut shm = Shm::new(platform.clone(), counters.clone());
+        let EndpointParts { platform, counters, limits, policies, mtu, failing_requests, .. } =
+            parts;
+        let mut shm = Shm::new(platform.clone(), counters.clone(), policies);
         shm.link(counters.endpoint, parts.loopback);
-        let udp = Udp::new(parts.port, platform.clone(), counters.clone());
+        let udp = Udp::new(parts.port, platform.clone(), counters.clone(), policies);
         let forwarding = parts.reachability.map(|table| Forwarding::new(table, counters.clone()));
         let tap = parts.tap.map(|options| Tap::new(options, platform.clone(), counters.clone()));
         let tracer = Tracer::new(parts.observer);
@@ -117,16 +123,18 @@ impl Endpoint {
         Self {
             path: Datapath { qps, groups: Groups::default(), resources, output, tracer },
             xrc: Xrc::default(),
-            program: ProgramActivity::default(),
-            thread: ThreadPolicy::default(),
+            program: ProgramActivity::new(policies),
+            thread: ThreadPolicy::new(policies),
             platform,
             limits,
+            policies,
             mtu,
             inspects_requests: work || !failing_requests.is_empty(),
             requests: 0,
             failing_requests,
             failed: false,
             feeds_siblings: false,
+            next_link_check: Duration::ZERO,
             next_sweep: Duration::ZERO,
             deadline: None,
         }

@@ -13,7 +13,10 @@ use crate::engine::links::fault_queue::DrainScope;
 use crate::engine::links::peer::{Origin, PASS_BYTES};
 use crate::engine::links::raw::RawLinks;
 use crate::engine::schedule::List;
+use crate::settings::policies::Policy;
 
+/// The least time between two checks of the peers' backlogs and of idle sockets.
+const LINK_CHECK: Duration = Duration::from_micros(2);
 /// The least time between two sweeps of the timers, and what each running timer adds to it.
 const SWEEP: Duration = Duration::from_micros(10);
 const SWEEP_PER_TIMER: Duration = Duration::from_nanos(500);
@@ -68,7 +71,7 @@ impl Endpoint {
             moved |= self.path.retry_blocked(pass == Pass::Thorough);
         }
         if moved {
-            self.path.transmit_ready(pass == Pass::Program);
+            self.path.transmit_ready(pass == Pass::Program && self.policies.has(Policy::AckDelay));
             self.run_deferred();
         } else {
             self.path.output.links.shm.on_idle();
@@ -79,10 +82,9 @@ impl Endpoint {
     #[inline(never)]
     fn receive_udp(&mut self, pass: Pass) -> bool {
         self.path.send_delayed_acks();
-        let thorough = pass == Pass::Thorough || self.program.polls_seldom();
         let (mut receivers, RawLinks { shm, udp, .. }) =
             Receivers::of(&mut self.path, &mut self.xrc);
-        udp.receive(thorough, |packet| {
+        udp.receive(pass == Pass::Thorough, |packet| {
             let (slot, counters) = (Slot::of(packet.header.dest), &receivers.resources.counters);
             let is_stray = slot != counters.slot && packet.header.dest != Qpn::MULTICAST;
             let Some(&grh) = packet.grh.filter(|_| is_stray) else {
@@ -136,24 +138,36 @@ impl Endpoint {
 
     #[inline(always)]
     pub(super) fn count_program_pass(&mut self, moved: bool) {
-        if self.program.on_pass(moved, || self.path.output.links.udp.is_active()) {
-            self.sweep_if_due(self.platform.now());
+        if self.program.on_pass(moved) {
+            self.read_clock();
         }
     }
 
     #[inline(never)]
+    fn read_clock(&mut self) {
+        let now = self.platform.now();
+        self.program.on_clock(now);
+        self.sweep_if_due(now);
+    }
+
     pub(super) fn sweep_if_due(&mut self, now: Duration) {
         if now >= self.next_sweep {
             self.sweep(now);
-        } else {
-            self.path.output.links.shm.check_backlogs(now);
+        } else if now >= self.next_link_check {
+            self.check_links(now);
         }
+    }
+
+    fn check_links(&mut self, now: Duration) {
+        self.next_link_check = now + LINK_CHECK;
+        self.path.output.links.shm.check_backlogs(now);
+        self.path.output.links.udp.on_clock(now);
     }
 
     /// Acts on the timers that have expired, and finds the next deadline.
     pub(super) fn sweep(&mut self, now: Duration) {
+        self.check_links(now);
         let path = &mut self.path;
-        path.output.links.shm.check_backlogs(now);
         let (silent, budgets) = path.output.budgets.on_timer(now);
         silent.into_iter().for_each(|id| path.take_turn(id));
         let running = path.output.schedule.len(List::Timed);

@@ -8,7 +8,7 @@ use anyverbs_sys::fork::PrivateFd;
 use crate::engine::datapath::Output;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::endpoint::progress::Pass;
-use crate::engine::policy::wait::TICK;
+use crate::engine::policy::thread::TICK;
 use crate::engine::schedule::List;
 
 /// How often blocked queue pairs are looked at when nothing else happens.
@@ -44,16 +44,16 @@ impl Endpoint {
             }
             self.path.send_delayed_acks();
             self.sweep_if_due(now);
+            self.path.resources.cqs.arm_unpolled();
             self.thread.on_sleep();
             self.program.on_standby();
             return self.sleep(Some(tick), false);
         }
 
         self.path.resources.siblings.on_polling_stopped();
+        self.path.resources.cqs.arm_deferred();
         let moved = self.progress(if woke { Pass::Thorough } else { Pass::Thread });
-        if self.thread.is_sweep_due(now) {
-            self.sweep_if_due(now);
-        }
+        self.sweep_if_due(now);
         let shm = &mut self.path.output.links.shm;
         if moved {
             self.program.on_thread_work();

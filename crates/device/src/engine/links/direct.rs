@@ -1,7 +1,4 @@
 //! Storing a WRITE straight into a local peer that is not polling its ring.
-//!
-//! Waking that peer's thread takes tens of microseconds, and a system call about one. The ring is
-//! faster than either while the peer polls it, and for a stream.
 
 use std::time::Duration;
 
@@ -13,12 +10,7 @@ use anyverbs_transport::{Fill, Placement};
 use anyverbs_wire::{Body, Header, Qpn, Rkey};
 
 use crate::engine::platform::Platform;
-
-/// On one core the ring's two copies cannot overlap. From this length on one call is as good, and
-/// needs no turn of the peer's.
-const LONG: usize = 32 << 10;
-/// The long writes after which the ring is tried again, in case the peer has a core by then.
-const LONG_WRITES: u32 = 256;
+use crate::engine::policy::direct_write::DirectWritePolicy;
 
 fn name(qp: Qpn, key: Rkey) -> u64 {
     1 << 63 | u64::from(qp.get()) << 32 | u64::from(key.0)
@@ -45,14 +37,9 @@ pub(super) fn grant(
 pub(super) struct Direct {
     /// `None` where we cannot name the process, or may not write to it.
     pid: Option<u32>,
-    /// The peer had to be woken, and has not been seen polling since.
-    not_polling: bool,
     /// The next WRITE on the ring is to ask for a grant.
     wants_grant: bool,
-    /// The long writes that are still to be stored directly, even in a stream.
-    long_writes_left: u32,
-    /// When the last direct write ended, and how long it took.
-    last: Option<(Duration, Duration)>,
+    policy: DirectWritePolicy,
 }
 
 impl Direct {
@@ -60,20 +47,22 @@ impl Direct {
     pub const MAX_LENGTH: usize = 256 << 10;
 
     pub fn new(pid: Option<u32>) -> Self {
-        Self { pid, not_polling: false, wants_grant: false, long_writes_left: 0, last: None }
+        Self { pid, wants_grant: false, policy: DirectWritePolicy::default() }
     }
 
     pub fn on_peer_woken(&mut self) {
-        self.not_polling = self.pid.is_some();
+        if self.pid.is_some() {
+            self.policy.on_peer_woken();
+        }
     }
 
-    pub fn on_shared_core(&mut self) {
-        self.long_writes_left = LONG_WRITES;
+    pub fn on_shared_core(&mut self, now: Duration) {
+        self.policy.on_shared_core(now);
     }
 
     #[inline(always)]
     pub fn is_worth_trying(&self) -> bool {
-        self.not_polling
+        self.policy.is_worth_trying()
     }
 
     #[inline(always)]
@@ -96,7 +85,7 @@ impl Direct {
             return false;
         };
         if out.flags().is_polling() {
-            self.not_polling = false;
+            self.policy.on_peer_polling();
             return false;
         }
         let name = name(dest, target.key);
@@ -104,15 +93,8 @@ impl Direct {
             self.wants_grant = true;
             return false;
         }
-        // A program that comes back much faster than we can write is streaming.
-        // The last write may have been preempted, so its time counts only as far as it is plausible.
-        let (start, max) = (platform.now(), Duration::from_nanos(500 + bytes.len() as u64 / 16));
-        let streams = self
-            .last
-            .is_some_and(|(ended, took)| start.saturating_sub(ended) < (took / 4).min(max));
-        let stays_direct = bytes.len() >= LONG && self.long_writes_left > 0;
-        self.long_writes_left -= u32::from(stays_direct);
-        if (streams && !stays_direct) || (source.is_none() && fill(0, bytes).is_err()) {
+        let (start, length) = (platform.now(), bytes.len());
+        if !self.policy.is_better(length, start) || (source.is_none() && fill(0, bytes).is_err()) {
             return false;
         }
         let first = source.map_or(bytes.as_ptr(), std::ptr::with_exposed_provenance);
@@ -121,8 +103,7 @@ impl Direct {
             counters.stats_page.liveness(Slot::of(dest).0)
         }) {
             Ok(()) => {
-                let end = platform.now();
-                self.last = Some((end, end.saturating_sub(start)));
+                self.policy.on_written(length, start, platform.now());
                 counters.add(Traffic::DirectWrites, 1);
                 counters.add(Traffic::DirectBytes, target.length.into());
                 return true;

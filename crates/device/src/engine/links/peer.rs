@@ -15,21 +15,18 @@ use crate::engine::links::direct;
 use crate::engine::links::direct::Direct;
 use crate::engine::links::tag::{WANTS_GRANT, address_length, unpack};
 use crate::engine::platform::{Platform, Waker};
+use crate::engine::policy::backlog::Backlog;
+use crate::engine::policy::backoff::Backoff;
 use crate::engine::policy::coalescing::{Wakeup, WakeupCoalescing};
 use crate::engine::policy::copy_strategy::{CopyStrategy, CopyTuner};
+use crate::engine::policy::idle::{RingActivity, RingPages};
+use crate::settings::policies::{Policies, Policy};
 
 /// What one pass takes from one peer, before it answers.
 const PASS_FRAMES: usize = 128;
 pub(crate) const PASS_BYTES: usize = 128 << 10;
 /// The passes that empty any ring.
 pub(crate) const RING_PASSES: usize = ring::FRAMES / PASS_FRAMES + ring::CAPACITY / PASS_BYTES + 1;
-/// Polling the ring entry that a sender is about to fill takes its cache line away, and stalls it. So
-/// after catching up with a stream of small requests, the ring is left alone for this many passes.
-const POLLS_SKIPPED: u32 = 24;
-/// A peer that leaves frames untouched for this long has stopped polling.
-const WAKEUP_DELAY: Duration = Duration::from_micros(15);
-/// After this long the peer is not running at all, and UC and UD stop waiting for it.
-pub(super) const STALL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Where a packet came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,25 +61,6 @@ pub struct ChannelEnd {
     pub pid: Option<u32>,
 }
 
-/// The oldest frame that a peer has not taken, and since when.
-#[derive(Clone, Copy)]
-struct Backlog {
-    position: u32,
-    since: Duration,
-    woken: bool,
-}
-
-/// How far a peer is on its way out of the active set.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Activity {
-    Active,
-    /// No frame has passed either way since the last look.
-    Quiet,
-    /// The peer has been told to announce its frames, and may have missed that by an instant.
-    Leaving,
-    Inactive,
-}
-
 pub(crate) struct Peer {
     id: EndpointId,
     out: Outbound,
@@ -91,24 +69,19 @@ pub(crate) struct Peer {
     platform: Arc<dyn Platform>,
     counters: Counters,
     direct: Direct,
-    activity: Activity,
-    backlog: Option<Backlog>,
-    /// The frames that the peer has not taken include a request, and not just responses to its own.
-    has_request: bool,
-    stalled: bool,
+    policies: Policies,
+    activity: RingActivity,
+    backlog: Backlog,
+    pages: RingPages,
+    backoff: Backoff,
     copy_tuner: CopyTuner,
     coalescing: WakeupCoalescing,
     /// Requests that have found the peer asleep since we last waited.
     requests_while_asleep: u32,
-    /// Passes for which the peer's ring is left alone.
-    skip_polls: u32,
     /// The last frame offered found no room.
     full: bool,
     /// The peer has written nonsense, and is not listened to any more.
     corrupt: bool,
-    /// The ring's count of payload bytes when its pages were last given back, and at the last look for that.
-    released_at: u32,
-    checked_at: u32,
 }
 
 impl Peer {
@@ -117,6 +90,7 @@ impl Peer {
         end: ChannelEnd,
         platform: Arc<dyn Platform>,
         counters: Counters,
+        policies: Policies,
     ) -> Self {
         let ChannelEnd { lanes: (mut out, into), waker, pid } = end;
         out.ring.set_depth(CopyStrategy::default().depth());
@@ -127,19 +101,17 @@ impl Peer {
             waker,
             platform,
             counters,
-            direct: Direct::new(pid),
-            activity: Activity::Inactive,
-            backlog: None,
-            has_request: false,
-            stalled: false,
+            direct: Direct::new(pid.filter(|_| policies.has(Policy::DirectWrite))),
+            policies,
+            activity: RingActivity::Inactive,
+            backlog: Backlog::default(),
+            pages: RingPages::default(),
+            backoff: Backoff::default(),
             copy_tuner: CopyTuner::default(),
             coalescing: WakeupCoalescing::default(),
             requests_while_asleep: 0,
-            skip_polls: 0,
             full: false,
             corrupt: false,
-            released_at: 0,
-            checked_at: 0,
         }
     }
 
@@ -176,7 +148,7 @@ impl Peer {
             self.end_lap();
         }
         let is_request = !frame.header.body.is_response();
-        self.has_request |= is_request;
+        self.backlog.on_frame(is_request);
         if self.out.flags().is_unwatched() {
             self.announce();
         }
@@ -191,12 +163,12 @@ impl Peer {
 
     #[cold]
     fn on_full(&mut self, may_drop: bool) -> Result<(), SendError> {
-        if may_drop && self.stalled {
+        if may_drop && self.is_stalled() {
             self.counters.dropped(Discard::Undeliverable);
             return Ok(());
         }
         // A stalled peer's unreliable QPs must get their turn to drop, also behind a reliable one.
-        self.full = !self.stalled;
+        self.full = !self.is_stalled();
         self.out.flags().set_wants_room(true);
         Err(SendError::Blocked)
     }
@@ -204,6 +176,9 @@ impl Peer {
     #[cold]
     fn end_lap(&mut self) {
         self.copy_tuner.end_lap(self.platform.now());
+        if !self.policies.has(Policy::CopyStrategy) {
+            self.copy_tuner = CopyTuner::default();
+        }
         self.out.ring.set_depth(self.copy_tuner.strategy().depth());
     }
 
@@ -241,7 +216,7 @@ impl Peer {
             self.direct.on_peer_woken();
             // A thread on another core takes far longer to wake than the call does.
             if self.out.ring.backlog().is_none() {
-                self.direct.on_shared_core();
+                self.direct.on_shared_core(self.platform.now());
             }
         }
     }
@@ -256,7 +231,7 @@ impl Peer {
     }
 
     pub fn is_stalled(&self) -> bool {
-        self.stalled
+        self.backlog.is_stalled()
     }
 
     #[inline(always)]
@@ -288,18 +263,9 @@ impl Peer {
 
     /// Wakes the peer if it has stopped taking frames without having armed its doorbell.
     pub fn check_backlog(&mut self, now: Duration) {
-        let known = |position| self.backlog.filter(|backlog| backlog.position == position);
-        self.backlog = (self.out.ring.backlog()).map(|position| {
-            known(position).unwrap_or(Backlog { position, since: now, woken: false })
-        });
-        let waited =
-            self.backlog.map_or(Duration::ZERO, |backlog| now.saturating_sub(backlog.since));
-        self.stalled = waited > STALL_TIMEOUT;
-        self.has_request &= self.backlog.is_some();
-        let is_overdue = self.has_request && waited > WAKEUP_DELAY;
-        if let Some(backlog) = self.backlog.as_mut().filter(|backlog| is_overdue && !backlog.woken)
+        if self.backlog.check(self.out.ring.backlog(), now)
+            && self.policies.has(Policy::BacklogWakeup)
         {
-            backlog.woken = true;
             self.waker.wake();
             self.direct.on_peer_woken();
         }
@@ -307,7 +273,8 @@ impl Peer {
 
     /// See [`Shm::arm`](super::shm::Shm::arm).
     pub fn arm(&self, may_coalesce: bool) -> bool {
-        let coalesces = may_coalesce && self.coalescing.is_due();
+        let coalesces =
+            may_coalesce && self.coalescing.is_due() && self.policies.has(Policy::Coalescing);
         self.into.flags().set_sleep(if coalesces { Sleep::Coalescing } else { Sleep::Armed })
             || coalesces
     }
@@ -325,8 +292,6 @@ impl Peer {
     }
 
     pub fn on_own_wakeup(&mut self) {
-        // A program that polls seldom would take many ticks to use these up, with the thread on standby.
-        self.skip_polls = 0;
         let flags = self.into.flags();
         self.coalescing.on_wakeup(match flags.take_waker_cpu() {
             Some(cpu) if cpu == self.platform.current_cpu() => Wakeup::SameCore,
@@ -360,14 +325,14 @@ impl Peer {
 
     #[inline(always)]
     pub fn is_active(&self) -> bool {
-        self.activity == Activity::Active
+        self.activity == RingActivity::Active
     }
 
     /// Notes that a frame has passed, and returns true if the peer was not in the active set.
     pub fn activate(&mut self, polling: bool) -> bool {
         self.into.flags().set_unwatched(false);
         self.set_polling(polling);
-        std::mem::replace(&mut self.activity, Activity::Active) == Activity::Inactive
+        std::mem::replace(&mut self.activity, RingActivity::Active) == RingActivity::Inactive
     }
 
     /// Takes the peer one step out of the active set, unless frames wait either way. Returns true after the
@@ -376,35 +341,25 @@ impl Peer {
         if self.has_unread() || self.out.ring.backlog().is_some() {
             return false;
         }
-        self.activity = match self.activity {
-            Activity::Active => Activity::Quiet,
-            Activity::Quiet => Activity::Leaving,
-            Activity::Leaving | Activity::Inactive => Activity::Inactive,
-        };
-        self.into.flags().set_unwatched(self.activity != Activity::Quiet);
-        if self.activity == Activity::Inactive {
-            (self.backlog, self.stalled, self.skip_polls) = (None, false, 0);
+        self.activity = self.activity.after_quiet_period();
+        self.into.flags().set_unwatched(self.activity.is_unwatched());
+        if self.activity == RingActivity::Inactive {
+            self.backlog = Backlog::default();
             self.set_polling(false);
             self.retry(false);
         }
-        self.activity == Activity::Inactive
+        self.activity == RingActivity::Inactive
     }
 
     /// Whether long payloads have gone through the ring since its pages were last given back.
     pub fn has_pages(&self) -> bool {
-        self.out.ring.added_bytes() != self.released_at
+        self.pages.are_resident(self.out.ring.added_bytes())
     }
 
     /// Gives the ring's pages back, unless they have been used since the last call. Returns
     /// [`has_pages`](Self::has_pages).
     pub fn release_pages_if_unused(&mut self) -> bool {
-        let added = self.out.ring.added_bytes();
-        if std::mem::replace(&mut self.checked_at, added) == added
-            && self.has_pages()
-            && self.out.release_pages()
-        {
-            self.released_at = added;
-        }
+        self.pages.look(self.out.ring.added_bytes(), || self.out.release_pages());
         self.has_pages()
     }
 
@@ -416,11 +371,7 @@ impl Peer {
     /// Whether this pass is to read the ring.
     #[inline(always)]
     pub fn should_receive(&mut self, thorough: bool) -> bool {
-        if self.skip_polls > 0 && !thorough {
-            self.skip_polls -= 1;
-            return false;
-        }
-        self.has_unread()
+        (thorough || self.backoff.is_over(|| self.platform.now())) && self.has_unread()
     }
 
     /// Passes frames to `deliver`. Returns false if the ring turns out to be corrupt.
@@ -465,9 +416,9 @@ impl Peer {
             match popped {
                 Ok(None) => {
                     // A ring of our own process is mostly filled by the thread that reads it.
-                    let is_stream =
-                        requests > 1 && bytes < requests * 1024 && self.id.slot() != counters.slot;
-                    self.skip_polls = if is_stream { POLLS_SKIPPED } else { 0 };
+                    if self.id.slot() != counters.slot && self.policies.has(Policy::Backoff) {
+                        self.backoff.on_empty_ring(requests, bytes, || self.platform.now());
+                    }
                     break;
                 }
                 // Room for long payloads is given back at once, to keep the sender copying.
@@ -491,7 +442,7 @@ impl Peer {
         counters.add(Traffic::ShmBytesReceived, bytes as u64);
         if !self.is_active() {
             self.into.flags().set_unwatched(false);
-            self.activity = Activity::Active;
+            self.activity = RingActivity::Active;
         }
         !self.corrupt
     }

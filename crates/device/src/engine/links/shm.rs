@@ -13,19 +13,17 @@ use anyverbs_transport::{Discard, Fill, Frame, Lag, Packet, PathLimits, Placemen
 use anyverbs_wire::{Grh, Qpn, Service};
 
 use crate::engine::links::direct::Direct;
-use crate::engine::links::peer::{ChannelEnd, Delivery, Origin, Peer, STALL_TIMEOUT};
+use crate::engine::links::peer::{ChannelEnd, Delivery, Origin, Peer};
 use crate::engine::links::peer_table::PeerTable;
 use crate::engine::links::tag::{address_length, addressed};
 use crate::engine::links::{peer, tag};
 use crate::engine::platform::Platform;
+use crate::engine::policy::backlog::STALL_TIMEOUT;
+use crate::engine::policy::idle::{QUIET_PERIOD, RELEASE_PERIOD};
+use crate::settings::policies::Policies;
 
 /// So many rings are polled however quiet they are, since that is cheaper than an announcement.
 const ALWAYS_ACTIVE: usize = 1;
-/// The time between two looks for quiet peers. A peer leaves the active set after two.
-const QUIET_PERIOD: Duration = Duration::from_millis(1);
-/// The time between two looks for rings whose pages can be given back. Touching a ring's pages anew takes
-/// some 200 µs, which is nothing after a rest of this length.
-const RELEASE_PERIOD: Duration = Duration::from_millis(500);
 /// How soon a message for which the daemon had no room is sent again.
 const RETRY: Duration = Duration::from_millis(1);
 
@@ -41,6 +39,7 @@ struct ChannelRequest {
 pub(crate) struct Shm {
     platform: Arc<dyn Platform>,
     counters: Counters,
+    policies: Policies,
     peers: PeerTable,
     requests: Vec<ChannelRequest>,
     /// The processes that have ended, and for which what waits is being given up.
@@ -62,10 +61,11 @@ impl Shm {
     /// own cost.
     pub const PATH: PathLimits = PathLimits::lossless(32 << 10);
 
-    pub fn new(platform: Arc<dyn Platform>, counters: Counters) -> Self {
+    pub fn new(platform: Arc<dyn Platform>, counters: Counters, policies: Policies) -> Self {
         Self {
             platform,
             counters,
+            policies,
             peers: PeerTable::new(),
             requests: Vec::new(),
             gone: Vec::new(),
@@ -108,7 +108,13 @@ impl Shm {
     pub fn link(&mut self, id: EndpointId, end: ChannelEnd) {
         self.requests.retain(|request| request.peer != id);
         self.peers.remove(|peer| peer == id);
-        self.peers.insert(Peer::new(id, end, self.platform.clone(), self.counters.clone()));
+        self.peers.insert(Peer::new(
+            id,
+            end,
+            self.platform.clone(),
+            self.counters.clone(),
+            self.policies,
+        ));
         self.activate(id);
     }
 

@@ -55,6 +55,8 @@ pub struct Cq {
     overrun: bool,
     /// Below this length a new entry needs nothing but its slot. It is 0 while the CQ is armed.
     plain_below: usize,
+    /// The CQ has been polled since the progress thread last asked.
+    was_polled: bool,
 }
 
 impl Cq {
@@ -65,6 +67,7 @@ impl Cq {
             arming: Arming::Off,
             overrun: false,
             plain_below: 0,
+            was_polled: false,
         };
         cq.resize(cq.spec.entries, max_entries).map(|_| cq)
     }
@@ -115,6 +118,7 @@ impl Cq {
     /// Removes up to `max` completions, and shows each to `take` with its position.
     #[inline(always)]
     pub(crate) fn poll(&mut self, max: usize, mut take: impl FnMut(usize, &Cqe)) -> usize {
+        self.was_polled = true;
         let count = max.min(self.entries.len());
         for position in 0..count {
             take(position, &self.entries[position]);
@@ -173,6 +177,8 @@ pub struct Cqs {
     table: SparseTable<CqId, Cq>,
     platform: Arc<dyn Platform>,
     armed: u32,
+    /// The CQs that are to be armed once the program stops polling them.
+    deferred: Vec<CqId>,
     /// Counts completion events, each of which wakes a thread of the program.
     notifications: u32,
     overruns: Option<Overruns>,
@@ -180,7 +186,14 @@ pub struct Cqs {
 
 impl Cqs {
     pub(crate) fn new(platform: Arc<dyn Platform>) -> Self {
-        Self { table: SparseTable::default(), platform, armed: 0, notifications: 0, overruns: None }
+        Self {
+            table: SparseTable::default(),
+            platform,
+            armed: 0,
+            deferred: Vec::new(),
+            notifications: 0,
+            overruns: None,
+        }
     }
 
     pub(crate) fn insert(&mut self, id: CqId, cq: Cq) {
@@ -189,6 +202,7 @@ impl Cqs {
     }
 
     pub(crate) fn take(&mut self, id: CqId) -> Option<Cq> {
+        self.arm_deferred();
         self.table.take(id).inspect(|cq| self.armed -= u32::from(cq.is_armed()))
     }
 
@@ -211,6 +225,40 @@ impl Cqs {
             cq.set_state(cq.arming.max(arming), cq.overrun);
         }
         Ok(cq.spec.channel.is_some())
+    }
+
+    pub(crate) fn defer_arming(&mut self, id: CqId) -> Result<(), Error> {
+        self.table.get(id)?;
+        if !self.deferred.contains(&id) {
+            self.deferred.push(id);
+        }
+        Ok(())
+    }
+
+    /// Arms every CQ whose arming was deferred. One that holds a completion has its event at once.
+    pub(crate) fn arm_deferred(&mut self) {
+        self.arm_deferred_where(|_| true);
+    }
+
+    /// The same, for those that have not been polled since the last call.
+    pub(crate) fn arm_unpolled(&mut self) {
+        self.arm_deferred_where(|cq| !std::mem::take(&mut cq.was_polled));
+    }
+
+    fn arm_deferred_where(&mut self, is_due: impl Fn(&mut Cq) -> bool) {
+        let mut deferred = std::mem::take(&mut self.deferred);
+        deferred.retain(|&id| match self.table.find_mut(id).map(|cq| (is_due(cq), cq)) {
+            Some((false, _)) => true,
+            Some((true, cq)) if !cq.entries.is_empty() => {
+                cq.notify();
+                false
+            }
+            _ => {
+                let _ = self.arm(id, false);
+                false
+            }
+        });
+        self.deferred = deferred;
     }
 
     pub(crate) fn any_armed(&self) -> bool {

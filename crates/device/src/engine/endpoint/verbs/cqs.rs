@@ -9,6 +9,7 @@ use crate::engine::objects::cq::{Cq, CqSpec, Cqe};
 use crate::engine::objects::siblings::Queue;
 use crate::engine::objects::table::CqId;
 use crate::error::Error;
+use crate::settings::policies::Policy;
 
 impl Endpoint {
     pub fn create_cq(&mut self, spec: CqSpec) -> Result<(CqId, u32), Error> {
@@ -45,6 +46,15 @@ impl Endpoint {
             self.program.on_arming();
         }
         Ok(has_channel)
+    }
+
+    pub fn arm_cq_when_unpolled(&mut self, id: CqId) -> Result<(), Error> {
+        self.path.resources.cqs.defer_arming(id)?;
+        if self.failed {
+            self.path.resources.cqs.arm_deferred();
+        }
+        self.program.on_post();
+        Ok(())
     }
 
     /// The thread that has been making this endpoint's progress has armed a CQ of another.
@@ -97,7 +107,10 @@ impl Endpoint {
     /// others and then to call [`on_yield`](Self::on_yield).
     #[inline(always)]
     pub(crate) fn on_empty_poll(&mut self) -> (Option<u8>, bool) {
-        (self.path.resources.siblings.next_to_help(), self.program.should_yield())
+        (
+            self.path.resources.siblings.next_to_help().filter(|_| self.policies.has(Policy::Help)),
+            self.program.should_yield(),
+        )
     }
 
     pub fn on_yield(&mut self, took: Duration) {

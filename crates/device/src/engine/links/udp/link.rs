@@ -15,19 +15,16 @@ use anyverbs_wire::{Flow, Gid, Grh, Header, Qpn, Service, UDP_PORT};
 use crate::engine::links::udp::marker::Marker;
 use crate::engine::links::udp::outbox::Outbox;
 use crate::engine::platform::{NetworkPort, Platform};
+use crate::engine::policy::backoff::Backoff;
+use crate::engine::policy::idle::SocketActivity;
 use crate::engine::policy::pacing::Pacer;
+use crate::settings::policies::{Policies, Policy};
 
 /// As many full packets as one batch holds.
 const FRAME: u32 = 15 * 4096;
 /// More in flight than this only falls out of the cache.
 const MAX_WINDOW: usize = 1 << 20;
 const PASS_BATCHES: usize = 32;
-/// A socket is read in every pass for this many after it was last used, and then only now and then.
-const ACTIVE_POLLS: u32 = 1 << 16;
-const IDLE_POLL_PERIOD: u32 = 64;
-/// Reading an empty socket slows a sender that is filling it. So in the middle of a long message the
-/// socket is left alone for this many passes, a fraction of the time that a batch takes.
-const POLLS_SKIPPED: u32 = 128;
 /// A receiver's buffer is charged about this much for a packet, however small it is.
 const MIN_CHARGE: u32 = 1024;
 /// Past this many receivers of UC and UD, those that hold nobody up are forgotten.
@@ -36,8 +33,10 @@ const MAX_PACERS: usize = 4096;
 /// Port 4791 on one of our addresses, or on a group's.
 struct Listener {
     address: SocketAddr,
-    active_polls: u32,
-    skip_polls: u32,
+    activity: SocketActivity,
+    backoff: Backoff,
+    /// No packet has passed since the socket was last read.
+    is_silent: bool,
 }
 
 /// One of our addresses, by its position, and a process that UC or UD packets go to from there.
@@ -55,20 +54,32 @@ pub(crate) struct Udp {
     held: Vec<Paced>,
     /// The markers that this pass has read, each with its listener and its sender.
     markers: Vec<(u8, Gid, Marker)>,
-    passes: u32,
+    platform: Arc<dyn Platform>,
+    policies: Policies,
 }
 
 impl Listener {
     fn new(ip: IpAddr, interface: u32) -> Self {
-        Self { address: udp::endpoint(ip, UDP_PORT, interface), active_polls: 0, skip_polls: 0 }
+        let (activity, backoff) = Default::default();
+        Self { address: udp::endpoint(ip, UDP_PORT, interface), activity, backoff, is_silent: true }
+    }
+
+    fn on_packet(&mut self) {
+        self.activity.on_packet();
+        self.is_silent = false;
     }
 }
 
 impl Udp {
-    pub fn new(port: NetworkPort, platform: Arc<dyn Platform>, counters: Counters) -> Self {
+    pub fn new(
+        port: NetworkPort,
+        platform: Arc<dyn Platform>,
+        counters: Counters,
+        policies: Policies,
+    ) -> Self {
         Self {
             listeners: port.addresses.iter().map(|it| Listener::new(it.ip, it.interface)).collect(),
-            outbox: Outbox::new(platform, counters.clone()),
+            outbox: Outbox::new(platform.clone(), counters.clone()),
             // The kernel charges a packet up to twice its size, and ACKs need room too.
             window: (port.network.receive_buffer() * 2 / 5).min(MAX_WINDOW) as u32,
             port,
@@ -76,7 +87,8 @@ impl Udp {
             pacers: BTreeMap::new(),
             held: Vec::new(),
             markers: Vec::new(),
-            passes: 0,
+            platform,
+            policies,
         }
     }
 
@@ -90,16 +102,15 @@ impl Udp {
         !self.listeners.is_empty()
     }
 
-    /// Whether a socket is read in every pass.
-    #[inline(always)]
-    pub fn is_active(&self) -> bool {
-        self.listeners.iter().any(|listener| listener.active_polls > 0)
+    pub fn on_clock(&mut self, now: Duration) {
+        self.listeners.iter_mut().for_each(|listener| listener.activity.on_clock(now));
     }
 
     /// Makes the next pass read one of the [`descriptors`](Self::descriptors).
     pub fn on_readable(&mut self, position: usize) {
         if let Some(listener) = self.listeners.get_mut(position) {
-            (listener.active_polls, listener.skip_polls) = (ACTIVE_POLLS, 0);
+            listener.on_packet();
+            listener.backoff = Backoff::default();
         }
     }
 
@@ -158,7 +169,7 @@ impl Udp {
             self.counters.dropped(Discard::Undeliverable);
             return Ok(());
         };
-        listener.active_polls = ACTIVE_POLLS;
+        listener.on_packet();
         if self.outbox.is_congested() {
             return Err(SendError::Blocked);
         }
@@ -252,29 +263,23 @@ impl Udp {
         thorough: bool,
         mut deliver: impl FnMut(&Packet<'_>) -> Result<(), Discard>,
     ) -> bool {
-        self.passes = self.passes.wrapping_add(1);
-        let mut any = false;
+        let (mut any, now) = (false, || self.platform.now());
         for (position, listener) in self.listeners.iter_mut().enumerate() {
-            if listener.active_polls == 0
-                && !thorough
-                && !self.passes.is_multiple_of(IDLE_POLL_PERIOD)
-            {
+            let has_turn = listener.activity.take_turn() || !self.policies.has(Policy::IdleSocket);
+            if !(thorough || (has_turn && listener.backoff.is_over(now))) {
                 continue;
             }
-            if listener.skip_polls > 0 && !thorough {
-                listener.skip_polls -= 1;
-                continue;
-            }
-            let was_idle = listener.active_polls < ACTIVE_POLLS;
-            listener.active_polls = listener.active_polls.saturating_sub(1);
+            let was_silent = std::mem::replace(&mut listener.is_silent, true);
             let (mut packets, mut bytes, mut unfinished) = (0, 0, false);
             for _ in 0..PASS_BATCHES {
                 let Some(batch) = self.port.network.receive(position) else {
-                    let is_mid_message = unfinished && bytes >= u64::from(FRAME / 2);
-                    listener.skip_polls = if is_mid_message { POLLS_SKIPPED } else { 0 };
+                    if self.policies.has(Policy::Backoff) {
+                        listener.backoff.on_empty_socket(unfinished, bytes, now);
+                    }
                     break;
                 };
-                (any, listener.active_polls) = (true, ACTIVE_POLLS);
+                any = true;
+                listener.on_packet();
                 let flow = Flow { source: batch.source, dest: listener.address };
                 let mut grh = Grh {
                     lid: None,
@@ -307,7 +312,7 @@ impl Udp {
                 }
                 // The sender must hear from us well before its window is used up. And a message that
                 // ends a silence is likely to be alone, with someone waiting for it.
-                if bytes >= u64::from(self.window / 4) || (was_idle && !unfinished && !thorough) {
+                if bytes >= u64::from(self.window / 4) || (was_silent && !unfinished && !thorough) {
                     break;
                 }
             }

@@ -1,0 +1,315 @@
+//! What the program's calls show: whether it polls, in vain or not, and whether it is about to sleep.
+//!
+//! While the program polls, peers ring no doorbell, and the progress thread only looks in once a tick in case
+//! the program has stopped for good. A program that polls in vain offers its core to others, who may be its
+//! peer.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use crate::settings::policies::{Policies, Policy};
+
+/// Empty polls for this long show a program to be busy-polling.
+const BUSY_POLLING: Duration = Duration::from_nanos(200);
+/// A program that has polled in vain for this long yields its core. If it has armed a CQ before, it is not
+/// about to sleep after all.
+const IN_VAIN: Duration = Duration::from_micros(5);
+/// Neither is one that still polls so long after the arming.
+const DRAINING: Duration = Duration::from_micros(500);
+/// A yield that is shorter has run nobody else, and one that is longer has lost a whole time slice.
+const SHARED_CORE_YIELD: Range<Duration> = Duration::from_micros(3)..Duration::from_micros(200);
+
+/// The clock would double the cost of an empty poll, so only one pass in so many reads it.
+const PASSES_PER_CLOCK_READ: u32 = 16;
+/// Posts, and polls that find completions waiting, need no pass. One in so many runs one all the same.
+const CALLS_PER_PASS: u32 = 64;
+
+/// What the progress thread is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum WaitMode {
+    #[default]
+    Running,
+    /// It sleeps for a tick, and leaves the links to the program.
+    Standby,
+    /// It sleeps for a tick at most, and any packet wakes it.
+    ShortSleep,
+    /// It sleeps until a packet or a deadline.
+    LongSleep,
+}
+
+/// A time that starts at the first clock read after its reset, so that a reset needs no clock.
+#[derive(Debug, Default)]
+struct Stopwatch(Option<Duration>);
+
+impl Stopwatch {
+    #[inline(always)]
+    fn reset(&mut self) {
+        self.0 = None;
+    }
+
+    fn elapsed(&mut self, now: Duration) -> Duration {
+        now.saturating_sub(*self.0.get_or_insert(now))
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct ProgramActivity {
+    policies: Policies,
+    thread: WaitMode,
+    /// Counts the program's passes.
+    passes: u32,
+    /// That count at the thread's last look.
+    passes_seen: u32,
+    calls_without_pass: u32,
+    /// The program may have started a timer since the thread last went to sleep.
+    posted: bool,
+    since_completion: Stopwatch,
+    is_busy_polling: bool,
+    since_progress: Stopwatch,
+    should_yield: bool,
+    shares_core: bool,
+    since_arming: Stopwatch,
+    polls_despite_arming: bool,
+    /// The CQ that was last armed is on another endpoint.
+    sibling_armed: bool,
+    /// The thread has found work since the program's last incidental pass.
+    thread_worked: bool,
+    /// The program's own event loop watches the sockets and runs the timers.
+    is_external: bool,
+    wake_thread: bool,
+}
+
+impl ProgramActivity {
+    pub fn new(policies: Policies) -> Self {
+        Self { policies, ..Self::default() }
+    }
+
+    #[inline(always)]
+    fn wake_from(&mut self, mode: WaitMode) {
+        if self.thread == mode && !self.is_external {
+            (self.thread, self.wake_thread) = (WaitMode::Running, true);
+        }
+    }
+
+    /// The program has done something that may start a timer.
+    #[inline(always)]
+    pub fn on_post(&mut self) {
+        self.posted = true;
+        self.wake_from(WaitMode::LongSleep);
+    }
+
+    /// The program has armed a CQ, and may be about to sleep.
+    pub fn on_arming(&mut self) {
+        self.since_arming.reset();
+        (self.polls_despite_arming, self.sibling_armed) = (false, false);
+        self.wake_from(WaitMode::Standby);
+    }
+
+    /// The same, for a CQ of another endpoint.
+    pub fn on_sibling_arming(&mut self) {
+        self.on_arming();
+        self.sibling_armed = true;
+    }
+
+    /// The sockets that the thread is to watch have changed.
+    pub fn on_new_socket(&mut self) {
+        self.wake_thread = true;
+    }
+
+    pub fn set_external(&mut self) {
+        self.is_external = true;
+        self.on_new_socket();
+    }
+
+    pub fn is_external(&self) -> bool {
+        self.is_external
+    }
+
+    /// Whether the thread's doorbell must be rung.
+    #[inline(always)]
+    pub fn needs_wakeup(&self) -> bool {
+        self.wake_thread
+    }
+
+    #[inline(always)]
+    pub fn take_wakeup(&mut self) -> bool {
+        std::mem::take(&mut self.wake_thread)
+    }
+
+    /// Counts a call that needs no pass, and says whether it is to run an incidental one.
+    #[inline(always)]
+    pub fn on_call_without_pass(&mut self) -> bool {
+        self.calls_without_pass += 1;
+        self.calls_without_pass > CALLS_PER_PASS
+    }
+
+    /// Says whether an incidental pass counts as polling. While nothing arrives it does not, so the thread
+    /// sleeps on and interrupts nobody.
+    pub fn on_incidental_pass(&mut self, moved: bool) -> bool {
+        self.calls_without_pass = 0;
+        std::mem::take(&mut self.thread_worked) || moved
+    }
+
+    /// Counts a pass of the program's, and says whether [`on_clock`](Self::on_clock) is due.
+    #[inline(always)]
+    pub fn on_pass(&mut self, moved: bool) -> bool {
+        self.passes = self.passes.wrapping_add(1);
+        self.calls_without_pass = 0;
+        self.should_yield = !moved && (self.should_yield || self.shares_core);
+        if moved {
+            self.since_progress.reset();
+            self.on_post();
+        }
+        self.passes.is_multiple_of(PASSES_PER_CLOCK_READ)
+    }
+
+    pub fn on_clock(&mut self, now: Duration) {
+        let (in_vain, armed) = (self.since_completion.elapsed(now), self.since_arming.elapsed(now));
+        self.is_busy_polling = in_vain >= BUSY_POLLING;
+        self.polls_despite_arming |= in_vain.min(armed) >= IN_VAIN || armed >= DRAINING;
+        self.should_yield |=
+            self.since_progress.elapsed(now) >= IN_VAIN && self.policies.has(Policy::Yield);
+    }
+
+    /// Notes how a poll ended, and says whether the program is busy-polling.
+    #[inline(always)]
+    pub fn on_poll(&mut self, is_empty: bool) -> bool {
+        if !is_empty {
+            self.since_completion.reset();
+            self.is_busy_polling = false;
+        }
+        self.is_busy_polling
+    }
+
+    /// Whether a thread whose poll has found nothing should offer its core to others.
+    #[inline(always)]
+    pub fn should_yield(&self) -> bool {
+        self.should_yield
+    }
+
+    /// Learns from a yield. If others have run and soon given way again, so should we.
+    pub fn on_yield(&mut self, took: Duration) {
+        (self.shares_core, self.should_yield) = (SHARED_CORE_YIELD.contains(&took), false);
+        self.since_progress.reset();
+    }
+
+    /// The thread begins a turn. Returns whether it had been asleep, and the program's passes since its last.
+    pub fn on_thread_turn(&mut self) -> (bool, u32) {
+        let passes =
+            self.passes.wrapping_sub(std::mem::replace(&mut self.passes_seen, self.passes));
+        (std::mem::take(&mut self.thread) != WaitMode::Running, passes)
+    }
+
+    /// Whether the program has polled so little since it armed a CQ that it will sleep on the channel.
+    pub fn will_sleep(&self, any_armed: bool) -> bool {
+        (any_armed || self.sibling_armed) && !self.polls_despite_arming
+    }
+
+    pub fn on_thread_work(&mut self) {
+        self.thread_worked = true;
+    }
+
+    pub fn on_standby(&mut self) {
+        self.thread = WaitMode::Standby;
+    }
+
+    /// The thread goes to sleep with the doorbells armed. Returns whether for a tick at most: a sender may
+    /// have missed a `fresh_arming` by an instant, and a program that posts would wake it again at once.
+    pub fn on_sleep(&mut self, fresh_arming: bool) -> bool {
+        let is_short = std::mem::take(&mut self.posted) || fresh_arming;
+        self.thread = if is_short { WaitMode::ShortSleep } else { WaitMode::LongSleep };
+        self.on_poll(false);
+        is_short
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each poll takes this long, so the clock is read once in each microsecond or so.
+    const POLL: Duration = Duration::from_nanos(64);
+
+    #[derive(Default)]
+    struct Poller {
+        program: ProgramActivity,
+        now: Duration,
+    }
+
+    impl Poller {
+        /// Polls until `done`, and returns after how many microseconds that is.
+        fn until(&mut self, completes: bool, done: impl Fn(&mut ProgramActivity) -> bool) -> u128 {
+            let start = self.now;
+            loop {
+                self.now += POLL;
+                if self.program.on_pass(completes) {
+                    self.program.on_clock(self.now);
+                }
+                self.program.on_poll(!completes);
+                if done(&mut self.program) || self.now > start + 2 * DRAINING {
+                    return (self.now - start).as_micros();
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_post_wakes_a_long_sleep_once_and_arming_ends_a_standby() {
+        let mut program = ProgramActivity::default();
+        assert!(!program.on_sleep(false));
+        program.on_post();
+        assert!(program.needs_wakeup() && program.take_wakeup());
+        program.on_post();
+        assert!(!program.take_wakeup() && program.on_sleep(false));
+        assert!(program.on_sleep(true) && !program.on_sleep(false));
+        program.on_standby();
+        program.on_post();
+        assert!(!program.needs_wakeup());
+        program.on_arming();
+        assert!(program.take_wakeup() && program.will_sleep(true) && !program.will_sleep(false));
+        program.on_sibling_arming();
+        assert!(program.will_sleep(false));
+    }
+
+    #[test]
+    fn a_program_that_has_armed_will_sleep_unless_it_polls_in_vain_or_for_long() {
+        let mut poller = Poller::default();
+        for (completes, micros) in [(false, 5..8), (false, 5..8), (true, 500..503)] {
+            poller.program.on_arming();
+            assert!(micros.contains(&poller.until(completes, |it| !it.will_sleep(true))));
+        }
+    }
+
+    #[test]
+    fn a_program_is_busy_polling_from_a_run_of_empty_polls_until_a_completion_or_a_sleep() {
+        let mut poller = Poller::default();
+        assert_eq!(poller.until(true, |it| it.on_poll(true)), 1000);
+        assert!((1..3).contains(&poller.until(false, |it| it.on_poll(true))));
+        assert!(!poller.program.on_poll(false) && !poller.program.on_poll(true));
+        poller.until(false, |it| it.on_poll(true));
+        poller.program.on_sleep(false);
+        assert!(!poller.program.on_poll(true));
+    }
+
+    #[test]
+    fn a_program_yields_after_polling_in_vain_and_at_once_while_it_shares_its_core() {
+        let mut poller = Poller::default();
+        for (took, micros) in [(1, 5..8), (10, 0..1), (4000, 5..8)] {
+            poller.program.on_yield(Duration::from_micros(took));
+            assert!(micros.contains(&poller.until(false, |it| it.should_yield())));
+            assert_eq!(poller.until(true, |it| it.should_yield()), 1000);
+        }
+    }
+
+    #[test]
+    fn calls_without_a_pass_run_one_now_and_then_which_is_polling_only_if_work_comes() {
+        let mut program = ProgramActivity::default();
+        for (moved, thread_worked) in [(false, true), (false, false), (true, false)] {
+            assert_eq!((0..).find(|_| program.on_call_without_pass()), Some(CALLS_PER_PASS));
+            if thread_worked {
+                program.on_thread_work();
+            }
+            assert_eq!(program.on_incidental_pass(moved), moved || thread_worked);
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! When the progress thread stands by, spins and sleeps.
+//!
+//! While the program polls, the thread only looks in once a tick. Otherwise it works, spins for a moment, arms
+//! the doorbells and sleeps.
+
+use std::time::Duration;
+
+use crate::settings::policies::{Policies, Policy};
+
+/// The time between the thread's looks. After a program stops polling, work for which no sender rings
+/// can wait for two of them.
+pub const TICK: Duration = Duration::from_millis(1);
+/// Each look takes the core from a program that polls hard. While one does, and has no UDP socket,
+/// a tick grows by an eighth each time, up to this.
+const MAX_TICK: Duration = Duration::from_millis(4);
+/// A program polls hard if its passes are at most this far apart.
+const HARD_POLLING: Duration = Duration::from_micros(16);
+/// How long the thread keeps looking for more after it has found work.
+const SPIN: Duration = Duration::from_micros(40);
+
+/// What the progress thread remembers from turn to turn.
+#[derive(Debug, Default)]
+pub(crate) struct ThreadPolicy {
+    policies: Policies,
+    standby_until: Duration,
+    tick: Duration,
+    last_work: Duration,
+    /// Since the thread woke: it has found work; it has then spun; the spin has found more.
+    worked: bool,
+    spun: bool,
+    spin_paid: bool,
+    /// The count of completion events when the thread woke.
+    notifications: u32,
+    /// Spins in a row that found nothing, and the wake-ups that go without one because of that.
+    missed_spins: u32,
+    skip_spins: u32,
+}
+
+impl ThreadPolicy {
+    pub fn new(policies: Policies) -> Self {
+        Self { policies, ..Self::default() }
+    }
+
+    pub fn on_wakeup(&mut self, notifications: u32) {
+        self.notifications = notifications;
+    }
+
+    /// Returns the length of a standby, if the program has polled lately. The thread may be what keeps the
+    /// program off their core, and it would use up receives faster than the program can post them.
+    pub fn standby(&mut self, now: Duration, passes: u32, may_grow: bool) -> Option<Duration> {
+        if passes > 0 {
+            self.standby_until = now + TICK / 2;
+        }
+        let polls_hard = HARD_POLLING * passes >= self.tick.max(TICK);
+        let grows = may_grow && polls_hard && self.policies.has(Policy::TickGrowth);
+        self.tick = if grows { (self.tick * 9 / 8).clamp(TICK, MAX_TICK) } else { TICK };
+        (now < self.standby_until).then_some(self.tick)
+    }
+
+    /// Notes a pass that has found work, and says whether it is the first since the thread woke.
+    pub fn on_work(&mut self, now: Duration) -> bool {
+        (self.last_work, self.spin_paid) = (now, self.spun);
+        !std::mem::replace(&mut self.worked, true)
+    }
+
+    /// Whether to go on looking after a pass that has found nothing. A thread of the program's that a
+    /// completion event has woken needs the core more than a spin does.
+    pub fn spins(&mut self, now: Duration, notifications: u32) -> bool {
+        let spins = self.worked
+            && self.policies.has(Policy::Spin)
+            && self.skip_spins == 0
+            && notifications == self.notifications
+            && now < self.last_work + SPIN;
+        self.spun |= spins;
+        spins
+    }
+
+    /// The thread goes to sleep. Spins that find nothing become rarer, and one that pays undoes that.
+    pub fn on_sleep(&mut self) {
+        if self.spin_paid {
+            self.missed_spins = 0;
+        } else if self.spun {
+            self.missed_spins = (self.missed_spins + 1).min(6);
+            self.skip_spins = (1 << self.missed_spins) / 2 - 1;
+        } else if self.worked {
+            self.skip_spins = self.skip_spins.saturating_sub(1);
+        }
+        (self.worked, self.spun, self.spin_paid) = (false, false, false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One wake-up in which work is found, and with `pays` more during a spin. Returns whether it spins.
+    fn wake(thread: &mut ThreadPolicy, pays: bool) -> bool {
+        thread.on_work(Duration::ZERO);
+        let spins = thread.spins(Duration::ZERO, 0);
+        if spins && pays {
+            thread.on_work(Duration::ZERO);
+        }
+        thread.on_sleep();
+        spins
+    }
+
+    #[test]
+    fn spins_that_find_nothing_become_rare_and_return_when_they_pay() {
+        let mut thread = ThreadPolicy::default();
+        assert_eq!((0..3200).filter(|_| wake(&mut thread, false)).count(), 105);
+        assert!((0..3200).filter(|_| wake(&mut thread, true)).count() > 3160);
+    }
+
+    #[test]
+    fn a_spin_follows_only_work_and_ends_with_its_time_or_a_completion_event() {
+        let mut thread = ThreadPolicy::default();
+        assert!(!thread.spins(Duration::ZERO, 0));
+        assert!(thread.on_work(TICK) && !thread.on_work(TICK));
+        assert!(thread.spins(TICK + SPIN / 2, 0));
+        assert!(!thread.spins(TICK + SPIN, 0) && !thread.spins(TICK, 1));
+    }
+
+    #[test]
+    fn the_thread_stands_by_only_while_the_program_polls_and_longer_while_it_polls_hard() {
+        let mut thread = ThreadPolicy::default();
+        assert_eq!(thread.standby(TICK, 0, true), None);
+        assert_eq!(thread.standby(TICK, 1, true), Some(TICK));
+        assert_eq!(thread.standby(2 * TICK, 0, true), None);
+        let ticks: Vec<_> = (0..20).filter_map(|_| thread.standby(TICK, 250, true)).collect();
+        assert!(ticks.is_sorted() && ticks[0] < 2 * TICK && ticks[19] == MAX_TICK);
+        assert_eq!(thread.standby(TICK, 250, false), Some(TICK));
+    }
+}
