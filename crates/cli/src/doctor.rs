@@ -4,8 +4,8 @@ use std::ffi::{OsString, c_int};
 use std::io::ErrorKind;
 use std::net::UdpSocket;
 
-use anyverbs_control::printable;
 use anyverbs_device::{Config, Device, Port};
+use anyverbs_sys::printable;
 use anyverbs_sys::{interfaces, udp};
 use anyverbs_wire::{Mtu, UDP_PORT};
 use bytesize::ByteSize;

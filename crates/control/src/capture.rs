@@ -4,7 +4,6 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -12,19 +11,11 @@ use std::time::SystemTime;
 
 use anyverbs_mad::{Address, QP1_QKEY};
 use anyverbs_sys::fork::PrivateFd;
-use anyverbs_wire::{
-    Body, Flow, Gid, Grh, Header, ICRC_LEN, Mtu, Position, Psn, Qpn, Service, Trailer, UDP_PORT,
-    padding,
-};
+use anyverbs_wire::{Body, Grh, Header, Mtu, Position, Psn, Qpn, Service, Trailer};
 use pcap_file::pcap::{PcapPacket, PcapWriter};
 use rustix::fs::{self, OFlags};
 
 const FILE_HEADER: usize = 24;
-const SOURCE_PORT: u16 = 49_152;
-
-/// The addresses, traffic class and hop limit of a captured packet's IP header.
-#[derive(Clone, Copy)]
-struct IpHeader(Grh);
 
 /// An open capture.
 #[derive(Debug)]
@@ -69,8 +60,7 @@ impl Capture {
         }
         let (mut records, time) = (writer()?, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         for segment in header.segments(payload.len(), mtu) {
-            let bytes =
-                IpHeader(ip).encapsulate(&segment.header, &payload[segment.payload], bad_icrc);
+            let bytes = ip.encapsulate(&segment.header, &payload[segment.payload], bad_icrc);
             let record = PcapPacket::new(time, bytes.len() as u32, &bytes);
             records.write_packet(&record).map_err(io::Error::other)?;
         }
@@ -131,52 +121,5 @@ impl From<OwnedFd> for Capture {
 impl AsFd for Capture {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
-    }
-}
-
-impl IpHeader {
-    /// The two addresses, of one IP version. An InfiniBand port without a GID is `fe80::LID`.
-    fn addresses(&self) -> [IpAddr; 2] {
-        let lid = self.0.lid.map_or(0, |path| path.lid);
-        let known = |gid: Gid, lid| {
-            if gid == Gid::default() {
-                IpAddr::from(Ipv6Addr::new(0xFE80, 0, 0, 0, 0, 0, 0, lid))
-            } else {
-                gid.ip()
-            }
-        };
-        match [known(self.0.source, 0), known(self.0.dest, lid)] {
-            [source, dest] if source.is_ipv4() == dest.is_ipv4() => [source, dest],
-            mixed => mixed.map(|ip| match ip {
-                IpAddr::V4(ip) => ip.to_ipv6_compatible().into(),
-                IpAddr::V6(_) => ip,
-            }),
-        }
-    }
-
-    /// Builds the whole Ethernet frame of one packet.
-    fn encapsulate(&self, header: &Header, payload: &[u8], bad_icrc: bool) -> Vec<u8> {
-        let [source, dest] = self.addresses();
-        let (mut headers, pad) = ([0; Header::MAX_LEN], padding(payload.len()));
-        let length = header.encode(pad, &mut headers);
-        let mut packet =
-            [&headers[..length], payload, &[0; 3 + ICRC_LEN][..pad + ICRC_LEN]].concat();
-        let flow = Flow {
-            source: SocketAddr::new(source, SOURCE_PORT),
-            dest: SocketAddr::new(dest, UDP_PORT),
-        };
-        flow.set_icrc(0, &mut packet);
-        if bad_icrc {
-            anyverbs_wire::corrupt_icrc(&mut packet);
-        }
-
-        let (source, dest, length) = (Gid::from(source), Gid::from(dest), 8 + packet.len() as u16);
-        let hop_limit = if self.0.hop_limit == 0 { 64 } else { self.0.hop_limit };
-        let ip = Grh { source, dest, length, hop_limit, lid: None, ..self.0 }.encode();
-        let (kind, ip) =
-            if flow.source.is_ipv4() { (0x0800, &ip[20..]) } else { (0x86DD, &ip[..]) };
-        let mac = |gid: Gid| [2, 0, gid.0[12], gid.0[13], gid.0[14], gid.0[15]];
-        let udp = [SOURCE_PORT, UDP_PORT, length, 0].map(u16::to_be_bytes).concat();
-        [&mac(dest)[..], &mac(source), &u16::to_be_bytes(kind), ip, &udp, &packet].concat()
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyverbs_sys::stats_page::{self, EndpointCounters, StatsPage};
+use crate::stats_page::{self, EndpointCounters, StatsPage};
 use anyverbs_transport::Discard;
 use anyverbs_wire::Qpn;
 use strum::VariantArray;

@@ -9,10 +9,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::stats_page::StatsPage;
 use anyverbs_sys::fork::PrivateFd;
 use anyverbs_sys::seqpacket::{self, Socket};
 use anyverbs_sys::spawn;
-use anyverbs_sys::stats_page::StatsPage;
 use rustix::net::SocketAddrUnix;
 
 use crate::{Connection, Credential, ShareError, ToClient, ToDaemon, Users, VERSION};

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
 use anyverbs_mad::subnet::PortEvent;
-use anyverbs_sys::stats_page;
 use anyverbs_transport::limits;
 use anyverbs_wire::{Qpn, UDP_PORT};
 use serde::{Deserialize, Serialize};
@@ -46,8 +45,6 @@ impl Slot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "(Slot, u8)", into = "(Slot, u8)")]
 pub struct EndpointId(u16);
-
-const _: () = assert!(limits::ENDPOINTS == stats_page::ENDPOINTS);
 
 impl EndpointId {
     /// How many there can be in a fabric.

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use anyverbs_sys::stats_page::{AckRecord, StatsPage};
+use crate::stats_page::{AckRecord, StatsPage};
 use anyverbs_transport::{Qp, QpType};
 use anyverbs_wire::{Aeth, Body, Gid, Grh, Header, Position, Psn, Qpn, Service, Syndrome};
 

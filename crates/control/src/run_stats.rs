@@ -12,9 +12,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Once, OnceLock};
 
+use crate::stats_page;
 use anyverbs_sys::area::Area;
 use anyverbs_sys::fork::Generation;
-use anyverbs_sys::stats_page;
 use strum::VariantArray;
 
 use crate::Counter;
@@ -113,7 +113,7 @@ fn add_at(path: &Path, item: Item, amount: u64) {
     let open = || {
         static WARNED: Once = Once::new();
         let warn = |error: &io::Error| {
-            WARNED.call_once(|| crate::report(format_args!(
+            WARNED.call_once(|| anyverbs_sys::report(format_args!(
                 "what pid {} does is not counted, since it cannot open {path:?}: {error}; `anyverbs run` has ended, or is of another user or pid namespace",
                 std::process::id()
             )));

@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use anyverbs_control::stats_page::ProcessFlag;
 use anyverbs_control::{Counter, Counters, PendingAck, Slot, Traffic};
-use anyverbs_sys::stats_page::ProcessFlag;
 use anyverbs_sys::udp::{self, IpFields};
 use anyverbs_transport::Discard;
 use anyverbs_wire::{Flow, Header, ICRC_LEN, UDP_PORT};

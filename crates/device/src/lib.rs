@@ -20,7 +20,7 @@ pub mod logging;
 mod settings;
 mod shell;
 
-pub use anyverbs_control::report;
+pub use anyverbs_sys::report;
 pub use engine::endpoint::verbs::post::Poster;
 pub use engine::endpoint::verbs::qps::QpSpec;
 pub use engine::endpoint::verbs::srqs::{SrqReport, SrqSpec};
@@ -38,6 +38,7 @@ pub use settings::policies::Policies;
 pub use settings::spec::SpecError;
 pub use shell::cm::CmChannel;
 pub use shell::device::Device;
+pub use shell::device_memory::DeviceMemory;
 pub use shell::exit::before_exit;
 pub use shell::mad_file::{Destination, MadFile, MadRead};
 pub use shell::platform::CompChannel;

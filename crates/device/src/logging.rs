@@ -7,9 +7,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
+use anyverbs_control::run_stats;
 use anyverbs_control::run_stats::RunCounter;
-use anyverbs_control::{report, run_stats};
 use anyverbs_sys::lock::{Guard, Lock};
+use anyverbs_sys::report;
 use anyverbs_sys::trace::Backtrace;
 use rustix::event::{PollFd, PollFlags, Timespec};
 

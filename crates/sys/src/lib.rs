@@ -19,18 +19,19 @@ pub mod fork;
 pub mod grant;
 pub mod interfaces;
 pub mod label;
+pub mod liveness;
 pub mod loan;
 pub mod lock;
-mod mapping;
+pub mod mapping;
 pub mod memory;
 pub mod pin;
 mod primitives;
 pub mod private;
 pub mod readiness;
+mod report;
 pub mod ring;
 pub mod seqpacket;
 pub mod spawn;
-pub mod stats_page;
 pub mod trace;
 pub mod udp;
 pub mod user_folder;
@@ -39,6 +40,7 @@ pub mod users;
 use std::io;
 
 pub use arch::thread as thread_id;
+pub use report::{printable, report};
 
 /// Turns a C call's -1 into the error that it stands for.
 fn checked<T: PartialOrd + Default>(result: T) -> io::Result<T> {

@@ -5,6 +5,8 @@ use std::io;
 use std::ops::Deref;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
@@ -15,10 +17,35 @@ use crate::fork::Generation;
 ///
 /// # Safety
 /// Every bit pattern must be valid for it, and all of it must be atomics or `UnsafeCell`s.
-pub(crate) unsafe trait Shareable: Sync {}
+pub unsafe trait Shareable: Sync {}
 
+// SAFETY: any bits are a value of an atomic integer.
+unsafe impl Shareable for AtomicU8 {}
+// SAFETY: as above.
+unsafe impl Shareable for AtomicU32 {}
+// SAFETY: as above.
+unsafe impl Shareable for AtomicU64 {}
+// SAFETY: it holds nothing but `T`s.
+unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
+// SAFETY: as above.
+unsafe impl<T: Shareable> Shareable for CachePadded<T> {}
+
+/// Defines a [`Shareable`](crate::mapping::Shareable) structure in safe code.
+#[macro_export]
+macro_rules! shareable {
+    (struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* }) => {
+        #[derive(Debug)]
+        #[repr(C)]
+        struct $name { $($(#[$doc])* $field: $type,)* }
+
+        // SAFETY: each field is shareable.
+        unsafe impl $crate::mapping::Shareable for $name where $($type: $crate::mapping::Shareable,)* {}
+    };
+}
+
+/// One process's view of a shared `T`. A forked child does not have it.
 #[derive(Debug)]
-pub(crate) struct Mapping<T> {
+pub struct Mapping<T> {
     at: NonNull<T>,
     generation: Generation,
 }
@@ -54,6 +81,7 @@ impl<T: Shareable> Mapping<T> {
         Ok(file)
     }
 
+    /// Maps a file that [`create`](Self::create) has made.
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
         let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
         if !sealed || fs::fstat(file)?.st_size as usize != size_of::<T>() {
@@ -90,8 +118,43 @@ impl<T> Drop for Mapping<T> {
     }
 }
 
+/// A reference into a mapping, which it keeps. Using it costs no way through the owner.
+#[derive(Debug)]
+pub struct Part<T> {
+    _owner: Arc<dyn std::any::Any + Send + Sync>,
+    at: NonNull<T>,
+}
+
+// SAFETY: it is a shared reference to a `T`, with an owner that is `Send` and `Sync`.
+unsafe impl<T: Sync> Send for Part<T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for Part<T> {}
+
+impl<T: 'static> Part<T> {
+    /// The part of `owner` that `select` names.
+    pub fn new<O: Send + Sync + 'static>(owner: Arc<O>, select: impl FnOnce(&O) -> &T) -> Self {
+        Self { at: select(&owner).into(), _owner: owner }
+    }
+}
+
+impl<T> Clone for Part<T> {
+    fn clone(&self) -> Self {
+        Self { _owner: self._owner.clone(), at: self.at }
+    }
+}
+
+impl<T> Deref for Part<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the reference was good for as long as the owner is borrowed, and `self` keeps that shared.
+        unsafe { self.at.as_ref() }
+    }
+}
+
 /// Pads a value to 128 bytes, so that it shares neither a cache line nor a pair of lines that the
 /// processor prefetches together.
 #[derive(Debug)]
 #[repr(C, align(128))]
-pub(crate) struct CachePadded<T>(pub T);
+pub struct CachePadded<T>(pub T);

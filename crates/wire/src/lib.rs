@@ -8,6 +8,7 @@
 
 mod decode;
 mod encode;
+mod ethernet;
 mod grh;
 mod header;
 mod icrc;

@@ -5,8 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use anyverbs_control::admin::{AdminCommand, Description, QpDescription, RegionDescription, Reply};
-use anyverbs_control::{Counter, FabricName, Identity, Slot, Traffic, printable};
-use anyverbs_sys::stats_page::StatsPage;
+use anyverbs_control::stats_page::StatsPage;
+use anyverbs_control::{Counter, FabricName, Identity, Slot, Traffic};
+use anyverbs_sys::printable;
 use anyverbs_transport::Access;
 use serde::Serialize;
 

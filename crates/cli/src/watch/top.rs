@@ -5,7 +5,8 @@ use std::io::IsTerminal;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use anyverbs_control::{FabricName, printable};
+use anyverbs_control::FabricName;
+use anyverbs_sys::printable;
 use bytesize::ByteSize;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::layout::{Constraint, Layout, Rect};

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use anyverbs_control::stats_page::StatsPage;
 use anyverbs_control::{Counter, Traffic};
 use anyverbs_mad::{MadLayer, PerformanceAgent, PortCounter, PortCounters, TrafficCount};
-use anyverbs_sys::stats_page::StatsPage;
 use anyverbs_transport::Discard;
 
 /// Packets and bytes sent, the same received, and the drops of three kinds.

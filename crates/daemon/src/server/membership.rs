@@ -3,8 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
+use anyverbs_control::stats_page::ProcessFlag;
 use anyverbs_control::{Identity, NetAddress, Refusal, Slot};
-use anyverbs_sys::stats_page::ProcessFlag;
 use rustix::event::epoll::EventFlags;
 
 use super::{Daemon, LINGER, Source};

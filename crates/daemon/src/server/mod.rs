@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 use anyverbs_control::admin::{MAX_PARTITIONS, PartitionChange};
 use anyverbs_control::cm::{self, Action};
+use anyverbs_control::stats_page::StatsPage;
 use anyverbs_control::{
     Announcer, Connection, Counters, EndpointId, FabricName, Slot, ToClient, ToDaemon, VERSION,
     management,
 };
 use anyverbs_sys::seqpacket::Socket;
-use anyverbs_sys::stats_page::StatsPage;
 use anyverbs_transport::limits;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;

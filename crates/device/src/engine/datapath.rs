@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use anyverbs_control::stats_page::ProcessFlag;
 use anyverbs_control::{Slot, Traffic};
-use anyverbs_sys::stats_page::ProcessFlag;
 use anyverbs_transport::{Blocked, QpAttr, State};
 
 use crate::engine::event::{Event, Tracer};

@@ -7,8 +7,8 @@
 
 use std::sync::Arc;
 
+use anyverbs_control::stats_page::{ACK_RECORDS, ProcessFlag};
 use anyverbs_control::{Counters, PendingAck, ToDaemon};
-use anyverbs_sys::stats_page::{ACK_RECORDS, ProcessFlag};
 
 use crate::engine::objects::qps::{QpContext, Qps};
 use crate::engine::objects::table::QpId;

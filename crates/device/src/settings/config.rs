@@ -38,7 +38,7 @@ impl DebugOptions {
     pub fn report_seed(&mut self) -> u64 {
         let seed = *self.seed.get_or_insert_with(|| anyverbs_sys::random() % 1_000_000);
         if self.faults != Faults::default() {
-            anyverbs_control::report(format_args!("faults are chosen with --seed {seed}"));
+            anyverbs_sys::report(format_args!("faults are chosen with --seed {seed}"));
         }
         seed
     }

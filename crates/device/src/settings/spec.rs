@@ -60,7 +60,7 @@ pub(super) fn read<'a>(
 ) -> Result<(), SpecError> {
     let fail = |list: &str, Bad(word, complaint)| {
         let (before, rest) = list.split_at(word.as_ptr().addr() - list.as_ptr().addr());
-        let parts = Box::new([before, word, &rest[word.len()..]].map(anyverbs_control::printable));
+        let parts = Box::new([before, word, &rest[word.len()..]].map(anyverbs_sys::printable));
         SpecError { option, parts, complaint }
     };
     if list.len() > MAX_LENGTH {

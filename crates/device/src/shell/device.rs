@@ -29,6 +29,7 @@ use crate::settings::config::Config;
 use crate::settings::faults::{Impairment, Verb};
 use crate::shell::call_faults::CallFaults;
 use crate::shell::cm_connection::CmConnection;
+use crate::shell::device_memory::{DeviceMemory, DeviceMemoryPool};
 use crate::shell::platform::{Linux, Sockets};
 use crate::shell::port::Port;
 use crate::shell::process::{Cores, Signals, ThisProcess};
@@ -45,6 +46,7 @@ const HANDOVER: Duration = Duration::from_millis(300);
 pub struct Device {
     shared: Arc<Shared>,
     call_faults: Option<Box<CallFaults>>,
+    device_memory: DeviceMemoryPool,
     thread: Background,
     port: Port,
     counters: Counters,
@@ -164,6 +166,7 @@ impl Device {
         Ok(Self {
             shared,
             call_faults,
+            device_memory: DeviceMemoryPool::default(),
             thread,
             port,
             counters,
@@ -252,6 +255,11 @@ impl Device {
             faults.on_call(verb, &self.shared.endpoints)?;
         }
         call(&self.shared.endpoints)
+    }
+
+    /// Allocates device memory, at a multiple of 2 to the power of `log_alignment`.
+    pub fn alloc_dm(&self, length: usize, log_alignment: u32) -> Result<DeviceMemory, Error> {
+        self.device_memory.allocate(length, log_alignment)
     }
 
     /// Calls an endpoint.

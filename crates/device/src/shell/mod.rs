@@ -9,6 +9,7 @@ pub mod cm;
 mod cm_connection;
 mod connections;
 pub mod device;
+pub mod device_memory;
 pub mod exit;
 mod foreign_qp;
 pub mod mad_file;

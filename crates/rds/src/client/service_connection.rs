@@ -117,7 +117,7 @@ impl Watcher {
             }
         }
         if self.is_foreign.load(SeqCst) {
-            anyverbs_control::report(NamespaceEnded("RDS service"));
+            anyverbs_sys::report(NamespaceEnded("RDS service"));
         }
         self.ended.store(true, SeqCst);
         for block in lock(&self.sockets).iter().filter_map(Weak::upgrade) {

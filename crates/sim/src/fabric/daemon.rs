@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
+use anyverbs_control::stats_page::StatsPage;
 use anyverbs_control::{EndpointId, PendingAck};
 use anyverbs_device::engine::links::peer::ChannelEnd;
 use anyverbs_sys::channel::{self, End};
-use anyverbs_sys::stats_page::StatsPage;
 
 use super::platform::{Request, Signal, host_in, slot_of};
 use crate::world::{World, host_of};

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use anyverbs_control::stats_page::StatsPage;
 use anyverbs_control::{Counters, NetAddress};
 use anyverbs_device::engine::endpoint::thread::NextStep;
 use anyverbs_device::engine::endpoint::{Endpoint, EndpointParts};
@@ -16,7 +17,6 @@ use anyverbs_device::engine::links::peer::ChannelEnd;
 use anyverbs_device::engine::platform::{NetworkPort, Waker};
 use anyverbs_device::{CqId, CqSpec, Cqe, Error, Limits, Owner};
 use anyverbs_sys::channel::{self, End};
-use anyverbs_sys::stats_page::StatsPage;
 use anyverbs_transport::PdId;
 use anyverbs_wire::Mtu;
 

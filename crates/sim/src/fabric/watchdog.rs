@@ -5,9 +5,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use anyverbs_control::stats_page::StatsPage;
 use anyverbs_control::{Counter, Traffic};
 use anyverbs_device::engine::policy::thread::TICK;
-use anyverbs_sys::stats_page::StatsPage;
 use anyverbs_transport::{Attributes, Failure, Qp, State, Waiting};
 use anyverbs_wire::{Psn, Qpn};
 

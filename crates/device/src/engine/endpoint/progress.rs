@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use anyverbs_control::stats_page::ProcessFlag;
 use anyverbs_control::{EndpointId, Slot};
-use anyverbs_sys::stats_page::ProcessFlag;
 use anyverbs_transport::{Discard, Frame, Route};
 use anyverbs_wire::{Mtu, Qpn};
 

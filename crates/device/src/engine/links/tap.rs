@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyverbs_control::admin::NetworkPartition;
+use anyverbs_control::stats_page::ProcessFlag;
 use anyverbs_control::{Counters, Slot};
-use anyverbs_sys::stats_page::ProcessFlag;
 use anyverbs_transport::{Discard, Fill, Frame, Packet, Route, SendError};
 use anyverbs_wire::{Gid, Grh, Header, Mtu};
 

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyverbs_control::stats_page::StatsPage;
 use anyverbs_control::{Counters, Slot};
-use anyverbs_sys::stats_page::StatsPage;
 use anyverbs_transport::Route;
 use anyverbs_wire::Qpn;
 

@@ -4,14 +4,13 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::*};
 
-use crate::mapping::{CachePadded, Mapping, Shareable};
+use anyverbs_sys::liveness::{self, FUTEX_OWNER_DIED};
+use anyverbs_sys::mapping::{CachePadded, Mapping, Part};
+use anyverbs_wire::limits::ENDPOINTS;
 
-/// The most endpoints of one process.
-pub const ENDPOINTS: usize = 8;
 /// The number of an endpoint's counters.
 pub const COUNTERS: usize = 64;
 /// The number of drop records that a row's process can publish at once, and the words of each.
@@ -21,43 +20,37 @@ const DROP_RECORD_WORDS: usize = 8;
 /// The number of pending ACKs that an endpoint can record.
 pub const ACK_RECORDS: usize = 32;
 
-/// What the kernel puts in a liveness word when its thread ends.
-const FUTEX_OWNER_DIED: u32 = 1 << 30;
-
 /// A pending ACK, for another process to send if its own process ends.
 pub type AckRecord = [AtomicU64; 7];
 
 /// Why a packet was dropped, as bytes that one process publishes for any other to read.
 pub type DropRecordBytes = [u8; 8 * DROP_RECORD_WORDS];
 
-#[derive(Debug)]
-#[repr(C)]
-struct Layout {
-    /// For each flag, a bit for each row.
-    flags: [[AtomicU64; 4]; 3],
-    /// For each row, the id of a thread that lives as long as the process's address space. The kernel
-    /// changes it when that thread ends.
-    liveness: [AtomicU32; 256],
-    /// For each row, the highest index that an endpoint has ever had there.
-    last_endpoints: [AtomicU8; 256],
-    /// For each row, a bit for each endpoint that has joined a multicast group.
-    multicast: [AtomicU8; 256],
-    /// For each row, the id of its process's capture file.
-    captures: [AtomicU64; 256],
-    /// For each row, the range of QP numbers that its process has given out.
-    qp_numbers: [AtomicU64; 256],
-    drop_records: [[[AtomicU64; DROP_RECORD_WORDS]; DROP_RECORDS]; 256],
-    counters: [CachePadded<[AtomicU64; COUNTERS]>; 256 * ENDPOINTS],
-    /// For each endpoint, a bit for each sender that has written to a ring which is not polled. Senders
-    /// share bits.
-    ready_sets: [CachePadded<AtomicU64>; 256 * ENDPOINTS],
-    ack_records: [CachePadded<[AckRecord; ACK_RECORDS]>; 256 * ENDPOINTS],
-    /// For each QP number, the index of the QP's endpoint. Only the pages of numbers in use take memory.
-    qp_endpoints: [AtomicU8; 1 << 24],
+anyverbs_sys::shareable! {
+    struct Layout {
+        /// For each flag, a bit for each row.
+        flags: [[AtomicU64; 4]; 3],
+        /// For each row, the id of a thread that lives as long as the process's address space. The kernel
+        /// changes it when that thread ends.
+        liveness: [AtomicU32; 256],
+        /// For each row, the highest index that an endpoint has ever had there.
+        last_endpoints: [AtomicU8; 256],
+        /// For each row, a bit for each endpoint that has joined a multicast group.
+        multicast: [AtomicU8; 256],
+        /// For each row, the id of its process's capture file.
+        captures: [AtomicU64; 256],
+        /// For each row, the range of QP numbers that its process has given out.
+        qp_numbers: [AtomicU64; 256],
+        drop_records: [[[AtomicU64; DROP_RECORD_WORDS]; DROP_RECORDS]; 256],
+        counters: [CachePadded<[AtomicU64; COUNTERS]>; 256 * ENDPOINTS],
+        /// For each endpoint, a bit for each sender that has written to a ring which is not polled. Senders
+        /// share bits.
+        ready_sets: [CachePadded<AtomicU64>; 256 * ENDPOINTS],
+        ack_records: [CachePadded<[AckRecord; ACK_RECORDS]>; 256 * ENDPOINTS],
+        /// For each QP number, the index of the QP's endpoint. Only the pages of numbers in use take memory.
+        qp_endpoints: [AtomicU8; 1 << 24],
+    }
 }
-
-// SAFETY: it is all atomics.
-unsafe impl Shareable for Layout {}
 
 /// A fact about a row's process that other processes look up.
 #[derive(Clone, Copy, Debug)]
@@ -72,28 +65,19 @@ pub enum ProcessFlag {
 
 /// One endpoint's counters, kept mapped.
 #[derive(Clone, Debug)]
-pub struct EndpointCounters {
-    _page: Arc<StatsPage>,
-    counters: NonNull<[AtomicU64; COUNTERS]>,
-}
-
-// SAFETY: it is a shared reference to atomics, with the mapping that holds them.
-unsafe impl Send for EndpointCounters {}
-// SAFETY: as above.
-unsafe impl Sync for EndpointCounters {}
+pub struct EndpointCounters(Part<[AtomicU64; COUNTERS]>);
 
 impl EndpointCounters {
     /// The counters of an endpoint, which from now on count for its row.
     pub fn new(page: Arc<StatsPage>, endpoint: usize) -> Self {
         page.0.last_endpoints[endpoint % 256].fetch_max((endpoint / 256) as u8, Relaxed);
-        Self { counters: (&page.0.counters[endpoint].0).into(), _page: page }
+        Self(Part::new(page, |page| &page.0.counters[endpoint].0))
     }
 
     /// Adds to a counter. An endpoint has one user at a time, so this takes no locked instruction.
     #[inline(always)]
     pub fn add(&self, counter: usize, amount: u64) {
-        // SAFETY: the counters lie in the page, which `self` keeps.
-        let counter = &unsafe { self.counters.as_ref() }[counter];
+        let counter = &self.0[counter];
         counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
     }
 }
@@ -231,38 +215,8 @@ impl StatsPage {
         self.0.liveness[usize::from(row)].load(SeqCst)
     }
 
-    /// Runs `body` with the row's liveness word set. If the process is killed or calls `exec`, the kernel
-    /// changes the word before anyone can reach another address space under the same pid. The calling
-    /// thread must use no robust mutex, because this takes over its robust futex list.
+    /// [Runs](liveness::run_with) `body` with the row's liveness word set.
     pub fn run_with_liveness(&self, row: u8, body: impl FnOnce()) {
-        #[repr(C)]
-        struct Head {
-            first: *const usize,
-            word_offset: isize,
-            pending: usize,
-        }
-        struct Registered<'a>(&'a AtomicU32);
-        impl Drop for Registered<'_> {
-            fn drop(&mut self) {
-                self.0.store(0, SeqCst);
-                // SAFETY: a null list is the state in which a thread starts.
-                unsafe { libc::syscall(libc::SYS_set_robust_list, 0usize, size_of::<Head>()) };
-            }
-        }
-
-        let liveness = &self.0.liveness[usize::from(row)];
-        let mut entry = Box::new(0usize);
-        let first = &raw const *entry;
-        let word_offset = (liveness.as_ptr() as isize).wrapping_sub(first as isize);
-        let head = Head { first, word_offset, pending: 0 };
-        *entry = &raw const head as usize;
-        let _registered = Registered(liveness);
-        // SAFETY: the list is a ring of `head` and `entry`, which both outlive `_registered`.
-        if unsafe { libc::syscall(libc::SYS_set_robust_list, &raw const head, size_of::<Head>()) }
-            == 0
-        {
-            liveness.store(rustix::thread::gettid().as_raw_nonzero().get() as u32, SeqCst);
-        }
-        body();
+        liveness::run_with(&self.0.liveness[usize::from(row)], body);
     }
 }

@@ -1,0 +1,24 @@
+//! Messages for the user.
+
+/// Text of any origin, made safe for a terminal: what could control one is written as an escape.
+pub fn printable(text: &str) -> String {
+    let reorders = |it| matches!(it, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let shown = |it: char| {
+        if it.is_control() || reorders(it) { it.escape_default().to_string() } else { it.into() }
+    };
+    text.chars().map(shown).collect()
+}
+
+/// Tells the user something: as a warning of the `log` crate with the target `anyverbs`, if a logger takes
+/// those, and else on standard error.
+pub fn report(message: impl std::fmt::Display) {
+    let lines: Vec<_> = message.to_string().split('\n').map(printable).collect();
+    if log::log_enabled!(target: "anyverbs", log::Level::Warn) {
+        return log::warn!(target: "anyverbs", "{}", lines.join("\n"));
+    }
+    // One `write`, bypassing the standard library's lock, which may have been held at a `fork`.
+    let _ = rustix::io::write(
+        std::io::stderr(),
+        format!("anyverbs: {}\n", lines.join("\n")).as_bytes(),
+    );
+}
