@@ -98,7 +98,7 @@ fn a_queue_that_is_armed_when_unpolled_becomes_readable_once_a_completion_is_lef
     };
     cq.arm_when_unpolled()?;
     assert!(!is_readable(Duration::ZERO)?);
-    send(&client, b"after the arming")?;
+    send(&client, b"after")?;
     assert!(is_readable(TIMEOUT)?);
     // The completion is now there before the arming.
     cq.arm_when_unpolled()?;
@@ -107,7 +107,7 @@ fn a_queue_that_is_armed_when_unpolled_becomes_readable_once_a_completion_is_lef
     // Polling another CQ keeps the device's thread on standby.
     let other = server.end.pd.device().create_cq(1)?;
     cq.arm_when_unpolled()?;
-    client.qp.post(0, Request::send(client.pd.buffer_from(b"beside a poller")?))?;
+    client.qp.post(0, Request::send(client.pd.buffer_from(b"beside")?))?;
     let start = std::time::Instant::now();
     while !is_readable(Duration::ZERO)? {
         assert!(other.poll()?.is_none() && start.elapsed() < TIMEOUT);
