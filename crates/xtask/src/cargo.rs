@@ -30,10 +30,15 @@ pub fn build_anyverbs() -> Result<PathBuf> {
     build("anyverbs", &["--package", "anyverbs-cli"])
 }
 
-/// Builds a program for release. Its path comes from cargo, since the target folder can be moved.
+/// Builds a program or a library for release.
 pub fn build(name: &str, selection: &[&str]) -> Result<PathBuf> {
+    build_with(name, &[&["--release"], selection].concat())
+}
+
+/// The path comes from cargo, since the target folder can be moved.
+pub fn build_with(name: &str, selection: &[&str]) -> Result<PathBuf> {
     let output = command()
-        .args(["build", "--release"])
+        .arg("build")
         .args(selection)
         .arg("--message-format=json-render-diagnostics")
         .stderr(Stdio::inherit())
@@ -44,6 +49,10 @@ pub fn build(name: &str, selection: &[&str]) -> Result<PathBuf> {
         .into_iter::<Value>()
         .map_while(Result::ok)
         .filter(|message| message["target"]["name"] == name)
-        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
-        .with_context(|| format!("cargo built no program called {name}"))
+        .find_map(|message| {
+            let is_library = message["target"]["kind"][0] == "cdylib";
+            let path = if is_library { &message["filenames"][0] } else { &message["executable"] };
+            path.as_str().map(PathBuf::from)
+        })
+        .with_context(|| format!("cargo built nothing called {name}"))
 }

@@ -181,8 +181,8 @@ pub const ROWS: &[Row] = &[
 
     row("threads-own-queues", two_threads(threads::own_queues), AtLeast(1.7)),
     row("threads-shared-queues", two_threads(threads::shared_queues), AtLeast(0.6)),
-    row("instructions-send-1", budget(Unit::INSTRUCTIONS, |hosts| instructions::per_send(hosts, 1)), AtMost(1600.0)),
-    row("instructions-send-32", budget(Unit::INSTRUCTIONS, |hosts| instructions::per_send(hosts, 32)), AtMost(1000.0)),
+    row("instructions-send-1", budget(Unit::INSTRUCTIONS, |hosts| instructions::per_send(hosts, 1, None)), AtMost(1600.0)),
+    row("instructions-send-32", budget(Unit::INSTRUCTIONS, |hosts| instructions::per_send(hosts, 32, None)), AtMost(1000.0)),
     row("poll-200-peers", Method::CustomPair { unit: Unit::NANOSECONDS, peer: "one peer", pair: peers::empty_poll }, AtMost(1.5)),
     row("mesh-64-shared-memory", budget(Unit::MEBIBYTES, peers::mesh_bytes), Under(256.0)),
 

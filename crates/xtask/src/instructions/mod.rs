@@ -1,7 +1,7 @@
 //! `cargo xtask instructions`: what a signalled 8-byte SEND costs, as callgrind counts it. Unlike a time,
 //! the count does not depend on the machine's load, so CI can hold it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -20,25 +20,33 @@ const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/instructions/send
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Measure this anyverbs binary instead of building one
+    /// Start the program and its daemon with this anyverbs binary instead of building one
     #[arg(long)]
     binary: Option<PathBuf>,
+    /// Measure this build of the preload library instead of building one
+    #[arg(long)]
+    library: Option<PathBuf>,
 }
 
 pub fn run(options: Options) -> Result<()> {
     packages::install(&[packages::RIG, PACKAGES].concat())?;
-    let anyverbs = options.binary.map_or_else(cargo::build_anyverbs, Ok)?;
+    // Only the library is measured, so the command need not be optimised, which takes minutes.
+    let command = || cargo::build_with("anyverbs", &["--package", "anyverbs-cli"]);
+    let library = || cargo::build("anyverbs_preload", &["--package", "anyverbs-preload"]);
+    let anyverbs = options.binary.map_or_else(command, Ok)?;
+    let library = options.library.map_or_else(library, Ok)?;
     if !shell::is_root() {
         eprintln!("xtask: the count is taken in a network namespace, so it runs with sudo");
         let mut again = shell::as_root(env::current_exe()?);
-        return shell::run(again.args(["instructions", "--binary"]).arg(anyverbs));
+        again.args(["instructions", "--binary"]).arg(anyverbs);
+        return shell::run(again.arg("--library").arg(library));
     }
 
     let hosts = Hosts::new(anyverbs, Link::SharedMemory)?;
-    let mut within_ceilings = true;
+    let (library, mut within_ceilings) = (hosts.stage.copy(&library)?, true);
     println!("Instructions for a signalled 8-byte SEND, with its receive and both completions");
     for (batch, ceiling) in [(1, CEILING_SINGLY), (32, CEILING_IN_BATCHES)] {
-        let count = per_send(&hosts, batch)?;
+        let count = per_send(&hosts, batch, Some(&library))?;
         println!("{batch:>2} at a time: {count:>5.0}, at most {ceiling}");
         within_ceilings &= count <= ceiling;
     }
@@ -47,11 +55,13 @@ pub fn run(options: Options) -> Result<()> {
 }
 
 /// The instructions of the calling thread for each message, when `batch` are posted before any is polled.
-pub fn per_send(hosts: &Hosts, batch: u32) -> Result<f64> {
+/// `library` takes the place of the command's own.
+pub fn per_send(hosts: &Hosts, batch: u32, library: Option<&Path>) -> Result<f64> {
     let profile = hosts.stage.scratch()?.join("callgrind.out");
-    let callgrind =
-        Cmd::line("valgrind --tool=callgrind --collect-atstart=no --toggle-collect=measured")
-            .arg(format!("--callgrind-out-file={}", profile.display()));
+    let callgrind = Cmd::new("env")
+        .args(library.map(|library| format!("LD_PRELOAD={}", library.display())))
+        .args(["valgrind", "--tool=callgrind", "--collect-atstart=no", "--toggle-collect=measured"])
+        .arg(format!("--callgrind-out-file={}", profile.display()));
     let program = callgrind.arg(hosts.stage.compile(SOURCE)?).arg(batch.to_string());
     let output = hosts.client.on_device(program).run()?;
     let messages: f64 = output.word_after("messages")?.parse()?;
