@@ -13,6 +13,9 @@ use crate::primitives::{self, AtomicU32, AtomicUsize, SPINS};
 const FREE: usize = 0;
 /// Set beside the holder, whose address is even, when another thread may be asleep.
 const CONTENDED: usize = 1;
+/// The pauses before a waiter's first try, about a microsecond; they double with each. When the lock goes to
+/// another core, so do the value's cache lines. So a holder that comes straight back is left to keep it.
+const FIRST_BACKOFF: u32 = 32;
 
 /// A value that one thread has at a time.
 #[derive(Debug, Default)]
@@ -76,13 +79,13 @@ impl<T> Lock<T> {
         if self.is_held_here() {
             return Err(Reentered);
         }
-        for _ in 0..SPINS {
+        for nth in 0..SPINS {
+            (0..FIRST_BACKOFF << nth).for_each(|_| std::hint::spin_loop());
             if self.holder.load(Relaxed) == FREE
                 && let Ok(guard) = self.take(me)
             {
                 return Ok(guard);
             }
-            std::hint::spin_loop();
         }
         loop {
             // Read first: a release after `CONTENDED` is set below changes the count, and the sleep then

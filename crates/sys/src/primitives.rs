@@ -13,7 +13,7 @@ pub const RING_BYTES: u32 = 4 << 20;
 pub const GRANT_ENTRIES: usize = 61;
 
 /// Tries before a thread sleeps on a lock. Most holders are done sooner than a system call would be.
-pub const SPINS: u32 = 100;
+pub const SPINS: u32 = 4;
 
 /// Bytes that two processes take turns with.
 #[repr(transparent)]

@@ -7,7 +7,6 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, strum::EnumString)]
 #[strum(serialize_all = "kebab-case")]
 pub(crate) enum Policy {
-    TickGrowth,
     Spin,
     Yield,
     Help,

@@ -16,7 +16,7 @@ use super::process::Process;
 use crate::world::World;
 
 /// The longest that work may wait for a thread. Its program may have just stopped polling, which costs
-/// two ticks of up to 4 ms, and after each the thread may have to wait for a core.
+/// two ticks, and after each the thread may have to wait for a core.
 const MAX_WAKEUP_TIME: Duration = Duration::from_millis(10);
 /// The longest RNR delay that any of the programs asks for.
 const MAX_RNR_DELAY: Duration = Duration::from_millis(41);

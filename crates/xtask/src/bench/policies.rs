@@ -1,29 +1,28 @@
 //! What each of the device's heuristics buys: a program's figure with it, beside that without it.
 
-use anyhow::{Context, Result};
-use anyverbs_rig::{Cmd, Host, Hosts, Link, qperf};
+use anyhow::Result;
+use anyverbs_rig::{Cmd, Host, Hosts, Link, Pair, qperf};
 
 use super::comparison::two_cores;
 use super::footprint::read_figure;
 use super::report::{Samples, Unit};
 
-const HELP_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/help.c");
-const VARIABLE: &str = "ANYVERBS_WITHOUT_POLICY";
-pub const PEER: &str = "without it";
+const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bench/policies.c");
+/// That of `common.h`.
+const PORT: u16 = 18515;
 
-/// A test of qperf that polls, with and without a policy.
 #[derive(Clone, Copy)]
 pub struct Ablation {
     pub policy: &'static str,
     pub link: Link,
     pub placement: Placement,
-    pub test: &'static str,
+    pub workload: Workload,
     /// Bytes in a message.
     pub size: u64,
 }
 
 /// Where the two ends run.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub enum Placement {
     SeparateCores,
     OneCore,
@@ -31,40 +30,48 @@ pub enum Placement {
     OneHost,
 }
 
+#[derive(Clone, Copy)]
+pub enum Workload {
+    /// This test of qperf, which polls.
+    Qperf(&'static str),
+    /// This function of `policies.c`.
+    Own(&'static str),
+}
+
 impl Ablation {
     pub fn run(&self, hosts: &Hosts, pairs: u32) -> Result<Samples> {
-        let is_latency = self.test.ends_with("_lat");
-        let pair = |_| Ok((self.measure(hosts, "")?, self.measure(hosts, self.policy)?));
-        Ok(Samples::Paired {
-            unit: if is_latency { Unit::MICROSECONDS } else { Unit::GIGABYTES_PER_SECOND },
-            peer: PEER.into(),
-            pairs: (0..pairs).map(pair).collect::<Result<_>>()?,
-        })
+        let pair = |_| Ok((self.seconds(hosts, "")?, self.seconds(hosts, self.policy)?));
+        let pairs = (0..pairs).map(pair).collect::<Result<_>>()?;
+        Ok(Samples::Paired { unit: Unit::MICROSECONDS, peer: "without it".into(), pairs })
     }
 
-    fn measure(&self, hosts: &Hosts, without: &str) -> Result<f64> {
+    /// The time for one message.
+    fn seconds(&self, hosts: &Hosts, without: &str) -> Result<f64> {
         let [first, second] = two_cores()?;
-        let on = |host: &Host, core, options: &str| {
-            host.on_device(Cmd::line(&format!("env {VARIABLE}={without} qperf {options}")))
-                .pinned(core)
-        };
-        let (host, core) = match self.placement {
+        let (client, core) = match self.placement {
             Placement::SeparateCores => (&hosts.client, second),
             Placement::OneCore => (&hosts.client, first),
             Placement::OneHost => (&hosts.server, second),
         };
-        let _server = on(&hosts.server, first, "").serve(qperf::PORT)?;
-        let options = format!("{} -cm1 -cp1 -m {}", hosts.server.address(), self.size);
-        qperf::measure(&on(host, core, &options), self.test, 1).context(self.test)
+        let on = |host: &Host, core, line: String| {
+            let command = Cmd::line(&format!("env ANYVERBS_WITHOUT_POLICY={without} {line}"));
+            host.on_device(command).pinned(core)
+        };
+        let (address, size) = (hosts.server.address(), self.size);
+        match self.workload {
+            Workload::Qperf(test) => {
+                let _server = on(&hosts.server, first, "qperf".into()).serve(qperf::PORT)?;
+                let client = on(client, core, format!("qperf {address} -cm1 -cp1 -m {size}"));
+                let figure = qperf::measure(&client, test, 1)?;
+                Ok(if test.ends_with("_bw") { size as f64 / figure } else { figure })
+            }
+            Workload::Own(name) => {
+                let line = format!("{} {name} {size}", hosts.stage.compile(SOURCE)?.display());
+                let server = on(&hosts.server, first, format!("{line} serve"));
+                let pair =
+                    Pair::start(&server, PORT, &on(client, core, format!("{line} {address}")))?;
+                read_figure(&pair.finish()?.client, "seconds")
+            }
+        }
     }
-}
-
-/// The seconds of a READ between two endpoints of one thread, with help and without.
-pub fn help(hosts: &Hosts) -> Result<(f64, f64)> {
-    let program = hosts.stage.compile(HELP_SOURCE)?;
-    let seconds = |without| {
-        let command = Cmd::line(&format!("env {VARIABLE}={without}")).arg(&program);
-        read_figure(&hosts.client.on_device(command).run()?, "seconds")
-    };
-    Ok((seconds("")?, seconds("help")?))
 }

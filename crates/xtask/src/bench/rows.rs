@@ -6,7 +6,8 @@ use anyhow::Result;
 use anyverbs_rig::{Hosts, Link};
 
 use super::comparison::{Comparison, Pinning};
-use super::policies::{self, Ablation, Placement};
+use super::policies::Workload::{self, Own, Qperf};
+use super::policies::{Ablation, Placement};
 use super::report::Target::{self, AtLeast, AtMost, Under};
 use super::report::{Samples, Unit};
 use super::scale::{self, MRS, PROCESSES, QPS};
@@ -83,10 +84,10 @@ const fn without(
     policy: &'static str,
     link: Link,
     placement: Placement,
-    test: &'static str,
+    workload: Workload,
     size: u64,
 ) -> Method {
-    Method::Ablation(Ablation { policy, link, placement, test, size })
+    Method::Ablation(Ablation { policy, link, placement, workload, size })
 }
 
 const fn budget(unit: Unit, sample: fn(&Hosts) -> Result<f64>) -> Method {
@@ -186,18 +187,16 @@ pub const ROWS: &[Row] = &[
     row("poll-200-peers", Method::CustomPair { unit: Unit::NANOSECONDS, peer: "one peer", pair: peers::empty_poll }, AtMost(1.5)),
     row("mesh-64-shared-memory", budget(Unit::MEBIBYTES, peers::mesh_bytes), Under(256.0)),
 
-    row("policy-tick-growth", without("tick-growth", SHM, Placement::SeparateCores, "rc_lat", 8), Under(1.0)),
-    row("policy-spin", without("spin", SHM, Placement::SeparateCores, "rc_rdma_read_lat", 8), Under(1.0)),
-    row("policy-yield", without("yield", SHM, Placement::OneCore, "rc_lat", 8), Under(1.0)),
-    row("policy-help", Method::CustomPair { unit: Unit::MICROSECONDS, peer: policies::PEER, pair: policies::help }, Under(1.0)),
-    row("policy-backlog-wakeup", without("backlog-wakeup", SHM, Placement::SeparateCores, "rc_rdma_write_poll_lat", 8), Under(1.0)),
-    row("policy-direct-write", without("direct-write", SHM, Placement::SeparateCores, "rc_rdma_write_poll_lat", 8), Under(1.0)),
-    row("policy-idle-socket", without("idle-socket", JUMBO, Placement::OneHost, "rc_lat", 8), Under(1.0)),
-    row("policy-ack-delay", without("ack-delay", JUMBO, Placement::SeparateCores, "rc_lat", 8), Under(1.0)),
-    row("policy-coalescing", without("coalescing", SHM, Placement::OneCore, "rc_rdma_read_bw", 4 * KIB), AtLeast(1.0)),
-    row("policy-copy-strategy", without("copy-strategy", SHM, Placement::SeparateCores, "rc_bw", MIB), AtLeast(1.0)),
-    row("policy-backoff-ring", without("backoff", SHM, Placement::SeparateCores, "rc_bw", 32), AtLeast(1.0)),
-    row("policy-backoff-socket", without("backoff", JUMBO, Placement::SeparateCores, "rc_bw", MIB), AtLeast(1.0)),
+    row("policy-spin", without("spin", SHM, Placement::SeparateCores, Qperf("rc_rdma_read_lat"), 8), Under(1.0)),
+    row("policy-yield", without("yield", SHM, Placement::OneCore, Qperf("rc_lat"), 8), Under(1.0)),
+    row("policy-help", without("help", SHM, Placement::SeparateCores, Own("own_read"), 8), Under(1.0)),
+    row("policy-backlog-wakeup", without("backlog-wakeup", SHM, Placement::SeparateCores, Own("polling_stops"), 8), Under(1.0)),
+    row("policy-coalescing", without("coalescing", SHM, Placement::OneCore, Own("stream"), 4 * KIB), Under(1.0)),
+    row("policy-backoff", without("backoff", SHM, Placement::SeparateCores, Own("stream"), 8), Under(1.0)),
+    row("policy-copy-strategy", without("copy-strategy", SHM, Placement::SeparateCores, Qperf("rc_bw"), MIB), Under(1.0)),
+    row("policy-direct-write", without("direct-write", SHM, Placement::SeparateCores, Qperf("rc_rdma_write_poll_lat"), 8), Under(1.0)),
+    row("policy-idle-socket", without("idle-socket", JUMBO, Placement::OneHost, Qperf("rc_lat"), 8), Under(1.0)),
+    row("policy-ack-delay", without("ack-delay", JUMBO, Placement::SeparateCores, Qperf("rc_lat"), 8), Under(1.0)),
 
     row("scale-qps-idle", budget(Unit::KIBIBYTES, scale::idle_qp_bytes), Under(16.0)),
     row("scale-qps-time", growth(Unit::MICROSECONDS, |hosts| QPS.seconds(hosts)), Under(1.5)),

@@ -120,7 +120,11 @@ impl Runner<'_> {
         let pipe = scratch.join("pipe");
         Cmd::line("mkfifo -m 666").arg(&pipe).run()?;
         fs::write(&agent, format!("shift; echo \"$@\" > {}", pipe.display()))?;
-        let _remote = client.on_device(Cmd::new("sh").arg(pipe).env("TMPDIR", scratch)).spawn()?;
+        // Open MPI 5 takes two hosts of one name for the same node, and its collectives then hang on any transport.
+        let named =
+            Cmd::line("unshare --uts sh -c").args([r#"hostname remote && exec "$@""#, "sh"]);
+        let remote = Cmd::new("sh").arg(pipe).env("TMPDIR", scratch).within(named);
+        let _remote = client.on_device(remote).spawn()?;
         let hosts = format!("mpirun --host {}:2,{}:2", server.address(), client.address());
         let agent = format!("sh {}", agent.display());
         // The second is the variable's name from Open MPI 5 on.

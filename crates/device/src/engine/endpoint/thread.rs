@@ -28,16 +28,16 @@ pub enum NextStep {
 impl Endpoint {
     /// One turn of the progress thread. `rung` says that its doorbell or the daemon woke it.
     pub(crate) fn thread_turn(&mut self, rung: bool, now: Duration) -> NextStep {
-        let (was_asleep, passes) = self.program.on_thread_turn();
+        let (was_asleep, has_polled) = self.program.on_thread_turn();
         let woke = was_asleep || rung;
         let (cqs, links) = (&self.path.resources.cqs, &mut self.path.output.links);
         if woke {
             self.thread.on_wakeup(cqs.notifications());
             links.shm.on_wakeup();
         }
-        let standby = self.thread.standby(now, passes, !rung && !links.udp.is_open());
+        let standby = self.thread.stands_by(now, has_polled);
         let will_sleep = self.program.will_sleep(cqs.any_armed());
-        if let Some(tick) = standby.filter(|_| !will_sleep && !self.program.is_external()) {
+        if standby && !will_sleep && !self.program.is_external() {
             links.shm.disarm();
             if rung {
                 self.progress(Pass::Thorough);
@@ -47,7 +47,7 @@ impl Endpoint {
             self.path.resources.cqs.arm_unpolled();
             self.thread.on_sleep();
             self.program.on_standby();
-            return self.sleep(Some(tick), false);
+            return self.sleep(Some(TICK), false);
         }
 
         self.path.resources.siblings.on_polling_stopped();

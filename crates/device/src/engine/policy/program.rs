@@ -193,11 +193,11 @@ impl ProgramActivity {
         self.since_progress.reset();
     }
 
-    /// The thread begins a turn. Returns whether it had been asleep, and the program's passes since its last.
-    pub fn on_thread_turn(&mut self) -> (bool, u32) {
-        let passes =
-            self.passes.wrapping_sub(std::mem::replace(&mut self.passes_seen, self.passes));
-        (std::mem::take(&mut self.thread) != WaitMode::Running, passes)
+    /// The thread begins a turn. Returns whether it had been asleep, and whether the program has run a pass
+    /// since its last.
+    pub fn on_thread_turn(&mut self) -> (bool, bool) {
+        let has_polled = std::mem::replace(&mut self.passes_seen, self.passes) != self.passes;
+        (std::mem::take(&mut self.thread) != WaitMode::Running, has_polled)
     }
 
     /// Whether the program has polled so little since it armed a CQ that it will sleep on the channel.

@@ -10,11 +10,6 @@ use crate::settings::policies::{Policies, Policy};
 /// The time between the thread's looks. After a program stops polling, work for which no sender rings
 /// can wait for two of them.
 pub const TICK: Duration = Duration::from_millis(1);
-/// Each look takes the core from a program that polls hard. While one does, and has no UDP socket,
-/// a tick grows by an eighth each time, up to this.
-const MAX_TICK: Duration = Duration::from_millis(4);
-/// A program polls hard if its passes are at most this far apart.
-const HARD_POLLING: Duration = Duration::from_micros(16);
 /// How long the thread keeps looking for more after it has found work.
 const SPIN: Duration = Duration::from_micros(40);
 
@@ -23,7 +18,6 @@ const SPIN: Duration = Duration::from_micros(40);
 pub(crate) struct ThreadPolicy {
     policies: Policies,
     standby_until: Duration,
-    tick: Duration,
     last_work: Duration,
     /// Since the thread woke: it has found work; it has then spun; the spin has found more.
     worked: bool,
@@ -45,16 +39,13 @@ impl ThreadPolicy {
         self.notifications = notifications;
     }
 
-    /// Returns the length of a standby, if the program has polled lately. The thread may be what keeps the
+    /// Whether to stand by for a tick, because the program has polled lately. The thread may be what keeps the
     /// program off their core, and it would use up receives faster than the program can post them.
-    pub fn standby(&mut self, now: Duration, passes: u32, may_grow: bool) -> Option<Duration> {
-        if passes > 0 {
+    pub fn stands_by(&mut self, now: Duration, has_polled: bool) -> bool {
+        if has_polled {
             self.standby_until = now + TICK / 2;
         }
-        let polls_hard = HARD_POLLING * passes >= self.tick.max(TICK);
-        let grows = may_grow && polls_hard && self.policies.has(Policy::TickGrowth);
-        self.tick = if grows { (self.tick * 9 / 8).clamp(TICK, MAX_TICK) } else { TICK };
-        (now < self.standby_until).then_some(self.tick)
+        now < self.standby_until
     }
 
     /// Notes a pass that has found work, and says whether it is the first since the thread woke.
@@ -121,13 +112,10 @@ mod tests {
     }
 
     #[test]
-    fn the_thread_stands_by_only_while_the_program_polls_and_longer_while_it_polls_hard() {
+    fn the_thread_stands_by_until_a_look_finds_no_poll_for_half_a_tick() {
         let mut thread = ThreadPolicy::default();
-        assert_eq!(thread.standby(TICK, 0, true), None);
-        assert_eq!(thread.standby(TICK, 1, true), Some(TICK));
-        assert_eq!(thread.standby(2 * TICK, 0, true), None);
-        let ticks: Vec<_> = (0..20).filter_map(|_| thread.standby(TICK, 250, true)).collect();
-        assert!(ticks.is_sorted() && ticks[0] < 2 * TICK && ticks[19] == MAX_TICK);
-        assert_eq!(thread.standby(TICK, 250, false), Some(TICK));
+        assert!(!thread.stands_by(TICK, false) && thread.stands_by(TICK, true));
+        assert!(thread.stands_by(TICK + TICK / 4, false));
+        assert!(!thread.stands_by(TICK + TICK / 2, false));
     }
 }

@@ -15,7 +15,6 @@ use anyverbs_wire::{Flow, Gid, Grh, Header, Qpn, Service, UDP_PORT};
 use crate::engine::links::udp::marker::Marker;
 use crate::engine::links::udp::outbox::Outbox;
 use crate::engine::platform::{NetworkPort, Platform};
-use crate::engine::policy::backoff::Backoff;
 use crate::engine::policy::idle::SocketActivity;
 use crate::engine::policy::pacing::Pacer;
 use crate::settings::policies::{Policies, Policy};
@@ -34,7 +33,6 @@ const MAX_PACERS: usize = 4096;
 struct Listener {
     address: SocketAddr,
     activity: SocketActivity,
-    backoff: Backoff,
     /// No packet has passed since the socket was last read.
     is_silent: bool,
 }
@@ -54,14 +52,13 @@ pub(crate) struct Udp {
     held: Vec<Paced>,
     /// The markers that this pass has read, each with its listener and its sender.
     markers: Vec<(u8, Gid, Marker)>,
-    platform: Arc<dyn Platform>,
     policies: Policies,
 }
 
 impl Listener {
     fn new(ip: IpAddr, interface: u32) -> Self {
-        let (activity, backoff) = Default::default();
-        Self { address: udp::endpoint(ip, UDP_PORT, interface), activity, backoff, is_silent: true }
+        let activity = SocketActivity::default();
+        Self { address: udp::endpoint(ip, UDP_PORT, interface), activity, is_silent: true }
     }
 
     fn on_packet(&mut self) {
@@ -79,7 +76,7 @@ impl Udp {
     ) -> Self {
         Self {
             listeners: port.addresses.iter().map(|it| Listener::new(it.ip, it.interface)).collect(),
-            outbox: Outbox::new(platform.clone(), counters.clone()),
+            outbox: Outbox::new(platform, counters.clone()),
             // The kernel charges a packet up to twice its size, and ACKs need room too.
             window: (port.network.receive_buffer() * 2 / 5).min(MAX_WINDOW) as u32,
             port,
@@ -87,7 +84,6 @@ impl Udp {
             pacers: BTreeMap::new(),
             held: Vec::new(),
             markers: Vec::new(),
-            platform,
             policies,
         }
     }
@@ -110,7 +106,6 @@ impl Udp {
     pub fn on_readable(&mut self, position: usize) {
         if let Some(listener) = self.listeners.get_mut(position) {
             listener.on_packet();
-            listener.backoff = Backoff::default();
         }
     }
 
@@ -263,21 +258,16 @@ impl Udp {
         thorough: bool,
         mut deliver: impl FnMut(&Packet<'_>) -> Result<(), Discard>,
     ) -> bool {
-        let (mut any, now) = (false, || self.platform.now());
+        let mut any = false;
         for (position, listener) in self.listeners.iter_mut().enumerate() {
             let has_turn = listener.activity.take_turn() || !self.policies.has(Policy::IdleSocket);
-            if !(thorough || (has_turn && listener.backoff.is_over(now))) {
+            if !(thorough || has_turn) {
                 continue;
             }
             let was_silent = std::mem::replace(&mut listener.is_silent, true);
             let (mut packets, mut bytes, mut unfinished) = (0, 0, false);
             for _ in 0..PASS_BATCHES {
-                let Some(batch) = self.port.network.receive(position) else {
-                    if self.policies.has(Policy::Backoff) {
-                        listener.backoff.on_empty_socket(unfinished, bytes, now);
-                    }
-                    break;
-                };
+                let Some(batch) = self.port.network.receive(position) else { break };
                 any = true;
                 listener.on_packet();
                 let flow = Flow { source: batch.source, dest: listener.address };

@@ -1,0 +1,107 @@
+/*
+ * Workloads for the policies that qperf does not show. The client prints the seconds of one operation.
+ *
+ *     policies WORKLOAD BYTES serve|ADDRESS
+ */
+#include "../../../cli/tests/programs/c/common.h"
+
+enum { DEPTH = 128, SIGNAL_EVERY = 16, LENGTH = 1 << 16 };
+
+static struct ibv_qp *qp;
+static struct ibv_mr *mr;
+static struct end peer;
+static struct ibv_sge payload;
+
+static struct ibv_qp *qp_with_own_cq(void)
+{
+	cq = MADE(ibv_create_cq(context, DEPTH, NULL, NULL, 0));
+	struct ibv_qp_init_attr spec = qp_spec(IBV_QPT_RC);
+	spec.cap.max_send_wr = DEPTH;
+	return MADE(ibv_create_qp(pd, &spec));
+}
+
+static void complete(void) { GOOD(next_on(qp->send_cq)); }
+
+static void start(enum ibv_wr_opcode opcode, int flags)
+{
+	struct ibv_send_wr wr = request(opcode, &payload, 1, peer);
+	wr.send_flags = flags;
+	post(qp, wr);
+}
+
+/* Repeats a step of `operations` for half a second. */
+static void measure(void (*step)(void), int operations)
+{
+	long steps = 0;
+	double began = seconds();
+	for (; steps % 16 || seconds() < began + 0.5; steps++) step();
+	printf("seconds %.12f\n", (seconds() - began) / steps / operations);
+}
+
+static void read_once(void)
+{
+	start(IBV_WR_RDMA_READ, IBV_SEND_SIGNALED);
+	complete();
+}
+
+/* One thread READs from a QP of its own process, whose CQ it never polls. */
+static void own_read(void)
+{
+	if (serving) return;
+	struct ibv_qp *responder = qp_with_own_cq();
+	connect_both(qp = qp_with_own_cq(), responder);
+	peer = end_of(responder, region(LENGTH, ALL));
+	measure(read_once, 1);
+}
+
+static void write_some(void)
+{
+	for (int i = 1; i <= SIGNAL_EVERY; i++) start(IBV_WR_RDMA_WRITE, i == SIGNAL_EVERY ? IBV_SEND_SIGNALED : 0);
+}
+
+static void refill(void) { complete(), write_some(); }
+
+/* A stream of WRITEs to a target that makes no call. */
+static void stream(void)
+{
+	peer = connect_across(qp = qp_with_own_cq(), mr);
+	if (serving) return;
+	for (int i = 0; i < DEPTH / SIGNAL_EVERY; i++) write_some();
+	measure(refill, SIGNAL_EVERY);
+	for (int i = 0; i < DEPTH / SIGNAL_EVERY; i++) complete();
+}
+
+static void call_and_read(void)
+{
+	meet();
+	start(IBV_WR_SEND, IBV_SEND_SIGNALED);
+	complete();
+	meet();
+	read_once();
+}
+
+/* The target polls for a SEND, and then waits on TCP while it is READ from. */
+static void polling_stops(void)
+{
+	peer = connect_across(qp = qp_with_own_cq(), mr);
+	if (!serving) return measure(call_and_read, 1), (void)shutdown(side_channel, SHUT_WR);
+	for (char byte; recv(side_channel, &byte, 1, MSG_PEEK) == 1; meet()) {
+		post_receive(qp, 0, &payload, 1);
+		meet();
+		complete();
+	}
+}
+
+int main(int argc, char **argv)
+{
+	CHECK(argc == 4);
+	open_device();
+	find_peer(argv[3]);
+	payload = entry(mr = region(LENGTH, ALL), 0, atoi(argv[2]));
+	if (!strcmp(argv[1], "own_read")) own_read();
+	else if (!strcmp(argv[1], "stream")) stream();
+	else if (!strcmp(argv[1], "polling_stops")) polling_stops();
+	else FAIL("there is no workload %s\n", argv[1]);
+	/* The server stays until the client has gone. */
+	if (serving) EQUAL(recv(side_channel, &(char){0}, 1, 0), 0);
+}
