@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 /// A few small messages arrive in this time.
-const BACKOFF: Duration = Duration::from_nanos(600);
+const BACKOFF: Duration = Duration::from_micros(1);
 /// A message that is longer takes its sender longer than a cache miss does.
 const SMALL_MESSAGE: usize = 1024;
 
