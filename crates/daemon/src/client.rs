@@ -8,7 +8,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::outbox::Outbox;
 
-/// A client with this many unread messages is given no new channels.
+/// A client with this many unread messages is given no new channels until it has read some.
 const BACKLOG: usize = 1024;
 
 pub(crate) struct Client {

@@ -10,7 +10,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
-use anyverbs_control::{Connection, ToClient};
+use anyverbs_control::{Connection, Slot, ToClient};
 use rustix::io::Errno;
 
 /// The most descriptors in flight to one client, unless a single message has more. The windows of a full
@@ -44,6 +44,16 @@ impl Outbox {
 
     pub fn queued_fds(&self) -> usize {
         self.queued_fds
+    }
+
+    /// Whether the last of these messages that is about `peer` says that it has gone.
+    pub fn says_gone(&self, peer: Slot) -> bool {
+        let last = self.messages.iter().rev().find_map(|(message, _)| match *message {
+            ToClient::Gone(slot) if slot == peer => Some(true),
+            ToClient::Linked(_, endpoint, _) if endpoint.slot() == peer => Some(false),
+            _ => None,
+        });
+        last == Some(true)
     }
 
     /// Whether a message with this many descriptors would be sent at once.

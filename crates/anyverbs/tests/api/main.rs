@@ -1,5 +1,6 @@
 //! The Rust API, between devices of a private fabric.
 
+mod channels;
 mod connections;
 mod faults;
 mod lifetimes;

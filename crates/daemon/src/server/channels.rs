@@ -33,9 +33,6 @@ impl Daemon {
         if other.linked.contains(&link.reversed()) {
             return true;
         }
-        if self.clients[other.client].is_backlogged() {
-            return false;
-        }
         for link in [link, link.reversed()] {
             if let Some(member) = self.members.by_slot.get_mut(&link.own.slot()) {
                 member.pending_links.insert(link);
@@ -67,11 +64,11 @@ impl Daemon {
 
     fn next_pending_link(&self, slot: Slot) -> Option<Link> {
         let pending = &self.members.by_slot[&slot].pending_links;
-        let first = pending.first().copied()?;
-        if self.may_queue_fds() {
-            return Some(first);
-        }
-        pending.iter().copied().find(|link| self.can_take_channel(link.peer.slot()))
+        let may_queue = !pending.is_empty() && self.may_queue_fds();
+        pending.iter().copied().find(|link| {
+            let peer = link.peer.slot();
+            self.can_take_channel(peer) || (may_queue && !self.client_of(peer).is_backlogged())
+        })
     }
 
     fn client_of(&self, slot: Slot) -> &Client {
@@ -108,8 +105,12 @@ impl Daemon {
         let before = member.linked.len() + member.pending_links.len();
         member.linked.retain(|link| link.peer.slot() != peer);
         member.pending_links.retain(|link| link.peer.slot() != peer);
-        if member.linked.len() + member.pending_links.len() < before {
-            self.clients[member.client].send(ToClient::Gone(peer), Vec::new());
+        let client = &mut self.clients[member.client];
+        // Peers that come and go must not fill the outbox of a process that is stopped.
+        if member.linked.len() + member.pending_links.len() < before
+            && !client.outbox.says_gone(peer)
+        {
+            client.send(ToClient::Gone(peer), Vec::new());
         }
     }
 }

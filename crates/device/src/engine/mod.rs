@@ -3,7 +3,8 @@
 //! [`platform::Platform`]: the shell's, or the simulator's.
 //!
 //! Each part uses only those before it: `platform`, `objects`, `policy`, `schedule`, `pending_acks`,
-//! `links`, `event`, `datapath`, `xrc`, `delivery`, `endpoint`, `endpoints`.
+//! `links`, `event`, `datapath`, `xrc`, `delivery`, `endpoint`, `endpoints`. The exception is that a QP's
+//! context holds its charge to a budget.
 
 mod datapath;
 mod delivery;

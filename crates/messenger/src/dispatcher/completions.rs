@@ -46,13 +46,10 @@ impl Dispatcher {
 
     /// Has both CQs armed once no caller polls them any more.
     pub fn arm_when_unpolled(&mut self) {
-        if self
-            .queues
-            .sends
-            .arm_when_unpolled()
-            .and(self.queues.receives.arm_when_unpolled())
-            .is_err()
-        {
+        let armed =
+            self.queues.sends.arm_when_unpolled().and(self.queues.receives.arm_when_unpolled());
+        // No completion is to come for a connection whose beacon could not be posted.
+        if armed.is_err() || !self.dead.is_empty() {
             self.poll_cqs();
         }
     }

@@ -33,6 +33,8 @@ pub struct QueuePair {
     /// This end's host, and its peer's.
     pub path: [usize; 2],
     pub peer: Qpn,
+    /// Its send and receive completions may be polled in any order.
+    pub has_two_cqs: bool,
     id: QpId,
     srq: Option<SrqId>,
     /// For XRC, the number of the peer's SRQ.
@@ -106,7 +108,16 @@ impl QueuePair {
         {
             fabric.count("QPs that complete to another endpoint");
         }
-        Self { number, kind, path, peer: Qpn::default(), id, srq, peers_srq: 0 }
+        Self {
+            number,
+            kind,
+            path,
+            peer: Qpn::default(),
+            has_two_cqs: send_cq != receive_cq,
+            id,
+            srq,
+            peers_srq: 0,
+        }
     }
 
     fn bring_up(&self, fabric: &mut Fabric, [own, peers]: [Psn; 2], mtu: Mtu, reads: u8) {

@@ -32,13 +32,18 @@ impl Endpoints {
     /// Every endpoint has its turn after a sleep, so that their ticks stay in step and cost one wake-up. While
     /// one keeps the thread awake, the others have theirs only when they are due.
     pub fn thread_turn(&self, turns: &mut Turns, rung: bool) -> Result<NextStep, Error> {
-        let (is_for_all, now) = (rung || !turns.is_busy, self.platform.now());
+        let (is_for_all, mut now) = (rung || !turns.is_busy, Duration::ZERO);
+        if !is_for_all && self.are_several() {
+            now = self.platform.now();
+        }
         turns.is_busy = false;
         for index in 0..self.locks().count() {
-            if !is_for_all && turns.due[index].is_none_or(|due| now < due) {
+            if !is_for_all && self.are_several() && turns.due[index].is_none_or(|due| now < due) {
                 continue;
             }
             let step = self.call_on_data_path(index as u8, |endpoint| {
+                // A time from before the wait for the lock would make new timers fire early.
+                now = self.platform.now();
                 let step = endpoint.thread_turn(rung, now);
                 turns.has_timers[index] = endpoint.has_timers();
                 Ok(step)

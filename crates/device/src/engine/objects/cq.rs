@@ -249,7 +249,7 @@ impl Cqs {
         let mut deferred = std::mem::take(&mut self.deferred);
         deferred.retain(|&id| match self.table.find_mut(id).map(|cq| (is_due(cq), cq)) {
             Some((false, _)) => true,
-            Some((true, cq)) if !cq.entries.is_empty() => {
+            Some((true, cq)) if !cq.entries.is_empty() || cq.overrun => {
                 cq.notify();
                 false
             }

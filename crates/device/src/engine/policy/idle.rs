@@ -9,6 +9,8 @@ pub(crate) const QUIET_PERIOD: Duration = Duration::from_millis(1);
 pub(crate) const RELEASE_PERIOD: Duration = Duration::from_millis(500);
 /// For this long after its last packet, a socket is read in every pass.
 const SOCKET_LINGER: Duration = Duration::from_millis(20);
+/// Clock reads that are further apart show passes so rare that the system call does not matter.
+const SELDOM: Duration = Duration::from_micros(100);
 
 /// How far a ring is on its way out of the active set, which is those that every pass reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +68,8 @@ pub(crate) struct SocketActivity {
     is_used: bool,
     last_use: Option<Duration>,
     is_due: bool,
+    last_clock: Duration,
+    are_passes_rare: bool,
 }
 
 impl SocketActivity {
@@ -79,11 +83,15 @@ impl SocketActivity {
         }
         self.last_use.take_if(|last_use| now >= *last_use + SOCKET_LINGER);
         self.is_due = true;
+        self.are_passes_rare = now > std::mem::replace(&mut self.last_clock, now) + SELDOM;
     }
 
     /// Whether this pass is to read the socket.
     pub fn take_turn(&mut self) -> bool {
-        std::mem::take(&mut self.is_due) || self.is_used || self.last_use.is_some()
+        std::mem::take(&mut self.is_due)
+            || self.is_used
+            || self.last_use.is_some()
+            || self.are_passes_rare
     }
 }
 
@@ -115,7 +123,7 @@ mod tests {
     }
 
     #[test]
-    fn a_socket_is_read_in_every_pass_only_while_it_is_in_use() {
+    fn a_socket_is_read_in_every_pass_only_while_it_is_in_use_or_passes_are_rare() {
         let mut socket = SocketActivity::default();
         let reads = |socket: &mut SocketActivity| (0..10).filter(|_| socket.take_turn()).count();
         assert_eq!(reads(&mut socket), 0);
@@ -123,6 +131,8 @@ mod tests {
         assert_eq!(reads(&mut socket), 10);
         for (halves, expected) in [(4, 10), (5, 10), (6, 1), (7, 1)] {
             socket.on_clock(SOCKET_LINGER / 2 * halves);
+            assert_eq!(reads(&mut socket), 10);
+            socket.on_clock(SOCKET_LINGER / 2 * halves + SELDOM);
             assert_eq!(reads(&mut socket), expected);
         }
     }

@@ -11,9 +11,11 @@ use crate::settings::policies::{Policies, Policy};
 
 /// Empty polls for this long show a program to be busy-polling.
 const BUSY_POLLING: Duration = Duration::from_nanos(200);
-/// A program that has polled in vain for this long yields its core. If it has armed a CQ before, it is not
-/// about to sleep after all.
-const IN_VAIN: Duration = Duration::from_micros(5);
+/// A program whose passes have moved nothing for this long yields its core.
+const IDLE: Duration = Duration::from_micros(5);
+/// One that has armed a CQ and then polled in vain for this long is not about to sleep after all. An event
+/// loop may first poll each of many CQs.
+const IN_VAIN: Duration = Duration::from_micros(50);
 /// Neither is one that still polls so long after the arming.
 const DRAINING: Duration = Duration::from_micros(500);
 /// A yield that is shorter has run nobody else, and one that is longer has lost a whole time slice.
@@ -168,7 +170,7 @@ impl ProgramActivity {
         self.is_busy_polling = in_vain >= BUSY_POLLING;
         self.polls_despite_arming |= in_vain.min(armed) >= IN_VAIN || armed >= DRAINING;
         self.should_yield |=
-            self.since_progress.elapsed(now) >= IN_VAIN && self.policies.has(Policy::Yield);
+            self.since_progress.elapsed(now) >= IDLE && self.policies.has(Policy::Yield);
     }
 
     /// Notes how a poll ended, and says whether the program is busy-polling.
@@ -274,7 +276,7 @@ mod tests {
     #[test]
     fn a_program_that_has_armed_will_sleep_unless_it_polls_in_vain_or_for_long() {
         let mut poller = Poller::default();
-        for (completes, micros) in [(false, 5..8), (false, 5..8), (true, 500..503)] {
+        for (completes, micros) in [(false, 50..53), (false, 50..53), (true, 500..503)] {
             poller.program.on_arming();
             assert!(micros.contains(&poller.until(completes, |it| !it.will_sleep(true))));
         }

@@ -123,7 +123,12 @@ impl Connection {
         assert_eq!(completion.id as usize, posted_for, "receives complete out of order");
         let bytes = fabric.release(&list);
         if let Some(failure) = completion.failure {
-            return assert!(self.may_fail, "a receive fails for no reason: {failure}");
+            // The cause may still be in the other CQ. If none comes, the final check finds that.
+            let may_overtake = failure.status() == Status::Flushed && self.ends[side].has_two_cqs;
+            return assert!(
+                self.may_fail || may_overtake,
+                "a receive fails for no reason: {failure}"
+            );
         }
         let id = match completion.trailer {
             Trailer::Immediate(id) if !kind.is_reliable() => id as usize,

@@ -50,7 +50,7 @@ impl Endpoint {
 
     pub fn arm_cq_when_unpolled(&mut self, id: CqId) -> Result<(), Error> {
         self.path.resources.cqs.defer_arming(id)?;
-        if self.failed {
+        if self.failed || self.program.is_external() {
             self.path.resources.cqs.arm_deferred();
         }
         self.program.on_post();
@@ -73,6 +73,8 @@ impl Endpoint {
         if self.path.resources.cqs.get(id)?.entries().is_empty() {
             self.program_pass();
         } else {
+            // A program takes a short count to mean that the CQ is drained.
+            self.read_messages();
             self.pass_now_and_then();
         }
         if self.path.tracer.wants().work {
