@@ -31,12 +31,12 @@ impl Member {
     fn catch_up(&mut self) -> Outcome {
         loop {
             let before = self.channels;
-            self.daemon.send(&ToDaemon::ListMembers, &[])?;
+            // The daemon answers a request for a channel to oneself at once.
+            self.daemon.send(&ToDaemon::Link(0, EndpointId::new(self.slot, 0)), &[])?;
             loop {
                 match self.daemon.receive()?.0 {
                     ToClient::Linked(..) => self.channels += 1,
-                    ToClient::Members(_) => {}
-                    ToClient::Partitions(_) => break,
+                    ToClient::Gone(slot) if slot == self.slot => break,
                     other => panic!("{other:?} after {} channels", self.channels),
                 }
             }
