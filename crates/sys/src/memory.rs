@@ -9,6 +9,7 @@ use std::{io, ptr};
 use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
 
 use crate::address_space::{AddressSpace, Borrowed};
+pub use crate::arch::has_fast_strings;
 use crate::checksum::checksum;
 use crate::once::Once;
 use crate::pin::{Pin, Staleness};

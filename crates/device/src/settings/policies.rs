@@ -34,6 +34,12 @@ impl Policies {
         Policy::from_str(name).ok().map(|policy| Self { off: 1 << policy as u16 })
     }
 
+    /// No other copy strategy beats fast string stores, so trials would only cost time and the ring's pages.
+    pub(crate) fn for_this_processor(self) -> Self {
+        let is_settled = anyverbs_sys::memory::has_fast_strings();
+        if is_settled { self.without(Policy::CopyStrategy) } else { self }
+    }
+
     pub(crate) fn without(self, policy: Policy) -> Self {
         Self { off: self.off | 1 << policy as u16 }
     }

@@ -138,7 +138,7 @@ impl Device {
             diagnostics: diagnostics.clone(),
             counters: counters.clone(),
             limits: *port.limits(),
-            policies: debug.policies,
+            policies: debug.policies.for_this_processor(),
             mtu: port.mtu(),
             cores: (!needs_one_endpoint).then(Cores::new),
         };

@@ -166,6 +166,11 @@ pub const ORDERS_STORES: bool = false;
 /// Whether a call stores its return address just below the caller's stack pointer.
 pub const PUSHES_RETURN_ADDRESS: bool = false;
 
+/// Whether [`copy`] has a way to fill cache lines that is fast wherever they are. It has none here.
+pub fn has_fast_strings() -> bool {
+    false
+}
+
 unsafe extern "C" {
     /// Copies, with the last eight bytes last and, if they are aligned, in one store. Returns false after
     /// a fault. The ranges must not overlap.

@@ -5,12 +5,14 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU64;
 
 use super::{Lanes, Restartable};
+use crate::once::Once;
 
 std::arch::global_asm!(
     r#"
     .macro anyverbs_entry name
     .globl \name
     .hidden \name
+    .type \name, @function
     \name:
     .endm
 
@@ -243,10 +245,26 @@ pub fn has_digest() -> bool {
     std::arch::is_x86_feature_detected!("aes")
 }
 
+/// Whether `rep movsq` fills cache lines that another core has last read faster than vector stores do. On Zen 5 it
+/// is three times as fast where the cores share no cache. On Zen 3 vector stores are up to half again as fast.
+#[inline]
+pub fn has_fast_strings() -> bool {
+    static IS_FAST: Once<bool> = Once::new();
+    *IS_FAST.get_or_init(|| {
+        const AMD: u32 = u32::from_le_bytes(*b"Auth");
+        const ZEN_5: u32 = 0x1A;
+        #[allow(
+            unused_unsafe,
+            reason = "`__cpuid` is safe only in newer Rust than the oldest supported"
+        )]
+        // SAFETY: every x86-64 processor has these two leaves.
+        let [vendor, version] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
+        let family = (version.eax >> 8 & 0xF) + (version.eax >> 20 & 0xFF);
+        vendor.ebx == AMD && family >= ZEN_5
+    })
+}
+
 /// Copies, with the last eight bytes last and in one store, or returns false after a fault.
-///
-/// Into memory that another core has last read, vector stores are up to half again as fast as
-/// `rep movsb`.
 ///
 /// # Safety
 /// The ranges must not overlap, and the program must allow the accesses where they do not fault.
@@ -254,7 +272,10 @@ pub fn has_digest() -> bool {
 pub unsafe fn copy(to: *mut u8, from: *const u8, length: usize) -> bool {
     // SAFETY: the caller's promise, and the wide routine's conditions are checked.
     unsafe {
-        if length > 512 && std::arch::is_x86_feature_detected!("avx") {
+        if length > 512
+            && std::arch::is_x86_feature_detected!("avx")
+            && !(to.addr().is_multiple_of(64) && has_fast_strings())
+        {
             copy_wide(to, from, length)
         } else {
             copy_narrow(to, from, length)
