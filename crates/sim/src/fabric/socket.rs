@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyverbs_control::Slot;
 use anyverbs_device::engine::platform::Network;
-use anyverbs_sys::udp::{Batch, IpFields, MAX_BATCH, Run};
+use anyverbs_sys::udp::{Batch, IpFields, MAX_RUN, Run};
 use anyverbs_wire::{Header, Service};
 use rustix::io::Errno;
 
@@ -177,7 +177,7 @@ impl Network for SocketHandle {
         *batch = bytes;
         while socket.coalesces
             && batch.len().is_multiple_of(segment)
-            && batch.len() + segment <= MAX_BATCH
+            && batch.len() + segment <= MAX_RUN
             && let Some(next) =
                 socket.pop_if(|it| it.path == path && (1..=segment).contains(&it.bytes.len()))
         {

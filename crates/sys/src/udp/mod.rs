@@ -15,7 +15,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 pub use recv::{Batch, RecvBuffer};
 pub use route::{IpRoute, Neighbour, default_hop_limits};
 pub use rtnetlink::{InterfaceMonitor, Link, Rtnetlink};
-pub use sender::{MAX_BATCH, MAX_SEGMENTS, Run, Sender};
+pub use sender::{MAX_RUN, MAX_SEGMENTS, Run, Sender};
 
 /// What sockets ask for; the kernel gives no more than `net.core.rmem_max` and `wmem_max` allow.
 const BUFFER: usize = 4 << 20;

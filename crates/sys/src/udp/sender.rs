@@ -12,9 +12,9 @@ use rustix::net::{self, SendFlags, SocketAddrAny, sockopt};
 use super::{IpFields, endpoint, set, set_output_interface, socket};
 use crate::fork::PrivateFd;
 
-/// The most bytes in a batch: what one IPv4 packet could hold.
-pub const MAX_BATCH: usize = 65_507;
-/// The most packets in a batch.
+/// The most bytes in a run: what one IPv4 packet could hold.
+pub const MAX_RUN: usize = 65_507;
+/// The most packets in a run, and the most runs in one call.
 pub const MAX_SEGMENTS: usize = 64;
 
 /// RoCEv2 source ports are from the upper quarter of the range.

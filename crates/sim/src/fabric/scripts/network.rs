@@ -3,7 +3,7 @@
 use anyverbs_control::Traffic;
 use anyverbs_control::stats_page::ProcessFlag;
 use anyverbs_sys::udp::IpFields;
-use anyverbs_transport::{Destination, Discard, QpType, Route, State};
+use anyverbs_transport::{Data, Destination, Discard, QpType, Request, Route, SendFlags, State};
 use anyverbs_wire::{Grh, Mtu};
 use rustix::io::Errno;
 
@@ -89,6 +89,30 @@ fn a_long_message_leaves_in_few_batches_that_the_kernel_takes_and_is_counted() {
             [Traffic::UdpPacketsReceived, Traffic::UdpBytesReceived].map(|it| bed.traffic(1, it));
         assert_eq!([sent, received], [[packets, 40_001]; 2]);
     }
+}
+
+#[test]
+fn a_batch_goes_on_to_the_end_of_a_run_that_has_begun_in_it() {
+    let mut bed = Testbed::new(Link::Udp, 2);
+    let ends = bed.pair(QpType::Rc);
+    assert!(arrives_whole(&mut bed, ends, 1));
+    bed.os(0).sends.clear();
+    let packet = bed.zeros(0, 1024);
+    // The first run ends with its short packet, and the longest run of full packets follows.
+    let lengths = [1024, 48].into_iter().chain([1024; 62]);
+    let posted = bed.call(0, ends[0].id, |endpoint| {
+        endpoint.post_sends(ends[0].id, |poster| {
+            for length in lengths {
+                let sges = [packet.part(0, length).sge];
+                let (data, destination) = (Data::Registered(&sges), Destination::Peer);
+                let (operation, flags) = (SEND, SendFlags::empty());
+                poster.post(&Request { id: 0, operation, data, destination, flags })?;
+            }
+            Ok(())
+        })
+    });
+    posted.unwrap();
+    assert_eq!(Vec::from_iter(bed.os(0).sends.iter().map(|it| it.1)), [64]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyverbs_control::{Counters, Slot, Traffic};
 use anyverbs_sys::udp;
-use anyverbs_sys::udp::{IpFields, MAX_BATCH, MAX_SEGMENTS, Run};
+use anyverbs_sys::udp::{IpFields, MAX_RUN, MAX_SEGMENTS, Run};
 use anyverbs_transport::{Denial, Discard, Fill, Frame, Route, SendError};
 use anyverbs_wire::{Flow, Gid, Header, ICRC_LEN, UDP_PORT, padding};
 use rustix::io::Errno;
@@ -38,7 +38,6 @@ struct Batch {
     sender: usize,
     flow: Flow,
     length: usize,
-    packets: usize,
     /// The packets and the bytes of payload that count as traffic.
     counted: (u64, u64),
     /// The packets of the last run, unless that can take no more.
@@ -77,7 +76,7 @@ struct Sending {
 impl Outbox {
     pub fn new(platform: Arc<dyn Platform>, counters: Counters) -> Self {
         Self {
-            buffer: vec![0; MAX_BATCH],
+            buffer: vec![0; 2 * MAX_RUN],
             batch: None,
             runs: Vec::with_capacity(MAX_SEGMENTS),
             data_end: 0,
@@ -154,10 +153,13 @@ impl Outbox {
         let (mut headers, pad) = ([0; Header::MAX_LEN], padding(length));
         let start = header.encode(pad, &mut headers);
         let (end, size) = (start + length, start + length + pad + ICRC_LEN);
-        let takes = |batch: &Batch| {
-            batch.stream == stream
-                && batch.packets < MAX_SEGMENTS
-                && batch.length + size <= MAX_BATCH
+        // The kernel's cost is for each run, so a batch does not end within one that could be longer.
+        let takes = |batch: &Batch| match batch.open.zip(self.runs.last()) {
+            _ if batch.stream != stream => false,
+            Some((packets, run)) if size <= run.segment => {
+                usize::from(packets) < MAX_SEGMENTS && run.length + size <= MAX_RUN
+            }
+            _ => self.runs.len() < MAX_SEGMENTS && batch.length <= MAX_RUN,
         };
         if !self.batch.as_ref().is_some_and(takes) {
             self.send(port);
@@ -171,7 +173,6 @@ impl Outbox {
                 sender,
                 flow: Flow { source, dest },
                 length: 0,
-                packets: 0,
                 counted: (0, 0),
                 open: None,
             }
@@ -193,7 +194,6 @@ impl Outbox {
         batch.flow.set_icrc(id, packet);
         batch.open = is_full.then_some(id + 1);
         batch.length += size;
-        batch.packets += 1;
         Ok(batch)
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyverbs_control::{Slot, ToDaemon};
 use anyverbs_device::engine::endpoint::EndpointParts;
 use anyverbs_device::engine::platform::{Network, NetworkPort, Platform};
-use anyverbs_sys::udp::{Batch, IpFields, MAX_BATCH, MAX_SEGMENTS, Run};
+use anyverbs_sys::udp::{Batch, IpFields, MAX_RUN, MAX_SEGMENTS, Run};
 use rustix::io::Errno;
 
 #[derive(Default)]
@@ -89,9 +89,11 @@ impl Network for Sockets {
         runs: &[Run],
     ) -> io::Result<usize> {
         let os = &mut *self.os.lock().unwrap();
-        let packets = runs.iter().map(|run| run.length.div_ceil(run.segment)).sum();
-        assert!(packets <= MAX_SEGMENTS && bytes.len() <= MAX_BATCH, "Linux refuses this batch");
-        os.sends.push((ip_fields, packets));
+        let packets = |run: &Run| run.length.div_ceil(run.segment);
+        let fits = |run: &Run| packets(run) <= MAX_SEGMENTS && run.length <= MAX_RUN;
+        assert!(runs.iter().all(fits), "Linux refuses such a run");
+        assert!(runs.len() <= MAX_SEGMENTS, "the sender has room for no more runs");
+        os.sends.push((ip_fields, runs.iter().map(packets).sum()));
         if let Some(errno) = os.send_error {
             return Err(errno.into());
         }
