@@ -111,12 +111,23 @@ impl Channel {
         Descriptor { fd: self.public(|c| c.fd), ..self.descriptor }
     }
 
-    /// Whether a `read` would block. `None` if it would find an event, or fail for another reason than EAGAIN.
-    fn blocks_for_event(&self) -> Option<bool> {
+    /// What a `read` would do now.
+    fn next_read(&self) -> NextRead {
         let is_empty = self.generation.is_current() && self.notifier.is_empty();
-        let flags = is_empty.then(|| fcntl_getfl(self.descriptor()).ok())??;
-        Some(!flags.contains(OFlags::NONBLOCK))
+        match is_empty.then(|| fcntl_getfl(self.descriptor())) {
+            Some(Ok(flags)) if flags.contains(OFlags::NONBLOCK) => NextRead::GivesEagain,
+            Some(Ok(_)) => NextRead::Blocks,
+            _ => NextRead::Returns,
+        }
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum NextRead {
+    /// With an event, or with another error than EAGAIN.
+    Returns,
+    GivesEagain,
+    Blocks,
 }
 
 #[unsafe(no_mangle)]
@@ -157,16 +168,18 @@ extern "C-unwind" fn ibv_get_cq_event(
 ) -> c_int {
     // A `read` is a cancellation point, also when it need not sleep.
     pthread_testcancel();
-    let look =
-        |it: Arc<Channel>| (it.descriptor(), it.blocks_for_event().map(|blocks| (blocks, it)));
-    let Ok((descriptor, empty)) = attempt(|| channel.to_arc().map(look)) else { return -1 };
+    let look = |it: Arc<Channel>| {
+        let read = it.next_read();
+        (it.descriptor(), read, (read == NextRead::Blocks).then_some(it))
+    };
+    let Ok((descriptor, read, awaited)) = attempt(|| channel.to_arc().map(look)) else { return -1 };
+    if read == NextRead::GivesEagain {
+        return fail(libc::EAGAIN);
+    }
     let spin = |channel: Arc<Channel>| {
         channel.device.upgrade().map_or(Ok(false), |it| it.spin_for_event(&channel.notifier))
     };
-    if let Some((blocks, channel)) = empty {
-        if !blocks {
-            return fail(libc::EAGAIN);
-        }
+    if let Some(channel) = awaited {
         // A handler may call verbs, or leave, while its thread sleeps. So none may find that thread in a pass.
         if signals::as_blocking_read(|| attempt(|| spin(channel)) == Ok(true)).is_err() {
             return fail(libc::EINTR);
