@@ -10,6 +10,7 @@ pub(crate) enum Policy {
     Spin,
     EventSpin,
     EventBacklog,
+    ReplySpin,
     Yield,
     Help,
     BacklogWakeup,

@@ -16,6 +16,7 @@ use crate::engine::endpoint::verbs::post::Poster;
 use crate::engine::endpoint::verbs::qps::QpSpec;
 use crate::engine::endpoint::verbs::srqs::{SrqReport, SrqSpec};
 use crate::engine::endpoints::FIRST;
+use crate::engine::endpoints::polling::AfterPoll;
 use crate::engine::event::Object;
 use crate::engine::objects::async_events::AsyncEvent;
 use crate::engine::objects::cq::{CqSpec, Cqe};
@@ -191,7 +192,7 @@ impl Device {
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
         let has_error = &Cell::new(false);
-        let count = self.poll_or_yield(
+        let count = self.poll_and_wait(
             id,
             max,
             #[inline(always)]
@@ -213,25 +214,26 @@ impl Device {
     }
 
     #[inline(always)]
-    fn poll_or_yield(
+    fn poll_and_wait(
         &self,
         id: CqId,
         max: usize,
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
         let endpoints = self.endpoints_for(Some(Verb::PollCq))?;
-        let polled = endpoints.poll_cq(
+        let mut polled = endpoints.poll_cq(
             id,
             max,
             #[inline(always)]
             |position, entry| take(position, entry),
         )?;
-        if !polled.should_yield {
-            return Ok(polled.count);
+        if polled.next == AfterPoll::Yield {
+            let start = Instant::now();
+            std::thread::yield_now();
+            polled = endpoints.poll_again(id, max, Some(start.elapsed()), take)?;
         }
-        let start = Instant::now();
-        std::thread::yield_now();
-        endpoints.poll_again(id, max, Some(start.elapsed()), take)
+        while polled.next == AfterPoll::SpinForReply && endpoints.spin_for_reply(id) {}
+        Ok(polled.count)
     }
 
     /// For a thread that is about to sleep on a completion channel: makes progress for a moment, if that is likely

@@ -11,6 +11,7 @@ use anyverbs_control::{Counters, NetAddress};
 use anyverbs_device::engine::endpoint::thread::NextStep;
 use anyverbs_device::engine::endpoint::{Endpoint, EndpointParts};
 use anyverbs_device::engine::endpoints::all::AllEndpoints;
+use anyverbs_device::engine::endpoints::polling::AfterPoll;
 use anyverbs_device::engine::endpoints::thread::Turns;
 use anyverbs_device::engine::endpoints::{self, Endpoints, FIRST, Process as _, Target};
 use anyverbs_device::engine::event::Snapshot;
@@ -214,7 +215,11 @@ impl Process {
         self.cqs.rotate_left(1);
         self.cqs.iter_mut().find_map(|(cq, seen)| {
             let mut polled = None;
-            self.endpoints.poll_cq(*cq, 1, |_, entry| polled = Some(*entry)).unwrap();
+            let next = self.endpoints.poll_cq(*cq, 1, |_, it| polled = Some(*it)).unwrap().next;
+            // No time passes within a call, so a spin gets one pass, and goes on after a later poll.
+            if next == AfterPoll::SpinForReply {
+                self.endpoints.spin_for_reply(*cq);
+            }
             match seen {
                 0 => self.fresh.extend(polled),
                 _ => *seen -= 1,

@@ -95,7 +95,7 @@ impl Endpoint {
     pub(crate) fn fail_after_panic(&mut self) {
         let succeeds = |step: &mut dyn FnMut()| catch_unwind(AssertUnwindSafe(step)).is_ok();
         self.failed = true;
-        self.path.resources.cqs.replace_unsignalled(Vec::new()).iter().for_each(|it| it.signal());
+        self.path.resources.cqs.take_unsignalled().iter().for_each(|it| it.signal());
         succeeds(&mut || self.end_chaos());
         succeeds(&mut || self.path.resources.cqs.arm_deferred());
         succeeds(&mut || self.path.output.links.udp.close());

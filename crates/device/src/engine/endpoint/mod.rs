@@ -4,11 +4,12 @@
 //! and then [`Endpoint::finish_call`]. [`Endpoints`](crate::engine::endpoints::Endpoints) sees to both.
 //!
 //! The files of this module each use only those before them: this one, `progress`, `quiesce`, `thread`,
-//! `control_events`, `verbs`.
+//! `replies`, `control_events`, `verbs`.
 
 mod control_events;
 mod progress;
 mod quiesce;
+mod replies;
 pub mod thread;
 pub mod verbs;
 
@@ -42,6 +43,7 @@ use crate::engine::pending_acks::PendingAcks;
 use crate::engine::platform::{NetworkPort, Platform};
 use crate::engine::policy::budget::Budgets;
 use crate::engine::policy::program::ProgramActivity;
+use crate::engine::policy::reply_spin::ReplySpin;
 use crate::engine::policy::thread::ThreadPolicy;
 use crate::engine::schedule::Schedule;
 use crate::engine::xrc::router::Xrc;
@@ -89,6 +91,7 @@ pub struct Endpoint {
     xrc: Xrc,
     program: ProgramActivity,
     thread: ThreadPolicy,
+    reply_spin: ReplySpin,
     platform: Arc<dyn Platform>,
     limits: Limits,
     policies: Policies,
@@ -137,6 +140,7 @@ impl Endpoint {
             xrc: Xrc::default(),
             program: ProgramActivity::new(policies),
             thread: ThreadPolicy::new(policies),
+            reply_spin: ReplySpin::default(),
             platform,
             limits,
             policies,

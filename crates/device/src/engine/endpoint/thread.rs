@@ -11,6 +11,7 @@ use crate::engine::endpoint::progress::Pass;
 use crate::engine::objects::cq::Unsignalled;
 use crate::engine::policy::thread::TICK;
 use crate::engine::schedule::List;
+use crate::settings::policies::Policy;
 
 /// How often blocked queue pairs are looked at when nothing else happens.
 const BLOCKED_TICK: Duration = Duration::from_millis(50);
@@ -35,9 +36,13 @@ impl Endpoint {
         now: Duration,
         unsignalled: &mut Unsignalled,
     ) -> NextStep {
-        self.path.resources.cqs.replace_unsignalled(std::mem::take(unsignalled));
+        let reply = self.path.resources.reply;
+        self.path.resources.cqs.defer_signals(std::mem::take(unsignalled));
         let step = self.work_or_wait(rung, now);
-        *unsignalled = self.path.resources.cqs.replace_unsignalled(Vec::new());
+        *unsignalled = self.path.resources.cqs.take_unsignalled();
+        if self.path.resources.reply != reply && self.policies.has(Policy::ReplySpin) {
+            self.reply_spin.on_delivery_by_thread();
+        }
         step
     }
 
@@ -84,12 +89,29 @@ impl Endpoint {
         }
     }
 
-    fn prepare_to_sleep(&mut self, now: Duration) -> NextStep {
+    /// Tells the peers to ring the doorbell, and takes in what they have sent before they knew. Returns
+    /// what [`Shm::arm`](crate::engine::links::shm::Shm::arm) does, and whether anything has moved.
+    fn arm_doorbells(&mut self, may_coalesce: bool) -> (bool, bool) {
         let shm = &mut self.path.output.links.shm;
         shm.set_polling(false);
+        (shm.arm(may_coalesce), self.progress(Pass::Thorough))
+    }
+
+    /// A thread in standby watches its doorbell already. So where only rings lead here and nothing waits to
+    /// be sent, it need not be woken just to tell the peers to ring that.
+    pub(super) fn arm_in_threads_place(&mut self) {
+        let Output { links, schedule, .. } = &self.path.output;
+        if links.is_plain() && schedule.len(List::Blocked) == 0 && self.program.spare_wakeup() {
+            self.path.resources.siblings.on_polling_stopped();
+            self.arm_doorbells(false);
+        }
+    }
+
+    fn prepare_to_sleep(&mut self, now: Duration) -> NextStep {
         // A program that waits for an event is to have it at once.
-        let fresh_arming = shm.arm(!self.path.resources.cqs.any_armed() && !self.feeds_siblings);
-        if self.progress(Pass::Thorough) {
+        let may_coalesce = !self.path.resources.cqs.any_armed() && !self.feeds_siblings;
+        let (fresh_arming, moved) = self.arm_doorbells(may_coalesce);
+        if moved {
             self.path.output.links.shm.disarm();
             self.thread.on_work(now);
             return NextStep::Again;

@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use crate::engine::endpoint::Endpoint;
 use crate::engine::endpoints::{Endpoints, Target};
 use crate::engine::objects::cq::Cqe;
 use crate::engine::objects::table::CqId;
@@ -15,8 +16,25 @@ use crate::error::Error;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Polled {
     pub count: usize,
-    /// The caller is to offer its core to others, and then to call [`Endpoints::poll_again`].
-    pub should_yield: bool,
+    pub next: AfterPoll,
+}
+
+/// What the caller of a poll is to do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AfterPoll {
+    Return,
+    /// Offer its core to others, and then call [`Endpoints::poll_again`].
+    Yield,
+    /// Call [`Endpoints::spin_for_reply`] until that returns false.
+    SpinForReply,
+}
+
+impl Polled {
+    #[inline(always)]
+    fn new(count: usize, endpoint: &Endpoint, cq: CqId) -> Self {
+        let spins = count > 0 && endpoint.expects_reply(cq);
+        Self { count, next: if spins { AfterPoll::SpinForReply } else { AfterPoll::Return } }
+    }
 }
 
 /// The endpoints on which a thread runs passes while it waits for a completion event, a bit for each.
@@ -39,7 +57,7 @@ impl Endpoints {
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<Polled, Error> {
         let (mut to_help, mut should_yield) = (None, false);
-        let count = self.call_on_data_path(
+        let polled = self.call_on_data_path(
             id,
             #[inline(always)]
             |endpoint| {
@@ -52,19 +70,19 @@ impl Endpoints {
                 if count == 0 {
                     (to_help, should_yield) = endpoint.on_empty_poll();
                 }
-                Ok(count)
+                Ok(Polled::new(count, endpoint, id))
             },
         )?;
-        if count > 0 {
-            return Ok(Polled { count, should_yield: false });
+        if polled.count > 0 {
+            return Ok(polled);
         }
         if to_help.is_some_and(|sibling| self.help(sibling)) {
-            return Ok(Polled {
-                count: self.poll_again(id, max, None, take)?,
-                should_yield: false,
-            });
+            return self.poll_again(id, max, None, take);
         }
-        Ok(Polled { count, should_yield })
+        Ok(Polled {
+            count: 0,
+            next: if should_yield { AfterPoll::Yield } else { AfterPoll::Return },
+        })
     }
 
     /// Help or a yield may take long, and an empty poll must mean that the CQ was empty at its return. So the
@@ -76,13 +94,19 @@ impl Endpoints {
         max: usize,
         yielded: Option<Duration>,
         take: impl FnMut(usize, &Cqe),
-    ) -> Result<usize, Error> {
+    ) -> Result<Polled, Error> {
         self.call_on_data_path(id, |endpoint| {
             if let Some(took) = yielded {
                 endpoint.on_yield(took);
             }
-            endpoint.poll_cq(id, max, take)
+            Ok(Polled::new(endpoint.poll_cq(id, max, take)?, endpoint, id))
         })
+    }
+
+    /// Runs one pass while a WRITE is awaited after a poll of this CQ, and says whether another is due.
+    #[cold]
+    pub fn spin_for_reply(&self, id: CqId) -> bool {
+        self.call_on_data_path(id, |it| Ok(it.spin_for_reply(id))).unwrap_or(false)
     }
 
     /// Runs a pass on an endpoint unless that is busy, and says whether anything has moved.

@@ -36,6 +36,10 @@ impl Direct {
         Self { pid, next_write: None, policy: DirectWritePolicy::default() }
     }
 
+    pub fn is_allowed(&self) -> bool {
+        self.pid.is_some()
+    }
+
     pub fn on_peer_woken(&mut self) {
         self.policy.on_peer_woken();
     }

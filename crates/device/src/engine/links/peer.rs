@@ -268,6 +268,10 @@ impl Peer {
         self.out.grants.has_mappings() || (is_oldest && self.direct.is_worth_trying())
     }
 
+    pub fn may_write_directly(&self) -> bool {
+        self.direct.is_allowed() || self.out.grants.has_mappings()
+    }
+
     pub fn is_mapped(&self, dest: Qpn, request: &OneSided) -> bool {
         self.out.grants.is_mapped(grants::target(dest, request))
     }

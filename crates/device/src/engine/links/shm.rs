@@ -273,6 +273,11 @@ impl Shm {
         self.peer_of(dest).is_some_and(|peer| peer.has_direct_access(is_oldest))
     }
 
+    /// Whether a WRITE to this QP can do without its process's thread, as far as is known.
+    pub fn may_write_directly(&self, dest: Qpn) -> bool {
+        self.peer_of(dest).is_some_and(Peer::may_write_directly)
+    }
+
     pub fn is_mapped(&self, dest: Qpn, request: &OneSided) -> bool {
         self.peer_of(dest).is_some_and(|peer| peer.is_mapped(dest, request))
     }

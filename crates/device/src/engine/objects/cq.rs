@@ -185,8 +185,9 @@ pub struct Cqs {
     /// Counts completion events, each of which wakes a thread of the program.
     notifications: u32,
     last_notified: Option<CqId>,
-    /// Its spare capacity is for the channels that the caller signals, once it has released the endpoint.
-    unsignalled: Unsignalled,
+    /// In a turn of the progress thread, which signals these channels once it has released the endpoint. The list
+    /// must not grow, so any that it has no room for are signalled at once.
+    unsignalled: Option<Unsignalled>,
     overruns: Option<Overruns>,
     /// With `--chaos`, the CQs that have fired and whose events are yet to be given their delays.
     held_events: Option<Vec<(Owner, CqId)>>,
@@ -201,7 +202,7 @@ impl Cqs {
             deferred: Vec::new(),
             notifications: 0,
             last_notified: None,
-            unsignalled: Vec::new(),
+            unsignalled: None,
             overruns: None,
             held_events: holds_events.then(Vec::new),
         }
@@ -330,22 +331,26 @@ impl Cqs {
             self.armed -= 1;
             self.notifications = self.notifications.wrapping_add(1);
             self.last_notified = Some(id);
-            let has_room = self.unsignalled.len() < self.unsignalled.capacity();
-            match (&mut self.held_events, &cq.spec.channel) {
+            let unsignalled = self.unsignalled.as_mut().filter(|it| it.len() < it.capacity());
+            match (&mut self.held_events, cq.spec.channel.as_ref().zip(unsignalled)) {
                 (Some(held), _) => held.push((cq.owner(), id)),
-                (None, Some(channel)) if has_room => {
+                (None, Some((channel, unsignalled))) => {
                     channel.push_unsignalled(cq.spec.owner.token);
-                    self.unsignalled.push(channel.clone());
+                    unsignalled.push(channel.clone());
                 }
-                (None, _) => cq.notify(),
+                (None, None) => cq.notify(),
             }
         }
         if fits { Pushed::Done } else { Pushed::Overrun }
     }
 
-    /// Exchanges the list of channels that are left unsignalled. With a list that has no capacity, none are.
-    pub(crate) fn replace_unsignalled(&mut self, list: Unsignalled) -> Unsignalled {
-        std::mem::replace(&mut self.unsignalled, list)
+    /// Until [`take_unsignalled`](Self::take_unsignalled), channels are added to `list` and not signalled.
+    pub(crate) fn defer_signals(&mut self, list: Unsignalled) {
+        self.unsignalled = Some(list);
+    }
+
+    pub(crate) fn take_unsignalled(&mut self) -> Unsignalled {
+        self.unsignalled.take().unwrap_or_default()
     }
 
     pub(crate) fn take_held_events(&mut self, mut take: impl FnMut(Owner, CqId)) {

@@ -121,6 +121,14 @@ impl Deferred {
     }
 }
 
+/// Whether a WRITE without immediate data, which may be a reply, has come since the program's last request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reply {
+    /// None has, and the request was on this QP.
+    AwaitedOn(QpId),
+    Arrived,
+}
+
 /// Everything that a QP may touch, apart from itself and the links. The parts are borrowed separately.
 pub struct Resources {
     pub counters: Counters,
@@ -131,6 +139,7 @@ pub struct Resources {
     pub errors: ErrorRecorder,
     pub(crate) siblings: Siblings,
     pub(crate) deferred: Deferred,
+    pub(crate) reply: Reply,
     /// With `--chaos`. No key is cached then, so that every access comes past it.
     pub(crate) chaos: Option<Box<RefCell<Chaos>>>,
 }
@@ -152,6 +161,7 @@ impl Resources {
             srqs: SparseTable::default(),
             siblings: Siblings::new(directory, counters.endpoint.index()),
             deferred: Deferred::default(),
+            reply: Reply::Arrived,
             counters,
         }
     }

@@ -12,5 +12,6 @@ pub mod idle;
 pub mod mapping;
 pub mod pacing;
 pub mod program;
+pub mod reply_spin;
 pub mod spin;
 pub mod thread;

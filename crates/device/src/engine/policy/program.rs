@@ -81,6 +81,8 @@ pub(crate) struct ProgramActivity {
     event_backlog: EventBacklog,
     /// The CQ that was last armed is on another endpoint.
     sibling_armed: bool,
+    /// The count of passes when the program last began to watch its memory. Its next pass ends that.
+    watches_memory_after: Option<u32>,
     /// The thread has found work since the program's last incidental pass.
     thread_worked: bool,
     /// The program's own event loop watches the sockets and runs the timers.
@@ -113,7 +115,7 @@ impl ProgramActivity {
         self.since_arming.reset();
         (self.polls_despite_arming, self.sibling_armed) = (false, false);
         // An event loop polls each CQ until it is empty, which is not polling in vain.
-        self.on_yield(Duration::ZERO);
+        self.restart_idle_time(false);
         self.event_backlog.on_arming(has_backlog && self.policies.has(Policy::EventBacklog));
         if self.will_sleep(true) {
             self.wake_from(WaitMode::Standby);
@@ -126,9 +128,15 @@ impl ProgramActivity {
         let is_spared = std::mem::take(&mut self.wake_thread);
         if is_spared {
             self.thread = WaitMode::ShortSleep;
-            self.on_poll(false);
+            self.end_busy_polling();
         }
         is_spared
+    }
+
+    /// The program is about to watch its memory for a WRITE, and so to run no pass.
+    pub fn on_watching_memory(&mut self) {
+        self.watches_memory_after = Some(self.passes);
+        self.wake_from(WaitMode::Standby);
     }
 
     /// [`on_arming`](Self::on_arming), for a CQ of another endpoint.
@@ -151,6 +159,7 @@ impl ProgramActivity {
     /// After a spin that has not paid the program sleeps, and the thread takes over.
     pub fn end_event_spin(&mut self, has_paid: bool) {
         self.event_spins.on_spin(has_paid);
+        self.end_busy_polling();
         (self.spins_for_events, self.has_spun) = (has_paid, has_paid);
         if !has_paid {
             self.on_blocking();
@@ -228,10 +237,15 @@ impl ProgramActivity {
     #[inline(always)]
     pub fn on_poll(&mut self, is_empty: bool) -> bool {
         if !is_empty {
-            self.since_completion.reset();
-            self.is_busy_polling = false;
+            self.end_busy_polling();
         }
         self.is_busy_polling
+    }
+
+    #[inline(always)]
+    fn end_busy_polling(&mut self) {
+        self.since_completion.reset();
+        self.is_busy_polling = false;
     }
 
     /// Whether a thread whose poll has found nothing should offer its core to others.
@@ -242,7 +256,11 @@ impl ProgramActivity {
 
     /// Learns from a yield. If others have run and soon given way again, so should we.
     pub fn on_yield(&mut self, took: Duration) {
-        (self.shares_core, self.should_yield) = (SHARED_CORE_YIELD.contains(&took), false);
+        self.restart_idle_time(SHARED_CORE_YIELD.contains(&took));
+    }
+
+    fn restart_idle_time(&mut self, shares_core: bool) {
+        (self.shares_core, self.should_yield) = (shares_core, false);
         self.since_progress.reset();
     }
 
@@ -254,11 +272,13 @@ impl ProgramActivity {
         (std::mem::take(&mut self.thread) != WaitMode::Running, has_polled)
     }
 
-    /// Whether the program has polled so little since it armed a CQ that it will sleep on the channel.
+    /// Whether the program will run no more passes for now: it watches its memory, or has polled so little since
+    /// it armed a CQ that it will sleep on the channel.
     pub fn will_sleep(&self, any_armed: bool) -> bool {
         let polls_on =
             self.polls_despite_arming || self.spins_for_events || self.event_backlog.is_relied_on();
-        (any_armed || self.sibling_armed) && !polls_on
+        ((any_armed || self.sibling_armed) && !polls_on)
+            || self.watches_memory_after == Some(self.passes)
     }
 
     /// The thread takes the progress over from the program.
@@ -279,7 +299,7 @@ impl ProgramActivity {
     pub fn on_sleep(&mut self, fresh_arming: bool) -> bool {
         let is_short = std::mem::take(&mut self.posted) || fresh_arming;
         self.thread = if is_short { WaitMode::ShortSleep } else { WaitMode::LongSleep };
-        self.on_poll(false);
+        self.end_busy_polling();
         is_short
     }
 }

@@ -23,6 +23,7 @@ mod multicast;
 mod network;
 mod objects;
 mod observer;
+mod replies;
 mod stopped_peers;
 mod subnet;
 mod tap;

@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use crate::engine::datapath::{Datapath, Output};
+use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
-use crate::engine::endpoint::progress::Pass;
 use crate::engine::event::{Event, Notify, Object};
 use crate::engine::objects::cq::{Cq, CqSpec, Cqe};
 use crate::engine::objects::siblings::Queue;
 use crate::engine::objects::table::CqId;
-use crate::engine::schedule::List;
 use crate::error::Error;
 use crate::settings::policies::Policy;
 
@@ -61,21 +59,9 @@ impl Endpoint {
                 let notify = if solicited_only { Notify::Solicited } else { Notify::Next };
                 self.path.emit(Event::CqArmed(id, notify));
             }
-            self.arm_doorbells();
+            self.arm_in_threads_place();
         }
         Ok(has_channel)
-    }
-
-    /// A thread in standby watches its doorbell already. So where only rings lead here and nothing waits to
-    /// be sent, it need not be woken just to tell the peers to ring that.
-    fn arm_doorbells(&mut self) {
-        let Output { links, schedule, .. } = &self.path.output;
-        if links.is_plain() && schedule.len(List::Blocked) == 0 && self.program.spare_wakeup() {
-            self.path.resources.siblings.on_polling_stopped();
-            self.path.output.links.shm.set_polling(false);
-            self.path.output.links.shm.arm(false);
-            self.progress(Pass::Thorough);
-        }
     }
 
     pub fn arm_cq_when_unpolled(&mut self, id: CqId) -> Result<(), Error> {
@@ -99,7 +85,7 @@ impl Endpoint {
 
     pub(crate) fn end_event_spin(&mut self, has_paid: bool) {
         self.program.end_event_spin(has_paid);
-        self.path.output.links.shm.set_polling(self.program.on_poll(false));
+        self.path.output.links.shm.set_polling(false);
     }
 
     #[inline(always)]
