@@ -2,10 +2,10 @@
 
 use std::ffi::c_long;
 use std::mem::MaybeUninit;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use super::{Lanes, Restartable};
-use crate::once::Once;
 
 std::arch::global_asm!(
     r#"
@@ -249,19 +249,22 @@ pub fn has_digest() -> bool {
 /// is three times as fast where the cores share no cache. On Zen 3 vector stores are up to half again as fast.
 #[inline]
 pub fn has_fast_strings() -> bool {
-    static IS_FAST: Once<bool> = Once::new();
-    *IS_FAST.get_or_init(|| {
-        const AMD: u32 = u32::from_le_bytes(*b"Auth");
-        const ZEN_5: u32 = 0x1A;
-        #[allow(
-            unused_unsafe,
-            reason = "`__cpuid` is safe only in newer Rust than the oldest supported"
-        )]
-        // SAFETY: every x86-64 processor has these two leaves.
-        let [vendor, version] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
-        let family = (version.eax >> 8 & 0xF) + (version.eax >> 20 & 0xFF);
-        vendor.ebx == AMD && family >= ZEN_5
-    })
+    const UNKNOWN: u8 = 2;
+    // Nobody waits for another's answer, since a signal handler may ask too.
+    static IS_FAST: AtomicU8 = AtomicU8::new(UNKNOWN);
+    if IS_FAST.load(Relaxed) == UNKNOWN {
+        IS_FAST.store(is_zen_5_or_later().into(), Relaxed);
+    }
+    IS_FAST.load(Relaxed) == 1
+}
+
+#[cold]
+fn is_zen_5_or_later() -> bool {
+    #[allow(unused_unsafe, reason = "`__cpuid` is unsafe in the oldest Rust that is supported")]
+    // SAFETY: every x86-64 processor has these two leaves.
+    let [vendor, version] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
+    let family = (version.eax >> 8 & 0xF) + (version.eax >> 20 & 0xFF);
+    vendor.ebx.to_le_bytes() == *b"Auth" && family >= 0x1A
 }
 
 /// Copies, with the last eight bytes last and in one store, or returns false after a fault.

@@ -86,6 +86,10 @@ pub fn run(options: &Options) -> Result<()> {
     // A row that cannot be measured does not stop the other rows.
     let (mut rows, mut failed) = (Vec::new(), 0);
     for row in chosen {
+        if row.name == rows::COPY_STRATEGY && anyverbs_sys::memory::has_fast_strings() {
+            println!("{} is left out: this processor does without that policy", row.name);
+            continue;
+        }
         match measure(row, &anyverbs, streams.as_deref(), options.pairs).with_context(|| row.name) {
             Ok(samples) => {
                 let summary = Summary::new(row, samples);

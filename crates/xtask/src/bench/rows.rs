@@ -41,6 +41,8 @@ pub enum Method {
     Budget { unit: Unit, sample: fn(&Hosts) -> Result<f64> },
 }
 
+pub const COPY_STRATEGY: &str = "policy-copy-strategy";
+
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
@@ -242,7 +244,7 @@ pub const ROWS: &[Row] = &[
     row("policy-backlog-wakeup", without("backlog-wakeup", SHM, Placement::SeparateCores, Own("polling_stops"), 8), Under(1.0)),
     row("policy-coalescing", without("coalescing", SHM, Placement::OneCore, Own("stream"), 4 * KIB), Under(1.0)),
     row("policy-backoff", without("backoff", SHM, Placement::SeparateCores, Own("stream"), 8), Under(1.0)),
-    row("policy-copy-strategy", without("copy-strategy", SHM, Placement::SeparateCores, Qperf("rc_bw"), MIB), Under(1.0)),
+    row(COPY_STRATEGY, without("copy-strategy", SHM, Placement::SeparateCores, Qperf("rc_bw"), MIB), Under(1.0)),
     row("policy-mapping", without("mapping", SHM, Placement::SeparateCores, Own("atomics_in_a_file"), 8), Under(1.0)),
     row("policy-direct-write", without("direct-write", SHM, Placement::SeparateCores, Qperf("rc_rdma_write_poll_lat"), 8), Under(1.0)),
     row("policy-idle-socket", without("idle-socket", JUMBO, Placement::OneHost, Qperf("rc_lat"), 8), Under(1.0)),
