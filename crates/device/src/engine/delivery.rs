@@ -148,8 +148,12 @@ impl<'a> Receivers<'a> {
             self.schedule.add(List::Ready, qpc);
         }
         received?;
-        if matches!(packet.header.body, Body::Write { last: true, immediate: None, .. }) {
-            self.resources.reply = Reply::Arrived;
+        match packet.header.body {
+            Body::Send(..) | Body::Write { immediate: Some(_), .. } => {
+                self.resources.has_received = true
+            }
+            Body::Write { last: true, .. } => self.resources.reply = Reply::Arrived,
+            _ => {}
         }
         match OneSided::of_packet(&packet.header.body) {
             // The request has just passed every check that a grant stands for.

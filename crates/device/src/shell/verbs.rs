@@ -16,7 +16,7 @@ use crate::engine::endpoint::verbs::post::Poster;
 use crate::engine::endpoint::verbs::qps::QpSpec;
 use crate::engine::endpoint::verbs::srqs::{SrqReport, SrqSpec};
 use crate::engine::endpoints::FIRST;
-use crate::engine::endpoints::polling::AfterPoll;
+use crate::engine::endpoints::polling::{AfterPoll, Polled};
 use crate::engine::event::Object;
 use crate::engine::objects::async_events::AsyncEvent;
 use crate::engine::objects::cq::{CqSpec, Cqe};
@@ -230,10 +230,15 @@ impl Device {
         if polled.next == AfterPoll::Yield {
             let start = Instant::now();
             std::thread::yield_now();
-            polled = endpoints.poll_again(id, max, Some(start.elapsed()), take)?;
+            polled = endpoints.poll_again(id, max, Some(start.elapsed()), &mut take)?;
         }
-        while polled.next == AfterPoll::SpinForReply && endpoints.spin_for_reply(id) {}
-        Ok(polled.count)
+        let Polled { count, next } = polled;
+        if next != AfterPoll::SpinForReply {
+            return Ok(count);
+        }
+        while endpoints.spin_for_reply(id) {}
+        let take = |position, entry: &Cqe| take(count + position, entry);
+        Ok(count + if count < max { endpoints.take_waiting(id, max - count, take) } else { 0 })
     }
 
     /// For a thread that is about to sleep on a completion channel: makes progress for a moment, if that is likely

@@ -1,7 +1,7 @@
 //! The [reply spin](crate::engine::policy::reply_spin): whether a WRITE is awaited, and the passes that wait for it.
 
 use crate::engine::endpoint::Endpoint;
-use crate::engine::objects::resources::Reply;
+use crate::engine::objects::resources::{Reply, Resources};
 use crate::engine::objects::table::CqId;
 use crate::engine::policy::reply_spin::Wait;
 
@@ -18,9 +18,11 @@ impl Endpoint {
         if !self.has_only_to_wait(cq) {
             let has_paid = self.path.resources.reply == Reply::Arrived;
             self.reply_spin.end(has_paid, || self.platform.now());
+            self.path.output.links.shm.set_polling(false);
             return false;
         }
         if self.reply_spin.wait(self.platform.now()) == Wait::LeaveToThread {
+            self.path.output.links.shm.set_polling(false);
             self.program.on_watching_memory();
             self.arm_in_threads_place();
             return false;
@@ -34,7 +36,11 @@ impl Endpoint {
     /// itself. What forbids us that, such as the ptrace policy, is taken to forbid it the peer too.
     #[cold]
     fn has_only_to_wait(&self, cq: CqId) -> bool {
-        let Reply::AwaitedOn(qp) = self.path.resources.reply else { return false };
+        let Resources { reply: Reply::AwaitedOn(qp), has_received: false, .. } =
+            self.path.resources
+        else {
+            return false;
+        };
         let (cqs, shm) = (&self.path.resources.cqs, &self.path.output.links.shm);
         let is_done = self.path.qps.find(qp).is_some_and(|qpc| {
             let is_direct =

@@ -40,8 +40,13 @@ impl Endpoint {
         self.path.resources.cqs.defer_signals(std::mem::take(unsignalled));
         let step = self.work_or_wait(rung, now);
         *unsignalled = self.path.resources.cqs.take_unsignalled();
-        if self.path.resources.reply != reply && self.policies.has(Policy::ReplySpin) {
-            self.reply_spin.on_delivery_by_thread();
+        if self.path.resources.reply != reply {
+            let polls = std::mem::take(&mut self.path.resources.has_received);
+            if polls || self.program.is_external() || !self.policies.has(Policy::ReplySpin) {
+                self.reply_spin.withdraw_allowance();
+            } else {
+                self.reply_spin.on_delivery_by_thread();
+            }
         }
         step
     }

@@ -25,7 +25,7 @@ pub enum AfterPoll {
     Return,
     /// Offer its core to others, and then call [`Endpoints::poll_again`].
     Yield,
-    /// Call [`Endpoints::spin_for_reply`] until that returns false.
+    /// Call [`Endpoints::spin_for_reply`] until that returns false, and then [`Endpoints::take_waiting`].
     SpinForReply,
 }
 
@@ -107,6 +107,17 @@ impl Endpoints {
     #[cold]
     pub fn spin_for_reply(&self, id: CqId) -> bool {
         self.call_on_data_path(id, |it| Ok(it.spin_for_reply(id))).unwrap_or(false)
+    }
+
+    /// Takes the completions that a spin has added, since a short count must mean that the CQ is drained. An empty
+    /// CQ gets no pass, which would send a delayed ACK ahead of the program's next request.
+    #[cold]
+    pub fn take_waiting(&self, id: CqId, max: usize, take: impl FnMut(usize, &Cqe)) -> usize {
+        let poll = |it: &mut Endpoint| {
+            if it.is_cq_empty(id)? { Ok(0) } else { it.poll_cq(id, max, take) }
+        };
+        // The completions that the poll has taken already must not be lost to an error, which the next one gives.
+        self.call_on_data_path(id, poll).unwrap_or(0)
     }
 
     /// Runs a pass on an endpoint unless that is busy, and says whether anything has moved.

@@ -140,6 +140,8 @@ pub struct Resources {
     pub(crate) siblings: Siblings,
     pub(crate) deferred: Deferred,
     pub(crate) reply: Reply,
+    /// A message for a receive has come since the thread last delivered a reply. Its program will poll for it.
+    pub(crate) has_received: bool,
     /// With `--chaos`. No key is cached then, so that every access comes past it.
     pub(crate) chaos: Option<Box<RefCell<Chaos>>>,
 }
@@ -162,6 +164,7 @@ impl Resources {
             siblings: Siblings::new(directory, counters.endpoint.index()),
             deferred: Deferred::default(),
             reply: Reply::Arrived,
+            has_received: false,
             counters,
         }
     }

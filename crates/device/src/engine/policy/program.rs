@@ -27,6 +27,8 @@ const SHARED_CORE_YIELD: Range<Duration> = Duration::from_micros(3)..Duration::f
 const PASSES_PER_CLOCK_READ: u32 = 16;
 /// Posts, and polls that find completions waiting, need no pass. One in so many runs one all the same.
 const CALLS_PER_PASS: u32 = 64;
+/// A program that is about to watch its memory may first poll so often, to see that its CQs are empty.
+const LAST_POLLS: u32 = 4;
 
 /// What the progress thread is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,7 +83,7 @@ pub(crate) struct ProgramActivity {
     event_backlog: EventBacklog,
     /// The CQ that was last armed is on another endpoint.
     sibling_armed: bool,
-    /// The count of passes when the program last began to watch its memory. Its next pass ends that.
+    /// The count of passes when the program last began to watch its memory.
     watches_memory_after: Option<u32>,
     /// The thread has found work since the program's last incidental pass.
     thread_worked: bool,
@@ -122,7 +124,7 @@ impl ProgramActivity {
         }
     }
 
-    /// Takes back the wake-up that an arming has just asked for, if it has. The caller is then to arm the doorbells
+    /// Takes back the wake-up that has just been asked for, if one has. The caller is then to arm the doorbells
     /// in the thread's place, which makes a short sleep of its standby.
     pub fn spare_wakeup(&mut self) -> bool {
         let is_spared = std::mem::take(&mut self.wake_thread);
@@ -278,7 +280,9 @@ impl ProgramActivity {
         let polls_on =
             self.polls_despite_arming || self.spins_for_events || self.event_backlog.is_relied_on();
         ((any_armed || self.sibling_armed) && !polls_on)
-            || self.watches_memory_after == Some(self.passes)
+            || self
+                .watches_memory_after
+                .is_some_and(|it| self.passes.wrapping_sub(it) <= LAST_POLLS)
     }
 
     /// The thread takes the progress over from the program.

@@ -4,15 +4,16 @@
 //! the WRITE itself, that leaves it to the progress thread, whose wake-up takes far longer than the round trip.
 //! So the poll that takes the request's completion runs passes for a moment before it returns.
 //!
-//! A WRITE that the thread has had to deliver is the only sign of such a program, and may be chance. So each
-//! allows only a bounded time of spinning. When that is spent, the next reply is the thread's again.
+//! The only sign of such a program is a WRITE that the thread has had to deliver, with no message for a receive
+//! beside it. That may be chance, so each allows only a bounded time of spinning. When that is spent, the next
+//! reply is the thread's again.
 
 use std::time::Duration;
 
 use crate::engine::policy::spin::{SPIN, SpinBackoff};
 
-/// The spinning that one delivery by the thread allows. A wrong guess so costs a few wake-ups' time, and a right
-/// one spares hundreds of wake-ups on shared memory, and dozens on UDP.
+/// The spinning that one delivery by the thread allows. It is a few wake-ups' time, and spares hundreds of
+/// wake-ups on shared memory, and dozens on UDP.
 const ALLOWANCE: Duration = SPIN.saturating_mul(8);
 
 /// What is to become of the wait for a reply.
@@ -39,6 +40,11 @@ impl ReplySpin {
         self.allowance = Some(ALLOWANCE);
     }
 
+    /// The program has turned out not to need the spins.
+    pub fn withdraw_allowance(&mut self) {
+        (self.allowance, self.start) = (None, None);
+    }
+
     /// Whether the program is thought to watch its memory for replies.
     #[inline(always)]
     pub fn is_expected(&self) -> bool {
@@ -58,7 +64,7 @@ impl ReplySpin {
             None => {}
         }
         // If the guess is right, the thread's delivery renews the allowance.
-        (self.allowance, self.start) = (None, None);
+        self.withdraw_allowance();
         Wait::LeaveToThread
     }
 

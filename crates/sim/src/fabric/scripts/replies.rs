@@ -1,5 +1,6 @@
 //! Programs that answer each other by WRITEs, and watch their memory for those.
 
+use anyverbs_device::Cqe;
 use anyverbs_device::engine::endpoints::polling::AfterPoll;
 use anyverbs_transport::QpType;
 
@@ -77,10 +78,43 @@ fn a_reply_that_comes_after_the_spin_waits_for_no_tick_of_the_thread() {
         for value in 2..6 {
             assert_eq!(exchange.request(), AfterPoll::SpinForReply);
             assert!(exchange.spin() <= 40);
+            assert_eq!(exchange.bed.successes(exchange.ends[0].cq), [0; 0]);
             exchange.bed.run(micros(100));
             exchange.reply(value);
             exchange.bed.run(micros(100));
             assert_eq!(exchange.targets[0].bytes(), [value], "on {link:?}");
+        }
+    }
+}
+
+#[test]
+fn a_completion_that_comes_during_a_spin_ends_it_and_belongs_to_the_same_poll() {
+    for link in LINKS {
+        let mut exchange = Exchange::new(link, true);
+        assert_eq!(exchange.request(), AfterPoll::SpinForReply);
+        let [own, peer] = exchange.ends;
+        exchange.bed.stream([peer, own], 7..8, 8);
+        assert!(exchange.spin() < 40);
+        let mut ids = Vec::new();
+        for count in [1, 0] {
+            let take = |_, entry: &Cqe| ids.push(entry.completion.id);
+            assert_eq!(exchange.bed.endpoints(0).take_waiting(own.cq.id, 4, take), count);
+        }
+        assert_eq!(ids, [7]);
+    }
+}
+
+#[test]
+fn a_program_whose_replies_end_with_a_send_is_not_held_up() {
+    for link in LINKS {
+        let mut exchange = Exchange::new(link, true);
+        let [own, peer] = exchange.ends;
+        for id in 0..4 {
+            exchange.reply(2);
+            exchange.bed.stream([peer, own], id..id + 1, 8);
+            exchange.bed.run(SOON);
+            assert_eq!(exchange.bed.successes(own.cq), [id]);
+            assert_eq!(exchange.request(), AfterPoll::Return);
         }
     }
 }

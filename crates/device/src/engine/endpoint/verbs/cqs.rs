@@ -47,6 +47,10 @@ impl Endpoint {
     /// Runs a pass, and says whether a CQ is empty after it.
     pub(crate) fn stays_empty(&mut self, id: CqId) -> Result<bool, Error> {
         self.program_pass();
+        self.is_cq_empty(id)
+    }
+
+    pub(crate) fn is_cq_empty(&mut self, id: CqId) -> Result<bool, Error> {
         Ok(self.path.resources.cqs.get(id)?.entries().is_empty())
     }
 

@@ -20,7 +20,7 @@ use crate::engine::policy::idle::SocketActivity;
 use crate::engine::policy::pacing::Pacer;
 use crate::settings::policies::{Policies, Policy};
 
-/// As many full packets as one batch holds.
+/// As many full packets as one run holds.
 const FRAME: u32 = 15 * 4096;
 /// More in flight than this only falls out of the cache.
 const MAX_WINDOW: usize = 1 << 20;
