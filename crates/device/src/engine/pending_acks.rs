@@ -24,6 +24,8 @@ pub(crate) struct PendingAcks {
     not_implied: u128,
     /// The QP of each record in use.
     qps: [QpId; ACK_RECORDS],
+    /// The daemon is to send the ACKs for the network also if this process is only stopped.
+    wants_watch: bool,
 }
 
 const _: () = assert!(ACK_RECORDS == u128::BITS as usize);
@@ -36,7 +38,12 @@ impl PendingAcks {
             .ack_records(counters.endpoint.position())
             .iter()
             .for_each(PendingAck::erase);
-        Self { counters, platform, used: 0, not_implied: 0, qps: [QpId(0); _] }
+        Self { counters, platform, used: 0, not_implied: 0, qps: [QpId(0); _], wants_watch: true }
+    }
+
+    /// Spares the daemon its wake-ups for this process. It then sends the ACKs only when the process has ended.
+    pub fn forgo_watch(&mut self) {
+        self.wants_watch = false;
     }
 
     /// Prepares the record of a QP's response, unless none is free. Any response implies an earlier plain
@@ -59,7 +66,10 @@ impl PendingAcks {
         if !matches!(response.1, Body::Ack(_)) {
             self.not_implied |= 1 << index;
         }
-        if qpc.local_peer().is_none() && !stats_page.has_flag(ProcessFlag::AcksWatched, slot.0) {
+        if qpc.local_peer().is_none()
+            && self.wants_watch
+            && !stats_page.has_flag(ProcessFlag::AcksWatched, slot.0)
+        {
             self.ask_for_watch();
         }
         Some(PendingAck::prepare(record, &qpc.qp, response))

@@ -412,7 +412,8 @@ impl Device {
     /// one core saves two changes of thread for each packet that completes something.
     ///
     /// Returns the sockets. The caller must [`drive`](Self::drive) when one is readable, and ask for
-    /// [`poll_timeout`](Self::poll_timeout) before it sleeps. It must join no multicast group.
+    /// [`poll_timeout`](Self::poll_timeout) before it sleeps. It must join no multicast group. If it is
+    /// stopped, nobody sends the ACKs that it has delayed, so its protocol must acknowledge messages itself.
     pub fn take_over(&self) -> Result<Vec<impl AsFd + use<>>, Error> {
         self.call(FIRST, |it| {
             it.take_over();

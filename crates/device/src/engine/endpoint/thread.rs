@@ -155,6 +155,8 @@ impl Endpoint {
     /// From now on the program watches the sockets and runs the timers, and the thread does not.
     pub fn take_over(&mut self) {
         self.program.set_external();
+        self.path.output.links.udp.set_watched();
+        self.path.output.pending_acks.forgo_watch();
     }
 
     /// Takes in what has arrived on the socket at position `readable`, or on all, and sends what can go.

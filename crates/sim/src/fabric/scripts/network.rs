@@ -235,9 +235,10 @@ fn a_programs_own_event_loop_reads_the_socket_and_runs_the_timers() {
     bed.with_first(1, |it| it.drive(None));
     bed.stream(ends, 0..1, 8);
     bed.run(micros(200));
-    assert_eq!(bed.waiting(b.cq), 0);
+    assert_eq!(bed.successes(b.cq), [0; 0], "a poll leaves the socket to the event loop");
     bed.with_first(1, |it| it.drive(Some(0)));
     assert_eq!((bed.waiting(b.cq), timeout(&bed)), (1, None));
+    assert_eq!(bed.os(1).told, [], "the daemon has no ACKs to watch for");
     bed.run(micros(200));
     assert_eq!([a, b].map(|qp| bed.successes(qp.cq)), [[0]; 2]);
 

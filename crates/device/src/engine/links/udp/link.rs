@@ -36,6 +36,8 @@ struct Listener {
     activity: SocketActivity,
     /// No packet has passed since the socket was last read.
     is_silent: bool,
+    /// The program's event loop has found the socket readable since.
+    is_readable: bool,
 }
 
 /// One of our addresses, by its position, and a process that UC or UD packets go to from there.
@@ -54,12 +56,14 @@ pub(crate) struct Udp {
     /// The markers that this pass has read, each with its listener and its sender.
     markers: Vec<(u8, Gid, Marker)>,
     policies: Policies,
+    /// The program's event loop says which sockets are readable, so the others need no system call.
+    is_watched: bool,
 }
 
 impl Listener {
     fn new(ip: IpAddr, interface: u32) -> Self {
-        let activity = SocketActivity::default();
-        Self { address: udp::endpoint(ip, UDP_PORT, interface), activity, is_silent: true }
+        let (address, activity) = (udp::endpoint(ip, UDP_PORT, interface), Default::default());
+        Self { address, activity, is_silent: true, is_readable: false }
     }
 
     fn on_packet(&mut self) {
@@ -86,6 +90,7 @@ impl Udp {
             held: Vec::new(),
             markers: Vec::new(),
             policies,
+            is_watched: false,
         }
     }
 
@@ -103,10 +108,16 @@ impl Udp {
         self.listeners.iter_mut().for_each(|listener| listener.activity.on_clock(now));
     }
 
+    /// From now on, a pass that is not thorough reads a socket only after [`on_readable`](Self::on_readable).
+    pub fn set_watched(&mut self) {
+        self.is_watched = true;
+    }
+
     /// Makes the next pass read one of the [`descriptors`](Self::descriptors).
     pub fn on_readable(&mut self, position: usize) {
         if let Some(listener) = self.listeners.get_mut(position) {
             listener.on_packet();
+            listener.is_readable = true;
         }
     }
 
@@ -281,7 +292,11 @@ impl Udp {
     ) -> bool {
         let mut any = false;
         for (position, listener) in self.listeners.iter_mut().enumerate() {
-            let has_turn = listener.activity.take_turn() || !self.policies.has(Policy::IdleSocket);
+            let has_turn = if self.is_watched {
+                std::mem::take(&mut listener.is_readable)
+            } else {
+                listener.activity.take_turn() || !self.policies.has(Policy::IdleSocket)
+            };
             if !(thorough || has_turn) {
                 continue;
             }
