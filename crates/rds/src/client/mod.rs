@@ -12,24 +12,23 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use anyverbs_control::run_stats::{self, RunCounter};
+use anyverbs_device::SPIN;
 pub use handle::{BoolOption, Handle, LABEL, Limit};
 pub use receive::{ReceiveFlags, Sink};
 use rustix::fs::{OFlags, fcntl_getfl};
 pub use send::SendArgs;
 pub use service_connection::ServiceConnection;
 
-/// Longer than a sleeping process takes to wake, so that two processes in a ping-pong stop sleeping.
-const MAX_SPIN: Duration = Duration::from_micros(60);
 /// After this long a spin yields its core, which the awaited process may need.
 const MAX_BUSY_SPIN: Duration = Duration::from_micros(2);
 
-/// Spins briefly until another process of this host makes `done` true. Returns false on timeout.
+/// Spins, for as long as the device does, until another process of this host makes `done` true. Returns false on timeout.
 fn spin_until(done: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !done() {
         match start.elapsed() {
             spent if spent < MAX_BUSY_SPIN => std::hint::spin_loop(),
-            spent if spent < MAX_SPIN => std::thread::yield_now(),
+            spent if spent < SPIN => std::thread::yield_now(),
             _ => return false,
         }
     }

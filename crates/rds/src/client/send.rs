@@ -107,7 +107,7 @@ impl Handle {
         if !block.is(Word::MonitorCongestion) && block.take(Word::ClearedGroups) != 0 {
             block.update_readiness(self.service.locker, Some(fd));
         }
-        let (mut prepared, mut deadline) = (None, None);
+        let (mut prepared, mut deadline, mut waits) = (None, None, None);
         let mut kept: Option<PrivateFd> = None;
         loop {
             // As in Linux, a send that waits goes on when another thread closes the descriptor.
@@ -124,7 +124,7 @@ impl Handle {
                 count_message(message.length + moved.sum::<usize>());
                 return Ok(());
             };
-            let waits = !message.dont_wait && blocks(fd);
+            let waits = *waits.get_or_insert_with(|| !message.dont_wait && blocks(fd));
             let congested = || route.is_congested(to.port());
             if stall == Stall::Congested {
                 if waits && matches!(route, Route::Socket(_)) && spin_until(|| !congested()) {

@@ -6,11 +6,11 @@ use super::header::Header;
 /// The payload of a SEND on the IB transport. Only a message's last fragment may be shorter.
 pub const FRAGMENT: usize = 4096;
 
-/// Whether the fragment at an offset of a message can go without a header, to a peer that has offered that. Those
-/// between the first and the last can. They are then whole packets at any MTU, and a run of equal packets passes
-/// the kernel as one.
+/// Whether the fragment at an offset of a message can go without a header, to a peer that has offered that. Every
+/// full one but the first can. They are then whole packets at any MTU, and a run of equal packets passes the
+/// kernel as one.
 pub fn may_be_bare(offset: usize, message_length: usize) -> bool {
-    offset > 0 && message_length - offset > FRAGMENT
+    offset > 0 && message_length - offset >= FRAGMENT
 }
 
 #[derive(Debug, Default)]

@@ -422,10 +422,21 @@ fn bare_fragments_are_offered_in_the_padding_and_taken_only_within_a_message() {
         assert_eq!(bytes[28..] != [0; 4], takes_bare_fragments);
     }
     let (mut assembly, first) = (Reassembly::default(), header(1, 3 * FRAGMENT));
-    assert_eq!([0, 1, 2].map(|it| may_be_bare(it * FRAGMENT, 3 * FRAGMENT)), [false, true, false]);
+    let bare = |length| [0, 1, 2].map(|it| may_be_bare(it * FRAGMENT, length));
+    assert_eq!(
+        [3 * FRAGMENT, 3 * FRAGMENT - 1].map(bare),
+        [[false, true, true], [false, true, false]]
+    );
     assert!(!assembly.is_bare(FRAGMENT));
     assembly.fragment(first, FRAGMENT).unwrap();
     assert_eq!([0, 1, Header::LEN].map(|it| assembly.is_bare(FRAGMENT + it)), [true, false, false]);
     assembly.extend(FRAGMENT);
+    assert!(assembly.is_bare(FRAGMENT));
+    assembly.extend(FRAGMENT);
+    assert!(assembly.whole().is_some() && !assembly.is_bare(FRAGMENT));
+
+    // With its header, this last fragment is as long as a bare one.
+    assembly.clear();
+    assembly.fragment(header(2, 2 * FRAGMENT - Header::LEN), FRAGMENT).unwrap();
     assert!(!assembly.is_bare(FRAGMENT));
 }

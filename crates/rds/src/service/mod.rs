@@ -133,14 +133,17 @@ pub fn serve(listener: BorrowedFd<'_>, program: Option<PathBuf>) -> Result<()> {
         if has_waited {
             service.wait(&mut events, idle.then(|| last_busy + LINGER))?;
         }
-        let now = Instant::now();
+        let mut now = service.on_events(listener, &mut events)?;
         last_busy = if idle { last_busy } else { now };
-        for event in events.drain(..) {
-            service.on_event(listener, event.data.u64(), now)?;
-        }
         service.process_dirty(now);
         service.advance_delays(now);
         service.advance_links(now);
+        // A program that is woken may take our core. So what has come meanwhile is taken in first, and one
+        // wake-up serves for both.
+        if !service.host.dirty.is_empty() && service.is_on_network() && service.look(&mut events)? {
+            now = service.on_events(listener, &mut events)?;
+            service.advance_links(now);
+        }
         service.process_dirty(now);
     }
 }
@@ -205,6 +208,17 @@ impl Service {
             Ok(_) | Err(rustix::io::Errno::INTR) => Ok(!events.is_empty()),
             Err(errno) => Err(os(errno)),
         }
+    }
+
+    /// Handles the events, and returns the time at which it began.
+    fn on_events(
+        &mut self,
+        listener: BorrowedFd<'_>,
+        events: &mut Vec<epoll::Event>,
+    ) -> Result<Instant> {
+        let now = Instant::now();
+        events.drain(..).try_for_each(|event| self.on_event(listener, event.data.u64(), now))?;
+        Ok(now)
     }
 
     fn on_event(&mut self, listener: BorrowedFd<'_>, data: u64, now: Instant) -> Result<()> {

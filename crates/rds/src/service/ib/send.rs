@@ -173,7 +173,7 @@ impl Sender {
         // Linux has at most one ACK in flight. Here that would cost a wake-up for the ACK's completion,
         // and leave the peer's senders waiting for a round trip.
         let ack_pending = transmitter.flow.is_ack_pending();
-        let acked = ack_pending && transmitter.send(&Header::default(), &[], Part::Last);
+        let acked = ack_pending && transmitter.send(&Header::default(), &[], Part::WHOLE);
         host.counters.add(Counter::IbAckSent, acked.into());
         host.counters.add(Counter::IbAckSendDelayed, (ack_pending && !acked).into());
         if self.batch.is_empty() {
@@ -191,12 +191,15 @@ impl Sender {
 }
 
 /// Which part of a message a SEND has.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Part {
-    Last,
+#[derive(Clone, Copy)]
+struct Part {
+    is_last: bool,
     /// See [`may_be_bare`].
-    MayBeBare,
-    Other,
+    may_be_bare: bool,
+}
+
+impl Part {
+    const WHOLE: Self = Self { is_last: true, may_be_bare: false };
 }
 
 struct Transmitter<'a> {
@@ -230,13 +233,13 @@ impl Transmitter<'_> {
             self.queues.memory.write(at, bytes).expect("a fragment fits its entry");
         };
         write(at + Header::LEN as u64, payload);
-        let local = if part == Part::MayBeBare && self.flow.sends_bare_fragments && !needs_header {
+        let local = if part.may_be_bare && self.flow.sends_bare_fragments && !needs_header {
             self.queues.sge(at + Header::LEN as u64, payload.len())
         } else {
             write(at, &Header { ack: self.ack, credits, ..*header }.encode(true));
             self.queues.sge(at, Header::LEN + payload.len())
         };
-        let solicited = part == Part::Last || self.flow.credits.are_low();
+        let solicited = part.is_last || self.flow.credits.are_low();
         let flags = if solicited { SendFlags::SOLICITED } else { SendFlags::empty() };
         self.sender.add(verbs::Operation::Send(Trailer::None), local, flags);
         true
@@ -252,13 +255,8 @@ impl Transport for Transmitter<'_> {
     fn data(&mut self, header: &Header, payload: &[u8], sent: &mut usize) -> bool {
         while !self.is_blocked() {
             let end = payload.len().min(*sent + FRAGMENT);
-            let part = if end == payload.len() {
-                Part::Last
-            } else if may_be_bare(*sent, payload.len()) {
-                Part::MayBeBare
-            } else {
-                Part::Other
-            };
+            let may_be_bare = may_be_bare(*sent, payload.len());
+            let part = Part { is_last: end == payload.len(), may_be_bare };
             if !self.send(header, &payload[*sent..end], part) {
                 break;
             }
