@@ -1,47 +1,29 @@
-//! A queue of events with a descriptor that is readable while it holds any. Like the kernel's event files, it
-//! is never writable.
+//! A queue of events with a descriptor that is readable while it holds any.
 
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-
+use crate::event_socket::EventSocket;
 use crate::fork::PrivateFd;
-use crate::label::Label;
-use crate::readiness::Readiness;
-use crate::unwritable::Sink;
+use crate::primitives::{AtomicU32, Mutex, MutexGuard};
 
-/// The kind in the [`Label`] of a queue that is read in its own process.
-pub const LABEL: u8 = b'e';
-
-/// The descriptor is a socket, because programs choose whether it blocks: we can still clear it
-/// without blocking, and a `recv` with `MSG_PEEK` waits on it as `read` does on a kernel's.
-/// Each event makes it readable anew, for the sake of `EPOLLET`.
+/// Each event makes the descriptor readable anew, for the sake of `EPOLLET`.
 #[derive(Debug)]
 pub struct EventQueue<T> {
     state: Mutex<State<T>>,
-    reader: PrivateFd,
-    peer: Peer,
-    /// The threads in [`signal`](Self::signal) that have made `readiness` readable, and not yet the socket.
+    socket: EventSocket,
+    /// The threads in [`signal`](Self::signal) that have set `is_readable`, and not yet made the socket so.
     signalling: AtomicU32,
-}
-
-/// What the reader is connected to.
-#[derive(Debug)]
-enum Peer {
-    Itself { _sink: Arc<Sink> },
-    Writer(PrivateFd),
 }
 
 #[derive(Debug)]
 struct State<T> {
     events: VecDeque<T>,
-    readiness: Readiness,
+    is_readable: bool,
     /// The readiness is to stay as it is for now.
     deferred: bool,
     /// An event has been added that has not had its edge.
@@ -51,52 +33,28 @@ struct State<T> {
 impl<T> EventQueue<T> {
     /// An empty queue. Its socket has no peer that could hang up, so dropping the queue wakes nobody.
     pub fn new() -> io::Result<Self> {
-        let socket =
-            net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-        Label::attach(socket.as_fd(), LABEL)?;
-        let _sink = Sink::for_socket(socket.as_fd())?;
-        net::connect(&socket, &net::getsockname(&socket)?)?;
-        Ok(Self::over(socket.into(), Peer::Itself { _sink }, Readiness::default()))
+        EventSocket::new().map(Self::over)
     }
 
     /// An empty queue whose descriptor another process waits on. That reports a hang-up when this
-    /// process ends, or drops the queue without [`Lingering`].
+    /// process ends, or drops the queue without [`Lingering`](crate::event_socket::Lingering).
     pub fn for_another_process() -> io::Result<Self> {
-        let (reader, writer) =
-            net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        Readiness::prepare(reader.as_fd())?;
-        let mut readiness = Readiness::default();
-        readiness.set(
-            Readiness { readable: false, unwritable: true },
-            Some(reader.as_fd()),
-            writer.as_fd(),
-        );
-        Ok(Self::over(reader.into(), Peer::Writer(writer.into()), readiness))
+        EventSocket::for_another_process().map(Self::over)
     }
 
-    fn over(reader: PrivateFd, peer: Peer, readiness: Readiness) -> Self {
+    fn over(socket: EventSocket) -> Self {
         let events = VecDeque::with_capacity(64);
-        let state = Mutex::new(State { events, readiness, deferred: false, is_edge_due: false });
-        Self { state, reader, peer, signalling: AtomicU32::new(0) }
+        let state = State { events, is_readable: false, deferred: false, is_edge_due: false };
+        Self { state: Mutex::new(state), socket, signalling: AtomicU32::new(0) }
     }
 
     /// Drops the queue, except for the writing end of its socket.
     pub fn into_writer(self) -> Option<PrivateFd> {
-        match self.peer {
-            Peer::Itself { .. } => None,
-            Peer::Writer(writer) => Some(writer),
-        }
+        self.socket.into_writer()
     }
 
     fn lock(&self) -> MutexGuard<'_, State<T>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn far(&self) -> BorrowedFd<'_> {
-        match &self.peer {
-            Peer::Itself { .. } => self.reader.as_fd(),
-            Peer::Writer(writer) => writer.as_fd(),
-        }
     }
 
     /// Runs `change`, and then updates the descriptor's readiness.
@@ -112,18 +70,20 @@ impl<T> EventQueue<T> {
     }
 
     fn update_readiness(&self, state: &mut State<T>) {
-        let (near, far, readable) =
-            (Some(self.reader.as_fd()), self.far(), !state.events.is_empty());
-        if std::mem::take(&mut state.is_edge_due) && readable {
-            state.readiness.signal_edge(near, far);
+        let has_edge = std::mem::take(&mut state.is_edge_due);
+        let was_readable = std::mem::replace(&mut state.is_readable, !state.events.is_empty());
+        match (was_readable, state.is_readable) {
+            (false, true) => self.socket.set_readable(),
+            (true, true) if has_edge => self.socket.signal_edge(),
+            (true, false) => {
+                // The byte that is to be taken out must have come. Its sender needs no lock for that.
+                while self.signalling.load(SeqCst) > 0 && !self.wait(Some(Duration::from_millis(1)))
+                {
+                }
+                self.socket.clear_readable();
+            }
+            _ => {}
         }
-        // The byte that is to be taken out must have come. Its sender needs no lock for that.
-        while state.readiness.readable
-            && !readable
-            && self.signalling.load(SeqCst) > 0
-            && !self.wait(Some(Duration::from_millis(1)))
-        {}
-        state.readiness.set(Readiness { readable, ..state.readiness }, near, far);
     }
 
     /// Runs `work`, and updates the descriptor's readiness only afterwards. An event that comes and is
@@ -151,16 +111,14 @@ impl<T> EventQueue<T> {
     /// the queue is not locked then.
     pub fn signal(&self) {
         let mut state = self.lock();
-        let mut before = state.readiness;
-        if before.readable || state.events.is_empty() || state.deferred {
+        if state.is_readable || state.events.is_empty() || state.deferred {
             drop(state);
             return self.change(|_| ());
         }
-        let after = Readiness { readable: true, ..before };
-        (state.readiness, state.is_edge_due) = (after, false);
+        (state.is_readable, state.is_edge_due) = (true, false);
         self.signalling.fetch_add(1, SeqCst);
         drop(state);
-        before.set(after, None, self.far());
+        self.socket.set_readable();
         self.signalling.fetch_sub(1, SeqCst);
     }
 
@@ -188,31 +146,12 @@ impl<T> EventQueue<T> {
 
     /// Waits until there may be an event, for at most `timeout`. Returns whether the descriptor is readable.
     pub fn wait(&self, timeout: Option<Duration>) -> bool {
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        // An interrupted wait just returns early.
-        rustix::event::poll(&mut [PollFd::new(&self.reader, PollFlags::IN)], timeout.as_ref())
-            == Ok(1)
+        self.socket.wait(timeout)
     }
 }
 
 impl<T> AsFd for EventQueue<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.reader.as_fd()
-    }
-}
-
-/// The far ends of sockets whose files programs have closed. A thread may still be waiting on such
-/// a socket, and a hang-up would wake it, which closing a file of the kernel's does not.
-#[derive(Debug, Default)]
-pub struct Lingering(Vec<PrivateFd>);
-
-impl Lingering {
-    /// Keeps a socket open while its peer is, and closes those whose peers have gone by now.
-    pub fn keep(&mut self, socket: impl Into<Option<PrivateFd>>) {
-        self.0.extend(socket.into());
-        self.0.retain(|socket| {
-            let mut hangup = [PollFd::new(socket, PollFlags::RDHUP)];
-            rustix::event::poll(&mut hangup, Some(&Timespec::default())) == Ok(0)
-        });
+        self.socket.as_fd()
     }
 }

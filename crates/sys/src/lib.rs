@@ -12,6 +12,7 @@ pub mod channel;
 pub mod checkers;
 mod checksum;
 pub mod doorbell;
+pub mod event_socket;
 pub mod events;
 pub mod fault_handler;
 pub mod fd_set;

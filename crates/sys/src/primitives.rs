@@ -1,8 +1,9 @@
-//! What rings, flags, grants and the lock are built from. `tests/loom.rs` compiles them against a
+//! What rings, flags, grants, event queues and the lock are built from. `tests/loom.rs` compiles them against a
 //! model of this module, and so checks their memory ordering.
 
 use std::cell::UnsafeCell;
 pub use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+pub use std::sync::{Mutex, MutexGuard};
 
 use rustix::thread::futex;
 

@@ -1,9 +1,13 @@
-//! The ring, its flags, the grant table and the lock under loom, which tries every order and every
+//! The ring, its flags, the grant table, the event queue and the lock under loom, which tries every order and every
 //! stale value that the memory model allows. They are the product's own files, on models of what
 //! they stand on.
 
 #![allow(unsafe_code, dead_code)]
 
+#[path = "loom/event_socket.rs"]
+mod event_socket;
+#[path = "../src/events.rs"]
+mod events;
 #[path = "../src/flags.rs"]
 mod flags;
 #[path = "loom/grant.rs"]
@@ -26,8 +30,9 @@ mod primitives {
     use std::cell::UnsafeCell;
     use std::sync::atomic::Ordering::Relaxed;
 
+    use loom::sync::Condvar;
     pub use loom::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
-    use loom::sync::{Condvar, Mutex};
+    pub use loom::sync::{Mutex, MutexGuard};
 
     pub const RING_ENTRIES: u32 = 2;
     pub const RING_BYTES: u32 = 256;
@@ -109,6 +114,10 @@ mod arch {
     pub fn stream(to: &mut [u8], from: &[u8]) {
         to.copy_from_slice(from);
     }
+}
+
+mod fork {
+    pub struct PrivateFd;
 }
 
 mod mapping {

@@ -15,7 +15,8 @@ use anyverbs_control::devices::InterfaceState;
 use anyverbs_control::injection::Losses;
 use anyverbs_control::{Announcement, Announcer, NetAddress};
 use anyverbs_mad::{Cm, EventKind, Id, IdOption, Origin, QpState, Refused, Transmit};
-use anyverbs_sys::events::{EventQueue, Lingering};
+use anyverbs_sys::event_socket::Lingering;
+use anyverbs_sys::events::EventQueue;
 use rustix::io::Errno;
 use slab::Slab;
 

@@ -58,7 +58,7 @@ pub(crate) struct Management {
     /// The clients that are devices on an adapter.
     members: HashMap<usize, Member>,
     traffic: traffic::TrafficAccounting,
-    lingering: anyverbs_sys::events::Lingering,
+    lingering: anyverbs_sys::event_socket::Lingering,
 }
 
 impl Management {

@@ -45,7 +45,7 @@ pub enum FdKind {
     CmChannel = b'c',
     MadFile = b'm',
     /// A completion channel, or a context's `async_fd`.
-    Events = anyverbs_sys::events::LABEL,
+    Events = anyverbs_sys::event_socket::LABEL,
     Netlink = b'n',
     Rds = anyverbs_rds::internal::LABEL,
 }
