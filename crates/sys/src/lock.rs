@@ -70,23 +70,30 @@ impl<T> Lock<T> {
     /// Waits for the lock, unless that would be for ever.
     #[inline(always)]
     pub fn lock(&self) -> Result<Guard<'_, T>, Reentered> {
-        let me = crate::arch::thread();
-        self.take(me).or_else(|_| self.wait(me))
+        self.try_lock().map_or_else(|| self.wait(), Ok)
     }
 
     #[cold]
-    fn wait(&self, me: usize) -> Result<Guard<'_, T>, Reentered> {
+    fn wait(&self) -> Result<Guard<'_, T>, Reentered> {
+        self.spin().map_or_else(|| self.lock_without_spinning(), Ok)
+    }
+
+    /// Tries for some microseconds to take the lock, unless the calling thread holds it.
+    #[cold]
+    pub fn spin(&self) -> Option<Guard<'_, T>> {
+        (0..SPINS).take_while(|_| !self.is_held_here()).find_map(|nth| {
+            (0..FIRST_BACKOFF << nth).for_each(|_| std::hint::spin_loop());
+            (self.holder.load(Relaxed) == FREE).then(|| self.try_lock())?
+        })
+    }
+
+    /// [`lock`](Self::lock), for a caller whose core the holder may need.
+    #[cold]
+    pub fn lock_without_spinning(&self) -> Result<Guard<'_, T>, Reentered> {
         if self.is_held_here() {
             return Err(Reentered);
         }
-        for nth in 0..SPINS {
-            (0..FIRST_BACKOFF << nth).for_each(|_| std::hint::spin_loop());
-            if self.holder.load(Relaxed) == FREE
-                && let Ok(guard) = self.take(me)
-            {
-                return Ok(guard);
-            }
-        }
+        let me = crate::arch::thread();
         loop {
             // Read first: a release after `CONTENDED` is set below changes the count, and the sleep then
             // ends at once.

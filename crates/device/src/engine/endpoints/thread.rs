@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use anyverbs_sys::lock::{Guard, Lock};
 use anyverbs_transport::limits;
 
+use crate::engine::endpoint::Endpoint;
 use crate::engine::endpoint::thread::NextStep;
 use crate::engine::endpoints::{Endpoints, FIRST};
 use crate::engine::links::peer::PASS_FRAMES;
 use crate::engine::objects::cq::Unsignalled;
+use crate::engine::policy::spin::SpinBackoff;
 use crate::error::Error;
 
 /// What the progress thread remembers of each endpoint's last turn.
@@ -20,13 +23,15 @@ pub struct Turns {
     has_timers: [bool; limits::ENDPOINTS],
     /// A program that a completion event wakes may take the thread's core at once, and then needs the endpoint.
     unsignalled: Unsignalled,
+    /// A thread that has preempted a lock's holder spins in vain, at each tick.
+    lock_spins: SpinBackoff,
 }
 
 impl Default for Turns {
     fn default() -> Self {
-        let (due, is_busy, watches_network, has_timers) = Default::default();
+        let (due, is_busy, watches_network, has_timers, lock_spins) = Default::default();
         let unsignalled = Vec::with_capacity(PASS_FRAMES);
-        Self { due, is_busy, watches_network, has_timers, unsignalled }
+        Self { due, is_busy, watches_network, has_timers, unsignalled, lock_spins }
     }
 }
 
@@ -38,6 +43,18 @@ impl Turns {
 }
 
 impl Endpoints {
+    fn lock_for_thread<'a>(
+        lock: &'a Lock<Endpoint>,
+        spins: &mut SpinBackoff,
+    ) -> Result<Guard<'a, Endpoint>, Error> {
+        let mut guard = lock.try_lock();
+        if guard.is_none() && spins.begin() {
+            guard = lock.spin();
+            spins.on_spin(guard.is_some());
+        }
+        guard.or_else(|| lock.lock_without_spinning().ok()).ok_or(Error::Reentered)
+    }
+
     /// One turn of the progress thread. `rung` says that its doorbell or the daemon woke it.
     ///
     /// Every endpoint has its turn after a sleep, so that their ticks stay in step and cost one wake-up. While
@@ -48,11 +65,12 @@ impl Endpoints {
             now = self.platform.now();
         }
         turns.is_busy = false;
-        for index in 0..self.locks().count() {
+        for (index, lock) in self.locks().enumerate() {
             if !is_for_all && self.are_several() && turns.due[index].is_none_or(|due| now < due) {
                 continue;
             }
-            let step = self.call_on_data_path(index as u8, |endpoint| {
+            let endpoint = Self::lock_for_thread(lock, &mut turns.lock_spins)?;
+            let step = self.run_and_release(endpoint, |endpoint| {
                 // A time from before the wait for the lock would make new timers fire early.
                 now = self.platform.now();
                 let step = endpoint.thread_turn(rung, now, &mut turns.unsignalled);
