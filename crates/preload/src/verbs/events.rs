@@ -110,24 +110,25 @@ impl Channel {
     fn descriptor(&self) -> Descriptor {
         Descriptor { fd: self.public(|c| c.fd), ..self.descriptor }
     }
-
-    /// What a `read` would do now.
-    fn next_read(&self) -> NextRead {
-        let is_empty = self.generation.is_current() && self.notifier.is_empty();
-        match is_empty.then(|| fcntl_getfl(self.descriptor())) {
-            Some(Ok(flags)) if flags.contains(OFlags::NONBLOCK) => NextRead::GivesEagain,
-            Some(Ok(_)) => NextRead::Blocks,
-            _ => NextRead::Returns,
-        }
-    }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What a `read` of a completion channel would do now.
 enum NextRead {
     /// With an event, or with another error than EAGAIN.
     Returns,
     GivesEagain,
-    Blocks,
+    Blocks(Arc<Channel>),
+}
+
+impl NextRead {
+    fn of(channel: Arc<Channel>) -> Self {
+        let is_empty = channel.generation.is_current() && channel.notifier.is_empty();
+        match is_empty.then(|| fcntl_getfl(channel.descriptor())) {
+            Some(Ok(flags)) if flags.contains(OFlags::NONBLOCK) => Self::GivesEagain,
+            Some(Ok(_)) => Self::Blocks(channel),
+            _ => Self::Returns,
+        }
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -168,21 +169,19 @@ extern "C-unwind" fn ibv_get_cq_event(
 ) -> c_int {
     // A `read` is a cancellation point, also when it need not sleep.
     pthread_testcancel();
-    let look = |it: Arc<Channel>| {
-        let read = it.next_read();
-        (it.descriptor(), read, (read == NextRead::Blocks).then_some(it))
-    };
-    let Ok((descriptor, read, awaited)) = attempt(|| channel.to_arc().map(look)) else { return -1 };
-    if read == NextRead::GivesEagain {
-        return fail(libc::EAGAIN);
-    }
+    let look = |it: Arc<Channel>| (it.descriptor(), NextRead::of(it));
+    let Ok((descriptor, read)) = attempt(|| channel.to_arc().map(look)) else { return -1 };
     let spin = |channel: Arc<Channel>| {
         channel.device.upgrade().map_or(Ok(false), |it| it.spin_for_event(&channel.notifier))
     };
-    if let Some(channel) = awaited {
-        // A handler may call verbs, or leave, while its thread sleeps. So none may find that thread in a pass.
-        if signals::as_blocking_read(|| attempt(|| spin(channel)) == Ok(true)).is_err() {
-            return fail(libc::EINTR);
+    match read {
+        NextRead::Returns => {}
+        NextRead::GivesEagain => return fail(libc::EAGAIN),
+        NextRead::Blocks(channel) => {
+            // A handler may call verbs, or leave, while its thread sleeps. So none may find that thread in a pass.
+            if signals::as_blocking_read(|| attempt(|| spin(channel)) == Ok(true)).is_err() {
+                return fail(libc::EINTR);
+            }
         }
     }
     let mut token = 0u64;

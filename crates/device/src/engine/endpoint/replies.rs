@@ -15,21 +15,21 @@ impl Endpoint {
     /// Runs one pass of a spin after a poll of `cq`, and says whether another is due.
     #[cold]
     pub(crate) fn spin_for_reply(&mut self, cq: CqId) -> bool {
-        if !self.has_only_to_wait(cq) {
-            let has_paid = self.path.resources.reply == Reply::Arrived;
-            self.reply_spin.end(has_paid, || self.platform.now());
-            self.path.output.links.shm.set_polling(false);
-            return false;
+        let wait = self.has_only_to_wait(cq).then(|| self.reply_spin.wait(self.platform.now()));
+        let spins = wait == Some(Wait::Spin);
+        self.path.output.links.shm.set_polling(spins);
+        match wait {
+            Some(Wait::Spin) => self.program_pass(),
+            Some(Wait::LeaveToThread) => {
+                self.program.on_watching_memory();
+                self.arm_in_threads_place();
+            }
+            None => {
+                let has_paid = self.path.resources.reply == Reply::Arrived;
+                self.reply_spin.end(has_paid, || self.platform.now());
+            }
         }
-        if self.reply_spin.wait(self.platform.now()) == Wait::LeaveToThread {
-            self.path.output.links.shm.set_polling(false);
-            self.program.on_watching_memory();
-            self.arm_in_threads_place();
-            return false;
-        }
-        self.path.output.links.shm.set_polling(true);
-        self.program_pass();
-        true
+        spins
     }
 
     /// Whether the program has taken all that its last request has brought, and the peer cannot store a WRITE
@@ -47,8 +47,6 @@ impl Endpoint {
                 qpc.local_peer().is_some() && shm.may_write_directly(qpc.qp.attributes().dest);
             qpc.qp.is_idle() && qpc.bindings.send_cq == Some(cq) && !is_direct
         });
-        is_done
-            && !cqs.any_armed()
-            && cqs.table().find(cq).is_some_and(|it| it.entries().is_empty())
+        is_done && !cqs.any_armed() && cqs.is_empty(cq).unwrap_or(false)
     }
 }

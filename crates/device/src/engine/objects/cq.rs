@@ -8,7 +8,7 @@ use anyverbs_wire::Qpn;
 use rustix::io::Errno;
 
 use crate::engine::objects::async_events::Owner;
-use crate::engine::objects::table::{CqId, QpId, SparseTable};
+use crate::engine::objects::table::{CqId, Id, QpId, SparseTable};
 use crate::engine::platform::{EventSink, Platform};
 use crate::error::Error;
 
@@ -226,6 +226,10 @@ impl Cqs {
     #[inline(always)]
     pub fn table(&self) -> &SparseTable<CqId, Cq> {
         &self.table
+    }
+
+    pub(crate) fn is_empty(&self, id: CqId) -> Result<bool, Error> {
+        Ok(self.table.find(id).ok_or(Error::Unknown(CqId::NOUN))?.entries.is_empty())
     }
 
     /// A QP's completions that have not been polled from a CQ, if that is on this endpoint.

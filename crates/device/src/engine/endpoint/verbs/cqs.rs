@@ -50,8 +50,8 @@ impl Endpoint {
         self.is_cq_empty(id)
     }
 
-    pub(crate) fn is_cq_empty(&mut self, id: CqId) -> Result<bool, Error> {
-        Ok(self.path.resources.cqs.get(id)?.entries().is_empty())
+    pub(crate) fn is_cq_empty(&self, id: CqId) -> Result<bool, Error> {
+        self.path.resources.cqs.is_empty(id)
     }
 
     /// Returns whether the CQ has a channel, on which the program may sleep.

@@ -154,15 +154,16 @@ impl Outbox {
         let start = header.encode(pad, &mut headers);
         let (end, size) = (start + length, start + length + pad + ICRC_LEN);
         // The kernel's cost is for each run, so a batch does not end within one that could be longer.
-        let takes = |batch: &Batch| match batch.open.zip(self.runs.last()) {
+        let open = self.batch.as_ref().and_then(|batch| batch.open).zip(self.runs.last());
+        let mut joined = open.filter(|(_, run)| size <= run.segment).map(|(id, &run)| (id, run));
+        let takes = |batch: &Batch| match joined {
             _ if batch.stream != stream => false,
-            Some((packets, run)) if size <= run.segment => {
-                usize::from(packets) < MAX_SEGMENTS && run.length + size <= MAX_RUN
-            }
-            _ => self.runs.len() < MAX_SEGMENTS && batch.length <= MAX_RUN,
+            Some((id, run)) => usize::from(id) < MAX_SEGMENTS && run.length + size <= MAX_RUN,
+            None => self.runs.len() < MAX_SEGMENTS && batch.length <= MAX_RUN,
         };
         if !self.batch.as_ref().is_some_and(takes) {
             self.send(port);
+            joined = None;
         }
         let batch = self.batch.get_or_insert_with(|| {
             let address = usize::from(stream.source_index);
@@ -181,12 +182,12 @@ impl Outbox {
         packet[..start].copy_from_slice(&headers[..start]);
         fill(&mut packet[start..end])?;
         packet[end..end + pad].fill(0);
-        let (id, is_full) = match batch.open.zip(self.runs.last_mut()) {
-            Some((id, run)) if size <= run.segment => {
+        let (id, is_full) = match joined.zip(self.runs.last_mut()) {
+            Some(((id, _), run)) => {
                 run.length += size;
                 (id, size == run.segment)
             }
-            _ => {
+            None => {
                 self.runs.push(Run { length: size, segment: size });
                 (0, !self.sending.unsegmented)
             }
