@@ -81,7 +81,10 @@ impl<T> Lock<T> {
     /// Tries for some microseconds to take the lock, unless the calling thread holds it.
     #[cold]
     pub fn spin(&self) -> Option<Guard<'_, T>> {
-        (0..SPINS).take_while(|_| !self.is_held_here()).find_map(|nth| {
+        if self.is_held_here() {
+            return None;
+        }
+        (0..SPINS).find_map(|nth| {
             (0..FIRST_BACKOFF << nth).for_each(|_| std::hint::spin_loop());
             (self.holder.load(Relaxed) == FREE).then(|| self.try_lock())?
         })
