@@ -198,3 +198,24 @@ fn a_read_is_asked_for_again_only_to_the_end_of_its_piece() {
     assert!(matches!(again.body, Body::Read(it) if it.length == 54 << 10), "{again:?}");
     assert_eq!(again.psn, psn(10));
 }
+
+#[test]
+fn without_a_window_at_most_a_quarter_of_all_psns_are_in_flight() {
+    const PACKETS: u32 = 32 * SIZE as u32 / 256;
+    let (capacity, whole) = (QpCap { send_sges: 32, ..CAPACITY }, [sge(0, SIZE); 32]);
+    let qp = Qp::new(Qpn::new(1), QpType::Rc, DOMAIN, &capacity, false, false, Mtu::B256);
+    let mut end = End::of(qp);
+    end.connect(2, &Attributes { mtu: Mtu::B256, max_rd_atomic: 16, ..attributes() });
+    (0..16).for_each(|id| end.post(id, Operation::Write(remote(0), None), &whole));
+    (16..32).for_each(|id| end.post(id, Operation::Read(remote(0)), &whole));
+    end.post(32, SEND, &[]);
+    assert_eq!(end.sends(RING).last().map(|it| it.psn), Some(psn((1 << 22) - PACKETS)));
+    answer(&mut end, 0, Syndrome::ACK);
+    assert_eq!(Vec::from_iter(end.sends(RING).iter().map(|it| it.psn)), [psn(1 << 22)]);
+}
+
+#[test]
+fn a_narrow_window_shortens_a_reliable_frame_and_not_an_unreliable_one() {
+    let first_frame = |kind| writing(kind, Mtu::B1024).sends(Outbox { room: 1, ..narrow(2048) });
+    assert_eq!([QpType::Rc, QpType::Uc].map(|kind| first_frame(kind).len()), [2, 8]);
+}

@@ -161,6 +161,16 @@ fn a_drain_is_told_only_if_asked_for_and_is_not_begun_twice() {
 }
 
 #[test]
+fn a_change_within_sqd_begins_no_second_drain() {
+    let mut end = Pair::new(QpType::Rc).a;
+    end.modify(changes(Rts, Sqd, AttrMask::EN_SQD_ASYNC_NOTIFY)).unwrap();
+    end.post(1, SEND, &[]);
+    end.modify(QpAttr { state: Some(Sqd), timeout: Some(10), ..QpAttr::default() }).unwrap();
+    assert_eq!((end.qp.attributes().timeout, end.qp.is_draining()), (10, false));
+    assert_eq!((end.sends(RING), &end.host.events[..]), (vec![], &[Event::Drained][..]));
+}
+
+#[test]
 fn the_error_state_flushes_all_work_once_and_a_reset_flushes_none() {
     for (state, outcomes) in [(Error, &[1, 2][..]), (Reset, &[])] {
         let mut end = Pair::new(QpType::Rc).a;
