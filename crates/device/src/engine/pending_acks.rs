@@ -24,8 +24,8 @@ pub(crate) struct PendingAcks {
     not_implied: u128,
     /// The QP of each record in use.
     qps: [QpId; ACK_RECORDS],
-    /// The daemon is to send the ACKs for the network also if this process is only stopped.
-    wants_watch: bool,
+    /// The daemon is to send a SEND's ACK to the network also if this process is only stopped.
+    watches_sends: bool,
 }
 
 const _: () = assert!(ACK_RECORDS == u128::BITS as usize);
@@ -38,23 +38,34 @@ impl PendingAcks {
             .ack_records(counters.endpoint.position())
             .iter()
             .for_each(PendingAck::erase);
-        Self { counters, platform, used: 0, not_implied: 0, qps: [QpId(0); _], wants_watch: true }
+        Self { counters, platform, used: 0, not_implied: 0, qps: [QpId(0); _], watches_sends: true }
     }
 
-    /// Spares the daemon its wake-ups for this process. It then sends the ACKs only when the process has ended.
-    pub fn forgo_watch(&mut self) {
-        self.wants_watch = false;
+    /// Spares the daemon its wake-ups while only SENDs arrive. It sends their ACKs when the process has ended.
+    pub fn forgo_watch_for_sends(&mut self) {
+        self.watches_sends = false;
     }
 
-    /// Prepares the record of a QP's response, unless none is free. Any response implies an earlier plain
-    /// ACK, and takes its record. Otherwise it gets a later one, so that readers find them in order.
+    /// Prepares the record of the response to a request that changes memory, unless none is free.
     #[inline(always)]
     pub fn prepare(
         &mut self,
         qpc: &mut QpContext,
         response: (Psn, Body),
     ) -> Option<PreparedAck<'_>> {
-        let Counters { stats_page, slot, endpoint, .. } = &self.counters;
+        self.watch_over(qpc);
+        self.take_record(qpc, response)
+    }
+
+    /// Any response implies an earlier plain
+    /// ACK, and takes its record. Otherwise it gets a later one, so that readers find them in order.
+    #[inline(always)]
+    fn take_record(
+        &mut self,
+        qpc: &mut QpContext,
+        response: (Psn, Body),
+    ) -> Option<PreparedAck<'_>> {
+        let Counters { stats_page, endpoint, .. } = &self.counters;
         let index = match qpc.ack_record {
             None => self.used.trailing_ones(),
             Some(last) if self.not_implied & 1 << last == 0 => last.into(),
@@ -66,13 +77,16 @@ impl PendingAcks {
         if !matches!(response.1, Body::Ack(_)) {
             self.not_implied |= 1 << index;
         }
-        if qpc.local_peer().is_none()
-            && self.wants_watch
-            && !stats_page.has_flag(ProcessFlag::AcksWatched, slot.0)
-        {
+        Some(PendingAck::prepare(record, &qpc.qp, response))
+    }
+
+    /// Has the daemon watch this process, if the QP's peer is on the network.
+    #[inline(always)]
+    fn watch_over(&self, qpc: &QpContext) {
+        let Counters { stats_page, slot, .. } = &self.counters;
+        if qpc.local_peer().is_none() && !stats_page.has_flag(ProcessFlag::AcksWatched, slot.0) {
             self.ask_for_watch();
         }
-        Some(PendingAck::prepare(record, &qpc.qp, response))
     }
 
     #[cold]
@@ -94,7 +108,10 @@ impl PendingAcks {
         }
         let response @ (psn, body) = qpc.qp.next_acknowledgement();
         let has_record = !matches!(body, Body::Ack(_)) && self.has_recorded(qpc.bindings.id, psn);
-        has_record || self.prepare(qpc, response).map(PreparedAck::commit).is_some()
+        if self.watches_sends {
+            self.watch_over(qpc);
+        }
+        has_record || self.take_record(qpc, response).map(PreparedAck::commit).is_some()
     }
 
     #[cold]

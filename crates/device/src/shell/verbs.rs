@@ -413,7 +413,8 @@ impl Device {
     ///
     /// Returns the sockets. The caller must [`drive`](Self::drive) when one is readable, and ask for
     /// [`poll_timeout`](Self::poll_timeout) before it sleeps. It must join no multicast group. If it is
-    /// stopped, nobody sends the ACKs that it has delayed, so its protocol must acknowledge messages itself.
+    /// stopped, nobody sends the ACKs that it has delayed for SENDs, so its protocol must acknowledge those itself.
+    /// Once the interface has gained an address, the thread watches the sockets too.
     pub fn take_over(&self) -> Result<Vec<impl AsFd + use<>>, Error> {
         self.call(FIRST, |it| {
             it.take_over();

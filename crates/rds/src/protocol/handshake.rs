@@ -11,7 +11,7 @@ const MIN_VERSION: [u8; 2] = [3, 1];
 /// A bit for each minor version of ours.
 const MINORS: u16 = 0b11;
 /// What offers bare fragments. It stands in padding, which Linux sends as zeros and does not read.
-const BARE_FRAGMENTS: [u8; 4] = *b"bare";
+const BARE_FRAGMENTS: [u8; 4] = *b"nohd";
 
 /// The private data of a rejection for want of a common version.
 pub const INCOMPATIBLE: [u8; 4] = 1u32.to_ne_bytes();

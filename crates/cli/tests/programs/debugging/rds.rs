@@ -1,4 +1,4 @@
-//! RDS under `--pcap`, `--fault` and `anyverbs fault`.
+//! RDS under `--pcap`, `--fault` and `anyverbs fault`, and when its address goes away.
 
 use std::path::Path;
 
@@ -61,6 +61,25 @@ for data in b'', b'hi', b'x' * 5000:
 "
     );
     python(&hosts.client, (hosts.client.address(), 5000), "ib", &script).options(client).run()?;
+    Ok(())
+}
+
+#[test]
+fn a_socket_is_reached_again_when_its_address_returns_after_another_took_its_place() -> Result<()> {
+    let hosts = Hosts::new(ANYVERBS, ETHERNET)?;
+    let (there, interface) = (hosts.server.address(), hosts.server.interface().unwrap());
+    let _server = started(python(&hosts.server, (there, 4000), "ib", ECHO), "bound")?;
+    hosts.server.namespace().ip(&format!("address del {there}/24 dev {interface}"))?;
+    for address in ["198.19.0.1", there] {
+        hosts.server.namespace().ip(&format!("address add {address}/24 dev {interface}"))?;
+        let sockets = hosts.server.on_device(Cmd::line("ss -uan"));
+        let listener = format!("{address}:4791");
+        wait_until("the device has the address", || Ok(sockets.run()?.contains(&listener)))?;
+    }
+    let script = format!(
+        "for _ in range(100): s.sendto(b'hi', ('{there}', 4000)); assert s.recv(9) == b'HI'"
+    );
+    python(&hosts.client, (hosts.client.address(), 5000), "ib", &script).run()?;
     Ok(())
 }
 

@@ -134,7 +134,9 @@ impl Endpoint {
             is_short.then_some(TICK),
             (self.path.output.schedule.len(List::Blocked) > 0).then_some(BLOCKED_TICK),
         ];
-        self.sleep(limits.into_iter().flatten().min(), !self.program.is_external())
+        // The program's event loop does not know the socket of an address that came after it took over.
+        let is_watched = self.program.is_external() && self.path.output.links.udp.is_watched();
+        self.sleep(limits.into_iter().flatten().min(), !is_watched)
     }
 
     fn sleep(&self, timeout: Option<Duration>, network: bool) -> NextStep {
@@ -156,7 +158,7 @@ impl Endpoint {
     pub fn take_over(&mut self) {
         self.program.set_external();
         self.path.output.links.udp.set_watched();
-        self.path.output.pending_acks.forgo_watch();
+        self.path.output.pending_acks.forgo_watch_for_sends();
     }
 
     /// Takes in what has arrived on the socket at position `readable`, or on all, and sends what can go.

@@ -254,3 +254,16 @@ fn a_programs_own_event_loop_reads_the_socket_and_runs_the_timers() {
     bed.post_expecting_more(b);
     assert_eq!(timeout(&bed), Some(micros(0)));
 }
+
+#[test]
+fn under_a_programs_own_event_loop_the_daemon_still_watches_for_the_ack_of_a_write() {
+    let mut bed = Testbed::new(Link::Udp, 2);
+    let [a, _] = bed.pair(QpType::Rc);
+    bed.with_first(1, |it| it.take_over());
+    bed.run(millis(50));
+    let (target, source) = (bed.zeros(1, 8), bed.zeros(0, 8));
+    bed.post(a, 0, target.write(), &source);
+    bed.run(micros(200));
+    bed.with_first(1, |it| it.drive(Some(0)));
+    assert_eq!(bed.os(1).told, [anyverbs_control::ToDaemon::WatchAcks]);
+}

@@ -36,8 +36,8 @@ struct Listener {
     activity: SocketActivity,
     /// No packet has passed since the socket was last read.
     is_silent: bool,
-    /// The program's event loop has found the socket readable since.
-    is_readable: bool,
+    /// If the program's event loop watches the socket: whether it has found that readable since.
+    is_readable: Option<bool>,
 }
 
 /// One of our addresses, by its position, and a process that UC or UD packets go to from there.
@@ -56,14 +56,12 @@ pub(crate) struct Udp {
     /// The markers that this pass has read, each with its listener and its sender.
     markers: Vec<(u8, Gid, Marker)>,
     policies: Policies,
-    /// The program's event loop says which sockets are readable, so the others need no system call.
-    is_watched: bool,
 }
 
 impl Listener {
     fn new(ip: IpAddr, interface: u32) -> Self {
         let (address, activity) = (udp::endpoint(ip, UDP_PORT, interface), Default::default());
-        Self { address, activity, is_silent: true, is_readable: false }
+        Self { address, activity, is_silent: true, is_readable: None }
     }
 
     fn on_packet(&mut self) {
@@ -90,7 +88,6 @@ impl Udp {
             held: Vec::new(),
             markers: Vec::new(),
             policies,
-            is_watched: false,
         }
     }
 
@@ -108,16 +105,22 @@ impl Udp {
         self.listeners.iter_mut().for_each(|listener| listener.activity.on_clock(now));
     }
 
-    /// From now on, a pass that is not thorough reads a socket only after [`on_readable`](Self::on_readable).
+    /// From now on, a pass that is not thorough reads one of the present sockets only after
+    /// [`on_readable`](Self::on_readable).
     pub fn set_watched(&mut self) {
-        self.is_watched = true;
+        self.listeners.iter_mut().for_each(|listener| listener.is_readable = Some(false));
+    }
+
+    /// Whether no socket has been added since [`set_watched`](Self::set_watched).
+    pub fn is_watched(&self) -> bool {
+        self.listeners.iter().all(|listener| listener.is_readable.is_some())
     }
 
     /// Makes the next pass read one of the [`descriptors`](Self::descriptors).
     pub fn on_readable(&mut self, position: usize) {
         if let Some(listener) = self.listeners.get_mut(position) {
             listener.on_packet();
-            listener.is_readable = true;
+            listener.is_readable = listener.is_readable.and(Some(true));
         }
     }
 
@@ -284,7 +287,7 @@ impl Udp {
     }
 
     /// Passes waiting packets to `deliver`, and says whether there were any. Unless `thorough`,
-    /// quiet sockets are mostly left out, since each costs a system call.
+    /// quiet sockets are mostly left out, and watched ones unless they are readable: each costs a system call.
     pub fn receive(
         &mut self,
         thorough: bool,
@@ -292,10 +295,9 @@ impl Udp {
     ) -> bool {
         let mut any = false;
         for (position, listener) in self.listeners.iter_mut().enumerate() {
-            let has_turn = if self.is_watched {
-                std::mem::take(&mut listener.is_readable)
-            } else {
-                listener.activity.take_turn() || !self.policies.has(Policy::IdleSocket)
+            let has_turn = match &mut listener.is_readable {
+                Some(is_readable) => std::mem::take(is_readable),
+                None => listener.activity.take_turn() || !self.policies.has(Policy::IdleSocket),
             };
             if !(thorough || has_turn) {
                 continue;
