@@ -57,8 +57,8 @@ impl PendingAcks {
         self.take_record(qpc, response)
     }
 
-    /// Any response implies an earlier plain
-    /// ACK, and takes its record. Otherwise it gets a later one, so that readers find them in order.
+    /// Prepares the record of any response, without asking for the daemon's watch. A response implies an earlier
+    /// plain ACK, and takes its record. Otherwise it gets a later one, so that readers find them in order.
     #[inline(always)]
     fn take_record(
         &mut self,

@@ -22,7 +22,8 @@ pub use service_connection::ServiceConnection;
 /// After this long a spin yields its core, which the awaited process may need.
 const MAX_BUSY_SPIN: Duration = Duration::from_micros(2);
 
-/// Spins, for as long as the device does, until another process of this host makes `done` true. Returns false on timeout.
+/// Spins, for as long as the device does, until another process of this host makes `done` true.
+/// Returns false on timeout.
 fn spin_until(done: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !done() {

@@ -153,9 +153,9 @@ impl Outbox {
         let (mut headers, pad) = ([0; Header::MAX_LEN], padding(length));
         let start = header.encode(pad, &mut headers);
         let (end, size) = (start + length, start + length + pad + ICRC_LEN);
-        // The kernel's cost is for each run, so a batch does not end within one that could be longer.
         let open = self.batch.as_ref().and_then(|batch| batch.open).zip(self.runs.last());
         let mut joined = open.filter(|(_, run)| size <= run.segment).map(|(id, &run)| (id, run));
+        // The kernel's cost is for each run, so a batch does not end within one that could be longer.
         let takes = |batch: &Batch| match joined {
             _ if batch.stream != stream => false,
             Some((id, run)) => usize::from(id) < MAX_SEGMENTS && run.length + size <= MAX_RUN,
