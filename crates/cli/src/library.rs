@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::IntoRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
@@ -46,7 +46,7 @@ fn store(folder: &Path) -> io::Result<PathBuf> {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     let path = folder.join(NAME);
-    if !fs::read(&path).is_ok_and(|stored| stored == BYTES) {
+    if !is_intact(&path).unwrap_or(false) {
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(BYTES)?;
         // The command may switch to another user.
@@ -54,6 +54,19 @@ fn store(folder: &Path) -> io::Result<PathBuf> {
         file.persist(&path)?;
     }
     Ok(path)
+}
+
+/// Compares in pieces: the page faults of a buffer for the whole library would double the time of a start.
+fn is_intact(path: &Path) -> io::Result<bool> {
+    let (mut file, mut buffer) = (File::open(path)?, [0; 64 << 10]);
+    for expected in BYTES.chunks(buffer.len()) {
+        let stored = &mut buffer[..expected.len()];
+        file.read_exact(stored)?;
+        if stored != expected {
+            return Ok(false);
+        }
+    }
+    Ok(file.read(&mut buffer)? == 0)
 }
 
 /// Puts the library into a memfd that the command and its children inherit, and returns its path.

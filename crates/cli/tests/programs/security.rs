@@ -107,8 +107,11 @@ fn the_library_is_never_loaded_from_where_another_user_could_replace_it() -> Res
     let path = library(&sticky)?;
     assert!(Path::new(&path).starts_with(&sticky), "{path}");
     let bytes = fs::read(&path)?;
-    fs::write(&path, "damaged")?;
-    assert!(library(&sticky)? == path && fs::read(&path)? == bytes, "the damage has stayed");
+    let (last, start) = bytes.split_last().expect("the library is not empty");
+    for damaged in [start.to_vec(), [start, &[!last]].concat(), [&bytes[..], &[0]].concat()] {
+        fs::write(&path, damaged)?;
+        assert!(library(&sticky)? == path && fs::read(&path)? == bytes, "the damage has stayed");
+    }
 
     let [taken, loose, linked] = ["taken", "loose", "linked"].map(|name| make(name, 0, 0o1777));
     make("taken/anyverbs-65534", 1, 0o777)?;
