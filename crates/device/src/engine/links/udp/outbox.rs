@@ -73,6 +73,15 @@ struct Sending {
     has_failed: bool,
 }
 
+/// Where in the outbox a packet goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Placement {
+    /// At the end of the last run, where it gets this IPv4 ID.
+    OpenRun(u16),
+    NewRun,
+    NewBatch,
+}
+
 impl Outbox {
     pub fn new(platform: Arc<dyn Platform>, counters: Counters) -> Self {
         Self {
@@ -141,6 +150,23 @@ impl Outbox {
         let _ = self.add_packet(port, stream, &header, 0, |_| Ok(()));
     }
 
+    /// Where a packet of `size` bytes goes. The kernel's cost is for each run, so a batch does not end within
+    /// one that could be longer.
+    #[inline(always)]
+    fn place(&self, stream: Stream, size: usize) -> Placement {
+        let Some(batch) = self.batch.as_ref().filter(|it| it.stream == stream) else {
+            return Placement::NewBatch;
+        };
+        let (placement, fits) = match batch.open.zip(self.runs.last()) {
+            Some((id, run)) if size <= run.segment => {
+                let fits = usize::from(id) < MAX_SEGMENTS && run.length + size <= MAX_RUN;
+                (Placement::OpenRun(id), fits)
+            }
+            _ => (Placement::NewRun, self.runs.len() < MAX_SEGMENTS && batch.length <= MAX_RUN),
+        };
+        if fits { placement } else { Placement::NewBatch }
+    }
+
     #[inline(always)]
     fn add_packet(
         &mut self,
@@ -153,17 +179,9 @@ impl Outbox {
         let (mut headers, pad) = ([0; Header::MAX_LEN], padding(length));
         let start = header.encode(pad, &mut headers);
         let (end, size) = (start + length, start + length + pad + ICRC_LEN);
-        let open = self.batch.as_ref().and_then(|batch| batch.open).zip(self.runs.last());
-        let mut joined = open.filter(|(_, run)| size <= run.segment).map(|(id, &run)| (id, run));
-        // The kernel's cost is for each run, so a batch does not end within one that could be longer.
-        let takes = |batch: &Batch| match joined {
-            _ if batch.stream != stream => false,
-            Some((id, run)) => usize::from(id) < MAX_SEGMENTS && run.length + size <= MAX_RUN,
-            None => self.runs.len() < MAX_SEGMENTS && batch.length <= MAX_RUN,
-        };
-        if !self.batch.as_ref().is_some_and(takes) {
+        let placement = self.place(stream, size);
+        if placement == Placement::NewBatch {
             self.send(port);
-            joined = None;
         }
         let batch = self.batch.get_or_insert_with(|| {
             let address = usize::from(stream.source_index);
@@ -182,12 +200,12 @@ impl Outbox {
         packet[..start].copy_from_slice(&headers[..start]);
         fill(&mut packet[start..end])?;
         packet[end..end + pad].fill(0);
-        let (id, is_full) = match joined.zip(self.runs.last_mut()) {
-            Some(((id, _), run)) => {
+        let (id, is_full) = match (placement, self.runs.last_mut()) {
+            (Placement::OpenRun(id), Some(run)) => {
                 run.length += size;
                 (id, size == run.segment)
             }
-            None => {
+            _ => {
                 self.runs.push(Run { length: size, segment: size });
                 (0, !self.sending.unsegmented)
             }
