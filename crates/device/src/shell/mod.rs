@@ -26,6 +26,7 @@ pub mod resolution;
 pub mod routing;
 mod run_stats_feed;
 mod shared;
+pub mod spinner;
 pub mod unmatched;
 mod verbs;
 pub mod xrc;

@@ -5,8 +5,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use anyverbs_device::Spinner;
 use anyverbs_sys::label::Label;
 use anyverbs_sys::loan::SWEEP;
+use anyverbs_sys::lock::Lock;
 use anyverbs_sys::memory::Region;
 use anyverbs_sys::readiness::Readiness;
 use anyverbs_wire::limits;
@@ -59,6 +61,8 @@ pub struct Handle {
     /// The last datagram went directly to or from a local socket, so a reply may come soon enough to
     /// spin for.
     pub(super) should_spin: AtomicBool,
+    pub(super) receive_spinner: Lock<Spinner>,
+    pub(super) congestion_spinner: Lock<Spinner>,
 }
 
 /// Whether an address can be that of one host.
@@ -105,14 +109,20 @@ impl Handle {
         let inode = rustix::fs::fstat(&near).map_err(os)?.st_ino;
         let open = Call::On(id, SocketCall::Open { send_limit, receive_limit, inode });
         let block = service.map_own_socket(service.call(&open, &[far.as_fd()])?)?;
-        Ok((Self { service, block, should_spin: false.into() }, near))
+        Ok((Self::of_block(service, block), near))
     }
 
     /// Attaches to an existing socket of which this process has a descriptor.
     pub fn attach(service: Arc<ServiceConnection>, id: u64) -> Result<Self> {
         let block =
             service.map_own_socket(service.call(&Call::On(id, SocketCall::Attach), &[])?)?;
-        Ok(Self { service, block, should_spin: false.into() })
+        Ok(Self::of_block(service, block))
+    }
+
+    fn of_block(service: Arc<ServiceConnection>, block: Arc<ControlBlock>) -> Self {
+        let [receive_spinner, congestion_spinner] =
+            [service.policies; 2].map(|it| Lock::new(Spinner::new(it)));
+        Self { service, block, should_spin: false.into(), receive_spinner, congestion_spinner }
     }
 
     /// The socket's id.

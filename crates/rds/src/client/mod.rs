@@ -9,31 +9,20 @@ mod send;
 mod service_connection;
 
 use std::os::fd::BorrowedFd;
-use std::time::{Duration, Instant};
 
 use anyverbs_control::run_stats::{self, RunCounter};
-use anyverbs_device::SPIN;
+use anyverbs_device::Spinner;
+use anyverbs_sys::lock::Lock;
 pub use handle::{BoolOption, Handle, LABEL, Limit};
 pub use receive::{ReceiveFlags, Sink};
 use rustix::fs::{OFlags, fcntl_getfl};
 pub use send::SendArgs;
 pub use service_connection::ServiceConnection;
 
-/// After this long a spin yields its core, which the awaited process may need.
-const MAX_BUSY_SPIN: Duration = Duration::from_micros(2);
-
-/// Spins, for as long as the device does, until another process of this host makes `done` true.
-/// Returns false on timeout.
-fn spin_until(done: impl Fn() -> bool) -> bool {
-    let start = Instant::now();
-    while !done() {
-        match start.elapsed() {
-            spent if spent < MAX_BUSY_SPIN => std::hint::spin_loop(),
-            spent if spent < SPIN => std::thread::yield_now(),
-            _ => return false,
-        }
-    }
-    true
+/// Spins until another process of this host makes `is_done` true, and returns false if the caller is to sleep
+/// instead. One thread at a time spins for the same thing.
+fn spin_until(spinner: &Lock<Spinner>, is_done: impl Fn() -> bool) -> bool {
+    spinner.try_lock().and_then(|mut it| it.spin(|| is_done().then_some(()))).is_some()
 }
 
 /// Counts a message that was sent or received, for `--summary` and `--require-traffic`.

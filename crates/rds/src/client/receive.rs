@@ -46,7 +46,8 @@ impl Handle {
             && blocks(fd)
         {
             block.set(Word::ReceiverSpinning, true);
-            self.should_spin.store(spin_until(|| !INBOX.is_empty(block)), Relaxed);
+            let has_come = spin_until(&self.receive_spinner, || !INBOX.is_empty(block));
+            self.should_spin.store(has_come, Relaxed);
             block.set(Word::ReceiverSpinning, false);
             found = self.try_receive(block, flags, sink);
         }

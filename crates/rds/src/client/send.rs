@@ -127,7 +127,10 @@ impl Handle {
             let waits = *waits.get_or_insert_with(|| !message.dont_wait && blocks(fd));
             let congested = || route.is_congested(to.port());
             if stall == Stall::Congested {
-                if waits && matches!(route, Route::Socket(_)) && spin_until(|| !congested()) {
+                if waits
+                    && matches!(route, Route::Socket(_))
+                    && spin_until(&self.congestion_spinner, || !congested())
+                {
                     continue;
                 }
                 if !waits {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyverbs_control::{
     ConnectError, Connection, Credential, FabricName, FabricPort, NamespaceEnded,
 };
-use anyverbs_device::{Config, logging};
+use anyverbs_device::{Config, Policies, logging};
 use anyverbs_sys::address_space::AddressSpace;
 use anyverbs_sys::area::Area;
 use anyverbs_sys::doorbell::Doorbell;
@@ -74,6 +74,7 @@ pub struct ServiceConnection {
     _credential: Option<Arc<Credential>>,
     routes: Mutex<BTreeMap<SocketAddr, Route>>,
     pub(super) locker: Locker,
+    pub(super) policies: Policies,
     pub(super) capture: Option<Capture>,
     pub(super) faults: Option<Faults>,
     made_in: Generation,
@@ -184,6 +185,7 @@ impl ServiceConnection {
                 .map(PrivateFd::from),
             _credential: credential,
             routes: Mutex::default(),
+            policies: config.debug.policies,
             locker: Locker { process, timeout: LOCK_TIMEOUT },
             capture: Capture::open(&config.debug),
             faults: Faults::new(&config.debug),

@@ -24,7 +24,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyverbs_control::{Announcer, FabricName};
-use anyverbs_device::{Config, SPIN, SpinBackoff};
+use anyverbs_device::{Config, Policies, Spinner};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
@@ -91,7 +91,7 @@ struct Service {
     generation: u32,
     delays: Delays,
     cut_state: CutState,
-    spins: SpinBackoff,
+    spinner: Spinner,
 }
 
 /// Serves the clients that connect to `listener`, and returns after `LINGER` without any.
@@ -118,7 +118,7 @@ pub fn serve(listener: BorrowedFd<'_>, program: Option<PathBuf>) -> Result<()> {
         generation,
         delays: Delays::default(),
         cut_state: CutState::default(),
-        spins: SpinBackoff::default(),
+        spinner: Spinner::new(Policies::default()),
     };
     let (mut events, mut last_busy) = (Vec::with_capacity(64), Instant::now());
     let mut has_waited = false;
@@ -129,7 +129,7 @@ pub fn serve(listener: BorrowedFd<'_>, program: Option<PathBuf>) -> Result<()> {
         }
         // A program that has just been woken may have replied already, and a delayed ACK can then travel with
         // that. Every second turn waits in any case, since that runs the devices' timers.
-        has_waited = !(has_waited && service.is_on_network() && service.look(&mut events)?);
+        has_waited = !(has_waited && service.is_on_network() && look(&service.epoll, &mut events)?);
         if has_waited {
             service.wait(&mut events, idle.then(|| last_busy + LINGER))?;
         }
@@ -140,11 +140,30 @@ pub fn serve(listener: BorrowedFd<'_>, program: Option<PathBuf>) -> Result<()> {
         service.advance_links(now);
         // A program that is woken may take our core. So what has come meanwhile is taken in first, and one
         // wake-up serves for both.
-        if !service.host.dirty.is_empty() && service.is_on_network() && service.look(&mut events)? {
+        if !service.host.dirty.is_empty()
+            && service.is_on_network()
+            && look(&service.epoll, &mut events)?
+        {
             now = service.on_events(listener, &mut events)?;
             service.advance_links(now);
         }
         service.process_dirty(now);
+    }
+}
+
+/// Takes the events that are ready now, and says whether there are any.
+fn look(epoll: &OwnedFd, events: &mut Vec<epoll::Event>) -> Result<bool> {
+    take_events(epoll, events, Some(&Timespec::default()))
+}
+
+fn take_events(
+    epoll: &OwnedFd,
+    events: &mut Vec<epoll::Event>,
+    timeout: Option<&Timespec>,
+) -> Result<bool> {
+    match epoll::wait(epoll, rustix::buffer::spare_capacity(events), timeout) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => Ok(!events.is_empty()),
+        Err(errno) => Err(os(errno)),
     }
 }
 
@@ -173,9 +192,9 @@ impl Service {
             self.timer.arm(deadline, now).map_err(os)?;
         }
         if deadline.is_some_and(|it| it <= now) {
-            self.look(events)?;
-        } else if !(self.is_on_network() && self.spin(events, now)?) {
-            self.take_events(events, None)?;
+            look(&self.epoll, events)?;
+        } else if !(self.is_on_network() && self.spin(events)?) {
+            take_events(&self.epoll, events, None)?;
         }
         Ok(())
     }
@@ -186,28 +205,9 @@ impl Service {
     }
 
     /// Looks for events for a moment, as the device's thread does for packets, and says whether any came.
-    fn spin(&mut self, events: &mut Vec<epoll::Event>, start: Instant) -> Result<bool> {
-        if !self.spins.begin() {
-            return Ok(false);
-        }
-        while !self.look(events)? && start.elapsed() < SPIN {}
-        self.spins.on_spin(!events.is_empty());
-        Ok(!events.is_empty())
-    }
-
-    fn look(&self, events: &mut Vec<epoll::Event>) -> Result<bool> {
-        self.take_events(events, Some(&Timespec::default()))
-    }
-
-    fn take_events(
-        &self,
-        events: &mut Vec<epoll::Event>,
-        timeout: Option<&Timespec>,
-    ) -> Result<bool> {
-        match epoll::wait(&self.epoll, rustix::buffer::spare_capacity(events), timeout) {
-            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(!events.is_empty()),
-            Err(errno) => Err(os(errno)),
-        }
+    fn spin(&mut self, events: &mut Vec<epoll::Event>) -> Result<bool> {
+        let look = || Some(look(&self.epoll, events)).filter(|it| !matches!(it, Ok(false)));
+        self.spinner.spin(look).unwrap_or(Ok(false))
     }
 
     /// Handles the events, and returns the time at which it began.

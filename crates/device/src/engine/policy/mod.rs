@@ -14,4 +14,6 @@ pub mod pacing;
 pub mod program;
 pub mod reply_spin;
 pub mod spin;
+mod stopwatch;
 pub mod thread;
+pub mod yielding;

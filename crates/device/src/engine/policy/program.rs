@@ -1,27 +1,23 @@
 //! What the program's calls show: whether it polls, in vain or not, and whether it is about to sleep.
 //!
 //! While the program polls, peers ring no doorbell, and the progress thread only looks in once a tick in case
-//! the program has stopped for good. A program that polls in vain offers its core to others, who may be its
-//! peer.
+//! the program has stopped for good.
 
-use std::ops::Range;
 use std::time::Duration;
 
 use crate::engine::policy::event_backlog::EventBacklog;
 use crate::engine::policy::spin::SpinBackoff;
+use crate::engine::policy::stopwatch::Stopwatch;
+use crate::engine::policy::yielding::Yielding;
 use crate::settings::policies::{Policies, Policy};
 
 /// Empty polls for this long show a program to be busy-polling.
 const BUSY_POLLING: Duration = Duration::from_nanos(200);
-/// A program whose passes have moved nothing for this long yields its core.
-const IDLE: Duration = Duration::from_micros(5);
-/// One that has armed a CQ and then polled in vain for this long is not about to sleep after all. An event
+/// A program that has armed a CQ and then polled in vain for this long is not about to sleep after all. An event
 /// loop may first poll each of many CQs.
 const IN_VAIN: Duration = Duration::from_micros(50);
 /// Neither is one that still polls so long after the arming.
 const DRAINING: Duration = Duration::from_micros(500);
-/// A yield that is shorter has run nobody else, and one that is longer has lost a whole time slice.
-const SHARED_CORE_YIELD: Range<Duration> = Duration::from_micros(3)..Duration::from_micros(200);
 
 /// The clock would double the cost of an empty poll, so only one pass in so many reads it.
 const PASSES_PER_CLOCK_READ: u32 = 16;
@@ -43,21 +39,6 @@ enum WaitMode {
     LongSleep,
 }
 
-/// A time that starts at the first clock read after its reset, so that a reset needs no clock.
-#[derive(Debug, Default)]
-struct Stopwatch(Option<Duration>);
-
-impl Stopwatch {
-    #[inline(always)]
-    fn reset(&mut self) {
-        self.0 = None;
-    }
-
-    fn elapsed(&mut self, now: Duration) -> Duration {
-        now.saturating_sub(*self.0.get_or_insert(now))
-    }
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct ProgramActivity {
     policies: Policies,
@@ -71,9 +52,7 @@ pub(crate) struct ProgramActivity {
     posted: bool,
     since_completion: Stopwatch,
     is_busy_polling: bool,
-    since_progress: Stopwatch,
-    should_yield: bool,
-    shares_core: bool,
+    yielding: Yielding,
     since_arming: Stopwatch,
     polls_despite_arming: bool,
     /// The program waits for events by spinning, and not in vain. It has done so since the thread's last look.
@@ -94,7 +73,7 @@ pub(crate) struct ProgramActivity {
 
 impl ProgramActivity {
     pub fn new(policies: Policies) -> Self {
-        Self { policies, ..Self::default() }
+        Self { policies, yielding: Yielding::new(policies), ..Self::default() }
     }
 
     #[inline(always)]
@@ -117,7 +96,7 @@ impl ProgramActivity {
         self.since_arming.reset();
         (self.polls_despite_arming, self.sibling_armed) = (false, false);
         // An event loop polls each CQ until it is empty, which is not polling in vain.
-        self.restart_idle_time(false);
+        self.yielding.restart();
         self.event_backlog.on_arming(has_backlog && self.policies.has(Policy::EventBacklog));
         if self.will_sleep(true) {
             self.wake_from(WaitMode::Standby);
@@ -219,9 +198,8 @@ impl ProgramActivity {
     pub fn on_pass(&mut self, moved: bool) -> bool {
         self.passes = self.passes.wrapping_add(1);
         self.calls_without_pass = 0;
-        self.should_yield = !moved && (self.should_yield || self.shares_core);
+        self.yielding.on_poll(moved);
         if moved {
-            self.since_progress.reset();
             self.on_post();
         }
         self.passes.is_multiple_of(PASSES_PER_CLOCK_READ)
@@ -231,8 +209,7 @@ impl ProgramActivity {
         let (in_vain, armed) = (self.since_completion.elapsed(now), self.since_arming.elapsed(now));
         self.is_busy_polling = in_vain >= BUSY_POLLING;
         self.polls_despite_arming |= in_vain.min(armed) >= IN_VAIN || armed >= DRAINING;
-        self.should_yield |=
-            self.since_progress.elapsed(now) >= IDLE && self.policies.has(Policy::Yield);
+        self.yielding.on_clock(now);
     }
 
     /// Notes how a poll ended, and says whether the program is busy-polling.
@@ -250,20 +227,9 @@ impl ProgramActivity {
         self.is_busy_polling = false;
     }
 
-    /// Whether a thread whose poll has found nothing should offer its core to others.
     #[inline(always)]
-    pub fn should_yield(&self) -> bool {
-        self.should_yield
-    }
-
-    /// Learns from a yield. If others have run and soon given way again, so should we.
-    pub fn on_yield(&mut self, took: Duration) {
-        self.restart_idle_time(SHARED_CORE_YIELD.contains(&took));
-    }
-
-    fn restart_idle_time(&mut self, shares_core: bool) {
-        (self.shares_core, self.should_yield) = (shares_core, false);
-        self.since_progress.reset();
+    pub fn yielding(&mut self) -> &mut Yielding {
+        &mut self.yielding
     }
 
     /// The thread begins a turn. Returns whether it had been asleep, and whether the program has run a pass
@@ -388,16 +354,12 @@ mod tests {
     }
 
     #[test]
-    fn a_program_yields_after_polling_in_vain_and_at_once_while_it_shares_its_core() {
+    fn passes_in_vain_lead_to_a_yield_unless_a_cq_has_just_been_armed() {
         let mut poller = Poller::default();
-        for (took, micros) in [(1, 5..8), (10, 0..1), (4000, 5..8)] {
-            poller.program.on_yield(Duration::from_micros(took));
-            assert!(micros.contains(&poller.until(false, |it| it.should_yield())));
-            assert_eq!(poller.until(true, |it| it.should_yield()), 1000);
-        }
-        poller.program.on_yield(Duration::from_micros(10));
+        assert_eq!(poller.until(true, |it| it.yielding().is_due()), 1000);
+        assert!((5..8).contains(&poller.until(false, |it| it.yielding().is_due())));
         poller.program.on_arming(false);
-        assert!((5..8).contains(&poller.until(false, |it| it.should_yield())));
+        assert!((5..8).contains(&poller.until(false, |it| it.yielding().is_due())));
     }
 
     #[test]

@@ -6,22 +6,22 @@
 use std::time::Duration;
 
 /// How long a spin lasts.
-pub const SPIN: Duration = Duration::from_micros(40);
+pub(crate) const SPIN: Duration = Duration::from_micros(40);
 
 /// Spins that find nothing become rarer, and one that pays undoes that.
 #[derive(Debug, Default)]
-pub struct SpinBackoff {
+pub(crate) struct SpinBackoff {
     /// Spins in a row that found nothing, and the waits that go without one because of that.
     missed: u32,
     to_skip: u32,
 }
 
 impl SpinBackoff {
-    pub(crate) fn allows(&self) -> bool {
+    pub fn allows(&self) -> bool {
         self.to_skip == 0
     }
 
-    pub(crate) fn on_skipped(&mut self) {
+    pub fn on_skipped(&mut self) {
         self.to_skip = self.to_skip.saturating_sub(1);
     }
 

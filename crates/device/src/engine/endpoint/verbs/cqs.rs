@@ -146,11 +146,11 @@ impl Endpoint {
     pub(crate) fn on_empty_poll(&mut self) -> (Option<u8>, bool) {
         (
             self.path.resources.siblings.next_to_help().filter(|_| self.policies.has(Policy::Help)),
-            self.program.should_yield(),
+            self.program.yielding().is_due(),
         )
     }
 
     pub fn on_yield(&mut self, took: Duration) {
-        self.program.on_yield(took);
+        self.program.yielding().on_yield(took);
     }
 }
