@@ -89,6 +89,37 @@ static void atomics_in_a_file(void)
 	if (!serving) measure(add_once, 1);
 }
 
+static volatile uint64_t *mailbox;
+
+/* WRITEs a number to the peer's mailbox, and waits for the completion. */
+static void write_number(uint64_t number)
+{
+	*(uint64_t *)mr->addr = number;
+	start(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED);
+	complete();
+}
+
+static void call_and_watch(void)
+{
+	uint64_t call = *mailbox + 1;
+	write_number(call);
+	while (*mailbox != call) {}
+}
+
+/* Calls and their replies are WRITEs, for which each end watches its memory. The number 0 ends them. */
+static void write_replies(void)
+{
+	struct ibv_mr *target = region(LENGTH, ALL);
+	mailbox = target->addr;
+	peer = connect_across(qp = qp_with_own_cq(), target);
+	meet();
+	if (!serving) return measure(call_and_watch, 2), write_number(0);
+	for (uint64_t last = 0;; write_number(last)) {
+		while (*mailbox == last) {}
+		if (!(last = *mailbox)) return;
+	}
+}
+
 static void call_and_read(void)
 {
 	meet();
@@ -182,6 +213,7 @@ int main(int argc, char **argv)
 	else if (!strcmp(argv[1], "stream")) stream();
 	else if (!strcmp(argv[1], "polling_stops")) polling_stops();
 	else if (!strcmp(argv[1], "atomics_in_a_file")) atomics_in_a_file();
+	else if (!strcmp(argv[1], "write_replies")) write_replies();
 	else if (!strcmp(argv[1], "events")) events();
 	else if (!strcmp(argv[1], "event_loop")) event_loop();
 	else FAIL("there is no workload %s\n", argv[1]);

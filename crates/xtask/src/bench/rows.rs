@@ -236,9 +236,10 @@ pub const ROWS: &[Row] = &[
     row("mesh-64-shared-memory", budget(Unit::MEBIBYTES, peers::mesh_bytes), Under(256.0)),
 
     row("policy-spin", without("spin", SHM, Placement::SeparateCores, Qperf("rc_rdma_read_lat"), 8), Under(1.0)),
+    row("policy-spin-rds", without("spin", SHM, Placement::SeparateCores, Qperf("rds_lat"), 8), Under(1.0)),
     row("policy-event-spin", without("event-spin", SHM, Placement::SeparateCores, Own("events"), 8), Under(1.0)),
     row("policy-event-backlog", without("event-backlog", SHM, Placement::SeparateCores, Own("event_loop"), 8), Under(1.0)),
-    row("policy-reply-spin", compare(SHM, Latency, 8, PerftestConfined("ib_write_lat"), PerftestConfined("env ANYVERBS_WITHOUT_POLICY=reply-spin ib_write_lat")), Under(1.0)),
+    row("policy-reply-spin", without("reply-spin", JUMBO, Placement::SeparateCores, Own("write_replies"), 8), Under(1.0)),
     row("policy-yield", without("yield", SHM, Placement::OneCore, Qperf("rc_lat"), 8), Under(1.0)),
     row("policy-help", without("help", SHM, Placement::Unpinned, Own("own_read"), 8), Under(1.0)),
     row("policy-backlog-wakeup", without("backlog-wakeup", SHM, Placement::SeparateCores, Own("polling_stops"), 8), Under(1.0)),
