@@ -2,7 +2,7 @@
 
 use anyverbs_control::Slot;
 use anyverbs_transport::{Discard, MemoryRange, OneSided, Packet, QpType};
-use anyverbs_wire::{Body, Qpn, Service};
+use anyverbs_wire::{Qpn, Service};
 
 use crate::engine::datapath::{Datapath, Output};
 use crate::engine::event::{Event, Tracer};
@@ -13,7 +13,7 @@ use crate::engine::links::tap::Tap;
 use crate::engine::objects::groups::Groups;
 use crate::engine::objects::host::with_host;
 use crate::engine::objects::qps::Qps;
-use crate::engine::objects::resources::{Reply, Resources};
+use crate::engine::objects::resources::Resources;
 use crate::engine::pending_acks::PendingAcks;
 use crate::engine::schedule::{List, Schedule};
 use crate::engine::xrc::mailbox::MAILBOX;
@@ -148,13 +148,7 @@ impl<'a> Receivers<'a> {
             self.schedule.add(List::Ready, qpc);
         }
         received?;
-        match packet.header.body {
-            Body::Send(..) | Body::Write { immediate: Some(_), .. } => {
-                self.resources.has_received = true
-            }
-            Body::Write { last: true, .. } => self.resources.reply = Reply::Arrived,
-            _ => {}
-        }
+        self.resources.arrivals.on_packet(&packet.header.body);
         match OneSided::of_packet(&packet.header.body) {
             // The request has just passed every check that a grant stands for.
             Some(OneSided { target, access, .. }) if wants_grant && qp_type == QpType::Rc => {

@@ -1,7 +1,6 @@
 //! The [reply spin](crate::engine::policy::reply_spin): whether a WRITE is awaited, and the passes that wait for it.
 
 use crate::engine::endpoint::Endpoint;
-use crate::engine::objects::resources::{Reply, Resources};
 use crate::engine::objects::table::CqId;
 use crate::engine::policy::reply_spin::Wait;
 
@@ -25,7 +24,7 @@ impl Endpoint {
                 self.arm_in_threads_place();
             }
             None => {
-                let has_paid = self.path.resources.reply == Reply::Arrived;
+                let has_paid = self.path.resources.arrivals.has_reply();
                 self.reply_spin.end(has_paid, || self.platform.now());
             }
         }
@@ -36,11 +35,7 @@ impl Endpoint {
     /// itself. What forbids us that, such as the ptrace policy, is taken to forbid it the peer too.
     #[cold]
     fn has_only_to_wait(&self, cq: CqId) -> bool {
-        let Resources { reply: Reply::AwaitedOn(qp), has_received: false, .. } =
-            self.path.resources
-        else {
-            return false;
-        };
+        let Some(qp) = self.path.resources.arrivals.awaited_on() else { return false };
         let (cqs, shm) = (&self.path.resources.cqs, &self.path.output.links.shm);
         let is_done = self.path.qps.find(qp).is_some_and(|qpc| {
             let is_direct =

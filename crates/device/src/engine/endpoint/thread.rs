@@ -36,12 +36,12 @@ impl Endpoint {
         now: Duration,
         unsignalled: &mut Unsignalled,
     ) -> NextStep {
-        let reply = self.path.resources.reply;
+        let had_reply = self.path.resources.arrivals.has_reply();
         self.path.resources.cqs.defer_signals(std::mem::take(unsignalled));
         let step = self.work_or_wait(rung, now);
         *unsignalled = self.path.resources.cqs.take_unsignalled();
-        if self.path.resources.reply != reply {
-            let polls = std::mem::take(&mut self.path.resources.has_received);
+        if !had_reply && self.path.resources.arrivals.has_reply() {
+            let polls = self.path.resources.arrivals.take_message();
             if polls || self.program.is_external() || !self.policies.has(Policy::ReplySpin) {
                 self.reply_spin.withdraw_allowance();
             } else {

@@ -1,5 +1,6 @@
 //! The verbs objects of a process.
 
+pub(crate) mod arrivals;
 pub mod async_events;
 pub mod common;
 pub mod cq;

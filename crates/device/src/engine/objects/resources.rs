@@ -10,6 +10,7 @@ use anyverbs_transport::{PdId, ReceiveQueue};
 use anyverbs_wire::Qpn;
 
 use crate::engine::chaos::state::Chaos;
+use crate::engine::objects::arrivals::Arrivals;
 use crate::engine::objects::async_events::{EventKind, Owner};
 use crate::engine::objects::common::Common;
 use crate::engine::objects::cq::{Cqe, Cqs, Pushed};
@@ -121,14 +122,6 @@ impl Deferred {
     }
 }
 
-/// Whether a WRITE without immediate data, which may be a reply, has come since the program's last request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reply {
-    /// None has, and the request was on this QP.
-    AwaitedOn(QpId),
-    Arrived,
-}
-
 /// Everything that a QP may touch, apart from itself and the links. The parts are borrowed separately.
 pub struct Resources {
     pub counters: Counters,
@@ -139,9 +132,7 @@ pub struct Resources {
     pub errors: ErrorRecorder,
     pub(crate) siblings: Siblings,
     pub(crate) deferred: Deferred,
-    pub(crate) reply: Reply,
-    /// A message for a receive has come since the thread last delivered a reply. Its program will poll for it.
-    pub(crate) has_received: bool,
+    pub(crate) arrivals: Arrivals,
     /// With `--chaos`. No key is cached then, so that every access comes past it.
     pub(crate) chaos: Option<Box<RefCell<Chaos>>>,
 }
@@ -163,8 +154,7 @@ impl Resources {
             srqs: SparseTable::default(),
             siblings: Siblings::new(directory, counters.endpoint.index()),
             deferred: Deferred::default(),
-            reply: Reply::Arrived,
-            has_received: false,
+            arrivals: Arrivals::default(),
             counters,
         }
     }

@@ -11,7 +11,7 @@ use crate::engine::links::peer::{Origin, PASS_BYTES};
 use crate::engine::objects::host::with_host;
 use crate::engine::objects::qp_numbers::QpNumbers;
 use crate::engine::objects::qps::QpContext;
-use crate::engine::objects::resources::{Reply, Resources};
+use crate::engine::objects::resources::Resources;
 use crate::engine::objects::table::{QpId, SrqId};
 use crate::engine::schedule::List;
 use crate::error::Error;
@@ -82,7 +82,7 @@ impl Endpoint {
             return Err(error);
         }
         let expects_more = poster.expects_more;
-        resources.reply = Reply::AwaitedOn(id);
+        resources.arrivals.on_post(id);
         if expects_more && qpc.local_peer().is_none() {
             output.schedule.add(List::Blocked, qpc);
         } else {
