@@ -135,8 +135,11 @@ impl Output {
         if qpc.qp.qp_type().is_reliable()
             && !attributes.route.local
             && !attributes.route.is_misaddressed
-            && qpc.qp.state() != State::Reset
         {
+            // A flush empties the flight as an acknowledgement would, but is no sign of the receiver's life.
+            if matches!(qpc.qp.state(), State::Reset | State::Error) {
+                return self.budgets.forget(qpc.bindings.id, &mut qpc.charge);
+            }
             let peer = (attributes.route.dest, Slot::of(attributes.dest));
             self.budgets.update(&mut qpc.charge, peer, qpc.qp.flight());
         }

@@ -28,4 +28,5 @@ mod stopped_peers;
 mod subnet;
 mod tap;
 mod testbed;
+mod wakeups;
 mod xrc;
