@@ -20,6 +20,8 @@ fn option_of(variable: &str) -> String {
 /// A refusal. Nothing has changed.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
+// The compiler would put the tag into a 64-bit niche, whose constants each post and poll then has to load.
+#[repr(u8)]
 pub enum Error {
     #[error(transparent)]
     Name(#[from] NameError),
