@@ -136,8 +136,9 @@ impl Output {
             && !attributes.route.local
             && !attributes.route.is_misaddressed
         {
-            // A flush empties the flight as an acknowledgement would, but is no sign of the receiver's life.
-            if matches!(qpc.qp.state(), State::Reset | State::Error) {
+            // A flush, or a new first PSN, moves the flight as an acknowledgement would, but is no sign of the
+            // receiver's life.
+            if !matches!(qpc.qp.state(), State::Rts | State::Sqd) {
                 return self.budgets.forget(qpc.bindings.id, &mut qpc.charge);
             }
             let peer = (attributes.route.dest, Slot::of(attributes.dest));

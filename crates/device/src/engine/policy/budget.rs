@@ -144,7 +144,7 @@ impl Budgets {
         (released, deadline)
     }
 
-    /// Takes a QP out of the budgets, when it has failed, or is reset or destroyed.
+    /// Takes a QP out of the budgets, when it can send no requests.
     pub fn forget(&mut self, id: QpId, charge: &mut Charge) {
         let Charge { receiver, flight, waits_for } = std::mem::take(charge);
         for receiver in [waits_for, receiver].into_iter().flatten() {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyverbs_device::engine::endpoints::FIRST;
 use anyverbs_transport::{Failure, QpType, State};
+use anyverbs_wire::Psn;
 
 use super::testbed::*;
 
@@ -26,7 +27,11 @@ fn a_qp_behind_others_with_a_long_timeout_is_sent_once_their_receiver_counts_as_
     let ends @ [a, _] = bed.pair(QpType::Rc);
     use_up_budget(&bed, 20);
     bed.stream(ends, 0..1, 8);
-    bed.run(millis(490));
+    bed.run(millis(250));
+    // A QP that takes its first PSN has had no answer either.
+    let [c, d] = [0, 1].map(|host| bed.qp(host, QpType::Rc));
+    bed.bring_up(c, d, |[.., rts]| rts.sq_psn = Some(Psn::new(5)));
+    bed.run(millis(240));
     assert_eq!(bed.waiting(a.cq), 0);
     bed.run(millis(30));
     assert_eq!(bed.waiting(a.cq), 1);
