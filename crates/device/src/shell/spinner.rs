@@ -49,7 +49,8 @@ impl Spinner {
                 std::hint::spin_loop();
             }
         };
-        self.backoff.on_spin(found.is_some());
+        // An event that has come while this thread was off its core speaks against spinning.
+        self.backoff.on_spin(found.is_some() && self.epoch.elapsed() < end + SPIN);
         found
     }
 }
@@ -70,12 +71,22 @@ mod tests {
     }
 
     #[test]
-    fn spins_that_find_nothing_end_and_become_rare_until_one_pays() {
+    fn spins_that_find_nothing_end_and_become_rare() {
         let mut spinner = Spinner::new(Policies::default());
         let spins: Vec<_> = (0..32).filter(|_| spins_in_vain(&mut spinner)).collect();
         assert_eq!(spins, [0, 1, 3, 7, 15, 31]);
         assert_eq!((0..32).find_map(|wait| spinner.spin(|| Some(wait))), Some(31));
-        assert!(spins_in_vain(&mut spinner) && spins_in_vain(&mut spinner));
+    }
+
+    #[test]
+    fn an_event_that_is_found_only_after_a_lost_time_slice_does_not_pay() {
+        let mut spinner = Spinner::new(Policies::default());
+        let find_late = || {
+            std::thread::sleep(2 * SPIN);
+            Some(())
+        };
+        let spins: Vec<_> = (0..16).filter(|_| spinner.spin(find_late).is_some()).collect();
+        assert_eq!(spins, [0, 1, 3, 7, 15]);
     }
 
     #[test]

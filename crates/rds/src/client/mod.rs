@@ -11,19 +11,11 @@ mod service_connection;
 use std::os::fd::BorrowedFd;
 
 use anyverbs_control::run_stats::{self, RunCounter};
-use anyverbs_device::Spinner;
-use anyverbs_sys::lock::Lock;
 pub use handle::{BoolOption, Handle, LABEL, Limit};
 pub use receive::{ReceiveFlags, Sink};
 use rustix::fs::{OFlags, fcntl_getfl};
 pub use send::SendArgs;
 pub use service_connection::ServiceConnection;
-
-/// Spins until another process of this host makes `is_done` true, and returns false if the caller is to sleep
-/// instead. One thread at a time spins for the same thing.
-fn spin_until(spinner: &Lock<Spinner>, is_done: impl Fn() -> bool) -> bool {
-    spinner.try_lock().and_then(|mut it| it.spin(|| is_done().then_some(()))).is_some()
-}
 
 /// Counts a message that was sent or received, for `--summary` and `--require-traffic`.
 fn count_message(bytes: usize) {

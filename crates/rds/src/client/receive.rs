@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::{Handle, blocks, count_message, spin_until};
+use super::{Handle, blocks, count_message};
 use crate::protocol::header::Extensions;
 use crate::shared::queue::{INBOX, NOTICES, RingSlice};
 use crate::shared::records::{Datagram, Notice};
@@ -44,9 +44,10 @@ impl Handle {
             && !flags.dont_wait
             && self.should_spin.load(Relaxed)
             && blocks(fd)
+            && let Some(mut spinner) = self.receive_spinner.try_lock()
         {
             block.set(Word::ReceiverSpinning, true);
-            let has_come = spin_until(&self.receive_spinner, || !INBOX.is_empty(block));
+            let has_come = spinner.spin(|| (!INBOX.is_empty(block)).then_some(())).is_some();
             self.should_spin.store(has_come, Relaxed);
             block.set(Word::ReceiverSpinning, false);
             found = self.try_receive(block, flags, sink);

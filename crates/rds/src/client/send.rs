@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 
 use super::handle::{canonical, is_unicast};
 use super::service_connection::Route;
-use super::{Handle, blocks, count_message, spin_until};
+use super::{Handle, blocks, count_message};
 use crate::protocol::MAX_MESSAGE;
 use crate::protocol::header::Extensions;
 use crate::protocol::message::{Cookie, Operation, Vector};
@@ -129,7 +129,9 @@ impl Handle {
             if stall == Stall::Congested {
                 if waits
                     && matches!(route, Route::Socket(_))
-                    && spin_until(&self.congestion_spinner, || !congested())
+                    && prepared.is_none()
+                    && let Some(mut spinner) = self.congestion_spinner.try_lock()
+                    && spinner.spin(|| (!congested()).then_some(())).is_some()
                 {
                     continue;
                 }

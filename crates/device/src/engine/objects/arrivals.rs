@@ -1,4 +1,4 @@
-//! What has arrived since the program's last request. That shows whether the program waits for a WRITE.
+//! What has arrived lately. That shows whether the program waits for a WRITE.
 
 use anyverbs_wire::Body;
 
@@ -8,7 +8,7 @@ use crate::engine::objects::table::QpId;
 pub(crate) struct Arrivals {
     /// The QP of the last request, until a WRITE without immediate data comes, which may be the reply.
     unanswered: Option<QpId>,
-    /// A message for a receive has come, for which the program will poll.
+    /// A message for a receive has come since the thread last delivered a reply. The program will poll for it.
     has_message: bool,
 }
 

@@ -38,3 +38,18 @@ impl SpinBackoff {
         self.to_skip = ((1u32 << self.missed) / 2).saturating_sub(1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_spin_that_pays_ends_the_backoff() {
+        let mut backoff = SpinBackoff::default();
+        let mut wait = |pays| backoff.begin().then(|| backoff.on_spin(pays)).is_some();
+        assert_eq!(
+            Vec::from_iter((0..20).filter(|&it| wait(it == 15))),
+            [0, 1, 3, 7, 15, 16, 17, 19]
+        );
+    }
+}
