@@ -1,6 +1,6 @@
 //! Choosing how bulk data is copied to a local peer.
 //!
-//! Which is fastest, by up to four times, depends on the processor and on whether the two cores share
+//! Which is fastest, by up to ten times, depends on the processor and on whether the two cores share
 //! a cache. A virtual machine can neither see that nor keep it, so a stream is timed, and now and
 //! then tried with another strategy.
 
@@ -14,6 +14,9 @@ const SLOW: std::ops::Range<Duration> = Duration::from_micros(120)..Duration::fr
 /// Laps between trials; the pause doubles each time that a trial loses.
 const MIN_PAUSE: u32 = 8;
 const MAX_PAUSE: u32 = 256;
+/// A lap that takes this many times as long as another shows that the cores share no cache. Among the
+/// strategies that suit one placement of the cores, the difference is less.
+const COLLAPSE: u32 = 4;
 
 /// In the order of what they cost other programs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,6 +48,8 @@ pub(crate) struct CopyTuner {
     laps: u32,
     /// The lap before counts if it was faster, since one may have been interrupted.
     previous: Duration,
+    /// The strategy's fastest lap, from the last trial on. Before the first, any slow lap is a collapse.
+    fastest: Duration,
     pause: u32,
     trials: usize,
     /// During a trial, the strategy to beat and its lap time.
@@ -71,28 +76,56 @@ impl CopyTuner {
         self.bytes = 0;
     }
 
-    fn on_lap(&mut self, time: Duration) {
+    fn on_lap(&mut self, lap: Duration) {
         self.laps = self.laps.saturating_add(1);
-        let time = time.min(std::mem::replace(&mut self.previous, time));
-        if self.laps < 3 {
-            return;
+        let time = lap.min(std::mem::replace(&mut self.previous, lap));
+        match self.incumbent {
+            // The laps of a hopeless trial are the dearest of all, so one is enough.
+            Some((incumbent, its_time)) if self.laps == 1 && lap / COLLAPSE > its_time => {
+                self.end_trial(incumbent, its_time);
+            }
+            _ if self.laps < 3 => {}
+            Some((incumbent, its_time)) => {
+                // The dearer strategy has to win clearly.
+                let won = if self.strategy > incumbent {
+                    time < its_time * 4 / 5
+                } else {
+                    time * 4 / 5 <= its_time
+                };
+                if won {
+                    self.end_trial(self.strategy, time);
+                } else {
+                    self.end_trial(incumbent, its_time);
+                }
+            }
+            None => {
+                if let Some(other) = self.strategy_to_try(time) {
+                    self.incumbent = Some((self.strategy, time));
+                    (self.strategy, self.laps) = (other, 0);
+                }
+            }
         }
-        if let Some((incumbent, its_time)) = self.incumbent.take() {
-            // The dearer strategy has to win clearly.
-            let won = if self.strategy > incumbent {
-                time < its_time * 4 / 5
-            } else {
-                time * 4 / 5 <= its_time
-            };
-            self.pause = if won { 0 } else { (self.pause * 2).clamp(MIN_PAUSE, MAX_PAUSE) };
-            (self.strategy, self.laps) = (if won { self.strategy } else { incumbent }, 0);
-        } else if self.laps > self.pause
-            && (self.strategy != CopyStrategy::PrivateCache || SLOW.contains(&time))
-        {
-            let other = CopyStrategy::ALL[(self.strategy as usize + 1 + self.trials % 2) % 3];
-            self.trials += 1;
-            (self.incumbent, self.strategy, self.laps) = (Some((self.strategy, time)), other, 0);
+    }
+
+    fn strategy_to_try(&mut self, time: Duration) -> Option<CopyStrategy> {
+        self.fastest = self.fastest.min(time);
+        let is_slow = SLOW.contains(&time);
+        // Where the cores have ceased to share a cache, the rest of the pause could take half a second.
+        if is_slow && time / COLLAPSE > self.fastest && self.strategy != CopyStrategy::NonTemporal {
+            self.pause = 0;
+            return Some(CopyStrategy::NonTemporal);
         }
+        if self.laps <= self.pause || self.strategy == CopyStrategy::PrivateCache && !is_slow {
+            return None;
+        }
+        self.trials += 1;
+        Some(CopyStrategy::ALL[(self.strategy as usize + 1 + self.trials % 2) % 3])
+    }
+
+    fn end_trial(&mut self, winner: CopyStrategy, time: Duration) {
+        let won = winner == self.strategy;
+        self.pause = if won { 0 } else { (self.pause * 2).clamp(MIN_PAUSE, MAX_PAUSE) };
+        (self.strategy, self.fastest, self.laps, self.incumbent) = (winner, time, 0, None);
     }
 }
 
@@ -117,6 +150,52 @@ mod tests {
         assert!(shares(&mut copy_strategy, [1200, 1200, 380])[2] > 4800);
         assert!(shares(&mut copy_strategy, [600, 150, 380])[1] > 4400);
         assert!(shares(&mut copy_strategy, [3000, 3000, 3000])[0] > 4400);
+    }
+
+    /// Lap times on Zen 4, while the cores share a cache and while they do not.
+    const SHARED: [u64; 3] = [350, 125, 205];
+    const APART: [u64; 3] = [1900, 1700, 250];
+
+    /// How long these many laps take, in ms.
+    fn run(tuner: &mut CopyTuner, times: [u64; 3], laps: u32) -> u64 {
+        let lap = |_| {
+            let time = times[tuner.strategy as usize];
+            tuner.on_lap(Duration::from_micros(time));
+            time
+        };
+        (0..laps).map(lap).sum::<u64>() / 1000
+    }
+
+    #[test]
+    fn a_stream_leaves_the_caches_within_milliseconds_whenever_the_cores_cease_to_share_one() {
+        for laps_before in 1000..1600 {
+            let mut tuner = CopyTuner::default();
+            run(&mut tuner, SHARED, laps_before);
+            // The best strategy alone would take 125 ms.
+            let time = run(&mut tuner, APART, 500);
+            assert!(time < 160, "{time} ms after {laps_before} laps");
+        }
+    }
+
+    #[test]
+    fn hopeless_trials_cost_a_twentieth_at_most() {
+        let time = run(&mut CopyTuner::default(), APART, 20_000);
+        assert!((5000..5250).contains(&time), "{time} ms");
+    }
+
+    #[test]
+    fn a_stream_returns_to_the_caches_when_the_cores_share_one_again() {
+        let mut tuner = CopyTuner::default();
+        run(&mut tuner, APART, 2000);
+        assert!(shares(&mut tuner, SHARED)[1] > 4300);
+    }
+
+    #[test]
+    fn one_interrupted_lap_starts_no_trial() {
+        let mut tuner = CopyTuner::default();
+        run(&mut tuner, [100, 150, 380], 10);
+        tuner.on_lap(Duration::from_millis(4));
+        assert_eq!(shares(&mut tuner, [100, 150, 380]), [5000, 0, 0]);
     }
 
     #[test]
