@@ -182,6 +182,7 @@ impl Counters {
     }
 
     /// Counts a dropped packet.
+    #[cold]
     pub fn dropped(&self, reason: Discard) {
         self.own.add(Counter::Dropped(reason).index(), 1);
     }

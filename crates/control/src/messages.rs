@@ -15,7 +15,7 @@ use crate::{cm, management, xrcd};
 
 /// Changes with any message or shared layout. [`ToDaemon::Hello`] and [`ToClient::Hello`] keep
 /// their form for ever, so that two versions can tell each other apart.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// The number in its fabric of a device that a process has open, and the top byte of its QP numbers. The
 /// daemon's is 0.

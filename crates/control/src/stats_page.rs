@@ -208,6 +208,11 @@ impl StatsPage {
         self.0.flags[flag as usize][usize::from(row / 64)].load(SeqCst) >> (row % 64) & 1 != 0
     }
 
+    /// An endpoint's ready set, kept mapped.
+    pub fn own_ready_set(self: Arc<Self>, endpoint: usize) -> Part<AtomicU64> {
+        Part::new(self, |page| page.ready_set(endpoint))
+    }
+
     /// An endpoint's ready set.
     #[inline(always)]
     pub fn ready_set(&self, endpoint: usize) -> &AtomicU64 {

@@ -21,7 +21,7 @@ mod settings;
 mod shell;
 
 pub use anyverbs_sys::report;
-pub use engine::endpoint::verbs::post::Poster;
+pub use engine::datapath::work::Poster;
 pub use engine::endpoint::verbs::qps::QpSpec;
 pub use engine::endpoint::verbs::srqs::{SrqReport, SrqSpec};
 pub use engine::objects::async_events::{AsyncEvent, EventKind, Owner};

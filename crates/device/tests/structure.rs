@@ -1,4 +1,4 @@
-//! The crate's files form layers, and the engine does no I/O.
+//! The crate's files form layers, its types hide their state, and the engine does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -62,6 +62,37 @@ fn no_files_import_each_other_in_a_circle() {
         left.remove(&leaf.clone());
     }
     assert!(left.is_empty(), "there is a circle among {:#?}", left.keys());
+}
+
+/// The items of a source that begin with `start`, each up to its closing brace.
+fn items<'a>(source: &'a str, start: &'a str) -> impl Iterator<Item = &'a str> {
+    source.match_indices(start).filter_map(|(at, _)| Some(source[at..].split_once("\n}")?.0))
+}
+
+/// What is only handed from one place to another, such as a spec, a report or a message, may show its fields. The
+/// settings are such records too, although they are built in steps.
+#[test]
+fn no_type_with_changing_state_has_a_public_field() {
+    let modules = modules();
+    let mut records = 0;
+    for (module, source) in modules.iter().filter(|it| !it.0.starts_with("crate::settings")) {
+        for definition in
+            items(source, " struct ").filter(|it| it.lines().next().unwrap().ends_with('{'))
+        {
+            if !definition.contains("\n    pub") {
+                continue;
+            }
+            let name = definition.split([' ', '<']).nth(2).unwrap();
+            let is_its_impl =
+                |it: &&str| it.lines().nth(1).unwrap().split([' ', '<']).any(|it| it == name);
+            let mut impls = modules.values().flat_map(|it| items(it, "\nimpl")).filter(is_its_impl);
+            let changes = impls.any(|it| it.contains("&mut self"))
+                || ["Atomic", "Cell<", "Lock<", "Mutex<"].iter().any(|it| definition.contains(it));
+            assert!(!changes, "{module}::{name}");
+            records += 1;
+        }
+    }
+    assert!(records > 20);
 }
 
 #[test]

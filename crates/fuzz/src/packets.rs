@@ -59,7 +59,7 @@ impl Host for MockHost {
         None
     }
 
-    fn take_from_srq(&mut self, _: Option<u32>, _: &mut Receive) -> bool {
+    fn take_from_srq(&mut self, _: Option<u32>, _: &mut ReceiveQueue) -> bool {
         false
     }
 

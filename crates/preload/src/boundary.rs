@@ -81,26 +81,39 @@ fn enclosing_call(closure: &str) -> Option<String> {
     Some(call.into())
 }
 
+/// [`attempt`], with the log's name for the call from `call`. It tells no race detector of the call.
 #[inline(always)]
-fn attempt_as<T>(
+pub fn attempt_unannotated<T>(
     call: impl FnOnce() -> Option<String>,
     verb: impl FnOnce() -> Result<T>,
 ) -> std::result::Result<T, c_int> {
     // SAFETY: the location is this thread's and always valid, and a `Cell` lets libc change it too.
     let errno = unsafe { &*libc::__errno_location().cast::<Cell<c_int>>() };
     let before = errno.get();
-    let _hidden = RaceSuppression::begin_call();
     // The error becomes a number inside, or every call would copy a large `Result` out.
-    let mut outcome = Err(libc::EIO);
-    let _ = catch_unwind(AssertUnwindSafe(
+    let outcome = catch_unwind(AssertUnwindSafe(
         #[inline(always)]
-        || {
-            outcome = verb().map_err(|error| report_error(call, error));
-            errno.set(*outcome.as_ref().err().unwrap_or(&before));
-        },
-    ))
-    .inspect_err(|_| set_errno(libc::EIO));
-    outcome
+        || verb().map_err(|error| report_error(call, error)),
+    ));
+    match outcome {
+        Ok(Ok(value)) => {
+            errno.set(before);
+            Ok(value)
+        }
+        failed => {
+            anyverbs_wire::cold_path();
+            failed.unwrap_or(Err(libc::EIO)).inspect_err(|&it| errno.set(it))
+        }
+    }
+}
+
+#[inline(always)]
+fn attempt_as<T>(
+    call: impl FnOnce() -> Option<String>,
+    verb: impl FnOnce() -> Result<T>,
+) -> std::result::Result<T, c_int> {
+    let _hidden = RaceSuppression::begin_call();
+    attempt_unannotated(call, verb)
 }
 
 /// Runs a verb. A failure's errno is both set and returned. A success leaves errno as it was, since

@@ -56,6 +56,12 @@ pub fn detect() {
     }
 }
 
+/// Whether the process runs under a checker.
+#[inline(always)]
+pub fn is_present() -> bool {
+    CHECKER.load(Relaxed) != NONE
+}
+
 /// Whether a checker follows every load and store. It cannot follow those of another process.
 #[inline(always)]
 pub fn tracks_all_accesses() -> bool {
@@ -97,7 +103,7 @@ impl RaceSuppression {
     /// Suppresses race reports for our own bookkeeping, and for our own threads.
     #[inline(always)]
     pub fn begin() -> Self {
-        let is_checked = CHECKER.load(Relaxed) != NONE;
+        let is_checked = is_present();
         if is_checked {
             hide_thread(true);
         }

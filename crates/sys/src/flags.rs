@@ -112,6 +112,12 @@ impl Flags {
         change(&self.unwatched.0, unwatched.into());
     }
 
+    /// Whether the receiver is awake and polls this ring, so that a new frame needs nothing more.
+    #[inline(always)]
+    pub fn is_attended(&self) -> bool {
+        self.sleep.0.load(Relaxed) | self.unwatched.0.load(Relaxed) == 0
+    }
+
     /// Whether the sender must announce a frame in the receiver's ready set.
     #[inline(always)]
     pub fn is_unwatched(&self) -> bool {

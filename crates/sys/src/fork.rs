@@ -19,6 +19,9 @@ static PID: AtomicU32 = AtomicU32::new(0);
 pub struct Generation(u32);
 
 impl Generation {
+    /// What is never current.
+    pub const NONE: Self = Self(u32::MAX);
+
     /// This process.
     pub fn current() -> Self {
         static WATCH: Once = Once::new();

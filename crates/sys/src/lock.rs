@@ -62,6 +62,12 @@ impl<T> Lock<T> {
         self.take(crate::arch::thread()).ok()
     }
 
+    /// Whether any thread holds the lock.
+    #[inline(always)]
+    pub fn is_held(&self) -> bool {
+        self.holder.load(Relaxed) != FREE
+    }
+
     /// Whether the calling thread holds the lock.
     pub fn is_held_here(&self) -> bool {
         self.holder.load(Relaxed) & !CONTENDED == crate::arch::thread()

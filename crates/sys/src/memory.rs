@@ -49,6 +49,13 @@ enum Backing {
     Foreign(Arc<Borrowed>),
 }
 
+impl Backing {
+    /// Under valgrind each access needs annotations, which only the slow way has.
+    fn of_pin(pin: Arc<Pin>) -> Self {
+        if checkers::tracks_all_accesses() { Self::Shared(pin) } else { Self::Pinned(pin) }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Pages {
     start: usize,
@@ -97,7 +104,7 @@ impl Region {
     /// overlap in time.
     pub fn pinned(&self) -> Option<Self> {
         let backing = match &self.backing {
-            Backing::Lent => Backing::Pinned(Pin::new(self.start..self.start + self.length)?),
+            Backing::Lent => Backing::of_pin(Pin::new(self.start..self.start + self.length)?),
             other => other.clone(),
         };
         Some(Self { backing, ..*self })
@@ -115,7 +122,7 @@ impl Region {
     /// of its own.
     pub fn with_own_pin(&self) -> Self {
         match self.pin().and_then(Pin::duplicate) {
-            Some(pin) => Self { backing: Backing::Pinned(pin), ..*self },
+            Some(pin) => Self { backing: Backing::of_pin(pin), ..*self },
             None => self.shared(),
         }
     }
@@ -211,9 +218,9 @@ impl Region {
     /// They stay there meanwhile. Under valgrind it returns false, as accesses need annotations.
     #[inline(always)]
     pub(crate) fn in_place(&self, access: impl FnOnce() -> bool) -> bool {
-        match self.fast_pin() {
-            Some(pin) => pin.in_place(access),
-            None => self.is_plain() && access(),
+        match &self.backing {
+            Backing::Pinned(pin) => pin.in_place(access),
+            _ => self.is_plain() && access(),
         }
     }
 
@@ -225,18 +232,15 @@ impl Region {
         length: usize,
         access: impl FnOnce(*mut u8) -> bool,
     ) -> bool {
-        self.at(offset, length).is_ok_and(|at| self.in_place(|| access(at)))
-    }
-
-    #[inline(always)]
-    fn fast_pin(&self) -> Option<&Pin> {
-        match &self.backing {
-            Backing::Pinned(pin) if !checkers::tracks_all_accesses() => Some(pin),
-            _ => None,
-        }
+        let Ok(at) = self.at(offset, length) else { return false };
+        self.in_place(
+            #[inline(always)]
+            || access(at),
+        )
     }
 
     /// Not inlined, so that the test for a pin does not become a switch over all backings.
+    #[cold]
     #[inline(never)]
     fn is_plain(&self) -> bool {
         matches!(self.backing, Backing::Lent | Backing::Owned(_))
@@ -259,13 +263,23 @@ impl Region {
     /// Copies bytes out.
     #[inline(always)]
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
-        let from = self.at(offset, into.len())?;
-        // SAFETY: the range is within the region, whose maker allows it to be read.
-        let done = self.in_place(
+        if self.try_read(offset, into) {
+            Ok(())
+        } else {
+            self.read_slow(self.at(offset, into.len())?, into)
+        }
+    }
+
+    /// [`read`](Self::read), if that is a plain copy. It says whether it has succeeded.
+    #[inline(always)]
+    pub fn try_read(&self, offset: u64, into: &mut [u8]) -> bool {
+        self.bytes_in_place(
+            offset,
+            into.len(),
+            // SAFETY: the range is within the region, whose maker allows it to be read.
             #[inline(always)]
-            || unsafe { arch::copy(into.as_mut_ptr(), from, into.len()) },
-        );
-        if done { Ok(()) } else { self.read_slow(from, into) }
+            |from| unsafe { arch::copy(into.as_mut_ptr(), from, into.len()) },
+        )
     }
 
     #[inline(never)]
@@ -274,7 +288,7 @@ impl Region {
         let outcome = match &self.backing {
             Backing::Pinned(pin) | Backing::Shared(pin) => pin.read(at.addr(), into),
             Backing::Foreign(it) => it.space.read(it.loan, at.addr() as u64, into),
-            // SAFETY: as in `read`.
+            // SAFETY: as in `try_read`.
             _ => mapped(unsafe { arch::copy(into.as_mut_ptr(), at, into.len()) }),
         };
         checkers::make_defined(into);
@@ -286,7 +300,7 @@ impl Region {
     pub fn checksum(&self, offset: u64, length: usize) -> Result<u64, Fault> {
         let (from, mut sum) = (self.at(offset, length)?, None);
         let mut compute = || {
-            // SAFETY: as in `read`.
+            // SAFETY: as in `try_read`.
             sum = unsafe { checksum(from, length) };
             sum.is_some()
         };
@@ -311,13 +325,23 @@ impl Region {
     /// Copies bytes in. The last eight are stored last, and together if they are aligned.
     #[inline(always)]
     pub fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
-        let to = self.at(offset, from.len())?;
-        // SAFETY: the range is within the region, whose maker allows it to be written.
-        let done = self.in_place(
+        if self.try_write(offset, from) {
+            Ok(())
+        } else {
+            self.write_slow(self.at(offset, from.len())?, from)
+        }
+    }
+
+    /// [`write`](Self::write), if that is a plain copy. It says whether it has succeeded.
+    #[inline(always)]
+    pub fn try_write(&self, offset: u64, from: &[u8]) -> bool {
+        self.bytes_in_place(
+            offset,
+            from.len(),
+            // SAFETY: the range is within the region, whose maker allows it to be written.
             #[inline(always)]
-            || unsafe { arch::copy(to, from.as_ptr(), from.len()) },
-        );
-        if done { Ok(()) } else { self.write_slow(to, from) }
+            |to| unsafe { arch::copy(to, from.as_ptr(), from.len()) },
+        )
     }
 
     #[inline(never)]
@@ -326,7 +350,7 @@ impl Region {
         match &self.backing {
             Backing::Pinned(pin) | Backing::Shared(pin) => pin.write(at.addr(), from),
             Backing::Foreign(it) => it.space.write(it.loan, at.addr() as u64, from),
-            // SAFETY: as in `write`.
+            // SAFETY: as in `try_write`.
             _ => mapped(unsafe { arch::copy(at, from.as_ptr(), from.len()) }),
         }
     }
@@ -338,7 +362,7 @@ impl Region {
     /// Adds to a word in one step, and returns its old value.
     pub fn fetch_add(&self, offset: u64, add: u64) -> Result<u64, Fault> {
         let (at, mut old) = (self.word(offset)?, 0);
-        // SAFETY: as in `write`.
+        // SAFETY: as in `try_write`.
         let done = self.in_place(|| unsafe { arch::fetch_add(at, add, &mut old) });
         if done { Ok(old) } else { self.update_slow(at, |old| old.wrapping_add(add)) }
     }
@@ -346,7 +370,7 @@ impl Region {
     /// Replaces a word that equals `compare` in one step, and returns its old value.
     pub fn compare_swap(&self, offset: u64, compare: u64, swap: u64) -> Result<u64, Fault> {
         let (at, mut old) = (self.word(offset)?, 0);
-        // SAFETY: as in `write`.
+        // SAFETY: as in `try_write`.
         let done = self.in_place(|| unsafe { arch::compare_swap(at, compare, swap, &mut old) });
         let change = |old| if old == compare { swap } else { old };
         if done { Ok(old) } else { self.update_slow(at, change) }
@@ -358,7 +382,7 @@ impl Region {
         match &self.backing {
             Backing::Pinned(pin) | Backing::Shared(pin) => pin.update(at.addr(), change),
             Backing::Foreign(it) => it.space.update(it.loan, at.addr() as u64, change),
-            // SAFETY: as in `write`.
+            // SAFETY: as in `try_write`.
             _ => unsafe { arch::update(at, change) }.ok_or(Fault::Unmapped),
         }
     }

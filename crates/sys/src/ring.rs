@@ -36,7 +36,8 @@ pub const MAX_PAYLOAD: usize = 64 << 10;
 
 #[repr(C, align(64))]
 pub(crate) struct Entry {
-    /// From the top: the lap (16 bits), tag (8), head length (8) and payload length (32).
+    /// From the top: the payload's length (32 bits), the head's (8), the tag (8), and the lap (16),
+    /// which makes the entry valid.
     pub word: AtomicU64,
     pub body: Bytes<ENTRY_CAPACITY>,
 }
@@ -59,9 +60,10 @@ struct Position {
 }
 
 impl Position {
+    /// Differs from one lap to the next, and from the zeros of a new ring.
     #[inline(always)]
-    fn lap(self) -> u64 {
-        u64::from((self.entries / ENTRIES + 1) as u16)
+    fn lap(self) -> u16 {
+        (self.entries | (ENTRIES - 1)) as u16
     }
 
     /// Where in the ring of bytes the next long payload starts, and the count of bytes after it. The payload
@@ -117,6 +119,7 @@ impl Producer {
         offset + length as u32 > self.depth && offset >= length as u32
     }
 
+    #[cold]
     fn refresh(&mut self) {
         let word = self.lane.ring.consumed.0.load(Acquire);
         self.consumed = Position { entries: word as u32, bytes: (word >> 32) as u32 };
@@ -163,7 +166,7 @@ impl Producer {
         mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
     ) -> Result<bool, E> {
         const { assert!(HEAD <= MAX_HEAD) };
-        let before @ Position { entries, bytes } = self.produced;
+        let (entries, lap) = (self.produced.entries, self.produced.lap());
         if !self.has_entry(urgent) {
             return Ok(false);
         }
@@ -172,25 +175,23 @@ impl Producer {
         // published.
         let (entry, body) = unsafe { (&*entry, &mut *(*entry).body.to_write(0, ENTRY_CAPACITY)) };
         let head = head(body.first_chunk_mut().expect("HEAD fits the entry"));
-        let (room, size) = if head + length <= ENTRY_CAPACITY {
-            (&mut body[head..head + length], length as u32)
+        let size = if head + length <= ENTRY_CAPACITY {
+            fill(0, &mut body[head..head + length])?;
+            length as u32
         } else {
+            let bytes = self.produced.bytes;
             let Some((start, size)) = self.reserve_bytes(length) else { return Ok(false) };
             // SAFETY: the range is within the ring, and the consumer has passed it.
-            (unsafe { &mut *self.lane.ring.bytes.to_write(start, length) }, size)
+            let room = unsafe { &mut *self.lane.ring.bytes.to_write(start, length) };
+            let bypasses = length >= STAGING_CHUNK / 4 && bypass;
+            let filled = if bypasses { fill_non_temporal(room, fill) } else { fill(0, room) };
+            filled.inspect_err(|_| self.produced.bytes = bytes)?;
+            size
         };
-        let filled = if length >= STAGING_CHUNK / 4 && bypass {
-            fill_non_temporal(room, fill)
-        } else {
-            fill(0, room)
-        };
-        filled.inspect_err(|_| self.produced.bytes = bytes)?;
-        let word = before.lap() << 48 | u64::from(tag) << 40 | (head as u64) << 32;
-        entry.word.store(word | u64::from(size), Release);
         self.produced.entries = entries.wrapping_add(1);
-        crate::arch::prefetch_for_writing(
-            &self.lane.ring.entries[(entries.wrapping_add(4) % ENTRIES) as usize],
-        );
+        let low = (head as u32) << 24 | u32::from(tag) << 16 | u32::from(lap);
+        entry.word.store(u64::from(size) << 32 | u64::from(low), Release);
+        crate::arch::prefetch_for_writing(std::ptr::from_ref(entry).wrapping_add(4));
         Ok(true)
     }
 
@@ -229,6 +230,10 @@ impl Producer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Corrupt;
 
+/// The first word of an entry that is valid.
+#[derive(Clone, Copy)]
+pub struct Published(u64);
+
 /// The end that reads frames.
 pub struct Consumer {
     lane: LaneRef,
@@ -241,50 +246,58 @@ impl Consumer {
     }
 
     #[inline(always)]
-    fn entry(&self, ahead: u32) -> &Entry {
-        &self.lane.ring.entries[(self.consumed.entries.wrapping_add(ahead) % ENTRIES) as usize]
+    fn entry(&self) -> &Entry {
+        &self.lane.ring.entries[(self.consumed.entries % ENTRIES) as usize]
     }
 
-    /// Whether a frame is waiting.
+    /// The next frame, if one is waiting.
     #[inline(always)]
-    pub fn is_ready(&self) -> bool {
+    pub fn peek(&self) -> Option<Published> {
+        let entry = self.entry();
         // Frames often come in pairs, an ACK and a reply, and the two misses can overlap.
-        crate::arch::prefetch(self.entry(1));
-        self.entry(0).word.load(Acquire) >> 48 == self.consumed.lap()
+        crate::arch::prefetch(std::ptr::from_ref(entry).wrapping_add(1));
+        let word = entry.word.load(Acquire);
+        (word as u16 == self.consumed.lap()).then_some(Published(word))
     }
 
-    /// Passes the next frame's tag, head and payload to `take`, and returns the payload's length. The
-    /// frame's room stays in use until [`release`](Self::release).
-    #[inline(always)]
+    /// [`take`](Self::take), if a frame is waiting.
     pub fn pop(&mut self, take: impl FnOnce(u8, &[u8], &[u8])) -> Result<Option<usize>, Corrupt> {
-        let entry = self.entry(0);
-        let word = entry.word.load(Acquire);
-        if word >> 48 != self.consumed.lap() {
-            return Ok(None);
-        }
-        let (tag, head, length) = (
-            (word >> 40) as u8,
-            usize::from((word >> 32) as u8),
-            (word as u32 & !REWOUND) as usize,
-        );
-        if head > MAX_HEAD || length > MAX_PAYLOAD {
+        self.peek().map(|frame| self.take(frame, take)).transpose()
+    }
+
+    /// Passes the tag, head and payload of the frame that [`peek`](Self::peek) has found to `take`, and returns the
+    /// payload's length. The frame's room stays in use until [`release`](Self::release).
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        Published(word): Published,
+        take: impl FnOnce(u8, &[u8], &[u8]),
+    ) -> Result<usize, Corrupt> {
+        let (tag, head, mut length) =
+            ((word >> 16) as u8, (word as u32 >> 24) as usize, (word >> 32) as usize);
+        if head > MAX_HEAD {
             return Err(Corrupt);
         }
-        let mut copy = std::mem::MaybeUninit::uninit();
+        let (entry, mut copy) = (self.entry(), std::mem::MaybeUninit::uninit());
         // SAFETY: the entry is published, and its body is longer than a head.
         let heads =
             unsafe { crate::arch::read_once(entry.body.to_read(0, MAX_HEAD).cast(), &mut copy) };
         let payload = if head + length <= ENTRY_CAPACITY {
             entry.body.to_read(head, length)
         } else {
-            let (start, end) = self.consumed.place(length, word as u32 & REWOUND != 0);
+            let rewound = length & REWOUND as usize != 0;
+            length &= !REWOUND as usize;
+            if length > MAX_PAYLOAD {
+                return Err(Corrupt);
+            }
+            let (start, end) = self.consumed.place(length, rewound);
             self.consumed.bytes = end;
             self.lane.ring.bytes.to_read(start, length)
         };
         self.consumed.entries = self.consumed.entries.wrapping_add(1);
         // SAFETY: the range is within the entry or the ring, and the producer has published it.
         take(tag, &heads[..head], unsafe { &*payload });
-        Ok(Some(length))
+        Ok(length)
     }
 
     /// Gives the room of all frames taken so far back to the producer.

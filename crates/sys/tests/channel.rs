@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use anyverbs_sys::channel::{self, End, Inbound, Outbound};
 use anyverbs_sys::memory::Region;
-use anyverbs_sys::ring::{CAPACITY, Corrupt, MAX_PAYLOAD};
+use anyverbs_sys::ring::{self, CAPACITY, Corrupt, MAX_PAYLOAD};
 
 fn lane() -> (Outbound, Inbound, std::fs::File) {
     let file = channel::create().unwrap();
@@ -98,7 +98,7 @@ fn a_full_ring_still_takes_urgent_frames() {
 #[test]
 fn an_entry_with_an_impossible_length_is_reported() {
     let (_out, mut into, file) = lane();
-    let junk = (1u64 << 48 | u64::from(u32::MAX))
+    let junk = (u64::from(u32::MAX) << 32 | (ring::FRAMES as u64 - 1))
         .to_ne_bytes()
         .repeat(file.metadata().unwrap().len() as usize / 8);
     file.write_all_at(&junk, 0).unwrap();

@@ -107,8 +107,8 @@ mod arch {
         OWN.with(|own| std::ptr::from_ref(&**own) as usize)
     }
 
-    pub fn prefetch<T>(_: &T) {}
-    pub fn prefetch_for_writing<T>(_: &T) {}
+    pub fn prefetch<T>(_: *const T) {}
+    pub fn prefetch_for_writing<T>(_: *const T) {}
     pub fn end_stream() {}
 
     pub fn stream(to: &mut [u8], from: &[u8]) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyverbs_wire::{Aeth, Body, Nak, Psn, Syndrome};
+use anyverbs_wire::{Aeth, Body, Nak, Psn, Syndrome, cold_path};
 
 use crate::requester::Requester;
 use crate::timer::Wait;
@@ -10,6 +10,20 @@ use crate::{Discard, Event, Failure, Host, Operation, Packet, Qp, State};
 
 /// The least RNR retry count that never runs out.
 const RNR_RETRY_INFINITE: u8 = 7;
+
+impl Requester {
+    /// A response for all before `end` has come after a timeout.
+    #[cold]
+    fn on_progress_after_timeout(&mut self, end: Psn) {
+        // An ACK for more than was resent, but not for all, is from a peer that is slow but at work.
+        let (has_more, has_all) = (self.next.precedes(end), end == self.limit);
+        self.timer.on_recovery(has_more && !has_all);
+        self.timer.timeouts = 0;
+        if has_more && has_all {
+            self.cwnd.undo_timeout();
+        }
+    }
+}
 
 impl Qp {
     #[inline(always)]
@@ -20,13 +34,30 @@ impl Qp {
     ) -> Result<(), Discard> {
         let (psn, requester) = (packet.header.psn, &self.requester);
         if psn.since(requester.unacked) >= requester.limit.since(requester.unacked) {
+            cold_path();
             self.requester.timer.on_duplicate_response();
             return Err(Discard::StaleResponse);
         }
         // An ACK covers its own PSN. Every other response covers those before its own.
         let acked =
             matches!(packet.header.body, Body::Ack(Aeth { syndrome: Syndrome::Ack(_), .. }));
-        let in_order = self.acknowledge(psn + u32::from(acked), host);
+        let end = psn + u32::from(acked);
+        if acked && !self.requester.may_await_response {
+            self.advance(psn.since(self.requester.unacked) + 1, end, host);
+            return Ok(());
+        }
+        self.on_other_response(&{ *packet }, end, host)
+    }
+
+    /// Takes a NAK, a response with data, or an ACK that may have overtaken such a response. It covers all before `end`.
+    #[inline(never)]
+    fn on_other_response(
+        &mut self,
+        packet: &Packet<'_>,
+        end: Psn,
+        host: &mut impl Host,
+    ) -> Result<(), Discard> {
+        let (psn, in_order) = (packet.header.psn, self.acknowledge(end, host));
         if !self.state.receives() {
             return Ok(());
         }
@@ -52,7 +83,7 @@ impl Qp {
             Some(Syndrome::Ack(_)) => {}
             Some(Syndrome::RnrNak(code)) => self.on_rnr_nak(code, host),
             None => {
-                if let Err(failure) = self.on_data(&{ *packet }, host) {
+                if let Err(failure) = self.on_data(packet, host) {
                     self.fail_oldest(failure, host);
                 }
             }
@@ -62,7 +93,6 @@ impl Qp {
 
     /// Takes every PSN before `end` as executed. Returns false on reaching a READ or an atomic whose
     /// own response has not come: that response was lost.
-    #[inline(always)]
     fn acknowledge(&mut self, end: Psn, host: &mut impl Host) -> bool {
         let (unacked, reach) = (self.requester.unacked, end.since(self.requester.unacked));
         let mut covered = 0;
@@ -120,23 +150,20 @@ impl Qp {
         let requester = &mut self.requester;
         requester.unacked += packets;
         if requester.timer.timeouts > 0 {
-            // An ACK for more than was resent, but not for all, is from a peer that is slow but at work.
-            let (has_more, has_all) = (requester.next.precedes(end), end == requester.limit);
-            requester.timer.on_recovery(has_more && !has_all);
-            if has_more && has_all {
-                requester.cwnd.undo_timeout();
-            }
+            requester.on_progress_after_timeout(end);
         }
         if requester.next.precedes(requester.unacked) {
+            cold_path();
             (requester.next, requester.cursor) = (requester.unacked, 0);
         }
         if requester.next == requester.unacked {
             requester.reads = 0;
         }
-        (requester.retries, requester.rnr_retries, requester.timer.timeouts) = (0, 0, 0);
+        (requester.retries, requester.rnr_retries) = (0, 0);
         (requester.recovering, requester.rnr_nak_last, requester.ever_acked) = (false, false, true);
         requester.cwnd.on_progress(packets);
         let idle = requester.unacked == requester.limit;
+        requester.may_await_response &= !idle;
         requester.timer.start(if idle { Wait::Idle } else { Wait::Ack });
         self.retire(host);
     }
@@ -144,26 +171,32 @@ impl Qp {
     /// Completes, in order, the requests that have ended.
     #[inline(always)]
     pub(crate) fn retire(&mut self, host: &mut impl Host) {
-        while let Some(oldest) = self.sends.entries.front() {
-            let requester = &mut self.requester;
-            if requester.started == 0 && self.state != State::Rts {
-                break;
-            }
+        while self.requester.started > 0 {
+            let (oldest, requester) = (&self.sends.entries[0], &mut self.requester);
             if let Some(failure) = oldest.failure {
                 return self.fail_oldest(failure, host);
             }
-            if requester.started == 0 || requester.unacked.since(oldest.first) < oldest.packets {
-                break;
+            if requester.unacked.since(oldest.first) < oldest.packets {
+                return;
             }
             requester.started -= 1;
             requester.cursor = requester.cursor.saturating_sub(1);
-            self.sends.complete(None, self.signal_all, host);
+            self.sends.complete(None, host);
         }
-        if self.draining && self.requester.started == 0 {
-            self.draining = false;
-            if self.attributes.en_sqd_async_notify {
-                host.event(Event::Drained);
-            }
+        if self.draining || !self.sends.entries.is_empty() {
+            self.on_none_started(host);
+        }
+    }
+
+    /// No request is under way. That ends a drain, and is the turn of a request that has failed before its start.
+    #[cold]
+    #[inline(never)]
+    fn on_none_started(&mut self, host: &mut impl Host) {
+        let failure = self.sends.entries.front().and_then(|oldest| oldest.failure);
+        if let Some(failure) = failure.filter(|_| self.state == State::Rts) {
+            self.fail_oldest(failure, host);
+        } else if std::mem::take(&mut self.draining) && self.attributes.en_sqd_async_notify {
+            host.event(Event::Drained);
         }
     }
 
@@ -242,14 +275,16 @@ impl Qp {
     #[cold]
     fn fail_at(&mut self, psn: Psn, failure: Failure, host: &mut impl Host) {
         while self.sends.entries.front().is_some_and(|wqe| psn.since(wqe.first) >= wqe.packets) {
-            self.sends.complete(Some(Failure::Flushed), true, host);
+            self.sends.complete(Some(Failure::Flushed), host);
         }
         self.fail_oldest(failure, host);
     }
 
     #[cold]
     pub(crate) fn fail_oldest(&mut self, failure: Failure, host: &mut impl Host) {
-        self.sends.complete(Some(failure), true, host);
+        if !self.sends.entries.is_empty() {
+            self.sends.complete(Some(failure), host);
+        }
         if self.qp_type.is_reliable() {
             self.move_to_error(host);
         } else {

@@ -38,9 +38,16 @@ impl CongestionWindow {
 
     #[inline(always)]
     pub fn on_progress(&mut self, packets: u32) {
+        if self.size < MAX_PACKETS {
+            self.grow(packets);
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self, packets: u32) {
         if self.size < self.threshold {
             self.size = (self.size + packets).min(self.threshold);
-        } else if self.size < MAX_PACKETS {
+        } else {
             self.credit += packets * GAIN;
             let gained = self.credit / self.size;
             self.credit %= self.size;

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use anyverbs_wire::{AtomicOp, Rkey};
 
-use crate::{Bind, Completion, Failure, Operation, Receive};
+use crate::{Bind, Completion, Failure, Operation, ReceiveQueue};
 
 bitflags::bitflags! {
     /// Rights on memory. The values are those of `ibv_access_flags`; reading locally needs none.
@@ -130,12 +130,20 @@ pub trait Host {
     fn check(&self, range: MemoryRange) -> Result<(), Denial>;
     /// Checks a range and copies it out.
     fn read(&self, range: MemoryRange, into: &mut [u8]) -> Result<(), Denial>;
+    /// [`read`](Self::read), if nothing is in its way. False says nothing of the range, and leaves no trace.
+    fn try_read(&self, range: MemoryRange, into: &mut [u8]) -> bool {
+        self.read(range, into).is_ok()
+    }
     /// The memory of a range that passes its checks, if a link could copy from or to it there.
     fn lend(&self, _range: MemoryRange) -> Option<LocalMemory<'_>> {
         None
     }
     /// Checks a range and stores into it. The last bytes become visible last.
     fn write(&mut self, range: MemoryRange, from: &[u8]) -> Result<(), Denial>;
+    /// [`write`](Self::write), as [`try_read`](Self::try_read) is `read`. False may leave some bytes stored.
+    fn try_write(&mut self, range: MemoryRange, from: &[u8]) -> bool {
+        self.write(range, from).is_ok()
+    }
     /// Checks a range of eight bytes, updates it in one step and returns its old value.
     fn update(&mut self, range: MemoryRange, op: AtomicOp) -> Result<u64, Denial>;
     /// Binds a memory window.
@@ -145,9 +153,13 @@ pub trait Host {
     /// The domain of the XRC shared receive queue with this number, if this QP may use it.
     fn xrc_srq_pd(&self, srq: u32) -> Option<PdId>;
     /// Takes a receive from the QP's shared queue, or from the XRC one named, if there is one.
-    fn take_from_srq(&mut self, srq: Option<u32>, into: &mut Receive) -> bool;
+    fn take_from_srq(&mut self, srq: Option<u32>, into: &mut ReceiveQueue) -> bool;
     /// Delivers a completion.
     fn complete(&mut self, completion: Completion);
+    /// [`complete`](Self::complete), for one that is known to be of the send queue.
+    fn complete_send(&mut self, completion: Completion) {
+        self.complete(completion);
+    }
     /// Names the request whose error completion is delivered next.
     fn failing(&mut self, _operation: &Operation) {}
     /// Reports an event.

@@ -36,18 +36,18 @@ impl Qp {
             id: wqe.id,
             operation: wqe.operation,
             length: wqe.length,
-            sges: self.sends.data().buffer(wqe).sges,
+            sges: self.sends.data().sges(wqe),
         })
     }
 
     /// The receive queue, unless the QP uses an SRQ.
     pub fn receive_queue(&self) -> Option<&ReceiveQueue> {
-        self.receives.as_ref()
+        self.has_own_receives.then_some(&self.receives)
     }
 
     /// The size of the receive that the responder took last.
     pub fn last_receive_room(&self) -> u64 {
-        self.responder.receive.length
+        self.responder.receive_length.into()
     }
 
     /// What the requester waits for, if anything.
@@ -65,7 +65,7 @@ impl Qp {
     /// Whether a request with these flags gives a completion.
     #[inline(always)]
     pub fn signals(&self, flags: SendFlags) -> bool {
-        self.signal_all || flags.contains(SendFlags::SIGNALED)
+        (flags | self.forced_flags).contains(SendFlags::SIGNALED)
     }
 
     /// Makes the request that has just been posted fail, when its turn comes.

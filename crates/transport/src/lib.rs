@@ -44,6 +44,7 @@ pub use link::{
 };
 pub use one_sided::OneSided;
 pub use qp::{Qp, QpCap};
-pub use receive_queue::{Receive, ReceiveQueue};
+pub use receive_queue::ReceiveQueue;
+pub use requester::Posted;
 pub use transitions::ModifyError;
 pub use work::{Bind, Data, Destination, Operation, PostError, Remote, Request, SendFlags, Sge};

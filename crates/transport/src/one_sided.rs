@@ -95,7 +95,10 @@ impl Qp {
     ) -> Option<Result<(), Failure>> {
         let (wqe, storage) = (&self.sends.entries[0], self.sends.data());
         let access = wqe.operation.local_access();
-        let local = storage.buffer(wqe).only_range(access).and_then(|range| host.lend(range));
+        let local = storage
+            .buffer(wqe)
+            .only_range(0, wqe.length as usize, access)
+            .and_then(|range| host.lend(range));
         // An atomic must not be executed if there is no place for its result.
         if wqe.operation.fetches() && local.is_none() {
             return None;

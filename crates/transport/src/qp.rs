@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyverbs_wire::{Body, Mtu, Qpn, Service};
+use anyverbs_wire::{Body, Mtu, Qpn, Service, cold_path};
 
 use crate::requester::Requester;
 use crate::responder::Responder;
@@ -11,8 +11,8 @@ use crate::send_queue::{SendQueue, UdDest, Wqe};
 use crate::timer::Wait;
 use crate::{
     Attributes, Blocked, Completion, Discard, Event, Failure, Fifo, Host, Lag, Link, ModifyError,
-    Packet, PdId, PostError, QpAttr, QpType, ReceiveQueue, Request, Sge, State, WcOpcode, limits,
-    transitions,
+    Packet, PdId, PostError, QpAttr, QpType, ReceiveQueue, Request, SendFlags, Sge, State,
+    WcOpcode, limits, transitions,
 };
 
 /// The sizes of a queue pair's queues. Its layout is that of `ibv_qp_cap`.
@@ -46,12 +46,14 @@ pub struct Qp {
     pub(crate) number: Qpn,
     pub(crate) qp_type: QpType,
     pub(crate) pd: PdId,
-    pub(crate) signal_all: bool,
+    /// What every request has beside its own flags.
+    pub(crate) forced_flags: SendFlags,
     pub(crate) state: State,
     pub(crate) attributes: Attributes,
     pub(crate) sends: SendQueue,
-    /// Absent when receives come from a shared queue.
-    pub(crate) receives: Option<ReceiveQueue>,
+    pub(crate) receives: ReceiveQueue,
+    /// If not, `receives` has only the receive that a message has taken from a shared queue.
+    pub(crate) has_own_receives: bool,
     pub(crate) requester: Requester,
     pub(crate) responder: Responder,
     pub(crate) responses: ResponseQueue,
@@ -73,17 +75,20 @@ impl Qp {
         port_mtu: Mtu,
     ) -> Self {
         let own = !shared && matches!(qp_type, QpType::Rc | QpType::Uc | QpType::Ud);
+        let (depth, sges) =
+            if own { (capacity.receives, capacity.receive_sges) } else { (1, limits::SGES) };
         Self {
             number,
             qp_type,
             pd,
-            signal_all,
+            forced_flags: if signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
             state: State::Reset,
             attributes: Attributes { mtu: port_mtu, ..Attributes::default() },
             sends: SendQueue::new(qp_type, pd, capacity),
-            receives: own.then(|| ReceiveQueue::new(pd, capacity.receives, capacity.receive_sges)),
+            receives: ReceiveQueue::new(pd, depth, sges),
+            has_own_receives: own,
             requester: Requester::default(),
-            responder: Responder::new(if own { capacity.receive_sges } else { limits::SGES }),
+            responder: Responder::default(),
             responses: ResponseQueue::default(),
             draining: false,
             port_mtu,
@@ -173,11 +178,9 @@ impl Qp {
         self.state = State::Reset;
         self.attributes = Attributes { mtu: self.port_mtu, ..Attributes::default() };
         self.sends.clear();
-        if let Some(receives) = &mut self.receives {
-            receives.drain().for_each(drop);
-        }
+        self.receives.drain().for_each(drop);
         self.requester = Requester::default();
-        self.responder.reset();
+        self.responder = Responder::default();
         self.responses = ResponseQueue::default();
         self.draining = false;
     }
@@ -192,40 +195,41 @@ impl Qp {
         let is_new = self.state != State::Error;
         self.state = State::Error;
         self.flush_sends(host);
-        self.responder.fail_receive(Failure::Flushed, host);
         self.flush_receives(host);
         if is_new {
             host.event(Event::EnteredError);
         }
     }
 
+    #[cold]
     pub(crate) fn flush_sends(&mut self, host: &mut impl Host) {
         while !self.sends.entries.is_empty() {
-            self.sends.complete(Some(Failure::Flushed), true, host);
+            self.sends.complete(Some(Failure::Flushed), host);
         }
         self.requester = Requester::starting_at(self.requester.limit);
         self.draining = false;
     }
 
+    #[cold]
     fn flush_receives(&mut self, host: &mut impl Host) {
-        for id in self.receives.iter_mut().flat_map(ReceiveQueue::drain) {
+        self.responder.holding = false;
+        for id in self.receives.drain() {
             host.complete(Completion::new(id, WcOpcode::Receive, Some(Failure::Flushed), 0));
-        }
-    }
-
-    #[inline(always)]
-    fn takes_sends(&self) -> Result<(), PostError> {
-        match self.state {
-            State::Reset | State::Init | State::Rtr => Err(PostError::State(self.state)),
-            _ => Ok(()),
         }
     }
 
     /// Whether `request` would be posted, after `before` others that would.
     pub fn check_send(&self, request: &Request<'_>, before: u32) -> Result<(), PostError> {
-        self.takes_sends()?;
-        self.sends.check(self.qp_type, request)?;
-        if self.sends.room() > before { Ok(()) } else { Err(self.sends.why_full(self.signal_all)) }
+        self.checked_length(request, before).map(drop)
+    }
+
+    #[inline(always)]
+    fn checked_length(&self, request: &Request<'_>, before: u32) -> Result<u64, PostError> {
+        if matches!(self.state, State::Reset | State::Init | State::Rtr) {
+            return Err(PostError::State(self.state));
+        }
+        let length = self.sends.check(self.qp_type, request)?;
+        if self.sends.room() > before { Ok(length) } else { Err(self.sends.why_full()) }
     }
 
     /// Queues a request; [`transmit`](Self::transmit) sends it.
@@ -235,8 +239,8 @@ impl Qp {
         request: &Request<'_>,
         host: &mut impl Host,
     ) -> Result<(), PostError> {
-        self.takes_sends()?;
-        self.sends.post(self.qp_type, self.signal_all, request)?;
+        let length = self.checked_length(request, 0)?;
+        self.sends.push(request, length, self.forced_flags, self.requester.next);
         if matches!(self.state, State::Sqe | State::Error) {
             self.flush_sends(host);
         }
@@ -244,19 +248,24 @@ impl Qp {
     }
 
     /// Queues a receive.
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(
         &mut self,
         id: u64,
         sges: &[Sge],
         host: &mut impl Host,
     ) -> Result<(), PostError> {
-        let receives = self.receives.as_mut().ok_or(PostError::NoReceiveQueue)?;
-        if self.state == State::Reset {
-            return Err(PostError::State(self.state));
+        let state = self.state;
+        if !self.has_own_receives {
+            cold_path();
+            return Err(PostError::NoReceiveQueue);
         }
-        receives.post(id, sges)?;
-        if self.state == State::Error {
+        if state == State::Reset {
+            cold_path();
+            return Err(PostError::State(state));
+        }
+        self.receives.post(id, sges)?;
+        if state == State::Error {
             self.flush_receives(host);
         }
         Ok(())
@@ -272,6 +281,7 @@ impl Qp {
     #[inline(always)]
     pub fn receive(&mut self, packet: &Packet<'_>, host: &mut impl Host) -> Result<(), Discard> {
         if !self.state.receives() {
+            cold_path();
             return Err(Discard::WrongState);
         }
         if !packet.header.in_default_partition() {
@@ -292,7 +302,10 @@ impl Qp {
             (QpType::Ud, Service::Ud { qkey, source }, _) => {
                 self.on_datagram(&{ *packet }, qkey, source, host)
             }
-            _ => Err(Discard::WrongService),
+            _ => {
+                cold_path();
+                Err(Discard::WrongService)
+            }
         }
     }
 
@@ -323,9 +336,9 @@ impl Qp {
     }
 
     /// Whether a plain ACK is all that there is to send.
-    #[inline]
+    #[inline(always)]
     pub fn has_only_an_ack(&self) -> bool {
-        self.responses.is_plain_ack() && self.requester.cursor == self.sends.entries.len()
+        self.responses.is_plain_ack() && !self.has_unsent_request()
     }
 
     /// Whether [`tick`](Self::tick) has anything to do.

@@ -1,37 +1,14 @@
 //! The ring of posted receives, of a QP or shared.
 
-use crate::scatter::{self, Buffer, WqeStorage};
+use anyverbs_wire::cold_path;
+
+use crate::scatter::{Buffer, SgList, WqeStorage};
 use crate::{Fifo, PdId, PostError, Sge};
-
-/// A receive that has been taken from its queue to hold a message.
-#[derive(Debug, Default)]
-pub struct Receive {
-    pub(crate) id: u64,
-    pub(crate) length: u64,
-    pd: PdId,
-    /// A list of one, or else `None` and the list.
-    only: Option<Sge>,
-    sges: Vec<Sge>,
-}
-
-impl Receive {
-    pub(crate) fn with_room(sges: u32) -> Self {
-        Self { sges: Vec::with_capacity(sges as usize), ..Self::default() }
-    }
-
-    #[inline(always)]
-    pub(crate) fn buffer(&self) -> Buffer<'_> {
-        Buffer { pd: self.pd, sges: self.only.as_ref().map_or(&self.sges, std::slice::from_ref) }
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 struct RecvWqe {
     id: u64,
-    slot: u32,
-    count: u32,
-    /// A list of one is kept here, and leaves the pages for longer ones untouched.
-    only: Sge,
+    list: SgList,
 }
 
 /// Posted receives, oldest first.
@@ -76,45 +53,48 @@ impl ReceiveQueue {
         self.entries.len() as u32
     }
 
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     /// Adds a receive.
     #[inline(always)]
     pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<(), PostError> {
         if sges.len() > self.sges() as usize {
+            cold_path();
             return Err(PostError::TooManySges(self.sges()));
         }
         if self.posted() == self.depth {
+            cold_path();
             return Err(PostError::Full);
         }
-        let slot = self.entries.next_slot() as u32;
-        let only = self.sges.put_list(slot, sges);
-        self.entries.push_back(RecvWqe { id, slot, count: sges.len() as u32, only });
+        let list = self.sges.put_list(self.entries.next_slot() as u32, sges);
+        self.entries.push_back(RecvWqe { id, list });
         Ok(())
     }
 
+    /// The `wr_id` and the buffer of the oldest receive.
     #[inline(always)]
-    fn list<'a>(&'a self, entry: &'a RecvWqe) -> &'a [Sge] {
-        self.sges.list(entry.slot, entry.count as usize, &entry.only)
+    pub(crate) fn oldest(&self) -> Option<(u64, Buffer<'_>)> {
+        let RecvWqe { id, list } = self.entries.front()?;
+        Some((*id, Buffer { pd: self.pd, list, storage: &self.sges }))
     }
 
-    /// Moves the oldest receive into `into`, if there is one.
+    /// Removes the oldest receive, which must be there.
     #[inline(always)]
-    pub fn take(&mut self, into: &mut Receive) -> bool {
-        let Some(entry) = self.entries.front() else { return false };
-        (into.id, into.pd) = (entry.id, self.pd);
-        if entry.count == 1 {
-            (into.only, into.length) = (Some(entry.only), entry.only.length.into());
-        } else {
-            self.take_list(entry, into);
-        }
+    pub(crate) fn remove_oldest(&mut self) {
         self.entries.discard(1);
-        true
     }
 
-    #[inline(never)]
-    fn take_list(&self, entry: &RecvWqe, into: &mut Receive) {
-        (into.only, into.length) = (None, scatter::total(self.list(entry)));
-        into.sges.clear();
-        into.sges.extend_from_slice(self.list(entry));
+    /// Moves the oldest receive of this shared queue into a QP's empty one, and says whether there was any.
+    #[inline]
+    pub fn take(&mut self, into: &mut Self) -> bool {
+        let Some(entry) = self.entries.front() else { return false };
+        into.pd = self.pd;
+        let is_taken = into.post(entry.id, self.sges.sges(&entry.list)).is_ok();
+        self.entries.discard(is_taken.into());
+        is_taken
     }
 
     /// Changes the depth and keeps every receive in order. Fails, and changes nothing, if they
@@ -122,7 +102,7 @@ impl ReceiveQueue {
     pub fn resize(&mut self, depth: u32) -> Result<(), PostError> {
         let mut resized = Self::new(self.pd, depth, self.sges());
         for entry in self.entries.iter() {
-            resized.post(entry.id, self.list(entry))?;
+            resized.post(entry.id, self.sges.sges(&entry.list))?;
         }
         *self = resized;
         Ok(())

@@ -1,14 +1,14 @@
 //! The requester: turns send queue entries into frames.
 
-use anyverbs_wire::{Body, Header, Position, Psn, Reth, Service, Trailer};
+use anyverbs_wire::{Body, Header, Mtu, Position, Psn, Reth, Service, Trailer, cold_path};
 
 use crate::congestion::CongestionWindow;
 use crate::one_sided::Offered;
 use crate::send_queue::{Wqe, WqeData};
 use crate::timer::{Timer, Wait};
 use crate::{
-    Attributes, Blocked, Failure, Flight, Frame, Host, Link, Operation, PathLimits, Qp, QpType,
-    Remote, SendError, SendFlags, State,
+    Blocked, Denial, Failure, Flight, Frame, Host, Link, Operation, PathLimits, Qp, QpType, Remote,
+    Request, SendError, SendFlags, State,
 };
 
 /// Nothing paces a READ's response, so on a lossy link a long READ is requested in chunks: a quarter of the
@@ -40,6 +40,8 @@ pub(crate) struct Requester {
     pub started: usize,
     /// Requests between `unacked` and `next` that hold one of the responder's READ resources.
     pub reads: u8,
+    /// A request that needs a response of its own has been sent since all was last acknowledged.
+    pub may_await_response: bool,
     /// Packets sent since the last that asked for an ACK.
     since_ack_request: u32,
     /// Retries and RNR retries spent since the last progress.
@@ -68,10 +70,15 @@ impl Requester {
 
     /// Records that the next `packets` PSNs have been sent.
     #[inline(always)]
-    fn on_sent(&mut self, packets: u32, reliable: bool) {
+    fn on_sent(&mut self, packets: u32, shape: Shape) {
         self.next += packets;
-        self.extend_limit(self.next);
-        if !reliable {
+        // No PSN has been sent beyond those of the WQEs that have started.
+        if shape.is_new {
+            self.limit = self.next;
+        } else {
+            self.extend_limit(self.next);
+        }
+        if !shape.qp_type.is_reliable() {
             self.unacked = self.next;
         } else if self.timer.wait == Wait::Idle {
             self.timer.start(Wait::Ack);
@@ -91,22 +98,32 @@ impl Requester {
 #[derive(Clone, Copy)]
 struct Shape {
     qp_type: QpType,
-    operation: Operation,
-    /// False says nothing.
-    is_one_packet: bool,
+    mtu: Mtu,
+    /// The WQE has not started yet.
+    is_new: bool,
+    /// The WQE is being [posted](Qp::post_and_send), and is one packet.
+    is_posting: bool,
 }
 
-impl Shape {
-    #[inline(always)]
-    fn one_rc_packet(operation: Operation) -> Self {
-        Self { qp_type: QpType::Rc, operation, is_one_packet: true }
-    }
+/// What a step has done with the WQE at the cursor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Step {
+    /// A frame has left, and awaits its ACK or response.
+    InFlight,
+    /// The cursor has moved, and the next step may follow.
+    Moved,
+    Stopped,
+}
 
-    #[inline(always)]
-    fn is_one_sided_rc(&self) -> bool {
-        self.qp_type == QpType::Rc
-            && (self.operation.fetches() || matches!(self.operation, Operation::Write(_, None)))
-    }
+/// What has become of a request that was [posted to be sent at once](Qp::post_and_send).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Posted {
+    /// It is not of that kind, and nothing has changed.
+    No,
+    /// It is on its way, and the QP's timer runs.
+    InFlight,
+    /// It has completed, or waits for a [`transmit`](Qp::transmit).
+    Queued,
 }
 
 /// Why the WQE at the cursor has not advanced.
@@ -123,22 +140,22 @@ enum Stop {
 /// Checks a new WQE, and carries it out if it is local. Returns whether it has.
 #[inline(always)]
 fn start(
-    Shape { qp_type, operation, is_one_packet }: Shape,
+    Shape { qp_type, mtu, is_posting, .. }: Shape,
     (wqe, storage): (&Wqe, &WqeData),
-    attributes: &Attributes,
     host: &mut impl Host,
 ) -> Result<bool, Failure> {
     if let Some(failure) = wqe.failure {
         return Err(failure);
     }
-    let is_long = !is_one_packet && wqe.length > attributes.mtu.bytes();
+    let (operation, is_long) = (wqe.operation, !is_posting && wqe.length > mtu.bytes());
     if qp_type == QpType::Ud && is_long {
         return Err(Failure::TooLong);
     }
     // A message of one packet is checked as it is copied. A longer one must pass before any packet leaves.
     if operation.fetches() || is_long {
+        // A copy is passed to what is not inlined, so that a post can keep the WQE in registers.
         storage
-            .buffer(wqe)
+            .buffer(&{ *wqe })
             .check(host, 0..wqe.length as usize, operation.local_access())
             .map_err(Failure::LocalMemory)?;
     }
@@ -160,40 +177,82 @@ impl Qp {
         host: &mut impl Host,
         link: &mut impl Link,
     ) -> Result<(), Blocked> {
-        while let Some(wqe) = self.sends.entries.get(self.requester.cursor)
+        while let Some(&wqe) = self.sends.entries.get(self.requester.cursor)
             && !matches!(self.requester.timer.wait, Wait::Rnr(_))
         {
-            // The same step is compiled once more for the commonest requests, with their choices made.
-            let step = match (self.qp_type, wqe.operation) {
-                (QpType::Rc, Operation::Send(Trailer::None))
-                    if wqe.length <= self.attributes.mtu.bytes() =>
-                {
-                    self.step(Shape::one_rc_packet(Operation::Send(Trailer::None)), host, link)
-                }
-                (QpType::Rc, Operation::Write(remote, None))
-                    if wqe.length <= self.attributes.mtu.bytes() =>
-                {
-                    self.step(Shape::one_rc_packet(Operation::Write(remote, None)), host, link)
-                }
-                _ => self.step_any(host, link),
-            };
-            match step {
-                // With nothing in flight, no ACK will come to retire the completed WQEs.
-                Ok(()) if self.requester.unacked == self.requester.next => {
-                    self.retire_unacked(host)
-                }
-                Ok(()) => {}
-                Err(stop) if self.on_stop(stop, host)? => {}
-                Err(_) => break,
+            let (qp_type, mtu) = (self.qp_type, self.attributes.mtu);
+            let is_new = self.requester.cursor == self.requester.started;
+            if self.step(Shape { qp_type, mtu, is_new, is_posting: false }, &wqe, host, link)?
+                == Step::Stopped
+            {
+                break;
             }
         }
         Ok(())
     }
 
-    #[inline(never)]
-    fn step_any(&mut self, host: &mut impl Host, link: &mut impl Link) -> Result<(), Stop> {
-        let operation = self.sends.entries[self.requester.cursor].operation;
-        self.step(Shape { qp_type: self.qp_type, operation, is_one_packet: false }, host, link)
+    /// [`post_send`](Self::post_send) and the request's step at once, for one packet of an RC QP that has nothing
+    /// waiting before it. The step is then compiled for the caller's kind of request, and reads nothing back from
+    /// the queue.
+    #[inline(always)]
+    pub fn post_and_send(
+        &mut self,
+        request: &Request<'_>,
+        host: &mut impl Host,
+        link: &mut impl Link,
+    ) -> Posted {
+        let (qp_type, mtu) = (QpType::Rc, self.attributes.mtu);
+        let is_next = (self.qp_type, self.state) == (qp_type, State::Rts)
+            && !self.has_unsent_request()
+            && !matches!(self.requester.timer.wait, Wait::Rnr(_));
+        match self.sends.check(qp_type, request) {
+            Ok(length) if is_next && length <= mtu.bytes().into() && self.sends.room() > 0 => {
+                let wqe = self.sends.push(request, length, self.forced_flags, self.requester.next);
+                let shape = Shape { qp_type, mtu, is_new: true, is_posting: true };
+                match self.step(shape, &wqe, host, link) {
+                    Ok(Step::InFlight) => Posted::InFlight,
+                    _ => Posted::Queued,
+                }
+            }
+            _ => Posted::No,
+        }
+    }
+
+    /// Sends the next frame of the WQE at the cursor, of which `wqe` is a copy.
+    #[inline(always)]
+    fn step(
+        &mut self,
+        shape: Shape,
+        wqe: &Wqe,
+        host: &mut impl Host,
+        link: &mut impl Link,
+    ) -> Result<Step, Blocked> {
+        match self.assign_psns(shape, wqe, host, link) {
+            Ok((first, packets @ 1..)) => {
+                let wqe = &wqe.with_psns(first, packets);
+                if let Err(stop) = self.send_frame(shape, wqe, host, link) {
+                    cold_path();
+                    // A post leaves whatever is in the way to `transmit`, which tries again.
+                    return if shape.is_posting {
+                        Ok(Step::Stopped)
+                    } else {
+                        self.on_stop(stop, host)
+                    };
+                }
+                if shape.qp_type.is_reliable() {
+                    return Ok(Step::InFlight);
+                }
+            }
+            // A local operation or a direct request is done, also when a retry passes over it.
+            Ok(_) => self.requester.cursor += 1,
+            Err(Stop::Waiting) if shape.is_posting => return Ok(Step::Stopped),
+            Err(stop) => return self.on_stop(stop, host),
+        }
+        // With nothing in flight, no ACK will come to retire the completed WQEs.
+        if self.requester.unacked == self.requester.next {
+            self.retire_unacked(host);
+        }
+        Ok(Step::Moved)
     }
 
     #[inline(never)]
@@ -201,9 +260,9 @@ impl Qp {
         self.retire(host);
     }
 
-    /// The WQE at the cursor cannot go on. Returns true if the cursor has been moved back.
+    /// The WQE at the cursor cannot go on.
     #[cold]
-    fn on_stop(&mut self, stop: Stop, host: &mut impl Host) -> Result<bool, Blocked> {
+    fn on_stop(&mut self, stop: Stop, host: &mut impl Host) -> Result<Step, Blocked> {
         match stop {
             Stop::Blocked => return Err(Blocked::Room),
             Stop::Failed(failure, sent) => {
@@ -228,24 +287,35 @@ impl Qp {
             // The failed WQE was to request the ACK for earlier ones, so those are resent with the bit set.
             Stop::Failed(..) if std::mem::take(since_ack_request) > 0 && unacked != next => {
                 self.rewind(Wait::Ack);
-                Ok(true)
+                Ok(Step::Moved)
             }
-            _ => Ok(false),
+            _ => Ok(Step::Stopped),
         }
     }
 
-    /// Starts the WQE at the cursor if it is new, and sends its next frame.
+    /// Starts the WQE at the cursor if it is new. Returns its first PSN, and how many it has.
     #[inline(always)]
-    fn step(
+    fn assign_psns(
         &mut self,
         shape: Shape,
+        wqe: &Wqe,
         host: &mut impl Host,
         link: &mut impl Link,
-    ) -> Result<(), Stop> {
+    ) -> Result<(Psn, u32), Stop> {
+        if !shape.is_new {
+            return if wqe.failure.is_some() {
+                Err(Stop::Waiting)
+            } else {
+                Ok((wqe.first, wqe.packets))
+            };
+        }
+        if !shape.is_posting && self.state != State::Rts {
+            return Err(Stop::Waiting);
+        }
         let (mut is_done, is_oldest) = (false, self.requester.cursor == 0);
-        if shape.is_one_sided_rc()
+        if shape.qp_type == QpType::Rc
+            && (wqe.operation.fetches() || matches!(wqe.operation, Operation::Write(_, None)))
             && link.has_direct_access(&self.attributes.route, self.attributes.dest, is_oldest)
-            && (self.requester.cursor, self.state) == (self.requester.started, State::Rts)
             && self.requester.ever_acked
         {
             match self.offer(host, link) {
@@ -255,29 +325,23 @@ impl Qp {
                 Offered::Done(Ok(())) => is_done = true,
             }
         }
-        let Self { requester, attributes, sends, .. } = self;
-        let (wqe, storage) = sends.wqe_mut(requester.cursor);
-        if requester.cursor == requester.started {
-            if self.state != State::Rts
-                || (wqe.flags.contains(SendFlags::FENCE) && requester.reads > 0)
-            {
+        if wqe.flags.contains(SendFlags::FENCE) {
+            cold_path();
+            if self.requester.reads > 0 {
                 return Err(Stop::Waiting);
             }
-            let is_done = is_done
-                || start(shape, (wqe, storage), attributes, host)
-                    .map_err(|failure| Stop::Failed(failure, 0))?;
-            let packets = if shape.is_one_packet { 1 } else { attributes.mtu.packets(wqe.length) };
-            (wqe.first, wqe.packets) = (requester.next, if is_done { 0 } else { packets });
-            requester.started += 1;
-        } else if wqe.failure.is_some() {
-            return Err(Stop::Waiting);
         }
-        if wqe.packets == 0 {
-            // A local operation or a direct request is done, also when a retry passes over it.
-            requester.cursor += 1;
-            return Ok(());
+        let is_done = is_done
+            || start(shape, (wqe, self.sends.data()), host)
+                .map_err(|failure| Stop::Failed(failure, 0))?;
+        let mut psns = (wqe.first, wqe.packets);
+        if is_done || !shape.is_posting {
+            psns = (self.requester.next, if is_done { 0 } else { shape.mtu.packets(wqe.length) });
+            let queued = &mut self.sends.entries[self.requester.cursor];
+            (queued.first, queued.packets) = psns;
         }
-        self.send_frame(shape, host, link)
+        self.requester.started += 1;
+        Ok(psns)
     }
 
     #[inline(always)]
@@ -324,14 +388,14 @@ impl Qp {
         }
     }
 
-    /// How many PSNs the next frame may take now, of a WQE that has `sent` packets and has some `left`.
+    /// How many PSNs the next frame may take now, of a WQE that has `sent` packets and has some left.
     #[inline(always)]
-    fn allowance(&self, shape: Shape, sent: u32, left: u32, path: PathLimits) -> Option<u32> {
-        let (requester, mtu) = (&self.requester, self.attributes.mtu);
+    fn allowance(&self, shape: Shape, wqe: &Wqe, sent: u32, path: PathLimits) -> Option<u32> {
+        let (requester, mtu, left) = (&self.requester, shape.mtu, wqe.packets - sent);
         let in_flight = requester.next.since(requester.unacked);
         let window = self.window(shape.qp_type, path);
         let room = window.saturating_sub(in_flight);
-        if shape.operation.awaits_response() {
+        if wqe.operation.awaits_response() {
             let quarter = path.window.map_or(0, |it| it / 4).min(MAX_READ_CHUNK);
             let chunk = (quarter / self.packet_charge()).max(mtu.packets(MIN_READ_CHUNK));
             let wanted = match (path.window, sent % chunk) {
@@ -357,7 +421,7 @@ impl Qp {
     /// Whether the WQE at the cursor needs no AckReq bit, because the next WQE's ACK will cover it.
     #[inline(always)]
     fn next_wqe_requests_ack(&self, wqe: &Wqe) -> bool {
-        let is_awaited = self.signals(wqe.flags) || wqe.operation.awaits_response();
+        let is_awaited = wqe.flags.contains(SendFlags::SIGNALED) || wqe.operation.awaits_response();
         let follows = |next: &Wqe| {
             matches!(next.operation, Operation::Send(_) | Operation::Write(..))
                 && !next.flags.contains(SendFlags::FENCE)
@@ -372,12 +436,12 @@ impl Qp {
     #[inline(always)]
     fn send_frame(
         &mut self,
-        shape @ Shape { qp_type, operation, is_one_packet }: Shape,
+        shape @ Shape { qp_type, mtu, is_posting, .. }: Shape,
+        wqe @ &Wqe { operation, .. }: &Wqe,
         host: &impl Host,
         link: &mut impl Link,
     ) -> Result<(), Stop> {
-        let wqe = &self.sends.entries[self.requester.cursor];
-        let (attributes, mtu, storage) = (&self.attributes, self.attributes.mtu, self.sends.data());
+        let (attributes, storage) = (&self.attributes, self.sends.data());
         let (service, route, dest) = match qp_type {
             QpType::Rc => (Service::Rc, &attributes.route, attributes.dest),
             QpType::Uc => (Service::Uc, &attributes.route, attributes.dest),
@@ -388,17 +452,13 @@ impl Qp {
             }
             _ => (Service::Xrc { srq: wqe.srq }, &attributes.route, attributes.dest),
         };
-        let (sent, all) = if is_one_packet {
-            (0, 1)
-        } else {
-            (self.requester.next.since(wqe.first), wqe.packets)
-        };
+        let sent = if is_posting { 0 } else { self.requester.next.since(wqe.first) };
         let path = link.path(route);
-        let packets = self.allowance(shape, sent, all - sent, path).ok_or(Stop::Waiting)?;
+        let packets = self.allowance(shape, wqe, sent, path).ok_or(Stop::Waiting)?;
         if path.credit.is_some_and(|it| self.needs_credit() && self.flight().bytes >= it) {
             return Err(Stop::OutOfCredit);
         }
-        let position = Position { first: sent == 0, last: sent + packets == all };
+        let position = Position { first: sent == 0, last: sent + packets == wqe.packets };
         let offset = sent * mtu.bytes();
         let span = if position.last { wqe.length - offset } else { packets * mtu.bytes() };
         let (body, consumes_receive) = body(&operation, wqe.length, position, offset, span);
@@ -412,14 +472,27 @@ impl Qp {
         let header = Header {
             solicited: consumes_receive && wqe.flags.contains(SendFlags::SOLICITED),
             ack_request: asks && qp_type.is_reliable(),
-            ..Header::new(service, body, dest, self.requester.next)
+            ..Header::new(service, body, dest, wqe.first + sent)
         };
         let length = if operation.fetches() { 0 } else { span as usize };
-        let outcome = link.send(
-            Frame { header, route, length, mtu },
-            #[inline(always)]
-            move |at, into: &mut [u8]| storage.gather(wqe, host, offset as usize + at, into),
-        );
+        let frame = Frame { header, route, length, mtu };
+        let outcome = if is_posting {
+            let source = storage.source(wqe);
+            link.send(
+                frame,
+                // The cause of a failure does not matter, since `transmit` tries again and finds it.
+                #[inline(always)]
+                move |at, into: &mut [u8]| {
+                    source.try_copy(host, at, into).then_some(()).ok_or(Denial::Key)
+                },
+            )
+        } else {
+            link.send(
+                frame,
+                #[inline(always)]
+                move |at, into: &mut [u8]| storage.gather(wqe, host, offset as usize + at, into),
+            )
+        };
         match outcome {
             Ok(()) => {}
             Err(SendError::Blocked) => return Err(Stop::Blocked),
@@ -429,10 +502,11 @@ impl Qp {
         }
         let requester = &mut self.requester;
         requester.reads += u8::from(operation.awaits_response());
+        requester.may_await_response |= operation.awaits_response();
         requester.cursor += usize::from(position.last);
         requester.timer.fails_by_time = path.drops_under_load;
         requester.since_ack_request = if asks { 0 } else { requester.since_ack_request + packets };
-        requester.on_sent(packets, qp_type.is_reliable());
+        requester.on_sent(packets, shape);
         Ok(())
     }
 }

@@ -1,12 +1,13 @@
 //! The responder: checks a request (PSN, order, permission, resources, length, key), executes
 //! it, completes its receive and queues its ACK or response.
 
-use anyverbs_wire::{Body, Nak, Position, Psn, Reth, Service, Syndrome, Trailer};
+use anyverbs_wire::{Body, Nak, Position, Psn, Reth, Service, Syndrome, Trailer, cold_path};
 
 use crate::responses::Response;
+use crate::scatter::Buffer;
 use crate::{
     Access, Completion, Denial, Discard, Event, Failure, Host, MemoryRange, Packet, PdId, Qp,
-    QpType, Receive, State, WcOpcode, limits,
+    QpType, State, WcOpcode, limits,
 };
 
 /// The message that is arriving.
@@ -27,9 +28,10 @@ pub(crate) struct Responder {
     /// A NAK for `expected` has been queued, so later packets are dropped without another.
     pub nak_sent: bool,
     pub established: bool,
-    pub receive: Receive,
-    /// `receive` holds a posted receive that has not completed.
+    /// A message has taken the oldest receive, which stays in its queue until it completes.
     pub holding: bool,
+    /// The length of the receive that was last held.
+    pub receive_length: u32,
     srq_quota: SrqQuota,
 }
 
@@ -47,14 +49,12 @@ impl SrqQuota {
     const MAX_RNR_TIMER: u8 = 24;
 
     #[inline(always)]
-    fn take(&mut self, take: impl FnOnce() -> bool) -> bool {
+    fn take(&mut self, take: impl FnOnce() -> bool) {
         if self.limit.is_some_and(|limit| self.taken >= limit) {
             self.refusals = self.refusals.saturating_add(1);
-            return false;
+        } else {
+            (self.taken, self.refusals) = (self.taken + u64::from(take()), 0);
         }
-        let took = take();
-        (self.taken, self.refusals) = (self.taken + u64::from(took), 0);
-        took
     }
 
     /// A limit may stand for hours, and each try resends all that the peer has posted.
@@ -66,24 +66,6 @@ impl SrqQuota {
     }
 }
 
-impl Responder {
-    pub fn new(sges: u32) -> Self {
-        Self { receive: Receive::with_room(sges), ..Self::default() }
-    }
-
-    pub fn reset(&mut self) {
-        *self = Self { receive: std::mem::take(&mut self.receive), ..Self::default() };
-    }
-
-    /// Fails the receive that is held, if there is one, and says whether there was.
-    pub fn fail_receive(&mut self, failure: Failure, host: &mut impl Host) -> bool {
-        if self.holding {
-            host.complete(Completion::new(self.receive.id, WcOpcode::Receive, Some(failure), 0));
-        }
-        std::mem::take(&mut self.holding)
-    }
-}
-
 /// Why a request in sequence was not executed.
 pub(crate) enum Refusal {
     NoReceive,
@@ -91,14 +73,21 @@ pub(crate) enum Refusal {
 }
 
 impl From<Failure> for Refusal {
+    #[inline(always)]
     fn from(failure: Failure) -> Self {
+        cold_path();
         Self::Fatal(failure)
     }
 }
 
 #[inline(always)]
 fn require(condition: bool, failure: Failure) -> Result<(), Failure> {
-    if condition { Ok(()) } else { Err(failure) }
+    if condition {
+        Ok(())
+    } else {
+        cold_path();
+        Err(failure)
+    }
 }
 
 #[inline(always)]
@@ -166,6 +155,7 @@ impl Qp {
                 Ok(())
             }
             Err(Refusal::NoReceive) => {
+                cold_path();
                 self.responder.nak_sent = true;
                 let wait =
                     self.responder.srq_quota.min_rnr_timer(self.attributes.min_rnr_timer & 31);
@@ -183,7 +173,7 @@ impl Qp {
     #[cold]
     pub(crate) fn refuse(&mut self, psn: Psn, failure: Failure, host: &mut impl Host) {
         self.responses.queue_nak(psn, Syndrome::Nak(failure.nak()));
-        if !self.responder.fail_receive(failure, host) {
+        if !self.fail_receive(failure, host) {
             host.event(Event::Refused(failure));
         }
         self.enter_error(host);
@@ -235,8 +225,8 @@ impl Qp {
         packet: &Packet<'_>,
         host: &mut impl Host,
     ) -> Result<u32, Refusal> {
-        if self.state == State::Rtr && !std::mem::replace(&mut self.responder.established, true) {
-            host.event(Event::Established);
+        if self.state == State::Rtr {
+            self.on_request_in_rtr(host);
         }
         let (header, mtu) = (&packet.header, self.attributes.mtu);
         let pd = self.pd_for(packet, host)?;
@@ -246,6 +236,7 @@ impl Qp {
             Failure::RequestOrder,
         )?;
         require(packet.fits(mtu, position.last), Failure::RequestLength)?;
+        let packets = mtu.packets(packet.payload.len() as u32);
         match header.body {
             Body::Send(_, trailer) => self.execute_send(packet, position, trailer, pd, host)?,
             Body::Write { target, last, immediate } => {
@@ -253,8 +244,7 @@ impl Qp {
             }
             _ => return Ok(self.execute_rd_atomic(&{ *packet }, pd, host)?),
         }
-        let packets = mtu.packets(packet.payload.len() as u32);
-        if self.qp_type.is_reliable() {
+        if header.service != Service::Uc {
             self.responses.on_executed(
                 header.psn + (packets - 1),
                 position.last,
@@ -264,35 +254,65 @@ impl Qp {
         Ok(packets)
     }
 
-    /// Makes sure that a receive is held.
+    #[cold]
+    fn on_request_in_rtr(&mut self, host: &mut impl Host) {
+        if !std::mem::replace(&mut self.responder.established, true) {
+            host.event(Event::Established);
+        }
+    }
+
+    /// Makes sure that a receive is held, and returns its `wr_id` and buffer.
     #[inline(always)]
     pub(crate) fn hold_receive(
         &mut self,
         packet: &Packet<'_>,
         host: &mut impl Host,
-    ) -> Result<(), Refusal> {
-        let responder = &mut self.responder;
-        responder.holding = responder.holding
-            || match &mut self.receives {
-                Some(receives) => receives.take(&mut responder.receive),
-                None => responder
-                    .srq_quota
-                    .take(|| host.take_from_srq(srq(packet), &mut responder.receive)),
-            };
-        if responder.holding { Ok(()) } else { Err(Refusal::NoReceive) }
+    ) -> Result<(u64, Buffer<'_>), Refusal> {
+        if self.receives.is_empty() {
+            cold_path();
+            self.take_from_srq(srq(packet), host);
+        }
+        let receive = self.receives.oldest().ok_or(Refusal::NoReceive)?;
+        (self.responder.holding, self.responder.receive_length) = (true, receive.1.list.length());
+        Ok(receive)
+    }
+
+    #[inline(never)]
+    fn take_from_srq(&mut self, srq: Option<u32>, host: &mut impl Host) {
+        if !self.has_own_receives {
+            self.responder.srq_quota.take(|| host.take_from_srq(srq, &mut self.receives));
+        }
+    }
+
+    /// Fails the receive that is held, if there is one, and says whether there was.
+    #[cold]
+    pub(crate) fn fail_receive(&mut self, failure: Failure, host: &mut impl Host) -> bool {
+        let Some((id, _)) = self.receives.oldest().filter(|_| self.responder.holding) else {
+            return false;
+        };
+        self.release_receive();
+        host.complete(Completion::new(id, WcOpcode::Receive, Some(failure), 0));
+        true
+    }
+
+    #[inline(always)]
+    fn release_receive(&mut self) {
+        self.responder.holding = false;
+        self.receives.remove_oldest();
     }
 
     /// The successful completion of the receive that is held, which is thereby released.
     #[inline(always)]
     pub(crate) fn received(
         &mut self,
+        id: u64,
         packet: &Packet<'_>,
         opcode: WcOpcode,
         length: u32,
         trailer: Trailer,
     ) -> Completion {
-        self.responder.holding = false;
-        let completion = Completion::new(self.responder.receive.id, opcode, None, length);
+        self.release_receive();
+        let completion = Completion::new(id, opcode, None, length);
         Completion { trailer, solicited: packet.header.solicited, ..completion }
     }
 
@@ -310,16 +330,12 @@ impl Qp {
             Incoming::Send(offset) => offset,
             Incoming::Write(..) => return Err(Failure::RequestOrder.into()),
         };
-        self.hold_receive(packet, host)?;
-        let (receive, end) = (&self.responder.receive, offset + packet.payload.len() as u32);
-        require(
-            u64::from(end) <= receive.length.min(limits::MESSAGE.into()),
-            Failure::ReceiveTooShort,
-        )?;
-        receive
-            .buffer()
-            .scatter(host, offset as usize, packet.payload)
-            .map_err(Failure::LocalMemory)?;
+        let (id, buffer) = self.hold_receive(packet, host)?;
+        let end = offset + packet.payload.len() as u32;
+        require(end <= buffer.list.length() && end <= limits::MESSAGE, Failure::ReceiveTooShort)?;
+        if !buffer.try_scatter(host, offset as usize, packet.payload) {
+            self.scatter(offset, packet.payload, host)?;
+        }
         if !position.last {
             self.responder.incoming = Incoming::Send(end);
             return Ok(());
@@ -329,12 +345,20 @@ impl Qp {
             && let Err(denial) = host.invalidate(pd, key)
         {
             // Responder class J: the SEND has been executed, so it gets its ACK and no NAK.
-            self.responder.fail_receive(Failure::Window(denial), host);
+            self.fail_receive(Failure::Window(denial), host);
             self.enter_error(host);
             return Ok(());
         }
-        host.complete(self.received(packet, WcOpcode::Receive, end, trailer));
+        host.complete(self.received(id, packet, WcOpcode::Receive, end, trailer));
         Ok(())
+    }
+
+    /// Stores a part of a SEND in the receive that is held.
+    #[cold]
+    #[inline(never)]
+    fn scatter(&self, offset: u32, payload: &[u8], host: &mut impl Host) -> Result<(), Failure> {
+        let Some((_, buffer)) = self.receives.oldest() else { return Ok(()) };
+        buffer.scatter(host, offset as usize, payload).map_err(Failure::LocalMemory)
     }
 
     #[inline(always)]
@@ -358,9 +382,10 @@ impl Qp {
         let sized =
             reth.length <= limits::MESSAGE && if last { length == left } else { length < left };
         require(sized, Failure::RequestLength)?;
-        if immediate.is_some() {
-            self.hold_receive(packet, host)?;
-        }
+        let receive = match immediate {
+            Some(data) => Some((self.hold_receive(packet, host)?.0, Trailer::Immediate(data))),
+            None => None,
+        };
         // No byte is stored unless the whole range is allowed. An empty WRITE names no memory.
         let whole = memory_range(pd, reth, Access::REMOTE_WRITE);
         if offset == 0 && !last {
@@ -373,13 +398,8 @@ impl Qp {
         }
         self.responder.incoming =
             if last { Incoming::Nothing } else { Incoming::Write(reth, offset + length) };
-        if let Some(data) = immediate {
-            host.complete(self.received(
-                packet,
-                WcOpcode::ReceiveWrite,
-                reth.length,
-                Trailer::Immediate(data),
-            ));
+        if let Some((id, trailer)) = receive {
+            host.complete(self.received(id, packet, WcOpcode::ReceiveWrite, reth.length, trailer));
         }
         Ok(())
     }

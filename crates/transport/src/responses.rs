@@ -130,12 +130,12 @@ impl ResponseQueue {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.pending.is_empty() && self.ack.is_none()
+        self.ack.is_none() && self.pending.is_empty()
     }
 
     #[inline]
     pub fn is_plain_ack(&self) -> bool {
-        self.pending.is_empty() && matches!(self.ack, Some((_, Syndrome::Ack(_))))
+        self.pending.is_empty() && matches!(self.ack, Some((_, Syndrome::ACK)))
     }
 }
 
@@ -264,9 +264,10 @@ impl Qp {
         Ok(())
     }
 
-    /// Sends the ACK or NAK that is pending. All responses must have been sent.
+    /// Sends the ACK or NAK that is pending. All responses must have been sent, as they have if the QP
+    /// [has only an ACK](Self::has_only_an_ack).
     #[inline(always)]
-    pub(crate) fn send_ack(&mut self, link: &mut impl Link) -> Result<(), Blocked> {
+    pub fn send_ack(&mut self, link: &mut impl Link) -> Result<(), Blocked> {
         let Some((psn, syndrome)) = self.responses.ack else { return Ok(()) };
         let body = Body::Ack(Aeth { syndrome, msn: self.responses.msn });
         link.send(self.response(body, psn, 0), |_, _: &mut [u8]| Ok(()))

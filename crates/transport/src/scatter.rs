@@ -4,11 +4,35 @@ use std::ops::Range;
 
 use crate::{Access, Denial, Fifo, Host, MemoryRange, PdId, Sge};
 
+/// A scatter-gather list as its WQE holds it. A list of one entry is the usual case and is kept here, which leaves
+/// the pages of the queue's [`WqeStorage`] untouched.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct SgList {
+    /// The one entry, or else only the sum of the lengths, up to `u32::MAX`.
+    only: Sge,
+    /// The WQE's slot in its ring.
+    slot: u32,
+    count: u32,
+}
+
+impl SgList {
+    #[inline(always)]
+    pub fn slot(&self) -> u32 {
+        self.slot
+    }
+
+    #[inline(always)]
+    pub fn length(&self) -> u32 {
+        self.only.length
+    }
+}
+
 /// The local memory of one request or receive.
 #[derive(Clone, Copy)]
 pub(crate) struct Buffer<'a> {
     pub pd: PdId,
-    pub sges: &'a [Sge],
+    pub list: &'a SgList,
+    pub storage: &'a WqeStorage<Sge>,
 }
 
 /// The length of a list. The sum of 32-bit lengths cannot overflow it.
@@ -22,98 +46,75 @@ pub(crate) fn total(sges: &[Sge]) -> u64 {
 
 impl Buffer<'_> {
     /// Visits the memory ranges that hold `length` bytes from `offset` on, each with its share of them.
-    #[inline(always)]
     fn each(
         self,
-        offset: usize,
+        mut offset: usize,
         length: usize,
         access: Access,
         mut visit: impl FnMut(MemoryRange, Range<usize>) -> Result<(), Denial>,
     ) -> Result<(), Denial> {
-        match self.sges {
-            [only] => self.visit_one(only, offset, 0..length, access, &mut visit).map(drop),
-            // Copies are passed, so that the usual path can keep the originals in registers.
-            _ => Self::each_of_many(&{ self }, offset, length, access, &mut { visit }),
-        }
-    }
-
-    #[inline(never)]
-    fn each_of_many(
-        &self,
-        mut offset: usize,
-        length: usize,
-        access: Access,
-        visit: &mut impl FnMut(MemoryRange, Range<usize>) -> Result<(), Denial>,
-    ) -> Result<(), Denial> {
         let mut done = 0;
-        for sge in self.sges {
-            done += self.visit_one(sge, offset, done..length, access, visit)?;
-            offset = offset.saturating_sub(sge.length as usize);
+        for sge in self.storage.sges(self.list) {
+            let share = (sge.length as usize).saturating_sub(offset).min(length - done);
+            if share > 0 {
+                let range = self.range(sge, offset, share, access).ok_or(Denial::Range)?;
+                visit(range, done..done + share)?;
+            }
+            (offset, done) = (offset.saturating_sub(sge.length as usize), done + share);
         }
         Ok(())
     }
 
-    /// Visits the part of `wanted` that one entry holds from `offset` on, and returns its length.
     #[inline(always)]
-    fn visit_one(
-        self,
-        sge: &Sge,
-        offset: usize,
-        wanted: Range<usize>,
-        access: Access,
-        visit: &mut impl FnMut(MemoryRange, Range<usize>) -> Result<(), Denial>,
-    ) -> Result<usize, Denial> {
-        let share = (sge.length as usize).saturating_sub(offset).min(wanted.end - wanted.start);
-        if share > 0 {
-            let address = sge.address.checked_add(offset as u64).ok_or(Denial::Range)?;
-            let range =
-                MemoryRange { pd: self.pd, key: sge.key.0, address, length: share as u32, access };
-            visit(range, wanted.start..wanted.start + share)?;
-        }
-        Ok(share)
+    fn range(self, sge: &Sge, offset: usize, length: usize, access: Access) -> Option<MemoryRange> {
+        let address = sge.address.checked_add(offset as u64)?;
+        Some(MemoryRange { pd: self.pd, key: sge.key.0, address, length: length as u32, access })
     }
 
+    /// Some of the buffer's bytes as one range, if it has exactly one SGE.
     #[inline(always)]
+    pub fn only_range(self, offset: usize, length: usize, access: Access) -> Option<MemoryRange> {
+        debug_assert!(self.list.count != 1 || offset + length <= self.list.length() as usize);
+        if self.list.count == 1 {
+            self.range(&self.list.only, offset, length, access)
+        } else {
+            None
+        }
+    }
+
     pub fn check(
         self,
         host: &impl Host,
         bytes: Range<usize>,
         access: Access,
     ) -> Result<(), Denial> {
-        self.each(bytes.start, bytes.len(), access, move |range, _| host.check(range))
+        self.each(bytes.start, bytes.len(), access, |range, _| host.check(range))
     }
 
-    /// The buffer as one range, if it has exactly one SGE.
-    #[inline(always)]
-    pub fn only_range(self, access: Access) -> Option<MemoryRange> {
-        let &[Sge { address, length, key }] = self.sges else { return None };
-        Some(MemoryRange { pd: self.pd, key: key.0, address, length, access })
-    }
-
-    #[inline(always)]
+    #[inline(never)]
     pub fn gather(self, host: &impl Host, offset: usize, into: &mut [u8]) -> Result<(), Denial> {
-        self.each(
-            offset,
-            into.len(),
-            Access::empty(),
-            #[inline(always)]
-            move |range, share| host.read(range, &mut into[share]),
-        )
+        self.each(offset, into.len(), Access::empty(), |range, share| {
+            host.read(range, &mut into[share])
+        })
+    }
+
+    /// [`scatter`](Self::scatter), if that is one plain copy. Says whether it has succeeded.
+    #[inline(always)]
+    pub fn try_scatter(self, host: &mut impl Host, offset: usize, from: &[u8]) -> bool {
+        let Some(range) = self.only_range(offset, from.len(), Access::LOCAL_WRITE) else {
+            return false;
+        };
+        host.try_write(range, from)
     }
 
     /// Stores `from`, or nothing if any entry that it reaches has a bad key, range or right.
-    #[inline(always)]
     pub fn scatter(self, host: &mut impl Host, offset: usize, from: &[u8]) -> Result<(), Denial> {
-        if self.sges.len() > 1 {
+        if self.list.count > 1 {
             self.check(host, offset..offset + from.len(), Access::LOCAL_WRITE)?;
         }
-        self.each(
-            offset,
-            from.len(),
-            Access::LOCAL_WRITE,
-            #[inline(always)]
-            move |range, share| host.write(range, &from[share]),
-        )
+        self.each(offset, from.len(), Access::LOCAL_WRITE, |range, share| {
+            host.write(range, &from[share])
+        })
     }
 }
 
@@ -150,7 +151,6 @@ impl<T: Copy + Default> WqeStorage<T> {
     }
 }
 
-/// A list of one entry is the usual case, and is kept in its WQE.
 impl WqeStorage<Sge> {
     pub fn for_lists(depth: u32, max_sges: u32) -> Self {
         Self::new(if max_sges > 1 { depth } else { 0 }, max_sges)
@@ -158,25 +158,26 @@ impl WqeStorage<Sge> {
 
     /// Stores a list, and returns what its WQE is to keep.
     #[inline(always)]
-    pub fn put_list(&mut self, slot: u32, sges: &[Sge]) -> Sge {
-        if sges.len() > 1 {
-            self.put_many(slot, sges);
-        }
-        sges.first().copied().unwrap_or_default()
+    pub fn put_list(&mut self, slot: u32, sges: &[Sge]) -> SgList {
+        let only = match *sges {
+            [only] => only,
+            [] => Sge::default(),
+            _ => Sge { length: self.put_many(slot, sges), ..Sge::default() },
+        };
+        SgList { only, slot, count: sges.len() as u32 }
     }
 
     #[inline(never)]
-    fn put_many(&mut self, slot: u32, sges: &[Sge]) {
+    fn put_many(&mut self, slot: u32, sges: &[Sge]) -> u32 {
         self.put(slot, sges);
+        total(sges).try_into().unwrap_or(u32::MAX)
     }
 
-    #[inline(always)]
-    pub fn list<'a>(&'a self, slot: u32, count: usize, only: &'a Sge) -> &'a [Sge] {
-        if count == 1 { std::slice::from_ref(only) } else { self.other_list(slot, count) }
-    }
-
-    #[cold]
-    fn other_list(&self, slot: u32, count: usize) -> &[Sge] {
-        if count == 0 { &[] } else { self.get(slot, count) }
+    pub fn sges<'a>(&'a self, list: &'a SgList) -> &'a [Sge] {
+        match list.count {
+            0 => &[],
+            1 => std::slice::from_ref(&list.only),
+            count => self.get(list.slot, count as usize),
+        }
     }
 }

@@ -2,10 +2,10 @@
 
 use anyverbs_wire::{Psn, Qpn};
 
-use crate::scatter::{self, Buffer, WqeStorage};
+use crate::scatter::{self, Buffer, SgList, WqeStorage};
 use crate::{
-    Completion, Data, Denial, Destination, Failure, Fifo, Host, Operation, PdId, PostError, QpCap,
-    QpType, Request, Route, SendFlags, Sge, WcOpcode, limits,
+    Access, Completion, Data, Denial, Destination, Failure, Fifo, Host, MemoryRange, Operation,
+    PdId, PostError, QpCap, QpType, Request, Route, SendFlags, Sge, WcOpcode, limits,
 };
 
 /// A work queue entry: a request that has passed its checks.
@@ -13,6 +13,7 @@ use crate::{
 pub(crate) struct Wqe {
     pub id: u64,
     pub operation: Operation,
+    /// `SIGNALED` is set if the QP signals all requests.
     pub flags: SendFlags,
     opcode: WcOpcode,
     pub length: u32,
@@ -23,12 +24,16 @@ pub(crate) struct Wqe {
     pub packets: u32,
     /// An error that is reported once all earlier WQEs have completed.
     pub failure: Option<Failure>,
-    /// Where the WQE's other parts are in [`WqeData`].
-    slot: u32,
-    sge_count: u8,
+    /// Inline data has an empty list. Its slot also finds the WQE's other parts in [`WqeData`].
+    list: SgList,
     is_inline: bool,
-    /// A list of one is kept here, and leaves the pages for longer ones untouched.
-    only: Sge,
+}
+
+impl Wqe {
+    #[inline(always)]
+    pub fn with_psns(&self, first: Psn, packets: u32) -> Self {
+        Self { first, packets, ..*self }
+    }
 }
 
 /// Where a datagram goes.
@@ -56,15 +61,29 @@ impl WqeData {
     /// The registered memory of an entry; inline data has none.
     #[inline(always)]
     pub fn buffer<'a>(&'a self, wqe: &'a Wqe) -> Buffer<'a> {
-        Buffer { pd: self.pd, sges: self.sges.list(wqe.slot, wqe.sge_count.into(), &wqe.only) }
+        Buffer { pd: self.pd, list: &wqe.list, storage: &self.sges }
+    }
+
+    pub fn sges<'a>(&'a self, wqe: &'a Wqe) -> &'a [Sge] {
+        self.sges.sges(&wqe.list)
     }
 
     #[inline]
     pub fn ud_dest(&self, wqe: &Wqe) -> &UdDest {
-        &self.ud_dests.get(wqe.slot, 1)[0]
+        &self.ud_dests.get(wqe.list.slot(), 1)[0]
     }
 
-    /// Copies out an entry's data from `offset` on.
+    /// Where a WQE's data is, if it is in one piece.
+    #[inline(always)]
+    pub fn source(&self, wqe: &Wqe) -> Source<'_> {
+        if wqe.is_inline {
+            return Source::Inline(self.inline.get(wqe.list.slot(), wqe.length as usize));
+        }
+        let range = self.buffer(wqe).only_range(0, wqe.length as usize, Access::empty());
+        range.map_or(Source::Scattered, Source::Registered)
+    }
+
+    /// Copies out a WQE's data from `offset` on.
     #[inline(always)]
     pub fn gather(
         &self,
@@ -73,13 +92,37 @@ impl WqeData {
         offset: usize,
         into: &mut [u8],
     ) -> Result<(), Denial> {
-        if wqe.is_inline {
-            into.copy_from_slice(
-                &self.inline.get(wqe.slot, wqe.length as usize)[offset..][..into.len()],
-            );
-            return Ok(());
+        if self.source(wqe).try_copy(host, offset, into) {
+            Ok(())
+        } else {
+            self.buffer(wqe).gather(host, offset, into)
         }
-        self.buffer(wqe).gather(host, offset, into)
+    }
+}
+
+/// Where a WQE's data is.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    Inline(&'a [u8]),
+    Registered(MemoryRange),
+    Scattered,
+}
+
+impl Source<'_> {
+    /// Copies out the data from `offset` on, if that is one plain copy. Says whether it has.
+    #[inline(always)]
+    pub fn try_copy(self, host: &impl Host, offset: usize, into: &mut [u8]) -> bool {
+        match self {
+            Self::Inline(bytes) => {
+                into.copy_from_slice(&bytes[offset..][..into.len()]);
+                true
+            }
+            Self::Registered(range) => {
+                let Some(address) = range.address.checked_add(offset as u64) else { return false };
+                host.try_read(MemoryRange { address, length: into.len() as u32, ..range }, into)
+            }
+            Self::Scattered => false,
+        }
     }
 }
 
@@ -119,11 +162,11 @@ impl SendQueue {
     }
 
     #[cold]
-    pub fn why_full(&self, signal_all: bool) -> PostError {
+    pub fn why_full(&self) -> PostError {
         let all_unreported =
             self.depth > 0 && self.unsignaled + self.entries.len() as u32 == self.depth;
         let signalled = |wqe: &Wqe| wqe.flags.contains(SendFlags::SIGNALED);
-        if all_unreported && !signal_all && !self.entries.iter().any(signalled) {
+        if all_unreported && !self.entries.iter().any(signalled) {
             PostError::FullOfUnsignaled(self.depth)
         } else {
             PostError::Full
@@ -163,17 +206,16 @@ impl SendQueue {
         }
     }
 
+    /// Adds a request that has passed its [checks](Self::check) and has room, and returns a copy of its WQE. That has
+    /// the PSN `first` until it starts, and `forced_flags` beside its own.
     #[inline(always)]
-    pub fn post(
+    pub fn push(
         &mut self,
-        qp_type: QpType,
-        signal_all: bool,
         request: &Request<'_>,
-    ) -> Result<(), PostError> {
-        let length = self.check(qp_type, request)?;
-        if self.room() == 0 {
-            return Err(self.why_full(signal_all));
-        }
+        length: u64,
+        forced_flags: SendFlags,
+        first: Psn,
+    ) -> Wqe {
         let slot = self.entries.next_slot() as u32;
         self.taken += 1;
         let sges = match request.data {
@@ -183,7 +225,7 @@ impl SendQueue {
                 &[]
             }
         };
-        let only = self.data.sges.put_list(slot, sges);
+        let list = self.data.sges.put_list(slot, sges);
         let mut srq = 0;
         match request.destination {
             Destination::Peer => {}
@@ -192,22 +234,22 @@ impl SendQueue {
                 self.data.ud_dests.put(slot, &[UdDest { route: *route, qp, qkey }]);
             }
         }
-        self.entries.push_back(Wqe {
+        let is_too_long = length > limits::MESSAGE.into();
+        let wqe = Wqe {
             id: request.id,
             operation: request.operation,
-            flags: request.flags,
+            flags: request.flags | forced_flags,
             opcode: WcOpcode::of(&request.operation),
             length: length as u32,
             srq,
-            first: Psn::default(),
-            packets: 0,
-            failure: (length > limits::MESSAGE.into()).then_some(Failure::TooLong),
-            slot,
-            sge_count: sges.len() as u8,
+            first,
+            packets: 1,
+            failure: is_too_long.then_some(Failure::TooLong),
+            list,
             is_inline: matches!(request.data, Data::Inline(_)),
-            only,
-        });
-        Ok(())
+        };
+        self.entries.push_back(wqe);
+        wqe
     }
 
     #[inline(always)]
@@ -215,25 +257,24 @@ impl SendQueue {
         &self.data
     }
 
-    /// The WQE at a position in `entries`.
+    /// Ends the oldest request, which must be there. A failed one gives a completion, signalled or not.
     #[inline(always)]
-    pub fn wqe_mut(&mut self, position: usize) -> (&mut Wqe, &WqeData) {
-        (&mut self.entries[position], &self.data)
-    }
-
-    /// Ends the oldest request. A failed one gives a completion, signalled or not.
-    #[inline(always)]
-    pub fn complete(&mut self, failure: Option<Failure>, signal_all: bool, host: &mut impl Host) {
-        let Some(wqe) = self.entries.front() else { return };
-        self.unsignaled += 1;
-        if signal_all || failure.is_some() || wqe.flags.contains(SendFlags::SIGNALED) {
-            if failure.is_some() {
-                host.failing(&wqe.operation);
-            }
-            let completion = Completion::new(wqe.id, wqe.opcode, failure, wqe.length);
-            host.complete(Completion { frees: std::mem::take(&mut self.unsignaled), ..completion });
+    pub fn complete(&mut self, failure: Option<Failure>, host: &mut impl Host) {
+        let wqe = &self.entries[0];
+        let frees = self.unsignaled + 1;
+        let completion =
+            Completion { frees, ..Completion::new(wqe.id, wqe.opcode, failure, wqe.length) };
+        if failure.is_some() {
+            host.failing(&wqe.operation);
         }
+        let is_signalled = failure.is_some() || wqe.flags.contains(SendFlags::SIGNALED);
         self.entries.discard(1);
+        if is_signalled {
+            self.unsignaled = 0;
+            host.complete_send(completion);
+        } else {
+            self.unsignaled = frees;
+        }
     }
 
     #[inline]

@@ -32,7 +32,7 @@ impl Qp {
             Refusal::NoReceive => return Err(Discard::NoReceive),
             // A receive that names bad memory is the program's own fault, and gets an error completion.
             Refusal::Fatal(failure @ Failure::LocalMemory(_)) => {
-                self.responder.fail_receive(failure, host);
+                self.fail_receive(failure, host);
                 self.enter_error(host);
             }
             // Responder class D, which includes a message that is too long for its receive.
@@ -54,23 +54,22 @@ impl Qp {
         if qkey != self.attributes.qkey {
             return Err(Discard::WrongQkey);
         }
-        self.hold_receive(packet, host).map_err(|_| Discard::NoReceive)?;
-        let (receive, length) = (&self.responder.receive, Grh::LEN + packet.payload.len());
-        if length as u64 > receive.length {
+        let (id, buffer) = self.hold_receive(packet, host).map_err(|_| Discard::NoReceive)?;
+        let length = Grh::LEN + packet.payload.len();
+        if length > buffer.list.length() as usize {
             // Responder class D: anyone can send a long datagram, so the receive waits for the next.
             return Err(Discard::Refused);
         }
-        let buffer = receive.buffer();
         let stored = (buffer.check(host, 0..length, Access::LOCAL_WRITE))
             .and_then(|()| buffer.scatter(host, 0, &grh.encode()))
             .and_then(|()| buffer.scatter(host, Grh::LEN, packet.payload));
         if let Err(denial) = stored {
-            self.responder.fail_receive(Failure::LocalMemory(denial), host);
+            self.fail_receive(Failure::LocalMemory(denial), host);
             self.enter_error(host);
             return Err(Discard::Refused);
         }
         let sender = Some(Sender { qp: source, ipv4: grh.source.ip().is_ipv4(), lid: grh.lid });
-        let completion = self.received(packet, WcOpcode::Receive, length as u32, trailer);
+        let completion = self.received(id, packet, WcOpcode::Receive, length as u32, trailer);
         host.complete(Completion { sender, ..completion });
         Ok(())
     }

@@ -143,14 +143,23 @@ impl Header {
         const SEND: u32 = plain(SEND_ONLY);
         const WRITE: u32 = plain(WRITE_ONLY);
         const PLAIN_ACK: u32 = plain(ACK);
-        match (may_be_common, packet.len(), Reader(packet).u32()) {
-            (true, 12, Ok(SEND)) => then(Self::decode_as(SEND, &packet[..12])),
-            (true, 28, Ok(WRITE)) => then(Self::decode_as(WRITE, &packet[..28])),
-            (true, 16, Ok(PLAIN_ACK)) if Syndrome::Ack(packet[12]) == Syndrome::ACK => {
-                then(Self::decode_as(PLAIN_ACK, &packet[..16]))
+        if may_be_common {
+            if packet.len() == 12 {
+                if Reader(packet).u32() == Ok(SEND) {
+                    return then(Self::decode_as(SEND, packet));
+                }
+            } else if packet.len() == 16 {
+                if Reader(packet).u32() == Ok(PLAIN_ACK)
+                    && Syndrome::Ack(packet[12]) == Syndrome::ACK
+                {
+                    return then(Self::decode_as(PLAIN_ACK, packet));
+                }
+            } else if packet.len() == 28 && Reader(packet).u32() == Ok(WRITE) {
+                return then(Self::decode_as(WRITE, packet));
             }
-            _ => then(Self::decode(packet)),
         }
+        crate::cold_path();
+        then(Self::decode(packet))
     }
 
     /// `first` is the packet's first word.

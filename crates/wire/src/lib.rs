@@ -38,3 +38,9 @@ pub const ICRC_LEN: usize = 4;
 pub const fn padding(payload: usize) -> usize {
     payload.wrapping_neg() % 4
 }
+
+/// Tells the compiler that the branch which calls this is rare, so that it keeps that branch's work off the
+/// usual path. Rust has this as `std::hint::cold_path` only from 1.95 on.
+#[cold]
+#[inline]
+pub fn cold_path() {}

@@ -220,7 +220,7 @@ impl Mtu {
     /// How many packets, and so PSNs, a message takes. An empty one takes one.
     #[inline]
     pub const fn packets(self, length: u32) -> u32 {
-        (length.saturating_sub(1) >> (7 + self.code())) + 1
+        if length <= self.bytes() { 1 } else { ((length - 1) >> (7 + self.code())) + 1 }
     }
 }
 

@@ -49,7 +49,7 @@ impl ShadowCqs {
         qp: Qpn,
         posted: &Posted,
     ) {
-        let Some((id, cq)) = posted.cq.and_then(|id| Some((id, resources.cqs.table().find(id)?)))
+        let Some((id, cq)) = posted.cq.and_then(|id| Some((id, resources.cqs().table().find(id)?)))
         else {
             return;
         };
@@ -81,7 +81,7 @@ impl ShadowCqs {
     /// A QP is about to be destroyed, and takes its completions along.
     pub fn on_abandoned(&mut self, findings: &mut Findings, resources: &Resources, qp: &Bindings) {
         for id in [qp.send_cq, qp.receive_cq].into_iter().flatten() {
-            let unpolled = resources.cqs.unpolled(Some(id), qp.id);
+            let unpolled = resources.cqs().unpolled(Some(id), qp.id);
             let count = unpolled.filter(|it| it.failure == Some(Failure::Flushed)).count();
             if count > 0 {
                 let discarded = Discarded {
@@ -113,7 +113,7 @@ impl ShadowCqs {
         if let Some(Discarded { qp, count, destroyed_by, thread }) = discarded
             && thread == thread_id()
             && !may_answer_an_event
-            && resources.common.lock().cq_users(id) == 0
+            && resources.common().lock().cq_users(id) == 0
         {
             let misuse = format_args!(
                 "a CQ is polled in vain: destroying QP {qp} has discarded its flushed completions, {count} of them; poll them before ibv_destroy_qp"

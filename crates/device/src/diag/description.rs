@@ -17,17 +17,17 @@ pub(crate) fn describe(
     let active = is_up && !all.get(FIRST).has_failed();
     let snapshots = all.snapshots();
     let (resources, qps) = (snapshots[0].resources, snapshots.iter().flat_map(|it| it.qps.iter()));
-    let common = resources.common.lock();
-    let counters = resources.counters.values().into_iter().zip(inherited);
+    let common = resources.common().lock();
+    let counters = resources.counters().values().into_iter().zip(inherited);
     let total = |(count, bytes): (u64, u64), length| (count + 1, bytes.saturating_add(length));
     // The others are proxies for other processes' XRC receive QPs.
-    let is_own = |qp: &&Qp| Slot::of(qp.number()) == resources.counters.slot;
+    let is_own = |qp: &&Qp| Slot::of(qp.number()) == resources.counters().slot;
     Description {
         name: Some(device.name.clone()),
         address: Some(device.address),
         active,
         counters: counters.map(|(now, &before)| now.wrapping_sub(before)).collect(),
-        qps: qps.map(|(_, qpc)| &qpc.qp).filter(is_own).map(describe_qp).collect(),
+        qps: qps.map(|(_, qpc)| qpc.qp()).filter(is_own).map(describe_qp).collect(),
         regions: common.keys().regions().take(MAX_LISTED_REGIONS).collect(),
         registered: common.keys().regions().map(|region| region.length).fold((0, 0), total),
     }

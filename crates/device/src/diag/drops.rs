@@ -18,8 +18,8 @@ pub(super) fn record(
     (discard, refusal): (Discard, Option<Failure>),
     explains: bool,
 ) -> Option<String> {
-    let (number, drops) = (packet.header.dest, resources.errors.drop_records());
-    if packet.header.body.is_response() || Slot::of(number) != resources.counters.slot {
+    let (number, drops) = (packet.header.dest, resources.errors().drop_records());
+    if packet.header.body.is_response() || Slot::of(number) != resources.counters().slot {
         return None;
     }
     let reason =
@@ -104,7 +104,7 @@ fn classify(
         _ if is_silent && matches!(header.body, Body::Send(..)) => {
             DropReason::ShortReceive(qp.last_receive_room())
         }
-        _ if is_silent => DropReason::Memory(resources.errors.violation(header.dest)?),
+        _ if is_silent => DropReason::Memory(resources.errors().violation(header.dest)?),
         _ => return None,
     })
 }

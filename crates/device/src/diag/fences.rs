@@ -87,7 +87,7 @@ fn conflict(
     };
     // Regions that are zero-based or have an iova can give one address to different memory.
     let is_same_memory = |sges: [&Sge; 2]| {
-        let common = resources.common.lock();
+        let common = resources.common().lock();
         let bytes = sges.map(|it| common.keys().bytes(it.key.0, it.address, it.length));
         let spans = bytes.map(|it| it.map_or((0, 0), |it| (it.address(), it.length())));
         overlap(spans[0], spans[1])

@@ -10,12 +10,12 @@ const MAX_NAMED: usize = 4;
 
 /// A phrase such as "QP 0x20c (as its send_cq), an SRQ and 7 more".
 pub(crate) fn of(object: Object, endpoints: &[Snapshot<'_>]) -> String {
-    let qps = || endpoints.iter().flat_map(|it| it.qps.iter()).map(|(_, qpc)| &qpc.bindings);
-    let srqs = || endpoints.iter().flat_map(|it| it.resources.srqs.iter()).map(|(_, srq)| srq);
+    let qps = || endpoints.iter().flat_map(|it| it.qps.iter()).map(|(_, qpc)| qpc.bindings());
+    let srqs = || endpoints.iter().flat_map(|it| it.resources.srqs().iter()).map(|(_, srq)| srq);
     let mut holders = Vec::new();
     match object {
         Object::Pd(id) => {
-            let (id, common) = (PdId(id), endpoints[0].resources.common.lock());
+            let (id, common) = (PdId(id), endpoints[0].resources.common().lock());
             holders.extend(qps().filter(|qp| qp.pd == id).map(|qp| format!("QP {}", qp.number)));
             let srqs =
                 srqs().filter(|it| it.queue().pd() == id || it.xrc().is_some_and(|it| it.pd == id));
@@ -46,7 +46,7 @@ pub(crate) fn of(object: Object, endpoints: &[Snapshot<'_>]) -> String {
             holders.extend(users.map(|qp| format!("QP {}", qp.number)));
         }
         Object::Mr(key) => {
-            let windows = endpoints[0].resources.common.lock().keys().windows_of(key);
+            let windows = endpoints[0].resources.common().lock().keys().windows_of(key);
             holders.extend(windows.iter().map(|key| format!("memory window {key:#x}")));
         }
         Object::Qp(_) => {}

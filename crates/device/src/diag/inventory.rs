@@ -9,9 +9,9 @@ use crate::engine::endpoints::all::AllEndpoints;
 pub(crate) fn inventory(all: &AllEndpoints<'_>) -> Vec<Context> {
     let snapshots = all.snapshots();
     let resources = snapshots[0].resources;
-    let common = resources.common.lock();
+    let common = resources.common().lock();
     // Like a QP's number, each has the process in its top byte, and so is the fabric's only one.
-    let number = |id: u32| u32::from(resources.counters.slot.0) << 24 | id;
+    let number = |id: u32| u32::from(resources.counters().slot.0) << 24 | id;
     let mut contexts = BTreeMap::new();
     for (id, context) in common.contexts().iter() {
         let device = context.device().into();
@@ -22,13 +22,13 @@ pub(crate) fn inventory(all: &AllEndpoints<'_>) -> Vec<Context> {
             context.pds.push(Pd { number: number(id.0), users: pd.users() });
         }
     }
-    for (id, cq) in snapshots.iter().flat_map(|it| it.resources.cqs.table().iter()) {
+    for (id, cq) in snapshots.iter().flat_map(|it| it.resources.cqs().table().iter()) {
         if let Some(context) = contexts.get_mut(&cq.owner().context.0) {
             let (entries, users) = (cq.capacity(), common.cq_users(id));
             context.cqs.push(Cq { number: number(id.0), entries, users });
         }
     }
-    for (id, srq) in snapshots.iter().flat_map(|it| it.resources.srqs.iter()) {
+    for (id, srq) in snapshots.iter().flat_map(|it| it.resources.srqs().iter()) {
         if let Some(context) = contexts.get_mut(&srq.owner().context.0) {
             let (pd, cq) = (number(srq.queue().pd().0), srq.xrc().map(|it| number(it.cq.0)));
             context.srqs.push(Srq { number: number(id.0), pd, cq });
@@ -41,7 +41,7 @@ pub(crate) fn inventory(all: &AllEndpoints<'_>) -> Vec<Context> {
         }
     }
     for (_, qpc) in snapshots.iter().flat_map(|it| it.qps.iter()) {
-        let (qp, bindings, attributes) = (&qpc.qp, &qpc.bindings, qpc.qp.query());
+        let (qp, bindings, attributes) = (qpc.qp(), qpc.bindings(), qpc.qp().query());
         // An XRC receive QP is shown with its maker, for as long as that has a handle to it.
         let context = match bindings.xrcd {
             Some(_) => all.iter().find_map(|it| it.context_with_handle(bindings.number)),

@@ -157,7 +157,7 @@ impl Diagnostics {
                 record.number
             ));
         }
-        let (Some(qp), drops) = (qp, resources.errors.drop_records()) else { return };
+        let (Some(qp), drops) = (qp, resources.errors().drop_records()) else { return };
         if self.history.is_some() {
             self.log.warn(failures::explain(drops, qp, record, tap));
         }
@@ -173,12 +173,12 @@ impl Diagnostics {
             return;
         };
         let holds_completions =
-            |id| resources.cqs.table().find(id).is_some_and(|cq| !cq.entries().is_empty());
+            |id| resources.cqs().table().find(id).is_some_and(|cq| !cq.entries().is_empty());
         match *event {
             Event::QpModified(qpc, attr) => {
-                attributes.on_modified(findings, qpc.bindings.number, attr)
+                attributes.on_modified(findings, qpc.bindings().number, attr)
             }
-            Event::QpAbandoned(qpc) => attributes.forget(qpc.bindings.number),
+            Event::QpAbandoned(qpc) => attributes.forget(qpc.bindings().number),
             Event::Dropped(Some(qp), _, discard, _) => attributes.on_dropped(findings, qp, discard),
             Event::CqArmed(id, Notify::Next) if holds_completions(id) => {
                 wakeups.on_armed(id, findings.trace())
@@ -214,9 +214,9 @@ impl Diagnostics {
         match (event, &mut self.history) {
             (Event::Created(Object::Qp(_)), _) => run_stats::add(RunCounter::QpsCreated, 1),
             (Event::Created(Object::Mr(_)), _) => run_stats::add(RunCounter::RegionsRegistered, 1),
-            (Event::QpCreated(qpc), _) => self.watchdog.watch(qpc.bindings.id),
+            (Event::QpCreated(qpc), _) => self.watchdog.watch(qpc.bindings().id),
             (Event::QpReset(id), _) => self.watchdog.watch(id),
-            (Event::QpAbandoned(qpc), _) => self.watchdog.forget(qpc.bindings.id),
+            (Event::QpAbandoned(qpc), _) => self.watchdog.forget(qpc.bindings().id),
             (Event::Sent(header, length), Some(history)) => history.add(Direction::Sent, header, length),
             (Event::Arrived(packet, _), Some(history)) => {
                 history.add(Direction::Received, &packet.header, packet.payload.len())

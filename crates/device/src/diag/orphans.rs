@@ -45,7 +45,9 @@ impl OrphanedReceives {
             return;
         }
         let (id, goes_on) = match *event {
-            Event::SendPosted(qpc, _) | Event::ReceivePosted(qpc, ..) => (qpc.bindings.id.0, true),
+            Event::SendPosted(qpc, _) | Event::ReceivePosted(qpc, ..) => {
+                (qpc.bindings().id.0, true)
+            }
             Event::Failed(_, record, _) => (record.qp.0, record.failure != Failure::Flushed),
             Event::QpReset(QpId(id)) | Event::Destroyed(Object::Qp(id)) => (id, false),
             Event::Exiting => {

@@ -75,10 +75,10 @@ impl Posted {
             let &Sge { address, length, key } = sge;
             let range = MemoryRange { pd, key: key.0, address, length, access: Access::empty() };
             let checksum = |memory: &Region, offset| memory.checksum(offset, length as usize);
-            let part = match resources.keys.find(key.0) {
+            let part = match resources.keys().find(key.0) {
                 Some(mr) => mr.resolve(range).map(|(memory, offset)| checksum(memory, offset)),
                 None => {
-                    let resolved = resources.common.lock().keys().resolve(range, Qpn::default());
+                    let resolved = resources.common().lock().keys().resolve(range, Qpn::default());
                     resolved.map(|(memory, offset)| checksum(&memory, offset))
                 }
             };

@@ -22,7 +22,7 @@ pub(super) struct StaleBytes {
 
 impl StaleBytes {
     fn find(resources: &Resources, key: u32, address: u64, length: u32) -> Option<Self> {
-        let bytes = resources.common.lock().keys().bytes(key, address, length)?;
+        let bytes = resources.common().lock().keys().bytes(key, address, length)?;
         Some(Self { key, address, length, staleness: bytes.staleness()? })
     }
 

@@ -73,17 +73,18 @@ impl Sanitizer {
             self.verifier.begin();
         }
         match *event {
-            Event::QpCreated(QpContext {
-                bindings: Bindings { srq: Some(srq), receive_cq: Some(cq), .. },
-                ..
-            }) => self.srqs.entry(srq.0).or_default().on_new_qp(*cq),
+            Event::QpCreated(qpc) => {
+                if let Bindings { srq: Some(srq), receive_cq: Some(cq), .. } = *qpc.bindings() {
+                    self.srqs.entry(srq.0).or_default().on_new_qp(cq);
+                }
+            }
             Event::SendPosted(qpc, request) => self.on_send(findings, resources, qpc, request),
             Event::ReceivePosted(qpc, id, sges) => {
-                let &Bindings { number, receive_cq, .. } = &qpc.bindings;
+                let &Bindings { number, receive_cq, .. } = qpc.bindings();
                 let mut posted = Posted::new(None, id, sges, receive_cq, findings.trace());
                 registrations::on_posted(findings, resources, Queue::Qp(number), &mut posted);
                 self.cqs.reserve(findings, resources, number, &posted);
-                shadow_of(&mut self.qps, &qpc.bindings).receives.push_back(posted);
+                shadow_of(&mut self.qps, qpc.bindings()).receives.push_back(posted);
             }
             Event::SrqReceivePosted(srq, id, sges) => {
                 let posted = Posted::new(None, id, sges, None, findings.trace());
@@ -92,14 +93,15 @@ impl Sanitizer {
             Event::CqArmed(id, _) => self.cqs.on_armed(id),
             Event::Polling(id) => self.cqs.on_polling(findings, resources, id),
             Event::Polled(qpc, entry) if entry.completion.opcode.is_receive() => {
-                self.on_receive_polled(findings, resources, &qpc.bindings, entry)
+                self.on_receive_polled(findings, resources, qpc.bindings(), entry)
             }
             Event::Polled(qpc, entry) => {
-                self.on_send_polled(findings, resources, &qpc.bindings, entry)
+                self.on_send_polled(findings, resources, qpc.bindings(), entry)
             }
             Event::Arrived(packet, sender) => {
                 let body = packet.header.body;
-                let is_own_request = sender == Some(resources.counters.slot) && !body.is_response();
+                let is_own_request =
+                    sender == Some(resources.counters().slot) && !body.is_response();
                 if is_own_request {
                     // Within one process, a request speaks only to the QP that it is for.
                     let is_addressed = |it: &ShadowQp| it.number == packet.header.dest;
@@ -133,9 +135,10 @@ impl Sanitizer {
         &mut self,
         findings: &mut Findings,
         resources: &Resources,
-        QpContext { qp, bindings, .. }: &QpContext,
+        qpc: &QpContext,
         request: &Request<'_>,
     ) {
+        let (qp, bindings) = (qpc.qp(), qpc.bindings());
         let (sges, inline) = match request.data {
             Data::Registered(sges) => (sges, 0),
             Data::Inline(bytes) => (&[][..], bytes.len() as u64),
@@ -202,7 +205,7 @@ impl Sanitizer {
         }
         // The device may store what has come in as late as the poll of its completion.
         let queues = self.qps.values().flat_map(|it| [&it.sends, &it.receives]);
-        let mut unpolled = queues.chain(self.srqs.values().map(|it| &it.receives)).flatten();
+        let mut unpolled = queues.chain(self.srqs.values().map(ShadowSrq::receives)).flatten();
         if !unpolled.any(|it| it.stores() && it.overlaps(posted).next().is_some()) {
             let misuse = "its send buffer was changed before its completion was polled";
             posted.report(findings, Finding::SendBufferChanged, Queue::Qp(*qp), misuse, Vec::new());
@@ -228,11 +231,13 @@ impl Sanitizer {
         entry: &Cqe,
     ) {
         self.verify_send_buffers(findings, resources);
-        let receives = match bindings.srq.or(bindings.xrc.map(|(srq, _)| srq)) {
-            Some(srq) => &mut self.srqs.entry(srq.0).or_default().receives,
-            None => &mut shadow_of(&mut self.qps, bindings).receives,
+        let receive = match bindings.srq.or(bindings.xrc.map(|(srq, _)| srq)) {
+            Some(srq) => self.srqs.entry(srq.0).or_default().take(entry.completion.id),
+            None => {
+                take_receive(&mut shadow_of(&mut self.qps, bindings).receives, entry.completion.id)
+            }
         };
-        if let Some(posted) = take_receive(receives, entry.completion.id) {
+        if let Some(posted) = receive {
             self.cqs.release(&posted);
             Self::on_completed(findings, resources, &posted, entry);
         }
@@ -280,7 +285,7 @@ impl Sanitizer {
             deregistered_by: findings.trace(),
         };
         for (id, qpc) in qps.iter() {
-            let (Some(shadow), qp) = (self.qps.get(&id.0), &qpc.qp) else { continue };
+            let (Some(shadow), qp) = (self.qps.get(&id.0), qpc.qp()) else { continue };
             let (completed, posted_receives) = (
                 shadow.sends.len().saturating_sub(qp.outstanding().len()),
                 qp.receive_queue().map_or(0, ReceiveQueue::posted),
@@ -298,14 +303,15 @@ impl Sanitizer {
             if let Some(posted) = sends.find(uses) {
                 orphan(findings, posted).report(findings, Queue::Qp(qp.number()));
             } else if let Some(posted) = receives.find(uses) {
-                self.orphaned_receives.add(&qpc.bindings, orphan(findings, posted));
+                self.orphaned_receives.add(qpc.bindings(), orphan(findings, posted));
             }
         }
-        for (id, srq) in resources.srqs.iter() {
-            let in_use =
-                qps.iter().any(|(_, it)| it.bindings.srq == Some(id) && it.qp.state().receives());
+        for (id, srq) in resources.srqs().iter() {
+            let in_use = qps
+                .iter()
+                .any(|(_, it)| it.bindings().srq == Some(id) && it.qp().state().receives());
             let shadow = self.srqs.get(&id.0).filter(|_| in_use);
-            let receives = shadow.into_iter().flat_map(|it| &it.receives);
+            let receives = shadow.into_iter().flat_map(ShadowSrq::receives);
             if let Some(posted) = receives.rev().take(srq.queue().posted() as usize).find(uses) {
                 orphan(findings, posted).report(findings, Queue::Srq);
             }
@@ -314,7 +320,7 @@ impl Sanitizer {
 
     /// A QP is about to be destroyed. The buffers of its unfinished requests are still the device's.
     fn on_abandoned(&mut self, findings: &mut Findings, resources: &Resources, qpc: &QpContext) {
-        let QpContext { qp, bindings, .. } = qpc;
+        let (qp, bindings) = (qpc.qp(), qpc.bindings());
         let unfinished = shadow_of(&mut self.qps, bindings).sends.iter_mut().rev();
         let mismatches: Vec<_> = (unfinished.take(qp.outstanding().len()))
             .filter_map(|posted| {

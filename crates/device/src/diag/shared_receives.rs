@@ -17,13 +17,22 @@ const MAX_TAKEN: usize = 1 << 16;
 #[derive(Default)]
 pub(super) struct ShadowSrq {
     /// Those whose completions have not been polled, oldest first.
-    pub receives: VecDeque<Posted>,
+    receives: VecDeque<Posted>,
     /// By id, the receive CQs of its QPs, each with the number of those.
     cqs: BTreeMap<u32, u32>,
     has_exceeded_cq: bool,
 }
 
 impl ShadowSrq {
+    pub fn receives(&self) -> &VecDeque<Posted> {
+        &self.receives
+    }
+
+    /// The receive with this `wr_id` has been polled.
+    pub fn take(&mut self, id: u64) -> Option<Posted> {
+        take_receive(&mut self.receives, id)
+    }
+
     pub fn on_new_qp(&mut self, receive_cq: CqId) {
         *self.cqs.entry(receive_cq.0).or_default() += 1;
     }
@@ -36,10 +45,10 @@ impl ShadowSrq {
         mut posted: Posted,
     ) {
         registrations::on_posted(findings, resources, Queue::Srq, &mut posted);
-        let due = resources.srqs.find(id).map_or(0, |srq| srq.queue().posted());
+        let due = resources.srqs().find(id).map_or(0, |srq| srq.queue().posted());
         // With several CQs, nothing says which will get the completions.
         if let (1, Some(&cq)) = (self.cqs.len(), self.cqs.keys().next())
-            && let Some(cq) = resources.cqs.table().find(CqId(cq))
+            && let Some(cq) = resources.cqs().table().find(CqId(cq))
             && due > cq.capacity()
             && !cq.ignores_overrun()
             && !std::mem::replace(&mut self.has_exceeded_cq, true)
@@ -59,7 +68,8 @@ impl ShadowSrq {
     /// One of its QPs is about to be destroyed, with the completions that have not been polled.
     pub fn on_abandoned(&mut self, resources: &Resources, qp: &Bindings) {
         let Some(cq) = qp.receive_cq else { return };
-        for receive in resources.cqs.unpolled(Some(cq), qp.id).filter(|it| it.opcode.is_receive()) {
+        for receive in resources.cqs().unpolled(Some(cq), qp.id).filter(|it| it.opcode.is_receive())
+        {
             take_receive(&mut self.receives, receive.id);
         }
         self.cqs.entry(cq.0).and_modify(|qps| *qps -= 1);

@@ -71,8 +71,8 @@ impl Watchdog {
             || endpoints.clone().flat_map(|it| it.qps.iter().map(move |(_, qpc)| (it, &**qpc)));
         let mut stalled = Vec::new();
         for (snapshot, qpc) in qps() {
-            let Some(stall) = self.qps.get_mut(&qpc.bindings.id.0) else { continue };
-            *stall = qpc.qp.waiting().map(|waiting| Stall::after(*stall, waiting.psn));
+            let Some(stall) = self.qps.get_mut(&qpc.bindings().id.0) else { continue };
+            *stall = qpc.qp().waiting().map(|waiting| Stall::after(*stall, waiting.psn));
             if stall.is_some_and(|stall| stall.is_reached()) {
                 stalled.push((snapshot, qpc));
             }
@@ -81,14 +81,14 @@ impl Watchdog {
             // A receiver that has taken messages before is just holding its sender back.
             let is_held_back =
                 |qp: &Qp| qp.waiting().is_some_and(|it| it.rnr) && qp.has_been_acked();
-            for (snapshot, qpc) in stalled.into_iter().filter(|(_, qpc)| !is_held_back(&qpc.qp)) {
+            for (snapshot, qpc) in stalled.into_iter().filter(|(_, qpc)| !is_held_back(qpc.qp())) {
                 log.warn(awaited(snapshot, qpc));
             }
             return;
         };
         // A request that its requester carries out directly is no packet, and only that counts it.
         let total = |it: Snapshot<'_>| {
-            let total = |kind| Counter::Traffic(kind).total(&it.resources.counters.stats_page);
+            let total = |kind| Counter::Traffic(kind).total(&it.resources.counters().stats_page);
             let direct = [Traffic::DirectWrites, Traffic::DirectReads, Traffic::DirectAtomics];
             direct.map(total).into_iter().fold(0, u64::wrapping_add)
         };
@@ -97,11 +97,9 @@ impl Watchdog {
         self.device = Some(device);
         // A requester's own report may have covered the silence already.
         if device.is_reached() && self.qps.values().flatten().all(|stall| stall.1 <= STALLED) {
-            stalled.extend(
-                qps().filter(|&(snapshot, it)| {
-                    it.qp.waiting().is_none() && receives(snapshot, it) > 0
-                }),
-            );
+            stalled.extend(qps().filter(|&(snapshot, it)| {
+                it.qp().waiting().is_none() && receives(snapshot, it) > 0
+            }));
         }
         if stalled.is_empty() {
             return;
@@ -110,7 +108,7 @@ impl Watchdog {
         let mut report =
             format!("stall: pid {pid} has waiting QPs, and no progress for {STALLED} s");
         for &(snapshot, qpc) in stalled.iter().take(MAX_QPS) {
-            let (qp, receives) = (&qpc.qp, receives(snapshot, qpc));
+            let (qp, receives) = (qpc.qp(), receives(snapshot, qpc));
             let (qp_type, state, requests) = (qp.qp_type(), qp.state(), qp.outstanding().len());
             let _ = write!(report, "\n  {}", awaited(snapshot, qpc));
             let _ = write!(
@@ -130,13 +128,16 @@ impl Watchdog {
 }
 
 fn receives(snapshot: Snapshot<'_>, qpc: &QpContext) -> u32 {
-    let shared = qpc.bindings.srq.and_then(|id| snapshot.resources.srqs.find(id)).map(Srq::queue);
-    qpc.qp.receive_queue().or(shared).map_or(0, ReceiveQueue::posted)
+    let shared =
+        qpc.bindings().srq.and_then(|id| snapshot.resources.srqs().find(id)).map(Srq::queue);
+    qpc.qp().receive_queue().or(shared).map_or(0, ReceiveQueue::posted)
 }
 
-fn awaited(snapshot: Snapshot<'_>, QpContext { qp, bindings, .. }: &QpContext) -> String {
-    let unpolled = snapshot.resources.cqs.unpolled(bindings.receives_complete_to(), bindings.id);
-    let silence = || failures::silence(snapshot.resources.errors.drop_records(), qp, snapshot.tap);
+fn awaited(snapshot: Snapshot<'_>, qpc: &QpContext) -> String {
+    let (qp, bindings) = (qpc.qp(), qpc.bindings());
+    let unpolled = snapshot.resources.cqs().unpolled(bindings.receives_complete_to(), bindings.id);
+    let silence =
+        || failures::silence(snapshot.resources.errors().drop_records(), qp, snapshot.tap);
     match qp.waiting() {
         Some(Waiting { rnr: true, .. }) => {
             format!("QP {} waits: {} has no receive posted", qp.number(), its_peer(qp))

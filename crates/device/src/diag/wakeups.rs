@@ -38,7 +38,7 @@ impl Wakeups {
         findings: &mut Findings,
     ) {
         self.0.retain(|&id, Arming { trace, stall }| {
-            let cq = endpoints.clone().find_map(|it| it.resources.cqs.table().find(CqId(id)));
+            let cq = endpoints.clone().find_map(|it| it.resources.cqs().table().find(CqId(id)));
             let Some(entries) = cq.filter(|cq| cq.is_armed()).map(|cq| cq.entries()) else {
                 return false;
             };

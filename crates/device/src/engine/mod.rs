@@ -3,12 +3,11 @@
 //! [`platform::Platform`]: the shell's, or the simulator's.
 //!
 //! Each part uses only those before it: `platform`, `chaos`, `objects`, `policy`, `schedule`, `pending_acks`,
-//! `links`, `event`, `datapath`, `xrc`, `delivery`, `endpoint`, `endpoints`. The exceptions are that a QP's
-//! context holds its charge to a budget, and that `chaos` keeps objects' ids, completions and events.
+//! `links`, `event`, `datapath`, `xrc`, `endpoint`, `endpoints`. The exceptions are that a QP's context holds
+//! its charge to a budget, that `datapath`'s delivery passes packets on to `xrc`, and that `chaos` keeps objects' ids, completions and events.
 
 mod chaos;
-mod datapath;
-mod delivery;
+pub mod datapath;
 pub mod endpoint;
 pub mod endpoints;
 pub mod event;

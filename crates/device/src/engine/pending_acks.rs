@@ -20,6 +20,8 @@ pub(crate) struct PendingAcks {
     platform: Arc<dyn Platform>,
     /// A bit for each record that is in use.
     used: u128,
+    /// Whether that is any, which the end of each call asks.
+    any: bool,
     /// Those of them that hold more than a plain ACK, and that no later response implies.
     not_implied: u128,
     /// The QP of each record in use.
@@ -38,7 +40,15 @@ impl PendingAcks {
             .ack_records(counters.endpoint.position())
             .iter()
             .for_each(PendingAck::erase);
-        Self { counters, platform, used: 0, not_implied: 0, qps: [QpId(0); _], watches_sends: true }
+        Self {
+            counters,
+            platform,
+            used: 0,
+            any: false,
+            not_implied: 0,
+            qps: [QpId(0); _],
+            watches_sends: true,
+        }
     }
 
     /// Spares the daemon its wake-ups while only SENDs arrive. It sends their ACKs when the process has ended.
@@ -66,18 +76,19 @@ impl PendingAcks {
         response: (Psn, Body),
     ) -> Option<PreparedAck<'_>> {
         let Counters { stats_page, endpoint, .. } = &self.counters;
-        let index = match qpc.ack_record {
+        let index = match qpc.ack_record() {
             None => self.used.trailing_ones(),
             Some(last) if self.not_implied & 1 << last == 0 => last.into(),
             Some(last) => (self.used | ((1 << last) - 1)).trailing_ones(),
         };
         let record = stats_page.ack_records(endpoint.position()).get(index as usize)?;
-        (self.qps[index as usize], qpc.ack_record) = (qpc.bindings.id, Some(index as u8));
-        self.used |= 1 << index;
+        self.qps[index as usize] = qpc.bindings().id;
+        qpc.set_ack_record(Some(index as u8));
+        (self.used, self.any) = (self.used | 1 << index, true);
         if !matches!(response.1, Body::Ack(_)) {
             self.not_implied |= 1 << index;
         }
-        Some(PendingAck::prepare(record, &qpc.qp, response))
+        Some(PendingAck::prepare(record, qpc.qp(), response))
     }
 
     /// Has the daemon watch this process, if the QP's peer is on the network.
@@ -103,11 +114,11 @@ impl PendingAcks {
     /// Records the ACK of a QP that is not to send yet. Returns false if one is pending and no record is free.
     #[inline(never)]
     pub fn record_if_pending(&mut self, qpc: &mut QpContext) -> bool {
-        if !qpc.qp.has_pending_response() {
+        if !qpc.qp().has_pending_response() {
             return true;
         }
-        let response @ (psn, body) = qpc.qp.next_acknowledgement();
-        let has_record = !matches!(body, Body::Ack(_)) && self.has_recorded(qpc.bindings.id, psn);
+        let response @ (psn, body) = qpc.qp().next_acknowledgement();
+        let has_record = !matches!(body, Body::Ack(_)) && self.has_recorded(qpc.bindings().id, psn);
         if self.watches_sends {
             self.watch_over(qpc);
         }
@@ -132,7 +143,7 @@ impl PendingAcks {
 
     #[inline(always)]
     pub fn any(&self) -> bool {
-        self.used != 0
+        self.any
     }
 
     /// Erases the records of the ACKs that have left.
@@ -145,15 +156,16 @@ impl PendingAcks {
             left &= left - 1;
             // The QP may have been destroyed, and its id given to another.
             let holder = qps.find_mut(self.qps[index]);
-            if let Some(qpc) = holder.filter(|it| it.ack_record >= Some(index as u8)) {
-                if qpc.qp.has_pending_response() {
+            if let Some(qpc) = holder.filter(|it| it.ack_record() >= Some(index as u8)) {
+                if qpc.qp().has_pending_response() {
                     continue;
                 }
-                qpc.ack_record = None;
+                qpc.set_ack_record(None);
             }
             PendingAck::erase(&records[index]);
             self.used &= !(1 << index);
             self.not_implied &= !(1 << index);
         }
+        self.any = self.used != 0;
     }
 }

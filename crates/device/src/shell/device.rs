@@ -55,6 +55,8 @@ pub struct Device {
     cm: Arc<Mutex<CmConnection>>,
     recorder: Option<Arc<Recorder>>,
     made_in: Generation,
+    /// The same, unless there are `call_faults`. So one test tells that a call needs no other.
+    is_plain_in: Generation,
     _credential: Option<Arc<Credential>>,
 }
 
@@ -116,10 +118,9 @@ impl Device {
         let addresses = port.network();
 
         let counters = Counters::new(stats_page.into(), slot, FIRST);
-        let (log, panicked) = Default::default();
-        let signals = Arc::new(Signals { doorbell: doorbell.into(), log, panicked });
+        let signals = Arc::new(Signals::new(doorbell));
         let diagnostics =
-            SharedDiagnostics::new(&debug, signals.log.clone(), exit::has_inherited_device());
+            SharedDiagnostics::new(&debug, signals.log().clone(), exit::has_inherited_device());
         let (recorder, impairment) = (Recorder::open(&debug).map(Arc::new), debug.faults.packets);
         let capture = recorder.clone().map(|it| it as _);
         let is_tapped = capture.is_some() || impairment != Impairment::default() || debug.chaos;
@@ -130,18 +131,14 @@ impl Device {
             || is_tapped
             || debug.check
             || !debug.faults.requests.is_empty();
-        let process = ThisProcess {
-            signals: signals.clone(),
-            fabric: config.fabric.clone(),
-            is_infiniband: port.is_infiniband(),
-            platform: Arc::new(Linux(daemon.clone())),
-            diagnostics: diagnostics.clone(),
-            counters: counters.clone(),
-            limits: *port.limits(),
-            policies: debug.policies.for_this_processor(),
-            mtu: port.mtu(),
-            cores: (!needs_one_endpoint).then(Cores::new),
-        };
+        let process = ThisProcess::new(
+            config,
+            &port,
+            (signals.clone(), diagnostics.clone()),
+            Arc::new(Linux(daemon.clone())),
+            counters.clone(),
+            (!needs_one_endpoint).then(Cores::new),
+        );
         let network = Box::new(Sockets::new(&addresses, sockets)?);
         let first = EndpointParts {
             port: NetworkPort { network, addresses },
@@ -153,31 +150,24 @@ impl Device {
         let endpoints = Endpoints::new(first, Box::new(process), anyverbs_sys::random());
         endpoints.tell_all(|it| it.set_partitions(partitions.clone()))?;
         endpoints.tell_all(|it| it.set_port_down(port.why_down()))?;
-        let (run_stats, closing) = (RunStatsFeed::new(counters.clone(), position), false.into());
-        let shared = Arc::new(Shared {
-            endpoints,
-            signals,
-            run_stats,
-            daemon,
-            closing,
-            port: port.clone().into(),
-        });
+        let run_stats = RunStatsFeed::new(counters.clone(), position);
+        let shared = Arc::new(Shared::new(endpoints, signals, run_stats, daemon, port.clone()));
         run_stats::add(RunCounter::DevicesOpened, 1);
         exit::register(&shared);
 
         let cm = Arc::new(Mutex::new(CmConnection::new(position, debug.injection(seed))));
-        let thread = ProgressThread {
-            shared: shared.clone(),
+        let thread = ProgressThread::new(
+            shared.clone(),
             diagnostics,
-            inherited: counters.values(),
-            counters: counters.clone(),
-            daemon_is_foreign: !is_visible,
-            trusts_peers: config.fabric.users().are_trusted(),
-        };
+            counters.clone(),
+            &config.fabric,
+            is_visible,
+        );
         let (thread, fabric) = (thread.start(cm.clone())?, config.fabric.clone());
         let (made_in, call_faults) = (Generation::current(), CallFaults::new(&debug.faults));
         Ok(Self {
             shared,
+            is_plain_in: if call_faults.is_none() { made_in } else { Generation::NONE },
             call_faults,
             device_memory: DeviceMemoryPool::default(),
             thread,
@@ -293,11 +283,20 @@ impl Device {
     /// Begins a call, which is a `verb` that `--fault` can make fail, or none.
     #[inline(always)]
     pub(super) fn endpoints_for(&self, verb: Option<Verb>) -> Result<&Endpoints, Error> {
-        self.check_process()?;
-        if let (Some(faults), Some(verb)) = (&self.call_faults, verb) {
-            faults.on_call(verb, &self.shared.endpoints)?;
+        if !self.is_plain_in.is_current() {
+            self.check_call(verb)?;
         }
-        Ok(&self.shared.endpoints)
+        Ok(self.shared.endpoints())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn check_call(&self, verb: Option<Verb>) -> Result<(), Error> {
+        self.check_process()?;
+        match (&self.call_faults, verb) {
+            (Some(faults), Some(verb)) => faults.on_call(verb, self.shared.endpoints()),
+            _ => Ok(()),
+        }
     }
 
     /// Allocates device memory, at a multiple of 2 to the power of `log_alignment`.

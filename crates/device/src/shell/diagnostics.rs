@@ -55,7 +55,7 @@ impl Device {
     pub(super) fn on_keys_changed(&self) {
         if (logging::checks() || logging::explains())
             && let Ok(bytes) =
-                self.call(FIRST, |it| Ok(it.snapshot().resources.common.lock().keys().locked()))
+                self.call(FIRST, |it| Ok(it.snapshot().resources.common().lock().keys().locked()))
         {
             memlock::on_change(self.position(), bytes);
         }

@@ -1,7 +1,7 @@
 //! Bringing an open device up to date with its port, and raising the events that a change calls for.
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use anyverbs_control::NetAddress;
 use anyverbs_control::devices::InterfaceState;
@@ -23,7 +23,7 @@ pub(super) fn follow_interface(
 ) -> Result<(), Error> {
     let (addresses, mut sockets) = (interface.net_addresses(), sockets.into_iter());
     let port = (*shared.port()).clone().with_interface(interface);
-    shared.endpoints.call_all(|all| {
+    shared.endpoints().call_all(|all| {
         for position in positions {
             let Some(&address) = addresses.get(usize::from(position)) else { continue };
             // A process that has no descriptor left gets a message without its sockets.
@@ -33,8 +33,8 @@ pub(super) fn follow_interface(
             {
                 let NetAddress { ip, .. } = address;
                 shared
-                    .signals
-                    .log
+                    .signals()
+                    .log()
                     .report(format_args!("the new address {ip} cannot be used: {error}"));
             }
         }
@@ -46,7 +46,7 @@ pub(super) fn follow_interface(
 /// Makes `new` the device's port. A program that has an event finds the port changed already.
 pub(super) fn replace(shared: &Shared, all: &mut AllEndpoints<'_>, new: Port) {
     let (old, new) = (shared.port(), Arc::new(new));
-    *shared.port.write().unwrap_or_else(PoisonError::into_inner) = new.clone();
+    shared.set_port(new.clone());
     for endpoint in all.iter_mut() {
         endpoint.set_port_down(new.why_down());
         endpoint.set_mtu(new.mtu());

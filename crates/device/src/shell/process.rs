@@ -19,31 +19,50 @@ use crate::engine::endpoints::Process;
 use crate::engine::links::peer::ChannelEnd;
 use crate::engine::platform::{NetworkPort, Platform};
 use crate::logging::MessageQueue;
+use crate::settings::config::Config;
 use crate::settings::limits::Limits;
 use crate::settings::policies::Policies;
 use crate::shell::platform::Sockets;
+use crate::shell::port::Port;
 use crate::shell::{foreign_qp, lock};
 
 /// What the endpoints and the shell around them both use.
 pub(super) struct Signals {
-    pub doorbell: Arc<Doorbell>,
-    pub log: Arc<MessageQueue>,
+    doorbell: Arc<Doorbell>,
+    log: Arc<MessageQueue>,
     /// An endpoint has been failed after a panic.
-    pub panicked: AtomicBool,
+    panicked: AtomicBool,
+}
+
+impl Signals {
+    pub fn new(doorbell: Doorbell) -> Self {
+        Self { doorbell: doorbell.into(), log: Arc::default(), panicked: false.into() }
+    }
+
+    pub fn doorbell(&self) -> &Doorbell {
+        &self.doorbell
+    }
+
+    pub fn log(&self) -> &Arc<MessageQueue> {
+        &self.log
+    }
+
+    pub fn has_panicked(&self) -> bool {
+        self.panicked.load(SeqCst)
+    }
 }
 
 pub(super) struct ThisProcess {
-    pub signals: Arc<Signals>,
-    pub fabric: FabricName,
-    pub is_infiniband: bool,
-    pub platform: Arc<dyn Platform>,
-    pub diagnostics: SharedDiagnostics,
-    pub counters: Counters,
-    pub limits: Limits,
-    pub policies: Policies,
-    pub mtu: Mtu,
-    /// `None` if the device is to keep to one endpoint.
-    pub cores: Option<Cores>,
+    signals: Arc<Signals>,
+    fabric: FabricName,
+    is_infiniband: bool,
+    platform: Arc<dyn Platform>,
+    diagnostics: SharedDiagnostics,
+    counters: Counters,
+    limits: Limits,
+    policies: Policies,
+    mtu: Mtu,
+    cores: Option<Cores>,
 }
 
 /// The cores that any thread has been seen to be allowed on. Programs often pin each thread to one.
@@ -65,6 +84,29 @@ impl Cores {
 }
 
 impl ThisProcess {
+    /// Without `cores`, the device keeps to one endpoint.
+    pub fn new(
+        config: &Config,
+        port: &Port,
+        (signals, diagnostics): (Arc<Signals>, SharedDiagnostics),
+        platform: Arc<dyn Platform>,
+        counters: Counters,
+        cores: Option<Cores>,
+    ) -> Self {
+        Self {
+            signals,
+            fabric: config.fabric.clone(),
+            is_infiniband: port.is_infiniband(),
+            platform,
+            diagnostics,
+            counters,
+            limits: *port.limits(),
+            policies: config.debug.policies.for_this_processor(),
+            mtu: port.mtu(),
+            cores,
+        }
+    }
+
     fn open(&self, file: &OwnedFd, end: End) -> io::Result<ChannelEnd> {
         let waker = self.signals.doorbell.clone();
         Ok(ChannelEnd { lanes: channel::open(file.as_fd(), end)?, waker, pid: None })

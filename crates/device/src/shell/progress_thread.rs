@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyverbs_control::admin::{AdminCommand, Reply};
 use anyverbs_control::devices::PortState;
-use anyverbs_control::{Counters, Identity, NamespaceEnded, Slot, ToClient, admin, run_stats};
+use anyverbs_control::{
+    Counters, FabricName, Identity, NamespaceEnded, Slot, ToClient, admin, run_stats,
+};
 use anyverbs_sys::channel;
 use anyverbs_sys::channel::End;
 use anyverbs_sys::doorbell::Doorbell;
@@ -48,15 +49,15 @@ const LOG_RETRY: Duration = Duration::from_millis(10);
 const RUN_STATS_PERIOD: Duration = Duration::from_millis(100);
 
 pub(super) struct ProgressThread {
-    pub shared: Arc<Shared>,
-    pub diagnostics: SharedDiagnostics,
-    pub counters: Counters,
+    shared: Arc<Shared>,
+    diagnostics: SharedDiagnostics,
+    counters: Counters,
     /// What the counters stood at when the slot became ours.
-    pub inherited: Vec<u64>,
+    inherited: Vec<u64>,
     /// The daemon is in a pid namespace that can end before this process's does.
-    pub daemon_is_foreign: bool,
+    daemon_is_foreign: bool,
     /// Whether a peer may name a process and an address for a direct WRITE.
-    pub trusts_peers: bool,
+    trusts_peers: bool,
 }
 
 /// Why a wait ended.
@@ -67,6 +68,25 @@ struct Woken {
 }
 
 impl ProgressThread {
+    /// `is_visible` says that the daemon can see this process in its pid namespace.
+    pub fn new(
+        shared: Arc<Shared>,
+        diagnostics: SharedDiagnostics,
+        counters: Counters,
+        fabric: &FabricName,
+        is_visible: bool,
+    ) -> Self {
+        let (inherited, trusts_peers) = (counters.values(), fabric.users().are_trusted());
+        Self {
+            shared,
+            diagnostics,
+            counters,
+            inherited,
+            daemon_is_foreign: !is_visible,
+            trusts_peers,
+        }
+    }
+
     /// Starts the thread. After a panic it closes `cm` too.
     pub fn start(self, cm: Arc<Mutex<CmConnection>>) -> io::Result<Background> {
         let to_stop = Arc::downgrade(&self.shared);
@@ -75,15 +95,14 @@ impl ProgressThread {
             stats_page.run_with_liveness(slot.0, || {
                 if !self.run() {
                     // The daemon then tells the peers what it tells them when a process ends.
-                    let _ = shutdown(&*self.shared.daemon, Shutdown::Both);
+                    let _ = shutdown(self.shared.daemon(), Shutdown::Both);
                     lock(&cm).close();
                 }
             });
         };
         Background::start("anyverbs", run, move || {
             if let Some(shared) = to_stop.upgrade() {
-                shared.closing.store(true, SeqCst);
-                shared.signals.doorbell.ring();
+                shared.close();
             }
         })
     }
@@ -92,24 +111,25 @@ impl ProgressThread {
     fn run(&self) -> bool {
         anyverbs_sys::spawn::prefer_short_slices();
         logging::MessageQueue::on_progress_thread();
-        let Shared { endpoints, signals, .. } = &*self.shared;
-        let has_panicked = catch_unwind(AssertUnwindSafe(|| self.serve())).is_err()
-            || signals.panicked.load(SeqCst);
+        let (endpoints, signals) = (self.shared.endpoints(), self.shared.signals());
+        let has_panicked =
+            catch_unwind(AssertUnwindSafe(|| self.serve())).is_err() || signals.has_panicked();
         if has_panicked {
             endpoints.fail_after_panic();
         }
-        signals.log.write_what_fits();
+        signals.log().write_what_fits();
         !has_panicked
     }
 
     /// No signal handler runs on this thread, so no call is refused.
     fn serve(&self) -> Result<(), Error> {
-        let Shared { endpoints, signals, run_stats, closing, .. } = &*self.shared;
+        let (endpoints, signals, run_stats) =
+            (self.shared.endpoints(), self.shared.signals(), self.shared.run_stats());
         let (mut woken, mut last_wait) = (Woken::default(), Instant::now());
         let (mut peers, mut turns) = (Peers::new(), Turns::default());
         let mut sockets = Vec::with_capacity(MAX_WATCHED);
         let (mut count, mut next_look) = (0u32, Instant::now());
-        while !closing.load(SeqCst) && !signals.panicked.load(SeqCst) {
+        while !self.shared.is_closing() && !signals.has_panicked() {
             if woken.daemon {
                 self.read_daemon_messages(&mut peers)?;
             }
@@ -136,7 +156,7 @@ impl ProgressThread {
             };
             let watchdog = self.run_watchdog(&mut next_look, turns.has_timers())?;
             run_stats.update();
-            let log = signals.log.write_what_fits().then_some(LOG_RETRY);
+            let log = signals.log().write_what_fits().then_some(LOG_RETRY);
             let run_stats = run_stats::is_enabled().then_some(RUN_STATS_PERIOD);
             woken = self
                 .wait(&sockets, [timeout, watchdog, log, run_stats].into_iter().flatten().min());
@@ -158,7 +178,7 @@ impl ProgressThread {
         let now = Instant::now();
         if now >= *next_look {
             *next_look = now + Watchdog::PERIOD;
-            self.shared.endpoints.call_all(|all| {
+            self.shared.endpoints().call_all(|all| {
                 self.diagnostics.look_for_stalls(all.iter().map(Endpoint::snapshot));
                 Ok(())
             })?;
@@ -167,7 +187,7 @@ impl ProgressThread {
     }
 
     fn wait(&self, sockets: &[Arc<PrivateFd>], timeout: Option<Duration>) -> Woken {
-        let (doorbell, daemon) = (&self.shared.signals.doorbell, &self.shared.daemon);
+        let (doorbell, daemon) = (self.shared.signals().doorbell(), self.shared.daemon());
         let mut watched =
             [doorbell.as_fd(), daemon.as_fd()].into_iter().chain(sockets.iter().map(AsFd::as_fd));
         let mut fds: [PollFd<'_>; MAX_WATCHED] = std::array::from_fn(|_| {
@@ -187,7 +207,8 @@ impl ProgressThread {
 
     /// Acts on the daemon's messages. Fails if the daemon has ended.
     fn read_daemon_messages(&self, peers: &mut Peers) -> Result<(), Error> {
-        let Shared { endpoints, signals, daemon, .. } = &*self.shared;
+        let (endpoints, signals, daemon) =
+            (self.shared.endpoints(), self.shared.signals(), self.shared.daemon());
         loop {
             match daemon.try_receive() {
                 Ok((ToClient::Linked(own, peer, identity), fds)) => {
@@ -224,11 +245,11 @@ impl ProgressThread {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
                 _ => {
                     if self.daemon_is_foreign {
-                        signals.log.report(NamespaceEnded("daemon"));
+                        signals.log().report(NamespaceEnded("daemon"));
                     } else {
-                        signals.log.report(Error::Fatal);
+                        signals.log().report(Error::Fatal);
                     }
-                    signals.log.write_what_fits();
+                    signals.log().write_what_fits();
                     endpoints.call_all(|all| {
                         all.fail();
                         Err(Error::Fatal)

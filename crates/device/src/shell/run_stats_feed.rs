@@ -33,7 +33,7 @@ impl RunStatsFeed {
         }
     }
 
-    #[inline(never)]
+    #[cold]
     pub fn update(&self) {
         for (counter, reported) in
             Counter::all().zip(&self.reported).filter(|_| run_stats::is_enabled())

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
@@ -18,16 +19,58 @@ use crate::shell::run_stats_feed::RunStatsFeed;
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Shared {
-    pub endpoints: Endpoints,
-    pub signals: Arc<Signals>,
-    pub run_stats: RunStatsFeed,
-    pub daemon: Arc<Connection>,
-    pub closing: AtomicBool,
+    endpoints: Endpoints,
+    signals: Arc<Signals>,
+    run_stats: RunStatsFeed,
+    daemon: Arc<Connection>,
+    closing: AtomicBool,
     /// Only the progress thread changes it.
-    pub port: RwLock<Arc<Port>>,
+    port: RwLock<Arc<Port>>,
 }
 
 impl Shared {
+    pub fn new(
+        endpoints: Endpoints,
+        signals: Arc<Signals>,
+        run_stats: RunStatsFeed,
+        daemon: Arc<Connection>,
+        port: Arc<Port>,
+    ) -> Self {
+        Self { endpoints, signals, run_stats, daemon, closing: false.into(), port: port.into() }
+    }
+
+    #[inline(always)]
+    pub fn endpoints(&self) -> &Endpoints {
+        &self.endpoints
+    }
+
+    pub fn signals(&self) -> &Signals {
+        &self.signals
+    }
+
+    #[inline(always)]
+    pub fn run_stats(&self) -> &RunStatsFeed {
+        &self.run_stats
+    }
+
+    pub fn daemon(&self) -> &Connection {
+        &self.daemon
+    }
+
+    /// Tells the progress thread to end.
+    pub fn close(&self) {
+        self.closing.store(true, SeqCst);
+        self.signals.doorbell().ring();
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.load(SeqCst)
+    }
+
+    pub fn set_port(&self, port: Arc<Port>) {
+        *self.port.write().unwrap_or_else(PoisonError::into_inner) = port;
+    }
+
     pub fn port(&self) -> Arc<Port> {
         self.port.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
@@ -55,6 +98,6 @@ impl Shared {
             }
         }
         self.run_stats.update();
-        self.signals.log.write_all();
+        self.signals.log().write_all();
     }
 }

@@ -1,6 +1,5 @@
 //! The verbs, as a program's threads call them. What may take long is done outside the lock.
 
-use std::cell::Cell;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +11,7 @@ use anyverbs_wire::{Gid, Qpn};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::diag::probes::Step;
-use crate::engine::endpoint::verbs::post::Poster;
+use crate::engine::datapath::work::Poster;
 use crate::engine::endpoint::verbs::qps::QpSpec;
 use crate::engine::endpoint::verbs::srqs::{SrqReport, SrqSpec};
 use crate::engine::endpoints::FIRST;
@@ -191,54 +190,64 @@ impl Device {
         max: usize,
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
-        let has_error = &Cell::new(false);
-        let count = self.poll_and_wait(
+        let (endpoints, mut has_error) = (self.endpoints_for(Some(Verb::PollCq))?, false);
+        let polled = endpoints.poll_cq(
             id,
             max,
             #[inline(always)]
-            move |position, entry| {
-                if entry.completion.failure.is_some() {
-                    has_error.set(true);
+            |position, entry| {
+                if !entry.is_plain() {
+                    anyverbs_wire::cold_path();
+                    has_error |= entry.completion.failure.is_some();
                 }
                 take(position, entry);
             },
         )?;
-        if count > 0 {
-            self.shared().run_stats.on_completions();
+        if polled.next != AfterPoll::Return || has_error {
+            return self.finish_poll(id, max, (polled, has_error), take);
         }
-        if has_error.get() {
-            // The program may end at an error completion, and its explanation must be out by then.
-            self.shared().signals.log.write_all();
+        if polled.count > 0 {
+            self.shared().run_stats().on_completions();
         }
-        Ok(count)
+        Ok(polled.count)
     }
 
-    #[inline(always)]
-    fn poll_and_wait(
+    /// Does what a poll has left for its caller to do, without the endpoint's lock.
+    #[cold]
+    #[inline(never)]
+    fn finish_poll(
         &self,
         id: CqId,
         max: usize,
+        (mut polled, mut has_error): (Polled, bool),
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
-        let endpoints = self.endpoints_for(Some(Verb::PollCq))?;
-        let mut polled = endpoints.poll_cq(
-            id,
-            max,
-            #[inline(always)]
-            |position, entry| take(position, entry),
-        )?;
+        let endpoints = self.shared().endpoints();
+        let mut take = |position, entry: &Cqe| {
+            has_error |= entry.completion.failure.is_some();
+            take(position, entry);
+        };
         if polled.next == AfterPoll::Yield {
             let start = Instant::now();
             std::thread::yield_now();
             polled = endpoints.poll_again(id, max, Some(start.elapsed()), &mut take)?;
         }
-        let Polled { count, next } = polled;
-        if next != AfterPoll::SpinForReply {
-            return Ok(count);
+        let Polled { mut count, next } = polled;
+        if next == AfterPoll::SpinForReply {
+            while endpoints.spin_for_reply(id) {}
+            if count < max {
+                count +=
+                    endpoints.take_waiting(id, max - count, |at, it| take(polled.count + at, it));
+            }
         }
-        while endpoints.spin_for_reply(id) {}
-        let take = |position, entry: &Cqe| take(count + position, entry);
-        Ok(count + if count < max { endpoints.take_waiting(id, max - count, take) } else { 0 })
+        if count > 0 {
+            self.shared().run_stats().on_completions();
+        }
+        if has_error {
+            // The program may end at an error completion, and its explanation must be out by then.
+            self.shared().signals().log().write_all();
+        }
+        Ok(count)
     }
 
     /// For a thread that is about to sleep on a completion channel: makes progress for a moment, if that is likely
@@ -438,7 +447,7 @@ impl Device {
     pub fn synchronize(&self) {
         /// The thread may have ended with the daemon.
         const TIMEOUT: Duration = Duration::from_secs(1);
-        let (doorbell, start) = (&*self.shared().signals.doorbell, Instant::now());
+        let (doorbell, start) = (self.shared().signals().doorbell(), Instant::now());
         let is_ringing = || {
             let mut polled = [PollFd::new(doorbell, PollFlags::IN)];
             rustix::event::poll(&mut polled, Some(&Timespec::default())) != Ok(0)

@@ -61,7 +61,7 @@ impl Device {
 
     fn call_daemon(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<Reply, Error> {
         let call = self.call(FIRST, Endpoint::begin_daemon_call)?;
-        if let Err(error) = self.shared().daemon.send(&ToDaemon::Xrcd(call, request), fds) {
+        if let Err(error) = self.shared().daemon().send(&ToDaemon::Xrcd(call, request), fds) {
             self.call(FIRST, |it| Ok(it.poll_reply(call, true)))?;
             return Err(error.into());
         }

@@ -211,7 +211,7 @@ fn libibverbs_ops(device: *const ibv_device) -> *mut c_void {
 }
 
 fn tables(device: *const ibv_device, cmd_fd: c_int, port: &Port) -> verbs_context {
-    let ops = ibv_context_ops {
+    let mut ops = ibv_context_ops {
         _compat_query_device: query::ibv_query_device as Op,
         _compat_query_port: query::ibv_query_port as Op,
         alloc_mw: memory::alloc_mw as Op,
@@ -224,6 +224,7 @@ fn tables(device: *const ibv_device, cmd_fd: c_int, port: &Port) -> verbs_contex
         post_recv: post::post_recv as Op,
         ..Default::default()
     };
+    super::annotated::wrap_data_path(&mut ops);
     verbs_context {
         query_port: query::query_port as Op,
         advise_mr: memory::advise_mr as Op,

@@ -5,14 +5,13 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use anyverbs_device::{CompChannel, CqId, CqSpec, Cqe, Device, Error};
-use anyverbs_sys::checkers;
 use anyverbs_transport::Sender;
-use anyverbs_wire::Trailer;
+use anyverbs_wire::{Trailer, cold_path};
 
 use super::junk::{Junk, WITH_IMMEDIATE, WITH_INVALIDATE};
 use super::{Channel, MaybeContext};
 use crate::abi::*;
-use crate::boundary::{Result, attempt, or_null, status};
+use crate::boundary::{Result, attempt_unannotated, or_null, status};
 use crate::locks::SplitLock;
 use crate::object::{Handle, Object, UnackedEvents};
 
@@ -115,6 +114,10 @@ pub fn write_wc<'a>(entry: &Cqe, wc: &'a mut MaybeUninit<ibv_wc>) -> &'a ibv_wc 
         qp_num: entry.number.get(),
         ..Default::default()
     });
+    if entry.is_plain() {
+        return wc;
+    }
+    cold_path();
     if let Some(failure) = completion.failure {
         wc.status = failure.status() as u32;
     }
@@ -145,11 +148,10 @@ pub unsafe extern "C" fn poll_cq(cq: &Cq, max_entries: c_int, out: *mut ibv_wc) 
             move |position, entry| _ = write_wc(entry, unsafe { &mut *out.add(position).cast() }),
         )
     };
-    match attempt(poll) {
-        Ok(0) => 0,
+    match attempt_unannotated(|| Some("poll_cq".into()), poll) {
         Ok(count) => {
-            checkers::acquire();
-            if let Some(junk) = &cq.junk {
+            if let Some(junk) = cq.junk.as_ref().filter(|_| count > 0) {
+                cold_path();
                 // SAFETY: these completions have just been written.
                 let polled = unsafe { std::slice::from_raw_parts_mut(out, count) };
                 polled.iter_mut().for_each(|wc| junk.fill(wc));

@@ -1,6 +1,7 @@
 //! libibverbs' functions. Those that touch no device, such as `ibv_wc_status_str`, are left to it.
 
 mod address;
+mod annotated;
 mod context;
 mod cq;
 mod cq_ex;

@@ -8,22 +8,24 @@ use anyverbs_sys::checkers;
 use anyverbs_transport::{
     Bind, Data, Destination, Operation, PostError, QpType, Remote, Request, SendFlags, Sge, limits,
 };
-use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer};
+use anyverbs_wire::{AtomicOp, Lkey, Qpn, Rkey, Trailer, cold_path};
 
 use super::memory::{self, TYPE_1, TYPE_2};
 use super::qp::{Qp, check_many_sges, describe_call};
 use super::{Mw, Srq};
 use crate::abi::*;
-use crate::boundary::{Result, array, status, status_of};
+use crate::boundary::{Result, array, attempt_unannotated, status};
 
 const INLINE: u32 = 1 << 3;
 const IP_CSUM: u32 = 1 << 4;
 const WRITE: u32 = 0;
 const SEND: u32 = 2;
+const READ: u32 = 4;
 
 #[inline(always)]
 pub fn flags(bits: u32) -> Result<SendFlags> {
     if bits & IP_CSUM != 0 {
+        cold_path();
         return Err(Error::Unsupported("checksum offload"));
     }
     Ok(SendFlags::from_bits_truncate(bits as u8))
@@ -67,7 +69,7 @@ unsafe fn operation(qp: &Qp, wr: *const ibv_send_wr, opcode: u32) -> Result<Oper
             1 => Operation::Write(remote(), Some(immediate())),
             SEND => Operation::Send(Trailer::None),
             3 => Operation::Send(Trailer::Immediate(immediate())),
-            4 => Operation::Read(remote()),
+            READ => Operation::Read(remote()),
             5 => atomic(AtomicOp::CompareSwap {
                 compare: (*wr).wr.atomic.compare_add,
                 swap: (*wr).wr.atomic.swap,
@@ -196,8 +198,8 @@ fn with_bad_wr<W>(
         let id = unsafe { current.get().cast::<u64>().as_ref() };
         call(&id.map(|id| format!(" of wr_id {id}")).unwrap_or_default())
     };
-    let errno = status_of(request, || post(&current));
-    if errno != 0 && !bad.is_null() {
+    let Err(errno) = attempt_unannotated(|| Some(request()), || post(&current)) else { return 0 };
+    if !bad.is_null() {
         // SAFETY: the caller of the verb passes room for a pointer.
         unsafe { bad.write(current.get()) };
     }
@@ -205,6 +207,49 @@ fn with_bad_wr<W>(
 }
 
 pub unsafe extern "C" fn post_send(
+    qp: &Qp,
+    list: *const ibv_send_wr,
+    bad: *mut *const ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller passes a valid list.
+    unsafe {
+        if !list.is_null()
+            && (*list).next.is_null()
+            && ((*list).num_sge, qp.qp_type) == (1, QpType::Rc)
+        {
+            match (*list).opcode {
+                SEND => return post_send_alone::<SEND>(qp, list, bad),
+                WRITE => return post_send_alone::<WRITE>(qp, list, bad),
+                READ => return post_send_alone::<READ>(qp, list, bad),
+                _ => {}
+            }
+        }
+        post_send_list(qp, list, bad)
+    }
+}
+
+/// [`post_send_list`], compiled without its loop for the commonest lists.
+///
+/// # Safety
+/// The list must be one valid request of an RC QP, with this opcode and one SGE.
+#[inline(never)]
+unsafe extern "C" fn post_send_alone<const OPCODE: u32>(
+    qp: &Qp,
+    wr: *const ibv_send_wr,
+    bad: *mut *const ibv_send_wr,
+) -> c_int {
+    let call = move |request: &str| describe_call(qp, format_args!("post_send{request}"));
+    with_bad_wr(wr, bad, call, |_| {
+        // SAFETY: the caller's promise.
+        qp.device
+            .post_sends(qp.id, |poster| unsafe { post_as(qp, poster, wr, (OPCODE, 1, QpType::Rc)) })
+    })
+}
+
+/// # Safety
+/// The list must be valid.
+#[inline(never)]
+unsafe extern "C" fn post_send_list(
     qp: &Qp,
     list: *const ibv_send_wr,
     bad: *mut *const ibv_send_wr,
@@ -253,9 +298,33 @@ pub unsafe extern "C" fn post_recv(
     list: *const ibv_recv_wr,
     bad: *mut *const ibv_recv_wr,
 ) -> c_int {
+    // SAFETY: the caller passes a valid list.
+    unsafe {
+        match list.as_ref() {
+            Some(wr) if wr.next.is_null() && wr.num_sge == 1 => {
+                let receive = (wr.wr_id, std::slice::from_raw_parts(wr.sg_list, 1));
+                let call =
+                    move |request: &str| describe_call(qp, format_args!("post_recv{request}"));
+                with_bad_wr(list, bad, call, |_| {
+                    qp.device.post_receives(qp.id, std::iter::once(receive))
+                })
+            }
+            _ => post_recv_list(qp, list, bad),
+        }
+    }
+}
+
+/// # Safety
+/// The list must be valid.
+#[inline(never)]
+unsafe extern "C" fn post_recv_list(
+    qp: &Qp,
+    list: *const ibv_recv_wr,
+    bad: *mut *const ibv_recv_wr,
+) -> c_int {
     let call = |request: &str| describe_call(qp, format_args!("post_recv{request}"));
     with_bad_wr(list, bad, call, |current| {
-        // SAFETY: the caller passes a valid list.
+        // SAFETY: the caller's promise.
         qp.device.post_receives(qp.id, unsafe { receives(current) })
     })
 }

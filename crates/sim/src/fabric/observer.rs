@@ -32,7 +32,7 @@ impl Observer for Reporter {
             }
             _ => return,
         };
-        let denied = resources.errors.violation(number).map(QpEvent::Denied);
+        let denied = resources.errors().violation(number).map(QpEvent::Denied);
         for event in [reported, denied].into_iter().flatten() {
             self.0.send((number, event)).unwrap();
         }

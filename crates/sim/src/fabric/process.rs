@@ -232,7 +232,7 @@ impl Process {
     pub fn take_fresh_completions(&mut self) -> Vec<Cqe> {
         for endpoint in self.endpoints.locks().map(|lock| lock.lock().unwrap()) {
             for (id, seen) in &mut self.cqs {
-                if let Some(cq) = endpoint.snapshot().resources.cqs.table().find(*id) {
+                if let Some(cq) = endpoint.snapshot().resources.cqs().table().find(*id) {
                     self.fresh.extend(cq.entries().iter().skip(*seen));
                     *seen = cq.entries().len();
                 }

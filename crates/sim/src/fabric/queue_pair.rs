@@ -104,7 +104,8 @@ impl QueuePair {
             })?;
             Ok((id, number, srq))
         });
-        if process.call(id, |it| Ok(it.snapshot().resources.cqs.table().find(receive_cq).is_none()))
+        if process
+            .call(id, |it| Ok(it.snapshot().resources.cqs().table().find(receive_cq).is_none()))
         {
             fabric.count("QPs that complete to another endpoint");
         }
@@ -183,7 +184,7 @@ impl QueuePair {
 
     /// Reads the QP's state machine. Its process must be alive.
     pub fn inspect<T>(&self, fabric: &Fabric, read: impl Fn(&Qp) -> T) -> T {
-        self.find(fabric, |it| Some(read(&it.qps.find(self.id)?.qp))).unwrap()
+        self.find(fabric, |it| Some(read(it.qps.find(self.id)?.qp()))).unwrap()
     }
 
     /// What `read` finds on any endpoint of the QP's process.
@@ -237,7 +238,7 @@ impl QueuePair {
 
     /// The receives that are still in the QP's SRQ.
     pub fn shared_receives(&self, fabric: &Fabric) -> usize {
-        let posted = |it: Snapshot<'_>| Some(it.resources.srqs.find(self.srq?)?.queue().posted());
+        let posted = |it: Snapshot<'_>| Some(it.resources.srqs().find(self.srq?)?.queue().posted());
         self.find(fabric, posted).unwrap_or(0) as usize
     }
 }

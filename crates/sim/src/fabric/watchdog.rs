@@ -138,7 +138,7 @@ impl Watchdog {
             let packets = packets.into_iter().map(|traffic| count(host, traffic)).sum();
             process.inspect(|endpoint| {
                 for (_, qpc) in endpoint.qps.iter() {
-                    let (qp, is_local) = (&qpc.qp, qpc.local_peer().is_some());
+                    let (qp, is_local) = (qpc.qp(), qpc.local_peer().is_some());
                     let (watch, waiting) = (self.qps.entry(qp.number()).or_default(), qp.waiting());
                     watch.unacknowledged.since(waiting.map(|it| it.psn), last_check);
                     if waiting.is_none() {

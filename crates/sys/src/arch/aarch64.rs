@@ -331,7 +331,7 @@ pub unsafe fn read_once(from: *const [u8; 48], copy: &mut MaybeUninit<[u8; 48]>)
 
 /// Starts to fetch a cache line that will be read soon.
 #[inline(always)]
-pub fn prefetch<T>(at: &T) {
+pub(crate) fn prefetch<T>(at: *const T) {
     // SAFETY: a prefetch has no effect but on the cache.
     unsafe {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) at, options(nostack, readonly, preserves_flags))
@@ -340,7 +340,7 @@ pub fn prefetch<T>(at: &T) {
 
 /// Starts to take over a cache line that will be written soon.
 #[inline(always)]
-pub fn prefetch_for_writing<T>(at: &T) {
+pub(crate) fn prefetch_for_writing<T>(at: *const T) {
     // SAFETY: a prefetch has no effect but on the cache.
     unsafe {
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) at, options(nostack, readonly, preserves_flags))

@@ -410,15 +410,15 @@ pub unsafe fn read_once(from: *const [u8; 48], copy: &mut MaybeUninit<[u8; 48]>)
 
 /// Starts to fetch a cache line that will be read soon.
 #[inline(always)]
-pub fn prefetch<T>(at: &T) {
+pub(crate) fn prefetch<T>(at: *const T) {
     use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
     // SAFETY: a prefetch has no effect but on the cache, and SSE is part of x86-64.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(at).cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
 }
 
 /// Starts to take over a cache line that will be written soon.
 #[inline(always)]
-pub fn prefetch_for_writing<T>(at: &T) {
+pub(crate) fn prefetch_for_writing<T>(at: *const T) {
     // SAFETY: a prefetch has no effect but on the cache, and processors that lack this one ignore it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) at, options(nostack, readonly, preserves_flags))

@@ -110,7 +110,7 @@ impl Host for Model {
         (srq == SRQ).then_some(self.shared.pd())
     }
 
-    fn take_from_srq(&mut self, _: Option<u32>, into: &mut Receive) -> bool {
+    fn take_from_srq(&mut self, _: Option<u32>, into: &mut ReceiveQueue) -> bool {
         self.shared.take(into)
     }
 

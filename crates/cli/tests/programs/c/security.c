@@ -82,7 +82,7 @@ static void scribbles(void)
 		for (; at < end; at++) {
 			uint64_t head = 12 + 4 * (random() % 12), length = random() % (random() % 64 ? 2000 : 1 << 30);
 			*at = (uintptr_t)at % 64 ? (uint64_t)(random() & 0x1f) | (uint64_t)random() << 16
-						 : 1ull << 48 | (uint64_t)(random() % 64) << 40 | head << 32 | length;
+						 : length << 32 | head << 24 | (uint64_t)(random() % 64) << 16 | 1023;
 		}
 	}
 	raise(SIGSTOP);

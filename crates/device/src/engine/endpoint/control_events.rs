@@ -19,17 +19,16 @@ use crate::engine::links::peer::ChannelEnd;
 use crate::engine::links::raw::LinkError;
 use crate::engine::links::tap::{Tap, TapOptions};
 use crate::engine::objects::async_events::EventKind;
-use crate::engine::objects::host::with_host;
 
 impl Endpoint {
     /// The daemon has made a channel to another endpoint, which we may have failed to map.
     pub fn on_linked(&mut self, peer: EndpointId, end: io::Result<ChannelEnd>) {
         match end {
-            Ok(end) => self.path.output.links.shm.link(peer, end),
+            Ok(end) => self.path.links_mut().shm_mut().link(peer, end),
             Err(error) => {
                 self.path.emit(Event::LinkFailed(&LinkError::Channel(error)));
                 self.abandon(peer.slot());
-                self.path.output.links.shm.report_broken(peer.slot());
+                self.path.links_mut().shm_mut().report_broken(peer.slot());
             }
         }
         // The program may be waiting to leave until its output has gone.
@@ -37,8 +36,8 @@ impl Endpoint {
     }
 
     pub(crate) fn on_new_sibling(&mut self, sibling: EndpointId, end: ChannelEnd) {
-        self.path.output.links.shm.link(sibling, end);
-        self.path.resources.siblings.on_new_sibling();
+        self.path.links_mut().shm_mut().link(sibling, end);
+        self.path.resources_mut().siblings_mut().on_new_sibling();
     }
 
     /// A process has ended, or never was, or its channel to us is lost.
@@ -46,18 +45,18 @@ impl Endpoint {
         // The process's last frames may complete our requests.
         self.drain(Some(slot));
         self.abandon(slot);
-        self.path.output.links.shm.forget(slot);
+        self.path.links_mut().shm_mut().forget(slot);
     }
 
     fn abandon(&mut self, slot: Slot) {
         let path = &mut self.path;
-        path.output.links.shm.unlink(slot);
+        path.links_mut().shm_mut().unlink(slot);
         self.xrc.on_peer_gone(path, slot);
         path.retry_blocked(true);
-        for id in path.qps.ids_where(|qpc| qpc.local_peer() == Some(slot)) {
-            let Some(qpc) = path.qps.find_mut(id) else { continue };
-            let (qp, mut host) = with_host(qpc, &mut path.resources);
-            qp.peer_gone(&mut host);
+        for id in path.qps().ids_where(|qpc| qpc.local_peer() == Some(slot)) {
+            if let Some((qp, mut host)) = path.with_host(id) {
+                qp.peer_gone(&mut host);
+            }
         }
         self.run_deferred();
     }
@@ -69,10 +68,10 @@ impl Endpoint {
 
     /// The progress thread may end with the device, and then nothing would end a delay.
     fn end_chaos(&mut self) {
-        if let Some(chaos) = self.path.resources.chaos() {
+        if let Some(chaos) = self.path.resources_mut().chaos() {
             chaos.end();
         }
-        self.path.resources.end_delays();
+        self.path.resources_mut().end_delays();
     }
 
     /// This endpoint's part in the device's failure.
@@ -81,10 +80,10 @@ impl Endpoint {
             return;
         }
         self.end_chaos();
-        self.path.resources.cqs.arm_deferred();
+        self.path.resources_mut().cqs_mut().arm_deferred();
         self.quiesce(DrainScope::All);
-        self.path.output.links.udp.close();
-        for id in self.path.qps.ids_where(|_| true) {
+        self.path.links_mut().udp_mut().close();
+        for id in self.path.qps().ids_where(|_| true) {
             self.path.move_to_error(id, None);
         }
     }
@@ -95,19 +94,19 @@ impl Endpoint {
     pub(crate) fn fail_after_panic(&mut self) {
         let succeeds = |step: &mut dyn FnMut()| catch_unwind(AssertUnwindSafe(step)).is_ok();
         self.failed = true;
-        self.path.resources.cqs.take_unsignalled().iter().for_each(|it| it.signal());
+        self.path.resources_mut().cqs_mut().take_unsignalled().iter().for_each(|it| it.signal());
         succeeds(&mut || self.end_chaos());
-        succeeds(&mut || self.path.resources.cqs.arm_deferred());
-        succeeds(&mut || self.path.output.links.udp.close());
+        succeeds(&mut || self.path.resources_mut().cqs_mut().arm_deferred());
+        succeeds(&mut || self.path.links_mut().udp_mut().close());
         for slot in (0..=u8::MAX).map(Slot) {
-            succeeds(&mut || self.path.output.links.shm.unlink(slot));
+            succeeds(&mut || self.path.links_mut().shm_mut().unlink(slot));
         }
         let mut flushed = succeeds(&mut || self.read_messages());
-        for id in self.path.qps.ids_where(|_| true) {
+        for id in self.path.qps().ids_where(|_| true) {
             flushed &= succeeds(&mut || self.path.move_to_error(id, None));
         }
         if !(succeeds(&mut || self.run_deferred()) && flushed) {
-            self.path.resources.cqs.fail_all();
+            self.path.resources_mut().cqs_mut().fail_all();
         }
         self.common().on_failure();
     }
@@ -137,17 +136,17 @@ impl Endpoint {
             return Ok(());
         }
         self.program.on_new_socket();
-        let outcome = self.path.output.links.udp.set_address(position, address, listener);
-        self.path.output.links.update_flags();
+        let outcome = self.path.links_mut().udp_mut().set_address(position, address, listener);
+        self.path.links_mut().update_flags();
         outcome
     }
 
     /// Connected QPs keep their path MTU, and lose the packets that no longer fit.
     pub fn set_mtu(&mut self, mtu: Mtu) {
         if std::mem::replace(&mut self.mtu, mtu) != mtu {
-            for id in self.path.qps.ids_where(|_| true) {
-                if let Some(qpc) = self.path.qps.find_mut(id) {
-                    qpc.qp.set_port_mtu(mtu);
+            for id in self.path.qps().ids_where(|_| true) {
+                if let Some(qpc) = self.path.qps_mut().find_mut(id) {
+                    qpc.qp_mut().set_port_mtu(mtu);
                 }
             }
         }
@@ -160,7 +159,7 @@ impl Endpoint {
 
     /// Takes on the port's state and the partitions from another endpoint.
     pub(crate) fn copy_faults(&mut self, from: &Self) {
-        if let Some(tap) = from.path.output.links.tap() {
+        if let Some(tap) = from.path.links().tap() {
             self.set_port_down(tap.port_down());
             self.set_partitions(tap.partitions().to_vec());
         }
@@ -171,14 +170,14 @@ impl Endpoint {
     }
 
     fn change_tap(&mut self, change: impl FnOnce(&mut Tap)) {
-        let (platform, counters) = (&self.platform, &self.path.resources.counters);
-        let make = || Tap::new(TapOptions::default(), platform.clone(), counters.clone());
-        self.path.output.links.change_tap(make, change);
+        let (platform, counters) = (&self.platform, self.path.resources().counters().clone());
+        let make = || Tap::new(TapOptions::default(), platform.clone(), counters);
+        self.path.links_mut().change_tap(make, change);
     }
 
     /// Moves a QP to the error state with `QP_FATAL`. Returns false if there is no such QP.
     pub fn fail_qp(&mut self, number: Qpn) -> bool {
-        let id = self.path.qps.by_qpn(number).map(|qpc| qpc.bindings.id);
+        let id = self.path.qps_mut().by_qpn(number).map(|qpc| qpc.bindings().id);
         id.inspect(|&id| self.path.move_to_error(id, Some(EventKind::QpFatal))).is_some()
     }
 }

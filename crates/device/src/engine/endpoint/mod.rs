@@ -22,7 +22,8 @@ use anyverbs_sys::lock::Guard;
 use anyverbs_transport::Status;
 use anyverbs_wire::Mtu;
 
-use crate::engine::datapath::{Datapath, Output};
+use crate::engine::datapath::Datapath;
+use crate::engine::datapath::work::Inspection;
 use crate::engine::event::{Event, Observer, Snapshot, Tracer, Tracing};
 use crate::engine::links::forwarding::Forwarding;
 use crate::engine::links::peer::ChannelEnd;
@@ -34,18 +35,14 @@ use crate::engine::links::udp::link::Udp;
 use crate::engine::objects::async_events::EventKind;
 use crate::engine::objects::common::{Common, CommonObjects};
 use crate::engine::objects::cq::Overruns;
-use crate::engine::objects::groups::Groups;
-use crate::engine::objects::qps::Qps;
 use crate::engine::objects::resources::Resources;
 use crate::engine::objects::siblings::{Directory, SiblingMessage};
 use crate::engine::objects::table::CqId;
 use crate::engine::pending_acks::PendingAcks;
 use crate::engine::platform::{NetworkPort, Platform};
-use crate::engine::policy::budget::Budgets;
 use crate::engine::policy::program::ProgramActivity;
 use crate::engine::policy::reply_spin::ReplySpin;
 use crate::engine::policy::thread::ThreadPolicy;
-use crate::engine::schedule::Schedule;
 use crate::engine::xrc::router::Xrc;
 use crate::error::Error;
 use crate::settings::limits::Limits;
@@ -78,12 +75,6 @@ pub(crate) struct FollowUp {
     pub addressed: u8,
     /// The observer has had events.
     pub has_events: bool,
-}
-
-/// What counts the posted requests, and fails those that `--fault` has chosen.
-struct Inspection {
-    requests: u64,
-    failing_requests: Vec<(u64, Status)>,
 }
 
 pub struct Endpoint {
@@ -123,20 +114,11 @@ impl Endpoint {
         let tap = parts.tap.map(|options| Tap::new(options, platform.clone(), counters.clone()));
         let tracer = Tracer::new(parts.observer);
         let &Tracing { work, packets, .. } = tracer.wants();
-        let output = Output {
-            budgets: Budgets::new(udp.window()),
-            links: Links::new(
-                RawLinks { shm, udp, forwarding, counters: counters.clone() },
-                tap,
-                packets,
-            ),
-            schedule: Schedule::default(),
-            pending_acks: PendingAcks::new(counters.clone(), platform.clone()),
-        };
-        let qps = Qps::new(counters.endpoint);
+        let links = Links::new(RawLinks::new(shm, udp, forwarding, counters.clone()), tap, packets);
+        let pending_acks = PendingAcks::new(counters.clone(), platform.clone());
         let resources = Resources::new(counters, platform.clone(), common, directory, chaos_seed);
         Self {
-            path: Datapath { qps, groups: Groups::default(), resources, output, tracer },
+            path: Datapath::new(resources, links, pending_acks, tracer),
             xrc: Xrc::default(),
             program: ProgramActivity::new(policies),
             thread: ThreadPolicy::new(policies),
@@ -146,7 +128,7 @@ impl Endpoint {
             policies,
             mtu,
             inspection: (work || chaos_seed.is_some() || !failing_requests.is_empty())
-                .then(|| Box::new(Inspection { requests: 0, failing_requests })),
+                .then(|| Box::new(Inspection::new(failing_requests))),
             failed: false,
             feeds_siblings: false,
             next_link_check: Duration::ZERO,
@@ -155,21 +137,21 @@ impl Endpoint {
         }
     }
 
+    #[inline(always)]
     pub fn snapshot(&self) -> Snapshot<'_> {
-        let Datapath { qps, resources, output, .. } = &self.path;
-        Snapshot { qps, resources, tap: output.links.tap() }
+        self.path.snapshot()
     }
 
     pub(crate) fn id(&self) -> EndpointId {
-        self.path.resources.counters.endpoint
+        self.path.resources().counters().endpoint
     }
 
     pub(crate) fn qp_count(&self) -> usize {
-        self.path.qps.len()
+        self.path.qps().len()
     }
 
     fn common(&self) -> Guard<'_, CommonObjects> {
-        self.path.resources.common.lock()
+        self.path.resources().common().lock()
     }
 
     /// Whether objects can only be polled and destroyed from now on.
@@ -185,14 +167,7 @@ impl Endpoint {
     /// Whether [`finish_call`](Self::finish_call) may have anything to do.
     #[inline(always)]
     pub(crate) fn has_unfinished_call(&self) -> bool {
-        let Datapath { resources, output, tracer, .. } = &self.path;
-        // Without short circuits this is one branch.
-        !output.links.is_plain()
-            | output.pending_acks.any()
-            | resources.deferred.any()
-            | resources.siblings.has_addressed()
-            | tracer.has_emitted()
-            | self.program.needs_wakeup()
+        self.path.has_unfinished_call() | self.program.needs_wakeup()
     }
 
     /// Ends a call: sends the batch of packets, and does the work that was deferred.
@@ -204,8 +179,7 @@ impl Endpoint {
             self.program.on_post();
         }
         let wake_thread = self.program.take_wakeup();
-        let (addressed, has_events) =
-            (self.path.resources.siblings.take_addressed(), self.path.tracer.take_emitted());
+        let (addressed, has_events) = self.path.take_follow_up();
         (wake_thread || addressed != 0 || has_events).then_some(FollowUp {
             wake_thread,
             addressed,
@@ -216,56 +190,42 @@ impl Endpoint {
     /// When the next delay of `--chaos` ends.
     #[inline(always)]
     fn chaos_deadline(&self) -> Option<Duration> {
-        self.path.resources.chaos.as_ref()?.borrow().deadline()
+        self.path.resources().shared_chaos()?.borrow().deadline()
     }
 
     /// Acts on what other endpoints have sent.
     #[inline(always)]
     pub(crate) fn read_messages(&mut self) {
-        if self.path.resources.siblings.has_messages() {
+        if self.path.resources().siblings().has_messages() {
             self.take_messages();
         }
     }
 
     #[cold]
     fn take_messages(&mut self) {
-        for message in self.path.resources.siblings.take_messages() {
-            let Datapath { qps, resources, .. } = &mut self.path;
-            match message {
-                SiblingMessage::Completed(cq, entry) => resources.complete(cq, entry),
-                SiblingMessage::Purge(cq, qp) => resources.purge(cq, qp),
-                SiblingMessage::Polled(qp, count) => {
-                    qps.free_sends(qp, count, &mut resources.siblings)
-                }
-                SiblingMessage::Overrun(cq) => self.stop_users(cq),
-            }
-        }
+        self.path.take_messages().into_iter().for_each(|cq| self.stop_users(cq));
         self.run_deferred();
     }
 
     #[inline(always)]
     fn run_deferred(&mut self) {
         self.path.send_batch();
-        if self.path.resources.deferred.any() {
+        if self.path.resources().deferred().any() {
             self.run_deferred_work();
         }
     }
 
     #[cold]
     fn run_deferred_work(&mut self) {
-        while self.path.resources.deferred.any() {
+        while self.path.resources().deferred().any() {
             self.xrc.run(&mut self.path);
-            while let Some(overruns) = self.path.resources.cqs.take_overruns() {
+            while let Some(overruns) = self.path.resources_mut().cqs_mut().take_overruns() {
                 self.on_overruns(overruns);
             }
-            let Datapath { qps, resources, output, tracer, .. } = &mut self.path;
-            for record in resources.errors.take_records() {
-                let qp = qps.find(record.qp).map(|qpc| &qpc.qp);
-                tracer.emit(resources, Event::Failed(qp, &record, output.links.tap()));
-            }
-            resources.keys.fill_misses(&resources.common);
-            if resources.deferred.finish() {
-                output.links.shm.revoke_grants();
+            self.path.report_failures();
+            self.path.resources_mut().cache_missed_keys();
+            if self.path.resources_mut().deferred_mut().finish() {
+                self.path.links_mut().shm_mut().revoke_grants();
             }
         }
         if self.xrc.timeout().is_some() {
@@ -275,26 +235,24 @@ impl Endpoint {
 
     fn on_overruns(&mut self, Overruns { ended, lost }: Overruns) {
         let path = &mut self.path;
-        for entry in &lost {
-            path.on_polled(entry);
-            path.qps.free_sends(entry.qp, entry.completion.frees, &mut path.resources.siblings);
+        lost.iter().for_each(|entry| path.on_lost(entry));
+        for id in ended {
+            let Some(cq) = path.resources().cqs().table().find(id) else { continue };
+            path.resources().raise(cq.owner(), EventKind::CqOverrun);
+            path.emit(Event::CqOverrun(cq.capacity()));
         }
-        for cq in ended.iter().filter_map(|&id| path.resources.cqs.table().find(id)) {
-            path.resources.raise(cq.owner(), EventKind::CqOverrun);
-            path.tracer.emit(&path.resources, Event::CqOverrun(cq.capacity()));
-        }
-        let cqs = path.resources.cqs.table().iter().filter(|(_, cq)| cq.has_overrun());
+        let cqs = path.resources().cqs().table().iter().filter(|(_, cq)| cq.has_overrun());
         for id in cqs.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.path.resources.siblings.broadcast(SiblingMessage::Overrun(id));
+            self.path.resources_mut().siblings_mut().broadcast(SiblingMessage::Overrun(id));
             self.stop_users(id);
         }
     }
 
     /// Moves the QPs that complete to a CQ to the error state.
     fn stop_users(&mut self, cq: CqId) {
-        let users = self.path.qps.ids_where(|qpc| {
-            let cqs = [qpc.bindings.send_cq, qpc.bindings.receives_complete_to()];
-            qpc.qp.state().receives() && cqs.contains(&Some(cq))
+        let users = self.path.qps().ids_where(|qpc| {
+            let cqs = [qpc.bindings().send_cq, qpc.bindings().receives_complete_to()];
+            qpc.qp().state().receives() && cqs.contains(&Some(cq))
         });
         for id in users {
             self.path.move_to_error(id, Some(EventKind::QpFatal));

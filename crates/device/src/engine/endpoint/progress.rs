@@ -2,16 +2,8 @@
 
 use std::time::Duration;
 
-use anyverbs_control::stats_page::ProcessFlag;
-use anyverbs_control::{EndpointId, Slot};
-use anyverbs_transport::{Discard, Frame, Route};
-use anyverbs_wire::{Mtu, Qpn};
-
-use crate::engine::delivery::Receivers;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::links::fault_queue::DrainScope;
-use crate::engine::links::peer::{Origin, PASS_BYTES};
-use crate::engine::links::raw::RawLinks;
 use crate::engine::schedule::List;
 use crate::settings::policies::Policy;
 
@@ -37,48 +29,39 @@ impl Endpoint {
     #[inline(never)]
     pub(super) fn progress(&mut self, pass: Pass) -> bool {
         self.read_messages();
-        let (mut receivers, raw) = Receivers::of(&mut self.path, &mut self.xrc);
-        if receivers.is_observed() {
+        if self.path.links().is_observed() {
             return self.progress_observed(pass);
         }
-        let moved = raw.shm.receive(
-            pass == Pass::Thorough,
-            PASS_BYTES,
-            #[inline(always)]
-            |packet, origin, wants_grant| receivers.deliver_unobserved(packet, origin, wants_grant),
-        );
+        let moved = self.path.receive_unobserved(&mut self.xrc, pass == Pass::Thorough);
         self.finish_pass(pass, moved)
     }
 
     #[cold]
     fn progress_observed(&mut self, pass: Pass) -> bool {
-        self.path.resources.end_delays();
-        if let Some(chaos) = self.path.resources.chaos() {
+        self.path.resources_mut().end_delays();
+        if let Some(chaos) = self.path.resources_mut().chaos() {
             chaos.on_pass();
         }
-        let released = self.path.output.links.release(DrainScope::None);
-        let (mut receivers, raw) = Receivers::of(&mut self.path, &mut self.xrc);
-        let moved =
-            raw.shm.receive(pass == Pass::Thorough, PASS_BYTES, |packet, origin, wants_grant| {
-                receivers.deliver(packet, origin, wants_grant)
-            });
+        let released = self.path.links_mut().release(DrainScope::None);
+        let moved = self.path.receive_observed(&mut self.xrc, pass == Pass::Thorough);
         self.finish_pass(pass, moved || released)
     }
 
     /// What is left of a pass after the rings have been read.
     #[inline(always)]
     pub(super) fn finish_pass(&mut self, pass: Pass, mut moved: bool) -> bool {
-        if self.path.output.links.udp.is_open() {
+        if self.path.links().udp().is_open() {
             moved |= self.receive_udp(pass);
         }
-        if self.path.output.schedule.len(List::Blocked) > 0 {
+        if self.path.count(List::Blocked) > 0 {
             moved |= self.path.retry_blocked(pass == Pass::Thorough);
         }
         if moved {
-            self.path.transmit_ready(pass == Pass::Program && self.policies.has(Policy::AckDelay));
+            self.path
+                .transmit_ready(|| pass == Pass::Program && self.policies.has(Policy::AckDelay));
             self.run_deferred();
         } else {
-            self.path.output.links.shm.on_idle();
+            self.path.links_mut().shm_mut().on_idle();
         }
         moved
     }
@@ -86,34 +69,15 @@ impl Endpoint {
     #[inline(never)]
     fn receive_udp(&mut self, pass: Pass) -> bool {
         self.path.send_delayed_acks();
-        let (mut receivers, RawLinks { shm, udp, .. }) =
-            Receivers::of(&mut self.path, &mut self.xrc);
-        udp.receive(pass == Pass::Thorough, |packet| {
-            let (slot, counters) = (Slot::of(packet.header.dest), &receivers.resources.counters);
-            let is_stray = slot != counters.slot && packet.header.dest != Qpn::MULTICAST;
-            let Some(&grh) = packet.grh.filter(|_| is_stray) else {
-                return receivers.deliver(packet, Origin::Addressed, false).map(drop);
-            };
-            // The packet was coalesced behind one for us, or its own process has no socket.
-            let (route, length, mtu) = (&Route::default(), packet.payload.len(), Mtu::B4096);
-            if length > mtu.bytes() as usize
-                || !counters.stats_page.has_flag(ProcessFlag::OnNetwork, slot.0)
-                || !counters.stats_page.has_address(slot.0, grh.dest)
-            {
-                return Err(Discard::UnknownQp);
-            }
-            let frame = Frame { header: packet.header, route, length, mtu };
-            let fill = anyverbs_transport::fill_from(packet.payload);
-            shm.send_addressed(EndpointId::new(slot, 0), frame, grh, fill)
-                .map_err(|_| Discard::Undeliverable)
-        })
+        self.path.receive_udp(&mut self.xrc, pass == Pass::Thorough)
     }
 
     /// An adapter has judged every packet that came before a call which makes a QP ready for it. This device
     /// would do so only in its next pass, and so hide that the call came too late.
     #[inline(always)]
     pub(super) fn judge_earlier_packets(&mut self) {
-        if self.path.resources.chaos.is_some() {
+        if self.path.resources().has_chaos() {
+            anyverbs_wire::cold_path();
             self.progress(Pass::Thorough);
         }
     }
@@ -129,7 +93,7 @@ impl Endpoint {
     pub(crate) fn help(&mut self) -> bool {
         let moved = self.progress(Pass::Program);
         self.count_program_pass(moved);
-        self.path.output.links.shm.set_polling(self.program.on_poll(true));
+        self.path.links_mut().shm_mut().set_polling(self.program.on_poll(true));
         moved
     }
 
@@ -157,6 +121,7 @@ impl Endpoint {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn read_clock(&mut self) {
         let now = self.platform.now();
@@ -174,23 +139,22 @@ impl Endpoint {
 
     fn check_links(&mut self, now: Duration) {
         self.next_link_check = now + LINK_CHECK;
-        self.path.output.links.shm.check_backlogs(now);
-        self.path.output.links.udp.on_clock(now);
+        self.path.links_mut().shm_mut().check_backlogs(now);
+        self.path.links_mut().udp_mut().on_clock(now);
     }
 
     /// Acts on the timers that have expired, and finds the next deadline.
     pub(super) fn sweep(&mut self, now: Duration) {
         self.check_links(now);
         let path = &mut self.path;
-        let (silent, budgets) = path.output.budgets.on_timer(now);
-        silent.into_iter().for_each(|id| path.take_turn(id));
-        let running = path.output.schedule.len(List::Timed);
+        let budgets = path.run_budget_timers(now);
+        let running = path.count(List::Timed);
         self.next_sweep = now + SWEEP + SWEEP_PER_TIMER * running as u32;
         let timers = path.run_timers(now);
-        let links = &mut path.output.links;
-        let (rings, pacers) = (links.shm.on_timer(now), links.udp.on_timer(now));
+        let links = path.links_mut();
+        let (rings, pacers) = (links.shm_mut().on_timer(now), links.udp_mut().on_timer(now));
         if self.xrc.timeout().is_some() {
-            path.resources.deferred.request();
+            path.resources().deferred().request();
         }
         self.run_deferred();
         let xrc = self.xrc.timeout().map(|timeout| now + timeout);

@@ -5,13 +5,11 @@
 
 use anyverbs_control::{Counters, PendingAck, Slot};
 
-use crate::engine::datapath::Output;
-use crate::engine::delivery::Receivers;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::endpoint::progress::Pass;
 use crate::engine::event::Event;
 use crate::engine::links::fault_queue::DrainScope;
-use crate::engine::links::peer::{Origin, RING_PASSES};
+use crate::engine::links::peer::RING_PASSES;
 use crate::engine::objects::table::QpId;
 use crate::engine::schedule::List;
 
@@ -23,22 +21,22 @@ impl Endpoint {
         for executor in self.xrc.executors() {
             self.drain(Some(executor));
         }
-        if let Some(chaos) = self.path.resources.chaos() {
+        if let Some(chaos) = self.path.resources_mut().chaos() {
             chaos.release_responses(None);
         }
-        if self.path.output.schedule.len(List::Blocked) > 0 {
+        if self.path.count(List::Blocked) > 0 {
             self.path.retry_blocked(true);
         }
         self.path.send_delayed_acks();
-        self.path.output.links.release(scope);
+        self.path.links_mut().release(scope);
         self.path.send_batch();
     }
 
     /// Takes in what has arrived for a QP, and then [quiesces](Self::quiesce).
     pub(super) fn quiesce_qp(&mut self, id: QpId) {
-        let Some(qpc) = self.path.qps.find(id) else { return };
-        let peer = qpc.qp.attributes().dest;
-        if qpc.qp.state().receives() {
+        let Some(qpc) = self.path.qps().find(id) else { return };
+        let peer = qpc.qp().attributes().dest;
+        if qpc.qp().state().receives() {
             self.drain(qpc.local_peer());
         }
         self.quiesce(DrainScope::ResponsesTo(peer));
@@ -48,10 +46,10 @@ impl Endpoint {
     /// meanwhile cannot keep the caller here.
     pub(super) fn drain(&mut self, from: Option<Slot>) {
         if let Some(slot) = from {
-            self.path.output.links.shm.expect_frames(slot);
+            self.path.links_mut().shm_mut().expect_frames(slot);
         }
         for _ in 0..RING_PASSES {
-            let unread = from.is_none_or(|slot| self.path.output.links.shm.has_unread(slot));
+            let unread = from.is_none_or(|slot| self.path.links().shm().has_unread(slot));
             if !unread || !self.progress(Pass::Thorough) {
                 break;
             }
@@ -64,7 +62,7 @@ impl Endpoint {
 
     /// Takes the ACKs that a local process had not sent yet when it died.
     fn take_pending_acks(&mut self, from: Slot) {
-        let counters @ Counters { stats_page, .. } = &self.path.resources.counters;
+        let counters @ Counters { stats_page, .. } = self.path.resources().counters();
         if !stats_page.has_died(from.0) {
             return;
         }
@@ -72,10 +70,9 @@ impl Endpoint {
             it.grh.is_none() && counters.endpoint_of(it.header.dest) == counters.endpoint
         };
         let acks: Vec<_> = PendingAck::take(stats_page, from, is_ours).collect();
-        let (mut receivers, _) = Receivers::of(&mut self.path, &mut self.xrc);
         for ack in &acks {
             // The ACK is dropped as stale if the process had sent it after all.
-            let _ = receivers.deliver(&ack.packet(), Origin::Local(from), false);
+            let _ = self.path.deliver(&mut self.xrc, &ack.packet(), from);
         }
         self.finish_pass(Pass::Thorough, !acks.is_empty());
     }
@@ -83,16 +80,16 @@ impl Endpoint {
     /// Whether something that has been posted still waits for its channel to be made, or for room in a
     /// socket. A caller that is about to destroy a QP or to leave should give that a moment.
     pub fn has_unsent_output(&self) -> bool {
-        let Output { links, schedule, budgets, .. } = &self.path.output;
-        let is_held = links.timeout().is_some() || schedule.len(List::Blocked) > 0;
-        let awaits_room = links.udp.is_holding_back() || budgets.has_waiters();
-        !self.failed && (awaits_room || (is_held && links.shm.awaits_channel()))
+        let links = self.path.links();
+        let is_held = links.timeout().is_some() || self.path.count(List::Blocked) > 0;
+        let awaits_room = links.udp().is_holding_back() || self.path.awaits_credit();
+        !self.failed && (awaits_room || (is_held && links.shm().awaits_channel()))
     }
 
     /// [`has_unsent_output`](Self::has_unsent_output), unless that is clearly another QP's.
     pub fn has_unsent_output_of(&self, id: QpId) -> bool {
-        let has_output = self.path.qps.find(id).is_some_and(|qpc| qpc.qp.has_output());
-        (has_output || self.path.output.links.tap().is_some()) && self.has_unsent_output()
+        let has_output = self.path.qps().find(id).is_some_and(|qpc| qpc.qp().has_output());
+        (has_output || self.path.links().tap().is_some()) && self.has_unsent_output()
     }
 
     /// Sends the ACKs that wait for a reply to travel with.
@@ -103,7 +100,7 @@ impl Endpoint {
     /// The process is ending, or closing the device.
     pub fn leave(&mut self) {
         self.quiesce(DrainScope::All);
-        if let Some(chaos) = self.path.resources.chaos() {
+        if let Some(chaos) = self.path.resources_mut().chaos() {
             chaos.complete_stores();
         }
         self.path.emit(Event::Exiting);

@@ -16,7 +16,7 @@ impl Endpoint {
     pub(crate) fn spin_for_reply(&mut self, cq: CqId) -> bool {
         let wait = self.has_only_to_wait(cq).then(|| self.reply_spin.wait(self.platform.now()));
         let spins = wait == Some(Wait::Spin);
-        self.path.output.links.shm.set_polling(spins);
+        self.path.links_mut().shm_mut().set_polling(spins);
         match wait {
             Some(Wait::Spin) => self.program_pass(),
             Some(Wait::LeaveToThread) => {
@@ -24,7 +24,7 @@ impl Endpoint {
                 self.arm_in_threads_place();
             }
             None => {
-                let has_paid = self.path.resources.arrivals.has_reply();
+                let has_paid = self.path.resources().arrivals().has_reply();
                 self.reply_spin.end(has_paid, || self.platform.now());
             }
         }
@@ -35,12 +35,12 @@ impl Endpoint {
     /// itself. What forbids us that, such as the ptrace policy, is taken to forbid it the peer too.
     #[cold]
     fn has_only_to_wait(&self, cq: CqId) -> bool {
-        let Some(qp) = self.path.resources.arrivals.awaited_on() else { return false };
-        let (cqs, shm) = (&self.path.resources.cqs, &self.path.output.links.shm);
-        let is_done = self.path.qps.find(qp).is_some_and(|qpc| {
+        let Some(qp) = self.path.resources().arrivals().awaited_on() else { return false };
+        let (cqs, shm) = (self.path.resources().cqs(), &self.path.links().shm());
+        let is_done = self.path.qps().find(qp).is_some_and(|qpc| {
             let is_direct =
-                qpc.local_peer().is_some() && shm.may_write_directly(qpc.qp.attributes().dest);
-            qpc.qp.is_idle() && qpc.bindings.send_cq == Some(cq) && !is_direct
+                qpc.local_peer().is_some() && shm.may_write_directly(qpc.qp().attributes().dest);
+            qpc.qp().is_idle() && qpc.bindings().send_cq == Some(cq) && !is_direct
         });
         is_done && !cqs.any_armed() && cqs.is_empty(cq).unwrap_or(false)
     }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyverbs_sys::fork::PrivateFd;
 
-use crate::engine::datapath::Output;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::endpoint::progress::Pass;
 use crate::engine::objects::cq::Unsignalled;
@@ -36,12 +35,12 @@ impl Endpoint {
         now: Duration,
         unsignalled: &mut Unsignalled,
     ) -> NextStep {
-        let had_reply = self.path.resources.arrivals.has_reply();
-        self.path.resources.cqs.defer_signals(std::mem::take(unsignalled));
+        let had_reply = self.path.resources().arrivals().has_reply();
+        self.path.resources_mut().cqs_mut().defer_signals(std::mem::take(unsignalled));
         let step = self.work_or_wait(rung, now);
-        *unsignalled = self.path.resources.cqs.take_unsignalled();
-        if !had_reply && self.path.resources.arrivals.has_reply() {
-            let polls = self.path.resources.arrivals.take_message();
+        *unsignalled = self.path.resources_mut().cqs_mut().take_unsignalled();
+        if !had_reply && self.path.resources().arrivals().has_reply() {
+            let polls = self.path.resources_mut().arrivals_mut().take_message();
             if polls || self.program.is_external() || !self.policies.has(Policy::ReplySpin) {
                 self.reply_spin.withdraw_allowance();
             } else {
@@ -54,40 +53,41 @@ impl Endpoint {
     fn work_or_wait(&mut self, rung: bool, now: Duration) -> NextStep {
         let (was_asleep, has_polled) = self.program.on_thread_turn();
         let woke = was_asleep || rung;
-        let (cqs, links) = (&self.path.resources.cqs, &mut self.path.output.links);
+        let cqs = self.path.resources().cqs();
+        let (notifications, any_armed) = (cqs.notifications(), cqs.any_armed());
+        let links = self.path.links_mut();
         if woke {
-            self.thread.on_wakeup(cqs.notifications());
-            links.shm.on_wakeup();
+            self.thread.on_wakeup(notifications);
+            links.shm_mut().on_wakeup();
         }
         let standby = self.thread.stands_by(now, has_polled);
-        let will_sleep = self.program.will_sleep(cqs.any_armed());
+        let will_sleep = self.program.will_sleep(any_armed);
         if standby && !will_sleep && !self.program.is_external() {
-            links.shm.disarm();
+            links.shm_mut().disarm();
             if rung {
                 self.progress(Pass::Thorough);
             }
             self.path.send_delayed_acks();
             self.sweep_if_due(now);
-            self.path.resources.cqs.arm_unpolled();
+            self.path.resources_mut().cqs_mut().arm_unpolled();
             self.thread.on_sleep();
             self.program.on_standby();
             return self.sleep(Some(TICK), false);
         }
 
         self.program.on_polling_stopped();
-        self.path.resources.siblings.on_polling_stopped();
-        self.path.resources.cqs.arm_deferred();
+        self.path.resources_mut().siblings_mut().on_polling_stopped();
+        self.path.resources_mut().cqs_mut().arm_deferred();
         let moved = self.progress(if woke { Pass::Thorough } else { Pass::Thread });
         self.sweep_if_due(now);
-        let shm = &mut self.path.output.links.shm;
         if moved {
             self.program.on_thread_work();
             if self.thread.on_work(now) {
-                shm.disarm();
+                self.path.links_mut().shm_mut().disarm();
             }
             NextStep::Again
-        } else if self.thread.spins(now, self.path.resources.cqs.notifications()) {
-            shm.set_polling(true);
+        } else if self.thread.spins(now, self.path.resources().cqs().notifications()) {
+            self.path.links_mut().shm_mut().set_polling(true);
             NextStep::Again
         } else {
             self.prepare_to_sleep(now)
@@ -97,7 +97,7 @@ impl Endpoint {
     /// Tells the peers to ring the doorbell, and takes in what they have sent before they knew. Returns
     /// what [`Shm::arm`](crate::engine::links::shm::Shm::arm) does, and whether anything has moved.
     fn arm_doorbells(&mut self, may_coalesce: bool) -> (bool, bool) {
-        let shm = &mut self.path.output.links.shm;
+        let shm = self.path.links_mut().shm_mut();
         shm.set_polling(false);
         (shm.arm(may_coalesce), self.progress(Pass::Thorough))
     }
@@ -105,25 +105,25 @@ impl Endpoint {
     /// A thread in standby watches its doorbell already. So where only rings lead here and nothing waits to
     /// be sent, it need not be woken just to tell the peers to ring that.
     pub(super) fn arm_in_threads_place(&mut self) {
-        let Output { links, schedule, .. } = &self.path.output;
-        if links.is_plain() && schedule.len(List::Blocked) == 0 && self.program.spare_wakeup() {
-            self.path.resources.siblings.on_polling_stopped();
+        let links = self.path.links();
+        if links.is_plain() && self.path.count(List::Blocked) == 0 && self.program.spare_wakeup() {
+            self.path.resources_mut().siblings_mut().on_polling_stopped();
             self.arm_doorbells(false);
         }
     }
 
     fn prepare_to_sleep(&mut self, now: Duration) -> NextStep {
         // A program that waits for an event is to have it at once.
-        let may_coalesce = !self.path.resources.cqs.any_armed() && !self.feeds_siblings;
+        let may_coalesce = !self.path.resources().cqs().any_armed() && !self.feeds_siblings;
         let (fresh_arming, moved) = self.arm_doorbells(may_coalesce);
         if moved {
-            self.path.output.links.shm.disarm();
+            self.path.links_mut().shm_mut().disarm();
             self.thread.on_work(now);
             return NextStep::Again;
         }
-        let was_congested = self.path.output.links.udp.is_congested();
+        let was_congested = self.path.links().udp().is_congested();
         self.sweep(now);
-        if was_congested && !self.path.output.links.udp.is_congested() {
+        if was_congested && !self.path.links().udp().is_congested() {
             return NextStep::Again;
         }
         self.thread.on_sleep();
@@ -132,39 +132,38 @@ impl Endpoint {
             self.deadline.map(|deadline| deadline.saturating_sub(now)),
             self.chaos_deadline().map(|deadline| deadline.saturating_sub(now)),
             is_short.then_some(TICK),
-            (self.path.output.schedule.len(List::Blocked) > 0).then_some(BLOCKED_TICK),
+            (self.path.count(List::Blocked) > 0).then_some(BLOCKED_TICK),
         ];
         // The program's event loop does not know the socket of an address that came after it took over.
-        let is_watched = self.program.is_external() && self.path.output.links.udp.is_watched();
+        let is_watched = self.program.is_external() && self.path.links().udp().is_watched();
         self.sleep(limits.into_iter().flatten().min(), !is_watched)
     }
 
     fn sleep(&self, timeout: Option<Duration>, network: bool) -> NextStep {
-        let timeout = timeout.into_iter().chain(self.path.output.links.timeout()).min();
+        let timeout = timeout.into_iter().chain(self.path.links().timeout()).min();
         NextStep::Sleep { timeout, network }
     }
 
     /// Whether any QP waits for a response.
     pub(crate) fn has_timers(&self) -> bool {
-        self.path.output.schedule.len(List::Timed) > 0
+        self.path.count(List::Timed) > 0
     }
 
     /// The sockets that packets arrive on.
     pub fn descriptors(&self) -> &[Arc<PrivateFd>] {
-        self.path.output.links.udp.descriptors()
+        self.path.links().udp().descriptors()
     }
 
     /// From now on the program watches the sockets and runs the timers, and the thread does not.
     pub fn take_over(&mut self) {
         self.program.set_external();
-        self.path.output.links.udp.set_watched();
-        self.path.output.pending_acks.forgo_watch_for_sends();
+        self.path.on_take_over();
     }
 
     /// Takes in what has arrived on the socket at position `readable`, or on all, and sends what can go.
     pub fn drive(&mut self, readable: Option<usize>) {
         if let Some(position) = readable {
-            self.path.output.links.udp.on_readable(position);
+            self.path.links_mut().udp_mut().on_readable(position);
         }
         self.progress(if readable.is_some() { Pass::Program } else { Pass::Thorough });
     }
@@ -174,8 +173,8 @@ impl Endpoint {
         let now = self.platform.now();
         self.path.send_delayed_acks();
         self.sweep(now);
-        let Output { links, schedule, .. } = &self.path.output;
-        let is_blocked = schedule.len(List::Blocked) > 0 && !links.udp.is_holding_back();
+        let links = self.path.links();
+        let is_blocked = self.path.count(List::Blocked) > 0 && !links.udp().is_holding_back();
         let deadline = if is_blocked { Some(now) } else { self.deadline };
         deadline
             .into_iter()

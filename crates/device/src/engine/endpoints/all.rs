@@ -109,8 +109,8 @@ impl<'a> AllEndpoints<'a> {
     /// The `wr_id`s of a QP's receive completions that have not been polled.
     pub fn unpolled_receives(&self, id: QpId) -> Vec<u64> {
         let snapshots = self.snapshots();
-        let cq = snapshots.iter().find_map(|it| it.qps.find(id)?.bindings.receive_cq);
-        let unpolled = snapshots.iter().flat_map(|it| it.resources.cqs.unpolled(cq, id));
+        let cq = snapshots.iter().find_map(|it| it.qps.find(id)?.bindings().receive_cq);
+        let unpolled = snapshots.iter().flat_map(|it| it.resources.cqs().unpolled(cq, id));
         unpolled.filter(|it| it.opcode.is_receive()).map(|it| it.id).collect()
     }
 

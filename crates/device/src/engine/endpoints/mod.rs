@@ -16,10 +16,12 @@ pub mod polling;
 pub mod thread;
 
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyverbs_sys::lock::{Guard, Lock};
 use anyverbs_transport::limits;
+use anyverbs_wire::cold_path;
+use once_cell::race::OnceBox;
 
 use crate::engine::endpoint::{Endpoint, EndpointParts, FollowUp};
 use crate::engine::links::peer::ChannelEnd;
@@ -48,32 +50,55 @@ pub trait Process: Send + Sync {
 
 /// What names the endpoint for a call: its index, or an object that it has.
 pub trait Target: Copy {
-    /// Whether the answer can change until that endpoint's lock is held.
-    const MOVES: bool;
     fn endpoint(self, directory: &Directory) -> u8;
+
+    /// False if the object may have moved on before its endpoint's lock was held.
+    #[inline(always)]
+    fn is_on(self, _: &Endpoint) -> bool {
+        true
+    }
 }
 
 /// The index of the endpoint that every device has. The network and XRC domains are its alone.
 pub const FIRST: u8 = 0;
 
-macro_rules! target {
-    ($type:ty, $moves:literal, |$id:ident, $directory:pat_param| $endpoint:expr) => {
-        impl Target for $type {
-            const MOVES: bool = $moves;
-
-            #[inline(always)]
-            fn endpoint(self, $directory: &Directory) -> u8 {
-                let $id = self;
-                $endpoint
-            }
-        }
-    };
+impl Target for u8 {
+    #[inline(always)]
+    fn endpoint(self, _: &Directory) -> u8 {
+        self
+    }
 }
 
-target!(u8, false, |index, _| index);
-target!(QpId, false, |id, _| id.endpoint_index());
-target!(CqId, true, |id, directory| directory.home(Queue::Cq(id)));
-target!(SrqId, true, |id, directory| directory.home(Queue::Srq(id)));
+impl Target for QpId {
+    #[inline(always)]
+    fn endpoint(self, _: &Directory) -> u8 {
+        self.endpoint_index()
+    }
+}
+
+impl Target for CqId {
+    #[inline(always)]
+    fn endpoint(self, directory: &Directory) -> u8 {
+        directory.home(Queue::Cq(self))
+    }
+
+    #[inline(always)]
+    fn is_on(self, endpoint: &Endpoint) -> bool {
+        endpoint.snapshot().resources.cqs().table().find(self).is_some()
+    }
+}
+
+impl Target for SrqId {
+    #[inline(always)]
+    fn endpoint(self, directory: &Directory) -> u8 {
+        directory.home(Queue::Srq(self))
+    }
+
+    #[inline(always)]
+    fn is_on(self, endpoint: &Endpoint) -> bool {
+        endpoint.snapshot().resources.srqs().find(self).is_some()
+    }
+}
 
 /// No two of these share a cache line.
 #[repr(align(128))]
@@ -87,7 +112,7 @@ impl LockedEndpoint {
 
 pub struct Endpoints {
     /// Those that exist come first. None is ever removed.
-    entries: [OnceLock<Box<LockedEndpoint>>; limits::ENDPOINTS],
+    entries: [OnceBox<LockedEndpoint>; limits::ENDPOINTS],
     common: Common,
     directory: Arc<Directory>,
     platform: Arc<dyn Platform>,
@@ -109,7 +134,7 @@ impl Endpoints {
     pub fn new(first: EndpointParts, process: Box<dyn Process>, seed: u64) -> Self {
         let (common, directory) =
             (Common::new(&first.counters, first.limits, seed), Directory::new());
-        let (platform, entries) = (first.platform.clone(), <[OnceLock<_>; _]>::default());
+        let (platform, entries) = (first.platform.clone(), <[OnceBox<_>; _]>::default());
         entries[0]
             .get_or_init(|| LockedEndpoint::new(Endpoint::new(first, &common, directory.clone())));
         Self { entries, common, directory, platform, process }
@@ -138,15 +163,16 @@ impl Endpoints {
 
     /// Returns `None` where [`lock_slowly`](Self::lock_slowly) is needed.
     #[inline(always)]
-    fn try_lock<T: Target>(&self, target: T) -> Option<Guard<'_, Endpoint>> {
+    fn try_lock(&self, target: impl Target) -> Option<Guard<'_, Endpoint>> {
         let index = target.endpoint(&self.directory);
         let guard = self.lock_of(index)?.try_lock()?;
-        let has_moved = T::MOVES && target.endpoint(&self.directory) != index;
-        (!has_moved && !self.common.is_held_here()).then_some(guard)
+        // This may be a signal handler, on a thread that has the common objects through another endpoint.
+        (!self.common.is_held() && target.is_on(&guard)).then_some(guard)
     }
 
     /// Returns `None` in a signal handler that has interrupted another call.
     #[cold]
+    #[inline(never)]
     fn lock_slowly(&self, target: impl Target) -> Option<Guard<'_, Endpoint>> {
         self.check_not_in_call().ok()?;
         loop {
@@ -192,7 +218,10 @@ impl Endpoints {
     ) -> Result<T, Error> {
         match self.try_lock(target).or_else(|| self.lock_slowly(target)) {
             Some(endpoint) => self.run_and_release(endpoint, call),
-            None => Err(Error::Reentered),
+            None => {
+                cold_path();
+                Err(Error::Reentered)
+            }
         }
     }
 
@@ -213,10 +242,17 @@ impl Endpoints {
     ) -> Result<T, Error> {
         // Success and failure each have their own release, so that a large error stays off the usual path.
         match self.run(&mut endpoint, call) {
-            Ok(value) if !endpoint.has_unfinished_call() => Ok(value),
-            outcome => {
+            Ok(value) => {
+                if endpoint.has_unfinished_call() {
+                    cold_path();
+                    self.finish_and_release(endpoint);
+                }
+                Ok(value)
+            }
+            Err(error) => {
+                cold_path();
                 self.finish_and_release(endpoint);
-                outcome
+                Err(error)
             }
         }
     }

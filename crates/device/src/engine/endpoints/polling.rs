@@ -56,7 +56,7 @@ impl Endpoints {
         max: usize,
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<Polled, Error> {
-        let (mut to_help, mut should_yield) = (None, false);
+        let mut to_help = None;
         let polled = self.call_on_data_path(
             id,
             #[inline(always)]
@@ -67,22 +67,21 @@ impl Endpoints {
                     #[inline(always)]
                     |position, entry| take(position, entry),
                 )?;
-                if count == 0 {
-                    (to_help, should_yield) = endpoint.on_empty_poll();
+                if count > 0 {
+                    return Ok(Polled::new(count, endpoint, id));
                 }
-                Ok(Polled::new(count, endpoint, id))
+                let should_yield;
+                (to_help, should_yield) = endpoint.on_empty_poll();
+                Ok(Polled {
+                    count,
+                    next: if should_yield { AfterPoll::Yield } else { AfterPoll::Return },
+                })
             },
         )?;
-        if polled.count > 0 {
-            return Ok(polled);
-        }
-        if to_help.is_some_and(|sibling| self.help(sibling)) {
+        if polled.count == 0 && to_help.is_some_and(|sibling| self.help(sibling)) {
             return self.poll_again(id, max, None, take);
         }
-        Ok(Polled {
-            count: 0,
-            next: if should_yield { AfterPoll::Yield } else { AfterPoll::Return },
-        })
+        Ok(polled)
     }
 
     /// Help or a yield may take long, and an empty poll must mean that the CQ was empty at its return. So the

@@ -54,8 +54,14 @@ impl Direct {
     }
 
     #[inline(always)]
-    pub fn take_follow_up(&mut self) -> Option<FollowUp> {
-        self.next_write.take()
+    pub fn follow_up(&self) -> Option<FollowUp> {
+        self.next_write
+    }
+
+    /// A WRITE is in the ring, with its follow-up.
+    #[inline(always)]
+    pub fn on_write_pushed(&mut self) {
+        self.next_write = None;
     }
 
     /// Stores the WRITE, or returns false and leaves it, and any error, to the ring.

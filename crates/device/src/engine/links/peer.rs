@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use anyverbs_control::{Counters, EndpointId, Slot, Traffic};
 use anyverbs_sys::channel::{Inbound, Outbound, Sleep};
-use anyverbs_sys::ring;
+use anyverbs_sys::ring::{self, Published};
 use anyverbs_transport::{Access, Discard, Fill, Frame, Lag, Offer, OneSided, Packet, SendError};
-use anyverbs_wire::{Body, Header, Qpn, Service};
+use anyverbs_wire::{Body, Header, Qpn, Service, cold_path};
 
 use crate::engine::links::direct::{Direct, FollowUp};
 use crate::engine::links::grants::Grant;
 use crate::engine::links::mapped::Mapper;
-use crate::engine::links::tag::{ADDRESSED, WANTS_GRANT, address_length, unpack};
-use crate::engine::links::{grants, mapped};
+use crate::engine::links::tag::{WANTS_GRANT, address_length, unpack};
+use crate::engine::links::{grants, mapped, tag};
 use crate::engine::platform::{Platform, Waker};
 use crate::engine::policy::backlog::Backlog;
 use crate::engine::policy::backoff::Backoff;
@@ -133,7 +133,7 @@ impl Peer {
         wakeup_deferred: &mut bool,
     ) -> Result<(), SendError> {
         let is_write = matches!(frame.header.body, Body::Write { .. });
-        let follow_up = if is_write { self.direct.take_follow_up() } else { None };
+        let follow_up = if is_write { self.direct.follow_up() } else { None };
         let mut wants_grant = follow_up == Some(FollowUp::AskForGrant);
         if let (Service::Rc, Some(request)) =
             (frame.header.service, OneSided::of_packet(&frame.header.body))
@@ -143,7 +143,7 @@ impl Peer {
         let grant_flag = if wants_grant { WANTS_GRANT } else { 0 };
         let length = frame.length + address_length(flags);
         let pushed = self.out.ring.push(
-            frame.mtu.code() | flags | grant_flag,
+            tag::of_frame(&frame) | flags | grant_flag,
             matches!(frame.header.body, Body::Ack(_)),
             self.copy_tuner.strategy() == CopyStrategy::NonTemporal,
             #[inline(always)]
@@ -154,19 +154,17 @@ impl Peer {
         if !pushed.map_err(|denial| SendError::Denied(denial, 0))? {
             return self.on_full(may_drop(&frame, flags));
         }
+        if is_write {
+            self.direct.on_write_pushed();
+        }
         if length > ring::ENTRY_CAPACITY && self.copy_tuner.on_payload(length) {
             self.end_lap();
         }
         let is_request = !frame.header.body.is_response();
         self.backlog.on_frame(is_request);
-        if self.out.flags().is_unwatched() {
-            self.announce();
-        }
-        if self.out.flags().sleep() != Sleep::Awake {
-            *wakeup_deferred |= is_request;
-            self.on_found_asleep(is_request);
-        } else if follow_up == Some(FollowUp::Wake) {
-            self.waker.wake();
+        let must_wake = follow_up == Some(FollowUp::Wake);
+        if !self.out.flags().is_attended() || must_wake {
+            *wakeup_deferred |= self.notify(is_request, must_wake);
         }
         self.counters.add(Traffic::ShmPacketsSent, frame.mtu.packets(frame.length as u32).into());
         self.counters.add(Traffic::ShmBytesSent, frame.length as u64);
@@ -194,20 +192,24 @@ impl Peer {
         self.out.ring.set_depth(self.copy_tuner.strategy().depth());
     }
 
+    /// Makes a new frame known to a peer that does not poll the ring. Says whether a request has found it asleep.
     #[cold]
-    fn announce(&self) {
-        self.counters
-            .stats_page
-            .ready_set(self.id.position())
-            .fetch_or(ready_bit(self.counters.endpoint), SeqCst);
-    }
-
-    #[cold]
-    fn on_found_asleep(&mut self, is_request: bool) {
+    fn notify(&mut self, is_request: bool, must_wake: bool) -> bool {
+        if self.out.flags().is_unwatched() {
+            let ready_set = self.counters.stats_page.ready_set(self.id.position());
+            ready_set.fetch_or(ready_bit(self.counters.endpoint), SeqCst);
+        }
+        if self.out.flags().sleep() == Sleep::Awake {
+            if must_wake {
+                self.waker.wake();
+            }
+            return false;
+        }
         self.requests_while_asleep = self.requests_while_asleep.saturating_add(is_request.into());
         if !is_request || self.out.flags().sleep() == Sleep::Armed {
             self.wake();
         }
+        is_request
     }
 
     /// Wakes the peer if it is coalescing wake-ups while our requests wait.
@@ -424,39 +426,45 @@ impl Peer {
 
     #[inline(always)]
     pub fn has_unread(&self) -> bool {
-        self.into.ring.is_ready() && !self.corrupt
+        self.into.ring.peek().is_some() && !self.corrupt
     }
 
-    /// Whether this pass is to read the ring.
+    /// The first frame, if this pass is to read the ring.
     #[inline(always)]
-    pub fn should_receive(&mut self, thorough: bool) -> bool {
-        (thorough || self.backoff.is_over(|| self.platform.now())) && self.has_unread()
+    pub fn frame_to_receive(&mut self, thorough: bool) -> Option<Published> {
+        let is_due = self.backoff.is_over(|| self.platform.now()) || thorough;
+        if is_due { self.into.ring.peek().filter(|_| !self.corrupt) } else { None }
     }
 
-    /// Passes frames to `deliver`. Returns false if the ring turns out to be corrupt.
+    /// Passes frames to `deliver`, from `frame` on. Returns false if the ring turns out to be corrupt.
     #[inline(always)]
     pub fn receive(
         &mut self,
+        mut frame: Published,
         enough: usize,
         deliver: &mut impl FnMut(&Packet<'_>, Origin, bool) -> Delivery,
     ) -> bool {
-        let (mut packets, mut bytes, mut requests) = (0, 0, 0);
+        let (mut frames, mut bytes, mut requests) = (0, 0, 0);
         let counters = &self.counters;
-        for _ in 0..PASS_FRAMES {
+        loop {
             let Inbound { ring, grants, .. } = &mut self.into;
-            let popped = ring.pop(
+            let taken = ring.take(
+                frame,
                 #[inline(always)]
                 |tag, head, payload| {
-                    let delivered = Header::decode_then(
+                    Header::decode_then(
                         head,
-                        tag & ADDRESSED == 0,
+                        tag::is_plain(tag),
                         #[inline(always)]
                         |decoded| {
                             let mut grh = None;
-                            let (packet, mtu) = unpack(tag, decoded?.0, payload, &mut grh)?;
-                            requests += usize::from(!packet.header.body.is_response());
-                            packets += u64::from(mtu.packets(packet.payload.len() as u32));
-                            bytes += packet.payload.len();
+                            let (packet, packets) = unpack(tag, decoded?.0, payload, &mut grh)?;
+                            let length = packet.payload.len();
+                            (requests, bytes) = (
+                                requests + usize::from(!packet.header.body.is_response()),
+                                bytes + length,
+                            );
+                            counters.add(Traffic::ShmPacketsReceived, packets.into());
                             let origin = if packet.grh.is_some() {
                                 Origin::Addressed
                             } else {
@@ -467,43 +475,47 @@ impl Peer {
                             }
                             Ok(())
                         },
-                    );
-                    if let Err(reason) = delivered {
-                        counters.dropped(reason);
-                    }
+                    )
+                    .unwrap_or_else(|reason| counters.dropped(reason));
                 },
             );
-            match popped {
-                Ok(None) => {
-                    // A ring of our own process is mostly filled by the thread that reads it.
-                    if self.id.slot() != counters.slot && self.policies.has(Policy::Backoff) {
-                        self.backoff.on_empty_ring(requests, bytes, || self.platform.now());
-                    }
-                    break;
-                }
-                // Room for long payloads is given back at once, to keep the sender copying.
-                Ok(Some(length)) if length > 1024 => ring.release(),
-                Ok(Some(_)) => {}
-                Err(_) => {
-                    self.corrupt = true;
-                    counters.dropped(Discard::Malformed);
-                    break;
-                }
+            let Ok(length) = taken else {
+                cold_path();
+                self.corrupt = true;
+                counters.dropped(Discard::Malformed);
+                return false;
+            };
+            // Room for long payloads is given back at once, to keep the sender copying.
+            if length > 1024 {
+                ring.release();
             }
-            if bytes >= enough {
+            frames += 1;
+            let Some(next) = ring.peek() else {
+                // A ring of our own process is mostly filled by the thread that reads it.
+                if requests > 1
+                    && self.id.slot() != counters.slot
+                    && self.policies.has(Policy::Backoff)
+                {
+                    self.backoff.on_empty_ring(requests, bytes, || self.platform.now());
+                }
+                break;
+            };
+            if frames == PASS_FRAMES || bytes >= enough {
                 break;
             }
+            frame = next;
         }
         self.into.ring.release();
         if self.into.flags().wants_room() && self.out.flags().take_armed() {
+            cold_path();
             self.waker.wake();
         }
-        counters.add(Traffic::ShmPacketsReceived, packets);
         counters.add(Traffic::ShmBytesReceived, bytes as u64);
         if !self.is_active() {
+            cold_path();
             self.into.flags().set_unwatched(false);
             self.activity = RingActivity::Active;
         }
-        !self.corrupt
+        true
     }
 }

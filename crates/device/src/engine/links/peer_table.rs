@@ -49,11 +49,6 @@ impl PeerTable {
         self.peers[..self.active].iter_mut().map(Box::as_mut)
     }
 
-    #[inline(always)]
-    pub fn any_inactive(&self) -> bool {
-        self.active < self.peers.len()
-    }
-
     pub fn find_inactive(&self, wanted: impl Fn(&Peer) -> bool) -> Option<EndpointId> {
         self.peers[self.active..].iter().find(|peer| wanted(peer)).map(|peer| peer.id())
     }

@@ -3,7 +3,7 @@
 use std::io;
 
 use anyverbs_control::{Counters, Slot};
-use anyverbs_transport::{Discard, Fill, Frame, SendError};
+use anyverbs_transport::{Discard, Fill, Frame, Offer, Packet, SendError};
 use anyverbs_wire::{Gid, Qpn, Service};
 
 use crate::engine::links::forwarding::Forwarding;
@@ -22,14 +22,62 @@ pub enum LinkError {
 }
 
 pub(crate) struct RawLinks {
-    pub shm: Shm,
-    pub udp: Udp,
+    shm: Shm,
+    udp: Udp,
     /// Only a process on an InfiniBand adapter has this.
-    pub forwarding: Option<Forwarding>,
-    pub counters: Counters,
+    forwarding: Option<Forwarding>,
+    counters: Counters,
 }
 
 impl RawLinks {
+    pub fn new(shm: Shm, udp: Udp, forwarding: Option<Forwarding>, counters: Counters) -> Self {
+        Self { shm, udp, forwarding, counters }
+    }
+
+    #[inline(always)]
+    pub fn shm(&self) -> &Shm {
+        &self.shm
+    }
+
+    #[inline(always)]
+    pub fn shm_mut(&mut self) -> &mut Shm {
+        &mut self.shm
+    }
+
+    #[inline(always)]
+    pub fn udp(&self) -> &Udp {
+        &self.udp
+    }
+
+    #[inline(always)]
+    pub fn udp_mut(&mut self) -> &mut Udp {
+        &mut self.udp
+    }
+
+    /// Whether frames take the routes of an InfiniBand subnet.
+    #[inline(always)]
+    pub fn is_on_subnet(&self) -> bool {
+        self.forwarding.is_some()
+    }
+
+    /// Passes the packets from the network to `deliver`, which may forward them on shared memory.
+    pub fn receive_udp(
+        &mut self,
+        thorough: bool,
+        mut deliver: impl FnMut(&Packet<'_>, &mut Shm) -> Result<(), Discard>,
+    ) -> bool {
+        self.udp.receive(thorough, |packet| deliver(packet, &mut self.shm))
+    }
+
+    /// See [`Link::execute`](anyverbs_transport::Link::execute).
+    #[inline(always)]
+    pub fn execute(&mut self, offer: Offer<'_>, fill: impl Fill) -> Option<u64> {
+        match &mut self.forwarding {
+            Some(forwarding) => forwarding.execute(&mut self.shm, offer, fill),
+            None => self.shm.execute(offer, fill),
+        }
+    }
+
     #[inline(always)]
     pub fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
         match (frame.route.lid, &self.forwarding) {

@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use anyverbs_control::{Counters, EndpointId, Slot, ToDaemon};
+use anyverbs_sys::mapping::Part;
 use anyverbs_transport::{
     Discard, Fill, Frame, Lag, Offer, OneSided, Packet, PathLimits, SendError,
 };
-use anyverbs_wire::{Grh, Qpn, Service};
+use anyverbs_wire::{Grh, Qpn, Service, cold_path};
 
 use crate::engine::links::direct::Direct;
 use crate::engine::links::peer::{ChannelEnd, Delivery, Origin, Peer};
@@ -43,6 +44,7 @@ pub(crate) struct Shm {
     counters: Counters,
     policies: Policies,
     peers: PeerTable,
+    ready_set: Part<AtomicU64>,
     requests: Vec<ChannelRequest>,
     /// The processes that have ended, and for which what waits is being given up.
     gone: Vec<Slot>,
@@ -65,6 +67,7 @@ impl Shm {
 
     pub fn new(platform: Arc<dyn Platform>, counters: Counters, policies: Policies) -> Self {
         Self {
+            ready_set: counters.stats_page.clone().own_ready_set(counters.endpoint.position()),
             platform,
             counters,
             policies,
@@ -230,9 +233,21 @@ impl Shm {
         let Some(peer) = self.peers.get_mut(id) else {
             return self.send_unlinked(id, peer::may_drop(&frame, flags));
         };
-        let pushed = peer.push(frame, flags, fill, &mut self.wakeup_deferred);
-        // The backlog of every frame is watched, and a reply is likely.
-        if !peer.is_active() {
+        match peer.push(frame, flags, fill, &mut self.wakeup_deferred) {
+            Ok(()) if peer.is_active() => Ok(()),
+            // The backlog of every frame is watched, and a reply is likely.
+            pushed => self.activate_after(id, pushed),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn activate_after(
+        &mut self,
+        id: EndpointId,
+        pushed: Result<(), SendError>,
+    ) -> Result<(), SendError> {
+        if self.peers.get(id).is_some_and(|peer| !peer.is_active()) {
             self.activate(id);
         }
         pushed
@@ -297,14 +312,15 @@ impl Shm {
         enough: usize,
         mut deliver: impl FnMut(&Packet<'_>, Origin, bool) -> Delivery,
     ) -> bool {
-        if self.peers.any_inactive() && self.ready_set().load(Relaxed) != 0 {
+        if self.ready_set.load(Relaxed) != 0 {
             self.activate_ready();
         }
         let (mut any, mut corrupt) = (false, None);
         for peer in self.peers.active() {
-            if peer.should_receive(thorough) {
+            if let Some(first) = peer.frame_to_receive(thorough) {
                 any = true;
-                if !peer.receive(enough, &mut deliver) {
+                if !peer.receive(first, enough, &mut deliver) {
+                    cold_path();
                     corrupt = Some(peer.id().slot());
                     break;
                 }
@@ -316,14 +332,9 @@ impl Shm {
         any
     }
 
-    #[inline(always)]
-    fn ready_set(&self) -> &AtomicU64 {
-        self.counters.stats_page.ready_set(self.counters.endpoint.position())
-    }
-
     #[cold]
     fn activate_ready(&mut self) {
-        let ready = self.ready_set().swap(0, SeqCst);
+        let ready = self.ready_set.swap(0, SeqCst);
         self.activate_where(|peer| ready & peer::ready_bit(peer.id()) != 0 && peer.has_unread());
     }
 

@@ -3,7 +3,7 @@
 use anyverbs_transport::{Discard, Frame, Packet};
 use anyverbs_wire::{Grh, Header, ICRC_LEN, LidPath, Mtu, padding};
 
-/// A frame's tag: the sender's MTU code, and three flags.
+/// A frame's tag: the sender's MTU code, or 0 for a single packet, and three flags.
 const MTU_BITS: u8 = 7;
 /// The payload starts with a routing header.
 pub(super) const ADDRESSED: u8 = 1 << 3;
@@ -11,6 +11,18 @@ pub(super) const ADDRESSED: u8 = 1 << 3;
 pub(super) const WANTS_GRANT: u8 = 1 << 4;
 /// The routing header is followed by the LIDs.
 const BY_LID: u8 = 1 << 5;
+
+/// The tag of a frame, without flags.
+#[inline(always)]
+pub(super) fn of_frame(frame: &Frame<'_>) -> u8 {
+    if frame.mtu.packets(frame.length as u32) == 1 { 0 } else { frame.mtu.code() }
+}
+
+/// Whether the frame is a single packet without addresses.
+#[inline(always)]
+pub(super) fn is_plain(tag: u8) -> bool {
+    tag & (MTU_BITS | ADDRESSED) == 0
+}
 
 /// The length of what comes before the payload of a frame with this tag.
 #[inline(always)]
@@ -22,14 +34,14 @@ pub(super) fn addressed(lid: Option<LidPath>) -> u8 {
     if lid.is_some() { ADDRESSED | BY_LID } else { ADDRESSED }
 }
 
+/// Returns the frame, and how many packets it stands for.
 #[inline(always)]
 pub(super) fn unpack<'a>(
     tag: u8,
     header: Header,
     mut payload: &'a [u8],
     grh: &'a mut Option<Grh>,
-) -> Result<(Packet<'a>, Mtu), Discard> {
-    let mtu = Mtu::from_code(tag & MTU_BITS).ok_or(Discard::Malformed)?;
+) -> Result<(Packet<'a>, u32), Discard> {
     if tag & ADDRESSED != 0 {
         let (bytes, rest) = payload.split_first_chunk().ok_or(Discard::Malformed)?;
         (*grh, payload) = (Grh::decode(bytes), rest);
@@ -38,7 +50,14 @@ pub(super) fn unpack<'a>(
             (grh.lid, payload) = (Some(LidPath::decode(bytes)), rest);
         }
     }
-    Ok((Packet { header, payload, unit: mtu.bytes(), grh: grh.as_ref() }, mtu))
+    let (unit, packets) = match tag & MTU_BITS {
+        0 => (u32::MAX, 1),
+        code => {
+            let mtu = Mtu::from_code(code).ok_or(Discard::Malformed)?;
+            (mtu.bytes(), mtu.packets(payload.len() as u32))
+        }
+    };
+    Ok((Packet { header, payload, unit, grh: grh.as_ref() }, packets))
 }
 
 /// The routing header that a datagram would have had on the wire.

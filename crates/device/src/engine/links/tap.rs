@@ -205,7 +205,7 @@ impl Tap {
         }
         let sent = raw.send(frame, anyverbs_transport::fill_from(payload));
         match sent {
-            Ok(()) if corrupted => raw.udp.corrupt_last(),
+            Ok(()) if corrupted => raw.udp_mut().corrupt_last(),
             Err(_) if self.capture.is_some() => {
                 self.recorded.push_front(header);
                 self.recorded.truncate(MAX_WAITING);

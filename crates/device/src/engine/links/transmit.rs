@@ -21,10 +21,12 @@ pub(crate) struct Links {
     tap: Option<Box<Tap>>,
     /// The headers and lengths of the frames sent, if the observer wants those.
     sent: Option<Vec<(Header, usize)>>,
-    /// There is no tap, no subnet and no such observer.
+    /// There is a tap, or such an observer.
+    is_observed: bool,
+    /// There is neither, and no subnet.
     wraps_nothing: bool,
-    /// Neither is there a UDP socket.
-    is_plain: bool,
+    /// There is one of those, or a UDP socket.
+    has_more_than_rings: bool,
     /// The bytes that are left of the current QP's turn, and that QP's credit.
     quantum: usize,
     credit: Option<u32>,
@@ -49,25 +51,40 @@ impl std::ops::DerefMut for Links {
 
 impl Links {
     pub fn new(raw: RawLinks, tap: Option<Box<Tap>>, traces_packets: bool) -> Self {
-        let (sent, (wraps_nothing, is_plain, credit, frames_sent)) =
+        let (sent, (is_observed, wraps_nothing, has_more_than_rings, credit, frames_sent)) =
             (traces_packets.then(Vec::new), Default::default());
-        let mut links =
-            Self { raw, tap, sent, wraps_nothing, is_plain, quantum: QUANTUM, credit, frames_sent };
+        let mut links = Self {
+            raw,
+            tap,
+            sent,
+            is_observed,
+            wraps_nothing,
+            has_more_than_rings,
+            quantum: QUANTUM,
+            credit,
+            frames_sent,
+        };
         links.update_flags();
         links
     }
 
     /// The links have changed.
     pub fn update_flags(&mut self) {
-        self.wraps_nothing =
-            self.tap.is_none() && self.sent.is_none() && self.raw.forwarding.is_none();
-        self.is_plain = self.wraps_nothing && !self.raw.udp.is_open();
+        self.is_observed = self.tap.is_some() || self.sent.is_some();
+        self.wraps_nothing = !self.is_observed && !self.raw.is_on_subnet();
+        self.has_more_than_rings = !self.wraps_nothing || self.raw.udp().is_open();
+    }
+
+    /// Whether a tap or the observer must see each packet.
+    #[inline(always)]
+    pub fn is_observed(&self) -> bool {
+        self.is_observed
     }
 
     /// Whether every frame goes straight into a ring.
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
-        self.is_plain
+        !self.has_more_than_rings
     }
 
     #[inline(always)]
@@ -80,7 +97,7 @@ impl Links {
         change(self.tap.get_or_insert_with(make));
         if self.tap.take_if(|tap| tap.is_idle()).is_none() {
             // What a peer stores by itself would not come past the tap.
-            self.raw.shm.revoke_grants();
+            self.raw.shm_mut().revoke_grants();
         }
         self.update_flags();
     }
@@ -106,10 +123,11 @@ impl Links {
         self.tap.as_mut().is_some_and(|tap| tap.release(&mut self.raw, scope))
     }
 
-    /// These links as they are for a local peer, if that leaves no choice to make for each frame.
+    /// These links as they are for a local peer, if that leaves no choice to make for each frame. They serve one
+    /// QP's turn.
     #[inline(always)]
     pub fn rings_only(&mut self) -> Option<Rings<'_>> {
-        self.wraps_nothing.then_some(Rings(self))
+        if self.wraps_nothing { Some(Rings { links: self, quantum: QUANTUM }) } else { None }
     }
 
     #[inline(always)]
@@ -126,14 +144,15 @@ impl Links {
     }
 
     pub fn take_error(&mut self) -> Option<LinkError> {
-        let send = self.raw.udp.take_error().map(|(dest, error)| LinkError::Send(dest, error));
+        let send =
+            self.raw.udp_mut().take_error().map(|(dest, error)| LinkError::Send(dest, error));
         send.or_else(|| self.tap.as_mut()?.take_error().map(LinkError::Capture))
     }
 
     /// How soon packets that are held back need a pass, if there are any.
     pub fn timeout(&self) -> Option<Duration> {
         let delayed = self.tap.as_ref().and_then(|tap| tap.timeout());
-        delayed.into_iter().chain(self.raw.udp.timeout()).min()
+        delayed.into_iter().chain(self.raw.udp().timeout()).min()
     }
 }
 
@@ -141,7 +160,7 @@ impl Link for Links {
     #[inline(always)]
     fn path(&self, route: &Route) -> PathLimits {
         let injects_loss = self.tap.as_ref().is_some_and(|tap| tap.is_lossy());
-        match self.raw.udp.path() {
+        match self.raw.udp().path() {
             // Under `--fault` a program tests its own retry counts, so every retry counts.
             path if !route.local && !route.is_misaddressed => {
                 PathLimits { credit: self.credit, drops_under_load: !injects_loss, ..path }
@@ -164,27 +183,26 @@ impl Link for Links {
 
     #[inline(always)]
     fn has_direct_access(&self, route: &Route, dest: Qpn, is_oldest: bool) -> bool {
-        (route.local || self.raw.forwarding.is_some())
+        (route.local || self.raw.is_on_subnet())
             && self.tap.is_none()
-            && self.raw.shm.has_direct_access(dest, is_oldest)
+            && self.raw.shm().has_direct_access(dest, is_oldest)
     }
 
     fn is_mapped(&self, dest: Qpn, request: &OneSided) -> bool {
-        self.raw.shm.is_mapped(dest, request)
+        self.raw.shm().is_mapped(dest, request)
     }
 
     #[inline(always)]
     fn execute(&mut self, offer: Offer<'_>, fill: impl Fill) -> Option<u64> {
-        let RawLinks { shm, forwarding, .. } = &mut self.raw;
-        match forwarding {
-            Some(forwarding) => forwarding.execute(shm, offer, fill),
-            None => shm.execute(offer, fill),
-        }
+        self.raw.execute(offer, fill)
     }
 }
 
 /// See [`Links::rings_only`].
-pub(crate) struct Rings<'a>(&'a mut Links);
+pub(crate) struct Rings<'a> {
+    links: &'a mut Links,
+    quantum: usize,
+}
 
 impl Link for Rings<'_> {
     #[inline(always)]
@@ -194,24 +212,23 @@ impl Link for Rings<'_> {
 
     #[inline(always)]
     fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
-        let Links { raw, quantum, frames_sent, .. } = self.0;
-        *quantum = quantum.checked_sub(frame.length).ok_or(SendError::Blocked)?;
-        raw.shm.send(frame, fill)?;
-        *frames_sent = frames_sent.wrapping_add(1);
+        self.quantum = self.quantum.checked_sub(frame.length).ok_or(SendError::Blocked)?;
+        self.links.raw.shm_mut().send(frame, fill)?;
+        self.links.frames_sent = self.links.frames_sent.wrapping_add(1);
         Ok(())
     }
 
     #[inline(always)]
     fn has_direct_access(&self, _: &Route, dest: Qpn, is_oldest: bool) -> bool {
-        self.0.raw.shm.has_direct_access(dest, is_oldest)
+        self.links.raw.shm().has_direct_access(dest, is_oldest)
     }
 
     fn is_mapped(&self, dest: Qpn, request: &OneSided) -> bool {
-        self.0.is_mapped(dest, request)
+        self.links.is_mapped(dest, request)
     }
 
     #[inline(always)]
     fn execute(&mut self, offer: Offer<'_>, fill: impl Fill) -> Option<u64> {
-        self.0.raw.shm.execute(offer, fill)
+        self.links.raw.shm_mut().execute(offer, fill)
     }
 }

@@ -86,8 +86,8 @@ impl Common {
     }
 
     #[inline(always)]
-    pub(crate) fn is_held_here(&self) -> bool {
-        self.0.is_held_here()
+    pub(crate) fn is_held(&self) -> bool {
+        self.0.is_held()
     }
 }
 

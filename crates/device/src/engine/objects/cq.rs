@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use anyverbs_transport::{Completion, Fifo};
-use anyverbs_wire::Qpn;
+use anyverbs_wire::{Qpn, Trailer};
 use rustix::io::Errno;
 
 use crate::engine::objects::async_events::Owner;
@@ -22,6 +22,22 @@ pub struct Cqe {
     /// When it was made, in nanoseconds of the monotonic clock, if the CQ records that.
     pub timestamp: u64,
     pub(crate) qp: QpId,
+    is_plain: bool,
+}
+
+impl Cqe {
+    #[inline(always)]
+    pub(crate) fn new(completion: Completion, qp: QpId, number: Qpn) -> Self {
+        let Completion { failure, trailer, sender, .. } = completion;
+        let is_plain = failure.is_none() && trailer == Trailer::None && sender.is_none();
+        Self { completion, number, timestamp: 0, qp, is_plain }
+    }
+
+    /// Whether the completion is a success with neither a trailer nor a sender, so that a poll need not test each.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.is_plain
+    }
 }
 
 /// Which completion raises the next event on a CQ's channel.
@@ -53,6 +69,8 @@ pub struct Cq {
     spec: CqSpec,
     arming: Arming,
     overrun: bool,
+    /// `--chaos` delays the completions.
+    is_delayed: bool,
     /// Below this length a new entry needs nothing but its slot. It is 0 while the CQ is armed.
     plain_below: usize,
     /// The CQ has been polled since the progress thread last asked.
@@ -66,6 +84,7 @@ impl Cq {
             spec,
             arming: Arming::Off,
             overrun: false,
+            is_delayed: false,
             plain_below: 0,
             was_polled: false,
         };
@@ -87,7 +106,8 @@ impl Cq {
     }
 
     fn set_state(&mut self, arming: Arming, overrun: bool) {
-        let is_plain = arming == Arming::Off && !overrun && !self.spec.timestamps;
+        let is_plain =
+            arming == Arming::Off && !overrun && !self.spec.timestamps && !self.is_delayed;
         (self.arming, self.overrun) = (arming, overrun);
         self.plain_below = if is_plain { self.spec.entries as usize } else { 0 };
     }
@@ -119,11 +139,11 @@ impl Cq {
     #[inline(always)]
     pub(crate) fn poll(&mut self, max: usize, mut take: impl FnMut(usize, &Cqe)) -> usize {
         self.was_polled = true;
-        let count = max.min(self.entries.len());
+        let (waiting, count) = (self.entries.len(), max.min(self.entries.len()));
         for position in 0..count {
             take(position, &self.entries[position]);
         }
-        if count < self.entries.len() {
+        if count < waiting {
             self.entries.discard(count);
         } else {
             self.entries.clear();
@@ -208,7 +228,9 @@ impl Cqs {
         }
     }
 
-    pub(crate) fn insert(&mut self, id: CqId, cq: Cq) {
+    pub(crate) fn insert(&mut self, id: CqId, mut cq: Cq) {
+        cq.is_delayed = self.held_events.is_some();
+        cq.set_state(cq.arming, cq.overrun);
         self.armed += u32::from(cq.is_armed());
         self.table.insert(id, cq);
     }
@@ -298,18 +320,14 @@ impl Cqs {
         self.notifications
     }
 
+    /// Adds a completion if that takes nothing but its slot, and says whether it has.
     #[inline(always)]
-    pub(crate) fn push(&mut self, id: CqId, entry: Cqe) -> Pushed {
-        let Some(cq) = self.table.find_mut(id) else { return Pushed::Elsewhere };
-        if cq.entries.len() >= cq.plain_below {
-            return self.push_slow(id, &{ entry });
-        }
-        cq.entries.push_back(entry);
-        Pushed::Done
+    pub(crate) fn try_push(&mut self, id: CqId, entry: Cqe) -> bool {
+        let cq = self.table.find_mut(id).filter(|cq| cq.entries.len() < cq.plain_below);
+        cq.map(|cq| cq.entries.push_back(entry)).is_some()
     }
 
-    #[cold]
-    fn push_slow(&mut self, id: CqId, &(mut entry): &Cqe) -> Pushed {
+    pub(crate) fn push(&mut self, id: CqId, mut entry: Cqe) -> Pushed {
         let Some(cq) = self.table.find_mut(id) else { return Pushed::Elsewhere };
         let fits = cq.entries.len() < cq.spec.entries as usize && !cq.overrun;
         if !fits {

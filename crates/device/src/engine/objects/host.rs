@@ -4,7 +4,7 @@ use anyverbs_control::PreparedAck;
 use anyverbs_sys::memory::{Fault, Region};
 use anyverbs_transport::{
     Access, Bind, Completion, Denial, Event, Failure, Host, LocalMemory, MemoryRange, Operation,
-    PdId, Qp, Receive,
+    PdId, Qp, ReceiveQueue,
 };
 use anyverbs_wire::{AtomicOp, Rkey};
 
@@ -14,7 +14,7 @@ use crate::engine::objects::cq::Cqe;
 use crate::engine::objects::keys;
 use crate::engine::objects::qps::{Bindings, QpContext};
 use crate::engine::objects::resources::Resources;
-use crate::engine::objects::table::{SrqId, slot_of_srq};
+use crate::engine::objects::table::{CqId, SrqId, slot_of_srq};
 use crate::engine::objects::violation::AccessViolation;
 
 pub(crate) struct QpHost<'a> {
@@ -30,7 +30,8 @@ pub(crate) fn with_host<'a>(
     qpc: &'a mut QpContext,
     resources: &'a mut Resources,
 ) -> (&'a mut Qp, QpHost<'a>) {
-    (&mut qpc.qp, QpHost { resources, bindings: &mut qpc.bindings, ack: None })
+    let (qp, bindings) = qpc.split();
+    (qp, QpHost { resources, bindings, ack: None })
 }
 
 /// What an access does with its bytes.
@@ -65,27 +66,27 @@ impl<'a> QpHost<'a> {
     }
 
     /// Checks a range, and touches it.
-    #[inline(always)]
-    fn access(&self, range: MemoryRange, touch: Touch<'_>) -> Result<u64, Denial> {
-        let outcome = match self.resources.keys.find(range.key) {
+    #[cold]
+    #[inline(never)]
+    fn access(&self, &range: &MemoryRange, touch: Touch<'_>) -> Result<u64, Denial> {
+        let outcome = match self.resources.keys().find(range.key) {
             Some(mr) => match mr.resolve(range) {
                 Ok((memory, offset)) => touch.apply(memory, offset).map_err(keys::denial),
                 Err(denial) => Err(denial),
             },
-            None => self.access_uncached(&{ range }, touch),
+            None => self.access_uncached(&range, touch),
         };
-        outcome.map_err(|denial| self.on_denial(&{ range }, denial))
+        outcome.map_err(|denial| self.on_denial(&range, denial))
     }
 
     /// The table stays locked during the access, so an invalidation on another endpoint waits for it.
     #[cold]
     fn access_uncached(&self, range: &MemoryRange, touch: Touch<'_>) -> Result<u64, Denial> {
-        let Resources { common, keys, deferred, chaos, .. } = &*self.resources;
-        let common = common.lock();
+        let common = self.resources.common().lock();
         let (memory, offset) = common.keys().resolve(*range, self.bindings.number)?;
-        let Some(chaos) = chaos else {
-            keys.on_miss(range.key);
-            deferred.request();
+        let Some(chaos) = self.resources.shared_chaos() else {
+            self.resources.keys().on_miss(range.key);
+            self.resources.deferred().request();
             return touch.apply(&memory, offset).map_err(keys::denial);
         };
         let kind = match range.access {
@@ -113,6 +114,13 @@ impl<'a> QpHost<'a> {
         outcome.map_err(keys::denial)
     }
 
+    #[inline(always)]
+    fn commit_ack(&self) {
+        if let Some(ack) = self.ack {
+            ack.commit();
+        }
+    }
+
     /// A window's key is about to change, and nothing may be stored through the old one afterwards.
     fn complete_stores(&mut self) {
         if let Some(chaos) = self.resources.chaos() {
@@ -122,46 +130,99 @@ impl<'a> QpHost<'a> {
 
     #[cold]
     fn on_denial(&self, range: &MemoryRange, denial: Denial) -> Denial {
-        let violation = AccessViolation::new(*range, denial, self.resources.common.lock().keys());
-        self.resources.errors.on_denial(self.bindings.number, violation);
+        let violation = AccessViolation::new(*range, denial, self.resources.common().lock().keys());
+        self.resources.errors().on_denial(self.bindings.number, violation);
         denial
+    }
+
+    /// Adds a completion to its CQ, which is `usual_cq` if there is one.
+    #[inline(always)]
+    fn complete_to(&mut self, usual_cq: Option<CqId>, completion: Completion) {
+        let entry = Cqe::new(completion, self.bindings.id, self.bindings.number);
+        match usual_cq {
+            Some(cq)
+                if completion.failure.is_none() && self.resources.cqs_mut().try_push(cq, entry) => {
+            }
+            _ => self.complete_slowly(&{ entry }),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn complete_slowly(&mut self, entry @ &Cqe { completion, .. }: &Cqe) {
+        if let Some(failure) = completion.failure {
+            self.record_failure(failure, Some(completion));
+        }
+        let bindings = &self.bindings;
+        let is_receive = completion.opcode.is_receive();
+        match if is_receive { bindings.receives_complete_to() } else { bindings.send_cq } {
+            Some(cq) if self.resources.has_chaos() => {
+                self.resources.complete_late(cq, entry, bindings.xrcd.is_some())
+            }
+            Some(cq) => self.resources.complete(cq, *entry),
+            None => {}
+        }
     }
 
     #[cold]
     fn record_failure(&mut self, failure: Failure, completion: Option<Completion>) {
-        self.resources.errors.on_failure(self.bindings, failure, completion);
-        self.resources.deferred.request();
+        self.resources.errors_mut().on_failure(self.bindings, failure, completion);
+        self.resources.deferred().request();
     }
 }
 
+/// An access under a cached key is first tried as a plain copy. If anything at all is in its way,
+/// [`access`](QpHost::access) begins anew, and finds out what.
 impl Host for QpHost<'_> {
     #[inline(always)]
     fn check(&self, range: MemoryRange) -> Result<(), Denial> {
-        self.access(range, Touch::Check).map(drop)
+        if self.resources.keys().resolve(range).is_none() {
+            self.access(&{ range }, Touch::Check)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn try_read(&self, range: MemoryRange, into: &mut [u8]) -> bool {
+        let Some((memory, offset)) = self.resources.keys().resolve(range) else { return false };
+        memory.try_read(offset, into)
     }
 
     #[inline(always)]
     fn read(&self, range: MemoryRange, into: &mut [u8]) -> Result<(), Denial> {
-        self.access(range, Touch::Read(into)).map(drop)
+        if !self.try_read(range, into) {
+            self.access(&{ range }, Touch::Read(into))?;
+        }
+        Ok(())
     }
 
     #[inline(always)]
     fn lend(&self, range: MemoryRange) -> Option<LocalMemory<'_>> {
-        let (memory, offset) = self.resources.keys.find(range.key)?.resolve(range).ok()?;
+        let (memory, offset) = self.resources.keys().resolve(range)?;
         Some((memory, offset))
     }
 
     #[inline(always)]
+    fn try_write(&mut self, range: MemoryRange, from: &[u8]) -> bool {
+        let Some((memory, offset)) = self.resources.keys().resolve(range) else { return false };
+        let is_stored = memory.try_write(offset, from);
+        if is_stored {
+            self.commit_ack();
+        }
+        is_stored
+    }
+
+    #[inline(always)]
     fn write(&mut self, range: MemoryRange, from: &[u8]) -> Result<(), Denial> {
-        self.access(range, Touch::Write(from))?;
-        if let Some(ack) = self.ack {
-            ack.commit();
+        if !self.try_write(range, from) {
+            self.access(&{ range }, Touch::Write(from))?;
+            self.commit_ack();
         }
         Ok(())
     }
 
     fn update(&mut self, range: MemoryRange, op: AtomicOp) -> Result<u64, Denial> {
-        let original = self.access(range, Touch::Update(op))?;
+        let original = self.access(&range, Touch::Update(op))?;
         if let Some(ack) = self.ack {
             ack.commit_atomic(original);
         }
@@ -170,23 +231,25 @@ impl Host for QpHost<'_> {
 
     fn bind(&mut self, pd: PdId, bind: &Bind) -> Result<(), Denial> {
         self.complete_stores();
-        self.resources.common.lock().keys_mut().bind(pd, self.bindings.number, bind)
+        self.resources.common().lock().keys_mut().bind(pd, self.bindings.number, bind)
     }
 
     fn invalidate(&mut self, pd: PdId, key: Rkey) -> Result<(), Denial> {
         self.complete_stores();
-        self.resources.common.lock().keys_mut().invalidate(pd, self.bindings.number, key)
+        self.resources.common().lock().keys_mut().invalidate(pd, self.bindings.number, key)
     }
 
     fn xrc_srq_pd(&self, srq: u32) -> Option<PdId> {
-        let is_ours = slot_of_srq(srq) == self.resources.counters.slot;
-        let srq = self.resources.srqs.find(SrqId::from_number(srq)).filter(|_| is_ours)?;
+        let is_ours = slot_of_srq(srq) == self.resources.counters().slot;
+        let srq = self.resources.srqs().find(SrqId::from_number(srq)).filter(|_| is_ours)?;
         (self.bindings.xrcd == Some(srq.xrc()?.xrcd?)).then(|| srq.queue().pd())
     }
 
-    fn take_from_srq(&mut self, srq: Option<u32>, into: &mut Receive) -> bool {
+    fn take_from_srq(&mut self, srq: Option<u32>, into: &mut ReceiveQueue) -> bool {
         let id = srq.map(SrqId::from_number).or(self.bindings.srq);
-        let Some(srq) = id.and_then(|id| self.resources.srqs.find_mut(id)) else { return false };
+        let Some(srq) = id.and_then(|id| self.resources.srqs_mut().find_mut(id)) else {
+            return false;
+        };
         if !srq.queue_mut().take(into) {
             return false;
         }
@@ -200,30 +263,25 @@ impl Host for QpHost<'_> {
 
     #[inline(always)]
     fn complete(&mut self, completion: Completion) {
-        if let Some(failure) = completion.failure {
-            self.record_failure(failure, Some(completion));
-        }
-        let bindings = &self.bindings;
-        let is_receive = completion.opcode.is_receive();
-        let cq = if is_receive { bindings.receives_complete_to() } else { bindings.send_cq };
-        let entry = Cqe { completion, number: bindings.number, timestamp: 0, qp: bindings.id };
-        match cq {
-            Some(cq) if self.resources.chaos.is_some() => {
-                self.resources.complete_late(cq, &{ entry }, bindings.xrcd.is_some())
-            }
-            Some(cq) => self.resources.complete(cq, entry),
-            None => {}
-        }
+        self.complete_to(
+            self.bindings.receive_cq.filter(|_| completion.opcode.is_receive()),
+            completion,
+        );
+    }
+
+    #[inline(always)]
+    fn complete_send(&mut self, completion: Completion) {
+        self.complete_to(self.bindings.send_cq, completion);
     }
 
     fn failing(&mut self, operation: &Operation) {
-        self.resources.errors.on_failing(*operation);
+        self.resources.errors_mut().on_failing(*operation);
     }
 
     fn event(&mut self, event: Event) {
         match event {
             Event::Refused(failure) => self.record_failure(failure, None),
-            Event::EnteredError => self.resources.deferred.revoke_grants(),
+            Event::EnteredError => self.resources.deferred_mut().revoke_grants(),
             _ => {}
         }
         let kind = match event {
@@ -233,7 +291,7 @@ impl Host for QpHost<'_> {
             Event::Refused(_) => EventKind::QpInvalidRequest,
             Event::EnteredError if self.bindings.srq.is_some() => EventKind::LastReceive,
             Event::EnteredError if self.bindings.xrcd.is_some() => {
-                return self.resources.deferred.on_xrc_event(self.bindings.number, None);
+                return self.resources.deferred_mut().on_xrc_event(self.bindings.number, None);
             }
             Event::EnteredError => return,
         };

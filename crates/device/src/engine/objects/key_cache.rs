@@ -6,6 +6,8 @@
 use std::cell::RefCell;
 
 use anyverbs_control::EndpointId;
+use anyverbs_sys::memory::Region;
+use anyverbs_transport::MemoryRange;
 
 use crate::engine::objects::common::Common;
 use crate::engine::objects::keys::{KeyPositions, Keys, Mr};
@@ -29,6 +31,12 @@ impl KeyCache {
     #[inline(always)]
     pub fn find(&self, key: u32) -> Option<&Mr> {
         self.regions.get(self.positions.of(key))?.as_ref().filter(|mr| mr.key() == key)
+    }
+
+    /// The memory of a range that passes its checks under a cached key, and the range's offset in it.
+    #[inline(always)]
+    pub fn resolve(&self, range: MemoryRange) -> Option<(&Region, u64)> {
+        self.find(range.key)?.resolve(range).ok()
     }
 
     /// Notes a key for the next [`fill_misses`](Self::fill_misses).

@@ -37,21 +37,77 @@ impl Bindings {
 
 /// A queue pair's context: its state machine, and what the rest of the engine keeps for each QP.
 pub struct QpContext {
-    pub qp: Qp,
-    pub bindings: Bindings,
+    qp: Qp,
+    bindings: Bindings,
     /// For each of the schedule's lists, whether the QP is on it.
-    pub(crate) listed: [bool; 4],
+    listed: [bool; 4],
     /// The record in the statistics page that holds the QP's pending ACK.
-    pub(crate) ack_record: Option<u8>,
+    ack_record: Option<u8>,
     /// Whether a local peer has been told that a response waits for room in the ring.
-    pub(crate) response_blocked: bool,
-    pub(crate) charge: Charge,
+    response_blocked: bool,
+    charge: Charge,
 }
 
 impl QpContext {
     pub(crate) fn new(qp: Qp, bindings: Bindings) -> Self {
         let (listed, ack_record, response_blocked, charge) = Default::default();
         Self { qp, bindings, listed, ack_record, response_blocked, charge }
+    }
+
+    #[inline(always)]
+    pub fn qp(&self) -> &Qp {
+        &self.qp
+    }
+
+    #[inline(always)]
+    pub(crate) fn qp_mut(&mut self) -> &mut Qp {
+        &mut self.qp
+    }
+
+    #[inline(always)]
+    pub fn bindings(&self) -> &Bindings {
+        &self.bindings
+    }
+
+    /// For the QP's host, which notes the XRC SRQ that a receive has come from.
+    #[inline(always)]
+    pub(super) fn split(&mut self) -> (&mut Qp, &mut Bindings) {
+        (&mut self.qp, &mut self.bindings)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_listed(&self, list: usize) -> bool {
+        self.listed[list]
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_listed(&mut self, list: usize, is_listed: bool) {
+        self.listed[list] = is_listed;
+    }
+
+    #[inline(always)]
+    pub(crate) fn ack_record(&self) -> Option<u8> {
+        self.ack_record
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_ack_record(&mut self, record: Option<u8>) {
+        self.ack_record = record;
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_response_blocked(&self) -> bool {
+        self.response_blocked
+    }
+
+    /// Returns what the peer had been told.
+    pub(crate) fn set_response_blocked(&mut self, blocked: bool) -> bool {
+        std::mem::replace(&mut self.response_blocked, blocked)
+    }
+
+    /// What the QP has taken of a budget.
+    pub(crate) fn charge(&mut self) -> &mut Charge {
+        &mut self.charge
     }
 
     /// The process of the connected peer, if packets reach that through shared memory.
@@ -119,6 +175,13 @@ impl Qps {
         self.table.at(position).map(Box::as_mut).filter(|qpc| qpc.bindings.number == number)
     }
 
+    /// An XRC SRQ has been destroyed, so no QP completes to its CQ any more.
+    pub(crate) fn forget_srq(&mut self, id: SrqId) {
+        for (_, qpc) in self.table.iter_mut() {
+            qpc.bindings.xrc.take_if(|&mut (last, _)| last == id);
+        }
+    }
+
     /// Frees send queue entries, as the completion that covers them leaves its CQ.
     #[inline(always)]
     pub(crate) fn free_sends(&mut self, id: QpId, count: u32, siblings: &mut Siblings) {
@@ -135,11 +198,11 @@ impl Qps {
         &mut self,
         (common, counters): (&Common, &Counters),
         make: impl FnOnce(QpId, Qpn) -> QpContext,
-    ) -> QpId {
+    ) -> (QpId, Qpn) {
         let number = common.lock().qp_numbers().allocate(counters);
         let id = self.insert_unnumbered(|id| make(id, number));
         self.by_number[usize::from(number.get() as u16)] = id.0 as u16 + 1;
-        id
+        (id, number)
     }
 
     /// Adds a QP that no packet finds by its number.

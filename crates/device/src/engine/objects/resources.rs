@@ -13,13 +13,14 @@ use crate::engine::chaos::state::Chaos;
 use crate::engine::objects::arrivals::Arrivals;
 use crate::engine::objects::async_events::{EventKind, Owner};
 use crate::engine::objects::common::Common;
-use crate::engine::objects::cq::{Cqe, Cqs, Pushed};
+use crate::engine::objects::cq::{Cq, Cqe, Cqs, Pushed};
 use crate::engine::objects::errors::ErrorRecorder;
 use crate::engine::objects::key_cache::KeyCache;
 use crate::engine::objects::qps::Bindings;
 use crate::engine::objects::siblings::{Directory, SiblingMessage, Siblings};
 use crate::engine::objects::table::{CqId, QpId, SparseTable, SrqId};
 use crate::engine::platform::Platform;
+use crate::error::Error;
 
 /// A shared receive queue.
 pub struct Srq {
@@ -122,19 +123,19 @@ impl Deferred {
     }
 }
 
-/// Everything that a QP may touch, apart from itself and the links. The parts are borrowed separately.
+/// Everything that a QP may touch, apart from itself and the links.
 pub struct Resources {
-    pub counters: Counters,
-    pub common: Common,
-    pub(crate) keys: KeyCache,
-    pub cqs: Cqs,
-    pub srqs: SparseTable<SrqId, Srq>,
-    pub errors: ErrorRecorder,
-    pub(crate) siblings: Siblings,
-    pub(crate) deferred: Deferred,
-    pub(crate) arrivals: Arrivals,
+    counters: Counters,
+    common: Common,
+    keys: KeyCache,
+    cqs: Cqs,
+    srqs: SparseTable<SrqId, Srq>,
+    errors: ErrorRecorder,
+    siblings: Siblings,
+    deferred: Deferred,
+    arrivals: Arrivals,
     /// With `--chaos`. No key is cached then, so that every access comes past it.
-    pub(crate) chaos: Option<Box<RefCell<Chaos>>>,
+    chaos: Option<Box<RefCell<Chaos>>>,
 }
 
 impl Resources {
@@ -160,12 +161,118 @@ impl Resources {
     }
 
     #[inline(always)]
+    pub fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    #[inline(always)]
+    pub fn common(&self) -> &Common {
+        &self.common
+    }
+
+    #[inline(always)]
+    pub(crate) fn keys(&self) -> &KeyCache {
+        &self.keys
+    }
+
+    #[inline(always)]
+    pub(crate) fn keys_mut(&mut self) -> &mut KeyCache {
+        &mut self.keys
+    }
+
+    #[inline(always)]
+    pub fn cqs(&self) -> &Cqs {
+        &self.cqs
+    }
+
+    #[inline(always)]
+    pub(crate) fn cqs_mut(&mut self) -> &mut Cqs {
+        &mut self.cqs
+    }
+
+    #[inline(always)]
+    pub fn srqs(&self) -> &SparseTable<SrqId, Srq> {
+        &self.srqs
+    }
+
+    #[inline(always)]
+    pub(crate) fn srqs_mut(&mut self) -> &mut SparseTable<SrqId, Srq> {
+        &mut self.srqs
+    }
+
+    #[inline(always)]
+    pub fn errors(&self) -> &ErrorRecorder {
+        &self.errors
+    }
+
+    #[inline(always)]
+    pub(crate) fn errors_mut(&mut self) -> &mut ErrorRecorder {
+        &mut self.errors
+    }
+
+    #[inline(always)]
+    pub(crate) fn siblings(&self) -> &Siblings {
+        &self.siblings
+    }
+
+    #[inline(always)]
+    pub(crate) fn siblings_mut(&mut self) -> &mut Siblings {
+        &mut self.siblings
+    }
+
+    #[inline(always)]
+    pub(crate) fn deferred(&self) -> &Deferred {
+        &self.deferred
+    }
+
+    #[inline(always)]
+    pub(crate) fn deferred_mut(&mut self) -> &mut Deferred {
+        &mut self.deferred
+    }
+
+    #[inline(always)]
+    pub(crate) fn arrivals(&self) -> &Arrivals {
+        &self.arrivals
+    }
+
+    #[inline(always)]
+    pub(crate) fn arrivals_mut(&mut self) -> &mut Arrivals {
+        &mut self.arrivals
+    }
+
+    /// A CQ, and the way to the endpoints whose send queue entries its completions free.
+    #[inline(always)]
+    pub(crate) fn cq_to_poll(&mut self, id: CqId) -> Result<(&mut Cq, &mut Siblings), Error> {
+        Ok((self.cqs.get(id)?, &mut self.siblings))
+    }
+
+    /// Caches the region with this key, if there is one.
+    pub(crate) fn cache_key(&mut self, key: u32) {
+        self.keys.fill(&self.common, key);
+    }
+
+    /// Caches the regions whose keys were not found during the current call.
+    pub(crate) fn cache_missed_keys(&mut self) {
+        self.keys.fill_misses(&self.common);
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_chaos(&self) -> bool {
+        self.chaos.is_some()
+    }
+
+    /// [`chaos`](Self::chaos), for an access that only reads the resources.
+    #[inline(always)]
+    pub(crate) fn shared_chaos(&self) -> Option<&RefCell<Chaos>> {
+        self.chaos.as_deref()
+    }
+
+    #[inline(always)]
     pub(crate) fn chaos(&mut self) -> Option<&mut Chaos> {
         self.chaos.as_deref_mut().map(RefCell::get_mut)
     }
 
     /// Adds a completion to a CQ, on whichever endpoint that is.
-    #[inline(always)]
     pub(crate) fn complete(&mut self, cq: CqId, entry: Cqe) {
         match self.cqs.push(cq, entry) {
             Pushed::Done => {}

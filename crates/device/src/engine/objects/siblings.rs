@@ -102,6 +102,8 @@ pub(crate) struct Siblings {
     count: u8,
     turn: u8,
     inbox: Arc<Inbox>,
+    /// A copy of the inbox's, which only this endpoint changes.
+    poller: usize,
     messages: Receiver<SiblingMessage>,
     /// A bit for each endpoint that has been sent a message during the current call.
     addressed: u8,
@@ -114,7 +116,7 @@ impl Siblings {
         let (sender, messages) = channel();
         let inbox = Arc::new(Inbox { is_pending: false.into(), poller: NO_POLLER.into(), sender });
         directory.inboxes[usize::from(own)].get_or_init(|| inbox.clone());
-        Self { directory, own, count: 0, turn: 0, inbox, messages, addressed: 0 }
+        Self { directory, own, count: 0, turn: 0, inbox, poller: NO_POLLER, messages, addressed: 0 }
     }
 
     pub fn directory(&self) -> &Directory {
@@ -126,19 +128,21 @@ impl Siblings {
     }
 
     #[inline(always)]
-    fn set_poller(&self, thread: usize) {
-        if self.count > 0 && self.inbox.poller.load(Relaxed) != thread {
+    fn set_poller(&mut self, thread: usize) {
+        if self.poller != thread {
+            anyverbs_wire::cold_path();
+            self.poller = thread;
             self.inbox.poller.store(thread, Relaxed);
         }
     }
 
     /// The calling thread polls a CQ of this endpoint.
     #[inline(always)]
-    pub fn on_poll(&self) {
+    pub fn on_poll(&mut self) {
         self.set_poller(anyverbs_sys::thread_id());
     }
 
-    pub fn on_polling_stopped(&self) {
+    pub fn on_polling_stopped(&mut self) {
         self.set_poller(NO_POLLER);
     }
 

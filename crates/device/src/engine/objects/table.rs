@@ -5,7 +5,6 @@ use std::marker::PhantomData;
 use anyverbs_control::{EndpointId, Slot};
 use anyverbs_transport::{PdId, limits};
 use anyverbs_wire::Qpn;
-use slab::Slab;
 
 use crate::error::Error;
 
@@ -61,9 +60,19 @@ impl QpId {
     }
 }
 
+/// Not inlined, or the usual path of a lookup would prepare the error.
+#[cold]
+#[inline(never)]
+fn unknown<I: Id>() -> Error {
+    Error::Unknown(I::NOUN)
+}
+
 /// Objects, under ids that the table gives out.
 pub struct Table<I, T> {
-    objects: Slab<T>,
+    /// Unlike a slab's entry, an `Option` of a box needs no tag beside it, which the data path would have to read.
+    objects: Vec<Option<T>>,
+    /// The positions without an object. The last is the next to be used.
+    vacant: Vec<usize>,
     first: I,
 }
 
@@ -75,28 +84,35 @@ impl<I: Id, T> Default for Table<I, T> {
 
 impl<I: Id, T> Table<I, T> {
     pub fn starting_at(first: I) -> Self {
-        Self { objects: Slab::new(), first }
+        Self { objects: Vec::new(), vacant: Vec::new(), first }
     }
 
     /// An id below the first wraps to a position beyond any object.
     #[inline(always)]
     fn position(&self, id: I) -> usize {
-        id.key().wrapping_sub(self.first.key())
+        (id.key() as u32).wrapping_sub(self.first.key() as u32) as usize
     }
 
     /// The id that the next object will get.
     pub fn next_id(&self) -> I {
-        I::new(self.first.key() + self.objects.vacant_key())
+        I::new(self.first.key() + self.vacant.last().copied().unwrap_or(self.objects.len()))
     }
 
     /// Adds an object, for which [`check_room`](Self::check_room) has found room.
     pub fn insert(&mut self, object: T) -> I {
-        I::new(self.first.key() + self.objects.insert(object))
+        let id = self.next_id();
+        match self.vacant.pop() {
+            Some(position) => self.objects[position] = Some(object),
+            None => self.objects.push(Some(object)),
+        }
+        // Removing an object must need no memory.
+        self.vacant.reserve(self.objects.capacity() - self.vacant.len());
+        id
     }
 
     #[inline(always)]
     pub fn find(&self, id: I) -> Option<&T> {
-        self.objects.get(self.position(id))
+        self.objects.get(self.position(id))?.as_ref()
     }
 
     #[inline(always)]
@@ -107,19 +123,21 @@ impl<I: Id, T> Table<I, T> {
     /// The object whose id is so much above the first.
     #[inline(always)]
     pub fn at(&mut self, position: usize) -> Option<&mut T> {
-        self.objects.get_mut(position)
+        self.objects.get_mut(position)?.as_mut()
     }
 
     #[inline(always)]
     pub fn get(&mut self, id: I) -> Result<&mut T, Error> {
         match self.find_mut(id) {
             Some(object) => Ok(object),
-            None => Err(Error::Unknown(I::NOUN)),
+            None => Err(unknown::<I>()),
         }
     }
 
     pub fn remove(&mut self, id: I) -> Result<T, Error> {
-        self.objects.try_remove(self.position(id)).ok_or(Error::Unknown(I::NOUN))
+        let position = self.position(id);
+        let object = self.objects.get_mut(position).and_then(Option::take);
+        object.inspect(|_| self.vacant.push(position)).ok_or(Error::Unknown(I::NOUN))
     }
 
     /// Removes an object that no other uses.
@@ -128,22 +146,26 @@ impl<I: Id, T> Table<I, T> {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.objects.len()
+        self.objects.len() - self.vacant.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
-        self.objects.iter().map(|(at, object)| (I::new(self.first.key() + at), object))
+        (self.first.key()..)
+            .zip(&self.objects)
+            .filter_map(|(key, it)| Some((I::new(key), it.as_ref()?)))
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (I, &mut T)> {
-        self.objects.iter_mut().map(|(at, object)| (I::new(self.first.key() + at), object))
+        (self.first.key()..)
+            .zip(&mut self.objects)
+            .filter_map(|(key, it)| Some((I::new(key), it.as_mut()?)))
     }
 
     /// Refuses one more object past the limit, which may have been lowered to `max`, or if there is
     /// no memory for it and the `bytes` that it owns.
     pub fn check_room(&self, max: u32, bytes: usize) -> Result<(), Error> {
         Error::check_room(I::NOUN, self.len(), max.min(I::LIMIT))?;
-        Error::check_growth::<(usize, T)>(self.len(), self.objects.capacity(), bytes)
+        Error::check_growth::<(usize, Option<T>)>(self.len(), self.objects.capacity(), bytes)
     }
 
     pub fn ids_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<I> {
@@ -185,7 +207,7 @@ impl<I: Id, T> SparseTable<I, T> {
     pub fn get(&mut self, id: I) -> Result<&mut T, Error> {
         match self.find_mut(id) {
             Some(object) => Ok(object),
-            None => Err(Error::Unknown(I::NOUN)),
+            None => Err(unknown::<I>()),
         }
     }
 

@@ -122,7 +122,7 @@ impl Handles {
         for handle in self.handles.values_mut().filter(|it| Slot::of(it.qp) == owner) {
             if std::mem::replace(&mut handle.state, HandleState::Lost) == HandleState::Open {
                 path.emit(Event::XrcOwnerGone(handle.qp));
-                path.resources.raise(handle.owner, EventKind::QpFatal);
+                path.resources().raise(handle.owner, EventKind::QpFatal);
             }
         }
     }

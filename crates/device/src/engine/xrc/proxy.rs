@@ -11,7 +11,6 @@ use anyverbs_wire::Qpn;
 use crate::engine::datapath::Datapath;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::async_events::EventKind;
-use crate::engine::objects::host::with_host;
 use crate::engine::objects::table::QpId;
 use crate::engine::xrc::mailbox::{Mailbox, xrc_responder};
 use crate::engine::xrc::message::{
@@ -113,10 +112,10 @@ impl Proxies {
         request: &Request,
     ) -> Result<&mut Proxy, Error> {
         self.remove(path, lease.qp);
-        path.qps.check_room(limits::QPS, 0)?;
+        path.qps().check_room(limits::QPS, 0)?;
         let make = |id| xrc_responder(id, lease.qp, request.xrcd, request.attributes.mtu);
         let proxy = Proxy {
-            id: path.qps.insert_unnumbered(make),
+            id: path.qps_mut().insert_unnumbered(make),
             epoch: lease.epoch,
             taken: 0,
             credit: CREDIT,
@@ -128,9 +127,8 @@ impl Proxies {
     /// Sends a proxy's responses, and after the last gives the expected PSN back.
     pub fn advance(&mut self, path: &mut Datapath, mailbox: &mut Mailbox, qp: Qpn) {
         let Some(Proxy { id, epoch, taken, credit, error }) = self.0.get_mut(&qp) else { return };
-        let Some(qpc) = path.qps.find_mut(*id) else { return };
-        let (lease, (responder, mut host)) =
-            (Lease { qp, epoch: *epoch }, with_host(qpc, &mut path.resources));
+        let Some((responder, mut host)) = path.with_host(*id) else { return };
+        let lease = Lease { qp, epoch: *epoch };
         if responder.transmit(&mut host, &mut Responses { lease, credit, mailbox }).is_err() {
             return;
         }
@@ -148,7 +146,7 @@ impl Proxies {
     fn remove(&mut self, path: &mut Datapath, qp: Qpn) {
         let Some(Proxy { id, .. }) = self.0.remove(&qp) else { return };
         path.move_to_error(id, None);
-        if path.qps.remove(id, &path.resources.common).is_ok() {
+        if path.remove_proxy(id) {
             path.emit(Event::Destroyed(Object::Qp(id.0)));
         }
     }
@@ -163,9 +161,8 @@ impl Proxies {
 
 impl Proxy {
     fn execute(&mut self, path: &mut Datapath, request: &Request, payload: &[u8]) {
-        let Some(qpc) = path.qps.find_mut(self.id) else { return };
+        let Some((responder, mut host)) = path.with_host(self.id) else { return };
         self.taken = self.taken.saturating_add(1);
-        let (responder, mut host) = with_host(qpc, &mut path.resources);
         responder.mirror(&request.attributes);
         if let Some(state) = request.state {
             responder.resume(state);
@@ -174,7 +171,7 @@ impl Proxy {
             responder.receive(&Packet { header, payload, unit: request.unit, grh: None }, &mut host)
         });
         if let Err(reason) = outcome {
-            path.resources.counters.dropped(reason);
+            path.resources().counters().dropped(reason);
         }
     }
 }

@@ -8,8 +8,6 @@ use anyverbs_transport::{Attributes, Discard, Failure, Frame, Link, Packet};
 use anyverbs_wire::{Aeth, Body, Header, Nak, Syndrome};
 
 use crate::engine::datapath::Datapath;
-use crate::engine::event::Event;
-use crate::engine::objects::host::with_host;
 use crate::engine::xrc::mailbox::Mailbox;
 use crate::engine::xrc::message::{
     Lease, MAX_PAYLOAD, Message, Request, ToOwner, ToProxy, WireHeader,
@@ -100,7 +98,7 @@ impl Relay {
         if !self.forward_responses(path, mailbox) {
             mailbox.activate(self.lease.qp);
         }
-        if path.qps.by_qpn(self.lease.qp).is_some_and(|qpc| qpc.qp.state().receives()) {
+        if path.qps_mut().by_qpn(self.lease.qp).is_some_and(|qpc| qpc.qp().state().receives()) {
             while self.dispatch_oldest(path, mailbox).is_some() {}
         } else {
             self.release_proxies(mailbox);
@@ -109,13 +107,17 @@ impl Relay {
 
     /// Sends the proxies' responses to the requester. Returns false if the link has no room for all.
     fn forward_responses(&mut self, path: &mut Datapath, mailbox: &mut Mailbox) -> bool {
-        let Some(qpc) = path.qps.by_qpn(self.lease.qp) else { return true };
-        let Attributes { dest, ref route, mtu, .. } = *qpc.qp.attributes();
+        let Some(qpc) = path.qps_mut().by_qpn(self.lease.qp) else { return true };
+        let Attributes { dest, route, mtu, .. } = *qpc.qp().attributes();
         while let Some(&(from, header, ref payload)) = self.responses.front() {
-            let frame =
-                Frame { header: Header { dest, ..header }, route, length: payload.len(), mtu };
-            path.output.links.start_turn(None);
-            if path.output.links.send(frame, anyverbs_transport::fill_from(payload)).is_err() {
+            let frame = Frame {
+                header: Header { dest, ..header },
+                route: &route,
+                length: payload.len(),
+                mtu,
+            };
+            path.links_mut().start_turn(None);
+            if path.links_mut().send(frame, anyverbs_transport::fill_from(payload)).is_err() {
                 return false;
             }
             if self.responses.pop_front().is_some_and(|(.., payload)| !payload.is_empty()) {
@@ -127,27 +129,19 @@ impl Relay {
 
     /// Executes or relays the oldest request that waits, if its turn has come.
     fn dispatch_oldest(&mut self, path: &mut Datapath, mailbox: &mut Mailbox) -> Option<()> {
-        let Datapath { qps, resources, output, tracer, .. } = path;
-        let qpc = qps.by_qpn(self.lease.qp)?;
+        let own = path.resources().counters().slot;
+        let qpc = path.qps_mut().by_qpn(self.lease.qp)?;
         let &(to, StoredPacket { ref header, .. }) = self.waiting.front()?;
-        if to == resources.counters.slot
-            || (self.executor.is_none() && qpc.qp.responds_by_psn(header))
-        {
+        if to == own || (self.executor.is_none() && qpc.qp().responds_by_psn(header)) {
             if self.executor.is_some() || !self.responses.is_empty() {
                 return None;
             }
             let StoredPacket { header, unit, payload } = self.pop()?;
-            let packet = Packet { header, unit, payload: &payload, grh: None };
-            let (responder, mut host) = with_host(qpc, resources);
-            if let Err(reason) = responder.receive(&packet, &mut host) {
-                resources.counters.dropped(reason);
-                let refusal = resources.errors.take_refusal(reason);
-                tracer.emit(resources, Event::Dropped(Some(&qpc.qp), &packet, reason, refusal));
-            }
-            output.transmit(qpc, resources);
+            let id = qpc.bindings().id;
+            path.deliver_waiting(id, &Packet { header, unit, payload: &payload, grh: None });
             return Some(());
         }
-        if qpc.qp.has_output() || !qpc.qp.state().receives() {
+        if qpc.qp().has_output() || !qpc.qp().state().receives() {
             // A proxy's responses must not overtake the QP's own.
             mailbox.activate(self.lease.qp);
             return None;
@@ -165,9 +159,9 @@ impl Relay {
         let request = Request {
             header: WireHeader::new(&packet.header),
             unit: packet.unit,
-            xrcd: qpc.bindings.xrcd?,
-            attributes: *qpc.qp.attributes(),
-            state: (relayed == 0).then(|| qpc.qp.responder_state()),
+            xrcd: qpc.bindings().xrcd?,
+            attributes: *qpc.qp().attributes(),
+            state: (relayed == 0).then(|| qpc.qp().responder_state()),
         };
         mailbox.send(
             to,
@@ -185,8 +179,8 @@ impl Relay {
         body: ToOwner,
         payload: &[u8],
     ) {
-        let Some(qpc) = path.qps.by_qpn(self.lease.qp) else { return };
-        let id = qpc.bindings.id;
+        let Some(qpc) = path.qps_mut().by_qpn(self.lease.qp) else { return };
+        let id = qpc.bindings().id;
         match body {
             ToOwner::Response(header) => {
                 let is_response = |header: &Header| match header.body {
@@ -207,7 +201,7 @@ impl Relay {
                     Some(header) if self.responses.len() < MAX_RESPONSES => {
                         self.responses.push_back((from, header, payload.into()))
                     }
-                    _ => path.resources.counters.dropped(Discard::Undeliverable),
+                    _ => path.resources().counters().dropped(Discard::Undeliverable),
                 }
                 // The next message may be the call that destroys the QP.
                 self.forward_responses(path, mailbox);
@@ -215,7 +209,7 @@ impl Relay {
             ToOwner::Done(count, state) => {
                 if let Some((slot, relayed)) = self.executor.filter(|&(slot, _)| slot == from) {
                     self.executor = (relayed > count).then(|| (slot, relayed - count));
-                    qpc.qp.resume(state);
+                    qpc.qp_mut().resume(state);
                 }
             }
             ToOwner::Stopped => path.move_to_error(id, None),
@@ -227,11 +221,11 @@ impl Relay {
     pub fn on_proxy_gone(&mut self, path: &mut Datapath, slot: Slot) {
         self.proxies.retain(|&proxy| proxy != slot);
         if self.executor.take_if(|(executor, _)| *executor == slot).is_some()
-            && let Some(qpc) = path.qps.by_qpn(self.lease.qp)
+            && let Some(id) = path.qps_mut().by_qpn(self.lease.qp).map(|qpc| qpc.bindings().id)
+            && let Some((responder, mut host)) = path.with_host(id)
         {
-            let (responder, mut host) = with_host(qpc, &mut path.resources);
             responder.refuse_next(Failure::RequestQueue, &mut host);
-            path.output.transmit(qpc, &mut path.resources);
+            path.transmit(id);
         }
     }
 }

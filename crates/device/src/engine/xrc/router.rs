@@ -90,7 +90,7 @@ impl Xrc {
 
     /// Acts on the messages and events that are queued, and sends what can go.
     pub fn run(&mut self, path: &mut Datapath) {
-        let own = path.resources.counters.slot;
+        let own = path.resources().counters().slot;
         self.route_events(path);
         if !self.mailbox.has_work() {
             return;
@@ -99,7 +99,7 @@ impl Xrc {
             while let Some((from, bytes)) = self.mailbox.receive() {
                 match Message::decode(&bytes) {
                     Some((message, payload)) => self.on_message(path, from, message, payload),
-                    None => path.resources.counters.dropped(Discard::Malformed),
+                    None => path.resources().counters().dropped(Discard::Malformed),
                 }
             }
             self.route_events(path);
@@ -114,12 +114,12 @@ impl Xrc {
                 break;
             }
         }
-        self.mailbox.transmit(&mut path.output.links.shm);
+        self.mailbox.transmit(path.links_mut().shm_mut());
         path.send_batch();
     }
 
     fn route_events(&mut self, path: &mut Datapath) {
-        for (qp, kind) in path.resources.deferred.take_xrc_events() {
+        for (qp, kind) in path.resources_mut().deferred_mut().take_xrc_events() {
             self.mailbox.activate(qp);
             if let Some(kind) = kind.filter(|&kind| !self.proxies.hold_event(qp, kind)) {
                 self.broadcast(qp, kind);
@@ -150,15 +150,15 @@ impl Xrc {
             }
             Message::Reply { number, reply } => handles.on_reply(from, number, reply),
             Message::Event(qp, kind) if from == Slot::of(qp) => {
-                handles.raise(&path.resources, qp, kind.into())
+                handles.raise(path.resources(), qp, kind.into())
             }
             Message::Event(qp, kind) => self.broadcast(qp, kind.into()),
             Message::ToProxy(lease, body)
-                if from == Slot::of(lease.qp) && from != path.resources.counters.slot =>
+                if from == Slot::of(lease.qp) && from != path.resources().counters().slot =>
             {
                 proxies.on_message(path, mailbox, lease, body, payload)
             }
-            Message::ToProxy(..) => path.resources.counters.dropped(Discard::WrongSource),
+            Message::ToProxy(..) => path.resources().counters().dropped(Discard::WrongSource),
             Message::ToOwner(lease, body) => {
                 if let Some(relay) = targets.relay(lease.qp).filter(|it| it.lease() == lease) {
                     relay.on_message(path, mailbox, from, body, payload);
@@ -173,6 +173,6 @@ impl Xrc {
         self.handles.on_owner_gone(path, slot);
         self.proxies.on_owner_gone(path, slot);
         self.targets.on_peer_gone(path, &mut self.mailbox, slot);
-        path.resources.deferred.request();
+        path.resources().deferred().request();
     }
 }

@@ -10,7 +10,6 @@ use anyverbs_wire::{Header, Mtu, Qpn, Service};
 use crate::engine::datapath::Datapath;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::qps::QpReport;
-use crate::engine::objects::resources::Resources;
 use crate::engine::objects::table::{QpId, slot_of_srq};
 use crate::engine::xrc::mailbox::{Mailbox, xrc_responder};
 use crate::engine::xrc::message::{Call, Lease, NO_SUCH_QP, Reply};
@@ -40,10 +39,7 @@ impl Targets {
         mtu: Mtu,
         token: u64,
     ) -> Result<Qpn, Error> {
-        let Resources { common, counters, .. } = &path.resources;
-        let id =
-            path.qps.insert((common, counters), |id, number| xrc_responder(id, number, xrcd, mtu));
-        let qp = path.qps.get(id)?.bindings.number;
+        let (id, qp) = path.insert_qp(|id, number| xrc_responder(id, number, xrcd, mtu));
         self.targets.insert(qp, Target { id, holders: vec![(Slot::of(qp), token)], relay: None });
         path.emit(Event::Created(Object::Qp(id.0)));
         Ok(qp)
@@ -102,7 +98,7 @@ impl Targets {
         let target = self.targets.get_mut(&qp).ok_or(NO_SUCH_QP)?;
         let id = target.id;
         match call {
-            Call::Open(token, xrcd) if path.qps.get(id)?.bindings.xrcd == Some(xrcd) => {
+            Call::Open(token, xrcd) if path.qps_mut().get(id)?.bindings().xrcd == Some(xrcd) => {
                 target.holders.push((from, token))
             }
             Call::Open(..) => return Err(NO_SUCH_QP),
@@ -119,7 +115,7 @@ impl Targets {
             }
             Call::Query => {}
         }
-        Ok(Reply::Qp(QpReport::of(&path.qps.get(id)?.qp).into()))
+        Ok(Reply::Qp(QpReport::of(path.qps_mut().get(id)?.qp()).into()))
     }
 
     /// Forgets the handles that are `gone`, and destroys the QP if they were its last.

@@ -145,7 +145,7 @@ fn record_local_acks() -> (Testbed, [[Qp; 2]; 2]) {
     let records = bed.stats_page().ack_records(EndpointId::new(slot_of(1), 0).position());
     for (record, [_, b]) in records.iter().zip(pairs) {
         bed.with_first(1, |it| {
-            let qp = &it.snapshot().qps.find(b.id).unwrap().qp;
+            let qp = it.snapshot().qps.find(b.id).unwrap().qp();
             PendingAck::prepare(record, qp, qp.next_acknowledgement()).commit();
         });
     }

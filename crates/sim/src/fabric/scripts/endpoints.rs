@@ -93,7 +93,7 @@ fn a_call_from_within_a_call_is_refused_and_does_not_wait() {
         assert_refused!(bed.call(0, other.id, |_| Ok(())), Error::Reentered);
         assert_refused!(bed.endpoints(0).call_all(|_| Ok(())), Error::Reentered);
         assert_eq!(bed.successes(other.cq), [0; 0]);
-        let _common = it.snapshot().resources.common.lock();
+        let _common = it.snapshot().resources.common().lock();
         assert_refused!(bed.try_poll(other.cq), Error::Reentered);
     });
 }

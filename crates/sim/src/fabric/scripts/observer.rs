@@ -37,7 +37,7 @@ fn both_ends_learn_why_a_request_was_refused_until_the_qp_is_connected_anew() {
     let mut bed = Testbed::new(Link::Shm, 2);
     let ([a, b], write) = (bed.pair(QpType::Rc), bed.zeros(1, 8).write());
     let reason = |bed: &Testbed, qp| {
-        let read = bed.with_first(0, |it| it.snapshot().resources.errors.drop_records().read(qp));
+        let read = bed.with_first(0, |it| it.snapshot().resources.errors().drop_records().read(qp));
         read.map(|record| record.reason)
     };
     bed.receive(b, 0, &bed.zeros(1, 8));

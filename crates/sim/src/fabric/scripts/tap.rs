@@ -144,17 +144,27 @@ fn a_partition_cuts_one_path_at_either_end_on_every_endpoint_until_it_is_healed(
     }
 }
 
-/// A capture that keeps each frame's path, PSN and packet size, and whose first write fails.
-struct Capture(u64, Mutex<Vec<([usize; 2], u32, Mtu)>>);
+/// A capture that keeps each frame's path, PSN and number of packets, and whose first write fails.
+struct Capture(u64, Mutex<Vec<([usize; 2], u32, u32)>>);
 
 impl PacketCapture for Capture {
     fn id(&self) -> u64 {
         self.0
     }
 
-    fn record(&self, ip: Grh, (header, mtu): (Header, Mtu), _: &[u8], _: bool) -> io::Result<()> {
+    fn record(
+        &self,
+        ip: Grh,
+        (header, mtu): (Header, Mtu),
+        payload: &[u8],
+        _: bool,
+    ) -> io::Result<()> {
         let frames = &mut *self.1.lock().unwrap();
-        frames.push(([ip.source, ip.dest].map(|it| host_of(it.ip())), header.psn.get(), mtu));
+        frames.push((
+            [ip.source, ip.dest].map(|it| host_of(it.ip())),
+            header.psn.get(),
+            mtu.packets(payload.len() as u32),
+        ));
         if frames.len() == 1 { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
     }
 }
@@ -170,8 +180,10 @@ fn each_capture_has_each_frame_once_even_if_it_had_to_wait_for_room() {
         let mut bed = Testbed::with(Link::Shm, options.into());
         let ends = bed.pair(QpType::Uc);
         bed.stream(ends, 0..1500, 8);
+        bed.stream(ends, 1500..1501, 3000);
         bed.run(SOON);
-        let sent = Vec::from_iter((0..1500).map(|psn| ([0, 1], psn, Mtu::B1024)));
+        let sent =
+            Vec::from_iter((0..=1500).map(|psn| ([0, 1], psn, if psn < 1500 { 1 } else { 3 })));
         assert!(files.iter().all(|&file| *captures[file].1.lock().unwrap() == sent));
         assert_eq!(bed.hosts[0].seen.take(), [Seen::LinkFailed]);
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use anyverbs_control::xrcd::XrcdId;
 use anyverbs_transport::PdId;
 
-use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::async_events::{AsyncEvent, Context};
@@ -26,15 +25,15 @@ impl Endpoint {
 
     /// Takes the QPs of a context out of their groups, and returns its QPs, SRQs and CQs on this endpoint.
     pub(crate) fn queues_to_close(&mut self, context: ContextId) -> Vec<Object> {
-        let Datapath { qps, resources, .. } = &self.path;
-        let qps = qps.ids_where(|qpc| qpc.bindings.owner.context == context);
-        let srqs = resources.srqs.iter().filter(|(_, srq)| srq.owner().context == context);
-        let cqs = resources.cqs.table().iter().filter(|(_, cq)| cq.owner().context == context);
+        let (qps, resources) = (self.path.qps(), self.path.resources());
+        let qps = qps.ids_where(|qpc| qpc.bindings().owner.context == context);
+        let srqs = resources.srqs().iter().filter(|(_, srq)| srq.owner().context == context);
+        let cqs = resources.cqs().table().iter().filter(|(_, cq)| cq.owner().context == context);
         let mut objects: Vec<_> = qps.iter().map(|id| Object::Qp(id.0)).collect();
         objects.extend(srqs.map(|(id, _)| Object::Srq(id.0)));
         objects.extend(cqs.map(|(id, _)| Object::Cq(id.0)));
         for id in qps {
-            self.path.groups.of(id).into_iter().for_each(|group| self.leave_group(id, group));
+            self.path.groups().of(id).into_iter().for_each(|group| self.leave_group(id, group));
         }
         objects
     }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::event::{Event, Notify, Object};
 use crate::engine::objects::cq::{Cq, CqSpec, Cqe};
@@ -16,24 +15,24 @@ impl Endpoint {
         let cq = Cq::new(spec, self.limits.max_cqe)?;
         self.check_working()?;
         let capacity = cq.capacity();
-        self.path.resources.cqs.table().check_room()?;
+        self.path.resources().cqs().table().check_room()?;
         let id = self.common().add_cq()?;
         self.adopt(Queue::Cq(id));
-        self.path.resources.cqs.insert(id, cq);
+        self.path.resources_mut().cqs_mut().insert(id, cq);
         self.path.emit(Event::Created(Object::Cq(id.0)));
         Ok((id, capacity))
     }
 
     pub fn resize_cq(&mut self, id: CqId, entries: u32) -> Result<u32, Error> {
         self.check_working()?;
-        self.path.resources.cqs.get(id)?.resize(entries, self.limits.max_cqe)
+        self.path.resources_mut().cqs_mut().get(id)?.resize(entries, self.limits.max_cqe)
     }
 
     pub fn destroy_cq(&mut self, id: CqId) -> Result<(), Error> {
         self.common().remove_cq(id)?;
-        if let Some(cq) = self.path.resources.cqs.take(id) {
+        if let Some(cq) = self.path.resources_mut().cqs_mut().take(id) {
             cq.withdraw_events();
-            self.path.resources.withdraw_events(cq.owner());
+            self.path.resources().withdraw_events(cq.owner());
         }
         self.path.emit(Event::Destroyed(Object::Cq(id.0)));
         Ok(())
@@ -41,7 +40,7 @@ impl Endpoint {
 
     /// For how long `--chaos` holds up a thread that is about to arm a CQ.
     pub(crate) fn arming_delay(&mut self) -> Option<Duration> {
-        self.path.resources.chaos()?.arming_delay()
+        self.path.resources_mut().chaos()?.arming_delay()
     }
 
     /// Runs a pass, and says whether a CQ is empty after it.
@@ -51,15 +50,15 @@ impl Endpoint {
     }
 
     pub(crate) fn is_cq_empty(&self, id: CqId) -> Result<bool, Error> {
-        self.path.resources.cqs.is_empty(id)
+        self.path.resources().cqs().is_empty(id)
     }
 
     /// Returns whether the CQ has a channel, on which the program may sleep.
     pub(crate) fn arm_cq(&mut self, id: CqId, solicited_only: bool) -> Result<bool, Error> {
-        let has_channel = self.path.resources.cqs.arm(id, solicited_only)?;
+        let has_channel = self.path.resources_mut().cqs_mut().arm(id, solicited_only)?;
         if has_channel {
-            self.program.on_arming(self.path.resources.cqs.has_backlog());
-            if self.path.tracer.wants().packets {
+            self.program.on_arming(self.path.resources().cqs().has_backlog());
+            if self.path.tracing().packets {
                 let notify = if solicited_only { Notify::Solicited } else { Notify::Next };
                 self.path.emit(Event::CqArmed(id, notify));
             }
@@ -69,9 +68,9 @@ impl Endpoint {
     }
 
     pub fn arm_cq_when_unpolled(&mut self, id: CqId) -> Result<(), Error> {
-        self.path.resources.cqs.defer_arming(id)?;
+        self.path.resources_mut().cqs_mut().defer_arming(id)?;
         if self.failed || self.program.is_external() {
-            self.path.resources.cqs.arm_deferred();
+            self.path.resources_mut().cqs_mut().arm_deferred();
         }
         self.program.on_post();
         Ok(())
@@ -79,7 +78,7 @@ impl Endpoint {
 
     /// The thread that has been making this endpoint's progress has armed a CQ of another.
     pub(crate) fn on_sibling_armed(&mut self) {
-        self.program.on_sibling_arming(self.path.resources.cqs.has_backlog());
+        self.program.on_sibling_arming(self.path.resources().cqs().has_backlog());
     }
 
     /// See [`Endpoints::begin_event_spin`](crate::engine::endpoints::Endpoints::begin_event_spin).
@@ -89,7 +88,7 @@ impl Endpoint {
 
     pub(crate) fn end_event_spin(&mut self, has_paid: bool) {
         self.program.end_event_spin(has_paid);
-        self.path.output.links.shm.set_polling(false);
+        self.path.links_mut().shm_mut().set_polling(false);
     }
 
     #[inline(always)]
@@ -97,10 +96,11 @@ impl Endpoint {
         &mut self,
         id: CqId,
         max: usize,
-        mut take: impl FnMut(usize, &Cqe),
+        take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
-        self.path.resources.siblings.on_poll();
-        if self.path.resources.cqs.get(id)?.entries().is_empty() {
+        let is_empty = self.path.resources_mut().cqs_mut().get(id)?.entries().is_empty();
+        self.path.resources_mut().siblings_mut().on_poll();
+        if is_empty {
             self.program_pass();
         } else {
             // A program takes a short count to mean that the CQ is drained.
@@ -110,31 +110,19 @@ impl Endpoint {
         if self.inspection.is_some() {
             self.inspect_poll(id, max);
         }
-        let Datapath { qps, resources, output, .. } = &mut self.path;
-        let cq = resources.cqs.get(id)?;
-        if cq.entries().is_empty() && cq.has_overrun() {
-            return Err(Error::Overrun);
-        }
-        let count = cq.poll(
-            max,
-            #[inline(always)]
-            |position, entry| {
-                take(position, entry);
-                qps.free_sends(entry.qp, entry.completion.frees, &mut resources.siblings);
-            },
-        );
-        output.links.shm.set_polling(self.program.on_poll(count == 0));
+        let count = self.path.poll(id, max, take)?;
+        self.path.links_mut().shm_mut().set_polling(self.program.on_poll(count == 0));
         Ok(count)
     }
 
     #[cold]
     fn inspect_poll(&mut self, id: CqId, max: usize) {
-        self.path.resources.end_delays();
-        if self.path.tracer.wants().work {
+        self.path.resources_mut().end_delays();
+        if self.path.tracing().work {
             self.path.emit(Event::Polling(id));
         }
         for position in 0..max {
-            let cq = self.path.resources.cqs.table().find(id);
+            let cq = self.path.resources().cqs().table().find(id);
             let Some(&entry) = cq.and_then(|cq| cq.entries().get(position)) else { break };
             self.path.on_polled(&entry);
         }
@@ -145,7 +133,11 @@ impl Endpoint {
     #[inline(always)]
     pub(crate) fn on_empty_poll(&mut self) -> (Option<u8>, bool) {
         (
-            self.path.resources.siblings.next_to_help().filter(|_| self.policies.has(Policy::Help)),
+            self.path
+                .resources_mut()
+                .siblings_mut()
+                .next_to_help()
+                .filter(|_| self.policies.has(Policy::Help)),
             self.program.yielding().is_due(),
         )
     }

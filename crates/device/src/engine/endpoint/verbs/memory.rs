@@ -5,7 +5,6 @@ use anyverbs_sys::memory::Region;
 use anyverbs_transport::{Access, Denial, MemoryRange, PdId, Sge};
 use anyverbs_wire::Qpn;
 
-use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::keys::MwType;
@@ -28,9 +27,9 @@ impl Endpoint {
 
     /// Ends this endpoint's ways to a key's memory that bypass the device's table.
     pub(crate) fn forget_key(&mut self, key: u32) {
-        self.path.output.links.shm.revoke_grants();
-        self.path.resources.keys.evict(key);
-        if let Some(chaos) = self.path.resources.chaos() {
+        self.path.links_mut().shm_mut().revoke_grants();
+        self.path.resources_mut().keys_mut().evict(key);
+        if let Some(chaos) = self.path.resources_mut().chaos() {
             chaos.complete_stores();
         }
     }
@@ -70,9 +69,8 @@ impl Endpoint {
 
     pub fn remove_key(&mut self, key: u32) -> Result<(), Error> {
         self.common().remove_key(key)?;
-        let Datapath { qps, resources, tracer, .. } = &mut self.path;
-        tracer.emit(resources, Event::Deregistered(key, qps));
-        tracer.emit(resources, Event::Destroyed(Object::Mr(key)));
+        self.path.on_deregistered(key);
+        self.path.emit(Event::Destroyed(Object::Mr(key)));
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Joining and leaving multicast groups.
+//! Joining and leaving multicast self.path.groups().
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -6,7 +6,6 @@ use anyverbs_control::Counters;
 use anyverbs_transport::QpType;
 use anyverbs_wire::Gid;
 
-use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::objects::table::QpId;
 use crate::error::Error;
@@ -14,31 +13,27 @@ use crate::error::Error;
 impl Endpoint {
     pub fn attach(&mut self, id: QpId, group: Gid) -> Result<(), Error> {
         self.check_working()?;
-        let Datapath { qps, groups, output, resources, .. } = &mut self.path;
-        if qps.get(id)?.qp.qp_type() != QpType::Ud || !group.ip().is_multicast() {
+        if self.path.qps_mut().get(id)?.qp().qp_type() != QpType::Ud || !group.ip().is_multicast() {
             return Err(Error::Invalid(
                 "only a UD QP can be attached, and only to a multicast GID",
             ));
         }
-        if groups.members(group).contains(&id) {
+        if self.path.groups().members(group).contains(&id) {
             return Ok(());
         }
-        resources.common.lock().group_sizes().add(group)?;
-        if groups.members(group).is_empty() {
-            output
-                .links
-                .udp
-                .join(group)
-                .inspect_err(|_| resources.common.lock().group_sizes().remove(group))?;
+        self.common().group_sizes().add(group)?;
+        if self.path.groups().members(group).is_empty() {
+            let joined = self.path.links_mut().udp_mut().join(group);
+            joined.inspect_err(|_| self.common().group_sizes().remove(group))?;
             self.program.on_new_socket();
         }
-        groups.add(group, id);
+        self.path.groups_mut().add(group, id);
         self.publish_membership();
         Ok(())
     }
 
     pub fn detach(&mut self, id: QpId, group: Gid) -> Result<(), Error> {
-        if !self.path.groups.members(group).contains(&id) {
+        if !self.path.groups().members(group).contains(&id) {
             return Err(Error::Invalid("the QP is not attached to the group"));
         }
         self.leave_group(id, group);
@@ -46,19 +41,19 @@ impl Endpoint {
     }
 
     pub(super) fn leave_group(&mut self, id: QpId, group: Gid) {
-        self.path.groups.remove(group, id);
+        self.path.groups_mut().remove(group, id);
         self.common().group_sizes().remove(group);
-        if self.path.groups.members(group).is_empty() {
-            self.path.output.links.udp.leave(group);
+        if self.path.groups().members(group).is_empty() {
+            self.path.links_mut().udp_mut().leave(group);
             self.program.on_new_socket();
         }
         self.publish_membership();
     }
 
     fn publish_membership(&self) {
-        let Counters { stats_page, slot, endpoint, .. } = &self.path.resources.counters;
+        let Counters { stats_page, slot, endpoint, .. } = self.path.resources().counters();
         let (members, own) = (stats_page.multicast_endpoints(slot.0), 1 << endpoint.index());
-        if self.path.groups.is_empty() {
+        if self.path.groups().is_empty() {
             members.fetch_and(!own, SeqCst);
         } else {
             members.fetch_or(own, SeqCst);

@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyverbs_transport::{PdId, Qp, QpAttr, QpCap, QpType, State};
 use anyverbs_wire::{Mtu, Qpn};
 
-use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::async_events::Owner;
@@ -74,25 +73,22 @@ impl Endpoint {
         let capacity = spec.true_capacity(&self.limits)?;
         self.check_working()?;
         let &QpSpec { owner, qp_type, pd, send_cq, receive_cq, srq, signal_all, .. } = spec;
-        let Datapath { qps, resources, output, tracer, .. } = &mut self.path;
-        if srq.and_then(|id| resources.srqs.find(id)).is_some_and(|srq| srq.xrc().is_some()) {
+        let (qps, resources) = (self.path.qps(), self.path.resources());
+        if srq.and_then(|id| resources.srqs().find(id)).is_some_and(|srq| srq.xrc().is_some()) {
             return Err(Error::Invalid("an XRC shared receive queue is not attached to QPs"));
         }
-        resources.common.lock().qp_numbers().check_room(self.limits.max_qp)?;
+        resources.common().lock().qp_numbers().check_room(self.limits.max_qp)?;
         qps.check_room(u32::MAX, capacity.bytes())?;
-        resources.common.lock().acquire(dependencies(pd, [send_cq, receive_cq], srq))?;
-        output.schedule.reserve(qps.len() + 1);
-        let id = qps.insert((&resources.common, &resources.counters), |id, number| {
+        resources.common().lock().acquire(dependencies(pd, [send_cq, receive_cq], srq))?;
+        let (id, number) = self.path.insert_qp(|id, number| {
             let qp = Qp::new(number, qp_type, pd, &capacity, srq.is_some(), signal_all, self.mtu);
             QpContext::new(
                 qp,
                 Bindings { id, number, owner, pd, send_cq, receive_cq, srq, xrc: None, xrcd: None },
             )
         });
-        let qpc = qps.get(id)?;
-        tracer.emit(resources, Event::Created(Object::Qp(id.0)));
-        tracer.emit(resources, Event::QpCreated(qpc));
-        let number = qpc.bindings.number;
+        self.path.emit(Event::Created(Object::Qp(id.0)));
+        self.path.emit_of(id, Event::QpCreated);
         self.on_new_user([send_cq, receive_cq]);
         Ok((id, number, capacity))
     }
@@ -118,7 +114,7 @@ impl Endpoint {
     }
 
     pub fn modify_qp(&mut self, id: QpId, attr: &QpAttr) -> Result<State, Error> {
-        let old_mtu = self.path.qps.get(id)?.qp.attributes().mtu;
+        let old_mtu = self.path.qps_mut().get(id)?.qp().attributes().mtu;
         self.check_attr(attr, old_mtu)?;
         if attr.stops() {
             self.quiesce_qp(id)
@@ -127,19 +123,18 @@ impl Endpoint {
             self.path.send_delayed_acks()
         }
         let state = self.path.modify(id, attr)?;
-        let Datapath { qps, resources, tracer, .. } = &mut self.path;
-        if tracer.wants().packets {
-            tracer.emit(resources, Event::QpModified(qps.get(id)?, attr));
+        if self.path.tracing().packets {
+            self.path.emit_of(id, |qpc| Event::QpModified(qpc, attr));
         }
         // This QP's timer may have started, or that of another which has got its credit.
-        if state == State::Rts || self.path.output.schedule.len(List::Timed) > 0 {
+        if state == State::Rts || self.path.count(List::Timed) > 0 {
             self.program.on_post();
         }
         Ok(state)
     }
 
     pub fn connect_qp(&mut self, id: QpId, rtr: &QpAttr, rts: &QpAttr) -> Result<(), Error> {
-        let qp = &self.path.qps.get(id)?.qp;
+        let qp = self.path.qps_mut().get(id)?.qp();
         let (qp_type, old_mtu) = (qp.qp_type(), qp.attributes().mtu);
         self.check_attr(rtr, old_mtu)?;
         self.check_attr(rts, old_mtu)?;
@@ -148,28 +143,27 @@ impl Endpoint {
     }
 
     pub fn query_qp(&mut self, id: QpId) -> Result<QpReport, Error> {
-        Ok(QpReport::of(&self.path.qps.get(id)?.qp))
+        Ok(QpReport::of(self.path.qps_mut().get(id)?.qp()))
     }
 
     pub fn destroy_qp(&mut self, id: QpId) -> Result<(), Error> {
-        if !self.path.groups.of(id).is_empty() {
+        if !self.path.groups().of(id).is_empty() {
             return Err(Error::Busy("QP, which is attached to a multicast group,"));
         }
         self.quiesce_qp(id);
-        self.path.resources.release_completions(Duration::MAX);
-        let Datapath { qps, resources, tracer, .. } = &mut self.path;
-        tracer.emit(resources, Event::QpAbandoned(qps.get(id)?));
+        self.path.resources_mut().release_completions(Duration::MAX);
+        self.path.emit_of(id, Event::QpAbandoned);
         let qpc = self.path.remove_qp(id)?;
         self.path.emit(Event::Destroyed(Object::Qp(id.0)));
-        if self.path.output.schedule.len(List::Timed) > 0 {
+        if self.path.count(List::Timed) > 0 {
             self.program.on_post();
         }
-        let Bindings { owner, pd, send_cq, receive_cq, srq, .. } = qpc.bindings;
-        self.path.resources.withdraw_events(owner);
+        let Bindings { owner, pd, send_cq, receive_cq, srq, .. } = *qpc.bindings();
+        self.path.resources().withdraw_events(owner);
         self.common().release(dependencies(pd, [send_cq, receive_cq], srq))
     }
 
     pub fn limit_shared_receives(&mut self, id: QpId, total: u64) -> Result<(), Error> {
-        self.path.qps.get(id).map(|qpc| qpc.qp.limit_shared_receives(total))
+        self.path.qps_mut().get(id).map(|qpc| qpc.qp_mut().limit_shared_receives(total))
     }
 }

@@ -2,7 +2,6 @@
 
 use anyverbs_transport::{PdId, ReceiveQueue};
 
-use crate::engine::datapath::Datapath;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::event::{Event, Object};
 use crate::engine::objects::async_events::Owner;
@@ -55,14 +54,14 @@ impl Endpoint {
         check_depth(depth, &self.limits)?;
         Error::check_size("the number of scatter-gather entries", sges, 0, self.limits.max_sge)?;
         self.check_working()?;
-        self.path.resources.srqs.check_room()?;
+        self.path.resources().srqs().check_room()?;
         let (bytes, uses) = (ReceiveQueue::bytes(depth, sges.max(1)), dependencies(pd, xrc));
         let id = self.common().add_srq(bytes, xrc.is_some(), uses)?;
         let xrc = xrc.map(|(pd, cq)| XrcBinding { pd, xrcd: self.common().xrcd(pd), cq });
         self.adopt(Queue::Srq(id));
         self.on_new_user(uses.cqs);
         let queue = ReceiveQueue::new(pd, depth, sges.max(1));
-        self.path.resources.srqs.insert(id, Srq::new(queue, owner, xrc));
+        self.path.resources_mut().srqs_mut().insert(id, Srq::new(queue, owner, xrc));
         self.path.emit(Event::Created(Object::Srq(id.0)));
         Ok(id)
     }
@@ -74,7 +73,7 @@ impl Endpoint {
         limit: Option<u32>,
     ) -> Result<(), Error> {
         self.check_working()?;
-        let srq = self.path.resources.srqs.get(id)?;
+        let srq = self.path.resources_mut().srqs_mut().get(id)?;
         let (new_depth, new_limit) =
             (depth.unwrap_or(srq.queue().depth()), limit.unwrap_or(srq.limit()));
         check_depth(new_depth, &self.limits)?;
@@ -88,30 +87,29 @@ impl Endpoint {
     }
 
     pub fn srq_number(&mut self, id: SrqId) -> Result<u32, Error> {
-        match self.path.resources.srqs.get(id)?.xrc() {
-            Some(_) => Ok(id.number(self.path.resources.counters.slot)),
+        match self.path.resources_mut().srqs_mut().get(id)?.xrc() {
+            Some(_) => Ok(id.number(self.path.resources().counters().slot)),
             None => Err(Error::Unsupported("a number for a plain shared receive queue")),
         }
     }
 
     pub fn query_srq(&mut self, id: SrqId) -> Result<SrqReport, Error> {
-        let srq = self.path.resources.srqs.get(id)?;
+        let srq = self.path.resources_mut().srqs_mut().get(id)?;
         Ok(SrqReport { depth: srq.queue().depth(), sges: srq.queue().sges(), limit: srq.limit() })
     }
 
     pub fn destroy_srq(&mut self, id: SrqId) -> Result<(), Error> {
-        let Datapath { qps, resources, tracer, .. } = &mut self.path;
-        let srq = resources.srqs.get(id)?;
+        let resources = self.path.resources_mut();
+        let srq = resources.srqs_mut().get(id)?;
         let (owner, xrc) = (srq.owner(), srq.xrc().map(|xrc| (xrc.pd, xrc.cq)));
-        resources.common.lock().remove_srq(id, dependencies(srq.queue().pd(), xrc))?;
-        resources.srqs.take(id);
+        let uses = dependencies(srq.queue().pd(), xrc);
+        resources.common().lock().remove_srq(id, uses)?;
+        resources.srqs_mut().take(id);
         if xrc.is_some() {
-            for qp in qps.ids_where(|it| it.bindings.xrc.is_some_and(|(last, _)| last == id)) {
-                qps.get(qp)?.bindings.xrc = None;
-            }
+            self.path.qps_mut().forget_srq(id);
         }
-        tracer.emit(resources, Event::Destroyed(Object::Srq(id.0)));
-        resources.withdraw_events(owner);
+        self.path.emit(Event::Destroyed(Object::Srq(id.0)));
+        self.path.resources().withdraw_events(owner);
         Ok(())
     }
 }

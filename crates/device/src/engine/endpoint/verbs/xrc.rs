@@ -49,7 +49,7 @@ impl Endpoint {
         if let Some(id) = self.xrc.target_id(qp).filter(|_| stops) {
             self.quiesce_qp(id);
         }
-        self.path.resources.deferred.request();
+        self.path.resources().deferred().request();
         self.xrc.call(qp, call)
     }
 
@@ -62,11 +62,9 @@ impl Endpoint {
         self.check_working()?;
         let xrcd = self.common().xrcd(pd).ok_or(NOT_AN_XRCD)?;
         self.common().qp_numbers().check_room(self.limits.max_qp)?;
-        self.path.qps.check_room(u32::MAX, 0)?;
+        self.path.qps().check_room(u32::MAX, 0)?;
         self.common().acquire(pd.into())?;
-        let path = &mut self.path;
-        path.output.schedule.reserve(path.qps.len() + 1);
-        self.xrc.create_qp(path, owner, (pd, xrcd), self.mtu)
+        self.xrc.create_qp(&mut self.path, owner, (pd, xrcd), self.mtu)
     }
 
     /// The caller must end with [`finish_open`](Self::finish_open).
@@ -95,7 +93,7 @@ impl Endpoint {
     /// There is no call if the QP has ended already.
     pub fn close_xrc_qp(&mut self, qp: XrcQp) -> Result<Option<u32>, Error> {
         let handle = self.xrc.handles().remove(qp.token)?;
-        self.path.resources.withdraw_events(handle.owner);
+        self.path.resources().withdraw_events(handle.owner);
         self.common().release(handle.pd.into())?;
         Ok((handle.state != HandleState::Lost)
             .then(|| self.call_owner(qp.number, Call::Close(qp.token))))

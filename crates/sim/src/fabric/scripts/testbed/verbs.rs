@@ -308,7 +308,7 @@ impl Testbed {
     pub fn waiting(&self, cq: Cq) -> usize {
         let mut count = 0;
         self.process(cq.host).inspect(|it| {
-            count += it.resources.cqs.table().find(cq.id).map_or(0, |cq| cq.entries().len())
+            count += it.resources.cqs().table().find(cq.id).map_or(0, |cq| cq.entries().len())
         });
         count
     }
