@@ -32,6 +32,8 @@ struct Member {
 }
 
 pub struct Daemon {
+    /// The files of the channels, if they are to be kept.
+    pub files: Option<Vec<OwnedFd>>,
     stats_page: Arc<StatsPage>,
     members: Vec<Member>,
     connection: Sender<(usize, Request)>,
@@ -50,6 +52,7 @@ impl Daemon {
     pub fn new(hosts: usize) -> Self {
         let (connection, requests) = mpsc::channel();
         Self {
+            files: None,
             stats_page: StatsPage::open(StatsPage::create().unwrap().as_fd()).unwrap().into(),
             members: (0..hosts).map(|_| Member::default()).collect(),
             connection,
@@ -120,6 +123,9 @@ impl Daemon {
             };
             self.members[own].linked.insert(ends);
             self.notices(own).push_back(Notice::Linked(ends[0].index(), ends[1], end));
+        }
+        if let Some(files) = &mut self.files {
+            files.push(file);
         }
     }
 

@@ -74,6 +74,14 @@ pub struct Setup {
     /// The seed chooses its number of cores from these.
     pub cores: Range<usize>,
     pub adjust: Adjust,
+    pub hooks: Hooks,
+}
+
+/// Each is set when the engine makes the call of that name to its shell.
+#[derive(Clone, Default)]
+pub struct Hooks {
+    pub after_events: Signal,
+    pub on_panic: Signal,
 }
 
 /// Changes what each endpoint is made of.
@@ -89,6 +97,7 @@ struct Parts {
     doorbell: Signal,
     cores: usize,
     adjust: Adjust,
+    hooks: Hooks,
 }
 
 impl endpoints::Process for Parts {
@@ -122,15 +131,20 @@ impl endpoints::Process for Parts {
         self.doorbell.wake();
     }
 
-    fn after_events(&self) {}
+    fn after_events(&self) {
+        self.hooks.after_events.wake();
+    }
 
     /// The panic goes on, and fails the run.
-    fn on_panic(&self) {}
+    fn on_panic(&self) {
+        self.hooks.on_panic.wake();
+    }
 }
 
 impl Process {
     pub fn new(world: &mut World, daemon: &Daemon, setup: Setup) -> Self {
-        let Setup { host, clock, reporter, socket, is_on_network, cqs, cores, adjust } = setup;
+        let Setup { host, clock, reporter, socket, is_on_network, cqs, cores, adjust, hooks } =
+            setup;
         let (socket, events) = (Arc::new(Mutex::new(socket)), Signal::default());
         let address = NetAddress { ip: address(host), interface: 0 };
         let cpu = world.rng.u32(..2);
@@ -143,6 +157,7 @@ impl Process {
             doorbell: daemon.doorbell(host),
             cores: world.rng.usize(cores),
             adjust,
+            hooks,
         };
         let first = parts.parts(FIRST).unwrap();
         let endpoints = Endpoints::new(first, Box::new(parts), world.rng.u64(..));

@@ -175,6 +175,7 @@ impl Fabric {
                     .any(|it| it != host && !local_pairs.contains(&[host, it])),
                 cores: 2..5,
                 adjust: Box::new(|parts| parts),
+                hooks: Default::default(),
             };
             Some(Process::new(&mut world, &daemon, setup))
         };

@@ -14,6 +14,9 @@ macro_rules! assert_refused {
     };
 }
 
+mod calls;
+mod channels;
+mod chaos;
 mod completions;
 mod direct_writes;
 mod endings;
@@ -23,6 +26,9 @@ mod multicast;
 mod network;
 mod objects;
 mod observer;
+mod pending_acks;
+mod port;
+mod posting;
 mod replies;
 mod stopped_peers;
 mod subnet;

@@ -23,7 +23,7 @@ use anyverbs_wire::Mtu;
 use crate::fabric::daemon::{Daemon, Notice};
 use crate::fabric::observer::Reporter;
 use crate::fabric::platform::{Clock, Request, slot_of};
-use crate::fabric::process::{Process, Setup};
+use crate::fabric::process::{Hooks, Process, Setup};
 use crate::fabric::socket::Socket;
 use crate::world::{Event, World, address};
 use os::Os;
@@ -67,6 +67,14 @@ pub struct Options {
     pub failing_requests: Vec<(u64, Status)>,
 }
 
+impl Options {
+    /// `--chaos`, with this seed.
+    pub fn chaos(seed: u64) -> Self {
+        let tap = TapOptions { chaos: true, seed, ..TapOptions::default() };
+        Self { tap: Some(tap), ..Self::default() }
+    }
+}
+
 pub struct Host {
     process: Option<Process>,
     /// The progress thread gets no turn. Unless the script calls the process, it is as after SIGSTOP.
@@ -78,6 +86,7 @@ pub struct Host {
     /// The completion channel of all its CQs.
     pub channel: Recorder<u64>,
     pub seen: Recorder<Seen>,
+    pub hooks: Hooks,
 }
 
 pub struct Testbed {
@@ -103,7 +112,7 @@ impl Host {
         host: usize,
         options: Options,
     ) -> Self {
-        let (os, events, channel, seen) = Default::default();
+        let (os, events, channel, seen, hooks) = Default::default();
         let (own_os, own_seen) = (Arc::clone(&os), Recorder::clone(&seen));
         let cores = options.extra_cores + 1..options.extra_cores + 2;
         let adjust = Box::new(move |parts| EndpointParts {
@@ -128,13 +137,24 @@ impl Host {
             cqs: 0,
             cores,
             adjust,
+            hooks: Hooks::clone(&hooks),
         };
         let process = Process::new(world, daemon, setup);
         let (context, pd) = process.call(FIRST, |it| {
             let context = it.open_context(0, Arc::new(Recorder::clone(&events)))?;
             Ok((context, it.alloc_pd(context)?))
         });
-        Self { process: Some(process), is_stopped: false, context, pd, os, events, channel, seen }
+        Self {
+            process: Some(process),
+            is_stopped: false,
+            context,
+            pd,
+            os,
+            events,
+            channel,
+            seen,
+            hooks,
+        }
     }
 }
 
@@ -153,7 +173,8 @@ impl Testbed {
 
     pub fn with(link: Link, options: Vec<Options>) -> Self {
         let (mut world, clock) = (World::steady(micros(5)), Clock::default());
-        let daemon = Daemon::new(options.len());
+        let mut daemon = Daemon::new(options.len());
+        daemon.files = Some(Vec::new());
         let start = |(host, options)| Host::new(&mut world, &daemon, &clock, link, host, options);
         let hosts = options.into_iter().enumerate().map(start).collect();
         let (is_daemon_stopped, hides_pids, overflows, last_token) = Default::default();
@@ -220,6 +241,17 @@ impl Testbed {
         count
     }
 
+    /// The memory that the channels between processes take.
+    pub fn channel_bytes(&self) -> u64 {
+        let blocks = |file| rustix::fs::fstat(file).unwrap().st_blocks as u64;
+        self.daemon.files.iter().flatten().map(blocks).sum::<u64>() * 512
+    }
+
+    /// Takes back the ring of a doorbell, as if its sender had missed the arming by an instant.
+    pub fn miss_doorbell(&self, host: usize) {
+        assert!(self.daemon.doorbell(host).take());
+    }
+
     pub fn now(&self) -> Duration {
         self.world.now
     }
@@ -284,6 +316,17 @@ impl Testbed {
                 (_, None) => return,
             }
         }
+    }
+
+    /// Runs in steps of 5 µs until `is_done`, which must be [`SOON`]. Returns how long that has taken.
+    #[track_caller]
+    pub fn run_until(&mut self, mut is_done: impl FnMut(&Self) -> bool) -> Duration {
+        let start = self.now();
+        while !is_done(self) {
+            assert!(self.now() < start + SOON, "what the script waits for does not happen");
+            self.run(micros(5));
+        }
+        self.now() - start
     }
 
     /// Sends what the sockets hold, and says when a host's thread, or else the daemon, runs next.

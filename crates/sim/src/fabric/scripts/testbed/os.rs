@@ -3,12 +3,14 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyverbs_control::{Slot, ToDaemon};
+use anyverbs_control::{NetAddress, Slot, ToDaemon};
 use anyverbs_device::engine::endpoint::EndpointParts;
 use anyverbs_device::engine::platform::{Network, NetworkPort, Platform};
+use anyverbs_sys::fork::PrivateFd;
 use anyverbs_sys::udp::{Batch, IpFields, MAX_RUN, MAX_SEGMENTS, Run};
 use rustix::io::Errno;
 
@@ -35,6 +37,10 @@ pub struct Os {
     pub from_groups: VecDeque<(SocketAddr, Vec<u8>)>,
     /// The listener of the host's own address is closed.
     pub is_closed: bool,
+    /// No other process can map this one's memory.
+    pub has_private_memory: bool,
+    /// For how long the program's threads have been taken off their cores. The clock stands still meanwhile.
+    pub slept: Duration,
 }
 
 struct Kernel(Arc<dyn Platform>, Arc<Mutex<Os>>);
@@ -43,10 +49,13 @@ struct Sockets {
     inner: Box<dyn Network>,
     os: Arc<Mutex<Os>>,
     packet: Vec<u8>,
+    /// Those that have come with new addresses. The first address has none.
+    descriptors: Vec<Arc<PrivateFd>>,
 }
 
 pub fn wrap(parts: EndpointParts, os: &Arc<Mutex<Os>>) -> EndpointParts {
-    let sockets = Sockets { inner: parts.port.network, os: os.clone(), packet: Vec::new() };
+    let (packet, descriptors) = Default::default();
+    let sockets = Sockets { inner: parts.port.network, os: os.clone(), packet, descriptors };
     EndpointParts {
         platform: Arc::new(Kernel(parts.platform, os.clone())),
         port: NetworkPort { network: Box::new(sockets), ..parts.port },
@@ -68,6 +77,14 @@ impl Platform for Kernel {
         let is_taken = !os.is_daemon_full && self.0.tell_daemon(message);
         os.told.extend(is_taken.then(|| message.clone()));
         is_taken
+    }
+
+    fn is_private_memory(&self, _: u64) -> bool {
+        self.1.lock().unwrap().has_private_memory
+    }
+
+    fn sleep(&self, time: Duration) {
+        self.1.lock().unwrap().slept += time;
     }
 }
 
@@ -121,6 +138,14 @@ impl Network for Sockets {
         let source;
         (source, self.packet) = os.from_groups.pop_front()?;
         Some(Batch::new(source, os.arriving, &self.packet, self.packet.len()))
+    }
+
+    fn set_address(&mut self, _: usize, _: NetAddress, listener: OwnedFd) -> io::Result<()> {
+        PrivateFd::copy_of(listener.as_fd()).map(|it| self.descriptors.push(it.into()))
+    }
+
+    fn descriptors(&self) -> &[Arc<PrivateFd>] {
+        &self.descriptors
     }
 
     fn join(&mut self, group: SocketAddr, _: u32) -> io::Result<()> {
