@@ -149,3 +149,35 @@ fn a_write_that_cannot_be_stored_wakes_a_thread_that_stands_by_at_once() {
         assert_eq!((target.bytes(), bed.successes(a.cq)), (vec![value], vec![0]));
     }
 }
+
+#[test]
+fn a_grant_for_reads_allows_no_write_and_turns_no_read_into_one() {
+    with_grant(|bed, [a, _], _| {
+        let (remote, local) = (bed.register(1, &[1; 8], Access::REMOTE_READ), bed.zeros(0, 8));
+        // One request in 31 asks for a grant, in case its memory can be mapped.
+        for _ in 0..100 {
+            local.region.write(0, &[0; 8]).unwrap();
+            assert_eq!(bed.execute(a, remote.read(), &local), None);
+            assert_eq!([local.bytes(), remote.bytes()], [[1; 8]; 2]);
+        }
+        assert_eq!(bed.execute(a, remote.write(), &bed.zeros(0, 8)), Some(Failure::RefusedAccess));
+        assert_eq!(remote.bytes(), [1; 8]);
+    });
+}
+
+#[test]
+fn a_requester_that_is_connected_anew_cannot_use_the_grant_of_its_old_responder() {
+    with_grant(|bed, [a, b], target| {
+        let new = bed.create_qp(b.cq, |_| {}).unwrap();
+        bed.bring_up(new, a, |[init, ..]| init.access = Some(Access::REMOTE_READ));
+        // That change has revoked the grant, so the old connection gets it again.
+        for _ in 0..3 {
+            assert_eq!(bed.execute(a, target.write(), &bed.zeros(0, 1)), None);
+        }
+        bed.move_to(a, State::Reset);
+        bed.bring_up(a, new, |_| {});
+        assert_eq!(bed.execute(a, target.read(), &bed.zeros(0, 1)), None);
+        assert!(bed.execute(a, target.write(), &bed.buffer(0, &[1; 8])).is_some());
+        assert_eq!(target.bytes(), [0; 8]);
+    });
+}

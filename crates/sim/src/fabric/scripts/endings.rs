@@ -266,3 +266,36 @@ fn a_peer_hears_of_a_channel_that_cannot_be_mapped_once_the_daemon_has_room() {
     bed.run(SOON);
     assert_eq!(bed.successes(ends[0].cq), [0]);
 }
+
+#[test]
+fn a_qp_reads_no_ack_that_a_stopped_process_has_recorded_for_another() {
+    let (mut bed, pairs) = record_local_acks();
+    PendingAck::erase(&bed.stats_page().ack_records(EndpointId::new(slot_of(1), 0).position())[0]);
+    bed.hosts[1].is_stopped = true;
+    bed.run(millis(1000));
+    assert_eq!(pairs.map(|[a, _]| bed.waiting(a.cq)), [0, 1]);
+}
+
+#[test]
+fn an_ack_stays_recorded_while_it_waits_for_room_in_the_socket() {
+    let mut bed = Testbed::new(Link::Udp, 2);
+    let [a, _] = delay_an_ack(&mut bed);
+    bed.os(1).send_error = Some(rustix::io::Errno::AGAIN);
+    bed.with_first(1, |it| it.send_delayed_acks());
+    bed.kill(1);
+    bed.run(micros(100));
+    assert_eq!(bed.successes(a.cq), [0]);
+}
+
+#[test]
+fn a_request_leaves_within_its_call_while_another_qps_ack_is_delayed() {
+    let mut bed = Testbed::new(Link::Udp, 2);
+    let [c, d] = bed.pair(QpType::Uc);
+    let buffers = [0, 1].map(|host| bed.zeros(host, 8));
+    (0..2).for_each(|id| bed.receive(c, id, &buffers[0]));
+    assert_eq!(bed.execute(d, SEND, &buffers[1]), None);
+    delay_an_ack(&mut bed);
+    bed.post(d, 0, SEND, &buffers[1]);
+    bed.run(micros(100));
+    assert_eq!(bed.waiting(c.cq), 2);
+}

@@ -97,3 +97,14 @@ fn only_an_on_demand_region_with_the_right_can_be_prefetched() {
     assert_eq!(range(&part, Access::LOCAL_WRITE), Err(Denial::Rights));
     assert_eq!(range(&pinned, Access::empty()), Err(Denial::Rights));
 }
+
+#[test]
+fn a_region_that_is_emptied_keeps_its_key_and_gives_no_access() {
+    let mut bed = Testbed::new(Link::Shm, 2);
+    let ([a, _], source, target) = (bed.pair(QpType::Rc), bed.zeros(0, 8), bed.zeros(1, 8));
+    let (key, pd) = (source.sge.key.0, bed.hosts[0].pd);
+    assert_eq!(bed.execute(a, target.write(), &source), None);
+    bed.endpoints(0).change_key(key, |it| it.empty_region(pd, key)).unwrap();
+    assert_eq!(bed.execute(a, target.write(), &source), Some(Failure::LocalMemory(Denial::Range)));
+    bed.deregister(0, key).unwrap();
+}

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::atomic::Ordering::SeqCst;
 
 use anyverbs_device::Error;
-use anyverbs_transport::{Destination, Discard, QpType, Route, limits};
+use anyverbs_transport::{Destination, Discard, QpType, Route, State, limits};
 use anyverbs_wire::{Body, Flow, Gid, Header, Position, Psn, Qpn, Service, Trailer};
 
 use super::testbed::*;
@@ -139,4 +139,44 @@ fn a_pacing_marker_for_a_group_is_not_echoed() {
     bed.run(SOON);
     assert!(bed.os(1).from_groups.is_empty() && bed.dropped(1, Discard::BadIcrc) == 0);
     assert_eq!((bed.os(1).sends.len(), bed.hosts[1].seen.take()), (0, vec![]));
+}
+
+#[test]
+fn a_member_that_makes_room_wakes_the_sender_that_waits_for_it() {
+    let mut bed = Testbed::new(Link::Shm, 2);
+    let ([sender, slow], other) = ([0, 1].map(|host| member(&bed, host)), bed.pair(QpType::Uc));
+    attach(&bed, slow, group(1)).unwrap();
+    bed.hosts[1].is_stopped = true;
+    // This fits the ring, and leaves no room for the datagram.
+    bed.stream(other, 0..1, (512 << 10) - 2048);
+    bed.run(SOON);
+    send(&mut bed, sender, group(1), 1);
+    assert_eq!([other[0], sender].map(|qp| bed.waiting(qp.cq)), [1, 0]);
+    bed.hosts[1].is_stopped = false;
+    bed.run(millis(1));
+    assert_eq!(bed.waiting(slow.cq), 1);
+}
+
+#[test]
+fn a_datagram_reaches_no_member_on_another_interface() {
+    let mut bed = Testbed::new(Link::Shm, 4);
+    let qps = [0, 1, 2, 3].map(|host| member(&bed, host));
+    for (qp, interface) in qps.into_iter().zip([Some(1), Some(1), Some(2), None]) {
+        bed.stats_page().publish_interface(slot_of(qp.host).0, interface);
+    }
+    qps[1..].iter().for_each(|&qp| attach(&bed, qp, group(1)).unwrap());
+    send(&mut bed, qps[0], group(1), 1);
+    assert_eq!([1, 2, 3].map(|host| bed.waiting(qps[host].cq)), [1, 0, 1]);
+}
+
+#[test]
+fn datagrams_for_a_group_on_the_network_wait_for_no_echo_and_no_timer() {
+    let mut bed = Testbed::new(Link::Udp, 1);
+    let sender = member(&bed, 0);
+    // They are many times what a QP sends in one turn, and the thread is to send them.
+    bed.move_to(sender, State::Sqd);
+    send(&mut bed, sender, group(1), 1000);
+    bed.move_to(sender, State::Rts);
+    bed.run(millis(1));
+    assert_eq!(bed.os(0).to_groups.len(), 1000);
 }

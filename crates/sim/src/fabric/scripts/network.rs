@@ -267,3 +267,19 @@ fn under_a_programs_own_event_loop_the_daemon_still_watches_for_the_ack_of_a_wri
     bed.with_first(1, |it| it.drive(Some(0)));
     assert_eq!(bed.os(1).told, [anyverbs_control::ToDaemon::WatchAcks]);
 }
+
+#[test]
+fn small_packets_of_a_paced_sender_do_not_overflow_a_socket_that_is_not_read() {
+    for length in [2000, 20_000] {
+        let mut bed = Testbed::new(Link::Udp, 2);
+        let ends @ [a, b] = [0, 1].map(|host| bed.qp(host, QpType::Uc));
+        bed.bring_up(a, b, |[_, rtr, _]| rtr.mtu = Some(Mtu::B256));
+        bed.bring_up(b, a, |[_, rtr, _]| rtr.mtu = Some(Mtu::B256));
+        bed.hosts[1].is_stopped = true;
+        bed.stream(ends, 0..30, length);
+        bed.run(SOON);
+        bed.hosts[1].is_stopped = false;
+        bed.run(SOON);
+        assert_eq!((bed.overflows, bed.waiting(b.cq)), (0, 30), "{length} bytes");
+    }
+}

@@ -99,5 +99,9 @@ fn a_multicast_reaches_only_the_members_that_the_switches_forward_it_to() {
     let to = Destination::Datagram { route, qp: Qpn::MULTICAST, qkey: QKEY };
     bed.post_to(qps[0], to, 0, SEND, &bed.zeros(0, 8));
     bed.run(SOON);
-    assert_eq!(qps.map(|qp| bed.successes(qp.cq)), [&[0][..], &[], &[1]]);
+    assert_eq!(qps.map(|qp| bed.waiting(qp.cq)), [1, 0, 1]);
+    let received = bed.try_poll(qps[2].cq).unwrap()[0].completion;
+    let source = received.sender.and_then(|it| it.lid).map(|it| it.lid);
+    assert_eq!((received.id, received.failure, source), (1, None, Some(10)));
+    assert_eq!(bed.successes(qps[0].cq), [0]);
 }

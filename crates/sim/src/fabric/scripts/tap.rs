@@ -203,3 +203,17 @@ fn a_tap_that_injects_no_loss_leaves_other_loss_free_of_retries() {
     bed.run(LONG);
     assert_eq!(bed.successes(a.cq), [0]);
 }
+
+#[test]
+fn a_reordered_packet_follows_the_next_one_or_leaves_alone_after_a_while() {
+    let mut bed = impaired(Link::Shm, 0, |it| it.reorder = 1.0);
+    let (ends @ [_, b], into) = (bed.pair(QpType::Ud), [(); 3].map(|()| bed.zeros(1, 41)));
+    for (id, into) in (0..).zip(&into) {
+        bed.receive(b, id, into);
+        bed.send(ends, id, &bed.buffer(0, &[id as u8]));
+    }
+    bed.run(micros(200));
+    assert_eq!(bed.waiting(b.cq), 2);
+    bed.run(millis(1));
+    assert_eq!(into.map(|it| it.bytes()[40]), [1, 0, 2]);
+}

@@ -244,3 +244,47 @@ fn a_message_that_is_received_directly_is_acknowledged_within_the_call() {
     bed.run(SOON);
     assert_eq!(bed.waiting(a.cq), 1);
 }
+
+#[test]
+fn a_qp_waits_for_its_share_of_a_socket_as_often_as_it_has_to() {
+    let mut bed = Testbed::new(Link::Udp, 2);
+    let ends @ [a, _] = bed.pair(QpType::Rc);
+    for id in 0..2 {
+        let others = use_up_budget(&bed, 20);
+        bed.stream(ends, id..id + 1, 8);
+        bed.run(SOON);
+        assert_eq!(bed.waiting(a.cq), 0);
+        others.into_iter().rev().for_each(|qp| bed.destroy(qp));
+        bed.run(SOON);
+        assert_eq!(bed.successes(a.cq), [id]);
+    }
+}
+
+#[test]
+fn a_qp_that_returns_to_rts_wakes_the_thread_for_what_one_turn_does_not_send() {
+    let mut bed = Testbed::new(Link::Shm, 2);
+    let ends @ [a, b] = bed.pair(QpType::Uc);
+    bed.move_to(a, State::Sqd);
+    bed.stream(ends, 0..1, 300_000);
+    assert!(wakes(&mut bed, |bed| bed.move_to(a, State::Rts)));
+    bed.run(SOON);
+    assert_eq!(bed.waiting(b.cq), 1);
+}
+
+#[test]
+fn a_doorbell_is_heard_for_one_endpoint_while_a_stream_into_another_keeps_the_thread_awake() {
+    let mut bed =
+        Testbed::pair_with(Link::Shm, 1, Options { extra_cores: 1, ..Options::default() });
+    let [[streams, _], quiet @ [_, b]] = [(); 2].map(|()| bed.pair(QpType::Rc));
+    let buffers = [0, 1].map(|host| bed.zeros(host, 8));
+    bed.receive(b, 0, &buffers[1]);
+    bed.run(LONG);
+    for id in 0..400 {
+        if id == 390 {
+            bed.send(quiet, 0, &buffers[0]);
+        }
+        bed.post(streams, id, buffers[1].write(), &buffers[0]);
+        bed.run(micros(10));
+    }
+    assert_eq!(bed.waiting(b.cq), 1);
+}

@@ -6,7 +6,7 @@ use anyverbs_device::engine::endpoints::FIRST;
 use anyverbs_device::engine::xrc::message::Reply;
 use anyverbs_device::{Error, EventKind, XrcQp};
 use anyverbs_transport::{Failure, QpType, State};
-use anyverbs_wire::Qpn;
+use anyverbs_wire::{Psn, Qpn};
 use rustix::io::Errno;
 
 use super::*;
@@ -121,4 +121,49 @@ fn a_process_whose_opening_was_refused_cannot_change_the_qp() {
     let [init, ..] = bed.steps(QpType::XrcReceive, [1, 0], own.qp.number);
     assert_refused!(modify(&mut bed, Handle { host: 2, qp, ..own }, init), Error::Xrc(..));
     assert_eq!(query(&mut bed, own), Some(State::Reset));
+}
+
+#[test]
+fn a_qp_that_has_drained_says_so_on_a_handle_in_another_process() {
+    let mut bed = Testbed::new(Link::Shm, 3);
+    let own = create(&bed);
+    let handle = open(&mut bed, 2, DOMAIN, own.qp.number).unwrap();
+    connect(&mut bed, own);
+    let rts = QpAttr { timeout: Some(14), sq_psn: Some(Psn::new(0)), ..state(State::Rts) };
+    for attr in [rts, QpAttr { en_sqd_async_notify: Some(true), ..state(State::Sqd) }] {
+        modify(&mut bed, handle, attr).unwrap();
+    }
+    assert_eq!(bed.events(2), [(EventKind::SendQueueDrained, handle.token)]);
+}
+
+#[test]
+fn a_call_reaches_an_owner_whose_port_is_down() {
+    let mut bed = Testbed::new(Link::Shm, 3);
+    let own = create(&bed);
+    bed.with_first(1, |it| it.set_port_down(Some("the cable is out")));
+    let handle = open(&mut bed, 2, DOMAIN, own.qp.number).unwrap();
+    assert_eq!(query(&mut bed, handle), Some(State::Reset));
+}
+
+#[test]
+fn a_program_that_gets_the_event_of_a_refusal_finds_the_qp_in_the_error_state() {
+    let mut bed = Testbed::new(Link::Shm, 3);
+    let (own, srq) = (create(&bed), create_srq(&bed, 2, DOMAIN));
+    let (requester, [local, remote]) =
+        (connect(&mut bed, own), [0, 2].map(|host| bed.zeros(host, 600 << 10)));
+    // The NAK waits behind a response for which the requester makes no room.
+    let [a, b] = bed.pair(QpType::Uc);
+    bed.hosts[0].is_stopped = true;
+    bed.stream([b, a], 0..1, 1 << 20);
+    bed.run(SOON);
+    bed.post_to(requester, srq.to, 0, remote.read(), &local);
+    bed.post_to(requester, srq.to, 1, remote.unregistered().read(), &local.part(0, 8));
+    let mut has_event = false;
+    for _ in 0..2 {
+        bed.run(SOON);
+        has_event |= bed.events(1).contains(&(EventKind::QpAccess, own.token));
+        assert!(!has_event || query(&mut bed, own) == Some(State::Error));
+        bed.hosts[0].is_stopped = false;
+    }
+    assert!(has_event);
 }

@@ -216,6 +216,15 @@ fn the_owner_keeps_only_so_much_for_a_stopped_proxy_from_a_requester_without_a_w
     (0..200).for_each(|_| inject_frame(&mut bed, &mut channel, header, &[0; 32 << 10]));
     // The proxy has 64 of them, and 4 MiB wait.
     assert_eq!(bed.dropped(1, Discard::Undeliverable), 200 - 64 - 128);
+
+    // The proxy takes a few, which makes room for no more than as many.
+    for stopped in [2, 1, 2] {
+        (1..3).for_each(|host| bed.hosts[host].is_stopped = host == stopped);
+        bed.run(SOON);
+    }
+    (0..100).for_each(|_| inject_frame(&mut bed, &mut channel, header, &[0; 32 << 10]));
+    let dropped = bed.dropped(1, Discard::Undeliverable);
+    assert!((8 + 36..8 + 100).contains(&dropped), "{dropped}");
 }
 
 #[test]
@@ -242,4 +251,41 @@ fn messages_that_no_owner_or_proxy_would_send_are_dropped() {
     bed.hosts[0].is_stopped = true;
     (0..2100).for_each(|_| inject(&mut bed, &mut owner, response(ack), &[]));
     assert!((50..200).contains(&bed.dropped(1, Discard::Undeliverable)));
+}
+
+#[test]
+fn each_message_goes_to_the_srq_that_it_names_among_those_of_one_process() {
+    for host in [1, 2] {
+        let mut bed = Testbed::new(Link::Shm, 3);
+        let (handle, srqs) = (create(&bed), [(); 3].map(|()| create_srq(&bed, host, DOMAIN)));
+        let requester = connect(&mut bed, handle);
+        [2, 0, 1].into_iter().for_each(|id| drop(send(&bed, requester, srqs[id], id as u64, 8)));
+        bed.run(SOON);
+        assert_eq!(srqs.map(|srq| bed.successes(srq.cq)), [[0], [1], [2]]);
+    }
+}
+
+#[test]
+fn a_qp_that_is_closed_first_takes_in_the_messages_that_have_arrived() {
+    let mut bed = Testbed::new(Link::Shm, 2);
+    let (_, handle, srq) = (create(&bed), create(&bed), create_srq(&bed, 1, DOMAIN));
+    let requester = connect(&mut bed, handle);
+    send(&bed, requester, srq, 0, 8);
+    close(&mut bed, handle);
+    bed.run(SOON);
+    assert_eq!([requester.cq, srq.cq].map(|cq| bed.successes(cq)), [[0]; 2]);
+}
+
+#[test]
+fn under_chaos_a_message_is_stored_and_completed_at_once_in_any_process() {
+    for (host, seed) in [1, 2].into_iter().flat_map(|host| (0..8).map(move |seed| (host, seed))) {
+        let mut options = vec![Options::default(); 3];
+        options[host] = Options::chaos(seed);
+        let mut bed = Testbed::with(Link::Shm, options);
+        let (handle, srq) = (create(&bed), create_srq(&bed, host, DOMAIN));
+        let requester = connect(&mut bed, handle);
+        let into = send(&bed, requester, srq, 0, 8);
+        bed.run_until(|bed| bed.waiting(srq.cq) == 1 || into.bytes() != [0; 8]);
+        assert_eq!((bed.waiting(srq.cq), into.bytes()), (1, pattern(0, 8)));
+    }
 }
