@@ -199,3 +199,14 @@ fn a_violation_says_on_which_side_of_its_region_a_range_lies() {
     }
     assert_eq!(sentence(0, Denial::Rights), "MR K was registered without IBV_ACCESS_REMOTE_WRITE");
 }
+
+#[test]
+fn the_table_does_not_grow_while_regions_come_and_go() {
+    let keys = &mut Keys::new(1);
+    for _ in 0..1000 {
+        let key = register(keys, READ);
+        let (position, ..) = keys.numbered_regions().next().unwrap();
+        assert!(position < 300);
+        keys.remove(key).unwrap();
+    }
+}
