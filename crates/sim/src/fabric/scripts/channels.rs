@@ -143,3 +143,29 @@ fn rings_give_their_pages_back_within_a_second_of_their_last_long_payload() {
     assert!(bed.channel_bytes() < at_first + 200_000);
     assert!(bed.is_at_rest());
 }
+
+#[test]
+fn all_that_a_dead_peer_has_left_in_the_whole_depth_of_its_ring_arrives() {
+    let mut bed = Testbed::new(Link::Shm, 2);
+    let ends @ [a, b] = bed.pair(QpType::Uc);
+    let buffers = [0, 1].map(|host| bed.zeros(host, 1 << 20));
+    let send = |bed: &mut Testbed| {
+        bed.receive(b, 0, &buffers[1]);
+        bed.send(ends, 0, &buffers[0]);
+        bed.run(micros(500));
+    };
+    // A stream that is this slow is tried without the caches, and so with all of the ring.
+    (0..16).for_each(|_| send(&mut bed));
+    bed.hosts[1].is_stopped = true;
+    // A pass ends after so many frames, or after so many bytes.
+    bed.stream(ends, 0..760, 8);
+    (0..3).for_each(|_| send(&mut bed));
+    bed.stream(ends, 0..1, 900 << 10);
+    bed.run(SOON);
+    assert_eq!(bed.waiting(a.cq), 16 + 764);
+    bed.kill(0);
+    bed.run(SOON);
+    bed.hosts[1].is_stopped = false;
+    bed.run(SOON);
+    assert_eq!(bed.successes(b.cq).len(), 16 + 764);
+}
