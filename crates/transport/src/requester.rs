@@ -412,6 +412,12 @@ impl Qp {
         if left == 1 {
             return (room > 0).then_some(1);
         }
+        if let Some(window) = path.window.filter(|_| !shape.qp_type.is_reliable()) {
+            // The link paces whole frames, and one of many small packets could overflow a socket by itself.
+            return Some(
+                left.min(mtu.packets(path.frame)).min((window / self.packet_charge()).max(1)),
+            );
+        }
         // After loss, several frames are kept in flight, so that a later one makes good a lost ACK.
         let wanted = left.min(mtu.packets(path.frame)).min(requester.cwnd.size().div_ceil(4));
         // A short frame costs as much as a full one, so wait for room if the window can give it.

@@ -215,7 +215,11 @@ fn without_a_window_at_most_a_quarter_of_all_psns_are_in_flight() {
 }
 
 #[test]
-fn a_narrow_window_shortens_a_reliable_frame_and_not_an_unreliable_one() {
-    let first_frame = |kind| writing(kind, Mtu::B1024).sends(Outbox { room: 1, ..narrow(2048) });
-    assert_eq!([QpType::Rc, QpType::Uc].map(|kind| first_frame(kind).len()), [2, 8]);
+fn a_narrow_window_shortens_any_frame_and_holds_up_only_a_reliable_sender() {
+    let packets = |kind, room, window| {
+        writing(kind, Mtu::B1024).sends(Outbox { room, ..narrow(window) }).len()
+    };
+    assert_eq!([QpType::Rc, QpType::Uc].map(|kind| packets(kind, 1, 2048)), [2, 2]);
+    assert_eq!([QpType::Rc, QpType::Uc].map(|kind| packets(kind, 4, 2048)), [2, 8]);
+    assert_eq!([512, 1 << 17].map(|window| packets(QpType::Uc, 1, window)), [1, 8]);
 }

@@ -270,7 +270,7 @@ fn under_a_programs_own_event_loop_the_daemon_still_watches_for_the_ack_of_a_wri
 
 #[test]
 fn small_packets_of_a_paced_sender_do_not_overflow_a_socket_that_is_not_read() {
-    for length in [2000, 20_000] {
+    for length in [2000, 20_000, 60_000, 200_000] {
         let mut bed = Testbed::new(Link::Udp, 2);
         let ends @ [a, b] = [0, 1].map(|host| bed.qp(host, QpType::Uc));
         bed.bring_up(a, b, |[_, rtr, _]| rtr.mtu = Some(Mtu::B256));
