@@ -30,6 +30,7 @@ use crate::engine::objects::siblings::{Directory, Queue};
 use crate::engine::objects::table::{CqId, QpId, SrqId};
 use crate::engine::platform::Platform;
 use crate::error::Error;
+use crate::settings::policies::Policies;
 
 /// What the endpoints need from the process that they are in.
 pub trait Process: Send + Sync {
@@ -117,6 +118,7 @@ pub struct Endpoints {
     directory: Arc<Directory>,
     platform: Arc<dyn Platform>,
     process: Box<dyn Process>,
+    policies: Policies,
 }
 
 /// Fails an endpoint if it is dropped, which only a panic does.
@@ -134,10 +136,11 @@ impl Endpoints {
     pub fn new(first: EndpointParts, process: Box<dyn Process>, seed: u64) -> Self {
         let (common, directory) =
             (Common::new(&first.counters, first.limits, seed), Directory::new());
+        let policies = first.policies;
         let (platform, entries) = (first.platform.clone(), <[OnceBox<_>; _]>::default());
         entries[0]
             .get_or_init(|| LockedEndpoint::new(Endpoint::new(first, &common, directory.clone())));
-        Self { entries, common, directory, platform, process }
+        Self { entries, common, directory, platform, process, policies }
     }
 
     #[inline(always)]

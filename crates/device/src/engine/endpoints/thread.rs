@@ -12,6 +12,7 @@ use crate::engine::links::peer::PASS_FRAMES;
 use crate::engine::objects::cq::Unsignalled;
 use crate::engine::policy::spin::SpinBackoff;
 use crate::error::Error;
+use crate::settings::policies::Policy;
 
 /// What the progress thread remembers of each endpoint's last turn.
 pub struct Turns {
@@ -44,11 +45,12 @@ impl Turns {
 
 impl Endpoints {
     fn lock_for_thread<'a>(
+        &self,
         lock: &'a Lock<Endpoint>,
         spins: &mut SpinBackoff,
     ) -> Result<Guard<'a, Endpoint>, Error> {
         let mut guard = lock.try_lock();
-        if guard.is_none() && spins.begin() {
+        if guard.is_none() && self.policies.has(Policy::Spin) && spins.begin() {
             guard = lock.spin();
             spins.on_spin(guard.is_some());
         }
@@ -69,7 +71,7 @@ impl Endpoints {
             if !is_for_all && self.are_several() && turns.due[index].is_none_or(|due| now < due) {
                 continue;
             }
-            let endpoint = Self::lock_for_thread(lock, &mut turns.lock_spins)?;
+            let endpoint = self.lock_for_thread(lock, &mut turns.lock_spins)?;
             let step = self.run_and_release(endpoint, |endpoint| {
                 // A time from before the wait for the lock would make new timers fire early.
                 now = self.platform.now();
