@@ -7,6 +7,7 @@ mod forgery;
 mod inspection;
 mod load;
 mod pacing;
+mod posting;
 mod queues;
 mod recovery;
 mod rig;

@@ -52,3 +52,20 @@ pub(super) fn publish(
         grants.grant((name, requester.get()), start, &memory, own);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use anyverbs_wire::Reth;
+
+    use super::*;
+
+    #[test]
+    fn only_a_read_can_do_with_a_mapping_that_is_not_writable() {
+        let is_written =
+            [Access::REMOTE_READ, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC].map(|access| {
+                target(Qpn::new(1), &OneSided { target: Reth::default(), access, atomic: None })
+                    .is_written
+            });
+        assert_eq!(is_written, [false, true, true]);
+    }
+}
