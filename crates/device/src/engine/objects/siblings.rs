@@ -102,7 +102,7 @@ pub(crate) struct Siblings {
     count: u8,
     turn: u8,
     inbox: Arc<Inbox>,
-    /// A copy of the inbox's, which only this endpoint changes.
+    /// The inbox's, so that a poll need not read that. Without siblings it is not published there.
     poller: usize,
     messages: Receiver<SiblingMessage>,
     /// A bit for each endpoint that has been sent a message during the current call.
@@ -125,6 +125,7 @@ impl Siblings {
 
     pub fn on_new_sibling(&mut self) {
         self.count += 1;
+        self.poller = self.inbox.poller.load(Relaxed);
     }
 
     #[inline(always)]
@@ -132,7 +133,9 @@ impl Siblings {
         if self.poller != thread {
             anyverbs_wire::cold_path();
             self.poller = thread;
-            self.inbox.poller.store(thread, Relaxed);
+            if self.count > 0 {
+                self.inbox.poller.store(thread, Relaxed);
+            }
         }
     }
 
