@@ -1,5 +1,6 @@
 //! Channels on shared memory: asking for them, reading them in time, full rings, and their pages.
 
+use anyverbs_control::stats_page::ACK_RECORDS;
 use anyverbs_device::engine::event::Tracing;
 use anyverbs_transport::{Failure, QpType};
 
@@ -168,4 +169,14 @@ fn all_that_a_dead_peer_has_left_in_the_whole_depth_of_its_ring_arrives() {
     bed.hosts[1].is_stopped = false;
     bed.run(SOON);
     assert_eq!(bed.successes(b.cq).len(), 16 + 764);
+}
+
+#[test]
+fn a_pass_takes_no_more_frames_from_a_peer_than_it_has_ack_records() {
+    let mut bed = Testbed::new(Link::Shm, 2);
+    let ends @ [_, b] = bed.pair(QpType::Uc);
+    bed.hosts[1].is_stopped = true;
+    bed.stream(ends, 0..300, 8);
+    bed.with_first(1, |it| it.drive(None));
+    assert_eq!(bed.waiting(b.cq), ACK_RECORDS);
 }

@@ -1,7 +1,8 @@
 //! Completion queues, their events, and the asynchronous events of QPs and SRQs.
 
 use anyverbs_device::{CqSpec, Error, EventKind, Limits, SrqSpec};
-use anyverbs_transport::{Data, Destination, QpType, Request, SendFlags, State};
+use anyverbs_transport::{Data, Destination, Operation, QpType, Request, SendFlags, State};
+use anyverbs_wire::Trailer;
 
 use super::testbed::*;
 
@@ -318,4 +319,36 @@ fn messages_are_received_directly_only_if_they_fit_and_no_completion_comes_befor
     bed.hosts[1].is_stopped = false;
     bed.run(SOON);
     assert_eq!((bed.successes(b.cq), bed.successes(a.cq).len()), (vec![0, 1], 5));
+}
+
+#[test]
+fn one_poll_frees_the_send_queue_entries_of_each_qp_that_it_has_completions_of() {
+    let mut bed = Testbed::new(Link::Shm, 2);
+    let cq = bed.cq(0);
+    let pairs = [(); 2].map(|()| {
+        let sender = bed.create_qp(cq, |it| it.capacity.sends = 3).unwrap();
+        bed.connect([sender, bed.qp(1, QpType::Rc)])
+    });
+    for _ in 0..2 {
+        for (pair, ids) in [(0, 0..3), (1, 3..6)] {
+            bed.stream(pairs[pair], ids, 8);
+            bed.run(SOON);
+        }
+        assert_eq!(bed.successes(cq), [0, 1, 2, 3, 4, 5]);
+    }
+}
+
+#[test]
+fn only_a_success_without_a_trailer_or_a_sender_is_plain() {
+    let mut bed = Testbed::new(Link::Shm, 2);
+    let ([a, b], datagrams, buffer) = (bed.pair(QpType::Rc), bed.pair(QpType::Ud), bed.zeros(0, 8));
+    (0..3).for_each(|id| bed.receive(b, id, &bed.zeros(1, 8)));
+    bed.post(a, 0, SEND, &buffer);
+    bed.post(a, 1, Operation::Send(Trailer::Immediate(0)), &buffer);
+    bed.receive(datagrams[1], 0, &bed.zeros(1, 48));
+    bed.send(datagrams, 0, &buffer);
+    bed.run(SOON);
+    bed.move_to(b, State::Error);
+    let entries = [b.cq, datagrams[1].cq].map(|cq| bed.try_poll(cq).unwrap()).concat();
+    assert_eq!(Vec::from_iter(entries.iter().map(|it| it.is_plain())), [true, false, false, false]);
 }

@@ -3,6 +3,7 @@
 mod common;
 mod keys;
 mod qp_numbers;
+mod schedule;
 
 use std::os::fd::AsFd;
 
