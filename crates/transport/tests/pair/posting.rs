@@ -49,7 +49,8 @@ fn a_request_that_leaves_at_once_has_the_frame_that_it_would_have_had_later() {
 
 #[test]
 fn any_other_request_is_left_to_the_caller_and_changes_nothing() {
-    let preparations: [(QpType, usize, fn(&mut Pair)); 7] = [
+    type Preparation = fn(&mut Pair);
+    let preparations: [(QpType, usize, Preparation); 7] = [
         (QpType::Rc, 1025, |_| {}),
         (QpType::Uc, 8, |_| {}),
         (QpType::Rc, 8, |pair| pair.a.move_to(State::Sqd).unwrap()),
