@@ -70,7 +70,8 @@ impl SharedDiagnostics {
             log,
             is_forked,
         };
-        let tracing = Tracing { work: check, packets: check || explain, all_writes: check };
+        let tracing =
+            Tracing { work: check, packets: check || explain, sent: explain, all_writes: check };
         Self {
             tracing,
             diagnostics: Arc::new(Lock::new(diagnostics)),
@@ -108,7 +109,6 @@ impl Observer for SharedDiagnostics {
         match event {
             Event::ForeignQp(qp) => self.foreign_qp.store(qp.get(), Relaxed),
             // Only the packet history wants these.
-            Event::Sent(..) if !self.explains => return,
             Event::Arrived(packet, _)
                 if !self.explains
                     && matches!(packet.header.body, Body::Ack(_))

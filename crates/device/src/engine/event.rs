@@ -64,7 +64,7 @@ pub enum Event<'a> {
     /// With [`Tracing::work`]: a completion leaves its CQ.
     Polled(&'a QpContext, &'a Cqe),
 
-    /// With [`Tracing::packets`]: the headers of a frame, and the length of its payload.
+    /// With [`Tracing::sent`]: the headers of a frame, and the length of its payload.
     Sent(&'a Header, usize),
     /// With [`Tracing::packets`]: a packet is about to be processed. Its sender is known if local.
     Arrived(&'a Packet<'a>, Option<Slot>),
@@ -89,6 +89,7 @@ pub enum Event<'a> {
 pub struct Tracing {
     pub work: bool,
     pub packets: bool,
+    pub sent: bool,
     /// The observer must see every WRITE before it lands, so peers get no grant to store one themselves.
     pub all_writes: bool,
 }

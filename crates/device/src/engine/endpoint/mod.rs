@@ -113,8 +113,9 @@ impl Endpoint {
         let chaos_seed = parts.tap.as_ref().filter(|it| it.chaos).map(|it| it.seed);
         let tap = parts.tap.map(|options| Tap::new(options, platform.clone(), counters.clone()));
         let tracer = Tracer::new(parts.observer);
-        let &Tracing { work, packets, .. } = tracer.wants();
-        let links = Links::new(RawLinks::new(shm, udp, forwarding, counters.clone()), tap, packets);
+        let &Tracing { work, packets, sent, .. } = tracer.wants();
+        let links =
+            Links::new(RawLinks::new(shm, udp, forwarding, counters.clone()), tap, packets, sent);
         let pending_acks = PendingAcks::new(counters.clone(), platform.clone());
         let resources = Resources::new(counters, platform.clone(), common, directory, chaos_seed);
         Self {

@@ -21,9 +21,11 @@ pub(crate) struct Links {
     tap: Option<Box<Tap>>,
     /// The headers and lengths of the frames sent, if the observer wants those.
     sent: Option<Vec<(Header, usize)>>,
-    /// There is a tap, or such an observer.
+    /// The observer wants the packets that arrive.
+    traces_arrivals: bool,
+    /// It does, or there is a tap.
     is_observed: bool,
-    /// There is neither, and no subnet.
+    /// There is no tap, no subnet and no `sent`.
     wraps_nothing: bool,
     /// There is one of those, or a UDP socket.
     has_more_than_rings: bool,
@@ -50,13 +52,19 @@ impl std::ops::DerefMut for Links {
 }
 
 impl Links {
-    pub fn new(raw: RawLinks, tap: Option<Box<Tap>>, traces_packets: bool) -> Self {
+    pub fn new(
+        raw: RawLinks,
+        tap: Option<Box<Tap>>,
+        traces_arrivals: bool,
+        traces_sent: bool,
+    ) -> Self {
         let (sent, (is_observed, wraps_nothing, has_more_than_rings, credit, frames_sent)) =
-            (traces_packets.then(Vec::new), Default::default());
+            (traces_sent.then(Vec::new), Default::default());
         let mut links = Self {
             raw,
             tap,
             sent,
+            traces_arrivals,
             is_observed,
             wraps_nothing,
             has_more_than_rings,
@@ -70,12 +78,12 @@ impl Links {
 
     /// The links have changed.
     pub fn update_flags(&mut self) {
-        self.is_observed = self.tap.is_some() || self.sent.is_some();
-        self.wraps_nothing = !self.is_observed && !self.raw.is_on_subnet();
+        self.is_observed = self.tap.is_some() || self.traces_arrivals;
+        self.wraps_nothing = self.tap.is_none() && self.sent.is_none() && !self.raw.is_on_subnet();
         self.has_more_than_rings = !self.wraps_nothing || self.raw.udp().is_open();
     }
 
-    /// Whether a tap or the observer must see each packet.
+    /// Whether a tap or the observer must see each packet that arrives.
     #[inline(always)]
     pub fn is_observed(&self) -> bool {
         self.is_observed

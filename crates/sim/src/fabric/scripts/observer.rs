@@ -16,7 +16,7 @@ fn an_observer_sees_the_work_and_the_packets_that_it_asks_for_in_their_order() {
         (Link::Shm, true, true),
         (Link::Udp, true, true),
     ] {
-        let tracing = Tracing { work, packets, all_writes: false };
+        let tracing = Tracing { work, packets, sent: packets, all_writes: false };
         let mut bed = Testbed::with(link, vec![Options { tracing, ..Options::default() }; 2]);
         let ends = bed.pair(QpType::Rc);
         bed.stream(ends, 7..8, 5);
