@@ -4,7 +4,8 @@
 //!
 //! Each part uses only those before it: `platform`, `chaos`, `objects`, `policy`, `schedule`, `pending_acks`,
 //! `links`, `event`, `datapath`, `xrc`, `endpoint`, `endpoints`. The exceptions are that a QP's context holds
-//! its charge to a budget, that `datapath`'s delivery passes packets on to `xrc`, and that `chaos` keeps objects' ids, completions and events.
+//! its charge to a budget, that `datapath`'s delivery passes packets on to `xrc`, and that `chaos` keeps
+//! objects' ids, completions and events.
 
 mod chaos;
 pub mod datapath;

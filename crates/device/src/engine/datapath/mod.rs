@@ -1,5 +1,5 @@
-//! An endpoint's queues with their links. This file changes a QP's state; `work` posts and polls, `transmit` lets
-//! QPs send, and `delivery` hands them their packets.
+//! An endpoint's queues with their links. This file changes a QP's state; `work` posts and polls, `transmit` gives
+//! QPs their turns to send, `output` lets one send, and `delivery` hands them their packets.
 
 mod delivery;
 mod output;

@@ -36,7 +36,7 @@ impl Endpoint {
     #[cold]
     fn has_only_to_wait(&self, cq: CqId) -> bool {
         let Some(qp) = self.path.resources().arrivals().awaited_on() else { return false };
-        let (cqs, shm) = (self.path.resources().cqs(), &self.path.links().shm());
+        let (cqs, shm) = (self.path.resources().cqs(), self.path.links().shm());
         let is_done = self.path.qps().find(qp).is_some_and(|qpc| {
             let is_direct =
                 qpc.local_peer().is_some() && shm.may_write_directly(qpc.qp().attributes().dest);

@@ -1,4 +1,4 @@
-//! Joining and leaving multicast self.path.groups().
+//! Joining and leaving multicast groups.
 
 use std::sync::atomic::Ordering::SeqCst;
 
