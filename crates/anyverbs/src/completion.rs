@@ -44,7 +44,7 @@ pub struct Completion {
 
 impl Completion {
     pub(crate) fn new(entry: &Cqe, Posted { id, mut buffer, local, .. }: Posted) -> Self {
-        let done = &entry.completion;
+        let done = &entry.completion();
         let header = if done.sender.is_some() { Grh::LEN } else { 0 };
         let grh = done.sender.and_then(|_| buffer.whole().first_chunk().and_then(Grh::decode));
         match done.opcode {
@@ -54,7 +54,7 @@ impl Completion {
         }
         Self {
             id,
-            qp: entry.number.get(),
+            qp: entry.number().get(),
             is_receive: done.opcode.is_receive(),
             failure: done.failure.map(Failure),
             buffer,

@@ -135,7 +135,7 @@ impl CompletionQueue {
         let mut ended_loans = Vec::new();
         let mut posted = lock(&self.0.posted);
         let taken = self.0.device.0.core.poll_cq(self.0.id, max_entries, |_, entry| {
-            let mut work = posted.remove(entry.completion.id as usize);
+            let mut work = posted.remove(entry.completion().id as usize);
             if let Some(last) = work.loan.take().and_then(Arc::into_inner) {
                 ended_loans.push(last);
             }

@@ -1,11 +1,10 @@
 //! The fabric's counters, which are kept in the statistics page.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use crate::stats_page::{self, EndpointCounters, StatsPage};
 use anyverbs_transport::{Access, Discard};
-use anyverbs_wire::Qpn;
+use anyverbs_wire::{Body, Qpn};
 use strum::VariantArray;
 
 use crate::{EndpointId, Slot};
@@ -144,7 +143,7 @@ impl Counters {
     /// The endpoint that takes the packets for a QP of this fabric.
     #[inline(always)]
     pub fn endpoint_of(&self, qp: Qpn) -> EndpointId {
-        EndpointId::new(Slot::of(qp), self.stats_page.qp_endpoint(qp.get()).load(Relaxed))
+        EndpointId::new(Slot::of(qp), self.own.qp_endpoint(qp.get()))
     }
 
     /// The whole process's values, in the order of [`Counter::all`].
@@ -156,6 +155,16 @@ impl Counters {
     #[inline(always)]
     pub fn add(&self, traffic: Traffic, amount: u64) {
         self.own.add(Counter::Traffic(traffic).index(), amount);
+    }
+
+    /// Counts the `packets` of a frame, and its `bytes` in the counter that follows theirs.
+    #[inline(always)]
+    pub fn add_packets(&self, kind: Traffic, packets: u32, body: &Body, bytes: usize) {
+        let index = Counter::Traffic(kind).index();
+        match body {
+            Body::Ack(_) => self.own.add(index, packets.into()),
+            _ => self.own.add_pair(index, packets.into(), bytes as u64),
+        }
     }
 
     /// Counts a request that this process has carried out in the memory of `target`, for both of them.

@@ -49,6 +49,13 @@ impl Slot {
 #[serde(from = "(Slot, u8)", into = "(Slot, u8)")]
 pub struct EndpointId(u16);
 
+impl From<EndpointId> for u16 {
+    #[inline(always)]
+    fn from(id: EndpointId) -> Self {
+        id.0
+    }
+}
+
 impl EndpointId {
     /// How many there can be in a fabric.
     pub const COUNT: usize = 256 * limits::ENDPOINTS;

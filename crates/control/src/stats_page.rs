@@ -79,15 +79,24 @@ fn halves(gid: Gid) -> [u64; 2] {
     [(bits >> 64) as u64, bits as u64]
 }
 
-/// One endpoint's counters, kept mapped.
+/// One endpoint's counters and the table of all QPs' endpoints, kept mapped.
 #[derive(Clone, Debug)]
-pub struct EndpointCounters(Part<[AtomicU64; COUNTERS]>);
+pub struct EndpointCounters(Part<[AtomicU64; COUNTERS]>, Part<[AtomicU8; 1 << 24]>);
 
 impl EndpointCounters {
     /// The counters of an endpoint, which from now on count for its row.
     pub fn new(page: Arc<StatsPage>, endpoint: usize) -> Self {
         page.0.last_endpoints[endpoint % 256].fetch_max((endpoint / 256) as u8, Relaxed);
-        Self(Part::new(page, |page| &page.0.counters[endpoint].0))
+        Self(
+            Part::new(page.clone(), |page| &page.0.counters[endpoint].0),
+            Part::new(page, |page| &page.0.qp_endpoints),
+        )
+    }
+
+    /// The value of [`StatsPage::qp_endpoint`].
+    #[inline(always)]
+    pub fn qp_endpoint(&self, qp: u32) -> u8 {
+        self.1[qp as usize % (1 << 24)].load(Relaxed)
     }
 
     /// Adds to a counter. An endpoint has one user at a time, so this takes no locked instruction.
@@ -95,6 +104,14 @@ impl EndpointCounters {
     pub fn add(&self, counter: usize, amount: u64) {
         let counter = &self.0[counter];
         counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
+    }
+
+    /// Adds to a counter and to the next.
+    #[inline(always)]
+    pub fn add_pair(&self, counter: usize, first: u64, second: u64) {
+        let pair = &self.0[counter..];
+        pair[0].store(pair[0].load(Relaxed).wrapping_add(first), Relaxed);
+        pair[1].store(pair[1].load(Relaxed).wrapping_add(second), Relaxed);
     }
 }
 

@@ -30,7 +30,10 @@ static CHANNEL: LazyLock<Channel> = LazyLock::new(|| {
             *head = HEAD;
             HEAD.len()
         };
-        assert_eq!(out.ring.push(1, false, false, head, length, |_, _| Ok::<_, ()>(())), Ok(true));
+        assert_eq!(
+            out.ring.push(1, false, || false, head, length, |_, _| Ok::<_, ()>(())),
+            Ok(true)
+        );
     }
     let mut whole = vec![0; file.metadata().unwrap().len() as usize];
     file.read_exact_at(&mut whole, 0).unwrap();

@@ -28,7 +28,9 @@ impl<const N: usize> Bytes<N> {
 
     #[inline(always)]
     pub fn to_write(&self, start: usize, length: usize) -> *mut [u8] {
-        std::ptr::slice_from_raw_parts_mut(self.0.get().cast::<u8>().wrapping_add(start), length)
+        assert!(start <= N);
+        // SAFETY: the offset is within the bytes. Unlike a wrapping one, it shows the compiler that this is not null.
+        std::ptr::slice_from_raw_parts_mut(unsafe { self.0.get().cast::<u8>().add(start) }, length)
     }
 }
 

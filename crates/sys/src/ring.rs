@@ -9,6 +9,8 @@
 //! from lengths that it has bounded, so no content of the ring can lead outside it. A head is
 //! copied out before anyone looks at it; a payload is only ever copied, never interpreted.
 
+use std::marker::PhantomData;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::*;
 
 use crate::channel::LaneRef;
@@ -60,12 +62,6 @@ struct Position {
 }
 
 impl Position {
-    /// Differs from one lap to the next, and from the zeros of a new ring.
-    #[inline(always)]
-    fn lap(self) -> u16 {
-        (self.entries | (ENTRIES - 1)) as u16
-    }
-
     /// Where in the ring of bytes the next long payload starts, and the count of bytes after it. The payload
     /// lies within the ring.
     #[inline(always)]
@@ -74,6 +70,51 @@ impl Position {
             ((length as u32).next_multiple_of(CACHE_LINE), BYTES - self.bytes % BYTES);
         let start = self.bytes.wrapping_add(if size > to_end || rewound { to_end } else { 0 });
         ((start % BYTES) as usize, start.wrapping_add(size))
+    }
+}
+
+/// An end's position. The entry there and its lap are kept too, since each poll needs them.
+struct Cursor {
+    lane: LaneRef,
+    position: Position,
+    entry: NonNull<Entry>,
+    /// What makes that entry valid. It differs from one lap to the next, and from the zeros of a new ring.
+    lap: u16,
+}
+
+// SAFETY: `entry` is a shared reference into the lane, which the cursor keeps mapped.
+unsafe impl Send for Cursor {}
+
+impl Cursor {
+    fn new(lane: LaneRef) -> Self {
+        let mut cursor =
+            Self { lane, position: Position::default(), entry: NonNull::dangling(), lap: 0 };
+        cursor.begin_lap();
+        cursor
+    }
+
+    #[cold]
+    fn begin_lap(&mut self) {
+        self.entry = NonNull::from(&self.lane.ring.entries).cast();
+        self.lap = (self.position.entries | (ENTRIES - 1)) as u16;
+    }
+
+    /// # Safety
+    /// The entry must not be used for longer than the cursor lives.
+    #[inline(always)]
+    unsafe fn entry<'a>(&self) -> &'a Entry {
+        // SAFETY: the entry is one of the lane's, which stays mapped.
+        unsafe { self.entry.as_ref() }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.position.entries = self.position.entries.wrapping_add(1);
+        // SAFETY: this is the next entry, or the end of them all.
+        self.entry = unsafe { self.entry.add(1) };
+        if self.position.entries.is_multiple_of(ENTRIES) {
+            self.begin_lap();
+        }
     }
 }
 
@@ -94,8 +135,7 @@ fn fill_non_temporal<E>(
 
 /// The end that writes frames.
 pub struct Producer {
-    lane: LaneRef,
-    produced: Position,
+    cursor: Cursor,
     /// The consumer's position when it was last read.
     consumed: Position,
     /// How many of the ring's bytes it uses.
@@ -104,7 +144,7 @@ pub struct Producer {
 
 impl Producer {
     pub(crate) fn new(lane: LaneRef) -> Self {
-        Self { lane, produced: Position::default(), consumed: Position::default(), depth: BYTES }
+        Self { cursor: Cursor::new(lane), consumed: Position::default(), depth: BYTES }
     }
 
     /// Keeps long payloads to the first `bytes` of the ring, or to as many as one needs.
@@ -115,13 +155,13 @@ impl Producer {
     /// Whether a long payload has to go back to the start of the ring.
     #[inline(always)]
     fn rewinds(&self, length: usize) -> bool {
-        let offset = self.produced.bytes % BYTES;
+        let offset = self.cursor.position.bytes % BYTES;
         offset + length as u32 > self.depth && offset >= length as u32
     }
 
     #[cold]
     fn refresh(&mut self) {
-        let word = self.lane.ring.consumed.0.load(Acquire);
+        let word = self.cursor.lane.ring.consumed.0.load(Acquire);
         self.consumed = Position { entries: word as u32, bytes: (word >> 32) as u32 };
     }
 
@@ -137,7 +177,7 @@ impl Producer {
     #[inline(always)]
     fn has_entry(&mut self, urgent: bool) -> bool {
         let (limit, entries) =
-            (if urgent { ENTRIES } else { ENTRIES - URGENT_RESERVE }, self.produced.entries);
+            (if urgent { ENTRIES } else { ENTRIES - URGENT_RESERVE }, self.cursor.position.entries);
         self.has_consumed(|consumed| entries.wrapping_sub(consumed.entries) < limit)
     }
 
@@ -148,50 +188,49 @@ impl Producer {
     /// Whether a frame with any head and this payload would be taken now.
     pub fn has_room(&mut self, length: usize) -> bool {
         self.has_entry(false)
-            && self.has_bytes_until(self.produced.place(length, self.rewinds(length)).1)
+            && self.has_bytes_until(self.cursor.position.place(length, self.rewinds(length)).1)
     }
 
     /// Adds a frame, or returns `Ok(false)` if there is no room. `head` writes the head and returns its
     /// length, at most `HEAD`; `fill` writes the payload from an offset on, in one call if it is at most
-    /// [`STAGING_CHUNK`] bytes. If that fails, nothing is added. With `bypass`, a long payload is written with
+    /// [`STAGING_CHUNK`] bytes. If that fails, nothing is added. If `bypass` says so, a long payload is written with
     /// non-temporal stores.
     #[inline(always)]
     pub fn push<const HEAD: usize, E>(
         &mut self,
         tag: u8,
         urgent: bool,
-        bypass: bool,
+        bypass: impl FnOnce() -> bool,
         head: impl FnOnce(&mut [u8; HEAD]) -> usize,
         length: usize,
         mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
     ) -> Result<bool, E> {
         const { assert!(HEAD <= MAX_HEAD) };
-        let (entries, lap) = (self.produced.entries, self.produced.lap());
         if !self.has_entry(urgent) {
             return Ok(false);
         }
-        let entry = std::ptr::from_ref(&self.lane.ring.entries[(entries % ENTRIES) as usize]);
-        // SAFETY: the lane stays mapped. The consumer has passed this entry, and does not read it until it is
-        // published.
-        let (entry, body) = unsafe { (&*entry, &mut *(*entry).body.to_write(0, ENTRY_CAPACITY)) };
+        // SAFETY: the entry is used only here.
+        let entry = unsafe { self.cursor.entry() };
+        // SAFETY: the consumer has passed this entry, and does not read it until it is published.
+        let body = unsafe { &mut *entry.body.to_write(0, ENTRY_CAPACITY) };
         let head = head(body.first_chunk_mut().expect("HEAD fits the entry"));
         let size = if head + length <= ENTRY_CAPACITY {
             fill(0, &mut body[head..head + length])?;
             length as u32
         } else {
-            let bytes = self.produced.bytes;
+            let bytes = self.cursor.position.bytes;
             let Some((start, size)) = self.reserve_bytes(length) else { return Ok(false) };
             // SAFETY: the range is within the ring, and the consumer has passed it.
-            let room = unsafe { &mut *self.lane.ring.bytes.to_write(start, length) };
-            let bypasses = length >= STAGING_CHUNK / 4 && bypass;
+            let room = unsafe { &mut *self.cursor.lane.ring.bytes.to_write(start, length) };
+            let bypasses = length >= STAGING_CHUNK / 4 && bypass();
             let filled = if bypasses { fill_non_temporal(room, fill) } else { fill(0, room) };
-            filled.inspect_err(|_| self.produced.bytes = bytes)?;
+            filled.inspect_err(|_| self.cursor.position.bytes = bytes)?;
             size
         };
-        self.produced.entries = entries.wrapping_add(1);
-        let low = (head as u32) << 24 | u32::from(tag) << 16 | u32::from(lap);
+        let low = (head as u32) << 24 | u32::from(tag) << 16 | u32::from(self.cursor.lap);
         entry.word.store(u64::from(size) << 32 | u64::from(low), Release);
         crate::arch::prefetch_for_writing(std::ptr::from_ref(entry).wrapping_add(4));
+        self.cursor.advance();
         Ok(true)
     }
 
@@ -200,29 +239,29 @@ impl Producer {
     fn reserve_bytes(&mut self, length: usize) -> Option<(usize, u32)> {
         assert!(length <= MAX_PAYLOAD);
         let rewound = self.rewinds(length);
-        let (start, end) = self.produced.place(length, rewound);
+        let (start, end) = self.cursor.position.place(length, rewound);
         self.has_bytes_until(end).then(|| {
-            self.produced.bytes = end;
+            self.cursor.position.bytes = end;
             (start, length as u32 | if rewound { REWOUND } else { 0 })
         })
     }
 
     /// The number of frames added so far, which wraps.
     pub fn added(&self) -> u32 {
-        self.produced.entries
+        self.cursor.position.entries
     }
 
     /// The bytes of long payloads added so far, which wraps.
     pub fn added_bytes(&self) -> u32 {
-        self.produced.bytes
+        self.cursor.position.bytes
     }
 
     /// If frames are waiting for the consumer, the number of frames that it has consumed so far.
     pub fn backlog(&mut self) -> Option<u32> {
-        if self.consumed != self.produced {
+        if self.consumed != self.cursor.position {
             self.refresh();
         }
-        (self.consumed != self.produced).then_some(self.consumed.entries)
+        (self.consumed != self.cursor.position).then_some(self.consumed.entries)
     }
 }
 
@@ -234,76 +273,143 @@ pub struct Corrupt;
 #[derive(Clone, Copy)]
 pub struct Published(u64);
 
-/// The end that reads frames.
-pub struct Consumer {
-    lane: LaneRef,
-    consumed: Position,
-}
-
-impl Consumer {
-    pub(crate) fn new(lane: LaneRef) -> Self {
-        Self { lane, consumed: Position::default() }
+impl Published {
+    /// What the producer has said of the frame.
+    #[inline(always)]
+    pub fn tag(self) -> u8 {
+        (self.0 >> 16) as u8
     }
 
     #[inline(always)]
-    fn entry(&self) -> &Entry {
-        &self.lane.ring.entries[(self.consumed.entries % ENTRIES) as usize]
+    fn head_length(self) -> usize {
+        (self.0 as u32 >> 24) as usize
+    }
+
+    /// The frame again, if it has this tag and a head of this length. Both are then constants where this is inlined.
+    #[inline(always)]
+    pub fn if_of_form(self, tag: u8, head: u8) -> Option<Self> {
+        let form = u16::from_le_bytes([tag, head]);
+        ((self.0 as u32 >> 16) == form.into())
+            .then_some(Self(self.0 >> 32 << 32 | u64::from(form) << 16))
+    }
+
+    /// The same, for a frame that must have no payload either.
+    #[inline(always)]
+    pub fn if_only_head(self, tag: u8, head: u8) -> Option<Self> {
+        let form = u64::from(u16::from_le_bytes([tag, head]));
+        (self.0 >> 16 == form).then_some(Self(form << 16))
+    }
+
+    /// The length of the payload.
+    #[inline(always)]
+    pub fn length(self) -> usize {
+        ((self.0 >> 32) as u32 & !REWOUND) as usize
+    }
+
+    /// The payload's [place](Position::place), unless it is in the entry.
+    #[inline(always)]
+    fn place(self, consumed: Position) -> Option<(usize, u32)> {
+        let (length, rewound) = (self.length(), (self.0 >> 32) as u32 & REWOUND != 0);
+        (self.head_length() + length > ENTRY_CAPACITY).then(|| consumed.place(length, rewound))
+    }
+}
+
+/// The head of a frame, which the producer may still be changing.
+#[derive(Clone, Copy)]
+pub struct Head<'a> {
+    words: *const u32,
+    length: usize,
+    entry: PhantomData<&'a Entry>,
+}
+
+impl Head<'_> {
+    /// The number of bytes, at most [`MAX_HEAD`].
+    #[inline(always)]
+    pub fn length(self) -> usize {
+        self.length
+    }
+
+    /// The first `N` bytes, of which only [`length`](Self::length) have a meaning. Each is read once, whatever
+    /// becomes of the copy.
+    #[inline(always)]
+    pub fn copy<const N: usize>(self) -> [u8; N] {
+        const { assert!(N <= MAX_HEAD && N.is_multiple_of(4)) };
+        let mut copy = [0; N];
+        for (index, word) in copy.as_chunks_mut().0.iter_mut().enumerate() {
+            // SAFETY: an entry's body is aligned, and longer than a head.
+            *word = unsafe { self.words.add(index).read_volatile() }.to_ne_bytes();
+        }
+        copy
+    }
+}
+
+/// The end that reads frames.
+pub struct Consumer(Cursor);
+
+impl Consumer {
+    pub(crate) fn new(lane: LaneRef) -> Self {
+        Self(Cursor::new(lane))
     }
 
     /// The next frame, if one is waiting.
     #[inline(always)]
     pub fn peek(&self) -> Option<Published> {
-        let entry = self.entry();
         // Frames often come in pairs, an ACK and a reply, and the two misses can overlap.
-        crate::arch::prefetch(std::ptr::from_ref(entry).wrapping_add(1));
-        let word = entry.word.load(Acquire);
-        (word as u16 == self.consumed.lap()).then_some(Published(word))
+        crate::arch::prefetch(self.0.entry.as_ptr().wrapping_add(1));
+        // SAFETY: the entry is used only here.
+        let word = unsafe { self.0.entry() }.word.load(Acquire);
+        (word as u16 == self.0.lap).then_some(Published(word))
     }
 
-    /// [`take`](Self::take), if a frame is waiting.
+    /// Passes the tag, head and payload of the next frame to `take`, if one is waiting, and returns the payload's
+    /// length.
     pub fn pop(&mut self, take: impl FnOnce(u8, &[u8], &[u8])) -> Result<Option<usize>, Corrupt> {
-        self.peek().map(|frame| self.take(frame, take)).transpose()
+        let Some(frame) = self.peek() else { return Ok(None) };
+        let (head, payload) = self.take(frame)?;
+        take(frame.tag(), &head.copy::<MAX_HEAD>()[..head.length], payload);
+        Ok(Some(frame.length()))
     }
 
-    /// Passes the tag, head and payload of the frame that [`peek`](Self::peek) has found to `take`, and returns the
-    /// payload's length. The frame's room stays in use until [`release`](Self::release).
+    /// [`read`](Self::read) and [`advance`](Self::advance).
     #[inline(always)]
-    pub fn take(
-        &mut self,
-        Published(word): Published,
-        take: impl FnOnce(u8, &[u8], &[u8]),
-    ) -> Result<usize, Corrupt> {
-        let (tag, head, mut length) =
-            ((word >> 16) as u8, (word as u32 >> 24) as usize, (word >> 32) as usize);
-        if head > MAX_HEAD {
-            return Err(Corrupt);
-        }
-        let (entry, mut copy) = (self.entry(), std::mem::MaybeUninit::uninit());
-        // SAFETY: the entry is published, and its body is longer than a head.
-        let heads =
-            unsafe { crate::arch::read_once(entry.body.to_read(0, MAX_HEAD).cast(), &mut copy) };
-        let payload = if head + length <= ENTRY_CAPACITY {
-            entry.body.to_read(head, length)
-        } else {
-            let rewound = length & REWOUND as usize != 0;
-            length &= !REWOUND as usize;
-            if length > MAX_PAYLOAD {
-                return Err(Corrupt);
-            }
-            let (start, end) = self.consumed.place(length, rewound);
-            self.consumed.bytes = end;
-            self.lane.ring.bytes.to_read(start, length)
+    pub fn take(&mut self, frame: Published) -> Result<(Head<'_>, &[u8]), Corrupt> {
+        let (Head { words, length, .. }, payload) = self.read(frame)?;
+        let payload = std::ptr::from_ref(payload);
+        self.advance(frame);
+        // SAFETY: the frame's room is not released while the result borrows the consumer.
+        Ok((Head { words, length, entry: PhantomData }, unsafe { &*payload }))
+    }
+
+    /// The head and the payload of the frame that [`peek`](Self::peek) has found.
+    #[inline(always)]
+    pub fn read(&self, frame: Published) -> Result<(Head<'_>, &[u8]), Corrupt> {
+        // SAFETY: the result borrows the cursor.
+        let (body, head) = (&unsafe { self.0.entry() }.body, frame.head_length());
+        let payload = match frame.place(self.0.position) {
+            _ if head > MAX_HEAD => return Err(Corrupt),
+            None => body.to_read(head, frame.length()),
+            Some(_) if frame.length() > MAX_PAYLOAD => return Err(Corrupt),
+            Some((start, _)) => self.0.lane.ring.bytes.to_read(start, frame.length()),
         };
-        self.consumed.entries = self.consumed.entries.wrapping_add(1);
+        let head =
+            Head { words: body.to_read(0, MAX_HEAD).cast(), length: head, entry: PhantomData };
         // SAFETY: the range is within the entry or the ring, and the producer has published it.
-        take(tag, &heads[..head], unsafe { &*payload });
-        Ok(length)
+        Ok((head, unsafe { &*payload }))
+    }
+
+    /// Moves past a frame that has been [read](Self::read). Its room stays in use until [`release`](Self::release).
+    #[inline(always)]
+    pub fn advance(&mut self, frame: Published) {
+        if let Some((_, end)) = frame.place(self.0.position) {
+            self.0.position.bytes = end;
+        }
+        self.0.advance();
     }
 
     /// Gives the room of all frames taken so far back to the producer.
     #[inline(always)]
     pub fn release(&self) {
-        let Position { entries, bytes } = self.consumed;
-        self.lane.ring.consumed.0.store(u64::from(bytes) << 32 | u64::from(entries), Release);
+        let Position { entries, bytes } = self.0.position;
+        self.0.lane.ring.consumed.0.store(u64::from(bytes) << 32 | u64::from(entries), Release);
     }
 }

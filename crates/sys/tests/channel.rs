@@ -23,7 +23,7 @@ fn push(out: &mut Outbound, number: u32, length: usize, urgent: bool) -> bool {
         payload.fill(number as u8);
         Ok::<_, ()>(())
     };
-    out.ring.push(7, urgent, number.is_multiple_of(3), head, length, fill).unwrap()
+    out.ring.push(7, urgent, || number.is_multiple_of(3), head, length, fill).unwrap()
 }
 
 #[test]

@@ -95,12 +95,6 @@ mod primitives {
 }
 
 mod arch {
-    use std::mem::MaybeUninit;
-
-    pub unsafe fn read_once(from: *const [u8; 48], copy: &mut MaybeUninit<[u8; 48]>) -> &[u8; 48] {
-        // SAFETY: the caller's promise.
-        copy.write(unsafe { from.read() })
-    }
     loom::thread_local!(static OWN: Box<u64> = Box::new(0));
 
     pub fn thread() -> usize {
@@ -150,7 +144,7 @@ fn push(out: &mut Producer, length: usize) -> bool {
         payload.fill(length as u8);
         Ok::<_, ()>(())
     };
-    out.push(0, false, false, |_: &mut [u8; 0]| 0, length, fill).unwrap()
+    out.push(0, false, || false, |_: &mut [u8; 0]| 0, length, fill).unwrap()
 }
 
 fn pop(into: &mut Consumer, length: usize) -> bool {

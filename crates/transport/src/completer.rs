@@ -11,7 +11,18 @@ use crate::{Discard, Event, Failure, Host, Operation, Packet, Qp, State};
 /// The least RNR retry count that never runs out.
 const RNR_RETRY_INFINITE: u8 = 7;
 
+#[inline(always)]
+fn is_ack(packet: &Packet<'_>) -> bool {
+    matches!(packet.header.body, Body::Ack(Aeth { syndrome: Syndrome::Ack(_), .. }))
+}
+
 impl Requester {
+    /// How many unacknowledged PSNs come before `psn`, if that is one too.
+    #[inline(always)]
+    fn place_in_flight(&self, psn: Psn) -> Option<u32> {
+        Some(psn.since(self.unacked)).filter(|&place| place < self.limit.since(self.unacked))
+    }
+
     /// A response for all before `end` has come after a timeout.
     #[cold]
     fn on_progress_after_timeout(&mut self, end: Psn) {
@@ -26,31 +37,35 @@ impl Requester {
 }
 
 impl Qp {
-    #[inline(always)]
     pub(crate) fn on_response(
         &mut self,
         packet: &Packet<'_>,
         host: &mut impl Host,
     ) -> Result<(), Discard> {
-        let (psn, requester) = (packet.header.psn, &self.requester);
-        if psn.since(requester.unacked) >= requester.limit.since(requester.unacked) {
-            cold_path();
+        if self.requester.place_in_flight(packet.header.psn).is_none() {
             self.requester.timer.on_duplicate_response();
             return Err(Discard::StaleResponse);
         }
-        // An ACK covers its own PSN. Every other response covers those before its own.
-        let acked =
-            matches!(packet.header.body, Body::Ack(Aeth { syndrome: Syndrome::Ack(_), .. }));
-        let end = psn + u32::from(acked);
-        if acked && !self.requester.may_await_response {
-            self.advance(psn.since(self.requester.unacked) + 1, end, host);
+        if self.try_ack(packet, host) {
             return Ok(());
         }
-        self.on_other_response(&{ *packet }, end, host)
+        // An ACK covers its own PSN. Every other response covers those before its own.
+        self.on_other_response(packet, packet.header.psn + u32::from(is_ack(packet)), host)
+    }
+
+    /// Takes an ACK for packets in flight, unless it may have overtaken a response with data.
+    #[inline(always)]
+    pub(crate) fn try_ack(&mut self, packet: &Packet<'_>, host: &mut impl Host) -> bool {
+        let (psn, requester) = (packet.header.psn, &self.requester);
+        let place = requester
+            .place_in_flight(psn)
+            .filter(|_| is_ack(packet) && !requester.may_await_response);
+        let Some(place) = place else { return false };
+        self.advance(place + 1, psn + 1, host);
+        true
     }
 
     /// Takes a NAK, a response with data, or an ACK that may have overtaken such a response. It covers all before `end`.
-    #[inline(never)]
     fn on_other_response(
         &mut self,
         packet: &Packet<'_>,
@@ -152,12 +167,11 @@ impl Qp {
         if requester.timer.timeouts > 0 {
             requester.on_progress_after_timeout(end);
         }
-        if requester.next.precedes(requester.unacked) {
-            cold_path();
-            (requester.next, requester.cursor) = (requester.unacked, 0);
-        }
         if requester.next == requester.unacked {
             requester.reads = 0;
+        } else if requester.next.precedes(requester.unacked) {
+            cold_path();
+            (requester.next, requester.cursor, requester.reads) = (requester.unacked, 0, 0);
         }
         (requester.retries, requester.rnr_retries) = (0, 0);
         (requester.recovering, requester.rnr_nak_last, requester.ever_acked) = (false, false, true);
@@ -174,7 +188,7 @@ impl Qp {
         while self.requester.started > 0 {
             let (oldest, requester) = (&self.sends.entries[0], &mut self.requester);
             if let Some(failure) = oldest.failure {
-                return self.fail_oldest(failure, host);
+                return self.fail_oldest(failure, &mut *host.reborrow());
             }
             if requester.unacked.since(oldest.first) < oldest.packets {
                 return;
@@ -184,7 +198,7 @@ impl Qp {
             self.sends.complete(None, host);
         }
         if self.draining || !self.sends.entries.is_empty() {
-            self.on_none_started(host);
+            self.on_none_started(&mut *host.reborrow());
         }
     }
 

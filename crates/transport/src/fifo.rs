@@ -57,10 +57,23 @@ impl<T: Copy + Default> Fifo<T> {
     /// Adds an entry, for which there must be room.
     #[inline(always)]
     pub fn push_back(&mut self, entry: T) {
+        *self.push_slot() = entry;
+    }
+
+    /// The same, for a caller that fills the entry in afterwards, and so need not keep its parts across a call.
+    #[inline(always)]
+    pub fn push_slot(&mut self) -> &mut T {
         debug_assert!(self.len() <= self.mask);
         let slot = self.next_slot();
         self.tail += 1;
-        *(if slot < self.slots.len() { &mut self.slots[slot] } else { self.touch(slot) }) = entry;
+        if slot < self.slots.len() { &mut self.slots[slot] } else { self.touch(slot) }
+    }
+
+    /// [`push_slot`](Self::push_slot), unless the slot has never been used.
+    #[inline(always)]
+    pub fn push_touched(&mut self) -> Option<&mut T> {
+        let slot = self.next_slot();
+        self.slots.get_mut(slot).inspect(|_| self.tail += 1)
     }
 
     #[cold]

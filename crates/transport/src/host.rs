@@ -1,6 +1,7 @@
 //! What a queue pair needs from the device around it.
 
 use std::any::Any;
+use std::ops::DerefMut;
 
 use anyverbs_wire::{AtomicOp, Rkey};
 
@@ -125,7 +126,12 @@ pub enum Event {
 }
 
 /// The device, as one queue pair sees it.
-pub trait Host {
+pub trait Host: Sized {
+    /// The host, for a call that is not inlined. One that is a few references can give a copy of itself, and so stay
+    /// in registers on the usual path.
+    fn reborrow(&mut self) -> impl DerefMut<Target: Host> {
+        self
+    }
     /// Checks a range without touching it.
     fn check(&self, range: MemoryRange) -> Result<(), Denial>;
     /// Checks a range and copies it out.

@@ -266,15 +266,21 @@ impl Qp {
         }
         self.receives.post(id, sges)?;
         if state == State::Error {
-            self.flush_receives(host);
+            self.flush_receives(&mut *host.reborrow());
         }
         Ok(())
     }
 
-    /// Frees send queue entries, when the completion that covers them has been polled.
+    /// Frees send queue entries, when the completion that covers them has been polled. That must be of a request
+    /// since the last reset.
     #[inline]
     pub fn free_sends(&mut self, count: u32) {
         self.sends.free(count);
+    }
+
+    /// [`free_sends`](Self::free_sends), for a completion that may be from before a reset.
+    pub fn free_sends_late(&mut self, count: u32) {
+        self.sends.free(count.min(self.sends.completed()));
     }
 
     /// Processes a packet. Its ACK or response goes out at the next [`transmit`](Self::transmit).
@@ -298,14 +304,29 @@ impl Qp {
             (QpType::Rc, Service::Rc, false) | (QpType::XrcReceive, Service::Xrc { .. }, false) => {
                 self.on_request(packet, host)
             }
-            (QpType::Uc, Service::Uc, _) => self.on_unreliable(&{ *packet }, host),
+            (QpType::Uc, Service::Uc, _) => self.on_unreliable(packet, host),
             (QpType::Ud, Service::Ud { qkey, source }, _) => {
-                self.on_datagram(&{ *packet }, qkey, source, host)
+                self.on_datagram(packet, qkey, source, host)
             }
             _ => {
                 cold_path();
                 Err(Discard::WrongService)
             }
+        }
+    }
+
+    /// [`receive`](Self::receive), for an RC QP and a SEND, a WRITE or a plain ACK that is in sequence and has nothing in
+    /// its way. False leaves the packet to `receive`, which takes the same step again and deals with what it finds.
+    #[inline(always)]
+    pub fn try_receive(&mut self, packet: &Packet<'_>, host: &mut impl Host) -> bool {
+        debug_assert!(self.qp_type == QpType::Rc && packet.header.service == Service::Rc);
+        if packet.header.body.is_response() {
+            // In a state that receives nothing, no packet is in flight.
+            self.try_ack(packet, host)
+        } else {
+            self.state.receives()
+                && packet.header.psn == self.responder.expected
+                && self.execute_expected(packet, host).is_ok()
         }
     }
 

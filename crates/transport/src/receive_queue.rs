@@ -69,8 +69,9 @@ impl ReceiveQueue {
             cold_path();
             return Err(PostError::Full);
         }
-        let list = self.sges.put_list(self.entries.next_slot() as u32, sges);
-        self.entries.push_back(RecvWqe { id, list });
+        let slot = self.entries.next_slot() as u32;
+        let entry = self.entries.push_slot();
+        *entry = RecvWqe { id, list: self.sges.put_list(slot, sges) };
         Ok(())
     }
 

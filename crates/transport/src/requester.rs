@@ -81,7 +81,7 @@ impl Requester {
         if !shape.qp_type.is_reliable() {
             self.unacked = self.next;
         } else if self.timer.wait == Wait::Idle {
-            self.timer.start(Wait::Ack);
+            self.timer.start_from_idle();
         }
     }
 
@@ -202,9 +202,9 @@ impl Qp {
         link: &mut impl Link,
     ) -> Posted {
         let (qp_type, mtu) = (QpType::Rc, self.attributes.mtu);
-        let is_next = (self.qp_type, self.state) == (qp_type, State::Rts)
-            && !self.has_unsent_request()
-            && !matches!(self.requester.timer.wait, Wait::Rnr(_));
+        // During an RNR delay, the request that has met the NAK is unsent.
+        let is_next =
+            (self.qp_type, self.state) == (qp_type, State::Rts) && !self.has_unsent_request();
         match self.sends.check(qp_type, request) {
             Ok(length) if is_next && length <= mtu.bytes().into() && self.sends.room() > 0 => {
                 let wqe = self.sends.push(request, length, self.forced_flags, self.requester.next);
@@ -236,7 +236,7 @@ impl Qp {
                     return if shape.is_posting {
                         Ok(Step::Stopped)
                     } else {
-                        self.on_stop(stop, host)
+                        self.on_stop(stop, &mut *host.reborrow())
                     };
                 }
                 if shape.qp_type.is_reliable() {
@@ -246,11 +246,11 @@ impl Qp {
             // A local operation or a direct request is done, also when a retry passes over it.
             Ok(_) => self.requester.cursor += 1,
             Err(Stop::Waiting) if shape.is_posting => return Ok(Step::Stopped),
-            Err(stop) => return self.on_stop(stop, host),
+            Err(stop) => return self.on_stop(stop, &mut *host.reborrow()),
         }
         // With nothing in flight, no ACK will come to retire the completed WQEs.
         if self.requester.unacked == self.requester.next {
-            self.retire_unacked(host);
+            self.retire_unacked(&mut *host.reborrow());
         }
         Ok(Step::Moved)
     }
@@ -444,7 +444,7 @@ impl Qp {
         &mut self,
         shape @ Shape { qp_type, mtu, is_posting, .. }: Shape,
         wqe @ &Wqe { operation, .. }: &Wqe,
-        host: &impl Host,
+        host: &mut impl Host,
         link: &mut impl Link,
     ) -> Result<(), Stop> {
         let (attributes, storage) = (&self.attributes, self.sends.data());
@@ -483,13 +483,13 @@ impl Qp {
         let length = if operation.fetches() { 0 } else { span as usize };
         let frame = Frame { header, route, length, mtu };
         let outcome = if is_posting {
-            let source = storage.source(wqe);
+            let (source, host) = (storage.source(wqe), host.reborrow());
             link.send(
                 frame,
                 // The cause of a failure does not matter, since `transmit` tries again and finds it.
                 #[inline(always)]
                 move |at, into: &mut [u8]| {
-                    source.try_copy(host, at, into).then_some(()).ok_or(Denial::Key)
+                    source.try_copy(&*host, at, into).then_some(()).ok_or(Denial::Key)
                 },
             )
         } else {

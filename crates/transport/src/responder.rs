@@ -48,17 +48,21 @@ impl SrqQuota {
     /// The RNR timer code, 41 ms, up to which the wait grows.
     const MAX_RNR_TIMER: u8 = 24;
 
+    fn is_used_up(&self) -> bool {
+        self.limit.is_some_and(|limit| self.taken >= limit)
+    }
+
     #[inline(always)]
     fn take(&mut self, take: impl FnOnce() -> bool) {
-        if self.limit.is_some_and(|limit| self.taken >= limit) {
-            self.refusals = self.refusals.saturating_add(1);
-        } else {
+        if !self.is_used_up() {
             (self.taken, self.refusals) = (self.taken + u64::from(take()), 0);
         }
     }
 
-    /// A limit may stand for hours, and each try resends all that the peer has posted.
-    fn min_rnr_timer(&self, own: u8) -> u8 {
+    /// Counts an RNR NAK, and returns its timer code. A limit may stand for hours, and each try resends all that the
+    /// peer has posted.
+    fn on_rnr_nak(&mut self, own: u8) -> u8 {
+        self.refusals = self.refusals.saturating_add(self.is_used_up().into());
         match own {
             1..Self::MAX_RNR_TIMER => own.saturating_add(self.refusals).min(Self::MAX_RNR_TIMER),
             _ => own,
@@ -145,20 +149,14 @@ impl Qp {
     ) -> Result<(), Discard> {
         let psn = packet.header.psn;
         if psn != self.responder.expected {
-            // A copy is passed to what is not inlined, so that the usual path can keep the packet in registers.
-            return self.on_unexpected(&{ *packet }, host);
+            return self.on_unexpected(packet, host);
         }
-        match self.execute(packet, host) {
-            Ok(packets) => {
-                self.responder.expected += packets;
-                self.responder.nak_sent = false;
-                Ok(())
-            }
+        match self.execute_expected(packet, host) {
+            Ok(()) => Ok(()),
             Err(Refusal::NoReceive) => {
                 cold_path();
                 self.responder.nak_sent = true;
-                let wait =
-                    self.responder.srq_quota.min_rnr_timer(self.attributes.min_rnr_timer & 31);
+                let wait = self.responder.srq_quota.on_rnr_nak(self.attributes.min_rnr_timer & 31);
                 self.responses.queue_nak(psn, Syndrome::RnrNak(wait));
                 Err(Discard::NoReceive)
             }
@@ -167,6 +165,18 @@ impl Qp {
                 Err(Discard::Refused)
             }
         }
+    }
+
+    /// Executes a reliable connection's request that has the expected PSN.
+    #[inline(always)]
+    pub(crate) fn execute_expected(
+        &mut self,
+        packet: &Packet<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), Refusal> {
+        self.responder.expected = packet.header.psn + self.execute(packet, host)?;
+        self.responder.nak_sent = false;
+        Ok(())
     }
 
     /// Ends the connection over the request at `psn`. Earlier requests still get their responses.
@@ -225,8 +235,8 @@ impl Qp {
         packet: &Packet<'_>,
         host: &mut impl Host,
     ) -> Result<u32, Refusal> {
-        if self.state == State::Rtr {
-            self.on_request_in_rtr(host);
+        if !self.responder.established {
+            self.on_first_request(&mut *host.reborrow());
         }
         let (header, mtu) = (&packet.header, self.attributes.mtu);
         let pd = self.pd_for(packet, host)?;
@@ -242,7 +252,7 @@ impl Qp {
             Body::Write { target, last, immediate } => {
                 self.execute_write(packet, target, last, immediate, pd, host)?;
             }
-            _ => return Ok(self.execute_rd_atomic(&{ *packet }, pd, host)?),
+            _ => return Ok(self.execute_rd_atomic(packet, pd, host)?),
         }
         if header.service != Service::Uc {
             self.responses.on_executed(
@@ -255,8 +265,9 @@ impl Qp {
     }
 
     #[cold]
-    fn on_request_in_rtr(&mut self, host: &mut impl Host) {
-        if !std::mem::replace(&mut self.responder.established, true) {
+    fn on_first_request(&mut self, host: &mut impl Host) {
+        self.responder.established = true;
+        if self.state == State::Rtr {
             host.event(Event::Established);
         }
     }
@@ -270,7 +281,7 @@ impl Qp {
     ) -> Result<(u64, Buffer<'_>), Refusal> {
         if self.receives.is_empty() {
             cold_path();
-            self.take_from_srq(srq(packet), host);
+            self.take_from_srq(srq(packet), &mut *host.reborrow());
         }
         let receive = self.receives.oldest().ok_or(Refusal::NoReceive)?;
         (self.responder.holding, self.responder.receive_length) = (true, receive.1.list.length());
@@ -334,7 +345,7 @@ impl Qp {
         let end = offset + packet.payload.len() as u32;
         require(end <= buffer.list.length() && end <= limits::MESSAGE, Failure::ReceiveTooShort)?;
         if !buffer.try_scatter(host, offset as usize, packet.payload) {
-            self.scatter(offset, packet.payload, host)?;
+            self.scatter(offset, packet.payload, &mut *host.reborrow())?;
         }
         if !position.last {
             self.responder.incoming = Incoming::Send(end);

@@ -177,10 +177,13 @@ impl Qp {
     }
 
     #[inline(always)]
+    fn response_service(&self) -> Service {
+        if self.qp_type == QpType::Rc { Service::Rc } else { Service::Xrc { srq: 0 } }
+    }
+
+    #[inline(always)]
     fn response(&self, body: Body, psn: Psn, length: u32) -> Frame<'_> {
-        let service =
-            if self.qp_type == QpType::Rc { Service::Rc } else { Service::Xrc { srq: 0 } };
-        let header = Header::new(service, body, self.attributes.dest, psn);
+        let header = Header::new(self.response_service(), body, self.attributes.dest, psn);
         Frame {
             header,
             route: &self.attributes.route,
@@ -264,14 +267,34 @@ impl Qp {
         Ok(())
     }
 
-    /// Sends the ACK or NAK that is pending. All responses must have been sent, as they have if the QP
-    /// [has only an ACK](Self::has_only_an_ack).
+    /// Sends the ACK or NAK that is pending. All responses must have been sent.
     #[inline(always)]
-    pub fn send_ack(&mut self, link: &mut impl Link) -> Result<(), Blocked> {
+    pub(crate) fn send_ack(&mut self, link: &mut impl Link) -> Result<(), Blocked> {
         let Some((psn, syndrome)) = self.responses.ack else { return Ok(()) };
-        let body = Body::Ack(Aeth { syndrome, msn: self.responses.msn });
-        link.send(self.response(body, psn, 0), |_, _: &mut [u8]| Ok(()))
-            .map_err(|_| Blocked::Room)?;
+        self.send_aeth(self.response_service(), psn, syndrome, link)
+    }
+
+    /// Sends the ACK that a request has left pending in [`try_receive`](Self::try_receive). Returns false if that has to
+    /// wait for room or for earlier responses, and so for a [`transmit`](Self::transmit).
+    #[inline(always)]
+    pub fn send_lone_ack(&mut self, link: &mut impl Link) -> bool {
+        let Some((psn, _)) = self.responses.ack else { return true };
+        self.responses.pending.is_empty()
+            && self.send_aeth(Service::Rc, psn, Syndrome::ACK, link).is_ok()
+    }
+
+    #[inline(always)]
+    fn send_aeth(
+        &mut self,
+        service: Service,
+        psn: Psn,
+        syndrome: Syndrome,
+        link: &mut impl Link,
+    ) -> Result<(), Blocked> {
+        let mut frame =
+            self.response(Body::Ack(Aeth { syndrome, msn: self.responses.msn }), psn, 0);
+        frame.header.service = service;
+        link.send(frame, |_, _: &mut [u8]| Ok(())).map_err(|_| Blocked::Room)?;
         self.responses.ack = None;
         Ok(())
     }

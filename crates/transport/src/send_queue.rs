@@ -217,6 +217,7 @@ impl SendQueue {
         first: Psn,
     ) -> Wqe {
         let slot = self.entries.next_slot() as u32;
+        let entry = self.entries.push_slot();
         self.taken += 1;
         let sges = match request.data {
             Data::Registered(sges) => sges,
@@ -248,7 +249,7 @@ impl SendQueue {
             list,
             is_inline: matches!(request.data, Data::Inline(_)),
         };
-        self.entries.push_back(wqe);
+        *entry = wqe;
         wqe
     }
 
@@ -277,9 +278,15 @@ impl SendQueue {
         }
     }
 
+    /// How many entries are taken by requests that have completed.
+    pub fn completed(&self) -> u32 {
+        self.taken - self.entries.len() as u32
+    }
+
     #[inline]
     pub fn free(&mut self, count: u32) {
-        self.taken = self.taken.saturating_sub(count).max(self.entries.len() as u32);
+        debug_assert!(count <= self.completed());
+        self.taken -= count;
     }
 
     pub fn clear(&mut self) {

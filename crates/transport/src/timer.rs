@@ -69,6 +69,13 @@ impl Timer {
         (self.wait, self.deadline, self.lag) = (wait, None, Lag::Unknown);
     }
 
+    /// [`start`](Self::start) for an ACK, of a timer that is idle and so has no deadline and no lag.
+    #[inline]
+    pub fn start_from_idle(&mut self) {
+        debug_assert!((self.wait, self.deadline, self.lag) == (Wait::Idle, None, Lag::Unknown));
+        self.wait = Wait::Ack;
+    }
+
     /// The deadline. A timer that has started since the last call counts from `now`.
     pub fn arm(&mut self, now: Duration, attributes: &Attributes, lossy: bool) -> Option<Duration> {
         if self.deadline.is_none() {

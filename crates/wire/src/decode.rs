@@ -128,38 +128,22 @@ impl Header {
         Self::decode_as(Reader(packet).u32()?, packet)
     }
 
-    /// [`decode`](Self::decode), and `then`. An inlined `then` is compiled once more for each of the
-    /// commonest headers, and there its choices by operation, position and flags fall away, and so do
-    /// those by `may_be_common`. Such a packet has no payload here.
+    /// [`decode`](Self::decode), for the commonest headers of each length: RC's SEND Only, ACK and WRITE Only, in the
+    /// default partition and without flags. Code that this is inlined into loses its choices by operation, position
+    /// and flags.
     #[inline(always)]
-    pub fn decode_then<T>(
-        packet: &[u8],
-        may_be_common: bool,
-        then: impl FnOnce(Result<(Self, &[u8]), Malformed>) -> T,
-    ) -> T {
-        const fn plain(code: u8) -> u32 {
-            ((RC | code) as u32) << 24 | DEFAULT_PKEY as u32
+    pub fn decode_common<const LENGTH: usize>(headers: [u8; LENGTH]) -> Option<Self> {
+        let code = match LENGTH {
+            Self::SEND_LEN => SEND_ONLY,
+            Self::ACK_LEN if Syndrome::Ack(headers[Self::SEND_LEN]) == Syndrome::ACK => ACK,
+            Self::WRITE_LEN => WRITE_ONLY,
+            _ => return None,
+        };
+        let first = u32::from(RC | code) << 24 | u32::from(DEFAULT_PKEY);
+        if Reader(&headers).u32() != Ok(first) {
+            return None;
         }
-        const SEND: u32 = plain(SEND_ONLY);
-        const WRITE: u32 = plain(WRITE_ONLY);
-        const PLAIN_ACK: u32 = plain(ACK);
-        if may_be_common {
-            if packet.len() == 12 {
-                if Reader(packet).u32() == Ok(SEND) {
-                    return then(Self::decode_as(SEND, packet));
-                }
-            } else if packet.len() == 16 {
-                if Reader(packet).u32() == Ok(PLAIN_ACK)
-                    && Syndrome::Ack(packet[12]) == Syndrome::ACK
-                {
-                    return then(Self::decode_as(PLAIN_ACK, packet));
-                }
-            } else if packet.len() == 28 && Reader(packet).u32() == Ok(WRITE) {
-                return then(Self::decode_as(WRITE, packet));
-            }
-        }
-        crate::cold_path();
-        then(Self::decode(packet))
+        Some(Self::decode_as(first, &headers).ok()?.0)
     }
 
     /// `first` is the packet's first word.

@@ -26,6 +26,12 @@ pub struct Header {
 impl Header {
     /// The longest run of transport headers: an XRC atomic's.
     pub const MAX_LEN: usize = 44;
+    /// That of a SEND: the BTH alone.
+    pub const SEND_LEN: usize = 12;
+    /// That of an ACK: a BTH and an AETH.
+    pub const ACK_LEN: usize = 16;
+    /// That of a WRITE's first packet: a BTH and a RETH.
+    pub const WRITE_LEN: usize = 28;
 
     /// Whether its partition key matches ours, which has full membership.
     #[inline]

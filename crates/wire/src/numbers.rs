@@ -177,18 +177,19 @@ impl fmt::Debug for Gid {
     serde::Serialize,
     serde::Deserialize,
 )]
+#[repr(u32)]
 pub enum Mtu {
     /// 256 bytes.
-    B256 = 1,
+    B256 = 256,
     /// 512 bytes.
-    B512,
+    B512 = 512,
     /// 1,024 bytes.
     #[default]
-    B1024,
+    B1024 = 1024,
     /// 2,048 bytes.
-    B2048,
+    B2048 = 2048,
     /// 4,096 bytes.
-    B4096,
+    B4096 = 4096,
 }
 
 impl Mtu {
@@ -208,19 +209,19 @@ impl Mtu {
     /// The code, 1 to 5.
     #[inline]
     pub const fn code(self) -> u8 {
-        self as u8
+        self.bytes().trailing_zeros() as u8 - 7
     }
 
     /// The size in bytes.
     #[inline]
     pub const fn bytes(self) -> u32 {
-        128 << self.code()
+        self as u32
     }
 
     /// How many packets, and so PSNs, a message takes. An empty one takes one.
     #[inline]
     pub const fn packets(self, length: u32) -> u32 {
-        if length <= self.bytes() { 1 } else { ((length - 1) >> (7 + self.code())) + 1 }
+        if length <= self.bytes() { 1 } else { ((length - 1) >> self.bytes().trailing_zeros()) + 1 }
     }
 }
 

@@ -36,16 +36,21 @@ fn a_cnp_is_a_bth_with_becn_and_sixteen_reserved_bytes() {
 
 #[test]
 fn the_commonest_headers_and_all_their_neighbours_decode_as_any_other() {
-    for opcode in [0x04, 0x0A, 0x11] {
-        let mut common = [31; 32];
+    fn check<const LENGTH: usize>(opcode: u8) {
+        let mut common = [31; LENGTH];
         common[..4].copy_from_slice(&[opcode, 0, 0xFF, 0xFF]);
-        for (length, flipped) in (0..32).flat_map(|length| (0..256).map(move |bit| (length, bit))) {
+        assert!(Header::decode_common(common).is_some());
+        for flipped in 0..8 * LENGTH {
             let mut bytes = common;
             bytes[flipped / 8] ^= 1 << (flipped % 8);
-            let bytes = &bytes[..length];
-            Header::decode_then(bytes, true, |decoded| assert_eq!(decoded, Header::decode(bytes)));
+            if let Some(header) = Header::decode_common(bytes) {
+                assert_eq!(Header::decode(&bytes), Ok((header, &[][..])));
+            }
         }
     }
+    check::<{ Header::SEND_LEN }>(0x04);
+    check::<{ Header::WRITE_LEN }>(0x0A);
+    check::<{ Header::ACK_LEN }>(0x11);
 }
 
 proptest! {

@@ -92,7 +92,7 @@ impl Sanitizer {
             }
             Event::CqArmed(id, _) => self.cqs.on_armed(id),
             Event::Polling(id) => self.cqs.on_polling(findings, resources, id),
-            Event::Polled(qpc, entry) if entry.completion.opcode.is_receive() => {
+            Event::Polled(qpc, entry) if entry.completion().opcode.is_receive() => {
                 self.on_receive_polled(findings, resources, qpc.bindings(), entry)
             }
             Event::Polled(qpc, entry) => {
@@ -214,12 +214,12 @@ impl Sanitizer {
 
     /// The completion of a request or a receive has been polled.
     fn on_completed(findings: &mut Findings, resources: &Resources, posted: &Posted, entry: &Cqe) {
-        let is_unmapped = match entry.completion.failure {
+        let is_unmapped = match entry.completion().failure {
             None => posted.stores() && StaleBytes::of(resources, posted).is_some(),
             Some(failure) => failure == Failure::LocalMemory(Denial::Unmapped),
         };
         if is_unmapped && !posted.was_stale {
-            report_unmapped(findings, resources, entry.number, posted);
+            report_unmapped(findings, resources, entry.number(), posted);
         }
     }
 
@@ -232,10 +232,11 @@ impl Sanitizer {
     ) {
         self.verify_send_buffers(findings, resources);
         let receive = match bindings.srq.or(bindings.xrc.map(|(srq, _)| srq)) {
-            Some(srq) => self.srqs.entry(srq.0).or_default().take(entry.completion.id),
-            None => {
-                take_receive(&mut shadow_of(&mut self.qps, bindings).receives, entry.completion.id)
-            }
+            Some(srq) => self.srqs.entry(srq.0).or_default().take(entry.completion().id),
+            None => take_receive(
+                &mut shadow_of(&mut self.qps, bindings).receives,
+                entry.completion().id,
+            ),
         };
         if let Some(posted) = receive {
             self.cqs.release(&posted);
@@ -251,7 +252,7 @@ impl Sanitizer {
         entry: &Cqe,
     ) {
         let sends = &shadow_of(&mut self.qps, bindings).sends;
-        let ended = sends.len().min(entry.completion.frees as usize);
+        let ended = sends.len().min(entry.completion().frees as usize);
         if sends.range(..ended).any(Posted::stores) {
             self.verify_send_buffers(findings, resources);
         }
@@ -261,7 +262,7 @@ impl Sanitizer {
         }
         for posted in sends.range_mut(..ended) {
             self.cqs.release(posted);
-            if entry.completion.failure.is_none() {
+            if entry.completion().failure.is_none() {
                 mismatches.extend(self.verifier.verify(
                     resources,
                     (bindings.number, bindings.pd),

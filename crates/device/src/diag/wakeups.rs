@@ -46,7 +46,7 @@ impl Wakeups {
             if !stall.insert(Stall::after(*stall, entries.len())).is_reached() {
                 return true;
             }
-            let (count, qp, wr_id) = (entries.len(), first.number, first.completion.id);
+            let (count, qp, wr_id) = (entries.len(), first.number(), first.completion().id);
             let misuse = format_args!(
                 "an armed CQ has not been polled for {STALLED} s, and holds completions that raise no event, {count} of them, the first for wr_id {wr_id} on QP {qp}; after ibv_req_notify_cq, poll until the CQ is empty before waiting"
             );

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use anyverbs_control::stats_page::{ACK_RECORDS, ProcessFlag};
 use anyverbs_control::{Counters, PendingAck, PreparedAck, Slot, ToDaemon};
+use anyverbs_transport::Packet;
 use anyverbs_wire::{Body, Psn, Qpn};
 
 use crate::engine::objects::qps::{QpContext, Qps};
@@ -56,13 +57,11 @@ impl PendingAcks {
         self.watches_sends = false;
     }
 
-    /// Prepares the record of the response to a request that changes memory, unless none is free.
+    /// Prepares the record of the response to a request that changes memory, unless none is free. The record is to
+    /// be made valid right after the store: any sooner would let a request succeed that the program's end cut short.
     #[inline(always)]
-    pub fn prepare(
-        &mut self,
-        qpc: &mut QpContext,
-        response: (Psn, Body),
-    ) -> Option<PreparedAck<'_>> {
+    pub fn prepare(&mut self, qpc: &mut QpContext, packet: &Packet<'_>) -> Option<PreparedAck<'_>> {
+        let response = qpc.qp().acknowledgement_for(packet)?;
         self.watch_over(qpc);
         self.take_record(qpc, response)
     }

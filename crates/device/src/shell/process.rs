@@ -145,6 +145,10 @@ impl Process for ThisProcess {
     }
 
     /// The thread writes the messages for which standard error has no room now.
+    fn after_error_completion(&self) {
+        self.signals.log.write_all();
+    }
+
     fn after_events(&self) {
         if self.signals.log.write_what_fits() {
             self.wake_thread();

@@ -25,7 +25,12 @@ impl RunStatsFeed {
         Self { reported, counters, device, prompt_updates }
     }
 
+    /// Whether [`on_completions`](Self::on_completions) has anything to do.
     #[inline(always)]
+    pub fn is_prompt(&self) -> bool {
+        self.prompt_updates.load(Relaxed) > 0
+    }
+
     pub fn on_completions(&self) {
         if let left @ 1.. = self.prompt_updates.load(Relaxed) {
             self.prompt_updates.store(left - 1, Relaxed);

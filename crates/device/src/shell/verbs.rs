@@ -15,7 +15,7 @@ use crate::engine::datapath::work::Poster;
 use crate::engine::endpoint::verbs::qps::QpSpec;
 use crate::engine::endpoint::verbs::srqs::{SrqReport, SrqSpec};
 use crate::engine::endpoints::FIRST;
-use crate::engine::endpoints::polling::{AfterPoll, Polled};
+use crate::engine::endpoints::polling::{AfterPoll, Attempt, Polled};
 use crate::engine::event::Object;
 use crate::engine::objects::async_events::AsyncEvent;
 use crate::engine::objects::cq::{CqSpec, Cqe};
@@ -190,26 +190,18 @@ impl Device {
         max: usize,
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
-        let (endpoints, mut has_error) = (self.endpoints_for(Some(Verb::PollCq))?, false);
-        let polled = endpoints.poll_cq(
+        let endpoints = self.endpoints_for(Some(Verb::PollCq))?;
+        let run_stats = self.shared().run_stats();
+        let (count, attempt) = endpoints.try_poll(
             id,
             max,
             #[inline(always)]
-            |position, entry| {
-                if !entry.is_plain() {
-                    anyverbs_wire::cold_path();
-                    has_error |= entry.completion.failure.is_some();
-                }
-                take(position, entry);
-            },
+            |position, entry| take(position, entry),
         )?;
-        if polled.next != AfterPoll::Return || has_error {
-            return self.finish_poll(id, max, (polled, has_error), take);
+        if !matches!(attempt, Attempt::Done) || run_stats.is_prompt() {
+            return self.finish_poll(id, max, (count, attempt), take);
         }
-        if polled.count > 0 {
-            self.shared().run_stats().on_completions();
-        }
-        Ok(polled.count)
+        Ok(count)
     }
 
     /// Does what a poll has left for its caller to do, without the endpoint's lock.
@@ -219,14 +211,11 @@ impl Device {
         &self,
         id: CqId,
         max: usize,
-        (mut polled, mut has_error): (Polled, bool),
+        tried: (usize, Attempt),
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
         let endpoints = self.shared().endpoints();
-        let mut take = |position, entry: &Cqe| {
-            has_error |= entry.completion.failure.is_some();
-            take(position, entry);
-        };
+        let mut polled = endpoints.finish_poll(id, max, tried, &mut take)?;
         if polled.next == AfterPoll::Yield {
             let start = Instant::now();
             std::thread::yield_now();
@@ -242,10 +231,6 @@ impl Device {
         }
         if count > 0 {
             self.shared().run_stats().on_completions();
-        }
-        if has_error {
-            // The program may end at an error completion, and its explanation must be out by then.
-            self.shared().signals().log().write_all();
         }
         Ok(count)
     }

@@ -106,12 +106,12 @@ pub extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int {
 
 #[inline(always)]
 pub fn write_wc<'a>(entry: &Cqe, wc: &'a mut MaybeUninit<ibv_wc>) -> &'a ibv_wc {
-    let completion = &entry.completion;
+    let completion = &entry.completion();
     let wc = wc.write(ibv_wc {
         wr_id: completion.id,
         opcode: completion.opcode as u32,
         byte_len: completion.length,
-        qp_num: entry.number.get(),
+        qp_num: entry.number().get(),
         ..Default::default()
     });
     if entry.is_plain() {

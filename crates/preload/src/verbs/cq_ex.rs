@@ -101,7 +101,7 @@ extern "C" fn next_poll(cq: &Cq) -> c_int {
             if let Some(junk) = &cq.junk {
                 junk.fill(&mut wc);
             }
-            cq.current.with(|current| *current = (wc, entry.timestamp));
+            cq.current.with(|current| *current = (wc, entry.timestamp()));
             cq.update_public(|c| (c.wr_id, c.status) = (wc.wr_id, wc.status));
         })
     });

@@ -81,6 +81,7 @@ pub struct Setup {
 #[derive(Clone, Default)]
 pub struct Hooks {
     pub after_events: Signal,
+    pub after_error_completion: Signal,
     pub on_panic: Signal,
 }
 
@@ -133,6 +134,10 @@ impl endpoints::Process for Parts {
 
     fn after_events(&self) {
         self.hooks.after_events.wake();
+    }
+
+    fn after_error_completion(&self) {
+        self.hooks.after_error_completion.wake();
     }
 
     /// The panic goes on, and fails the run.

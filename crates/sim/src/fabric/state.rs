@@ -274,7 +274,7 @@ impl Fabric {
             self.memory.check_sentinels(host);
             for entry in process.take_fresh_completions() {
                 let (number, Completion { id, opcode, failure, .. }) =
-                    (entry.number, entry.completion);
+                    (entry.number(), entry.completion());
                 self.world
                     .trace(format_args!("QP {number} completes {id}: {opcode:?} {failure:?}"));
                 self.world.record((number.get(), id, failure.is_some()));

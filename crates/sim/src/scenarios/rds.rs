@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyverbs_device::Cqe;
 use anyverbs_rds::protocol::congestion::{self, Map};
 use anyverbs_rds::protocol::connection::{Arrival, Connection, Transport};
 use anyverbs_rds::protocol::credits::Credits;
@@ -263,7 +262,7 @@ impl Rds {
         let Stack { connection, link: Some(link), peers_map, .. } = &mut self.stacks[host] else {
             return;
         };
-        while let Some(Cqe { completion, .. }) = fabric.poll(host) {
+        while let Some(completion) = fabric.poll(host).map(|it| it.completion()) {
             let succeeded = completion.failure.is_none();
             if !completion.opcode.is_receive() {
                 let (buffer, operation_step) = link.sends.remove(&completion.id).unwrap();

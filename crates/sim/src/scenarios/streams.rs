@@ -200,7 +200,8 @@ impl Workload for Streams {
         }
     }
 
-    fn on_completion(&mut self, fabric: &mut Fabric, host: usize, Cqe { completion, .. }: &Cqe) {
+    fn on_completion(&mut self, fabric: &mut Fabric, host: usize, entry: &Cqe) {
+        let completion = entry.completion();
         let [own, peer] = self.sides.get_disjoint_mut([host, host ^ 1]).unwrap();
         if completion.opcode.is_receive() {
             let bytes = fabric.release(&[own.receives.pop_front().unwrap()]);
@@ -216,7 +217,7 @@ impl Workload for Streams {
     fn progress(&mut self, fabric: &mut Fabric, host: usize) {
         let (epoch, now) = (self.epoch, fabric.now);
         let Some([own, peer]) = self.sides(host) else { return };
-        while let Some(Cqe { completion, .. }) = fabric.poll(host) {
+        while let Some(completion) = fabric.poll(host).map(|it| it.completion()) {
             own.on_completion(fabric, completion);
         }
         if own.hang_up.take_if(|at| *at <= now).is_some() {

@@ -5,7 +5,6 @@
 //! seen whole.
 
 use std::ffi::c_long;
-use std::mem::MaybeUninit;
 
 use super::Lanes;
 
@@ -306,28 +305,6 @@ macro_rules! weak_symbol {
     }};
 }
 pub(crate) use weak_symbol;
-
-/// Copies bytes that another process may be changing. Each is read once, whatever becomes of the copy.
-///
-/// # Safety
-/// The bytes must be mapped.
-#[inline(always)]
-pub unsafe fn read_once(from: *const [u8; 48], copy: &mut MaybeUninit<[u8; 48]>) -> &[u8; 48] {
-    // SAFETY: the caller's promise, and all of the copy is written.
-    unsafe {
-        std::arch::asm!(
-            ".irp offset, 0, 16, 32",
-            "ldr {block:q}, [{from}, \\offset]",
-            "str {block:q}, [{to}, \\offset]",
-            ".endr",
-            from = in(reg) from,
-            to = in(reg) copy.as_mut_ptr(),
-            block = out(vreg) _,
-            options(nostack, preserves_flags),
-        );
-        copy.assume_init_ref()
-    }
-}
 
 /// Starts to fetch a cache line that will be read soon.
 #[inline(always)]

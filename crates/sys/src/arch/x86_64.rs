@@ -1,7 +1,6 @@
 //! The routines and conventions of x86-64.
 
 use std::ffi::c_long;
-use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
@@ -385,28 +384,6 @@ macro_rules! weak_symbol {
     }};
 }
 pub(crate) use weak_symbol;
-
-/// Copies bytes that another process may be changing. Each is read once, whatever becomes of the copy.
-///
-/// # Safety
-/// The bytes must be mapped.
-#[inline(always)]
-pub unsafe fn read_once(from: *const [u8; 48], copy: &mut MaybeUninit<[u8; 48]>) -> &[u8; 48] {
-    // SAFETY: the caller's promise, and all of the copy is written.
-    unsafe {
-        std::arch::asm!(
-            ".irp offset, 0, 16, 32",
-            "movups {block}, [{from} + \\offset]",
-            "movups [{to} + \\offset], {block}",
-            ".endr",
-            from = in(reg) from,
-            to = in(reg) copy.as_mut_ptr(),
-            block = out(xmm_reg) _,
-            options(nostack, preserves_flags),
-        );
-        copy.assume_init_ref()
-    }
-}
 
 /// Starts to fetch a cache line that will be read soon.
 #[inline(always)]

@@ -113,3 +113,12 @@ fn a_receive_keeps_its_entry_until_it_completes_and_is_flushed_first() {
     let flushed = (0..CAPACITY.receives).map(|id| (id.into(), Some(Status::Flushed)));
     assert_eq!(pair.b.host.outcomes(), Vec::from_iter(flushed));
 }
+
+#[test]
+fn a_completion_from_before_a_reset_frees_no_entry_of_a_later_request() {
+    let mut pair = Pair::new(QpType::Rc);
+    (0..CAPACITY.sends).for_each(|_| pair.a.post(0, SEND, &[]));
+    pair.a.qp.free_sends_late(3);
+    let refused = pair.a.try_post(0, SEND, Data::Registered(&[]), SendFlags::SIGNALED);
+    assert_eq!(refused, Err(PostError::Full));
+}

@@ -12,9 +12,9 @@ use crate::{cargo, packages, shell};
 // The ceilings are 1 to 2% above the counts, for other compilers and libcs. Lower them with each gain.
 
 /// The most instructions for a message that is posted and polled on its own.
-const CEILING_SINGLY: f64 = 2020.0;
+const CEILING_SINGLY: f64 = 1600.0;
 /// The most instructions for each message in batches of 32.
-const CEILING_IN_BATCHES: f64 = 1000.0;
+const CEILING_IN_BATCHES: f64 = 905.0;
 
 pub const PACKAGES: &[&str] = &["valgrind"];
 

@@ -213,12 +213,13 @@ impl Chaos {
 
     /// Keeps a completion for a while.
     pub fn hold_completion(&mut self, cq: CqId, entry: Cqe) {
-        let (now, queue) = (self.platform.now(), usize::from(entry.completion.opcode.is_receive()));
+        let (now, queue) =
+            (self.platform.now(), usize::from(entry.completion().opcode.is_receive()));
         let delay = delay::draw(&mut self.random);
-        let qp = self.qp(entry.qp);
+        let qp = self.qp(entry.qp());
         qp.completed[queue] += 1;
         // Adapters report the error that has stopped a QP before they flush either of its queues.
-        let is_flush = entry.completion.failure == Some(Failure::Flushed);
+        let is_flush = entry.completion().failure == Some(Failure::Flushed);
         let behind = if is_flush { qp.last_due[0].max(qp.last_due[1]) } else { qp.last_due[queue] };
         let due = behind.max(now + delay);
         qp.last_due[queue] = due;

@@ -2,16 +2,18 @@
 
 use anyverbs_control::stats_page::ProcessFlag;
 use anyverbs_control::{EndpointId, Slot};
+use anyverbs_sys::ring::{Corrupt, Published};
 use anyverbs_transport::{Discard, Frame, MemoryRange, OneSided, Packet, QpType, Route};
-use anyverbs_wire::{Mtu, Qpn, Service, cold_path};
+use anyverbs_wire::{Header, Mtu, Qpn, Service};
 
 use crate::engine::datapath::{Datapath, Queues};
 use crate::engine::event::Event;
 use crate::engine::links::grants::Grant;
-use crate::engine::links::peer::{Delivery, Origin, PASS_BYTES};
+use crate::engine::links::peer::{Delivery, Origin, PASS_BYTES, Peer};
 use crate::engine::links::tap::Tap;
 use crate::engine::objects::host::with_host;
 use crate::engine::objects::table::QpId;
+use crate::engine::schedule::{List, Schedule};
 use crate::engine::xrc::mailbox::MAILBOX;
 use crate::engine::xrc::router::Xrc;
 use crate::error::Error;
@@ -26,8 +28,11 @@ impl Datapath {
             thorough,
             PASS_BYTES,
             #[inline(always)]
-            |packet, origin, wants_grant| {
-                queues.deliver_unobserved(xrc, packet, origin, wants_grant)
+            |peer, frame| {
+                let is_delivered = queues.try_deliver::<{ Header::SEND_LEN }>(peer, frame)
+                    || queues.try_deliver::<{ Header::ACK_LEN }>(peer, frame)
+                    || queues.try_deliver::<{ Header::WRITE_LEN }>(peer, frame);
+                if is_delivered { Ok(()) } else { queues.deliver_frame(xrc, None, peer) }
             },
         )
     }
@@ -35,8 +40,8 @@ impl Datapath {
     /// Takes in what the rings hold, and says whether there was anything.
     pub fn receive_observed(&mut self, xrc: &mut Xrc, thorough: bool) -> bool {
         let (raw, mut tap) = self.links.split();
-        raw.shm_mut().receive(thorough, PASS_BYTES, |packet, origin, wants_grant| {
-            self.queues.deliver((xrc, tap.as_deref_mut()), packet, origin, wants_grant)
+        raw.shm_mut().receive(thorough, PASS_BYTES, |peer, _| {
+            self.queues.deliver_frame(xrc, tap.as_deref_mut(), peer)
         })
     }
 
@@ -103,7 +108,7 @@ impl Datapath {
         let (number, mut messages, mut filled, mut open) = (qpc.bindings().number, 0, 0, true);
         // A message that might not fit is left in the ring, for the caller's next bytes.
         let enough = PASS_BYTES.min(into.len().saturating_sub(max_length) + 1);
-        let moved = raw.shm_mut().receive(false, enough, |packet, origin, wants_grant| {
+        let mut deliver = |packet: &Packet<'_>, origin, wants_grant| {
             if open && packet.header.dest == number && !packet.header.body.is_response() {
                 let room = into[filled..].get_mut(..packet.payload.len());
                 if let Some(room) = room.filter(|room| (1..=max_length).contains(&room.len()))
@@ -113,7 +118,7 @@ impl Datapath {
                 {
                     anyverbs_sys::memory::copy(room, packet.payload);
                     (messages, filled) = (messages + 1, filled + room.len());
-                    queues.output.schedule.add_ready(qpc);
+                    queues.output.schedule.add(List::Ready, qpc);
                     if is_observed {
                         queues.observe(None, packet, origin)?;
                     }
@@ -122,12 +127,61 @@ impl Datapath {
                 open = false;
             }
             queues.deliver((xrc, tap.as_deref_mut()), packet, origin, wants_grant)
-        });
+        };
+        let moved = raw.shm_mut().receive(false, enough, |from, _| from.deliver(&mut deliver));
         Ok(Some((messages, filled, moved)))
     }
 }
 
 impl Queues {
+    /// Header prediction: delivers the next frame if it has the common header of this length, and nothing is in its
+    /// way. The QP's usual step is compiled here for that header. Otherwise the frame stays in its ring, and
+    /// [`deliver`](Self::deliver) takes the same step again.
+    #[inline(always)]
+    fn try_deliver<const LENGTH: usize>(&mut self, peer: &mut Peer, frame: Published) -> bool {
+        let Some((frame, packet)) = peer.common_packet::<LENGTH>(frame) else { return false };
+        let Some(qpc) = self.qps.by_qpn(packet.header.dest).filter(|it| it.has_peer_on(peer.id()))
+        else {
+            return false;
+        };
+        let ack = self.output.pending_acks.prepare(qpc, &packet);
+        let (qp, host) = with_host(qpc, &mut self.resources);
+        if !qp.try_receive(&packet, &mut host.committing(ack)) {
+            return false;
+        }
+        let (body, bytes) = (packet.header.body, packet.payload.len());
+        self.resources.arrivals_mut().on_packet(&body);
+        peer.accept(frame, &body, bytes);
+        // A QP gets its turn at the end of the pass, so that one ACK covers all that the pass brings. If this frame
+        // is all, the ACK goes straight back.
+        let needs_turn = if body.is_response() {
+            qpc.qp().has_unsent_request()
+        } else if Schedule::has(List::Ready, qpc) {
+            false
+        } else if peer.is_drained() && !qpc.is_response_blocked() {
+            !qpc.qp_mut().send_lone_ack(peer)
+        } else {
+            true
+        };
+        if needs_turn {
+            self.output.schedule.add(List::Ready, qpc);
+        }
+        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn deliver_frame(
+        &mut self,
+        xrc: &mut Xrc,
+        tap: Option<&mut Tap>,
+        peer: &mut Peer,
+    ) -> Result<(), Corrupt> {
+        peer.deliver(|packet, origin, wants_grant| {
+            self.deliver((xrc, tap), packet, origin, wants_grant)
+        })
+    }
+
     /// Shows a packet to the tap and the observer, and hands it to its queue pair.
     #[inline(never)]
     fn deliver(
@@ -142,7 +196,8 @@ impl Queues {
             wants_grant &= tap.is_none() && !self.tracer.wants().all_writes;
             self.observe(tap, packet, origin)?;
         }
-        self.deliver_unobserved(xrc, packet, origin, wants_grant)
+        self.hand_over(xrc, packet, origin, wants_grant)
+            .inspect_err(|&reason| self.on_drop(packet, reason))
     }
 
     #[cold]
@@ -171,22 +226,6 @@ impl Queues {
         Ok(())
     }
 
-    #[inline(always)]
-    fn deliver_unobserved(
-        &mut self,
-        xrc: &mut Xrc,
-        packet: &Packet<'_>,
-        origin: Origin,
-        wants_grant: bool,
-    ) -> Delivery {
-        let delivery = self.hand_over(xrc, packet, origin, wants_grant);
-        if let Err(reason) = delivery {
-            // A copy is passed to what is not inlined, so that the usual path can keep the packet in registers.
-            self.on_drop(&{ *packet }, reason);
-        }
-        delivery
-    }
-
     #[cold]
     fn on_drop(&mut self, packet: &Packet<'_>, reason: Discard) {
         let qp = self.qps.by_qpn(packet.header.dest).map(|qpc| qpc.qp());
@@ -194,7 +233,6 @@ impl Queues {
         self.tracer.emit(&self.resources, Event::Dropped(qp, packet, reason, refusal));
     }
 
-    #[inline(always)]
     fn hand_over(
         &mut self,
         xrc: &mut Xrc,
@@ -203,7 +241,7 @@ impl Queues {
         wants_grant: bool,
     ) -> Delivery {
         let Some(qpc) = self.qps.by_qpn(packet.header.dest) else {
-            return self.deliver_without_qp(xrc, &{ *packet }, origin).map(|()| None);
+            return self.deliver_without_qp(xrc, packet, origin).map(|()| None);
         };
         let (route, service) = (&qpc.qp().attributes().route, packet.header.service);
         let from_peer = match origin {
@@ -212,31 +250,25 @@ impl Queues {
                 !route.local && packet.grh.is_some_and(|grh| grh.source == route.dest)
             }
         };
-        if !from_peer {
-            cold_path();
-            if qpc.qp().qp_type() != QpType::Ud && qpc.qp().state().receives() {
-                return Err(Discard::WrongSource);
-            }
+        if !from_peer && qpc.qp().qp_type() != QpType::Ud && qpc.qp().state().receives() {
+            return Err(Discard::WrongSource);
         }
         if matches!(service, Service::Xrc { .. })
             && qpc.qp().qp_type() == QpType::XrcReceive
             && qpc.qp().state().receives()
-            && xrc.divert(&{ *packet })?
+            && xrc.divert(packet)?
         {
             self.resources.deferred().request();
             return Ok(None);
         }
-        // A program may watch the memory, and end as soon as that changes. So the ACK's record is made ready
-        // now, and valid right after the store. Any sooner would let a request succeed that the end cut short.
-        let ack = qpc.qp().acknowledgement_for(packet);
-        let ack = ack.and_then(|it| self.output.pending_acks.prepare(qpc, it));
+        let ack = self.output.pending_acks.prepare(qpc, packet);
         let (qp, host) = with_host(qpc, &mut self.resources);
         let received = qp.receive(packet, &mut host.committing(ack));
         // A QP on the network has its budget to bring up to date in any case.
         if matches!(service, Service::Rc | Service::Xrc { .. })
             && (qpc.qp().has_output() || qpc.is_response_blocked() || origin == Origin::Addressed)
         {
-            self.output.schedule.add_ready(qpc);
+            self.output.schedule.add(List::Ready, qpc);
         }
         received?;
         self.resources.arrivals_mut().on_packet(&packet.header.body);

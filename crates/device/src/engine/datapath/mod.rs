@@ -26,16 +26,19 @@ use crate::engine::policy::budget::Budgets;
 use crate::engine::schedule::{List, Schedule};
 use crate::error::Error;
 
+#[repr(C)]
 pub(crate) struct Datapath {
     queues: Queues,
     links: Links,
 }
 
 /// All that a packet may touch while its link is busy with receiving it.
+#[repr(C)]
 struct Queues {
+    /// This comes first in the whole endpoint, so the data path has one register for both their addresses.
+    resources: Resources,
     qps: Qps,
     groups: Groups,
-    resources: Resources,
     output: Output,
     tracer: Tracer,
 }
@@ -151,16 +154,19 @@ impl Datapath {
         }
     }
 
-    /// Whether the end of a call may have packets to send, deferred work to do, or anyone to tell.
+    /// Whether there may be packets to send, records to erase or deferred work to do.
+    #[inline(always)]
+    pub fn has_deferred_work(&self) -> bool {
+        let Queues { resources, output, .. } = &self.queues;
+        // Without short circuits this is one branch.
+        !self.links.is_plain() | output.pending_acks.any() | resources.deferred().any()
+    }
+
+    /// Whether the end of a call may have any of that, or anyone to tell.
     #[inline(always)]
     pub fn has_unfinished_call(&self) -> bool {
-        let Queues { resources, output, tracer, .. } = &self.queues;
-        // Without short circuits this is one branch.
-        !self.links.is_plain()
-            | output.pending_acks.any()
-            | resources.deferred().any()
-            | resources.siblings().has_addressed()
-            | tracer.has_emitted()
+        let Queues { resources, tracer, .. } = &self.queues;
+        self.has_deferred_work() | resources.siblings().has_addressed() | tracer.has_emitted()
     }
 
     /// Ends a call. Returns a bit for each endpoint that it has sent a message, and whether it has had events.
@@ -176,7 +182,7 @@ impl Datapath {
                 SiblingMessage::Completed(cq, entry) => resources.complete(cq, entry),
                 SiblingMessage::Purge(cq, qp) => resources.purge(cq, qp),
                 SiblingMessage::Polled(qp, count) => {
-                    qps.free_sends(qp, count, resources.siblings_mut())
+                    qps.free_sends_late(qp, count, resources.siblings_mut())
                 }
                 SiblingMessage::Overrun(cq) => overflowed.push(cq),
             }
@@ -211,6 +217,7 @@ impl Datapath {
         let modified = qp.modify(attr, &mut host);
         if modified.is_ok() {
             resources.deferred_mut().revoke_grants();
+            qpc.locate_peer(resources.counters());
             if attr.route.is_some() && qpc.local_peer().is_some() {
                 let peer = resources.counters().endpoint_of(qpc.qp().attributes().dest);
                 links.shm_mut().request_channel(peer);

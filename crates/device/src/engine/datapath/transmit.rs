@@ -27,21 +27,20 @@ impl Datapath {
     /// waits for the next pass, so that it can travel with the program's reply.
     #[inline(always)]
     pub fn transmit_ready(&mut self, may_delay_acks: impl Fn() -> bool) {
+        if self.count(List::Ready) > 0 {
+            self.give_ready_turns(may_delay_acks());
+        }
+    }
+
+    #[inline(never)]
+    fn give_ready_turns(&mut self, may_delay_acks: bool) {
         let Self { queues: Queues { qps, resources, output, .. }, links } = self;
-        for position in 0.. {
-            let Some(qpc) = output.schedule.take_ready(position, qps) else { break };
-            if !qpc.qp().has_only_an_ack() {
-                output.transmit(qpc, resources, links);
-            } else if qpc.local_peer().is_some() {
-                if !qpc.is_response_blocked()
-                    && let Some(mut rings) = links.rings_only()
-                    && qpc.qp_mut().send_ack(&mut rings).is_ok()
-                {
-                    output.watch_timer(qpc);
-                } else {
-                    output.transmit(qpc, resources, links);
-                }
-            } else if may_delay_acks() && output.pending_acks.record_if_pending(qpc) {
+        while let Some(qpc) = output.schedule.take(List::Ready, qps) {
+            if qpc.local_peer().is_none()
+                && qpc.qp().has_only_an_ack()
+                && may_delay_acks
+                && output.pending_acks.record_if_pending(qpc)
+            {
                 output.schedule.add(List::AckPending, qpc);
             } else {
                 output.transmit(qpc, resources, links);
@@ -135,10 +134,10 @@ impl Datapath {
             // The ACK is dropped as stale if the peer has sent it after all.
             let _ = qp.receive(&ack.packet(), &mut host);
         }
-        if has_acted || !qp.is_timed() {
+        if has_acted || (!qp.is_timed() && peer.is_none()) {
             output.transmit(qpc, resources, links);
         } else {
-            output.schedule.add(List::Timed, qpc);
+            output.watch_timer(qpc);
         }
         let (counters, qp) = (resources.counters(), qpc.qp_mut());
         counters.add(Traffic::Retries, qp.take_resends().into());
@@ -171,7 +170,8 @@ impl Datapath {
         if none_left {
             links.shm_mut().retry_all(false);
         }
-        links.frames_sent() != before || none_left
+        self.serve_budgets();
+        self.links.frames_sent() != before || none_left
     }
 
     /// Sends the batch of UDP packets, and then erases the records of the ACKs that have left.

@@ -185,40 +185,43 @@ impl Datapath {
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
         let Queues { qps, resources, .. } = &mut self.queues;
-        let (cq, siblings) = resources.cq_to_poll(id)?;
-        if cq.entries().is_empty() && cq.has_overrun() {
-            cold_path();
-            return Err(Error::Overrun);
-        }
-        // Completions of one QP mostly come in a row, and that QP is then looked up once.
-        let (mut qp, mut frees) = (QpId::default(), 0);
+        let (cq, siblings, deferred) = resources.cq_to_poll(id)?;
         let count = cq.poll(
             max,
             #[inline(always)]
             |position, entry| {
-                take(position, entry);
-                if entry.qp != qp {
-                    qps.free_sends(qp, std::mem::take(&mut frees), siblings);
+                // A plain entry has a copy of `take` to itself, in which that is known.
+                if entry.is_plain() {
+                    take(position, entry);
+                } else {
+                    cold_path();
+                    take(position, entry);
+                    if entry.completion().failure.is_some() {
+                        deferred.on_error_polled();
+                    }
                 }
-                (qp, frees) = (entry.qp, frees + entry.completion.frees);
+                qps.free_sends(entry.qp(), entry.completion().frees, siblings);
             },
         );
-        qps.free_sends(qp, frees, siblings);
+        if count == 0 && cq.has_overrun() && cq.entries().is_empty() {
+            cold_path();
+            return Err(Error::Overrun);
+        }
         Ok(count)
     }
 
     /// A completion leaves its CQ, and the observer or `--chaos` wants to know.
     pub fn on_polled(&mut self, entry: &Cqe) {
         if let Some(chaos) = self.queues.resources.chaos() {
-            chaos.on_polled(entry.qp, entry.completion.opcode);
+            chaos.on_polled(entry.qp(), entry.completion().opcode);
         }
-        self.emit_of(entry.qp, |qpc| Event::Polled(qpc, entry));
+        self.emit_of(entry.qp(), |qpc| Event::Polled(qpc, entry));
     }
 
     /// A CQ with `ignore_overrun` has dropped a completion, which counts as polled.
     pub fn on_lost(&mut self, entry: &Cqe) {
         self.on_polled(entry);
         let Queues { qps, resources, .. } = &mut self.queues;
-        qps.free_sends(entry.qp, entry.completion.frees, resources.siblings_mut());
+        qps.free_sends_late(entry.qp(), entry.completion().frees, resources.siblings_mut());
     }
 }

@@ -75,8 +75,11 @@ pub(crate) struct FollowUp {
     pub addressed: u8,
     /// The observer has had events.
     pub has_events: bool,
+    /// The program is about to see an error completion.
+    pub has_polled_error: bool,
 }
 
+#[repr(C)]
 pub struct Endpoint {
     path: Datapath,
     xrc: Xrc,
@@ -181,10 +184,12 @@ impl Endpoint {
         }
         let wake_thread = self.program.take_wakeup();
         let (addressed, has_events) = self.path.take_follow_up();
-        (wake_thread || addressed != 0 || has_events).then_some(FollowUp {
+        let has_polled_error = self.path.resources_mut().deferred_mut().take_polled_error();
+        (wake_thread || addressed != 0 || has_events || has_polled_error).then_some(FollowUp {
             wake_thread,
             addressed,
             has_events,
+            has_polled_error,
         })
     }
 

@@ -53,13 +53,20 @@ impl Endpoint {
         if self.path.links().udp().is_open() {
             moved |= self.receive_udp(pass);
         }
+        self.transmit_after_pass(pass, moved)
+    }
+
+    #[inline(always)]
+    fn transmit_after_pass(&mut self, pass: Pass, mut moved: bool) -> bool {
         if self.path.count(List::Blocked) > 0 {
             moved |= self.path.retry_blocked(pass == Pass::Thorough);
         }
         if moved {
             self.path
                 .transmit_ready(|| pass == Pass::Program && self.policies.has(Policy::AckDelay));
-            self.run_deferred();
+            if self.path.has_deferred_work() {
+                self.run_deferred();
+            }
         } else {
             self.path.links_mut().shm_mut().on_idle();
         }
@@ -82,10 +89,17 @@ impl Endpoint {
         }
     }
 
-    /// A pass on behalf of the program.
-    #[inline(always)]
+    /// A pass on behalf of the program. It is compiled once more for where rings are the only links.
+    #[inline(never)]
     pub(super) fn program_pass(&mut self) {
-        let moved = self.progress(Pass::Program);
+        let moved = if self.path.links().is_plain() {
+            self.read_messages();
+            let moved = self.path.receive_unobserved(&mut self.xrc, false);
+            self.transmit_after_pass(Pass::Program, moved)
+        } else {
+            anyverbs_wire::cold_path();
+            self.progress(Pass::Program)
+        };
         self.count_program_pass(moved);
     }
 

@@ -44,6 +44,8 @@ pub trait Process: Send + Sync {
     fn wake_thread(&self);
     /// The observer has had events, and no lock is held any more.
     fn after_events(&self);
+    /// A poll is about to return an error completion, and no lock is held any more.
+    fn after_error_completion(&self);
     /// An endpoint is about to fail after a panic. The progress thread must then call
     /// [`Endpoints::fail_after_panic`].
     fn on_panic(&self);
@@ -170,7 +172,7 @@ impl Endpoints {
         let index = target.endpoint(&self.directory);
         let guard = self.lock_of(index)?.try_lock()?;
         // This may be a signal handler, on a thread that has the common objects through another endpoint.
-        (!self.common.is_held() && target.is_on(&guard)).then_some(guard)
+        (!guard.snapshot().resources.common().is_held() && target.is_on(&guard)).then_some(guard)
     }
 
     /// Returns `None` in a signal handler that has interrupted another call.
@@ -246,10 +248,7 @@ impl Endpoints {
         // Success and failure each have their own release, so that a large error stays off the usual path.
         match self.run(&mut endpoint, call) {
             Ok(value) => {
-                if endpoint.has_unfinished_call() {
-                    cold_path();
-                    self.finish_and_release(endpoint);
-                }
+                self.release(endpoint);
                 Ok(value)
             }
             Err(error) => {
@@ -257,6 +256,14 @@ impl Endpoints {
                 self.finish_and_release(endpoint);
                 Err(error)
             }
+        }
+    }
+
+    #[inline(always)]
+    fn release(&self, endpoint: Guard<'_, Endpoint>) {
+        if endpoint.has_unfinished_call() {
+            cold_path();
+            self.finish_and_release(endpoint);
         }
     }
 
@@ -270,7 +277,10 @@ impl Endpoints {
     }
 
     #[cold]
-    fn follow_up(&self, FollowUp { mut wake_thread, addressed, has_events }: FollowUp) {
+    fn follow_up(
+        &self,
+        FollowUp { mut wake_thread, addressed, has_events, has_polled_error }: FollowUp,
+    ) {
         if has_events {
             self.process.after_events();
         }
@@ -280,6 +290,9 @@ impl Endpoints {
         }
         if wake_thread {
             self.process.wake_thread();
+        }
+        if has_polled_error {
+            self.process.after_error_completion();
         }
     }
 

@@ -6,6 +6,8 @@
 
 use std::time::Duration;
 
+use anyverbs_wire::cold_path;
+
 use crate::engine::endpoint::Endpoint;
 use crate::engine::endpoints::{Endpoints, Target};
 use crate::engine::objects::cq::Cqe;
@@ -37,6 +39,36 @@ impl Polled {
     }
 }
 
+/// What is left to do after [`Endpoints::try_poll`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attempt {
+    Done,
+    /// The endpoint could not be locked at once, and nothing has been done.
+    Locked,
+    /// The CQ was empty, and there is a sibling to help or the core to offer.
+    Empty {
+        to_help: Option<u8>,
+        should_yield: bool,
+    },
+    ExpectsReply,
+}
+
+impl Attempt {
+    #[inline(always)]
+    fn after(count: usize, endpoint: &mut Endpoint, cq: CqId) -> (usize, Self) {
+        if count > 0 {
+            return (
+                count,
+                if endpoint.expects_reply(cq) { Self::ExpectsReply } else { Self::Done },
+            );
+        }
+        match endpoint.on_empty_poll() {
+            (None, false) => (0, Self::Done),
+            (to_help, should_yield) => (0, Self::Empty { to_help, should_yield }),
+        }
+    }
+}
+
 /// The endpoints on which a thread runs passes while it waits for a completion event, a bit for each.
 #[derive(Debug)]
 pub struct EventSpin(u8);
@@ -49,39 +81,65 @@ impl EventSpin {
 
 impl Endpoints {
     /// Makes progress, and passes up to `max` completions to `take`, each with its position.
-    #[inline(always)]
     pub fn poll_cq(
         &self,
         id: CqId,
         max: usize,
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<Polled, Error> {
-        let mut to_help = None;
-        let polled = self.call_on_data_path(
-            id,
+        let attempt = self.try_poll(id, max, &mut take)?;
+        self.finish_poll(id, max, attempt, take)
+    }
+
+    /// The usual part of [`poll_cq`](Self::poll_cq), which is all of it after [`Attempt::Done`]. Returns how many
+    /// completions it has taken.
+    #[inline(always)]
+    pub fn try_poll(
+        &self,
+        id: CqId,
+        max: usize,
+        take: impl FnMut(usize, &Cqe),
+    ) -> Result<(usize, Attempt), Error> {
+        let Some(mut endpoint) = self.try_lock(id) else {
+            cold_path();
+            return Ok((0, Attempt::Locked));
+        };
+        let outcome = self.run(
+            &mut endpoint,
             #[inline(always)]
-            |endpoint| {
-                let count = endpoint.poll_cq(
-                    id,
-                    max,
-                    #[inline(always)]
-                    |position, entry| take(position, entry),
-                )?;
-                if count > 0 {
-                    return Ok(Polled::new(count, endpoint, id));
-                }
-                let should_yield;
-                (to_help, should_yield) = endpoint.on_empty_poll();
-                Ok(Polled {
-                    count,
-                    next: if should_yield { AfterPoll::Yield } else { AfterPoll::Return },
-                })
-            },
-        )?;
-        if polled.count == 0 && to_help.is_some_and(|sibling| self.help(sibling)) {
-            return self.poll_again(id, max, None, take);
+            |endpoint| Ok(Attempt::after(endpoint.poll_cq(id, max, take)?, endpoint, id)),
+        );
+        // The usual outcome has its own release, so that it need not be kept across that.
+        if let Ok((count, Attempt::Done)) = outcome {
+            self.release(endpoint);
+            return Ok((count, Attempt::Done));
         }
-        Ok(polled)
+        cold_path();
+        self.run_and_release(endpoint, |_| outcome)
+    }
+
+    /// The rest of [`poll_cq`](Self::poll_cq).
+    pub fn finish_poll(
+        &self,
+        id: CqId,
+        max: usize,
+        mut tried: (usize, Attempt),
+        mut take: impl FnMut(usize, &Cqe),
+    ) -> Result<Polled, Error> {
+        if tried.1 == Attempt::Locked {
+            tried = self.call_on_data_path(id, |it| {
+                Ok(Attempt::after(it.poll_cq(id, max, &mut take)?, it, id))
+            })?;
+        }
+        let next = match tried.1 {
+            Attempt::Empty { to_help: Some(sibling), .. } if self.help(sibling) => {
+                return self.poll_again(id, max, None, take);
+            }
+            Attempt::Empty { should_yield: true, .. } => AfterPoll::Yield,
+            Attempt::ExpectsReply => AfterPoll::SpinForReply,
+            _ => AfterPoll::Return,
+        };
+        Ok(Polled { count: tried.0, next })
     }
 
     /// Help or a yield may take long, and an empty poll must mean that the CQ was empty at its return. So the

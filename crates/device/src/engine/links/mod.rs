@@ -8,6 +8,7 @@ mod mapped;
 pub mod peer;
 mod peer_table;
 pub mod raw;
+mod sender;
 pub mod shm;
 mod tag;
 pub mod tap;

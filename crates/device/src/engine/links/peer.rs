@@ -1,26 +1,20 @@
-//! The channel to one endpoint: frames each way, and when to wake that endpoint's thread.
+//! The channel to one endpoint: the frames from it, when it is to wake us, and the [`Sender`] that leads there.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use anyverbs_control::{Counters, EndpointId, Slot, Traffic};
 use anyverbs_sys::channel::{Inbound, Outbound, Sleep};
-use anyverbs_sys::ring::{self, Published};
-use anyverbs_transport::{Access, Discard, Fill, Frame, Lag, Offer, OneSided, Packet, SendError};
-use anyverbs_wire::{Body, Header, Qpn, Service, cold_path};
+use anyverbs_sys::ring::{self, Corrupt, MAX_HEAD, Published};
+use anyverbs_transport::{Discard, Fill, Frame, Lag, Link, Packet, PathLimits, Route, SendError};
+use anyverbs_wire::{Body, Header, Qpn, cold_path};
 
-use crate::engine::links::direct::{Direct, FollowUp};
-use crate::engine::links::grants::Grant;
-use crate::engine::links::mapped::Mapper;
-use crate::engine::links::tag::{WANTS_GRANT, address_length, unpack};
-use crate::engine::links::{grants, mapped, tag};
+use crate::engine::links::grants::{self, Grant};
+use crate::engine::links::sender::{PATH, Sender};
+use crate::engine::links::tag::{self, WANTS_GRANT};
 use crate::engine::platform::{Platform, Waker};
-use crate::engine::policy::backlog::Backlog;
 use crate::engine::policy::backoff::Backoff;
 use crate::engine::policy::coalescing::{Wakeup, WakeupCoalescing};
-use crate::engine::policy::copy_strategy::{CopyStrategy, CopyTuner};
-use crate::engine::policy::idle::{RingActivity, RingPages};
+use crate::engine::policy::idle::RingActivity;
 use crate::settings::policies::{Policies, Policy};
 
 /// What one pass takes from one peer, before it answers.
@@ -41,16 +35,21 @@ pub(crate) enum Origin {
 /// What became of a packet. It has a grant if one was asked for and can be given.
 pub(crate) type Delivery = Result<Option<Grant>, Discard>;
 
-/// Whether a frame is dropped when its receiver is stopped. That would not hold up UC on a network, nor a
-/// frame with addresses among its `flags`: a datagram, or a packet from the network.
-#[inline(always)]
-pub(super) fn may_drop(frame: &Frame<'_>, flags: u8) -> bool {
-    flags != 0 || frame.header.service == Service::Uc
+/// What a pass has taken from a peer so far.
+#[derive(Clone, Copy, Default)]
+struct Intake {
+    frames: u32,
+    requests: u32,
+    bytes: usize,
 }
 
-/// What an endpoint sets in a ready set.
-pub(super) fn ready_bit(sender: EndpointId) -> u64 {
-    1 << (sender.slot().0.wrapping_add(sender.index() * 8) % 64)
+impl Intake {
+    #[inline(always)]
+    fn count(&mut self, counters: &Counters, packets: u32, body: &Body, bytes: usize) {
+        counters.add_packets(Traffic::ShmPacketsReceived, packets, body, bytes);
+        self.requests += u32::from(!body.is_response());
+        self.bytes += bytes;
+    }
 }
 
 /// Our end of a channel, mapped.
@@ -63,25 +62,14 @@ pub struct ChannelEnd {
 }
 
 pub(crate) struct Peer {
-    id: EndpointId,
-    out: Outbound,
+    sender: Sender,
     into: Inbound,
-    waker: Arc<dyn Waker>,
     platform: Arc<dyn Platform>,
-    counters: Counters,
-    direct: Direct,
-    mapper: Mapper,
     policies: Policies,
     activity: RingActivity,
-    backlog: Backlog,
-    pages: RingPages,
     backoff: Backoff,
-    copy_tuner: CopyTuner,
     coalescing: WakeupCoalescing,
-    /// Requests that have found the peer asleep since we last waited.
-    requests_while_asleep: u32,
-    /// The last frame offered found no room.
-    full: bool,
+    intake: Intake,
     /// The peer has written nonsense, and is not listened to any more.
     corrupt: bool,
 }
@@ -89,245 +77,39 @@ pub(crate) struct Peer {
 impl Peer {
     pub fn new(
         id: EndpointId,
-        end: ChannelEnd,
+        ChannelEnd { lanes: (out, into), waker, pid }: ChannelEnd,
         platform: Arc<dyn Platform>,
         counters: Counters,
         policies: Policies,
     ) -> Self {
-        let ChannelEnd { lanes: (mut out, into), waker, pid } = end;
-        out.ring.set_depth(CopyStrategy::default().depth());
+        // A ring of our own process is mostly filled by the thread that reads it.
+        let is_own = id.slot() == counters.slot;
         Self {
-            id,
-            out,
+            sender: Sender::new(id, (out, waker, pid), platform.clone(), counters, policies),
             into,
-            waker,
             platform,
-            counters,
-            direct: Direct::new(pid.filter(|_| policies.has(Policy::DirectWrite))),
-            mapper: Mapper::new(pid.filter(|_| policies.has(Policy::Mapping))),
-            policies,
+            policies: if is_own { policies.without(Policy::Backoff) } else { policies },
             activity: RingActivity::Inactive,
-            backlog: Backlog::default(),
-            pages: RingPages::default(),
             backoff: Backoff::default(),
-            copy_tuner: CopyTuner::default(),
             coalescing: WakeupCoalescing::default(),
-            requests_while_asleep: 0,
-            full: false,
+            intake: Intake::default(),
             corrupt: false,
         }
     }
 
     #[inline(always)]
     pub fn id(&self) -> EndpointId {
-        self.id
-    }
-
-    /// Adds a frame. If that sets `wakeup_deferred`, [`end_stream`](Self::end_stream) is due before we wait.
-    #[inline(always)]
-    pub fn push(
-        &mut self,
-        frame: Frame<'_>,
-        flags: u8,
-        fill: impl Fill,
-        wakeup_deferred: &mut bool,
-    ) -> Result<(), SendError> {
-        let is_write = matches!(frame.header.body, Body::Write { .. });
-        let follow_up = if is_write { self.direct.follow_up() } else { None };
-        let mut wants_grant = follow_up == Some(FollowUp::AskForGrant);
-        if let (Service::Rc, Some(request)) =
-            (frame.header.service, OneSided::of_packet(&frame.header.body))
-        {
-            wants_grant |= self.on_unmapped(frame.header.dest, &request);
-        }
-        let grant_flag = if wants_grant { WANTS_GRANT } else { 0 };
-        let length = frame.length + address_length(flags);
-        let pushed = self.out.ring.push(
-            tag::of_frame(&frame) | flags | grant_flag,
-            matches!(frame.header.body, Body::Ack(_)),
-            self.copy_tuner.strategy() == CopyStrategy::NonTemporal,
-            #[inline(always)]
-            |room| frame.header.encode(0, room),
-            length,
-            fill,
-        );
-        if !pushed.map_err(|denial| SendError::Denied(denial, 0))? {
-            return self.on_full(may_drop(&frame, flags));
-        }
-        if is_write {
-            self.direct.on_write_pushed();
-        }
-        if length > ring::ENTRY_CAPACITY && self.copy_tuner.on_payload(length) {
-            self.end_lap();
-        }
-        let is_request = !frame.header.body.is_response();
-        self.backlog.on_frame(is_request);
-        let must_wake = follow_up == Some(FollowUp::Wake);
-        if !self.out.flags().is_attended() || must_wake {
-            *wakeup_deferred |= self.notify(is_request, must_wake);
-        }
-        self.counters.add(Traffic::ShmPacketsSent, frame.mtu.packets(frame.length as u32).into());
-        self.counters.add(Traffic::ShmBytesSent, frame.length as u64);
-        Ok(())
-    }
-
-    #[cold]
-    fn on_full(&mut self, may_drop: bool) -> Result<(), SendError> {
-        if may_drop && self.is_stalled() {
-            self.counters.dropped(Discard::Undeliverable);
-            return Ok(());
-        }
-        // A stalled peer's unreliable QPs must get their turn to drop, also behind a reliable one.
-        self.full = !self.is_stalled();
-        self.out.flags().set_wants_room(true);
-        Err(SendError::Blocked)
-    }
-
-    #[cold]
-    fn end_lap(&mut self) {
-        self.copy_tuner.end_lap(self.platform.now());
-        if !self.policies.has(Policy::CopyStrategy) {
-            self.copy_tuner = CopyTuner::default();
-        }
-        self.out.ring.set_depth(self.copy_tuner.strategy().depth());
-    }
-
-    /// Makes a new frame known to a peer that does not poll the ring. Says whether a request has found it asleep.
-    #[cold]
-    fn notify(&mut self, is_request: bool, must_wake: bool) -> bool {
-        if self.out.flags().is_unwatched() {
-            let ready_set = self.counters.stats_page.ready_set(self.id.position());
-            ready_set.fetch_or(ready_bit(self.counters.endpoint), SeqCst);
-        }
-        if self.out.flags().sleep() == Sleep::Awake {
-            if must_wake {
-                self.waker.wake();
-            }
-            return false;
-        }
-        self.requests_while_asleep = self.requests_while_asleep.saturating_add(is_request.into());
-        if !is_request || self.out.flags().sleep() == Sleep::Armed {
-            self.wake();
-        }
-        is_request
-    }
-
-    /// Wakes the peer if it is coalescing wake-ups while our requests wait.
-    #[cold]
-    pub fn end_stream(&mut self) {
-        if self.requests_while_asleep > 0 && self.out.ring.backlog().is_some() {
-            self.wake();
-        }
-        self.requests_while_asleep = 0;
-    }
-
-    fn wake(&mut self) {
-        if self.out.flags().take_armed() {
-            if self.requests_while_asleep > 1 {
-                self.out.flags().set_waker_cpu(self.platform.current_cpu());
-            }
-            self.waker.wake();
-            self.direct.on_peer_woken();
-            // A thread on another core takes far longer to wake than the call does.
-            if self.out.ring.backlog().is_none() {
-                self.direct.on_shared_core(self.platform.now());
-            }
-        }
-    }
-
-    /// Whether a payload of this length fits now. If not, the peer wakes us when it has made room.
-    pub fn ask_for_room(&mut self, length: usize) -> bool {
-        let has_room = self.out.ring.has_room(length);
-        if !has_room {
-            self.out.flags().set_wants_room(true);
-        }
-        has_room
-    }
-
-    pub fn is_stalled(&self) -> bool {
-        self.backlog.is_stalled()
+        self.sender.id()
     }
 
     #[inline(always)]
-    pub fn is_full(&self) -> bool {
-        self.full
-    }
-
-    /// See [`Shm::retry_all`](super::shm::Shm::retry_all).
-    pub fn retry(&mut self, any_blocked: bool) {
-        self.full = false;
-        if !any_blocked {
-            self.out.flags().set_wants_room(false);
-        }
-    }
-
-    pub fn set_response_blocked(&self, dest: Qpn, blocked: bool) {
-        self.out.set_response_blocked(dest.get() as u16, blocked);
+    pub fn sender(&self) -> &Sender {
+        &self.sender
     }
 
     #[inline(always)]
-    pub fn has_direct_access(&self, is_oldest: bool) -> bool {
-        self.out.grants.has_mappings() || (is_oldest && self.direct.is_worth_trying())
-    }
-
-    pub fn may_write_directly(&self) -> bool {
-        self.direct.is_allowed() || self.out.grants.has_mappings()
-    }
-
-    pub fn is_mapped(&self, dest: Qpn, request: &OneSided) -> bool {
-        self.out.grants.is_mapped(grants::target(dest, request))
-    }
-
-    /// Carries a request out through a mapping or by a system call, or leaves it to the ring.
-    #[inline(always)]
-    pub fn execute(
-        &mut self,
-        offer: Offer<'_>,
-        staging: &mut [u8],
-        mut fill: impl Fill,
-    ) -> Option<u64> {
-        let Offer { dest, request, .. } = offer;
-        let original = mapped::execute(&self.out.grants, &self.counters, offer, staging, &mut fill)
-            .or_else(|| self.write_by_system_call(offer, staging, fill).then_some(0))?;
-        self.counters.add_direct(Slot::of(dest), request.access, request.target.length.into());
-        Some(original)
-    }
-
-    #[inline(never)]
-    fn write_by_system_call(
-        &mut self,
-        offer: Offer<'_>,
-        staging: &mut [u8],
-        fill: impl Fill,
-    ) -> bool {
-        if offer.request.access != Access::REMOTE_WRITE || !self.direct.is_worth_trying() {
-            return false;
-        }
-        let had_mappings = self.out.grants.has_mappings();
-        self.on_unmapped(offer.dest, offer.request);
-        let context = (&self.counters, &*self.platform);
-        // A frame follows the first mapping, since only that starts the timer which ends mappings.
-        had_mappings == self.out.grants.has_mappings()
-            && self.direct.write(&mut self.out, context, offer, staging, fill)
-    }
-
-    #[inline(always)]
-    fn on_unmapped(&mut self, dest: Qpn, request: &OneSided) -> bool {
-        self.mapper.on_request(
-            (dest, request),
-            &mut self.out.grants,
-            (&self.counters, &*self.platform),
-        )
-    }
-
-    /// Wakes the peer if it has stopped taking frames without having armed its doorbell.
-    pub fn check_backlog(&mut self, now: Duration) {
-        if self.backlog.check(self.out.ring.backlog(), now)
-            && self.policies.has(Policy::BacklogWakeup)
-        {
-            self.waker.wake();
-            self.direct.on_peer_woken();
-        }
+    pub fn sender_mut(&mut self) -> &mut Sender {
+        &mut self.sender
     }
 
     /// See [`Shm::arm`](super::shm::Shm::arm).
@@ -367,15 +149,15 @@ impl Peer {
         }
         if self.into.is_response_blocked(own.get() as u16) {
             // The response may next be found in the ring.
-            *lag = Lag::Before(self.out.ring.added());
+            *lag = Lag::Before(self.sender.added());
             return true;
         }
         let end = match *lag {
-            Lag::Unknown => self.out.ring.added(),
+            Lag::Unknown => self.sender.added(),
             Lag::Before(end) => end,
             Lag::Over => return false,
         };
-        if self.out.ring.backlog().is_some_and(|taken| end.wrapping_sub(taken) as i32 > 0) {
+        if self.sender.backlog().is_some_and(|taken| end.wrapping_sub(taken) as i32 > 0) {
             *lag = Lag::Before(end);
             return true;
         }
@@ -397,31 +179,16 @@ impl Peer {
     /// Takes the peer one step out of the active set, unless frames wait either way. Returns true after the
     /// last step.
     pub fn deactivate_if_quiet(&mut self) -> bool {
-        if self.has_unread() || self.out.ring.backlog().is_some() {
+        if self.has_unread() || self.sender.backlog().is_some() {
             return false;
         }
         self.activity = self.activity.after_quiet_period();
         self.into.flags().set_unwatched(self.activity.is_unwatched());
         if self.activity == RingActivity::Inactive {
-            self.backlog = Backlog::default();
             self.set_polling(false);
-            self.retry(false);
+            self.sender.on_inactive();
         }
         self.activity == RingActivity::Inactive
-    }
-
-    /// Whether long payloads have gone through the ring since its pages were last given back, or pages of
-    /// the peer's are mapped.
-    pub fn has_pages(&self) -> bool {
-        self.pages.are_resident(self.out.ring.added_bytes()) || self.out.grants.has_mappings()
-    }
-
-    /// Gives those pages back, unless they have been used since the last call. Returns
-    /// [`has_pages`](Self::has_pages).
-    pub fn release_pages_if_unused(&mut self) -> bool {
-        self.pages.look(self.out.ring.added_bytes(), || self.out.release_pages());
-        self.out.grants.unmap_unused();
-        self.has_pages()
     }
 
     #[inline(always)]
@@ -432,90 +199,123 @@ impl Peer {
     /// The first frame, if this pass is to read the ring.
     #[inline(always)]
     pub fn frame_to_receive(&mut self, thorough: bool) -> Option<Published> {
-        let is_due = self.backoff.is_over(|| self.platform.now()) || thorough;
+        let is_due = thorough || self.backoff.is_over(|| self.platform.now());
         if is_due { self.into.ring.peek().filter(|_| !self.corrupt) } else { None }
     }
 
-    /// Passes frames to `deliver`, from `frame` on. Returns false if the ring turns out to be corrupt.
+    /// Passes frames to `deliver`, from `frame` on. That is to [accept](Self::accept) or [deliver](Self::deliver) each.
     #[inline(always)]
     pub fn receive(
         &mut self,
         mut frame: Published,
         enough: usize,
-        deliver: &mut impl FnMut(&Packet<'_>, Origin, bool) -> Delivery,
-    ) -> bool {
-        let (mut frames, mut bytes, mut requests) = (0, 0, 0);
-        let counters = &self.counters;
+        deliver: &mut impl FnMut(&mut Self, Published) -> Result<(), Corrupt>,
+    ) -> Result<(), Corrupt> {
+        self.intake = Intake::default();
         loop {
-            let Inbound { ring, grants, .. } = &mut self.into;
-            let taken = ring.take(
-                frame,
-                #[inline(always)]
-                |tag, head, payload| {
-                    Header::decode_then(
-                        head,
-                        tag::is_plain(tag),
-                        #[inline(always)]
-                        |decoded| {
-                            let mut grh = None;
-                            let (packet, packets) = unpack(tag, decoded?.0, payload, &mut grh)?;
-                            let length = packet.payload.len();
-                            (requests, bytes) = (
-                                requests + usize::from(!packet.header.body.is_response()),
-                                bytes + length,
-                            );
-                            counters.add(Traffic::ShmPacketsReceived, packets.into());
-                            let origin = if packet.grh.is_some() {
-                                Origin::Addressed
-                            } else {
-                                Origin::Local(self.id.slot())
-                            };
-                            if let Some(grant) = deliver(&packet, origin, tag & WANTS_GRANT != 0)? {
-                                grants::publish(grants, counters, &{ packet.header }, grant);
-                            }
-                            Ok(())
-                        },
-                    )
-                    .unwrap_or_else(|reason| counters.dropped(reason));
-                },
-            );
-            let Ok(length) = taken else {
-                cold_path();
-                self.corrupt = true;
-                counters.dropped(Discard::Malformed);
-                return false;
-            };
-            // Room for long payloads is given back at once, to keep the sender copying.
-            if length > 1024 {
-                ring.release();
-            }
-            frames += 1;
-            let Some(next) = ring.peek() else {
-                // A ring of our own process is mostly filled by the thread that reads it.
-                if requests > 1
-                    && self.id.slot() != counters.slot
-                    && self.policies.has(Policy::Backoff)
-                {
-                    self.backoff.on_empty_ring(requests, bytes, || self.platform.now());
+            deliver(self, frame)?;
+            let Some(next) = self.into.ring.peek() else {
+                let Intake { requests, bytes, .. } = self.intake;
+                if Backoff::is_due(requests, bytes) && self.policies.has(Policy::Backoff) {
+                    self.backoff.start(self.platform.now());
                 }
                 break;
             };
-            if frames == PASS_FRAMES || bytes >= enough {
+            let intake = &mut self.intake;
+            intake.frames += 1;
+            if intake.frames == PASS_FRAMES as u32 || intake.bytes >= enough {
                 break;
+            }
+            // Where frames may be long, their room is given back at once, to keep the sender copying.
+            if intake.bytes > 1024 {
+                self.into.ring.release();
             }
             frame = next;
         }
         self.into.ring.release();
-        if self.into.flags().wants_room() && self.out.flags().take_armed() {
-            cold_path();
-            self.waker.wake();
+        if self.into.flags().wants_room() {
+            self.sender.on_room_made();
         }
-        counters.add(Traffic::ShmBytesReceived, bytes as u64);
         if !self.is_active() {
             cold_path();
             self.into.flags().set_unwatched(false);
             self.activity = RingActivity::Active;
         }
-        true
+        Ok(())
+    }
+
+    /// The next frame as a packet, if it is a single one with the [common header](Header::decode_common) of this
+    /// length, and asks for no grant. It stays in the ring until the frame that is returned with it is
+    /// [accepted](Self::accept).
+    #[inline(always)]
+    pub fn common_packet<const LENGTH: usize>(
+        &self,
+        frame: Published,
+    ) -> Option<(Published, Packet<'_>)> {
+        let frame = match LENGTH {
+            Header::ACK_LEN => frame.if_only_head(0, LENGTH as u8)?,
+            _ => frame.if_of_form(0, LENGTH as u8)?,
+        };
+        let (head, payload) = self.into.ring.read(frame).ok()?;
+        let header = Header::decode_common(head.copy::<LENGTH>())?;
+        Some((frame, Packet { header, payload, unit: u32::MAX, grh: None }))
+    }
+
+    /// Takes the frame of a common packet out of the ring.
+    #[inline(always)]
+    pub fn accept(&mut self, frame: Published, body: &Body, bytes: usize) {
+        self.intake.count(self.sender.counters(), 1, body, bytes);
+        self.into.ring.advance(frame);
+    }
+
+    /// Takes the next frame out of the ring, and passes it to `deliver` with whether it asks for a grant.
+    #[inline(always)]
+    pub fn deliver(
+        &mut self,
+        deliver: impl FnOnce(&Packet<'_>, Origin, bool) -> Delivery,
+    ) -> Result<(), Corrupt> {
+        let Some(frame) = self.into.ring.peek() else { return Ok(()) };
+        let (counters, mut grh) = (self.sender.counters(), None);
+        let Ok((head, payload)) = self.into.ring.take(frame) else {
+            self.corrupt = true;
+            counters.dropped(Discard::Malformed);
+            return Err(Corrupt);
+        };
+        let unpacked = Header::decode(&head.copy::<MAX_HEAD>()[..head.length()])
+            .map_err(Discard::from)
+            .and_then(|(header, _)| tag::unpack(frame.tag(), header, payload, &mut grh));
+        let Ok((packet, packets)) = unpacked.inspect_err(|&reason| counters.dropped(reason)) else {
+            return Ok(());
+        };
+        self.intake.count(counters, packets, &packet.header.body, packet.payload.len());
+        let slot = self.sender.id().slot();
+        let origin = if packet.grh.is_some() { Origin::Addressed } else { Origin::Local(slot) };
+        match deliver(&packet, origin, frame.tag() & WANTS_GRANT != 0) {
+            Ok(Some(grant)) => {
+                grants::publish(&mut self.into.grants, counters, &packet.header, grant)
+            }
+            Ok(None) => {}
+            Err(reason) => counters.dropped(reason),
+        }
+        Ok(())
+    }
+
+    /// Whether no frame waits, so that a later ACK could not cover more than one that leaves now.
+    #[inline(always)]
+    pub fn is_drained(&self) -> bool {
+        self.into.ring.peek().is_none()
+    }
+}
+
+/// The way back, for an ACK.
+impl Link for Peer {
+    fn path(&self, _: &Route) -> PathLimits {
+        PATH
+    }
+
+    #[inline(always)]
+    fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
+        debug_assert!(frame.header.body.is_response(), "only a request's wake-up is deferred");
+        self.sender.push(frame, 0, fill, &mut false)
     }
 }

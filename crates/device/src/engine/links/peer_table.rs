@@ -49,6 +49,12 @@ impl PeerTable {
         self.peers[..self.active].iter_mut().map(Box::as_mut)
     }
 
+    /// The active peer at a place, counted from 0.
+    #[inline(always)]
+    pub fn active_at(&mut self, place: usize) -> Option<&mut Peer> {
+        if place < self.active { self.peers.get_mut(place).map(Box::as_mut) } else { None }
+    }
+
     pub fn find_inactive(&self, wanted: impl Fn(&Peer) -> bool) -> Option<EndpointId> {
         self.peers[self.active..].iter().find(|peer| wanted(peer)).map(|peer| peer.id())
     }

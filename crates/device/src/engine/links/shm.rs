@@ -10,16 +10,15 @@ use std::time::Duration;
 
 use anyverbs_control::{Counters, EndpointId, Slot, ToDaemon};
 use anyverbs_sys::mapping::Part;
-use anyverbs_transport::{
-    Discard, Fill, Frame, Lag, Offer, OneSided, Packet, PathLimits, SendError,
-};
-use anyverbs_wire::{Grh, Qpn, Service, cold_path};
+use anyverbs_sys::ring::{Corrupt, Published};
+use anyverbs_transport::{Discard, Fill, Frame, Lag, Offer, OneSided, SendError};
+use anyverbs_wire::{Grh, Qpn, Service};
 
 use crate::engine::links::direct::Direct;
-use crate::engine::links::peer::{ChannelEnd, Delivery, Origin, Peer};
+use crate::engine::links::peer::{ChannelEnd, Peer};
 use crate::engine::links::peer_table::PeerTable;
-use crate::engine::links::tag::{address_length, addressed};
-use crate::engine::links::{peer, tag};
+use crate::engine::links::sender::{self, Sender};
+use crate::engine::links::tag::{self, address_length, addressed};
 use crate::engine::platform::Platform;
 use crate::engine::policy::backlog::STALL_TIMEOUT;
 use crate::engine::policy::idle::{QUIET_PERIOD, RELEASE_PERIOD};
@@ -61,10 +60,6 @@ pub(crate) struct Shm {
 }
 
 impl Shm {
-    /// Frames are small enough that the two copies of a message overlap, and large enough to hide their
-    /// own cost.
-    pub const PATH: PathLimits = PathLimits::lossless(32 << 10);
-
     pub fn new(platform: Arc<dyn Platform>, counters: Counters, policies: Policies) -> Self {
         Self {
             ready_set: counters.stats_page.clone().own_ready_set(counters.endpoint.position()),
@@ -83,10 +78,10 @@ impl Shm {
         }
     }
 
-    /// The channel to the endpoint of a QP.
+    /// The way to the endpoint of a QP.
     #[inline(always)]
-    fn peer_of(&self, qp: Qpn) -> Option<&Peer> {
-        self.peers.get(self.counters.endpoint_of(qp))
+    fn sender_to(&self, qp: Qpn) -> Option<&Sender> {
+        self.peers.get(self.counters.endpoint_of(qp)).map(Peer::sender)
     }
 
     fn request_for(&self, peer: EndpointId) -> Option<&ChannelRequest> {
@@ -134,6 +129,7 @@ impl Shm {
 
     /// Gives up the channels to a process if one cannot be used, so that the other end does not wait either.
     #[cold]
+    #[inline(never)]
     pub fn report_broken(&mut self, slot: Slot) {
         if !self.platform.tell_daemon(&ToDaemon::Unlink(slot)) {
             self.broken.push(slot);
@@ -192,7 +188,7 @@ impl Shm {
         let (length, mut ready) = (address_length(addressed(frame.route.lid)) + frame.length, true);
         for id in members.clone() {
             self.request_channel(id);
-            ready &= match self.peers.get_mut(id) {
+            ready &= match self.peers.get_mut(id).map(Peer::sender_mut) {
                 Some(peer) => peer.is_stalled() || peer.ask_for_room(length),
                 None => self.request_for(id).is_some_and(|request| request.is_stalled),
             };
@@ -230,27 +226,14 @@ impl Shm {
         flags: u8,
         fill: impl Fill,
     ) -> Result<(), SendError> {
-        let Some(peer) = self.peers.get_mut(id) else {
-            return self.send_unlinked(id, peer::may_drop(&frame, flags));
-        };
-        match peer.push(frame, flags, fill, &mut self.wakeup_deferred) {
-            Ok(()) if peer.is_active() => Ok(()),
-            // The backlog of every frame is watched, and a reply is likely.
-            pushed => self.activate_after(id, pushed),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn activate_after(
-        &mut self,
-        id: EndpointId,
-        pushed: Result<(), SendError>,
-    ) -> Result<(), SendError> {
-        if self.peers.get(id).is_some_and(|peer| !peer.is_active()) {
+        // The backlog of every frame is watched, and a reply is likely.
+        if !self.peers.get(id).is_some_and(Peer::is_active) {
             self.activate(id);
         }
-        pushed
+        let Some(peer) = self.peers.get_mut(id) else {
+            return self.send_unlinked(id, sender::may_drop(&frame, flags));
+        };
+        peer.sender_mut().push(frame, flags, fill, &mut self.wakeup_deferred)
     }
 
     #[cold]
@@ -267,17 +250,17 @@ impl Shm {
     /// Whether a frame for this QP's endpoint has been refused since the last [`retry_all`](Self::retry_all).
     #[inline(always)]
     pub fn is_full(&self, dest: Qpn) -> bool {
-        self.peer_of(dest).is_some_and(Peer::is_full)
+        self.sender_to(dest).is_some_and(Sender::is_full)
     }
 
     /// Forgets which peers were full. With nothing blocked, they need not wake us for room either.
     pub fn retry_all(&mut self, any_blocked: bool) {
-        self.peers.active().for_each(|peer| peer.retry(any_blocked));
+        self.peers.active().for_each(|peer| peer.sender_mut().retry(any_blocked));
     }
 
     /// Tells the endpoint of the QP `dest` whether a response for that QP waits for room.
     pub fn set_response_blocked(&self, dest: Qpn, blocked: bool) {
-        if let Some(peer) = self.peer_of(dest) {
+        if let Some(peer) = self.sender_to(dest) {
             peer.set_response_blocked(dest, blocked);
         }
     }
@@ -285,57 +268,55 @@ impl Shm {
     /// See [`Link::has_direct_access`](anyverbs_transport::Link::has_direct_access).
     #[inline(always)]
     pub fn has_direct_access(&self, dest: Qpn, is_oldest: bool) -> bool {
-        self.peer_of(dest).is_some_and(|peer| peer.has_direct_access(is_oldest))
+        self.sender_to(dest).is_some_and(|peer| peer.has_direct_access(is_oldest))
     }
 
     /// Whether a WRITE to this QP can do without its process's thread, as far as is known.
     pub fn may_write_directly(&self, dest: Qpn) -> bool {
-        self.peer_of(dest).is_some_and(Peer::may_write_directly)
+        self.sender_to(dest).is_some_and(Sender::may_write_directly)
     }
 
     pub fn is_mapped(&self, dest: Qpn, request: &OneSided) -> bool {
-        self.peer_of(dest).is_some_and(|peer| peer.is_mapped(dest, request))
+        self.sender_to(dest).is_some_and(|peer| peer.is_mapped(dest, request))
     }
 
     #[inline(always)]
     pub fn execute(&mut self, offer: Offer<'_>, fill: impl Fill) -> Option<u64> {
         let peer = self.peers.get_mut(self.counters.endpoint_of(offer.dest))?;
-        peer.execute(offer, &mut self.staging, fill)
+        peer.sender_mut().execute(offer, &mut self.staging, fill)
     }
 
-    /// Passes waiting frames to `deliver`, and says whether there were any. Its last argument says whether the
-    /// frame asks for a grant. A peer's turn ends once it has brought `enough` bytes.
+    /// Passes waiting frames to `deliver`, and says whether there were any. A peer's turn ends once it has brought
+    /// `enough` bytes.
     #[inline(always)]
     pub fn receive(
         &mut self,
         thorough: bool,
         enough: usize,
-        mut deliver: impl FnMut(&Packet<'_>, Origin, bool) -> Delivery,
+        mut deliver: impl FnMut(&mut Peer, Published) -> Result<(), Corrupt>,
     ) -> bool {
         if self.ready_set.load(Relaxed) != 0 {
             self.activate_ready();
         }
-        let (mut any, mut corrupt) = (false, None);
-        for peer in self.peers.active() {
+        let (mut any, mut place) = (false, 0);
+        while let Some(peer) = self.peers.active_at(place) {
             if let Some(first) = peer.frame_to_receive(thorough) {
                 any = true;
-                if !peer.receive(first, enough, &mut deliver) {
-                    cold_path();
-                    corrupt = Some(peer.id().slot());
-                    break;
+                if peer.receive(first, enough, &mut deliver).is_err() {
+                    let slot = peer.id().slot();
+                    self.report_broken(slot);
                 }
             }
-        }
-        if let Some(slot) = corrupt {
-            self.report_broken(slot);
+            place += 1;
         }
         any
     }
 
     #[cold]
+    #[inline(never)]
     fn activate_ready(&mut self) {
         let ready = self.ready_set.swap(0, SeqCst);
-        self.activate_where(|peer| ready & peer::ready_bit(peer.id()) != 0 && peer.has_unread());
+        self.activate_where(|peer| ready & sender::ready_bit(peer.id()) != 0 && peer.has_unread());
     }
 
     fn activate_where(&mut self, wanted: impl Fn(&Peer) -> bool) {
@@ -366,7 +347,7 @@ impl Shm {
 
     /// Wakes the peers that have stopped taking frames without having armed their doorbells.
     pub fn check_backlogs(&mut self, now: Duration) {
-        self.peers.active().for_each(|peer| peer.check_backlog(now));
+        self.peers.active().for_each(|peer| peer.sender_mut().check_backlog(now));
     }
 
     /// Takes quiet peers out of the active set, and gives back the pages of rings that have rested.
@@ -375,7 +356,8 @@ impl Shm {
         for ChannelRequest { since, is_stalled, .. } in &mut self.requests {
             *is_stalled = now > *since.get_or_insert(now) + STALL_TIMEOUT;
         }
-        if self.next_release.is_none() && self.peers.active().any(|peer| peer.has_pages()) {
+        if self.next_release.is_none() && self.peers.active().any(|peer| peer.sender().has_pages())
+        {
             self.next_release = Some(now + RELEASE_PERIOD);
         }
         if now >= self.next_quiet_check {
@@ -383,8 +365,10 @@ impl Shm {
             self.peers.deactivate(ALWAYS_ACTIVE, Peer::deactivate_if_quiet);
         }
         if self.next_release.is_some_and(|due| now >= due) {
-            let has_pages =
-                self.peers.all().fold(false, |any, it| it.release_pages_if_unused() | any);
+            let has_pages = self
+                .peers
+                .all()
+                .fold(false, |any, it| it.sender_mut().release_pages_if_unused() | any);
             self.next_release = has_pages.then_some(now + RELEASE_PERIOD);
         }
         self.broken.retain(|&slot| !self.platform.tell_daemon(&ToDaemon::Unlink(slot)));
@@ -396,7 +380,7 @@ impl Shm {
     pub fn on_idle(&mut self) {
         if self.wakeup_deferred {
             self.wakeup_deferred = false;
-            self.peers.active().for_each(Peer::end_stream);
+            self.peers.active().for_each(|peer| peer.sender_mut().end_stream());
         }
     }
 
@@ -420,9 +404,15 @@ impl Shm {
     #[inline(always)]
     pub fn set_polling(&mut self, polling: bool) {
         if self.polling != polling {
-            self.polling = polling;
-            self.peers.active().for_each(|peer| peer.set_polling(polling));
+            self.toggle_polling();
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn toggle_polling(&mut self) {
+        self.polling = !self.polling;
+        self.peers.active().for_each(|peer| peer.set_polling(self.polling));
     }
 
     pub fn revoke_grants(&mut self) {

@@ -18,12 +18,6 @@ pub(super) fn of_frame(frame: &Frame<'_>) -> u8 {
     if frame.mtu.packets(frame.length as u32) == 1 { 0 } else { frame.mtu.code() }
 }
 
-/// Whether the frame is a single packet without addresses.
-#[inline(always)]
-pub(super) fn is_plain(tag: u8) -> bool {
-    tag & (MTU_BITS | ADDRESSED) == 0
-}
-
 /// The length of what comes before the payload of a frame with this tag.
 #[inline(always)]
 pub(super) fn address_length(tag: u8) -> usize {

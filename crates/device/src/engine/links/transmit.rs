@@ -7,7 +7,7 @@ use anyverbs_wire::{Header, Qpn};
 
 use crate::engine::links::fault_queue::DrainScope;
 use crate::engine::links::raw::{LinkError, RawLinks};
-use crate::engine::links::shm::Shm;
+use crate::engine::links::sender;
 use crate::engine::links::tap::Tap;
 
 /// One queue pair sends at most this many bytes before others, and the other direction, get a turn.
@@ -23,7 +23,7 @@ pub(crate) struct Links {
     sent: Option<Vec<(Header, usize)>>,
     /// The observer wants the packets that arrive.
     traces_arrivals: bool,
-    /// It does, or there is a tap.
+    /// It wants any packets, or there is a tap.
     is_observed: bool,
     /// There is no tap, no subnet and no `sent`.
     wraps_nothing: bool,
@@ -78,12 +78,13 @@ impl Links {
 
     /// The links have changed.
     pub fn update_flags(&mut self) {
-        self.is_observed = self.tap.is_some() || self.traces_arrivals;
+        self.is_observed = self.tap.is_some() || self.traces_arrivals || self.sent.is_some();
         self.wraps_nothing = self.tap.is_none() && self.sent.is_none() && !self.raw.is_on_subnet();
-        self.has_more_than_rings = !self.wraps_nothing || self.raw.udp().is_open();
+        self.has_more_than_rings =
+            !self.wraps_nothing || self.is_observed || self.raw.udp().is_open();
     }
 
-    /// Whether a tap or the observer must see each packet that arrives.
+    /// Whether a tap or the observer must see each packet.
     #[inline(always)]
     pub fn is_observed(&self) -> bool {
         self.is_observed
@@ -173,7 +174,7 @@ impl Link for Links {
             path if !route.local && !route.is_misaddressed => {
                 PathLimits { credit: self.credit, drops_under_load: !injects_loss, ..path }
             }
-            _ => PathLimits { window: injects_loss.then_some(LOSSY_WINDOW), ..Shm::PATH },
+            _ => PathLimits { window: injects_loss.then_some(LOSSY_WINDOW), ..sender::PATH },
         }
     }
 
@@ -215,7 +216,7 @@ pub(crate) struct Rings<'a> {
 impl Link for Rings<'_> {
     #[inline(always)]
     fn path(&self, _: &Route) -> PathLimits {
-        Shm::PATH
+        sender::PATH
     }
 
     #[inline(always)]

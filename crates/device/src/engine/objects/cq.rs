@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use anyverbs_transport::{Completion, Fifo};
+use anyverbs_transport::{Completion, Failure, Fifo, Sender, WcOpcode};
 use anyverbs_wire::{Qpn, Trailer};
 use rustix::io::Errno;
 
@@ -15,25 +15,82 @@ use crate::error::Error;
 /// A completion queue entry.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cqe {
-    /// The work completion.
-    pub completion: Completion,
-    /// The number of its QP.
-    pub number: Qpn,
-    /// When it was made, in nanoseconds of the monotonic clock, if the CQ records that.
-    pub timestamp: u64,
-    pub(crate) qp: QpId,
+    id: u64,
+    length: u32,
+    frees: u32,
+    qp: QpId,
+    number: Qpn,
+    opcode: WcOpcode,
+    solicited: bool,
+    /// If so, `details` means nothing, and neither a completion nor a poll touches it.
     is_plain: bool,
+    details: Details,
+}
+
+/// What few completions have.
+#[derive(Clone, Copy, Debug, Default)]
+struct Details {
+    failure: Option<Failure>,
+    trailer: Trailer,
+    sender: Option<Sender>,
+    timestamp: u64,
 }
 
 impl Cqe {
-    #[inline(always)]
     pub(crate) fn new(completion: Completion, qp: QpId, number: Qpn) -> Self {
-        let Completion { failure, trailer, sender, .. } = completion;
-        let is_plain = failure.is_none() && trailer == Trailer::None && sender.is_none();
-        Self { completion, number, timestamp: 0, qp, is_plain }
+        let mut entry = Self::default();
+        entry.set(completion, qp, number);
+        entry
     }
 
-    /// Whether the completion is a success with neither a trailer nor a sender, so that a poll need not test each.
+    #[inline(always)]
+    pub(crate) fn set(&mut self, completion: Completion, qp: QpId, number: Qpn) {
+        let Completion { id, opcode, failure, length, trailer, sender, solicited, frees } =
+            completion;
+        let is_plain = failure.is_none() && matches!(trailer, Trailer::None) && sender.is_none();
+        (self.id, self.length, self.frees, self.qp, self.number) = (id, length, frees, qp, number);
+        (self.opcode, self.solicited, self.is_plain) = (opcode, solicited, is_plain);
+        if !is_plain {
+            self.details = Details { failure, trailer, sender, timestamp: 0 };
+        }
+    }
+
+    #[inline(always)]
+    fn details(&self) -> Details {
+        if self.is_plain { Details::default() } else { self.details }
+    }
+
+    /// The work completion.
+    #[inline(always)]
+    pub fn completion(&self) -> Completion {
+        let (
+            &Self { id, length, frees, opcode, solicited, .. },
+            Details { failure, trailer, sender, .. },
+        ) = (self, self.details());
+        Completion { id, opcode, failure, length, trailer, sender, solicited, frees }
+    }
+
+    #[inline(always)]
+    pub(crate) fn qp(&self) -> QpId {
+        self.qp
+    }
+
+    /// The number of its QP.
+    #[inline(always)]
+    pub fn number(&self) -> Qpn {
+        self.number
+    }
+
+    /// When it was made, in nanoseconds of the monotonic clock, if the CQ records that.
+    pub fn timestamp(&self) -> u64 {
+        self.details().timestamp
+    }
+
+    fn set_timestamp(&mut self, timestamp: u64) {
+        (self.details, self.is_plain) = (Details { timestamp, ..self.details() }, false);
+    }
+
+    /// Whether the completion is a success with no trailer, sender or timestamp, so that a poll need not test each.
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
         self.is_plain
@@ -135,18 +192,26 @@ impl Cq {
         &self.entries
     }
 
+    /// Says whether the CQ is empty. It then starts over at its first slot, so one that is kept short touches few.
+    #[inline(always)]
+    pub(crate) fn rewind_if_empty(&mut self) -> bool {
+        let is_empty = self.entries.is_empty();
+        if is_empty {
+            self.entries.clear();
+        }
+        is_empty
+    }
+
     /// Removes up to `max` completions, and shows each to `take` with its position.
     #[inline(always)]
     pub(crate) fn poll(&mut self, max: usize, mut take: impl FnMut(usize, &Cqe)) -> usize {
         self.was_polled = true;
-        let (waiting, count) = (self.entries.len(), max.min(self.entries.len()));
-        for position in 0..count {
-            take(position, &self.entries[position]);
-        }
-        if count < waiting {
-            self.entries.discard(count);
-        } else {
-            self.entries.clear();
+        let mut count = 0;
+        while count < max
+            && let Some(entry) = self.entries.pop_front()
+        {
+            take(count, entry);
+            count += 1;
         }
         count
     }
@@ -255,10 +320,10 @@ impl Cqs {
     }
 
     /// A QP's completions that have not been polled from a CQ, if that is on this endpoint.
-    pub(crate) fn unpolled(&self, id: Option<CqId>, qp: QpId) -> impl Iterator<Item = &Completion> {
+    pub(crate) fn unpolled(&self, id: Option<CqId>, qp: QpId) -> impl Iterator<Item = Completion> {
         let cq = id.and_then(|id| self.table.find(id));
         let entries = cq.into_iter().flat_map(|cq| cq.entries.iter());
-        entries.filter(move |it| it.qp == qp).map(|it| &it.completion)
+        entries.filter(move |it| it.qp == qp).map(|it| it.completion())
     }
 
     /// Asks for one event, and returns whether the CQ has a channel to get it.
@@ -320,11 +385,11 @@ impl Cqs {
         self.notifications
     }
 
-    /// Adds a completion if that takes nothing but its slot, and says whether it has.
+    /// Adds an entry for the caller to fill in, if a completion takes nothing but its slot.
     #[inline(always)]
-    pub(crate) fn try_push(&mut self, id: CqId, entry: Cqe) -> bool {
-        let cq = self.table.find_mut(id).filter(|cq| cq.entries.len() < cq.plain_below);
-        cq.map(|cq| cq.entries.push_back(entry)).is_some()
+    pub(crate) fn next_plain_slot(&mut self, id: CqId) -> Option<&mut Cqe> {
+        let cq = self.table.find_mut(id).filter(|cq| cq.entries.len() < cq.plain_below)?;
+        cq.entries.push_touched()
     }
 
     pub(crate) fn push(&mut self, id: CqId, mut entry: Cqe) -> Pushed {
@@ -340,12 +405,14 @@ impl Cqs {
             overruns.lost.extend(cq.entries.pop_front());
         }
         if cq.spec.timestamps {
-            entry.timestamp = self.platform.now().as_nanos() as u64;
+            entry.set_timestamp(self.platform.now().as_nanos() as u64);
         }
         cq.entries.push_back(entry);
         let fires = match cq.arming {
             Arming::Off => false,
-            Arming::Solicited => entry.completion.solicited || entry.completion.failure.is_some(),
+            Arming::Solicited => {
+                entry.completion().solicited || entry.completion().failure.is_some()
+            }
             Arming::Next => true,
         };
         if fires {

@@ -1,5 +1,8 @@
 //! The device as the transport sees it from one queue pair.
 
+use std::mem::ManuallyDrop;
+use std::ops::DerefMut;
+
 use anyverbs_control::PreparedAck;
 use anyverbs_sys::memory::{Fault, Region};
 use anyverbs_transport::{
@@ -63,6 +66,11 @@ impl<'a> QpHost<'a> {
     #[inline(always)]
     pub fn committing(self, ack: Option<PreparedAck<'a>>) -> Self {
         Self { ack, ..self }
+    }
+
+    #[inline(always)]
+    fn copy(&mut self) -> QpHost<'_> {
+        QpHost { resources: self.resources, bindings: self.bindings, ack: self.ack }
     }
 
     /// Checks a range, and touches it.
@@ -138,18 +146,17 @@ impl<'a> QpHost<'a> {
     /// Adds a completion to its CQ, which is `usual_cq` if there is one.
     #[inline(always)]
     fn complete_to(&mut self, usual_cq: Option<CqId>, completion: Completion) {
-        let entry = Cqe::new(completion, self.bindings.id, self.bindings.number);
-        match usual_cq {
-            Some(cq)
-                if completion.failure.is_none() && self.resources.cqs_mut().try_push(cq, entry) => {
-            }
-            _ => self.complete_slowly(&{ entry }),
+        let usual_cq = usual_cq.filter(|_| completion.failure.is_none());
+        match usual_cq.and_then(|cq| self.resources.cqs_mut().next_plain_slot(cq)) {
+            Some(slot) => slot.set(completion, self.bindings.id, self.bindings.number),
+            None => self.copy().complete_slowly(&{ completion }),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn complete_slowly(&mut self, entry @ &Cqe { completion, .. }: &Cqe) {
+    fn complete_slowly(&mut self, &completion: &Completion) {
+        let entry = &Cqe::new(completion, self.bindings.id, self.bindings.number);
         if let Some(failure) = completion.failure {
             self.record_failure(failure, Some(completion));
         }
@@ -174,6 +181,11 @@ impl<'a> QpHost<'a> {
 /// An access under a cached key is first tried as a plain copy. If anything at all is in its way,
 /// [`access`](QpHost::access) begins anew, and finds out what.
 impl Host for QpHost<'_> {
+    #[inline(always)]
+    fn reborrow(&mut self) -> impl DerefMut<Target: Host> {
+        ManuallyDrop::new(self.copy())
+    }
+
     #[inline(always)]
     fn check(&self, range: MemoryRange) -> Result<(), Denial> {
         if self.resources.keys().resolve(range).is_none() {
@@ -215,7 +227,7 @@ impl Host for QpHost<'_> {
     #[inline(always)]
     fn write(&mut self, range: MemoryRange, from: &[u8]) -> Result<(), Denial> {
         if !self.try_write(range, from) {
-            self.access(&{ range }, Touch::Write(from))?;
+            self.copy().access(&{ range }, Touch::Write(from))?;
             self.commit_ack();
         }
         Ok(())

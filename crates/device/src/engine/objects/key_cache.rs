@@ -13,8 +13,8 @@ use crate::engine::objects::common::Common;
 use crate::engine::objects::keys::{KeyPositions, Keys, Mr};
 
 pub(crate) struct KeyCache {
-    /// By their positions in the device's table.
-    regions: Vec<Option<Mr>>,
+    /// By their positions in the device's table. A vacant one has a key of another position.
+    regions: Vec<Mr>,
     positions: KeyPositions,
     /// The keys that were not found during the current call.
     misses: RefCell<Vec<u32>>,
@@ -30,7 +30,7 @@ impl KeyCache {
 
     #[inline(always)]
     pub fn find(&self, key: u32) -> Option<&Mr> {
-        self.regions.get(self.positions.of(key))?.as_ref().filter(|mr| mr.key() == key)
+        self.regions.get(self.positions.of(key)).filter(|mr| mr.key() == key)
     }
 
     /// The memory of a range that passes its checks under a cached key, and the range's offset in it.
@@ -62,14 +62,16 @@ impl KeyCache {
         let position = self.positions.of(key);
         let missing = (position + 1).saturating_sub(self.regions.len());
         if self.regions.try_reserve(missing).is_ok() {
-            self.regions.resize_with(self.regions.len() + missing, || None);
-            self.regions[position] = Some(mr);
+            self.regions
+                .extend((self.regions.len()..=position).map(|it| self.positions.vacant(it)));
+            self.regions[position] = mr;
         }
     }
 
     pub fn evict(&mut self, key: u32) {
-        if let Some(cached) = self.regions.get_mut(self.positions.of(key)) {
-            *cached = None;
+        let position = self.positions.of(key);
+        if let Some(cached) = self.regions.get_mut(position) {
+            *cached = self.positions.vacant(position);
         }
     }
 }

@@ -79,6 +79,18 @@ impl KeyPositions {
     pub fn of(self, key: u32) -> usize {
         ((key >> 8 ^ self.0) % limits::KEYS) as usize
     }
+
+    /// An entry that no key of this position finds, and that allows nothing.
+    pub fn vacant(self, position: usize) -> Mr {
+        let key = (position as u32 ^ self.0 ^ 1) << 8;
+        Mr {
+            key,
+            pd: PdId::default(),
+            access: Access::empty(),
+            start: 0,
+            memory: Region::default(),
+        }
+    }
 }
 
 /// A key is four random bits, a masked position of 20 bits, and a byte that starts random and

@@ -2,7 +2,7 @@
 
 use anyverbs_control::xrcd::XrcdId;
 use anyverbs_control::{Counters, EndpointId, Slot};
-use anyverbs_transport::{Attributes, PdId, Qp, State};
+use anyverbs_transport::{Attributes, PdId, Qp, QpType, State};
 use anyverbs_wire::Qpn;
 
 use crate::engine::objects::async_events::Owner;
@@ -36,9 +36,11 @@ impl Bindings {
 }
 
 /// A queue pair's context: its state machine, and what the rest of the engine keeps for each QP.
+#[repr(C)]
 pub struct QpContext {
-    qp: Qp,
+    /// This comes first, so the data path has one register for both addresses.
     bindings: Bindings,
+    qp: Qp,
     /// For each of the schedule's lists, whether the QP is on it.
     listed: [bool; 4],
     /// The record in the statistics page that holds the QP's pending ACK.
@@ -46,12 +48,15 @@ pub struct QpContext {
     /// Whether a local peer has been told that a response waits for room in the ring.
     response_blocked: bool,
     charge: Charge,
+    /// The endpoint that the peer was on when the QP was last modified, if it is RC and a ring leads
+    /// straight there. It is a position, which takes one comparison where an `Option` would take two.
+    peer_endpoint: u16,
 }
 
 impl QpContext {
     pub(crate) fn new(qp: Qp, bindings: Bindings) -> Self {
         let (listed, ack_record, response_blocked, charge) = Default::default();
-        Self { qp, bindings, listed, ack_record, response_blocked, charge }
+        Self { qp, bindings, listed, ack_record, response_blocked, charge, peer_endpoint: u16::MAX }
     }
 
     #[inline(always)]
@@ -108,6 +113,19 @@ impl QpContext {
     /// What the QP has taken of a budget.
     pub(crate) fn charge(&mut self) -> &mut Charge {
         &mut self.charge
+    }
+
+    /// Notes where the peer is, after the QP's attributes have changed.
+    pub(crate) fn locate_peer(&mut self, counters: &Counters) {
+        let Attributes { route, dest, .. } = *self.qp.attributes();
+        let is_direct = route.local && route.lid.is_none() && self.qp.qp_type() == QpType::Rc;
+        self.peer_endpoint = if is_direct { counters.endpoint_of(dest).into() } else { u16::MAX };
+    }
+
+    /// Whether the QP is RC, and its peer is known to be at the end of a ring to this endpoint.
+    #[inline(always)]
+    pub(crate) fn has_peer_on(&self, endpoint: EndpointId) -> bool {
+        self.peer_endpoint == u16::from(endpoint)
     }
 
     /// The process of the connected peer, if packets reach that through shared memory.
@@ -190,6 +208,14 @@ impl Qps {
                 Some(qpc) => qpc.qp.free_sends(count),
                 None => siblings.send(id.endpoint_index(), SiblingMessage::Polled(id, count)),
             }
+        }
+    }
+
+    /// The same, for a completion that has left its CQ some time ago.
+    pub(crate) fn free_sends_late(&mut self, id: QpId, count: u32, siblings: &mut Siblings) {
+        match self.find_mut(id) {
+            Some(qpc) => qpc.qp.free_sends_late(count),
+            None => self.free_sends(id, count, siblings),
         }
     }
 

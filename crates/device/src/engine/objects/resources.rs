@@ -85,6 +85,8 @@ pub(crate) struct Deferred {
     any: Cell<bool>,
     /// Something that a grant rests on has changed, so all grants must be revoked.
     grants_stale: bool,
+    /// The program has polled an error completion. It may end at that, and the explanation must be out by then.
+    has_polled_error: bool,
     /// The events of XRC receive QPs, for their handles. `None` says that the QP has entered the error
     /// state.
     xrc_events: Vec<(Qpn, Option<EventKind>)>,
@@ -99,6 +101,17 @@ impl Deferred {
     pub fn revoke_grants(&mut self) {
         self.grants_stale = true;
         self.request();
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn on_error_polled(&mut self) {
+        self.has_polled_error = true;
+        self.request();
+    }
+
+    pub fn take_polled_error(&mut self) -> bool {
+        std::mem::take(&mut self.has_polled_error)
     }
 
     #[cold]
@@ -240,10 +253,13 @@ impl Resources {
         &mut self.arrivals
     }
 
-    /// A CQ, and the way to the endpoints whose send queue entries its completions free.
+    /// A CQ, with the way to the endpoints whose send queue entries its completions free.
     #[inline(always)]
-    pub(crate) fn cq_to_poll(&mut self, id: CqId) -> Result<(&mut Cq, &mut Siblings), Error> {
-        Ok((self.cqs.get(id)?, &mut self.siblings))
+    pub(crate) fn cq_to_poll(
+        &mut self,
+        id: CqId,
+    ) -> Result<(&mut Cq, &mut Siblings, &mut Deferred), Error> {
+        Ok((self.cqs.get(id)?, &mut self.siblings, &mut self.deferred))
     }
 
     /// Caches the region with this key, if there is one.

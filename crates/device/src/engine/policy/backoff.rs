@@ -17,10 +17,14 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
-    /// A pass has emptied a ring of so many requests and bytes.
+    /// Whether a pass that has emptied a ring of so many requests and bytes has caught up with a stream.
     #[inline(always)]
-    pub fn on_empty_ring(&mut self, requests: usize, bytes: usize, now: impl FnOnce() -> Duration) {
-        self.until = (requests > 1 && bytes < requests * SMALL_MESSAGE).then(|| now() + BACKOFF);
+    pub fn is_due(requests: u32, bytes: usize) -> bool {
+        requests > 1 && bytes < requests as usize * SMALL_MESSAGE
+    }
+
+    pub fn start(&mut self, now: Duration) {
+        self.until = Some(now + BACKOFF);
     }
 
     #[inline(always)]
@@ -43,10 +47,10 @@ mod tests {
     fn only_a_stream_of_small_requests_holds_a_ring_back() {
         let mut backoff = Backoff::default();
         for (requests, bytes) in [(0, 0), (1, 8), (2, 2 * SMALL_MESSAGE)] {
-            backoff.on_empty_ring(requests, bytes, no_clock);
-            assert!(backoff.is_over(no_clock));
+            assert!(!Backoff::is_due(requests, bytes));
         }
-        backoff.on_empty_ring(2, 16, || START);
+        assert!(Backoff::is_due(2, 16) && backoff.is_over(no_clock));
+        backoff.start(START);
         assert!(!backoff.is_over(|| START + BACKOFF / 2) && backoff.is_over(|| START + BACKOFF));
         assert!(backoff.is_over(no_clock));
     }

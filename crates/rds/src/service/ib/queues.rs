@@ -101,7 +101,7 @@ impl Queues {
 
     /// Moves completions to `into`, and says whether there were any.
     pub fn poll(&self, receives: bool, into: &mut impl Extend<Completion>) -> Result<bool, Error> {
-        let take = |_, entry: &anyverbs_device::Cqe| into.extend([entry.completion]);
+        let take = |_, entry: &anyverbs_device::Cqe| into.extend([entry.completion()]);
         Ok(self.device().poll_cq(self.cq(receives)?, usize::MAX, take)? > 0)
     }
 

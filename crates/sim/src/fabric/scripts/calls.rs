@@ -9,7 +9,10 @@ use anyverbs_device::engine::endpoints::FIRST;
 use anyverbs_device::engine::event::Tracing;
 use anyverbs_device::engine::platform::EventSink;
 use anyverbs_device::{CqSpec, EventKind};
-use anyverbs_transport::{Data, Destination, Failure, QpType, Request, SendFlags, State};
+use anyverbs_transport::{
+    Data, Destination, Failure, Operation, QpType, Request, SendFlags, State,
+};
+use anyverbs_wire::Trailer;
 
 use super::testbed::*;
 
@@ -29,6 +32,21 @@ fn the_shell_hears_of_the_observers_events_at_the_end_of_their_call_and_of_no_ot
     assert!(hook.take());
     bed.endpoints(0).call_all(|_| Ok(())).unwrap();
     assert!(!hook.take());
+}
+
+#[test]
+fn the_shell_hears_of_an_error_completion_when_that_is_polled_and_of_no_other() {
+    let mut bed = testbed(false);
+    let ([a, b], buffer) = (bed.pair(QpType::Rc), bed.zeros(0, 8));
+    let hook = bed.hosts[0].hooks.after_error_completion.clone();
+    (0..2).for_each(|id| bed.receive(a, id, &buffer));
+    bed.post(b, 0, Operation::Send(Trailer::Immediate(1)), &bed.zeros(1, 8));
+    bed.run(SOON);
+    assert_eq!((bed.successes(a.cq), hook.take()), (vec![0], false));
+    bed.move_to(a, State::Error);
+    assert!(!hook.take());
+    assert_eq!((bed.outcomes(a.cq).len(), hook.take()), (1, true));
+    assert_eq!((bed.outcomes(a.cq).len(), hook.take()), (0, false));
 }
 
 #[test]

@@ -80,7 +80,7 @@ fn a_completion_has_the_time_of_its_arrival_only_if_its_cq_asks() {
         let (ends, sent) = (pair_on(&mut bed, spec), bed.now().as_nanos() as u64);
         bed.stream(ends, 0..1, 8);
         bed.run(SOON);
-        let time = bed.try_poll(ends[1].cq).unwrap()[0].timestamp;
+        let time = bed.try_poll(ends[1].cq).unwrap()[0].timestamp();
         assert!(if timestamps { (sent..sent + 100_000).contains(&time) } else { time == 0 });
     }
 }

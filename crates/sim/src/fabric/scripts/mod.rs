@@ -18,6 +18,7 @@ mod calls;
 mod channels;
 mod chaos;
 mod completions;
+mod delivery;
 mod direct_writes;
 mod endings;
 mod endpoints;

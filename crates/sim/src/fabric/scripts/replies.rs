@@ -97,7 +97,7 @@ fn a_completion_that_comes_during_a_spin_ends_it_and_belongs_to_the_same_poll() 
         assert!(exchange.spin() < 40);
         let mut ids = Vec::new();
         for count in [1, 0] {
-            let take = |_, entry: &Cqe| ids.push(entry.completion.id);
+            let take = |_, entry: &Cqe| ids.push(entry.completion().id);
             assert_eq!(exchange.bed.endpoints(0).take_waiting(own.cq.id, 4, take), count);
         }
         assert_eq!(ids, [7]);

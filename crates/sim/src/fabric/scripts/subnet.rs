@@ -73,7 +73,7 @@ fn a_datagram_reaches_only_its_lid_and_names_both_ports_as_the_subnet_has_them()
     }
     bed.run(SOON);
     let senders =
-        bed.try_poll(b.cq).unwrap().into_iter().map(|it| it.completion.sender.unwrap().lid);
+        bed.try_poll(b.cq).unwrap().into_iter().map(|it| it.completion().sender.unwrap().lid);
     let wanted = LidPath { lid: 10, path_bits: 1, global: true, ..LidPath::default() };
     assert_eq!(
         (Vec::from_iter(senders), bed.dropped(0, Discard::NoRoute)),
@@ -100,7 +100,7 @@ fn a_multicast_reaches_only_the_members_that_the_switches_forward_it_to() {
     bed.post_to(qps[0], to, 0, SEND, &bed.zeros(0, 8));
     bed.run(SOON);
     assert_eq!(qps.map(|qp| bed.waiting(qp.cq)), [1, 0, 1]);
-    let received = bed.try_poll(qps[2].cq).unwrap()[0].completion;
+    let received = bed.try_poll(qps[2].cq).unwrap()[0].completion();
     let source = received.sender.and_then(|it| it.lid).map(|it| it.lid);
     assert_eq!((received.id, received.failure, source), (1, None, Some(10)));
     assert_eq!(bed.successes(qps[0].cq), [0]);

@@ -172,7 +172,7 @@ fn end_of<'a>(
     entry: &Cqe,
 ) -> (&'a mut Connection, usize) {
     let mut ends = ends_on(connections, host);
-    ends.find(|(it, side)| it.ends[*side].number == entry.number).expect("a completion of no QP")
+    ends.find(|(it, side)| it.ends[*side].number == entry.number()).expect("a completion of no QP")
 }
 
 impl Workload for Verbs {
@@ -219,13 +219,13 @@ impl Workload for Verbs {
     fn on_completion(&mut self, fabric: &mut Fabric, host: usize, entry: &Cqe) {
         let (connection, side) = end_of(&mut self.connections, host, entry);
         let counter = &mut self.counters[connection.config.hosts[1 - side]];
-        connection.check_completion(fabric, side, entry.completion, counter);
+        connection.check_completion(fabric, side, entry.completion(), counter);
     }
 
     fn progress(&mut self, fabric: &mut Fabric, host: usize) {
         while let Some(entry) = fabric.poll(host) {
             let (connection, side) = end_of(&mut self.connections, host, &entry);
-            connection.programs[side].unpolled -= entry.completion.frees;
+            connection.programs[side].unpolled -= entry.completion().frees;
         }
         for (connection, side) in ends_on(&mut self.connections, host) {
             let counter = &mut self.counters[connection.config.hosts[1 - side]];

@@ -98,15 +98,14 @@ impl Endpoint {
         max: usize,
         take: impl FnMut(usize, &Cqe),
     ) -> Result<usize, Error> {
-        let is_empty = self.path.resources_mut().cqs_mut().get(id)?.entries().is_empty();
-        self.path.resources_mut().siblings_mut().on_poll();
-        if is_empty {
+        if self.path.resources_mut().cqs_mut().get(id)?.rewind_if_empty() {
             self.program_pass();
         } else {
             // A program takes a short count to mean that the CQ is drained.
             self.read_messages();
             self.pass_now_and_then();
         }
+        self.path.resources_mut().siblings_mut().on_poll();
         if self.inspection.is_some() {
             self.inspect_poll(id, max);
         }

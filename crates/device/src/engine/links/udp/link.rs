@@ -258,6 +258,9 @@ impl Udp {
 
     /// Repeats the markers of senders that are held up. Returns when to call this again.
     pub fn on_timer(&mut self, now: Duration) -> Option<Duration> {
+        if self.held.is_empty() {
+            return None;
+        }
         let (window, mut deadline) = (self.pacing_window(), None::<Duration>);
         for paced in std::mem::take(&mut self.held) {
             let Some(pacer) = self.pacers.get_mut(&paced) else { continue };

@@ -210,3 +210,11 @@ fn the_table_does_not_grow_while_regions_come_and_go() {
         keys.remove(key).unwrap();
     }
 }
+
+#[test]
+fn a_vacant_entry_of_a_cache_has_no_key_of_its_position() {
+    let positions = Keys::new(7).positions();
+    for position in [0, 1, 2, 0xF_FFFF] {
+        assert_ne!(positions.of(positions.vacant(position).key()), position);
+    }
+}

@@ -21,12 +21,12 @@ fn a_qp_is_on_each_list_once_in_the_order_of_its_coming_until_it_is_forgotten() 
     for _ in 0..2 {
         for id in [c, a, c, b, a] {
             schedule.add(List::Timed, qps.get(id).unwrap());
-            schedule.add_ready(qps.get(id).unwrap());
+            schedule.add(List::Ready, qps.get(id).unwrap());
         }
         schedule.forget(qps.get(b).unwrap());
         let timed = (0..9).map_while(|_| Some(schedule.take(List::Timed, &mut qps)?.bindings().id));
         assert_eq!(Vec::from_iter(timed), [c, a]);
-        let ready = (0..9).map_while(|at| Some(schedule.take_ready(at, &mut qps)?.bindings().id));
+        let ready = (0..9).map_while(|_| Some(schedule.take(List::Ready, &mut qps)?.bindings().id));
         assert_eq!(Vec::from_iter(ready), [c, a]);
     }
 }

@@ -68,7 +68,7 @@ impl Observer for RecordingObserver {
             Event::Exiting => Seen::Exiting,
             Event::SendPosted(_, request) => Seen::Posted(request.id),
             Event::ReceivePosted(_, id, _) => Seen::Posted(id),
-            Event::Polled(_, entry) => Seen::Polled(entry.completion.id),
+            Event::Polled(_, entry) => Seen::Polled(entry.completion().id),
             Event::Sent(_, length) => Seen::Sent(length),
             Event::Arrived(_, sender) => Seen::Arrived(sender),
             Event::Dropped(.., reason, refusal) => Seen::Dropped(reason, refusal),

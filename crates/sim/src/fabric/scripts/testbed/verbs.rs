@@ -289,7 +289,7 @@ impl Testbed {
 
     pub fn outcomes(&self, cq: Cq) -> Vec<(u64, Option<Failure>)> {
         let entries = self.try_poll(cq).unwrap();
-        entries.iter().map(|it| (it.completion.id, it.completion.failure)).collect()
+        entries.iter().map(|it| (it.completion().id, it.completion().failure)).collect()
     }
 
     /// Polls as a busy program does, and makes no call after the first that finds a success.

@@ -193,7 +193,7 @@ type Channel = (usize, ChannelEnd);
 fn inject_frame(bed: &mut Testbed, (host, end): &mut Channel, header: Header, payload: &[u8]) {
     let (ring, head) = (&mut end.lanes.0.ring, |room: &mut _| header.encode(0, room));
     let fill = anyverbs_transport::fill_from(payload);
-    assert_eq!(ring.push(Mtu::B1024.code(), false, false, head, payload.len(), fill), Ok(true));
+    assert_eq!(ring.push(Mtu::B1024.code(), false, || false, head, payload.len(), fill), Ok(true));
     bed.stats_page().ready_set(slot_of(*host).index()).store(u64::MAX, SeqCst);
     end.waker.wake();
     bed.run(micros(20));
