@@ -28,6 +28,8 @@ fn one_ack_answers_all_that_a_pass_brings_a_qp() {
         assert_eq!(bed.successes(b.cq), Vec::from_iter(0..count));
         assert_eq!(counts(&bed), [sent + 1, received + count, bytes + 8 * count]);
         assert_eq!(bed.successes(a.cq), Vec::from_iter(0..count));
+        // After a stream, the ring is left alone for a moment.
+        bed.run(SOON);
     }
 }
 
