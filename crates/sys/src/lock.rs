@@ -79,8 +79,10 @@ impl<T> Lock<T> {
         self.try_lock().map_or_else(|| self.wait(), Ok)
     }
 
+    /// [`lock`](Self::lock), for a caller that has just tried in vain. Another try at once would often take the lock
+    /// from a holder that is about to come back.
     #[cold]
-    fn wait(&self) -> Result<Guard<'_, T>, Reentered> {
+    pub fn wait(&self) -> Result<Guard<'_, T>, Reentered> {
         self.spin().map_or_else(|| self.lock_without_spinning(), Ok)
     }
 

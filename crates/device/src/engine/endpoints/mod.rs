@@ -18,7 +18,7 @@ pub mod thread;
 use std::io;
 use std::sync::Arc;
 
-use anyverbs_sys::lock::{Guard, Lock};
+use anyverbs_sys::lock::{Guard, Lock, Reentered};
 use anyverbs_transport::limits;
 use anyverbs_wire::cold_path;
 use once_cell::race::OnceBox;
@@ -103,6 +103,8 @@ impl Target for SrqId {
     }
 }
 
+type LockWay<'a> = fn(&'a Lock<Endpoint>) -> Result<Guard<'a, Endpoint>, Reentered>;
+
 /// No two of these share a cache line.
 #[repr(align(128))]
 struct LockedEndpoint(Lock<Endpoint>);
@@ -175,15 +177,20 @@ impl Endpoints {
         (!guard.snapshot().resources.common().is_held() && target.is_on(&guard)).then_some(guard)
     }
 
-    /// Returns `None` in a signal handler that has interrupted another call.
+    /// Locks the target's endpoint in the way of `lock`. Returns `None` in a signal handler that has interrupted
+    /// another call.
     #[cold]
     #[inline(never)]
-    fn lock_slowly(&self, target: impl Target) -> Option<Guard<'_, Endpoint>> {
+    fn lock_slowly<'a>(
+        &'a self,
+        target: impl Target,
+        lock: LockWay<'a>,
+    ) -> Option<Guard<'a, Endpoint>> {
         self.check_not_in_call().ok()?;
         loop {
             let index = target.endpoint(&self.directory);
             // An id that names no endpoint is unknown to the first.
-            let guard = self.lock_of(index).or(self.lock_of(FIRST))?.lock().ok()?;
+            let guard = lock(self.lock_of(index).or(self.lock_of(FIRST))?).ok()?;
             if target.endpoint(&self.directory) == index {
                 return Some(guard);
             }
@@ -196,7 +203,7 @@ impl Endpoints {
         target: impl Target,
         call: impl FnOnce(&mut Endpoint) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let mut endpoint = self.lock_slowly(target).ok_or(Error::Reentered)?;
+        let mut endpoint = self.lock_slowly(target, Lock::lock).ok_or(Error::Reentered)?;
         self.run(&mut endpoint, Endpoint::read_messages);
         self.run_and_release(endpoint, call)
     }
@@ -221,7 +228,7 @@ impl Endpoints {
         target: impl Target,
         call: impl FnOnce(&mut Endpoint) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        match self.try_lock(target).or_else(|| self.lock_slowly(target)) {
+        match self.try_lock(target).or_else(|| self.lock_slowly(target, Lock::wait)) {
             Some(endpoint) => self.run_and_release(endpoint, call),
             None => {
                 cold_path();

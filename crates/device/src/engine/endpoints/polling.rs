@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use anyverbs_sys::lock::Lock;
 use anyverbs_wire::cold_path;
 
 use crate::engine::endpoint::Endpoint;
@@ -127,7 +128,8 @@ impl Endpoints {
         mut take: impl FnMut(usize, &Cqe),
     ) -> Result<Polled, Error> {
         if tried.1 == Attempt::Locked {
-            tried = self.call_on_data_path(id, |it| {
+            let endpoint = self.lock_slowly(id, Lock::wait).ok_or(Error::Reentered)?;
+            tried = self.run_and_release(endpoint, |it| {
                 Ok(Attempt::after(it.poll_cq(id, max, &mut take)?, it, id))
             })?;
         }
