@@ -157,7 +157,7 @@ impl Counters {
         self.own.add(Counter::Traffic(traffic).index(), amount);
     }
 
-    /// Counts the `packets` of a frame, and its `bytes` in the counter that follows theirs.
+    /// Counts the `packets` of a frame, and its `bytes` in the counter that follows theirs. An ACK has none.
     #[inline(always)]
     pub fn add_packets(&self, kind: Traffic, packets: u32, body: &Body, bytes: usize) {
         let index = Counter::Traffic(kind).index();

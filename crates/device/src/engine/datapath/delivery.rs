@@ -169,6 +169,7 @@ impl Queues {
         true
     }
 
+    /// Delivers the next frame, of whatever kind.
     #[cold]
     #[inline(never)]
     fn deliver_frame(

@@ -26,6 +26,7 @@ use crate::engine::policy::budget::Budgets;
 use crate::engine::schedule::{List, Schedule};
 use crate::error::Error;
 
+/// The fields keep their order, for the sake of [`Queues::resources`].
 #[repr(C)]
 pub(crate) struct Datapath {
     queues: Queues,

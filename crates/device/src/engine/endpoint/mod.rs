@@ -81,6 +81,7 @@ pub(crate) struct FollowUp {
 
 #[repr(C)]
 pub struct Endpoint {
+    /// This comes first, so that its resources do.
     path: Datapath,
     xrc: Xrc,
     program: ProgramActivity,

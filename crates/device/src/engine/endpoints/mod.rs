@@ -103,6 +103,7 @@ impl Target for SrqId {
     }
 }
 
+/// How a caller waits for a lock: [`Lock::wait`] if it has just tried that, and else [`Lock::lock`].
 type LockWay<'a> = fn(&'a Lock<Endpoint>) -> Result<Guard<'a, Endpoint>, Reentered>;
 
 /// No two of these share a cache line.
@@ -177,7 +178,7 @@ impl Endpoints {
         (!guard.snapshot().resources.common().is_held() && target.is_on(&guard)).then_some(guard)
     }
 
-    /// Locks the target's endpoint in the way of `lock`. Returns `None` in a signal handler that has interrupted
+    /// Locks the target's endpoint through `lock`. Returns `None` in a signal handler that has interrupted
     /// another call.
     #[cold]
     #[inline(never)]

@@ -315,7 +315,8 @@ impl Link for Peer {
 
     #[inline(always)]
     fn send(&mut self, frame: Frame<'_>, fill: impl Fill) -> Result<(), SendError> {
-        debug_assert!(frame.header.body.is_response(), "only a request's wake-up is deferred");
+        // Only a request's wake-up is ever deferred.
+        debug_assert!(frame.header.body.is_response());
         self.sender.push(frame, 0, fill, &mut false)
     }
 }
