@@ -122,3 +122,21 @@ fn a_completion_from_before_a_reset_frees_no_entry_of_a_later_request() {
     let refused = pair.a.try_post(0, SEND, Data::Registered(&[]), SendFlags::SIGNALED);
     assert_eq!(refused, Err(PostError::Full));
 }
+
+#[test]
+fn a_lone_ack_leaves_at_once_unless_a_response_is_due_before_it() {
+    for reads in [0, 1] {
+        let (mut pair, mut link) = (Pair::new(QpType::Rc), RING);
+        (0..reads).for_each(|_| pair.a.post(0, Operation::Read(remote(0)), &[sge(0, 8)]));
+        pair.a.post(1, SEND, &[]);
+        pair.b.post_receive(2, &[sge(0, 8)]);
+        let mut headers = pair.a.sends(RING);
+        let send =
+            Packet { header: headers.pop().unwrap(), payload: &[], unit: u32::MAX, grh: None };
+        headers.into_iter().for_each(|read| pair.b.take(read, &[]).unwrap());
+        assert!(pair.b.qp.try_receive(&send, &mut pair.b.host));
+        assert!(!pair.b.qp.try_receive(&send, &mut pair.b.host), "a duplicate is not predicted");
+        assert_eq!(pair.b.qp.send_lone_ack(&mut link), reads == 0);
+        assert_eq!((link.frames.len(), pair.b.sends(RING).len()), (1 - reads, 2 * reads));
+    }
+}

@@ -62,6 +62,8 @@ fn a_request_that_fails_its_first_try_is_refused_once() {
 #[test]
 fn a_qp_that_has_stopped_takes_neither_a_request_nor_an_ack() {
     let mut bed = Testbed::new(Link::Shm, 2);
+    // A WRITE that asks for a grant would not be predicted.
+    bed.hides_pids = true;
     let ends @ [a, b] = polled_pair(&mut bed);
     bed.stream(ends, 1..2, 8);
     bed.move_to(a, State::Error);
