@@ -144,11 +144,11 @@ impl Process for ThisProcess {
         self.signals.doorbell.ring();
     }
 
-    /// The thread writes the messages for which standard error has no room now.
     fn after_error_completion(&self) {
         self.signals.log.write_all();
     }
 
+    /// The thread writes the messages for which standard error has no room now.
     fn after_events(&self) {
         if self.signals.log.write_what_fits() {
             self.wake_thread();

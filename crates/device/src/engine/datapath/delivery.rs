@@ -136,7 +136,7 @@ impl Datapath {
 impl Queues {
     /// Header prediction: delivers the next frame if it has the common header of this length, and nothing is in its
     /// way. The QP's usual step is compiled here for that header. Otherwise the frame stays in its ring, and
-    /// [`deliver`](Self::deliver) takes the same step again.
+    /// [`deliver_frame`](Self::deliver_frame) takes the same step again.
     #[inline(always)]
     fn try_deliver<const LENGTH: usize>(&mut self, peer: &mut Peer, frame: Published) -> bool {
         let Some((frame, packet)) = peer.common_packet::<LENGTH>(frame) else { return false };

@@ -49,7 +49,7 @@ pub struct QpContext {
     response_blocked: bool,
     charge: Charge,
     /// The endpoint that the peer was on when the QP was last modified, if it is RC and a ring leads
-    /// straight there. It is a position, which takes one comparison where an `Option` would take two.
+    /// straight there, or else `u16::MAX`. That takes one comparison where an `Option` would take two.
     peer_endpoint: u16,
 }
 
